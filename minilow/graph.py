@@ -1,0 +1,77 @@
+"""The recorded graph and the backward pass over it.
+
+References point only from outputs to inputs (variable → node → function → input nodes), so a graph has no
+cycles and is freed as soon as its last variable is. A node holds no array: functions keep what they need.
+"""
+
+from __future__ import annotations
+
+import heapq
+import weakref
+from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING
+
+from minilow.cuda import Array
+
+if TYPE_CHECKING:
+    from minilow.function import Function
+    from minilow.variable import Variable
+
+
+class Node:
+    """The place of a variable in the graph. It outlives the variable, and so its array."""
+
+    __slots__ = ("creator", "dtype", "index", "shape", "variable")
+
+    def __init__(self, variable: Variable, creator: Function | None = None, index: int = 0) -> None:
+        self.variable = weakref.ref(variable)
+        self.creator = creator
+        self.index = index  # which output of the creator this is
+        self.shape = variable._array.shape
+        self.dtype = variable._array.dtype
+
+
+def backpropagate(
+    seeds: dict[Node, Array], keep: Collection[Node] = (), keep_all: bool = False
+) -> Iterator[tuple[Node, Array]]:
+    """Yield the total gradient of every leaf that the seeds reach, and of the inner nodes asked for.
+
+    Functions run latest first, so each runs once, after all that used its outputs. A gradient is dropped
+    as soon as it has been used.
+    """
+    leaves: dict[Node, Array] = {}
+    waiting: dict[Function, dict[Node, Array]] = {}
+    queue: list[tuple[int, Function]] = []
+
+    def send(node: Node, gradient: Array) -> None:
+        creator = node.creator
+        totals = leaves if creator is None else waiting.get(creator)
+        if totals is None:
+            assert creator is not None
+            totals = waiting[creator] = {}
+            heapq.heappush(queue, (-creator._serial, creator))
+        # Never in place: a function may hand one array to several inputs.
+        totals[node] = totals[node] + gradient if node in totals else gradient
+
+    for node, gradient in seeds.items():
+        send(node, gradient)
+    while queue:
+        function = heapq.heappop(queue)[1]
+        arrived = waiting.pop(function)
+        if keep_all or keep:
+            yield from ((node, g) for node, g in arrived.items() if keep_all or node in keep)
+        for node, gradient in function._input_gradients(arrived):
+            send(node, gradient)
+    yield from leaves.items()
+
+
+def unchain(start: Node) -> None:
+    """Cut every link of the graph that leads to `start`."""
+    nodes = [start]
+    seen = set()
+    while nodes:
+        node = nodes.pop()
+        creator, node.creator = node.creator, None
+        if creator is not None and creator not in seen:
+            seen.add(creator)
+            nodes.extend(source for source in creator._sources if source is not None)

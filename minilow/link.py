@@ -1,0 +1,346 @@
+"""Links: objects that own parameters, saved values and other links."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import textwrap
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from minilow import cuda
+from minilow.utils._arguments import choice, integer
+from minilow.variable import Parameter
+
+LinkT = TypeVar("LinkT", bound="Link")
+
+
+class Serializer(Protocol):
+    """What `serialize` methods are given. The same method saves, checks a file and loads it."""
+
+    def __getitem__(self, key: str) -> Serializer:
+        """Return the serializer of a child."""
+
+    def __call__(self, key: str, value: Any, *, shape: Any = None, default: Any = None) -> Any:
+        """Save `value`, or load it (an array in place), and return what the caller should now hold.
+
+        If `value` is None, a load returns a NumPy array, or None again if None was saved; `shape`, with None
+        for a free axis, says what would fit. A value that equals `default` is left out of the file.
+        """
+
+
+class Link:
+    """A building block of a model. Calling it runs `forward`.
+
+    Assigning a Parameter or a Link to an attribute registers it, inside `init_scope()` or not.
+    Parameters and links have paths such as '/l1/W'.
+    """
+
+    name: str | None = None
+    _device = cuda.CPU
+    _persistent: tuple[str, ...] = ()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, (Parameter, Link)):
+            value.name = name
+        super().__setattr__(name, value)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def _no_forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define forward")
+
+    forward: Callable[..., Any] = _no_forward
+
+    def init_scope(self) -> contextlib.AbstractContextManager[None]:
+        """Do nothing: assignment registers anyway. Models written for Chainer use it."""
+        return contextlib.nullcontext()
+
+    def add_param(
+        self, name: str, shape: Any = None, dtype: Any = np.float32, initializer: Any = None
+    ) -> None:
+        """Register a new Parameter as attribute `name`."""
+        param = Parameter(initializer, shape)
+        if param.array is not None:
+            param.array = param.array.astype(dtype, copy=False)
+        setattr(self, name, param)
+
+    def add_persistent(self, name: str, value: Any) -> None:
+        """Set attribute `name` to an array or number that is saved and moved with the link, but not trained."""
+        setattr(self, name, value)
+        self.register_persistent(name)
+
+    def register_persistent(self, name: str) -> None:
+        """Make the existing attribute `name` persistent."""
+        getattr(self, name)
+        self._persistent = tuple(sorted({*self._persistent, name}))
+
+    def _members(self, kind: type) -> list[tuple[str, Any]]:
+        """Return the link's own parameters or children, in the order of their names."""
+        return sorted((name, value) for name, value in vars(self).items() if isinstance(value, kind))
+
+    def children(self) -> Iterator[Link]:
+        """Yield the links directly below this one."""
+        return (child for _, child in self._members(Link))
+
+    def namedlinks(self, skipself: bool = False) -> Iterator[tuple[str, Link]]:
+        """Yield (path, link) for this link, whose path is '/', and for all below it."""
+        if not skipself:
+            yield "/", self
+        for name, child in self._members(Link):
+            for path, link in child.namedlinks():
+                yield f"/{name}{path}".rstrip("/"), link
+
+    def links(self, skipself: bool = False) -> Iterator[Link]:
+        """Yield this link and all below it, each once."""
+        return iter({id(link): link for _, link in self.namedlinks(skipself)}.values())
+
+    def namedparams(self, include_uninit: bool = True) -> Iterator[tuple[str, Parameter]]:
+        """Yield (path, parameter) for every parameter in and below this link."""
+        for path, link in self.namedlinks():
+            for name, param in link._members(Parameter):
+                if include_uninit or param.array is not None:
+                    yield f"{path.rstrip('/')}/{name}", param
+
+    def params(self, include_uninit: bool = True) -> Iterator[Parameter]:
+        """Yield every parameter in and below this link; a shared one comes once."""
+        return iter({id(param): param for _, param in self.namedparams(include_uninit)}.values())
+
+    def count_params(self) -> int:
+        """Return the number of trainable values; parameters with no array yet count as 0."""
+        return sum(param.size for param in self.params(include_uninit=False))
+
+    def cleargrads(self) -> None:
+        """Forget all gradients. Call it before each backward pass, which adds to them."""
+        for param in self.params():
+            param.cleargrad()
+
+    def zerograds(self) -> None:
+        """Set all gradients to zeros."""
+        for param in self.params():
+            param.zerograd()
+
+    def enable_update(self) -> None:
+        """Let optimisers change the parameters again."""
+        for param in self.params():
+            param._trainable = True
+
+    def disable_update(self) -> None:
+        """Keep optimisers from changing the parameters."""
+        for param in self.params():
+            param._trainable = False
+
+    @property
+    def xp(self) -> Any:
+        """`numpy` or `cupy`, whichever holds the link's arrays."""
+        return np if self._device == cuda.CPU else cuda.load_cupy()
+
+    @property
+    def device(self) -> int:
+        """The number of the link's GPU, or -1 for the CPU."""
+        return self._device
+
+    def to_device(self: LinkT, device: Any) -> LinkT:
+        """Move parameters, persistent arrays and optimiser state to the CPU (-1) or a GPU; return the link."""
+        number = cuda.device_number(device)
+        for link in self.links():
+            link._device = number
+            for name in link._persistent:
+                if cuda.is_array(value := getattr(link, name)):
+                    setattr(link, name, cuda.to_device(number, value))
+        for param in self.params():
+            param.to_device(number)
+        return self
+
+    def to_cpu(self: LinkT) -> LinkT:
+        """Move the link to the CPU and return it."""
+        return self.to_device(cuda.CPU)
+
+    def to_gpu(self: LinkT, device: Any = None) -> LinkT:
+        """Move the link to a GPU, by default the current one, and return it."""
+        return self.to_device(cuda.gpu_number(device))
+
+    def copy(self: LinkT, mode: str = "share") -> LinkT:
+        """Return a copy with no gradients and no optimiser state.
+
+        Its parameters' arrays are the same objects ('share'), copies ('copy') or drawn afresh ('init').
+        """
+        choice("mode", mode, ("share", "copy", "init"))
+        replacements: dict[int, Any] = {}
+        for param in self.params():
+            replacements[id(param.grad)] = replacements[id(param.update_rule)] = None
+            if mode == "share":
+                replacements[id(param.array)] = param.array
+        twin = copy.deepcopy(self, replacements)
+        twin.name = None
+        if mode == "init":
+            for param in twin.params(include_uninit=False):
+                if param.initializer is not None:
+                    param.initialize(param.shape)
+        return twin
+
+    def copyparams(self, link: Link, copy_persistent: bool = True) -> None:
+        """Copy the values of `link`, which has the same structure, into this link."""
+        sources = dict(link.namedparams())
+        targets = dict(self.namedparams())
+        for path, param in targets.items():
+            if path not in sources:
+                raise ValueError(f"link must have the parameter {path}; it has {', '.join(sources)}")
+            theirs = sources[path].array
+            if param.array is not None and theirs is not None and theirs.shape != param.shape:
+                raise ValueError(f"link must have {path} of shape {param.shape}, got {theirs.shape}")
+        for path, param in targets.items():
+            param.array = _assigned(param.array, sources[path].array, param._device)
+        if copy_persistent:
+            others = dict(link.namedlinks())
+            for path, mine in self.namedlinks():
+                for name in mine._persistent:
+                    setattr(
+                        mine, name, _assigned(getattr(mine, name), getattr(others[path], name), mine._device)
+                    )
+
+    def repeat(self, n_repeat: int, mode: str = "init") -> Sequential:
+        """Return a Sequential of `n_repeat` copies of this link; `mode` is that of `copy`."""
+        return Sequential(*(self.copy(mode) for _ in range(integer("n_repeat", n_repeat, 0))))
+
+    def serialize(self, serializer: Serializer) -> None:
+        """Save or load the parameters, persistent values and children."""
+        for name, param in self._members(Parameter):
+            loaded = serializer(name, param.array, shape=param._pattern)
+            if param.array is None and loaded is not None:
+                param.array = cuda.to_device(param._device, loaded.astype(param._initial_dtype()))
+        for name in self._persistent:
+            value = getattr(self, name)
+            loaded = serializer(name, value, shape=self._persistent_shape(name))
+            setattr(self, name, cuda.to_device(self._device, loaded) if value is None else loaded)
+        for name, child in self._members(Link):
+            child.serialize(serializer[name])
+
+    def _persistent_shape(self, name: str) -> tuple[int | None, ...] | None:
+        """Return the shape that a file must give a persistent value that is still None."""
+        return None
+
+    def _settings(self) -> dict[str, Any]:
+        """Return what printing the link shows between its brackets."""
+        return {}
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
+        children = "".join(f"{name}: {child!r}\n" for name, child in self._printed_children())
+        body = "\n" + textwrap.indent(children, "  ") if children else ""
+        return f"{type(self).__name__}({settings}{body})"
+
+    def _printed_children(self) -> list[tuple[str, Any]]:
+        return self._members(Link)
+
+
+def _assigned(target: Any, source: Any, device: int) -> Any:
+    """Return `target` holding the value of `source`, in place where both are arrays."""
+    if not cuda.is_array(source):
+        return target if source is None else copy.deepcopy(source)
+    if target is None:
+        return cuda.to_device(device, source).copy()
+    target[...] = cuda.to_device(cuda.device_of(target), source)
+    return target
+
+
+class Chain(Link):
+    """A link made of named links, given as keywords or assigned as attributes."""
+
+    def __init__(self, **links: Link) -> None:
+        for name, link in links.items():
+            self.add_link(name, link)
+
+    def add_link(self, name: str, link: Link) -> None:
+        """Register `link` as attribute `name`."""
+        if not isinstance(link, Link):
+            raise TypeError(f"{name} must be a Link, got {type(link).__name__}")
+        setattr(self, name, link)
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
+
+
+class ChainList(Link):
+    """A link made of a list of links, whose names are their positions."""
+
+    def __init__(self, *links: Any) -> None:
+        self._items: list[Any] = []
+        self.extend(links)
+
+    def _check(self, item: Any) -> None:
+        if not isinstance(item, Link):
+            raise TypeError(f"link must be a Link, got {type(item).__name__}")
+
+    def _numbered(self) -> list[tuple[str, Link]]:
+        # Only links are counted, as in Chainer, so that its files fit.
+        return [(str(i), link) for i, link in enumerate(x for x in self._items if isinstance(x, Link))]
+
+    def _members(self, kind: type) -> list[tuple[str, Any]]:
+        return (self._numbered() if kind is Link else []) + super()._members(kind)
+
+    def _replace(self, items: list[Any]) -> None:
+        for item in items:
+            self._check(item)
+        self._items = items
+        for name, link in self._numbered():
+            link.name = name
+
+    def insert(self, index: int, link: Any) -> None:
+        """Put `link` before position `index`."""
+        self._replace([*self._items[:index], link, *self._items[index:]])
+
+    def extend(self, links: Any) -> None:
+        """Put `links` at the end."""
+        self._replace([*self._items, *links])
+
+    def append(self, link: Any) -> None:
+        """Put `link` at the end; `add_link` is another name for this."""
+        self.extend([link])
+
+    add_link = append
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._items[index]
+
+    def __setitem__(self, index: Any, link: Any) -> None:
+        items = list(self._items)
+        items[index] = link
+        self._replace(items)
+
+    def __delitem__(self, index: Any) -> None:
+        del self._items[index]
+        self._replace(self._items)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+
+class Sequential(ChainList):
+    """Links and plain functions, called one after another. A tuple result becomes several arguments."""
+
+    def _check(self, item: Any) -> None:
+        if not callable(item):
+            raise TypeError(f"each layer must be a Link or a function, got {type(item).__name__}")
+
+    def forward(self, *inputs: Any) -> Any:
+        if not self._items:
+            raise RuntimeError("Sequential needs at least one layer, got none")
+        result: Any = inputs
+        for layer in self._items:
+            result = layer(*result) if isinstance(result, tuple) else layer(result)
+        return result
+
+    def __add__(self, other: Sequential) -> Sequential:
+        if not isinstance(other, Sequential):
+            return NotImplemented
+        return Sequential(*self, *other)
+
+    def _printed_children(self) -> list[tuple[str, Any]]:
+        return [(str(i), layer) for i, layer in enumerate(self._items)]

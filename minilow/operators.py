@@ -1,0 +1,192 @@
+"""The functions behind a Variable's own operators and methods."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from minilow import cuda
+from minilow.cuda import Array
+from minilow.function import Arrays, Function
+from minilow.utils._arguments import floating
+from minilow.utils._arrays import sum_to
+
+
+class Binary(Function):
+    """An elementwise operation on two operands of one dtype, broadcast against each other."""
+
+    # The inputs that the gradient of a, and that of b, are computed from.
+    uses: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
+
+    def compute(self, a: Array, b: Array) -> Array:
+        raise NotImplementedError
+
+    def gradient(self, index: int, a: Array, b: Array, g: Array) -> Array:
+        """Return the gradient of operand `index`, before the sum over its broadcast axes."""
+        raise NotImplementedError
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        a, b = inputs
+        if a.dtype != b.dtype:
+            raise TypeError(
+                f"{self.label} needs operands of one dtype, got {a.dtype} and {b.dtype}: use F.cast"
+            )
+        self._shapes = a.shape, b.shape
+        needs = self.needs_grad
+        self._kept_inputs = self.uses[0] * needs[0] + self.uses[1] * needs[1]
+        return (self.compute(a, b),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        (a, b), (g,), needs = inputs, grad_outputs, self.needs_grad
+        return (
+            sum_to(self.gradient(0, a, b, g), self._shapes[0]) if needs[0] else None,
+            sum_to(self.gradient(1, a, b, g), self._shapes[1]) if needs[1] else None,
+        )
+
+
+class Add(Binary):
+    def compute(self, a: Array, b: Array) -> Array:
+        return a + b
+
+    def gradient(self, index: int, a: Array, b: Array, g: Array) -> Array:
+        return g
+
+
+class Subtract(Binary):
+    def compute(self, a: Array, b: Array) -> Array:
+        return a - b
+
+    def gradient(self, index: int, a: Array, b: Array, g: Array) -> Array:
+        return -g if index else g
+
+
+class Multiply(Binary):
+    uses = ((1,), (0,))
+
+    def compute(self, a: Array, b: Array) -> Array:
+        return a * b
+
+    def gradient(self, index: int, a: Array, b: Array, g: Array) -> Array:
+        return g * (a if index else b)
+
+
+class Divide(Binary):
+    uses = ((1,), (0, 1))
+
+    def compute(self, a: Array, b: Array) -> Array:
+        return a / b
+
+    def gradient(self, index: int, a: Array, b: Array, g: Array) -> Array:
+        return -(g / b) * (a / b) if index else g / b
+
+
+class Power(Binary):
+    uses = ((0, 1), (0, 1))
+
+    def compute(self, a: Array, b: Array) -> Array:
+        return a**b
+
+    def gradient(self, index: int, a: Array, b: Array, g: Array) -> Array:
+        # The comparisons keep 0·inf out of the slopes of a⁰ and 0ᵇ, which are 0.
+        if index:
+            return g * a**b * cuda.get_array_module(g).log(a + (a == 0))
+        return g * b * a ** (b - (b != 0))
+
+
+class Negative(Function):
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs(())
+        return (-inputs[0],)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        return (-grad_outputs[0],)
+
+
+class Absolute(Function):
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (abs(inputs[0]),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        return (grad_outputs[0] * cuda.get_array_module(*inputs).sign(inputs[0]),)
+
+
+class MatMul(Binary):
+    """`numpy.matmul` at full precision."""
+
+    uses = ((1,), (0,))
+
+    def compute(self, a: Array, b: Array) -> Array:
+        floating(a=a, b=b)
+        check_matmul_shapes(a.shape, b.shape)
+        return a @ b
+
+    def gradient(self, index: int, a: Array, b: Array, g: Array) -> Array:
+        a_is_vector, b_is_vector = (len(shape) == 1 for shape in self._shapes)
+        g = g[..., None] if b_is_vector else g
+        g = g[..., None, :] if a_is_vector else g
+        if index:
+            gb = (a[None] if a_is_vector else a).swapaxes(-1, -2) @ g
+            return gb[..., 0] if b_is_vector else gb
+        return g @ (b[:, None] if b_is_vector else b).swapaxes(-1, -2)
+
+
+def check_matmul_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> None:
+    """Raise unless arrays of these shapes can be multiplied as `numpy.matmul` does it."""
+    batches_fit = all(m == n or 1 in (m, n) for m, n in zip(a[-3::-1], b[-3::-1]))
+    if not a or not b or a[-1] != b[-min(2, len(b))] or not batches_fit:
+        raise ValueError(f"a and b must have shapes (..., M, K) and (..., K, N), got {a} and {b}")
+
+
+class Reshape(Function):
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs(())
+        self._shape = inputs[0].shape
+        return (inputs[0].reshape(self.shape),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        return (grad_outputs[0].reshape(self._shape),)
+
+
+class Transpose(Function):
+    def __init__(self, axes: tuple[int, ...] | None) -> None:
+        self.axes = axes
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs(())
+        return (inputs[0].T if self.axes is None else inputs[0].transpose(self.axes),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        (g,) = grad_outputs
+        if self.axes is None:
+            return (g.T,)
+        return (g.transpose(np.argsort([axis % g.ndim for axis in self.axes]).tolist()),)
+
+
+class GetItem(Function):
+    def __init__(self, index: tuple[Any, ...]) -> None:
+        self.index = index
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs(())
+        self._shape = inputs[0].shape
+        return (inputs[0][self.index],)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        (g,) = grad_outputs
+        xp = cuda.get_array_module(g)
+        gx = xp.zeros(self._shape, g.dtype)
+        if any(isinstance(part, (list, tuple)) or cuda.is_array(part) for part in self.index):
+            xp.add.at(gx, self.index, g)  # an element may be picked more than once
+        else:
+            gx[self.index] = g
+        return (gx,)
+
+
+def get_item(x: Any, slices: Any) -> Any:
+    """Return `x[slices]` by NumPy's rules. An element that is picked twice gets the sum of both gradients."""
+    parts = slices if isinstance(slices, tuple) else (slices,)
+    return GetItem(tuple(getattr(part, "array", part) for part in parts))(x)

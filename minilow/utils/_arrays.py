@@ -1,0 +1,21 @@
+"""Small array helpers that work on NumPy and CuPy alike."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+
+def sum_to(g: Any, shape: tuple[int, ...]) -> Any:
+    """Sum `g` over the axes along which an array of `shape` was broadcast to it."""
+    if g.shape == shape:
+        return g
+    lead = g.ndim - len(shape)
+    axes = (*range(lead), *(lead + i for i, n in enumerate(shape) if n == 1))
+    return widen(g).sum(axis=axes).reshape(shape).astype(g.dtype, copy=False)
+
+
+def widen(x: Any) -> Any:
+    """Return float16 as float32, in which all its arithmetic is done, and other dtypes as they are."""
+    return x.astype(np.float32) if x.dtype == np.float16 else x

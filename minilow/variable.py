@@ -1,0 +1,415 @@
+"""Variables and parameters: arrays that remember how they were computed."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from minilow import cuda, graph
+from minilow.cuda import Array
+
+
+class Variable:
+    """An array with a gradient and a record of the function that made it.
+
+    Args:
+        data: A NumPy or CuPy array, which is not copied, or None.
+        name: A label for printing.
+        grad: The initial gradient, with the shape and dtype of `data`.
+        requires_grad: Whether backward computes this gradient. By default, true for floating-point data.
+    """
+
+    __array_ufunc__ = None  # makes `array + variable` call __radd__
+    __array_priority__ = 200  # the same for CuPy
+
+    name: str | None = None
+    _grad: Array = None
+    _node: graph.Node | None = None
+    _loss_scale: float | None = None  # the factor that `backward(loss_scale=)` left in the gradient
+
+    def __init__(
+        self,
+        data: Array = None,
+        *,
+        name: str | None = None,
+        grad: Array = None,
+        requires_grad: bool | None = None,
+    ) -> None:
+        self.array = data
+        self.name = name
+        differentiable = data is None or data.dtype.kind == "f"
+        if requires_grad and not differentiable:
+            raise TypeError(f"requires_grad needs floating-point data, got {data.dtype}")
+        self.requires_grad = differentiable if requires_grad is None else requires_grad
+        self.grad = grad
+
+    @property
+    def array(self) -> Array:
+        """The values; `data` is another name for them."""
+        return self._array
+
+    @array.setter
+    def array(self, value: Array) -> None:
+        if isinstance(value, np.generic):
+            value = np.asarray(value)
+        if value is not None and not cuda.is_array(value):
+            raise TypeError(f"data must be a NumPy or CuPy array, got {type(value).__name__}")
+        self._array = value
+        node = self._node
+        if node is not None and (value is None or (node.shape, node.dtype) != (value.shape, value.dtype)):
+            self._node = self._grad = None
+
+    data = array
+
+    @property
+    def grad(self) -> Array:
+        """The gradient, with the shape, dtype and device of `array`, or None."""
+        return self._grad
+
+    @grad.setter
+    def grad(self, value: Array) -> None:
+        self._grad = None if value is None else self._checked_gradient("grad", value)
+
+    def _checked_gradient(self, name: str, value: Array) -> Array:
+        if isinstance(value, np.generic):
+            value = np.asarray(value)
+        if not cuda.is_array(value):
+            raise TypeError(f"{name} must be a NumPy or CuPy array, got {type(value).__name__}")
+        if value.shape != self.shape:
+            raise ValueError(f"{name} must have the variable's shape, {self.shape}, got {value.shape}")
+        if value.dtype != self.dtype:
+            raise TypeError(f"{name} must have the variable's dtype, {self.dtype}, got {value.dtype}")
+        cuda.common_device(name, (self._array, value))
+        return value
+
+    def _values(self) -> Array:
+        if self._array is None:
+            raise RuntimeError(
+                f"{type(self).__name__} {self.name or ''} has no array yet: run the model once, "
+                "or give the layer its input size"
+            )
+        return self._array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._values().shape
+
+    @property
+    def ndim(self) -> int:
+        return self._values().ndim
+
+    @property
+    def size(self) -> int:
+        return self._values().size
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._values().dtype
+
+    @property
+    def xp(self) -> Any:
+        """`numpy` or `cupy`, whichever holds the array."""
+        return cuda.get_array_module(self._array)
+
+    @property
+    def creator(self) -> Any:
+        """The Function that computed this variable, or None for a leaf."""
+        return None if self._node is None else self._node.creator
+
+    def _graph_node(self) -> graph.Node:
+        if self._node is None:
+            self._node = graph.Node(self)
+        return self._node
+
+    def backward(self, retain_grad: bool = False, *, loss_scale: float | None = None) -> None:
+        """Add the gradient of this variable to `grad` of every leaf that it was computed from.
+
+        The pass starts from `self.grad`, or from 1 if that is None and the variable has one element.
+
+        Args:
+            retain_grad: Also set `grad` of the variables in between.
+            loss_scale: Multiply the starting gradient by this. Optimisers divide it out again.
+        """
+        seed = self._seed("grad", self._grad)
+        if loss_scale is not None:
+            seed = seed * self.dtype.type(loss_scale)
+        if self.creator is not None:
+            gradients = graph.backpropagate({self._graph_node(): seed}, keep_all=retain_grad)
+            _accumulate(((n, g) for n, g in gradients if n is not self._node), seed, loss_scale)
+        if self._grad is None and (retain_grad or self.creator is None):
+            self._grad = seed
+
+    def _seed(self, name: str, gradient: Array) -> Array:
+        if gradient is not None:
+            return self._checked_gradient(name, gradient)
+        if self.size != 1:
+            raise ValueError(f"backward needs a scalar, or {name} set first; got shape {self.shape}")
+        return self.xp.ones_like(self._array)
+
+    def cleargrad(self) -> None:
+        """Forget the gradient."""
+        self._grad = self._loss_scale = None
+
+    def zerograd(self) -> None:
+        """Set the gradient to zeros."""
+        self.cleargrad()
+        if self._array is not None:
+            self._grad = self.xp.zeros_like(self._array)
+
+    def unchain(self) -> None:
+        """Make this variable a leaf."""
+        if self._node is not None:
+            self._node.creator = None
+
+    def unchain_backward(self) -> None:
+        """Make this variable and all that it was computed from leaves, which frees the graph behind it."""
+        if self._node is not None:
+            graph.unchain(self._node)
+
+    def to_device(self, device: Any) -> None:
+        """Move the array and gradient, in place, to the CPU (-1) or a GPU (0, 1, ...)."""
+        self._array, self._grad = cuda.to_device(device, (self._array, self._grad))
+
+    def to_cpu(self) -> None:
+        """Move the variable to the CPU, in place."""
+        self.to_device(cuda.CPU)
+
+    def to_gpu(self, device: Any = None) -> None:
+        """Move the variable to a GPU, by default the current one, in place."""
+        self.to_device(cuda.gpu_number(device))
+
+    def item(self) -> Any:
+        """Return the only element as a Python number."""
+        return self._values().item()
+
+    def reshape(self, *shape: Any) -> Variable:
+        """Return the same elements in another shape."""
+        return operators.Reshape(_unpacked(shape))(self)
+
+    def transpose(self, *axes: Any) -> Variable:
+        """Permute the axes; with no argument, reverse them."""
+        return operators.Transpose(None if axes in ((), (None,)) else _unpacked(axes))(self)
+
+    @property
+    def T(self) -> Variable:
+        return self.transpose()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy is a new leaf: sharing the node would send its gradient to the original.
+        return {**self.__dict__, "_node": None}
+
+    def __repr__(self) -> str:
+        label = f"variable {self.name}" if self.name else "variable"
+        if self._array is None:
+            return f"{label}(None)"
+        return f"{label}({np.array2string(cuda.to_cpu(self._array), prefix=label + '(')})"
+
+    def __len__(self) -> int:
+        return len(self._values())
+
+    def __iter__(self) -> Iterator[Variable]:
+        return (self[i] for i in range(len(self)))
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Variable has no truth value: test its array")
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Array:
+        raise TypeError("expected an array, got a Variable: pass its .array, or use minilow.functions")
+
+    def __getitem__(self, index: Any) -> Variable:
+        return operators.get_item(self, index)
+
+    def __neg__(self) -> Variable:
+        return operators.Negative()(self)
+
+    def __abs__(self) -> Variable:
+        return operators.Absolute()(self)
+
+    def __add__(self, other: Any) -> Variable:
+        return operators.Add()(self, self._operand(other))
+
+    def __radd__(self, other: Any) -> Variable:
+        return operators.Add()(self._operand(other), self)
+
+    def __sub__(self, other: Any) -> Variable:
+        return operators.Subtract()(self, self._operand(other))
+
+    def __rsub__(self, other: Any) -> Variable:
+        return operators.Subtract()(self._operand(other), self)
+
+    def __mul__(self, other: Any) -> Variable:
+        return operators.Multiply()(self, self._operand(other))
+
+    def __rmul__(self, other: Any) -> Variable:
+        return operators.Multiply()(self._operand(other), self)
+
+    def __truediv__(self, other: Any) -> Variable:
+        return operators.Divide()(self, self._operand(other))
+
+    def __rtruediv__(self, other: Any) -> Variable:
+        return operators.Divide()(self._operand(other), self)
+
+    def __pow__(self, other: Any) -> Variable:
+        return operators.Power()(self, self._operand(other))
+
+    def __rpow__(self, other: Any) -> Variable:
+        return operators.Power()(self._operand(other), self)
+
+    def __matmul__(self, other: Any) -> Variable:
+        return operators.MatMul()(self, self._operand(other))
+
+    def __rmatmul__(self, other: Any) -> Variable:
+        return operators.MatMul()(self._operand(other), self)
+
+    def _operand(self, other: Any) -> Any:
+        """Give a constant this variable's dtype, so that arithmetic keeps it."""
+        if isinstance(other, Variable):
+            return other
+        is_number = isinstance(other, (numbers.Real, np.bool_))
+        if not is_number and not cuda.is_array(other):
+            raise TypeError(
+                f"the operand must be a Variable, an array or a number, got {type(other).__name__}"
+            )
+        if self.dtype.kind != "f" and (np.asarray(other) if is_number else other).dtype.kind == "f":
+            raise TypeError(f"a floating-point operand needs a floating-point Variable, got {self.dtype}")
+        return self.xp.full((), other, self.dtype) if is_number else other.astype(self.dtype, copy=False)
+
+
+class Parameter(Variable):
+    """A variable that a link owns and an optimiser trains.
+
+    Args:
+        initializer: An array (used as it is if `shape` is None), a number, or a callable that fills a NumPy
+            array in place. Its `dtype` attribute, if any, sets the dtype; the default is float32.
+            None fills with NaN.
+        shape: The shape. If it is None or contains None, the array is made later, by `initialize`.
+        name: A label; a link sets it to the attribute's name.
+
+    Attributes:
+        bounds: None, or (low, high): every optimiser clips the parameter to that range after its update.
+        update_rule: The optimiser's state for this parameter, or None before `setup`.
+    """
+
+    bounds: tuple[float, float] | None = None
+    update_rule: Any = None
+    _trainable = True  # Link.disable_update clears it
+    _device = cuda.CPU  # where a lazily shaped array will be made
+
+    def __init__(self, initializer: Any = None, shape: Any = None, name: str | None = None) -> None:
+        given = cuda.is_array(initializer)
+        if not (
+            given or initializer is None or callable(initializer) or isinstance(initializer, numbers.Real)
+        ):
+            raise TypeError(f"initializer must be an array, a number or a callable, got {initializer!r}")
+        super().__init__(initializer if given and shape is None else None, name=name)
+        self.initializer = None if self._array is not None else initializer
+        self._pattern = None if shape is None else _unpacked((shape,))
+        if self._pattern is not None and None not in self._pattern:
+            self.initialize(self._pattern)
+
+    def _initial_dtype(self) -> np.dtype:
+        dtype = None if np.isscalar(self.initializer) else getattr(self.initializer, "dtype", None)
+        return np.dtype(dtype if dtype is not None and np.dtype(dtype).kind == "f" else np.float32)
+
+    def initialize(self, shape: Any) -> None:
+        """Make the array. Values are drawn on the host, so a seed gives the same ones on every device."""
+        array = np.full(shape, np.nan, self._initial_dtype())
+        if callable(self.initializer):
+            self.initializer(array)
+        elif self.initializer is not None:
+            values = cuda.to_cpu(self.initializer) if cuda.is_array(self.initializer) else self.initializer
+            try:
+                array[...] = values
+            except ValueError:
+                raise ValueError(
+                    f"the initial value must have shape {array.shape}, got {values.shape}"
+                ) from None
+        self.array = cuda.to_device(self._device, array)
+        self.cleargrad()
+
+    def to_device(self, device: Any) -> None:
+        """Move the array, gradient and optimiser state, in place, to the CPU (-1) or a GPU (0, 1, ...)."""
+        self._device = cuda.device_number(device)
+        super().to_device(self._device)
+        if self.update_rule is not None:
+            self.update_rule.to_device(self._device)
+
+
+def as_variable(value: Any) -> Variable:
+    """Return a Variable as it is, and an array as a Variable that needs no gradient."""
+    if isinstance(value, Variable):
+        return value
+    if not cuda.is_array(value) and not isinstance(value, np.generic):
+        raise TypeError(f"expected a Variable or a NumPy or CuPy array, got {type(value).__name__}")
+    return wrap(np.asarray(value) if isinstance(value, np.generic) else value)
+
+
+def wrap(array: Array) -> Variable:
+    """Make a constant Variable of a checked array, at a fraction of the constructor's cost."""
+    variable = Variable.__new__(Variable)
+    variable._array = array
+    variable.requires_grad = False
+    return variable
+
+
+def grad(
+    outputs: Sequence[Variable],
+    inputs: Sequence[Variable],
+    grad_outputs: Sequence[Any] | None = None,
+) -> list[Variable | None]:
+    """Return the gradient of the sum of `outputs` for each of `inputs`, and change no `grad`.
+
+    `grad_outputs` gives the starting gradient of each output; the default is ones. An input that the outputs
+    do not depend on gets None. The results are constants: there is no double backward.
+    """
+    for name, variables in (("outputs", outputs), ("inputs", inputs)):
+        if not isinstance(variables, (list, tuple)) or not all(isinstance(v, Variable) for v in variables):
+            raise TypeError(f"{name} must be a list or tuple of Variables, got {type(variables).__name__}")
+    if grad_outputs is not None and len(grad_outputs) != len(outputs):
+        raise ValueError(f"grad_outputs must have {len(outputs)} entries, got {len(grad_outputs)}")
+    seeds: dict[graph.Node, Array] = {}
+    for y, g in zip(outputs, grad_outputs or [None] * len(outputs)):
+        seed = y.xp.ones_like(y.array) if g is None else y._seed("grad_outputs", as_variable(g).array)
+        node = y._graph_node()
+        seeds[node] = seeds[node] + seed if node in seeds else seed
+    nodes = [x._graph_node() for x in inputs]
+    found = dict(graph.backpropagate(seeds, keep=set(nodes)))
+    return [as_variable(found[node]) if node in found else None for node in nodes]
+
+
+def _accumulate(gradients: Iterable[tuple[graph.Node, Array]], seed: Array, loss_scale: float | None) -> None:
+    """Store gradients so that no two variables share memory: users and hooks change them in place."""
+    owners = {id(_owner(seed))}
+    for node, gradient in gradients:
+        variable = node.variable()
+        if variable is None or variable._node is not node:
+            continue
+        if variable._grad is not None and node.creator is None:
+            gradient = variable._grad + gradient
+        elif id(_owner(gradient)) in owners or not _is_writable(gradient):
+            gradient = gradient.copy()
+        variable._grad = np.asarray(gradient) if isinstance(gradient, np.generic) else gradient
+        variable._loss_scale = loss_scale
+        owners.add(id(_owner(variable._grad)))
+
+
+def _owner(array: Array) -> Array:
+    return array if array.base is None else array.base
+
+
+def _is_writable(array: Array) -> bool:
+    return 0 not in array.strides and (cuda.on_gpu(array) or array.flags.writeable)
+
+
+def _unpacked(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Accept both f(2, 3) and f((2, 3))."""
+    return (
+        tuple(arguments[0]) if len(arguments) == 1 and isinstance(arguments[0], (tuple, list)) else arguments
+    )
+
+
+# Last, because operators are Functions, and Functions return Variables.
+from minilow import operators  # noqa: E402
