@@ -19,3 +19,8 @@ def sum_to(g: Any, shape: tuple[int, ...]) -> Any:
 def widen(x: Any) -> Any:
     """Return float16 as float32, in which all its arithmetic is done, and other dtypes as they are."""
     return x.astype(np.float32) if x.dtype == np.float16 else x
+
+
+def window_count(size: int, k: int, stride: int, pad: int, dilate: int, cover_all: bool) -> int:
+    """Return how many windows fit along one axis; with `cover_all`, the last may overhang the far edge."""
+    return (size + 2 * pad - dilate * (k - 1) - 1 + (stride - 1 if cover_all else 0)) // stride + 1

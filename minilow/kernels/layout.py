@@ -1,0 +1,65 @@
+"""Views that present an array of any strides in the dense form that a kernel wants."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from minilow.cuda import Array, get_array_module
+
+
+def working(x: Array) -> Array:
+    """Return `x` as aligned native float32, or as float64 if it is that wide."""
+    dtype = np.float64 if x.dtype.itemsize == 8 else np.float32
+    if x.dtype == dtype and (type(x) is not np.ndarray or x.flags.aligned):
+        return x
+    return x.astype(dtype)
+
+
+def dense(x: Array) -> Array:
+    """Return `working(x)` in C order."""
+    x = working(x)
+    return x if x.flags.c_contiguous else x.copy(order="C")
+
+
+def channels_last(x: Array) -> Array:
+    """View (B, C, ...) as (B, ..., C)."""
+    return x.transpose(0, *range(2, x.ndim), 1)
+
+
+def channels_first(x: Array) -> Array:
+    """View (B, ..., C) as (B, C, ...)."""
+    return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
+
+
+class MemoryOrder:
+    """The axes of an array from slowest to fastest, so that an elementwise pass copies nothing.
+
+    With `axis`, arrays are seen as (outer, that axis, inner); without, as flat.
+    """
+
+    def __init__(self, x: Array, axis: int | None = None) -> None:
+        axes = list(range(x.ndim))
+        self.axes = axes if x.flags.c_contiguous else sorted(axes, key=lambda i: -abs(x.strides[i]))
+        self.shape = tuple(x.shape[i] for i in self.axes)
+        self.seen_as: tuple[int, ...] = (x.size,)
+        if axis is not None:
+            at = self.axes.index(axis)
+            self.seen_as = (math.prod(self.shape[:at]), self.shape[at], math.prod(self.shape[at + 1 :]))
+
+    def view(self, x: Array) -> Array:
+        """Return `x`, which has the first array's shape, in this order; it is copied if its own differs."""
+        return dense(x.transpose(self.axes)).reshape(self.seen_as)
+
+    def restore(self, y: Array, dtype: np.dtype) -> Array:
+        """Undo `view`."""
+        inverse = [self.axes.index(i) for i in range(len(self.axes))]
+        return y.astype(dtype, copy=False).reshape(self.shape).transpose(inverse)
+
+
+def vector(values: Array | float, length: int, like: Array) -> Array:
+    """Return a number, or an array of one or `length` values, as a dense vector to go with `like`."""
+    out = get_array_module(like).empty(length, like.dtype)
+    out[...] = values if isinstance(values, (int, float)) else values.reshape(-1)
+    return out

@@ -1,0 +1,46 @@
+"""The definition of every kernel, in plain array code.
+
+A kernel writes into output arrays that its caller made. The native module and the GPU backend offer the same
+names with the same arguments for float32; these versions take any float dtype, on NumPy or CuPy. Bits are
+packed along the last axis into uint32 words, element k in bit k % 32 of word k // 32, and unused bits are 0.
+"""
+
+from minilow.kernels.reference.binarizers import abs_sums, binarize, surrogate, threshold_gradient
+from minilow.kernels.reference.bits import (
+    arrange,
+    dot_bits,
+    dot_real,
+    mask_gradient,
+    pack,
+    scatter_real,
+    transpose_bits,
+    unpack,
+)
+from minilow.kernels.reference.ordered import dot_ordered
+from minilow.kernels.reference.passes import adam, blend, column_sums, uniform
+from minilow.kernels.reference.windows import fold, max_pool, max_unpool, unfold, unfold_bits
+
+__all__ = [
+    "abs_sums",
+    "adam",
+    "arrange",
+    "binarize",
+    "blend",
+    "column_sums",
+    "dot_bits",
+    "dot_ordered",
+    "dot_real",
+    "fold",
+    "mask_gradient",
+    "max_pool",
+    "max_unpool",
+    "pack",
+    "scatter_real",
+    "surrogate",
+    "threshold_gradient",
+    "transpose_bits",
+    "unfold",
+    "unfold_bits",
+    "uniform",
+    "unpack",
+]

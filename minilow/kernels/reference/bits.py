@@ -1,0 +1,116 @@
+"""Packing, and products of packed bits. A bit stands for ±1 if `signed`, else for 0 or 1."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from minilow.cuda import Array
+
+
+def _to_words(bits: Array) -> Array:
+    """(..., K) booleans to (..., ⌈K/32⌉) words. Only the CPU comes here: the GPU has every bit kernel."""
+    padded = np.zeros((*bits.shape[:-1], -(-bits.shape[-1] // 32) * 32), bool)
+    padded[..., : bits.shape[-1]] = bits
+    return np.packbits(padded, axis=-1, bitorder="little").view("<u4")
+
+
+def _to_bits(words: Array) -> Array:
+    return np.unpackbits(np.ascontiguousarray(words, "<u4").view(np.uint8), axis=-1, bitorder="little")
+
+
+def _to_values(words: Array, signed: bool, length: int) -> Array:
+    bits = _to_bits(words)[..., :length].astype(np.float32)
+    return 2 * bits - 1 if signed else bits
+
+
+def pack(x: Array, threshold: Array, strict: bool, words: Array, taint: Array, mask: Array) -> None:
+    """Pack x (B, R, K), of any strides, into words (B, R, W).
+
+    A bit is x > threshold if `strict`, else x ≥ threshold; threshold is (K,), or None for 0. taint (B, R)
+    becomes NaN for a row that holds one, else 1. mask, like words or None, gets the bits of |x| ≤ 1.
+    """
+    threshold = 0 if threshold is None else threshold
+    words[...] = _to_words(x > threshold if strict else x >= threshold)
+    taint[...] = np.where(np.isnan(x).any(axis=-1), np.nan, 1)
+    if mask is not None:
+        mask[...] = _to_words(abs(x) <= 1)
+
+
+def unpack(words: Array, signed: bool, factor: Array, out: Array) -> None:
+    """out (R, K) = the values of words (R, W), times factor (R,)."""
+    out[...] = _to_values(words, signed, out.shape[1]) * factor[:, None]
+
+
+def mask_gradient(mask: Array, g: Array) -> None:
+    """Zero, in place, the elements of g (R, K) whose bit in mask (R, W) is 0."""
+    g[_to_bits(mask)[:, : g.shape[1]] == 0] = 0
+
+
+def transpose_bits(words: Array, out: Array) -> None:
+    """Pack the bits of words (B, R, W) along R: out is (B, ⌈R/32⌉, 32·W), with word j of column k at [j, k]."""
+    out[...] = _to_words(_to_bits(words).swapaxes(1, 2)).swapaxes(1, 2)
+
+
+def arrange(words: Array) -> Array:
+    """Return words (B, N, W) in whatever layout this backend's `dot_bits` wants for its second operand."""
+    return words
+
+
+def dot_bits(
+    a: Array,
+    b: Array,
+    length: int,
+    a_signed: bool,
+    b_signed: bool,
+    a_factor: Array,
+    b_factor: Array,
+    offset: Array,
+    offset_row: Array,
+    bias: Array,
+    threshold: Array,
+    out: Array,
+    out_words: Array,
+) -> None:
+    """Multiply words a (B, M, W) by b, which `arrange` made of (B, N, W). Each row holds `length` real bits.
+
+    y[i, m, n] = ((a[i, m]·b[i, n] + offset[i, offset_row[m % P], n])·a_factor[i, m])·b_factor[i, n] + bias[i, n]
+
+    The sum in the inner brackets is an exact int32, and each later step rounds to float32. offset (B, C, N) and
+    offset_row (P,) are int32 or both None; bias may be None. y goes to out (B, M, N), whose last axis is
+    contiguous; or, if out is None, the bits of y ≥ threshold (B, N) go to out_words (B, M, ⌈N/32⌉).
+    Unused bits, which are 0, may stand anywhere in a row.
+    """
+    x, y = _to_bits(a).astype(np.float64), _to_bits(b).astype(np.float64)
+    # A signed value is 2·bit − 1.
+    total = (1 + a_signed) * (1 + b_signed) * (x @ y.swapaxes(1, 2)) + a_signed * b_signed * length
+    total -= (1 + a_signed) * b_signed * x.sum(axis=2)[:, :, None]
+    total -= (1 + b_signed) * a_signed * y.sum(axis=2)[:, None, :]
+    if offset is not None:
+        total += offset[:, offset_row[np.arange(a.shape[1]) % len(offset_row)]]
+    result = total.astype(np.float32) * a_factor[:, :, None] * b_factor[:, None, :]
+    if bias is not None:
+        result += bias[:, None, :]
+    if out is None:
+        out_words[...] = _to_words(result >= threshold[:, None, :])
+    else:
+        out[...] = result
+
+
+def dot_real(x: Array, columns: Array, signed: bool, factor: Array, out: Array) -> None:
+    """out (B, M, N) = (x (B, M, K) times the bits' transpose) · factor (B, N). CPU only.
+
+    columns (B, W, N) holds word j of bit row n at [j, n]. x and out may have any strides.
+    """
+    values = _to_values(columns.swapaxes(1, 2), signed, x.shape[2])
+    out[...] = x @ values.swapaxes(1, 2) * factor[:, None, :]
+
+
+def scatter_real(x: Array, columns: Array, signed: bool, taps: Array, out: Array) -> None:
+    """out[i, q, c] = Σ x[i, p]·(bit row t, c) over all p and t with taps[p, t] = q. CPU only.
+
+    x is (B, P, K), columns (W, T, C), taps (P, T) with -1 for nowhere, and out (B, Q, C).
+    """
+    out[...] = 0
+    for t, targets in enumerate(taps.T):
+        inside = targets >= 0
+        out[:, targets[inside]] += x[:, inside] @ _to_values(columns[:, t].T, signed, x.shape[2]).T

@@ -1,0 +1,57 @@
+"""Fused passes of batch normalisation and the optimiser, and the counter-based generator."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from minilow.cuda import Array, get_array_module
+
+
+def column_sums(x: Array, center: Array, g: Array, out: Array) -> None:
+    """out (2, C), float64 = Σ g and Σ g·d down the columns of (R, C), where d = x − center; g=None means d."""
+    d = x - center
+    g = d if g is None else g
+    out[0] = g.sum(axis=0, dtype=np.float64)
+    out[1] = (g * d).sum(axis=0, dtype=np.float64)
+
+
+def blend(x: Array, center: Array, slope: Array, offset: Array, g: Array, g_slope: Array, out: Array) -> None:
+    """out (R, C) = (x − center)·slope + offset, plus g·g_slope unless both are None. Coefficients are (C,)."""
+    out[...] = (x - center) * slope + offset
+    if g is not None:
+        out += g * g_slope
+
+
+def adam(
+    p: Array,
+    g: Array,
+    m: Array,
+    v: Array,
+    step_size: float,
+    rate1: float,
+    rate2: float,
+    eps: float,
+    decay: float,
+    low: float,
+    high: float,
+) -> None:
+    """One Adam step, in place, on flat arrays; the rates are 1 − β. The clip to [low, high] keeps NaN."""
+    xp = get_array_module(p)
+    m += rate1 * (g - m)
+    v += rate2 * (g * g - v)
+    p[...] = xp.clip(p - (step_size * m / (xp.sqrt(v) + eps) + decay * p), low, high)
+
+
+def uniform(key: int, out: Array) -> None:
+    """Fill the flat array out with multiples of 2⁻²⁴ in [0, 1): element i is a hash of the 64-bit key and i."""
+    index = get_array_module(out).arange(out.size, dtype=np.uint64)
+    low, high = index.astype(np.uint32), (index >> np.uint64(32)).astype(np.uint32)
+    bits = _mix(_mix(low + np.uint32(key & 0xFFFFFFFF)) ^ (high + np.uint32(key >> 32)))
+    out[...] = (bits >> np.uint32(8)).astype(np.float32) * np.float32(2**-24)
+
+
+def _mix(h: Array) -> Array:
+    """The finaliser of MurmurHash3 (Austin Appleby)."""
+    h = (h ^ (h >> np.uint32(16))) * np.uint32(0x85EBCA6B)
+    h = (h ^ (h >> np.uint32(13))) * np.uint32(0xC2B2AE35)
+    return h ^ (h >> np.uint32(16))

@@ -1,0 +1,261 @@
+"""Seeded, ragged arguments for every kernel, shared by the CPU and the GPU tests.
+
+`KERNEL_CASES[name](rng)` returns the positional arguments of one call. Outputs start as junk. `run` calls a
+backend on its own copies and returns every array afterwards; `TOLERANCE` lists the kernels that may round
+differently from the reference, and the rest must equal it.
+"""
+
+import numpy as np
+
+from minilow.kernels import reference
+from minilow.kernels.window import Window
+
+F32, U32 = np.float32, np.uint32
+SIZES = (1, 2, 3, 7, 9, 16, 31, 32, 33, 63, 65, 70, 130)
+EDGES = np.array([0.0, -0.0, 1.0, -1.0, 1e-42, -1e-42, 1.5, -1.5], F32)
+
+KERNEL_CASES = {}
+TOLERANCE = dict.fromkeys(
+    ("dot_real", "scatter_real", "column_sums", "abs_sums", "surrogate", "threshold_gradient"), 1e-5
+)
+CPU_ONLY = {"dot_real", "scatter_real"}
+
+
+def case(make):
+    KERNEL_CASES[make.__name__] = make
+    return make
+
+
+def size(rng, *more):
+    return int(rng.choice(SIZES + more))
+
+
+def flag(rng):
+    return bool(rng.integers(2))
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape).astype(F32)
+
+
+def edgy(rng, *shape, nan=False):
+    """Normal values mixed with zeros of both signs, subnormals and ±1."""
+    x = np.where(rng.random(shape) < 0.3, rng.choice(EDGES, shape), normal(rng, *shape))
+    if nan:
+        x.flat[rng.integers(x.size)] = np.nan
+    return x
+
+
+def junk(*shape, dtype=F32):
+    return np.full(shape, 77, dtype)
+
+
+def any_strides(rng, x):
+    """The same values in C order, transposed, or with gaps and reversed."""
+    style = rng.integers(3)
+    if style == 1:
+        return np.ascontiguousarray(x.swapaxes(-1, -2)).swapaxes(-1, -2)
+    if style == 2:
+        return np.repeat(x[..., ::-1, :], 2, axis=-1)[..., ::-1, ::2]
+    return x
+
+
+def word_count(length):
+    return -(-length // 32)
+
+
+def words(rng, batch, rows, length):
+    out = junk(batch, rows, word_count(length), dtype=U32)
+    x = normal(rng, batch, rows, length) + rng.choice([0, 0, 3, -3])
+    reference.pack(x, None, False, out, junk(batch, rows), None)
+    return out
+
+
+def window(rng):
+    ksize, stride, dilate = (tuple(map(int, rng.integers(1, high, 2))) for high in (4, 3, 3))
+    image = tuple(map(int, rng.integers(5, 10, 2)))
+    return Window.make(image, ksize, stride, tuple(map(int, rng.integers(0, 3, 2))), dilate, flag(rng))
+
+
+def table(geometry, name):
+    return geometry.table(name, np.empty(0))
+
+
+@case
+def pack(rng):
+    b, r, k = rng.integers(1, 3), size(rng), size(rng, 300)
+    out = junk(b, r, word_count(k), dtype=U32)
+    x = any_strides(rng, edgy(rng, b, r, k, nan=flag(rng)))
+    return x, edgy(rng, k) if flag(rng) else None, flag(rng), out, junk(b, r), out + 1 if flag(rng) else None
+
+
+@case
+def unpack(rng):
+    r, k = size(rng), size(rng)
+    return words(rng, 1, r, k)[0], flag(rng), normal(rng, r), junk(r, k)
+
+
+@case
+def mask_gradient(rng):
+    r, k = size(rng), size(rng)
+    return words(rng, 1, r, k)[0], normal(rng, r, k)
+
+
+@case
+def transpose_bits(rng):
+    b, r, k = rng.integers(1, 3), size(rng), size(rng, 300, 600)
+    return words(rng, b, r, k), junk(b, word_count(r), 32 * word_count(k), dtype=U32)
+
+
+@case
+def dot_bits(rng):
+    """`run` passes the second argument through the backend's `arrange`."""
+    b, m, n, k = rng.integers(1, 3), size(rng), size(rng), size(rng, 252, 256, 257, 784, 1100)
+    operands = words(rng, b, m, k), words(rng, b, n, k), k, flag(rng), flag(rng)
+    factors = normal(rng, b, m), normal(rng, b, n)
+    offset = rng.integers(-9, 9, (b, 3, n), np.int32), rng.integers(0, 3, 5, np.int32)
+    floats = None, junk(b, m, n + 2)[:, :, :n], None
+    bits = normal(rng, b, n), None, junk(b, m, word_count(n), dtype=U32)
+    return (
+        *operands,
+        *factors,
+        *(offset if flag(rng) else (None, None)),
+        normal(rng, b, n) if flag(rng) else None,
+        *(floats if rng.random() < 0.7 else bits),
+    )
+
+
+@case
+def dot_real(rng):
+    b, m, n, k = rng.integers(1, 3), size(rng), size(rng, 1300), size(rng)
+    columns = words(rng, b, n, k).swapaxes(1, 2).copy()
+    x, out = any_strides(rng, normal(rng, b, m, k)), any_strides(rng, junk(b, m, n))
+    return x, columns, flag(rng), normal(rng, b, n), out
+
+
+@case
+def scatter_real(rng):
+    w, b, c, k = window(rng), rng.integers(1, 4), size(rng, 200), size(rng)
+    columns = words(rng, w.tap_count, c, k).transpose(2, 0, 1).copy()
+    return normal(rng, b, w.out_pixels, k), columns, flag(rng), table(w, "taps"), junk(b, w.pixels, c)
+
+
+@case
+def dot_ordered(rng):
+    b, m, n, k = rng.integers(1, 3), size(rng), size(rng), size(rng, 300)
+    a, other = (any_strides(rng, normal(rng, b, rows, k)) for rows in (m, n))
+    tiny = F32(2.0**-70 if rng.random() < 0.2 else 1)  # makes the sums subnormal
+    a *= tiny
+    other *= tiny
+    return a, other, flag(rng), (normal(rng, b, m, n + 1) * tiny * tiny)[:, :, :n]
+
+
+@case
+def unfold(rng):
+    w, b, c = window(rng), rng.integers(1, 3), size(rng)
+    x = any_strides(rng, normal(rng, b, w.pixels, c))
+    return x, table(w, "taps"), junk(b, w.out_pixels, w.tap_count, c)
+
+
+@case
+def unfold_bits(rng):
+    w, b, k = window(rng), rng.integers(1, 3), size(rng, 256, 300)
+    taint = np.where(rng.random((b, w.pixels)) < rng.choice([0, 0.05]), np.nan, 1).astype(F32)
+    out = junk(b, w.out_pixels, w.tap_count, word_count(k), dtype=U32)
+    return words(rng, b, w.pixels, k), taint, table(w, "taps"), out, junk(b, w.out_pixels)
+
+
+@case
+def fold(rng):
+    w, b, c = window(rng), rng.integers(1, 3), size(rng)
+    shape = (b, w.out_pixels, w.tap_count, c)
+    columns = normal(rng, *shape) if flag(rng) else np.broadcast_to(normal(rng, b, w.out_pixels, 1, c), shape)
+    return columns, table(w, "inverse"), junk(b, w.pixels, c)
+
+
+@case
+def max_pool(rng):
+    w, b, c = window(rng), rng.integers(1, 3), size(rng)
+    x = np.round(edgy(rng, b, w.pixels, c, nan=flag(rng)))
+    return x, table(w, "taps"), junk(b, w.out_pixels, c), junk(b, w.out_pixels, c, dtype=np.int32)
+
+
+@case
+def max_unpool(rng):
+    w, b, c = window(rng), rng.integers(1, 3), size(rng)
+    which = rng.integers(0, w.tap_count, (b, w.out_pixels, c), np.int32)
+    return normal(rng, *which.shape), which, table(w, "inverse"), junk(b, w.pixels, c)
+
+
+@case
+def column_sums(rng):
+    r, c = size(rng, 700, 2500), size(rng)
+    return normal(rng, r, c), normal(rng, c), normal(rng, r, c) if flag(rng) else None, junk(2, c, dtype="f8")
+
+
+@case
+def blend(rng):
+    r, c = size(rng), size(rng)
+    extra = (normal(rng, r, c), normal(rng, c)) if flag(rng) else (None, None)
+    return normal(rng, r, c), *normal(rng, 3, c), *extra, junk(r, c)
+
+
+@case
+def adam(rng):
+    n = size(rng, 5000)
+    p, g, m, v = normal(rng, 4, n)
+    g[0] = np.nan if flag(rng) else 0
+    bound = 1.0 if flag(rng) else np.inf
+    return p, g, m, v * v, 0.01, 0.1, 0.001, 1e-8, 0.01 * flag(rng), -bound, bound
+
+
+@case
+def uniform(rng):
+    return int(rng.integers(2**64, dtype=np.uint64)), junk(size(rng, 5000))
+
+
+@case
+def binarize(rng):
+    shape = size(rng), int(rng.choice([1, 3, 33])), int(rng.choice([1, 1, 5, 70]))
+    c = shape[1]
+    return edgy(rng, *shape, nan=True), edgy(rng, c), flag(rng), normal(rng, c), normal(rng, c), junk(*shape)
+
+
+@case
+def abs_sums(rng):
+    r, k = rng.integers(1, 5), size(rng, 4096, 4097, 9000)
+    return normal(rng, r, k), junk(r, -(-k // 4096))
+
+
+@case
+def surrogate(rng):
+    n, kind = size(rng, 1000), int(rng.integers(7))
+    clip = float(rng.choice([1, 4])) if kind > 3 else 1.0
+    return 2 * edgy(rng, n) ** 3, normal(rng, n), kind, clip, float(rng.choice([1, 0.5])), junk(n)
+
+
+@case
+def threshold_gradient(rng):
+    shape = size(rng), int(rng.choice([1, 3, 33])), int(rng.choice([1, 1, 5, 70]))
+    x, g, c = edgy(rng, *shape), normal(rng, *shape), shape[1]
+    return x, g, edgy(rng, c), np.array([1.5], F32), junk(*shape), junk(2, c, dtype="f8")
+
+
+def run(backend, name, seed, move=lambda array: array):
+    """Call a kernel on the arguments of `seed`, each array passed through `move`; return the arrays."""
+    made = KERNEL_CASES[name](np.random.default_rng(seed))
+    arguments = [move(value) if isinstance(value, np.ndarray) else value for value in made]
+    arrays = [value for value, origin in zip(arguments, made) if isinstance(origin, np.ndarray)]
+    if name == "dot_bits":
+        arguments[1] = backend.arrange(arguments[1])
+    getattr(backend, name)(*arguments)
+    return arrays
+
+
+def assert_matches_reference(name, seed, arrays):
+    for got, expected in zip(arrays, run(reference, name, seed), strict=True):
+        if name in TOLERANCE and got.dtype.kind == "f":
+            slack = TOLERANCE[name] * max(1, abs(expected).max())
+            np.testing.assert_allclose(got, expected, rtol=0, atol=slack, err_msg=f"seed {seed}")
+        else:
+            np.testing.assert_array_equal(got, expected, err_msg=f"seed {seed}")
