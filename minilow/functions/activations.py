@@ -1,0 +1,183 @@
+"""Activation functions. None of them overflows on finite input, and NaN gives NaN."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from minilow import cuda
+from minilow.cuda import Array
+from minilow.function import Arrays, Function
+from minilow.functions._checks import axis_index
+from minilow.functions._elementwise import Elementwise
+from minilow.utils._arguments import floating, integer, real
+from minilow.utils._arrays import widen
+from minilow.variable import Variable
+
+__all__ = ["elu", "leaky_relu", "log_softmax", "relu", "sigmoid", "softmax", "softplus", "tanh"]
+
+
+def sigmoid_array(xp: Any, x: Array) -> Array:
+    """Return 1/(1 + e⁻ˣ), accurate in both tails."""
+    small = xp.exp(-abs(x))
+    return xp.maximum(small, x >= 0) / (1 + small)  # the numerator is 1, or eˣ below 0
+
+
+def softplus_array(xp: Any, x: Array) -> Array:
+    """Return log(1 + eˣ), accurate in both tails."""
+    return xp.maximum(x, 0) + xp.log1p(xp.exp(-abs(x)))
+
+
+def log_softmax_array(xp: Any, x: Array, axis: int) -> Array:
+    """Return the log-probabilities along `axis`, in at least float32."""
+    x = widen(x)
+    shifted = x - x.max(axis=axis, keepdims=True)
+    shifted -= xp.log(xp.exp(shifted).sum(axis=axis, keepdims=True))
+    return shifted
+
+
+class ReLU(Elementwise):
+    uses_output = True
+
+    def compute(self, xp: Any, x: Array) -> Array:
+        return xp.maximum(x, 0)
+
+    def gradient(self, xp: Any, y: Array, g: Array) -> Array:
+        return g * (y > 0)
+
+
+def relu(x: Any) -> Variable:
+    """Return max(x, 0). The gradient at 0 is 0."""
+    return ReLU()(x)
+
+
+class LeakyReLU(Elementwise):
+    def __init__(self, slope: float) -> None:
+        self.slope = slope
+
+    def compute(self, xp: Any, x: Array) -> Array:
+        return self.gradient(xp, x, x)
+
+    def gradient(self, xp: Any, x: Array, g: Array) -> Array:
+        return xp.where(x > 0, g, g * self.slope)
+
+
+def leaky_relu(x: Any, slope: float = 0.2) -> Variable:
+    """Return x above 0 and slope·x below. The gradient at 0 is `slope`."""
+    return LeakyReLU(real("slope", slope))(x)
+
+
+class ELU(Elementwise):
+    def __init__(self, alpha: float) -> None:
+        self.alpha = alpha
+
+    def compute(self, xp: Any, x: Array) -> Array:
+        return xp.maximum(x, 0) + self.alpha * xp.expm1(xp.minimum(x, 0))
+
+    def gradient(self, xp: Any, x: Array, g: Array) -> Array:
+        return xp.where(x > 0, g, g * self.alpha * xp.exp(xp.minimum(x, 0)))
+
+
+def elu(x: Any, alpha: float = 1.0) -> Variable:
+    """Return x above 0 and alpha·(eˣ − 1) below. The gradient at 0 is `alpha`."""
+    return ELU(real("alpha", alpha))(x)
+
+
+class Softplus(Elementwise):
+    def __init__(self, beta: float) -> None:
+        self.beta = beta
+
+    def compute(self, xp: Any, x: Array) -> Array:
+        return (softplus_array(xp, widen(x) * self.beta) / self.beta).astype(x.dtype, copy=False)
+
+    def gradient(self, xp: Any, x: Array, g: Array) -> Array:
+        return g * sigmoid_array(xp, widen(x) * self.beta).astype(x.dtype, copy=False)
+
+
+def softplus(x: Any, beta: float = 1.0) -> Variable:
+    """Return log(1 + exp(beta·x)) / beta."""
+    if real("beta", beta) == 0:
+        raise ValueError("beta must not be 0")
+    return Softplus(float(beta))(x)
+
+
+class Sigmoid(Elementwise):
+    uses_output = True
+
+    def compute(self, xp: Any, x: Array) -> Array:
+        return sigmoid_array(xp, x)
+
+    def gradient(self, xp: Any, y: Array, g: Array) -> Array:
+        return g * y * (1 - y)
+
+
+def sigmoid(x: Any) -> Variable:
+    """Return 1/(1 + e⁻ˣ)."""
+    return Sigmoid()(x)
+
+
+class Tanh(Elementwise):
+    uses_output = True
+
+    def compute(self, xp: Any, x: Array) -> Array:
+        return xp.tanh(x)
+
+    def gradient(self, xp: Any, y: Array, g: Array) -> Array:
+        return g * (1 - y * y)
+
+
+def tanh(x: Any) -> Variable:
+    """Return the hyperbolic tangent."""
+    return Tanh()(x)
+
+
+class _AlongAxis(Function):
+    """What softmax and its logarithm share: one axis, work in at least float32, and a kept output."""
+
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def compute(self, xp: Any, x: Array, axis: int) -> Array:
+        raise NotImplementedError
+
+    def gradient(self, xp: Any, y: Array, g: Array) -> Array:
+        raise NotImplementedError
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        (x,) = inputs
+        floating(x=x)
+        self.retain_inputs(())
+        self.retain_outputs((0,))
+        y = self.compute(cuda.get_array_module(x), widen(x), axis_index(self.axis, x.ndim))
+        return (y.astype(x.dtype, copy=False),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        (y,), (g,) = self.output_data, grad_outputs
+        return (self.gradient(cuda.get_array_module(g), widen(y), widen(g)).astype(g.dtype, copy=False),)
+
+
+class Softmax(_AlongAxis):
+    def compute(self, xp: Any, x: Array, axis: int) -> Array:
+        y = xp.exp(x - x.max(axis=axis, keepdims=True))
+        y /= y.sum(axis=axis, keepdims=True)
+        return y
+
+    def gradient(self, xp: Any, y: Array, g: Array) -> Array:
+        return y * (g - (g * y).sum(axis=self.axis, keepdims=True))
+
+
+def softmax(x: Any, axis: int = 1) -> Variable:
+    """Return eˣ / Σ eˣ along `axis`. An entry of −∞ gets probability 0."""
+    return Softmax(integer("axis", axis))(x)
+
+
+class LogSoftmax(_AlongAxis):
+    def compute(self, xp: Any, x: Array, axis: int) -> Array:
+        return log_softmax_array(xp, x, axis)
+
+    def gradient(self, xp: Any, y: Array, g: Array) -> Array:
+        return g - xp.exp(y) * g.sum(axis=self.axis, keepdims=True)
+
+
+def log_softmax(x: Any, axis: int = 1) -> Variable:
+    """Return x − log Σ eˣ along `axis`."""
+    return LogSoftmax(integer("axis", axis))(x)

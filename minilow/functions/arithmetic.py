@@ -1,0 +1,244 @@
+"""Elementwise arithmetic. Operands broadcast as in NumPy, the dtype is kept, and NaN gives NaN."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from minilow import cuda
+from minilow.cuda import Array
+from minilow.function import Arrays, Function
+from minilow.functions._elementwise import Elementwise
+from minilow.operators import Absolute, Binary
+from minilow.utils._arguments import real
+from minilow.utils._arrays import sum_to
+from minilow.variable import Variable, as_variable
+
+__all__ = [
+    "absolute",
+    "add",
+    "cast",
+    "clip",
+    "cos",
+    "exp",
+    "identity",
+    "log",
+    "maximum",
+    "minimum",
+    "sin",
+    "sqrt",
+    "square",
+    "where",
+]
+
+
+def add(*xs: Any) -> Variable:
+    """Return x₀ + x₁ + ..., added from the left."""
+    if not xs:
+        raise TypeError("add needs at least one operand, got none")
+    return functools.reduce(operator.add, xs[1:], as_variable(xs[0]))
+
+
+def absolute(x: Any) -> Variable:
+    """Return |x|. The gradient at 0 is 0."""
+    return Absolute()(x)
+
+
+class Exp(Elementwise):
+    uses_output = True
+
+    def compute(self, xp: Any, x: Array) -> Array:
+        return xp.exp(x)
+
+    def gradient(self, xp: Any, y: Array, g: Array) -> Array:
+        return g * y
+
+
+def exp(x: Any) -> Variable:
+    """Return eˣ; it overflows to infinity."""
+    return Exp()(x)
+
+
+class Log(Elementwise):
+    def compute(self, xp: Any, x: Array) -> Array:
+        return xp.log(x)
+
+    def gradient(self, xp: Any, x: Array, g: Array) -> Array:
+        return g / x
+
+
+def log(x: Any) -> Variable:
+    """Return the natural logarithm: −∞ at 0, and NaN below."""
+    return Log()(x)
+
+
+class Sqrt(Elementwise):
+    uses_output = True
+
+    def compute(self, xp: Any, x: Array) -> Array:
+        return xp.sqrt(x)
+
+    def gradient(self, xp: Any, y: Array, g: Array) -> Array:
+        return g / (2 * y)
+
+
+def sqrt(x: Any) -> Variable:
+    """Return √x, which is NaN below 0. The gradient at 0 is infinite."""
+    return Sqrt()(x)
+
+
+class Square(Elementwise):
+    def compute(self, xp: Any, x: Array) -> Array:
+        return x * x
+
+    def gradient(self, xp: Any, x: Array, g: Array) -> Array:
+        return 2 * g * x
+
+
+def square(x: Any) -> Variable:
+    """Return x²."""
+    return Square()(x)
+
+
+class Sin(Elementwise):
+    def compute(self, xp: Any, x: Array) -> Array:
+        return xp.sin(x)
+
+    def gradient(self, xp: Any, x: Array, g: Array) -> Array:
+        return g * xp.cos(x)
+
+
+def sin(x: Any) -> Variable:
+    """Return the sine of x radians."""
+    return Sin()(x)
+
+
+class Cos(Elementwise):
+    def compute(self, xp: Any, x: Array) -> Array:
+        return xp.cos(x)
+
+    def gradient(self, xp: Any, x: Array, g: Array) -> Array:
+        return -g * xp.sin(x)
+
+
+def cos(x: Any) -> Variable:
+    """Return the cosine of x radians."""
+    return Cos()(x)
+
+
+class Clip(Elementwise):
+    def __init__(self, x_min: float | None, x_max: float | None) -> None:
+        self.x_min = x_min
+        self.x_max = x_max
+
+    def compute(self, xp: Any, x: Array) -> Array:
+        # Not xp.clip, which need not keep NaN on a GPU.
+        y = x if self.x_min is None else xp.maximum(x, self.x_min)
+        return y if self.x_max is None else xp.minimum(y, self.x_max)
+
+    def gradient(self, xp: Any, x: Array, g: Array) -> Array:
+        return g * (self.compute(xp, x) == x)
+
+
+def clip(x: Any, x_min: float | None, x_max: float | None) -> Variable:
+    """Limit x to [x_min, x_max]; None leaves that side open. The gradient passes at the bounds too."""
+    if x_min is None and x_max is None:
+        raise ValueError("x_min or x_max must be a number, got None for both")
+    low = None if x_min is None or x_min == -math.inf else real("x_min", x_min)
+    high = None if x_max is None or x_max == math.inf else real("x_max", x_max, low)
+    return Clip(low, high)(x)
+
+
+class Maximum(Binary):
+    uses = ((0, 1), (0, 1))
+
+    def compute(self, a: Array, b: Array) -> Array:
+        return cuda.get_array_module(a).maximum(a, b)
+
+    def gradient(self, index: int, a: Array, b: Array, g: Array) -> Array:
+        return g * (a < b if index else a >= b)
+
+
+def maximum(x1: Any, x2: Any) -> Variable:
+    """Return the larger of each pair. At a tie the gradient goes to x1."""
+    return Maximum()(x1, x2)
+
+
+class Minimum(Binary):
+    uses = ((0, 1), (0, 1))
+
+    def compute(self, a: Array, b: Array) -> Array:
+        return cuda.get_array_module(a).minimum(a, b)
+
+    def gradient(self, index: int, a: Array, b: Array, g: Array) -> Array:
+        return g * (a > b if index else a <= b)
+
+
+def minimum(x1: Any, x2: Any) -> Variable:
+    """Return the smaller of each pair. At a tie the gradient goes to x1."""
+    return Minimum()(x1, x2)
+
+
+class Where(Function):
+    def forward(self, inputs: Arrays) -> Arrays:
+        condition, x, y = inputs
+        if condition.dtype != bool:
+            raise TypeError(f"condition must be boolean, got {condition.dtype}")
+        if x.dtype != y.dtype:
+            raise TypeError(f"y must have the dtype of x, {x.dtype}, got {y.dtype}")
+        self.retain_inputs((0,))
+        self._shapes = x.shape, y.shape
+        return (cuda.get_array_module(x).where(condition, x, y),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        condition, (g,) = inputs[0], grad_outputs
+        xp, zero = cuda.get_array_module(g), g.dtype.type(0)
+        return (
+            None,
+            sum_to(xp.where(condition, g, zero), self._shapes[0]) if self.needs_grad[1] else None,
+            sum_to(xp.where(condition, zero, g), self._shapes[1]) if self.needs_grad[2] else None,
+        )
+
+
+def where(condition: Any, x: Any, y: Any) -> Variable:
+    """Return x where the boolean `condition` holds, and y elsewhere."""
+    return Where()(condition, x, y)
+
+
+class Cast(Function):
+    def __init__(self, typ: str) -> None:
+        self.typ = typ
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs(())
+        self._dtype = inputs[0].dtype
+        return (inputs[0].astype(self.typ),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        return (grad_outputs[0].astype(self._dtype),)
+
+
+def cast(x: Any, typ: Any) -> Variable:
+    """Convert x to the dtype `typ`, as `astype` does. Only floating-point dtypes pass a gradient."""
+    x, dtype = as_variable(x), np.dtype(typ)
+    if typ is None or dtype.kind not in "biuf":
+        raise TypeError(f"typ must be a boolean, integer or floating-point dtype, got {typ!r}")
+    return x if x.dtype == dtype else Cast(dtype.name)(x)
+
+
+class Identity(Function):
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs(())
+        return inputs
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        return grad_outputs
+
+
+def identity(*inputs: Any) -> Any:
+    """Return a new Variable for each input, holding the same array."""
+    return Identity()(*inputs)

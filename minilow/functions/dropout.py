@@ -1,0 +1,64 @@
+"""Dropout."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from minilow import random
+from minilow.configuration import config
+from minilow.cuda import Array
+from minilow.function import Arrays, Function
+from minilow.kernels import noise
+from minilow.utils._arguments import floating, real
+from minilow.variable import as_variable
+
+__all__ = ["dropout"]
+
+
+class Dropout(Function):
+    """x·keep/(1 − ratio) for a boolean `keep`, which is a quarter of the size of a float32 mask."""
+
+    def __init__(self, ratio: float) -> None:
+        self.ratio = ratio
+
+    def _apply(self, x: Array, keep: Array) -> Array:
+        y = x * keep
+        y *= 1 / (1 - self.ratio)
+        return y
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs((1,))
+        return (self._apply(*inputs),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        return self._apply(grad_outputs[0], inputs[1]), None
+
+
+def dropout(x: Any, ratio: float = 0.5, *, mask: Array = None, return_mask: bool = False) -> Any:
+    """In training, zero each element with probability `ratio` and divide the rest by 1 − ratio.
+
+    In evaluation it returns x itself. A seed drops the same elements on every device.
+
+    Args:
+        mask: Multiply by this array, from an earlier call, and draw nothing.
+        return_mask: Return (y, mask), where y = x·mask. In evaluation the mask is None.
+    """
+    ratio = real("ratio", ratio, 0)
+    if ratio >= 1:
+        raise ValueError(f"ratio must be below 1, got {ratio}")
+    x = as_variable(x)
+    floating(x=x)
+    if not config.train:
+        y, mask = x, None
+    elif mask is not None:
+        if mask.shape != x.shape:
+            raise ValueError(f"mask must have the shape of x, {x.shape}, got {mask.shape}")
+        y = x * mask
+    elif ratio == 0 and not return_mask:
+        y = x
+    else:
+        keep = noise.uniform(x.array, random.next_key()) >= ratio
+        y = Dropout(ratio)(x, keep)
+        if return_mask:
+            mask = x.xp.asarray(keep.astype(x.dtype) * (1 / (1 - ratio)))
+    return (y, mask) if return_mask else y

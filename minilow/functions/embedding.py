@@ -1,0 +1,48 @@
+"""Looking up vectors by integer id."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from minilow import cuda
+from minilow.function import Arrays, Function
+from minilow.functions._checks import checked_ids
+from minilow.utils._arguments import floating, integer
+from minilow.utils._arrays import widen
+from minilow.variable import Variable
+
+__all__ = ["embed_id"]
+
+
+class EmbedID(Function):
+    def __init__(self, ignore_label: int | None) -> None:
+        self.ignore_label = ignore_label
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        x, W = inputs
+        floating(W=W)
+        if W.ndim != 2 or not len(W):
+            raise ValueError(f"W must have shape (ids, size), got {W.shape}")
+        self.retain_inputs(())
+        self._shape = W.shape
+        self._ids, weights = checked_ids("x", x, len(W), self.ignore_label, W.dtype)
+        self._weights = weights[..., None]
+        return (W[self._ids] * self._weights,)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        (g,) = grad_outputs
+        xp = cuda.get_array_module(g)
+        rows, size = self._shape
+        values = widen(g * self._weights)
+        gW = xp.zeros(rows * size, values.dtype)
+        # On flat positions, because add.at is many times faster in one dimension.
+        xp.add.at(gW, (self._ids[..., None] * size + xp.arange(size)).ravel(), values.ravel())
+        return None, gW.reshape(rows, size).astype(g.dtype, copy=False)
+
+
+def embed_id(x: Any, W: Any, ignore_label: int | None = None) -> Variable:
+    """Return the rows of W (ids, size) that the integers x name, in the shape (*x.shape, size).
+
+    An id equal to `ignore_label` gives zeros. An id out of range raises on the CPU, and gives NaN on a GPU.
+    """
+    return EmbedID(None if ignore_label is None else integer("ignore_label", ignore_label))(x, W)

@@ -1,0 +1,228 @@
+"""Functions that rearrange, join and split arrays of any dtype. Results may be views of their input."""
+
+from __future__ import annotations
+
+import itertools
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from minilow import cuda
+from minilow.function import Arrays, Function
+from minilow.functions._checks import axis_index, axis_tuple
+from minilow.operators import Reshape, Transpose, get_item
+from minilow.utils._arguments import choice, integer
+from minilow.utils._arrays import sum_to
+from minilow.variable import Variable, as_variable
+
+__all__ = [
+    "broadcast_to",
+    "concat",
+    "expand_dims",
+    "flatten",
+    "get_item",
+    "pad",
+    "reshape",
+    "separate",
+    "split_axis",
+    "squeeze",
+    "stack",
+    "swapaxes",
+    "transpose",
+]
+
+
+def _integers(name: str, values: Any, low: int | None = None) -> tuple[int, ...]:
+    return tuple(integer(name, n, low) for n in (values if isinstance(values, Iterable) else (values,)))
+
+
+def reshape(x: Any, shape: Any) -> Variable:
+    """Return the elements of x, in row-major order, in another shape. One length may be -1."""
+    return Reshape(_integers("shape", shape, -1))(x)
+
+
+def flatten(x: Any) -> Variable:
+    """Return all the elements along one axis; the batch axis is flattened too."""
+    return Reshape((-1,))(x)
+
+
+def _open_shape(x: Variable) -> list[int]:
+    """Return the shape with -1 for the batch axis, so that a traced Reshape fits any batch size."""
+    return [-1, *x.shape[1:]] if x.ndim and x.size else list(x.shape)
+
+
+def expand_dims(x: Any, axis: int) -> Variable:
+    """Insert an axis of length 1, which is `axis` of the result."""
+    x = as_variable(x)
+    shape = _open_shape(x)
+    shape.insert(axis_index(axis, x.ndim + 1), 1)
+    return Reshape(tuple(shape))(x)
+
+
+def squeeze(x: Any, axis: Any = None) -> Variable:
+    """Remove the given axes, which have length 1; by default, all such axes."""
+    x = as_variable(x)
+    axes = [i for i, n in enumerate(x.shape) if n == 1] if axis is None else axis_tuple(axis, x.ndim)
+    if any(x.shape[i] != 1 for i in axes):
+        raise ValueError(f"axis must name axes of length 1, got {axis} for shape {x.shape}")
+    return Reshape(tuple(n for i, n in enumerate(_open_shape(x)) if i not in axes))(x)
+
+
+def transpose(x: Any, axes: Sequence[int] | None = None) -> Variable:
+    """Permute the axes: axis i of the result is `axes[i]` of x. By default, reverse them."""
+    return Transpose(None if axes is None else _integers("axes", axes))(x)
+
+
+def swapaxes(x: Any, axis1: int, axis2: int) -> Variable:
+    """Exchange two axes."""
+    x = as_variable(x)
+    axes = list(range(x.ndim))
+    i, j = axis_index(axis1, x.ndim, "axis1"), axis_index(axis2, x.ndim, "axis2")
+    axes[i], axes[j] = j, i
+    return Transpose(tuple(axes))(x)
+
+
+class BroadcastTo(Function):
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        (x,) = inputs
+        shape = tuple(self.shape)
+        if x.ndim > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1])):
+            raise ValueError(f"x must broadcast to shape {shape}, got shape {x.shape}")
+        self.retain_inputs(())
+        self._shape = x.shape
+        return (cuda.get_array_module(x).broadcast_to(x, shape),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        return (sum_to(grad_outputs[0], self._shape),)
+
+
+def broadcast_to(x: Any, shape: Any) -> Variable:
+    """Repeat x to fill `shape`, by NumPy's rules and without a copy."""
+    return BroadcastTo(_integers("shape", shape, 0))(x)
+
+
+def _pieces(array: Any, axis: int, cuts: Sequence[int]) -> Arrays:
+    edges = itertools.pairwise([0, *cuts, None])
+    return tuple(array[(slice(None),) * axis + (slice(start, stop),)] for start, stop in edges)
+
+
+class Concat(Function):
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        axis = self.axis
+        if len({x.dtype for x in inputs}) > 1:
+            raise TypeError(f"xs must have one dtype, got {', '.join(str(x.dtype) for x in inputs)}")
+        if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in inputs}) > 1:
+            raise ValueError(f"xs may differ along axis {axis} only, got shapes {[x.shape for x in inputs]}")
+        self.retain_inputs(())
+        self._cuts = list(itertools.accumulate(x.shape[axis] for x in inputs[:-1]))
+        return (cuda.get_array_module(inputs[0]).concatenate(inputs, axis),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        return _pieces(grad_outputs[0], self.axis, self._cuts)
+
+
+def _variables(xs: Iterable[Any]) -> list[Variable]:
+    variables = [as_variable(x) for x in xs]
+    if not variables:
+        raise ValueError("xs must hold at least one array, got none")
+    return variables
+
+
+def concat(xs: Iterable[Any], axis: int = 1) -> Variable:
+    """Join arrays of one dtype along an existing axis."""
+    variables = _variables(xs)
+    return Concat(axis_index(axis, variables[0].ndim))(*variables)
+
+
+def stack(xs: Iterable[Any], axis: int = 0) -> Variable:
+    """Join arrays of one shape and dtype along a new axis."""
+    variables = _variables(xs)
+    if len({x.shape for x in variables}) > 1:
+        raise ValueError(f"xs must have one shape, got {[x.shape for x in variables]}")
+    return concat([expand_dims(x, axis) for x in variables], axis)
+
+
+class SplitAxis(Function):
+    def __init__(self, indices: tuple[int, ...], axis: int) -> None:
+        self.indices = indices
+        self.axis = axis
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs(())
+        self._shape, self._dtype = inputs[0].shape, inputs[0].dtype
+        return _pieces(inputs[0], self.axis, self.indices)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        gx = cuda.get_array_module(*grad_outputs).zeros(self._shape, self._dtype)
+        for piece, g in zip(_pieces(gx, self.axis, self.indices), grad_outputs):
+            if g is not None:
+                piece[...] = g
+        return (gx,)
+
+
+def split_axis(x: Any, indices_or_sections: Any, axis: int, force_tuple: bool = True) -> Any:
+    """Split x along `axis` into a number of equal pieces, or at a sorted list of positions.
+
+    The result is a tuple; with `force_tuple=False`, a single piece is returned as it is.
+    """
+    x = as_variable(x)
+    axis = axis_index(axis, x.ndim)
+    length = x.shape[axis]
+    if isinstance(indices_or_sections, numbers.Number):
+        count = integer("indices_or_sections", indices_or_sections, 1)
+        if length % count:
+            raise ValueError(f"indices_or_sections must divide the axis's length, {length}, got {count}")
+        cuts = [i * length // count for i in range(1, count)]
+    else:
+        cuts = [slice(i).indices(length)[1] for i in _integers("indices_or_sections", indices_or_sections)]
+        if cuts != sorted(cuts):
+            raise ValueError(f"indices_or_sections must be sorted, got {indices_or_sections}")
+    pieces = SplitAxis(tuple(cuts), axis)(x)
+    return (pieces,) if force_tuple and not cuts else pieces
+
+
+def separate(x: Any, axis: int = 0) -> tuple[Variable, ...]:
+    """Return the slices of x along `axis`, each without that axis: the inverse of `stack`."""
+    x = as_variable(x)
+    length = x.shape[axis_index(axis, x.ndim)]
+    return tuple(squeeze(piece, axis) for piece in split_axis(x, length, axis)) if length else ()
+
+
+class Pad(Function):
+    def __init__(self, pad_width: list[list[int]], constant_values: Any) -> None:
+        self.pad_width = pad_width
+        self.constant_values = constant_values
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        (x,) = inputs
+        self.retain_inputs(())
+        self._inside = tuple(slice(before, before + n) for (before, _), n in zip(self.pad_width, x.shape))
+        if not x.ndim:
+            return (x,)
+        return (cuda.get_array_module(x).pad(x, self.pad_width, constant_values=self.constant_values),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        return (grad_outputs[0][self._inside],)
+
+
+def pad(x: Any, pad_width: Any, mode: str, *, constant_values: Any = 0) -> Variable:
+    """Surround x with constants, as `numpy.pad` does. `mode` must be 'constant'.
+
+    `pad_width` is one width, a pair (before, after), or a pair for each axis.
+    """
+    choice("mode", mode, ("constant",))
+    x = as_variable(x)
+    try:
+        widths = np.broadcast_to(pad_width, (x.ndim, 2)).tolist()
+    except ValueError:
+        raise ValueError(f"pad_width must be a width, a pair or {x.ndim} pairs, got {pad_width!r}") from None
+    widths = [list(_integers("pad_width", pair, 0)) for pair in widths]
+    return Pad(widths, np.asarray(constant_values).tolist())(x)

@@ -1,0 +1,68 @@
+"""A predictor together with its loss."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from minilow.functions.losses import accuracy, softmax_cross_entropy
+from minilow.link import Chain
+from minilow.reporter import report
+from minilow.variable import Variable
+
+__all__ = ["Classifier"]
+
+
+class Classifier(Chain):
+    """Called with inputs and labels, it returns the predictor's loss and reports 'loss' and 'accuracy'.
+
+    Args:
+        predictor: The model. It gets every argument but the labels.
+        lossfun: Computes the loss from (prediction, labels).
+        accfun: Computes the accuracy from the same.
+        label_key: The position of the labels among the arguments, or their keyword.
+
+    Attributes:
+        compute_accuracy: Set it to False to skip `accfun`.
+        y, loss, accuracy: The results of the last call. The next call drops them before it computes.
+    """
+
+    compute_accuracy = True
+
+    def __init__(
+        self,
+        predictor: Callable[..., Any],
+        lossfun: Callable[..., Variable] = softmax_cross_entropy,
+        accfun: Callable[..., Variable] = accuracy,
+        label_key: int | str = -1,
+    ) -> None:
+        super().__init__()
+        if not callable(predictor):
+            raise TypeError(f"predictor must be a Link or a function, got {type(predictor).__name__}")
+        if not isinstance(label_key, (int, str)):
+            raise TypeError(f"label_key must be an integer or a string, got {label_key!r}")
+        self.predictor = predictor
+        self.lossfun = lossfun
+        self.accfun = accfun
+        self.label_key = label_key
+        self.y: Any = None
+        self.loss: Variable | None = None
+        self.accuracy: Variable | None = None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Variable:
+        inputs, key = list(args), self.label_key
+        try:
+            t = kwargs.pop(key) if isinstance(key, str) else inputs.pop(key)
+        except LookupError:
+            raise ValueError(
+                f"the labels must be argument {key!r}, got {len(args)} positional arguments "
+                f"and the keywords {list(kwargs)}"
+            ) from None
+        self.y = self.loss = self.accuracy = None  # so that two graphs are never alive at once
+        self.y = self.predictor(*inputs, **kwargs)
+        self.loss = self.lossfun(self.y, t)
+        report({"loss": self.loss}, self)
+        if self.compute_accuracy:
+            self.accuracy = self.accfun(self.y, t)
+            report({"accuracy": self.accuracy}, self)
+        return self.loss

@@ -1,0 +1,44 @@
+"""Layer normalisation with a trained scale and shift."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from minilow.functions.layer_normalization import layer_normalization
+from minilow.link import Link
+from minilow.utils._arguments import integer, real
+from minilow.variable import Parameter, Variable, as_variable
+
+__all__ = ["LayerNormalization"]
+
+
+class LayerNormalization(Link):
+    """Normalises the last axis, then scales by `gamma` and shifts by `beta`. See `F.layer_normalization`.
+
+    Args:
+        size: The length of the last axis, or None to take it from the first input.
+        eps: Added to the variance.
+        initial_gamma: An initializer, array or number. The default is 1.
+        initial_beta: The same, with the default 0.
+    """
+
+    def __init__(
+        self, size: int | None = None, eps: float = 1e-6, initial_gamma: Any = None, initial_beta: Any = None
+    ) -> None:
+        super().__init__()
+        shape = (None if size is None else integer("size", size, 1),)
+        self.eps = real("eps", eps, 0)
+        self.gamma = Parameter(1 if initial_gamma is None else initial_gamma, shape)
+        self.beta = Parameter(0 if initial_beta is None else initial_beta, shape)
+
+    def forward(self, x: Any) -> Variable:
+        x = as_variable(x)
+        if x.ndim < 2:  # before a wrong input can fix the size
+            raise ValueError(f"x must have shape (N, ..., size), got {x.shape}")
+        for param in (self.gamma, self.beta):
+            if param.array is None:
+                param.initialize(x.shape[-1:])
+        return layer_normalization(x, self.gamma, self.beta, self.eps)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"size": None if self.gamma.array is None else self.gamma.size, "eps": self.eps}
