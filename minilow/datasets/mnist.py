@@ -1,0 +1,110 @@
+"""MNIST, Fashion-MNIST and the sample of MNIST that comes with the package."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from minilow.datasets import _sources
+from minilow.datasets.tuple_dataset import TupleDataset
+from minilow.utils._arguments import integer, real
+
+
+def get_mnist(
+    withlabel: bool = True,
+    ndim: int = 1,
+    scale: float = 1.0,
+    dtype: Any = None,
+    label_dtype: Any = np.int32,
+    rgb_format: bool = False,
+    *,
+    root: str | os.PathLike[str] | None = None,
+    download: bool = True,
+) -> tuple[Any, Any]:
+    """Return the training and test sets of MNIST (LeCun, Cortes and Burges): 60,000 and 10,000 digits.
+
+    Args:
+        withlabel: Each set is a TupleDataset of (image, label); if false, an array of images.
+        ndim: An image has shape (784,) for 1, (28, 28) for 2 and (1, 28, 28) for 3.
+        scale: Pixels run from 0, the background, to this.
+        dtype: The floating-point dtype of the images; None is float32.
+        label_dtype: The dtype of the labels.
+        rgb_format: With ndim=3, repeat the channel to (3, 28, 28).
+        root: A folder with the four IDX files or mnist.npz, loose or in mnist, MNIST/raw or raw; or the .npz
+            file itself. It may hold any data set in this format. The default is MINILOW_DATA, or else
+            ~/.cache/minilow.
+        download: Fetch missing files, and check their SHA-256.
+
+    Raises:
+        FileNotFoundError: Files are missing and `download` is false.
+        ValueError: A file is truncated or holds something else.
+        OSError: No mirror gave a good copy.
+    """
+    convert = _converter(withlabel, ndim, scale, dtype, label_dtype, rgb_format)
+    return convert(_sources.load(_sources.MNIST, root, download))
+
+
+def get_fashion_mnist(
+    withlabel: bool = True,
+    ndim: int = 1,
+    scale: float = 1.0,
+    dtype: Any = None,
+    label_dtype: Any = np.int32,
+    rgb_format: bool = False,
+    *,
+    root: str | os.PathLike[str] | None = None,
+    download: bool = True,
+) -> tuple[Any, Any]:
+    """Return the training and test sets of Fashion-MNIST (Zalando Research): ten kinds of clothing.
+
+    Sizes, arguments and errors are those of `get_mnist`. Its folder is fashion-mnist or FashionMNIST/raw.
+    """
+    convert = _converter(withlabel, ndim, scale, dtype, label_dtype, rgb_format)
+    return convert(_sources.load(_sources.FASHION_MNIST, root, download))
+
+
+def get_mnist_sample(
+    withlabel: bool = True,
+    ndim: int = 1,
+    scale: float = 1.0,
+    dtype: Any = None,
+    label_dtype: Any = np.int32,
+    rgb_format: bool = False,
+) -> tuple[Any, Any]:
+    """Return the MNIST digits that come with minilow: 400 training and 100 test images of each.
+
+    The arguments are those of `get_mnist`. Both sets are taken from MNIST's training set, and their labels
+    run 0, 1, ..., 9, 0, 1, ... Credit and licence are in mnist_sample.md, beside this module.
+    """
+    convert = _converter(withlabel, ndim, scale, dtype, label_dtype, rgb_format)
+    return convert(_sources.read_archive(Path(__file__).with_name("mnist_sample.npz")))
+
+
+def _converter(
+    withlabel: bool, ndim: int, scale: float, dtype: Any, label_dtype: Any, rgb_format: bool
+) -> Callable[[list[np.ndarray]], tuple[Any, Any]]:
+    """Check the arguments, before anything is downloaded, and return the conversion that they ask for."""
+    if not isinstance(withlabel, (int, np.bool_)):
+        raise TypeError(f"withlabel must be True or False, got {withlabel!r}; a folder goes in root=")
+    integer("ndim", ndim, 1, 3)
+    if rgb_format and ndim != 3:
+        raise ValueError(f"rgb_format needs ndim=3, got ndim={ndim}")
+    dtype, label_dtype = np.dtype(np.float32 if dtype is None else dtype), np.dtype(label_dtype)
+    if dtype.kind != "f":
+        raise TypeError(f"dtype must be a floating-point dtype, got {dtype}")
+    if label_dtype.kind not in "iuf":
+        raise TypeError(f"label_dtype must be an integer or floating-point dtype, got {label_dtype}")
+    levels = (np.arange(256) * real("scale", scale) / 255).astype(dtype)  # rounded once: 255 gives `scale`
+
+    def convert(images: np.ndarray, labels: np.ndarray) -> Any:
+        if ndim == 1:
+            images = images.reshape(len(images), -1)
+        elif ndim == 3:
+            images = images[:, None].repeat(3 if rgb_format else 1, axis=1)
+        return TupleDataset(levels[images], labels.astype(label_dtype)) if withlabel else levels[images]
+
+    return lambda arrays: (convert(*arrays[:2]), convert(*arrays[2:]))
