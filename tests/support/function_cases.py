@@ -1,0 +1,243 @@
+"""The table of cases. Every public function has at least one."""
+
+import operator
+
+import numpy as np
+
+from minilow import random
+from minilow.functions import activations, arithmetic, losses, reductions, shapes
+from minilow.functions.dropout import dropout
+from minilow.functions.embedding import embed_id
+from minilow.functions.layer_normalization import layer_normalization
+from minilow.kernels import noise
+from tests.support.cases import Case, floats
+
+
+def case(function, make, answer, *args, variant="", smooth=True, dtype=None, **kwargs):
+    """Return the Case of function(*inputs, *args, **kwargs), whose `answer` takes the same arguments."""
+    return Case(
+        function.__name__,
+        make,
+        lambda *xs: function(*xs, *args, **kwargs),
+        lambda *xs: answer(*xs, *args, **kwargs),
+        variant or ",".join([*map(str, args), *(f"{k}={v}" for k, v in kwargs.items())]).replace(" ", ""),
+        smooth,
+        dtype,
+    )
+
+
+def elementwise(function, answer, *args, low=-2.0):
+    return [
+        case(function, floats(shape, low=low), answer, *args, variant=f"{len(shape)}d")
+        for shape in [(3, 4), ()]
+    ]
+
+
+def binary(name, function, answer, low=-2.0):
+    pairs = {"same": [(3, 4), (3, 4)], "broadcast": [(3, 1), (2, 1, 4)], "0d": [(), ()], "mixed": [(), (3,)]}
+    return [Case(name, floats(*pair, low=low), function, answer, key) for key, pair in pairs.items()]
+
+
+def reduction(function, answer):
+    return [
+        case(function, CUBE, answer),
+        case(function, CUBE, answer, axis=-1),
+        case(function, CUBE, answer, axis=(2, 0), keepdims=True),
+        case(function, floats(()), answer, variant="0d"),
+    ]
+
+
+def labelled(shape, label_shape, low, high):
+    """Make scores, and shuffled labels that take each value from `low` to `high` - 1."""
+
+    def make(rng):
+        labels = rng.permutation(np.arange(int(np.prod(label_shape))) % (high - low) + low)
+        return *floats(shape)(rng), labels.reshape(label_shape).astype(np.int32)
+
+    return make
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def softmax(x, axis=1):
+    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+
+def log_softmax(x, axis=1):
+    return np.log(softmax(x, axis))
+
+
+def logsumexp(x, axis=None):
+    return np.log(np.exp(x).sum(axis))
+
+
+def reduced(terms, used, normalize, reduce):
+    terms = terms * used
+    return terms if reduce == "no" else terms.sum() / (used.sum() if normalize else len(terms))
+
+
+def softmax_cross_entropy(
+    x, t, weight=None, normalize=True, cache_score=True, ignore_label=-1, reduce="mean"
+):
+    terms = -np.take_along_axis(log_softmax(x), t[:, None], 1)[:, 0]
+    return reduced(terms if weight is None else terms * weight[t], t != ignore_label, normalize, reduce)
+
+
+def sigmoid_cross_entropy(x, t, normalize=True, reduce="mean"):
+    return reduced(-np.log(np.where(t == 1, sigmoid(x), 1 - sigmoid(x))), t != -1, normalize, reduce)
+
+
+def accuracy(y, t, ignore_label=None):
+    return (y.argmax(1) == t)[t != ignore_label].mean()
+
+
+def normalized(x, gamma, beta, eps=1e-5):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps) * gamma + beta
+
+
+def dropped(x, ratio):
+    return x * (noise.uniform(x, random.next_key()) >= ratio) / (1 - ratio)
+
+
+def embedded(x, W, ignore_label=None):
+    return W[x] * (x != ignore_label)[..., None]
+
+
+def ids_and_table(shape, low):
+    return lambda rng: labelled((4, 3), shape, low, 4)(rng)[::-1]
+
+
+MATRIX, CUBE, THIN = floats((3, 4)), floats((2, 3, 4)), floats((1, 3, 1, 2))
+SCORES, MAPS = labelled((7, 3), (7,), 0, 3), labelled((2, 3, 2, 4), (2, 2, 4), -1, 3)
+BITS = labelled((3, 4), (3, 4), -1, 2)
+
+ARITHMETIC = [
+    *binary("add", arithmetic.add, np.add),
+    Case("add", floats((3,), (2, 3), ()), arithmetic.add, lambda a, b, c: a + b + c, "three"),
+    *binary("maximum", arithmetic.maximum, np.maximum),
+    *binary("minimum", arithmetic.minimum, np.minimum),
+    *elementwise(arithmetic.absolute, np.abs),
+    *elementwise(arithmetic.exp, np.exp),
+    *elementwise(arithmetic.log, np.log, low=0.2),
+    *elementwise(arithmetic.sqrt, np.sqrt, low=0.2),
+    *elementwise(arithmetic.square, np.square),
+    *elementwise(arithmetic.sin, np.sin),
+    *elementwise(arithmetic.cos, np.cos),
+    *elementwise(arithmetic.clip, np.clip, -1, 1),
+    case(arithmetic.clip, MATRIX, np.clip, None, 1),
+    case(arithmetic.where, lambda rng: (np.eye(3, 4) > 0, *floats((3, 4), (4,))(rng)), np.where),
+    case(arithmetic.cast, MATRIX, np.asarray, "float64", dtype=np.float64),
+    case(arithmetic.cast, MATRIX, np.asarray, "int32", dtype=np.int32, smooth=False),
+    case(arithmetic.identity, floats((3,), ()), lambda *xs: xs),
+]
+
+# A Variable's operators go by their names in the operator module.
+OPERATORS = [
+    *binary("sub", operator.sub, np.subtract),
+    *binary("mul", operator.mul, np.multiply),
+    *binary("truediv", operator.truediv, np.divide, low=0.5),
+    *binary("pow", operator.pow, np.power, low=0.5),
+    *elementwise(operator.neg, np.negative),
+    *(
+        Case("matmul", floats(a, b), operator.matmul, np.matmul, f"operator-{len(a)}d-{len(b)}d")
+        for a, b in [
+            ((2, 3), (3, 4)),
+            ((3,), (3,)),
+            ((3,), (2, 3, 4)),
+            ((2, 4, 3), (3,)),
+            ((2, 1, 3), (3, 2)),
+        ]
+    ),
+]
+
+ACTIVATIONS = [
+    *elementwise(activations.relu, lambda x: x * (x > 0)),
+    *elementwise(activations.leaky_relu, lambda x, slope: np.where(x > 0, x, slope * x), 0.3),
+    *elementwise(activations.elu, lambda x, alpha: np.where(x > 0, x, alpha * (np.exp(x) - 1)), 1.5),
+    *elementwise(activations.softplus, lambda x, beta: np.log(1 + np.exp(beta * x)) / beta, 2),
+    *elementwise(activations.sigmoid, sigmoid),
+    *elementwise(activations.tanh, np.tanh),
+    case(activations.softmax, CUBE, softmax),
+    case(activations.softmax, CUBE, softmax, axis=-1),
+    case(activations.log_softmax, CUBE, log_softmax),
+    case(activations.log_softmax, CUBE, log_softmax, axis=0),
+]
+
+REDUCTIONS = [
+    *reduction(reductions.sum, np.sum),
+    *reduction(reductions.mean, np.mean),
+    *reduction(reductions.max, np.max),
+    *reduction(reductions.min, np.min),
+    Case(
+        "mean",
+        floats((2, 3, 4), (3,), low=0.5),
+        lambda x, w: reductions.mean(x, -2, w),
+        lambda x, w: np.average(x, -2, w),
+        "weights",
+    ),
+    case(reductions.logsumexp, CUBE, logsumexp),
+    case(reductions.logsumexp, CUBE, logsumexp, axis=1),
+    case(reductions.logsumexp, floats(()), logsumexp, variant="0d"),
+    case(reductions.argmax, CUBE, np.argmax, dtype=np.int32, smooth=False),
+    case(reductions.argmax, CUBE, np.argmax, axis=-2, dtype=np.int32, smooth=False),
+]
+
+SHAPES = [
+    case(shapes.reshape, CUBE, np.reshape, (4, -1)),
+    case(shapes.flatten, CUBE, np.ravel),
+    case(shapes.transpose, CUBE, np.transpose),
+    case(shapes.transpose, CUBE, np.transpose, (1, -1, 0)),
+    case(shapes.swapaxes, CUBE, np.swapaxes, 0, -2),
+    *elementwise(shapes.expand_dims, np.expand_dims, -1),
+    case(shapes.expand_dims, MATRIX, np.expand_dims, 0),
+    case(shapes.squeeze, THIN, np.squeeze),
+    case(shapes.squeeze, THIN, np.squeeze, -2),
+    *elementwise(shapes.broadcast_to, np.broadcast_to, (2, 3, 4)),
+    Case("concat", floats((2, 1), (2, 0), (2, 3)), lambda *xs: shapes.concat(xs), lambda *xs: np.hstack(xs)),
+    *binary("stack", lambda a, b: shapes.stack([a, b], -1), lambda a, b: np.stack([a, b], -1))[::2],
+    case(shapes.split_axis, CUBE, np.split, 2, -1),
+    case(shapes.split_axis, CUBE, np.split, [1, 1, -1], 2),
+    case(shapes.separate, CUBE, lambda x, axis: list(np.moveaxis(x, axis, 0)), 1),
+    case(shapes.separate, floats((3,)), list),
+    case(shapes.pad, MATRIX, np.pad, 1, "constant"),
+    case(shapes.pad, MATRIX, np.pad, [(0, 2), (1, 0)], "constant", constant_values=-1),
+    case(shapes.get_item, CUBE, operator.getitem, np.s_[1, None, ..., ::-2], variant="slices"),
+    case(shapes.get_item, CUBE, operator.getitem, (1, 2, 3)),
+    case(shapes.get_item, labelled((3, 2), (5,), -1, 3), operator.getitem, variant="repeats"),
+]
+
+LOSSES = [
+    case(losses.softmax_cross_entropy, SCORES, softmax_cross_entropy),
+    case(losses.softmax_cross_entropy, SCORES, softmax_cross_entropy, ignore_label=2, cache_score=False),
+    case(losses.softmax_cross_entropy, MAPS, softmax_cross_entropy, variant="maps"),
+    case(losses.softmax_cross_entropy, MAPS, softmax_cross_entropy, normalize=False),
+    case(losses.softmax_cross_entropy, MAPS, softmax_cross_entropy, reduce="no"),
+    Case(
+        "softmax_cross_entropy",
+        labelled((7, 3), (7,), -1, 3),
+        lambda x, t: losses.softmax_cross_entropy(x, t, class_weight=x.xp.arange(1, 4)),
+        lambda x, t: softmax_cross_entropy(x, t, np.arange(1, 4)),
+        "class_weight",
+    ),
+    case(losses.sigmoid_cross_entropy, BITS, sigmoid_cross_entropy),
+    case(losses.sigmoid_cross_entropy, BITS, sigmoid_cross_entropy, normalize=False),
+    case(losses.sigmoid_cross_entropy, BITS, sigmoid_cross_entropy, reduce="no"),
+    case(losses.sigmoid_cross_entropy, labelled((), (), 1, 2), sigmoid_cross_entropy, variant="0d"),
+    *binary("mean_squared_error", losses.mean_squared_error, lambda a, b: np.mean((a - b) ** 2))[::2],
+    *binary("mean_absolute_error", losses.mean_absolute_error, lambda a, b: np.mean(abs(a - b)))[::2],
+    case(losses.accuracy, SCORES, accuracy, smooth=False),
+    case(losses.accuracy, MAPS, accuracy, ignore_label=-1, smooth=False),
+]
+
+LAYERS = [
+    case(embed_id, ids_and_table((2, 3), 0), embedded),
+    case(embed_id, ids_and_table((7,), -1), embedded, ignore_label=-1),
+    case(embed_id, ids_and_table((), 2), embedded, variant="0d"),
+    case(layer_normalization, floats((3, 5), (5,), (5,)), normalized),
+    case(layer_normalization, floats((2, 3, 4), (4,), (4,)), normalized, eps=0.1),
+    *elementwise(dropout, dropped, 0.25),
+]
+
+CASES = [*ARITHMETIC, *OPERATORS, *ACTIVATIONS, *REDUCTIONS, *SHAPES, *LOSSES, *LAYERS]
