@@ -1,0 +1,250 @@
+"""Saving and loading links, optimisers, iterators and trainers as .npz files."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minilow import cuda
+from minilow.link import Serializer
+from minilow.utils._devices import using_device
+from minilow.utils._files import file_name, read_npz, write_npz
+
+__all__ = ["load_npz", "save_npz"]
+
+_VERSION = 1
+_VERSION_KEY = "__minilow_version__"
+_NONE_KEY = "__minilow_none__"  # the names of the entries whose value is None
+
+
+def save_npz(file: Any, obj: Any, compression: bool = True) -> None:
+    """Save a link, optimiser, iterator or trainer, from any device.
+
+    Args:
+        file: A path, which is written atomically and gets no suffix added, or a binary file object.
+        obj: An object with a `serialize` method, or a dict of arrays.
+        compression: Whether to deflate the arrays.
+    """
+    entries = collect(_serialize_method(obj))
+    arrays = {key: value for key, value in entries.items() if value is not None}
+    if len(arrays) < len(entries):
+        arrays[_NONE_KEY] = np.array([key for key in entries if key not in arrays])
+    write_npz(file, {_VERSION_KEY: np.array(_VERSION), **arrays}, compression)
+
+
+def load_npz(
+    file: Any, obj: Any, path: str | os.PathLike[str] = "", strict: bool = True, ignore_names: Any = None
+) -> None:
+    """Load a file of `save_npz`, or weights saved by Chainer, into `obj`, on the device where `obj` is.
+
+    The whole file is checked first. If it does not fit, a ValueError names every missing, unexpected and
+    misshapen entry, and nothing has changed. Nothing is ever unpickled.
+
+    Args:
+        file: A path or a binary file object.
+        obj: An object with a `serialize` method, or a dict of arrays. Lazy shapes come from the file.
+        path: Where `obj` lies in the file, such as 'updater/model:main/predictor/'.
+        strict: If false, missing and unexpected entries are passed over; misshapen ones never are.
+        ignore_names: Entries to pass over: a full name, a function from a name to a bool, or a list of these.
+    """
+    serialize = _serialize_method(obj)
+    ignored = _name_filter(ignore_names)
+    entries = _read_entries(file)
+    prefix = _join("", os.fspath(path))
+    if prefix and not any(key.startswith(prefix) for key in entries):
+        raise ValueError(f"{file_name(file)} has nothing under path {path!r}; it has {_listed([*entries])}")
+
+    checker = _Checker(entries, prefix, ignored)
+    serialize(checker)
+    unexpected = [key for key in entries if key.startswith(prefix) and key not in checker.seen]
+    faults = {
+        "misshapen": checker.misshapen,
+        "missing": checker.missing if strict else [],
+        "unexpected": [key for key in unexpected if not ignored(key)] if strict else [],
+    }
+    if any(faults.values()):
+        lines = "".join(f"\n  {kind}: {', '.join(names)}" for kind, names in faults.items() if names)
+        raise ValueError(
+            f"{file_name(file)} does not fit this {type(obj).__name__}; nothing was loaded{lines}"
+        )
+    serialize(_Loader(entries, prefix, ignored))
+
+
+def collect(serialize: Callable[[Any], None]) -> dict[str, Any]:
+    """Return what `serialize` would save, as NumPy arrays and Nones by name."""
+    saver = _Saver({}, "")
+    serialize(saver)
+    return saver.entries
+
+
+def is_saving(serializer: Serializer) -> bool:
+    """Return whether `serializer` saves; otherwise it checks a file or loads it."""
+    return not isinstance(serializer, (_Checker, _Loader))
+
+
+def is_loading(serializer: Serializer) -> bool:
+    """Return whether `serializer` loads; otherwise the object must stay as it is."""
+    return isinstance(serializer, _Loader)
+
+
+def serialize_json(serializer: Serializer, key: str, value: Any) -> Any:
+    """Save or load lists and dicts whose structure is not known beforehand. Floats stay exact."""
+    text = serializer(key, json.dumps(value))
+    return json.loads(text) if is_loading(serializer) else value
+
+
+def serialize_per_process(
+    serializer: Any,
+    serialize: Callable[[Any], None],
+    rank: int,
+    size: int,
+    gather: Callable[[Any], list[Any]],
+) -> None:
+    """Save or load state that differs between `size` processes. To save, all of them must call this."""
+    if isinstance(serializer, _Checker):
+        saved = serializer.entries.get(f"{serializer.prefix}processes", 1)
+        if saved != size:
+            raise ValueError(f"the file was saved by {saved} process(es) and cannot resume on {size}")
+    serializer("processes", size, default=1)
+    if size == 1:
+        serialize(serializer)
+    elif is_saving(serializer):
+        for other, entries in enumerate(gather(collect(serialize))):
+            for key, value in entries.items():
+                serializer[f"rank{other}"](key, value)
+    else:
+        serialize(serializer[f"rank{rank}"])
+        if isinstance(serializer, _Checker):
+            others = tuple(f"{serializer.prefix}rank{other}/" for other in range(size) if other != rank)
+            serializer.seen.update(key for key in serializer.entries if key.startswith(others))
+
+
+def _serialize_method(obj: Any) -> Callable[[Any], None]:
+    def serialize_dict(serializer: Serializer) -> None:
+        for key, value in obj.items():
+            obj[key] = serializer(key, value)
+
+    if isinstance(obj, dict):
+        return serialize_dict
+    if not callable(getattr(obj, "serialize", None)):
+        raise TypeError(f"obj must have a serialize method, as links do, got {type(obj).__name__}")
+    return obj.serialize
+
+
+def _name_filter(ignore_names: Any) -> Callable[[str], bool]:
+    rules = ignore_names if isinstance(ignore_names, (list, tuple, set)) else [ignore_names]
+    if not all(rule is None or isinstance(rule, str) or callable(rule) for rule in rules):
+        raise TypeError(f"ignore_names must be a name, a function or a list of them, got {ignore_names!r}")
+    return lambda key: any(rule(key) if callable(rule) else rule == key for rule in rules)
+
+
+def _read_entries(file: Any) -> dict[str, Any]:
+    entries = read_npz(file, allow_none=True)
+    version = np.asarray(entries.pop(_VERSION_KEY, _VERSION))  # Chainer's files have none
+    if version.shape != () or version.dtype.kind not in "iu" or not 1 <= version <= _VERSION:
+        raise ValueError(
+            f"{file_name(file)} has format version {version}, but this minilow reads up to {_VERSION}: "
+            "upgrade minilow"
+        )
+    nones = np.ravel(entries.pop(_NONE_KEY, ()))
+    return {**entries, **dict.fromkeys(map(str, nones))}
+
+
+def _join(prefix: str, key: str) -> str:
+    return f"{prefix}{key.strip('/')}/" if key.strip("/") else prefix
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
+
+
+class _Visitor:
+    """A position in the tree of a file's entries."""
+
+    def __init__(self, entries: dict[str, Any], prefix: str, ignored: Any = None) -> None:
+        self.entries = entries
+        self.prefix = prefix
+        self.ignored = ignored
+
+    def __getitem__(self, key: str) -> Any:
+        child = copy.copy(self)
+        child.prefix = _join(self.prefix, key)
+        return child
+
+
+class _Saver(_Visitor):
+    def __call__(self, key: str, value: Any, *, shape: Any = None, default: Any = None) -> Any:
+        key = self.prefix + key.lstrip("/")
+        array = cuda.to_cpu(value) if value is None or cuda.is_array(value) else np.asarray(value)
+        if array is not None and array.dtype.hasobject:
+            raise TypeError(f"{key} must be an array, a number or a string to be saved, got {value!r}")
+        if default is None or array is None or not np.array_equal(array, default):
+            self.entries[key] = array
+        return value
+
+
+class _Checker(_Visitor):
+    """Compares a file with an object, and hands every value back as it came."""
+
+    def __init__(self, entries: dict[str, Any], prefix: str, ignored: Any) -> None:
+        super().__init__(entries, prefix, ignored)
+        self.seen: set[str] = set()
+        self.missing: list[str] = []
+        self.misshapen: list[str] = []
+
+    def __call__(self, key: str, value: Any, *, shape: Any = None, default: Any = None) -> Any:
+        key = self.prefix + key.lstrip("/")
+        self.seen.add(key)
+        if self.ignored(key):
+            return value
+        if key not in self.entries:
+            if default is None:
+                self.missing.append(key)
+        elif misfit := _misfit(self.entries[key], value, shape):
+            self.misshapen.append(f"{key} ({misfit})")
+        return value
+
+
+def _misfit(stored: Any, value: Any, shape: Any) -> str | None:
+    """Say why `stored` cannot replace `value`, if it cannot."""
+    if stored is None:
+        return None if value is None else "expected a value, but it was saved uninitialised"
+    if isinstance(value, (list, tuple)):
+        return None if stored.ndim else "expected a sequence, got a single value"
+    if value is not None:
+        shape = getattr(value, "shape", ())
+    if shape is not None and (
+        len(shape) != stored.ndim or any(n not in (None, m) for n, m in zip(shape, stored.shape))
+    ):
+        return f"expected shape {tuple(shape)}, got {stored.shape}"
+    if cuda.is_array(value):
+        if not cuda.on_gpu(value) and not value.flags.writeable:
+            return "the array to load it into is read-only"
+        fits, expected = np.can_cast(stored.dtype, value.dtype, "same_kind"), str(value.dtype)
+    elif isinstance(value, str):
+        fits, expected = stored.dtype.kind == "U", "text"
+    else:
+        fits, expected = stored.dtype.kind in "biuf" or (value is None and shape is None), "numbers"
+    return None if fits else f"expected {expected}, got {stored.dtype}"
+
+
+class _Loader(_Visitor):
+    def __call__(self, key: str, value: Any, *, shape: Any = None, default: Any = None) -> Any:
+        key = self.prefix + key.lstrip("/")
+        if self.ignored(key) or (key not in self.entries and default is None):
+            return value
+        stored = self.entries[key] if key in self.entries else np.array(default)
+        if value is None:
+            return stored
+        if cuda.is_array(value):
+            with using_device(cuda.device_of(value)):
+                value[...] = cuda.to_device(cuda.device_of(value), stored.astype(value.dtype, copy=False))
+            return value
+        if isinstance(value, (list, tuple)):
+            return type(value)(stored.tolist())
+        return stored[()] if isinstance(value, np.generic) else stored.item()
