@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from minilow import cuda, variable
 from minilow.configuration import config
-from minilow.cuda import Array
+from minilow.cuda import CPU, Array
 from minilow.graph import Node
 from minilow.utils import type_check
 
@@ -23,9 +24,9 @@ _serials = itertools.count(1)
 class Function:
     """A differentiable operation on arrays.
 
-    Define `forward(inputs)` and `backward(inputs, grad_outputs)`, or their `_cpu` and `_gpu` forms. Each takes
-    and returns tuples of arrays. Calling an instance on Variables or arrays returns a Variable, or a tuple of
-    them if there are several outputs.
+    Define `forward(inputs)` and `backward(inputs, grad_outputs)`, or their `_cpu` and `_gpu` forms. Each
+    takes and returns tuples of arrays. Calling an instance on Variables or arrays returns a Variable, or a
+    tuple of them if there are several outputs.
 
     Attributes:
         needs_grad: One flag per input, set before `forward`: whether backward will want its gradient.
@@ -35,64 +36,61 @@ class Function:
     needs_grad: tuple[bool, ...] = ()
     output_data: Arrays = ()
     _serial = 0  # order of application
-    _sources: tuple[Node | None, ...] = ()
-    _kept_inputs: Iterable[int] | None = None
-    _kept_outputs: Iterable[int] = ()
+    _sources: Sequence[Node | None] = ()
+    _kept_inputs: Collection[int] | None = None
+    _kept_outputs: Collection[int] = ()
+
+    # The next three methods run for every operation. They use plain loops: comprehensions cost a call.
 
     def __call__(self, *inputs: Any) -> Any:
         if self._serial:
             self = copy.copy(self)  # an instance is one place in one graph
+            self._kept_inputs, self._kept_outputs, self.output_data = None, (), ()
         self._serial = next(_serials)
-        variables = [x if isinstance(x, variable.Variable) else variable.as_variable(x) for x in inputs]
-        arrays = tuple([x._array for x in variables])
         recording = config.enable_backprop
-        self.needs_grad = tuple([recording and x.requires_grad for x in variables])
-        self._device = cuda.CPU
-        for array in arrays:
-            if type(array) is not np.ndarray:
-                self._device = cuda.common_device(self.label, [x._values() for x in variables])
-                break
+        variables, values, needs_grad, plain = [], [], [], True
+        for x in inputs:
+            if not isinstance(x, variable.Variable):
+                x = variable.as_variable(x)
+            if type(x._array) is not ndarray:
+                plain = False
+            variables.append(x)
+            values.append(x._array)
+            needs_grad.append(recording and x.requires_grad)
+        arrays = tuple(values)
+        self.needs_grad = tuple(needs_grad)
+        self._device = CPU if plain else cuda.common_device(self.label, [x._values() for x in variables])
         if type(self).check_type_forward is not Function.check_type_forward:
             type_check.run(self.label, self.check_type_forward, arrays)
 
-        results = self._run(self.forward, arrays)
-        outputs = [variable.wrap(y) for y in results]
-        if True in self.needs_grad:
+        results = self.forward(arrays) if plain else self._on_device(self.forward, arrays)
+        if type(results) is not tuple:
+            self._check_sequence("forward", results)
+        outputs = []
+        for y in results:
+            outputs.append(variable.wrap(y if type(y) is ndarray else self._checked("forward", y)))
+        if True in self.needs_grad:  # forward may have cleared it, to give constants
             self._record(variables, arrays, outputs)
         if config._tracer is not None:
             config._tracer(self, variables, outputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def _run(self, method: Any, *arguments: Arrays) -> list[Array]:
-        if self._device == cuda.CPU:
-            results = method(*arguments)
-        else:
-            with cuda.load_cupy().cuda.Device(self._device):
-                results = method(*arguments)
-        if not isinstance(results, (tuple, list)):
-            raise TypeError(
-                f"{self.label}.{method.__name__} must return a tuple of arrays, got {type(results).__name__}"
-            )
-        return [y if type(y) is np.ndarray else self._checked(method.__name__, y) for y in results]
-
-    def _checked(self, method: str, result: Any) -> Array:
-        if isinstance(result, np.generic):  # what NumPy makes of a 0-d result
-            return np.asarray(result)
-        if cuda.is_array(result) or (result is None and method == "backward"):
-            return result
-        raise TypeError(f"{self.label}.{method} must return arrays, got {type(result).__name__}")
-
     def _record(
         self, inputs: list[variable.Variable], arrays: Arrays, outputs: list[variable.Variable]
     ) -> None:
-        self._sources = tuple([x._graph_node() if x.requires_grad else None for x in inputs])
+        sources = []
+        for x in inputs:
+            sources.append((x._node or x._graph_node()) if x.requires_grad else None)
+        self._sources = sources
         self._output_count = len(outputs)
         kept = self._kept_inputs
-        self._inputs = (
-            arrays if kept is None else tuple([x if i in kept else None for i, x in enumerate(arrays)])
-        )
+        if kept is None:
+            self._inputs = arrays
+        else:
+            self._inputs = _only(kept, arrays) if kept else (None,) * len(arrays)
         if kept := self._kept_outputs:
-            self.output_data = tuple([y._array if i in kept else None for i, y in enumerate(outputs)])
+            single = len(outputs) == 1 and 0 in kept
+            self.output_data = (outputs[0]._array,) if single else _only(kept, [y._array for y in outputs])
         for index, y in enumerate(outputs):
             if y._array.dtype.kind == "f":
                 y.requires_grad = True
@@ -100,24 +98,52 @@ class Function:
 
     def _input_gradients(self, arrived: dict[Node, Array]) -> list[tuple[Node, Array]]:
         """Run `backward` on the gradients of the outputs, and check what it returns."""
-        grad_outputs = [None] * self._output_count
-        for node, gradient in arrived.items():
-            grad_outputs[node.index] = (
-                gradient if not isinstance(gradient, np.generic) else np.asarray(gradient)
-            )
-        gradients = self._run(self.backward, self._inputs, tuple(grad_outputs))
-        if len(gradients) != len(self._sources):
+        grad_outputs: list[Array] = [None] * self._output_count
+        for node, g in arrived.items():
+            grad_outputs[node.index] = g if type(g) is ndarray else self._checked("backward", g)
+        if self._device == CPU:
+            gradients = self.backward(self._inputs, tuple(grad_outputs))
+        else:
+            gradients = self._on_device(self.backward, self._inputs, tuple(grad_outputs))
+        if type(gradients) is not tuple:
+            self._check_sequence("backward", gradients)
+        sources = self._sources
+        if len(gradients) != len(sources):
             raise ValueError(
-                f"{self.label}.backward must return {len(self._sources)} gradients, got {len(gradients)}"
+                f"{self.label}.backward must return {len(sources)} gradients, got {len(gradients)}"
             )
-        pairs = [(node, g) for node, g in zip(self._sources, gradients) if node is not None and g is not None]
-        for node, g in pairs:
-            if g.shape != node.shape or g.dtype != node.dtype:
-                raise (TypeError if g.shape == node.shape else ValueError)(
-                    f"{self.label}.backward must return a {node.dtype} gradient of shape {node.shape} "
-                    f"for input {self._sources.index(node)}, got {g.dtype} of shape {g.shape}"
+        pairs = []
+        for index, source in enumerate(sources):
+            if source is None or (g := gradients[index]) is None:
+                continue
+            if type(g) is not ndarray:
+                g = self._checked("backward", g)
+            if g.shape != source.shape or g.dtype != source.dtype:
+                raise (TypeError if g.shape == source.shape else ValueError)(
+                    f"{self.label}.backward must return a {source.dtype} gradient of shape {source.shape} "
+                    f"for input {index}, got {g.dtype} of shape {g.shape}"
                 )
+            pairs.append((source, g))
         return pairs
+
+    def _on_device(self, method: Any, *arguments: Arrays) -> Any:
+        if self._device == CPU:
+            return method(*arguments)
+        with cuda.load_cupy().cuda.Device(self._device):
+            return method(*arguments)
+
+    def _check_sequence(self, method: str, results: Any) -> None:
+        if not isinstance(results, (tuple, list)):
+            raise TypeError(
+                f"{self.label}.{method} must return a tuple of arrays, got {type(results).__name__}"
+            )
+
+    def _checked(self, method: str, result: Any) -> Array:
+        if isinstance(result, np.generic):  # what NumPy makes of a 0-d result
+            return np.asarray(result)
+        if not cuda.is_array(result):
+            raise TypeError(f"{self.label}.{method} must return arrays, got {type(result).__name__}")
+        return result
 
     @property
     def label(self) -> str:
@@ -160,3 +186,7 @@ class Function:
     def backward_gpu(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         """`backward` for CuPy arrays."""
         raise NotImplementedError(f"{self.label} must define backward or backward_gpu")
+
+
+def _only(kept: Collection[int], arrays: Sequence[Array]) -> Arrays:
+    return tuple([x if i in kept else None for i, x in enumerate(arrays)])

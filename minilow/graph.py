@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from minilow.cuda import Array
@@ -42,26 +42,25 @@ def backpropagate(
     leaves: dict[Node, Array] = {}
     waiting: dict[Function, dict[Node, Array]] = {}
     queue: list[tuple[int, Function]] = []
-
-    def send(node: Node, gradient: Array) -> None:
-        creator = node.creator
-        totals = leaves if creator is None else waiting.get(creator)
-        if totals is None:
-            assert creator is not None
-            totals = waiting[creator] = {}
-            heapq.heappush(queue, (-creator._serial, creator))
-        # Never in place: a function may hand one array to several inputs.
-        totals[node] = totals[node] + gradient if node in totals else gradient
-
-    for node, gradient in seeds.items():
-        send(node, gradient)
-    while queue:
+    sent: Iterable[tuple[Node, Array]] = seeds.items()
+    while True:
+        for node, gradient in sent:
+            creator = node.creator
+            totals = leaves if creator is None else waiting.get(creator)
+            if totals is None:
+                assert creator is not None
+                waiting[creator] = {node: gradient}
+                heapq.heappush(queue, (-creator._serial, creator))
+            else:
+                # Never in place: a function may hand one array to several inputs.
+                totals[node] = totals[node] + gradient if node in totals else gradient
+        if not queue:
+            break
         function = heapq.heappop(queue)[1]
         arrived = waiting.pop(function)
         if keep_all or keep:
-            yield from ((node, g) for node, g in arrived.items() if keep_all or node in keep)
-        for node, gradient in function._input_gradients(arrived):
-            send(node, gradient)
+            yield from [(node, g) for node, g in arrived.items() if keep_all or node in keep]
+        sent = function._input_gradients(arrived)
     yield from leaves.items()
 
 

@@ -64,12 +64,13 @@ class Link:
     ) -> None:
         """Register a new Parameter as attribute `name`."""
         param = Parameter(initializer, shape)
+        param._default_dtype = dtype
         if param.array is not None:
             param.array = param.array.astype(dtype, copy=False)
         setattr(self, name, param)
 
     def add_persistent(self, name: str, value: Any) -> None:
-        """Set attribute `name` to an array or number that is saved and moved with the link, but not trained."""
+        """Set attribute `name` to an array or number that is saved and moved with the link, not trained."""
         setattr(self, name, value)
         self.register_persistent(name)
 
@@ -144,7 +145,7 @@ class Link:
         return self._device
 
     def to_device(self: LinkT, device: Any) -> LinkT:
-        """Move parameters, persistent arrays and optimiser state to the CPU (-1) or a GPU; return the link."""
+        """Move parameters, persistent arrays and optimiser state to the CPU (-1) or a GPU; return self."""
         number = cuda.device_number(device)
         for link in self.links():
             link._device = number

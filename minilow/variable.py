@@ -58,8 +58,8 @@ class Variable:
         if value is not None and not cuda.is_array(value):
             raise TypeError(f"data must be a NumPy or CuPy array, got {type(value).__name__}")
         self._array = value
-        node = self._node
-        if node is not None and (value is None or (node.shape, node.dtype) != (value.shape, value.dtype)):
+        old = self._grad if self._node is None else self._node
+        if old is not None and (value is None or (old.shape, old.dtype) != (value.shape, value.dtype)):
             self._node = self._grad = None
 
     data = array
@@ -297,6 +297,7 @@ class Parameter(Variable):
     update_rule: Any = None
     _trainable = True  # Link.disable_update clears it
     _device = cuda.CPU  # where a lazily shaped array will be made
+    _default_dtype: Any = np.float32  # for an initializer that names none
 
     def __init__(self, initializer: Any = None, shape: Any = None, name: str | None = None) -> None:
         given = cuda.is_array(initializer)
@@ -312,7 +313,7 @@ class Parameter(Variable):
 
     def _initial_dtype(self) -> np.dtype:
         dtype = None if np.isscalar(self.initializer) else getattr(self.initializer, "dtype", None)
-        return np.dtype(dtype if dtype is not None and np.dtype(dtype).kind == "f" else np.float32)
+        return np.dtype(dtype if dtype is not None and np.dtype(dtype).kind == "f" else self._default_dtype)
 
     def initialize(self, shape: Any) -> None:
         """Make the array. Values are drawn on the host, so a seed gives the same ones on every device."""
@@ -349,7 +350,7 @@ def as_variable(value: Any) -> Variable:
 
 def wrap(array: Array) -> Variable:
     """Make a constant Variable of a checked array, at a fraction of the constructor's cost."""
-    variable = Variable.__new__(Variable)
+    variable = object.__new__(Variable)
     variable._array = array
     variable.requires_grad = False
     return variable
