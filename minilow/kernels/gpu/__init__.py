@@ -1,0 +1,48 @@
+"""The CUDA kernels, under the names and signatures of `reference`, for float32. Importing this loads no CuPy."""
+
+from minilow import cuda
+from minilow.kernels.gpu import cudnn
+from minilow.kernels.gpu.binarizers import abs_sums, binarize, surrogate, threshold_gradient
+from minilow.kernels.gpu.bits import (
+    arrange,
+    dot_bits,
+    gemm_kernel,
+    mask_gradient,
+    pack,
+    transpose_bits,
+    unpack,
+)
+from minilow.kernels.gpu.passes import adam, blend, column_sums, uniform
+from minilow.kernels.gpu.windows import fold, max_pool, max_unpool, unfold, unfold_bits
+
+__all__ = [
+    "abs_sums",
+    "adam",
+    "arrange",
+    "binarize",
+    "blend",
+    "column_sums",
+    "describe",
+    "dot_bits",
+    "fold",
+    "gemm_kernel",
+    "mask_gradient",
+    "max_pool",
+    "max_unpool",
+    "pack",
+    "surrogate",
+    "threshold_gradient",
+    "transpose_bits",
+    "unfold",
+    "unfold_bits",
+    "uniform",
+    "unpack",
+]
+
+
+def describe() -> str:
+    """Return one line about the current GPU, or raise as `cuda.gpu_number` does if there is none."""
+    number = cuda.gpu_number()
+    name = cuda.load_cupy().cuda.runtime.getDeviceProperties(number)["name"].decode()
+    convolution = "cuDNN" if cudnn.available() else "im2col (no cuDNN 9)"
+    return f"{name}, binary GEMM by {gemm_kernel()}, float convolution by {convolution}"

@@ -1,0 +1,58 @@
+// Batch normalisation, Adam and the generator. reference/passes.py defines each kernel.
+#include "../formulas/training.h"
+#include "sums.h"
+
+KERNEL void column_sums(const float* x, const float* center, OPTIONAL const float* g, i64 rows, double* partial,
+                        i64 channels, int breadth) {
+    const i64 c = channel_of_thread(breadth);
+    double first = 0, second = 0;
+    if (c < channels) {
+#pragma unroll 4
+        FOR_EACH_IN_SLICE(row, rows, breadth) {
+            const float d = x[row * channels + c] - center[c];
+            const float weight = g ? g[row * channels + c] : d;
+            first += weight;
+            second += weight * d;
+        }
+    }
+    store_sums(first, second, partial, channels, breadth);
+}
+
+KERNEL void sum_slices(const double* partial, double* out, i64 size, int slices) {
+    FOR_EACH_WARP(i, size) {
+        double sum = 0;
+        for (int slice = lane(); slice < slices; slice += 32) sum += partial[slice * size + i];
+        sum = warp_sum(sum);
+        if (lane() == 0) out[i] = sum;
+    }
+}
+
+KERNEL void blend(const float* x, const float* center, const float* slope, const float* offset,
+                  OPTIONAL const float* g, OPTIONAL const float* g_slope, float* out, i64 size, i64 channels) {
+    FOR_EACH_QUAD(i, size) {
+        Quad y = load_quad(x, i, size);
+        const Quad gradient = g ? load_quad(g, i, size) : y;
+        i64 c = i % channels;
+        for (int k = 0; k < 4; ++k) {
+            y.at[k] = (y.at[k] - center[c]) * slope[c] + offset[c];
+            if (g) y.at[k] += gradient.at[k] * g_slope[c];
+            if (++c == channels) c = 0;
+        }
+        store_quad(out, i, size, y);
+    }
+}
+
+KERNEL void adam(float* p, const float* g, float* m, float* v, i64 size, AdamStep step) {
+    FOR_EACH_QUAD(i, size) {
+        const Quad gradient = load_quad(g, i, size);
+        Quad value = load_quad(p, i, size), mean = load_quad(m, i, size), square = load_quad(v, i, size);
+        for (int k = 0; k < 4; ++k) adam_update(step, gradient.at[k], value.at[k], mean.at[k], square.at[k]);
+        store_quad(p, i, size, value);
+        store_quad(m, i, size, mean);
+        store_quad(v, i, size, square);
+    }
+}
+
+KERNEL void uniform(u64 key, float* out, i64 size) {
+    FOR_EACH(i, size) out[i] = uniform_at(key, i);
+}

@@ -1,0 +1,36 @@
+import pytest
+
+import minilow
+from minilow.kernels.gpu import cudnn
+from tests.support import devices
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: runs on a real GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    minilow.random.seed(0)
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.cuda)])
+def gpu(request, monkeypatch):
+    """Run the test on each GPU backend. It has `name`, `xp` (the CuPy module) and `no_sync()`."""
+    return (devices.cuda_backend if request.param == "cuda" else devices.emulated_backend)(monkeypatch)
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    """The emulated backend alone."""
+    return devices.emulated_backend(monkeypatch)
+
+
+@pytest.fixture
+def gpu_with_cudnn(gpu, monkeypatch):
+    """`gpu`, with cuDNN: the real one on a device, else its descriptors behind a shim."""
+    if gpu.name == "emulated":
+        devices.CudnnShim(monkeypatch)
+    elif not cudnn.available():
+        devices.missing("cuDNN 9")
+    return gpu

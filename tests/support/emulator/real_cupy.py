@@ -1,0 +1,71 @@
+"""Checks that need real CuPy but no GPU. Run as a script, so that CuPy never meets the stand-in in one process.
+
+Prints JSON: the stand-in's claims that CuPy contradicts, and for each .cu file and architecture the compiler's
+error, or facts about the PTX.
+"""
+
+import inspect
+import json
+import re
+import sys
+
+import cupy
+import numpy as np
+from cupy.cuda import nvrtc
+
+from minilow.kernels.gpu import launcher
+from tests.support.emulator import arrays, names
+from tests.support.emulator.module import cupy as stand_in
+
+CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")  # which RawModule adds
+
+
+def parameters(function):
+    """Return the words of the signature of `function`; 'kwargs' is among them if it takes any keyword."""
+    try:
+        text = str(inspect.signature(function))
+    except (TypeError, ValueError):
+        text = (function.__doc__ or "").strip().partition("\n")[0]  # compiled code has it in the docstring
+    return set(re.findall(r"\w+", text))
+
+
+def absent(ours, theirs, path):
+    for name in (name for name in dir(ours) if name[0] != "_"):
+        if not hasattr(theirs, name):
+            yield f"{path}.{name} does not exist"
+        elif type(getattr(ours, name)).__name__ == "SimpleNamespace" or name in ("ndarray", "Device"):
+            yield from absent(getattr(ours, name), getattr(theirs, name), f"{path}.{name}")
+
+
+def contradictions():
+    yield from absent(stand_in, cupy, "cupy")
+    for name in names.SHARED:
+        if getattr(cupy, name, None) is not getattr(np, name):
+            yield f"cupy.{name} is not NumPy's"
+    for name in names.UFUNCS:
+        if not isinstance(getattr(cupy, name, None), cupy.ufunc):
+            yield f"cupy.{name} is not a ufunc"
+    functions = [(np, cupy, name) for name in arrays.FUNCTIONS if name not in names.UFUNCS]
+    for numpy_owner, owner, name in functions + [(np.ndarray, cupy.ndarray, name) for name in names.METHODS]:
+        if hasattr(owner, name) and "kwargs" not in (taken := parameters(getattr(owner, name))):
+            passed = set(names.KEYWORDS) & parameters(getattr(numpy_owner, name))
+            for keyword in passed - taken - set(names.REFUSED_KEYWORDS.get(name, "").split()):
+                yield f"{owner.__name__}.{name} does not take {keyword}="
+
+
+def compiled(path, architecture):
+    source, options = launcher.source(path), (*launcher.OPTIONS, *CUPY_OPTIONS, f"-arch=sm_{architecture}")
+    program = nvrtc.createProgram(source, path.name, (), ())
+    try:
+        nvrtc.compileProgram(program, options)
+    except nvrtc.NVRTCError:
+        return {"error": nvrtc.getProgramLog(program)}
+    ptx = nvrtc.getPTX(program).decode()
+    return {"size": len(nvrtc.getCUBIN(program)), "fma": "fma.rn" in ptx, "mma": "and.popc" in ptx}
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "names":
+        print(json.dumps(sorted(contradictions())))
+    else:
+        print(json.dumps({path.name: compiled(path, sys.argv[1]) for path in launcher.FOLDER.glob("*.cu")}))
