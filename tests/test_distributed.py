@@ -1,0 +1,166 @@
+import importlib.util
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import minilow
+from minilow import distributed, optimizers, serializers
+from minilow.functions.dropout import dropout
+from minilow.iterators import SerialIterator
+from minilow.training import extensions
+from tests.support import training_runs as runs
+
+MPIEXEC = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or shutil.which("mpiexec")
+
+
+def mpiexec(ranks, command):
+    if MPIEXEC is None or importlib.util.find_spec("mpi4py") is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("mpi4py or mpiexec is missing")
+    environment = {**runs.CHILD["env"], "MPIEXEC_TIMEOUT": "120"}
+    options = {**runs.CHILD, "env": environment, "stdin": subprocess.DEVNULL, "capture_output": True}
+    return subprocess.run([MPIEXEC, "-n", str(ranks), *command], timeout=100, **options)
+
+
+def world():
+    from mpi4py import MPI
+
+    return MPI.COMM_WORLD
+
+
+def keep(folder, results):
+    with open(f"{folder}/result{world().rank}", "w") as file:
+        json.dump(results, file)
+
+
+def results_of(folder, ranks, command):
+    job = mpiexec(ranks, command)
+    assert job.returncode == 0, job.stderr
+    return [json.loads((folder / f"result{rank}").read_text()) for rank in range(ranks)], job.stdout
+
+
+class Counting:
+    """A communicator that counts its all-reduces."""
+
+    calls = 0
+
+    def __getattr__(self, name):
+        return getattr(world(), name)
+
+    def Allreduce(self, *args):
+        self.calls += 1
+        world().Allreduce(*args)
+
+
+def two_ranks(folder):
+    rank, results = world().rank, {}
+    plain = runs.build(f"{folder}/out{rank}", "momentum", mpi=True, stateful=False, size=24, batch=3)
+    plain.extend(extensions.PrintReport(["epoch"]))
+    plain.extend(extensions.snapshot())
+    results["plain"] = runs.finished(plain)
+
+    # A loop of one's own, in which only rank 1 uses `rare`, and an optimiser hook draws random numbers.
+    link = minilow.Link()
+    link.w, link.rare = minilow.Parameter(float(rank), (64,)), minilow.Parameter(0.0, (1,))
+    optimizer = distributed.DataParallel(optimizers.SGD(1).setup(link), comm := Counting())
+    optimizer.add_hook(lambda _: link.w.grad.__iadd__(minilow.random.generator().random(64)))
+    optimizer.loss_scaling(scale=4)
+    results["masks"] = []
+    for _ in range(2):
+        results["masks"].append(dropout(np.ones(64, np.float32)).array.tolist())
+        optimizer.update(lambda: link.rare[0] if rank else link.w[0])
+    results["loop"] = [link.w.array.tolist(), link.rare.item(), comm.calls]
+
+    share = distributed.scatter_dataset(None if rank else list(range(5)))
+    report_mean = lambda x: minilow.reporter.report({"x": x.mean()})  # noqa: E731
+    mean = extensions.Evaluator(SerialIterator(share, 2, repeat=False), link, eval_func=report_mean)()
+    results["share"] = [share[:], mean["x"]]
+    keep(folder, results)
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pair")
+    return folder, *results_of(folder, 2, runs.command("two_ranks", str(folder)))
+
+
+def test_two_ranks_match_one_process_at_twice_the_batch(pair, tmp_path):
+    first, second = (results["plain"] for results in pair[1])
+    single = runs.finished(runs.build(tmp_path, "momentum", stateful=False, size=24, batch=6))
+    assert first["weights"] == second["weights"] and first["log"] == second["log"]
+    for key, value in single["weights"].items():
+        np.testing.assert_allclose(first["weights"][key], value, atol=1e-5)
+    assert first["log"] == [pytest.approx(entry, abs=1e-5) for entry in single["log"]]
+
+
+def test_only_rank_0_writes_and_prints(pair):
+    folder, _, printed = pair
+    assert (folder / "out0/log").exists() and not (folder / "out1").exists() and printed.count("epoch") == 1
+    with pytest.raises(ValueError, match="saved by 2 process"):
+        serializers.load_npz(folder / "out0/snapshot_iter_4", runs.build(folder, "momentum"))
+
+
+def test_noise_differs_between_ranks_but_not_in_the_optimiser(pair):
+    first, second = pair[1]
+    assert len(set(map(tuple, first["masks"] + second["masks"]))) == 4
+    assert first["loop"] == second["loop"] and first["loop"][1:] == [-1, 2]
+
+
+def test_shares_are_sent_and_cover_the_data_set(pair):
+    assert [results["share"] for results in pair[1]] == [[[0, 2, 4], 2], [[1, 3], 2]]
+
+
+def uneven(folder):
+    results = {}
+    for name in runs.OPTIMIZERS:
+        out, seed = f"{folder}/{name}", world().rank
+        straight = runs.finished(runs.build_full(out, name, (2, "epoch"), seed=seed, mpi=True, batch=3))
+        again = runs.build_full(f"{out}/again", name, (2, "epoch"), seed=7, mpi=True, batch=3)
+        results[name] = [straight, runs.finished(again, f"{out}/snapshot_iter_2")]
+    keep(folder, results)
+
+
+def test_uneven_ranks_with_state_stay_equal_and_resume_exactly(tmp_path):
+    ranks, _ = results_of(tmp_path, 3, runs.command("uneven", str(tmp_path)))
+    for name in runs.OPTIMIZERS:
+        for results in ranks:
+            straight, resumed = results[name]
+            assert straight == resumed, name
+            assert straight["weights"] == ranks[0][name][0]["weights"], name
+    single = runs.build(tmp_path)
+    serializers.load_npz(tmp_path / "adam/snapshot_iter_6", runs.model_of(single), "updater/model:main")
+    logged = ranks[0]["adam"][0]["log"][-1]["validation/main/loss"]
+    assert single.get_extension("validation")()["validation/main/loss"] == pytest.approx(logged, rel=1e-6)
+
+
+def troubled(folder, fault):
+    def act(trainer):
+        if fault == "raise":
+            raise ZeroDivisionError("on purpose")
+        sys.exit(0) if fault == "exit" else signal.raise_signal(signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    trainer = runs.build(folder, mpi=True)
+    if world().rank == 1:
+        trainer.extend(act, trigger=(2, "iteration"))
+    trainer.run()
+
+
+@pytest.mark.parametrize(
+    "fault, words", [("raise", "on purpose"), ("exit", "rank 1 is exiting"), ("interrupt", "snapshot_iter_2")]
+)
+def test_trouble_on_one_rank_ends_the_job(tmp_path, fault, words):
+    job = mpiexec(2, runs.command("troubled", str(tmp_path), fault))
+    assert job.returncode != 0 and words in job.stderr
+    assert (tmp_path / "snapshot_iter_2").exists() == (fault == "interrupt")
+
+
+def test_missing_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py.MPI", None)
+    with pytest.raises(ImportError, match="'mpi' extra"):
+        distributed.DataParallel(optimizers.SGD())
