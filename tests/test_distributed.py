@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import minilow
-from minilow import distributed, optimizers, serializers
-from minilow.functions.dropout import dropout
+from minilow import distributed, links, optimizers, serializers
+from minilow.functions import dropout
 from minilow.iterators import SerialIterator
 from minilow.training import extensions
 from tests.support import training_runs as runs
@@ -77,10 +77,24 @@ def two_ranks(folder):
     results["loop"] = [link.w.array.tolist(), link.rare.item(), comm.calls]
 
     share = distributed.scatter_dataset(None if rank else list(range(5)))
-    report_mean = lambda x: minilow.reporter.report({"x": x.mean()})  # noqa: E731
+    report_mean = lambda x: minilow.report({"x": x.mean()})  # noqa: E731
     mean = extensions.Evaluator(SerialIterator(share, 2, repeat=False), link, eval_func=report_mean)()
     results["share"] = [share[:], mean["x"]]
+    results["layers"] = real_layers(np.random.default_rng(rank))
     keep(folder, results)
+
+
+def real_layers(rng):
+    """Train lazy, batch-normalised and data-initialised layers on this rank's data; return their values."""
+    minilow.random.seed(world().rank)
+    xnor = links.Linear(None, 2, precision=minilow.Precision.xnor())
+    layers = links.BinaryLinear(None, 8), links.BatchNormalization(axis=0), links.BGEMMLinear(8, 8), xnor
+    model = links.Classifier(minilow.Sequential(*layers))
+    optimizer = optimizers.Bop(others=distributed.DataParallel(optimizers.Adam())).setup(model)
+    for step in range(4):
+        xnor.quantize_input = step >= 2
+        optimizer.update(model, rng.normal(size=(6, 5)).astype(np.float32), rng.integers(2, size=6))
+    return {key: value.tolist() for key, value in serializers.collect(model.serialize).items()}
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +123,11 @@ def test_noise_differs_between_ranks_but_not_in_the_optimiser(pair):
     first, second = pair[1]
     assert len(set(map(tuple, first["masks"] + second["masks"]))) == 4
     assert first["loop"] == second["loop"] and first["loop"][1:] == [-1, 2]
+
+
+def test_real_layers_agree(pair):
+    first, second = (results["layers"] for results in pair[1])
+    assert first == second and any(first["predictor/1/avg_mean"])
 
 
 def test_shares_are_sent_and_cover_the_data_set(pair):

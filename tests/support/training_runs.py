@@ -9,10 +9,9 @@ import numpy as np
 
 import minilow
 from minilow import distributed, optimizers, serializers
-from minilow.functions.activations import tanh
-from minilow.functions.dropout import dropout
+from minilow.functions import dropout, tanh
 from minilow.iterators import SerialIterator
-from minilow.links.classifier import Classifier
+from minilow.links import Classifier
 from minilow.training import Trainer, extensions, updaters
 
 ROOT = Path(__file__).parents[2]
