@@ -8,7 +8,7 @@ import pytest
 from minilow import cuda
 from minilow.kernels import gpu as kernels
 from minilow.kernels import reference
-from minilow.kernels.gpu import bits
+from minilow.kernels.gpu import bits, launcher
 from tests.support import kernel_cases
 from tests.support.devices import upload
 from tests.support.emulator.arrays import Device
@@ -61,12 +61,50 @@ def test_gemm_of_whole_tiles_and_many_slices(gemm, length, move):
     check("dot_bits", *product(a, b, length, junk(1, 129, 194)), move=move if length else cuda.to_gpu)
 
 
+def test_gemm_of_whole_tiles_with_factors_and_bias(gemm):
+    rng = np.random.default_rng(0)
+    operands = words(rng, 2, 128, 40), words(rng, 2, 128, 40), 40, False, True
+    a_factor, b_factor, bias = normal(rng, 3, 2, 128)
+    check("dot_bits", *operands, a_factor, b_factor, None, None, bias, None, junk(2, 128, 128), None)
+
+
 def test_gemm_counts_do_not_overflow(gemm):
     a = np.zeros((1, 2, 2100), np.uint32)
     a[0, 0] = 2**32 - 1
     arguments = [upload(x) if isinstance(x, np.ndarray) else x for x in product(a, a, 67200, junk(1, 2, 2))]
     kernels.dot_bits(*arguments)
     assert arguments[-2].get().tolist() == [[[67200, -67200], [-67200, 67200]]]
+
+
+@pytest.mark.parametrize(
+    "name, sound, faulty",
+    [
+        ("popc", "__syncthreads();\n        const int depth", "const int depth"),
+        ("popc", "__syncthreads();\n    }", "}"),
+        ("mma", "__syncthreads();  // the slice", "//"),
+        ("mma", "__syncthreads();  // the ring", "//"),
+        ("mma", '"n"(STAGES - 2)', '"n"(STAGES - 1)'),
+        ("mma", "{%4, %5, %6, %7}", "{%4, %6, %5, %7}"),
+    ],
+    ids=[
+        "first barrier",
+        "second barrier",
+        "ring barrier",
+        "staging barrier",
+        "early read",
+        "swapped operands",
+    ],
+)
+def test_a_fault_planted_in_a_gemm_is_caught(emulated, monkeypatch, tmp_path, name, sound, faulty):
+    gemm = bits._GEMMS[name]
+    source = gemm.kernel.path.read_text().replace('"gemm.h"', f'"{launcher.FOLDER / "gemm.h"}"')
+    assert source.count(sound) == 1
+    (tmp_path / "faulty.cu").write_text(source.replace(sound, faulty))
+    kernel = launcher.Kernel(tmp_path / "faulty.cu", gemm.kernel.name)
+    monkeypatch.setitem(bits._GEMMS, "mma", gemm._replace(kernel=kernel))
+    a = np.random.default_rng(0).integers(2**32, size=(1, 70, 64), dtype=np.uint32)
+    with pytest.raises(AssertionError, match="order of threads|Mismatched elements"):
+        check("dot_bits", *product(a, a, 2048, junk(1, 70, 70)))
 
 
 @pytest.mark.parametrize("name", sorted(set(NAMES) & set(dir(kernels)) - {"arrange", "dot_bits"}))

@@ -6,16 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from minilow.kernels.gpu import launcher
 from tests.support.devices import missing
 
 
-def ask_real_cupy(question):
+def ask_real_cupy(*question):
     if importlib.machinery.PathFinder.find_spec("cupy") is None:
         missing("CuPy")
-    command = [sys.executable, "-m", "tests.support.emulator.real_cupy", question]
+    command = [sys.executable, "-m", "tests.support.emulator.real_cupy", *question]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     if "DynamicLibNotFoundError" in result.stderr:
         missing("NVRTC")
@@ -27,12 +25,11 @@ def test_the_stand_in_claims_nothing_that_cupy_lacks():
     assert ask_real_cupy("names") == []
 
 
-@pytest.mark.parametrize("architecture", [75, 80, 90, 120])
-def test_every_kernel_compiles(architecture):
-    results = ask_real_cupy(str(architecture))
-    assert set(results) == {path.name for path in launcher.FOLDER.glob("*.cu")}
-    for name, result in results.items():
-        assert "error" not in result, result["error"]
-        assert result["size"] > 0
-        assert not result["fma"], f"{name} has a fused multiply-add, which the CPU would round differently"
-        assert result["mma"] == (name == "gemm_mma.cu" and architecture >= 80)
+def test_every_kernel_compiles():
+    results = ask_real_cupy("75", "80", "90", "120")
+    assert len(results) == 4
+    for sm, files in results.items():
+        assert set(files) == {path.name for path in launcher.FOLDER.glob("*.cu")}
+        for name, ptx in files.items():
+            assert not ptx["fma"], f"{name} has a fused multiply-add, which the CPU would round differently"
+            assert ptx["mma"] == (name == "gemm_mma.cu" and int(sm) >= 80)

@@ -1,4 +1,4 @@
-"""The two backends behind the `gpu` fixture: `emulated`, which always runs, and `cuda`, which needs a device."""
+"""The backends of the `gpu` fixture: `emulated`, which always runs, and `cuda`, which needs a device."""
 
 import contextlib
 import ctypes
@@ -17,6 +17,8 @@ from minilow.kernels.gpu import cudnn
 from tests.support.emulator import arrays
 from tests.support.emulator.build import FOLDER, build
 from tests.support.emulator.module import cupy as stand_in
+
+ROUNDING = {2: 4e-3, 4: 2e-5, 8: 1e-11}  # by bytes of a float, as a share of the largest element
 
 
 @dataclass
@@ -44,6 +46,18 @@ def upload(x):
         moved = cuda.to_gpu(np.repeat(core, 2, axis=-1))[..., ::2]
     moved = moved.transpose(np.argsort(axes).tolist())[steps]
     return moved if moved.shape == x.shape else cuda.get_array_module(moved).broadcast_to(moved, x.shape)
+
+
+def assert_same(got, expected, name=""):
+    """Check a GPU result against the CPU's: integers are equal, and floats equal to within rounding."""
+    if expected is None:
+        assert got is None, name
+        return
+    assert cuda.on_gpu(got), f"{name} is not on the GPU"
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype), name
+    tolerance = ROUNDING[got.dtype.itemsize] if got.dtype.kind == "f" else 0
+    scale = np.abs(expected[np.isfinite(expected)].astype(np.float64)).max(initial=0)
+    np.testing.assert_allclose(got.get(), expected, rtol=0, atol=tolerance * scale, err_msg=name)
 
 
 def emulated_backend(monkeypatch):

@@ -1,4 +1,4 @@
-"""The CUDA kernels, under the names and signatures of `reference`, for float32. Importing this loads no CuPy."""
+"""The CUDA kernels, for float32, under the names and signatures of `reference`. CuPy is not imported."""
 
 from minilow import cuda
 from minilow.kernels.gpu import cudnn

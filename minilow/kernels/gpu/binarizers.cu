@@ -27,7 +27,8 @@ KERNEL void abs_sums(const float* x, float* out, i64 size, i64 runs, i64 length,
     }
 }
 
-KERNEL void surrogate(const float* x, const float* g, int kind, float clip, float factor, float* out, i64 size) {
+KERNEL void surrogate(const float* x, const float* g, int kind, float clip, float factor, float* out,
+                      i64 size) {
     FOR_EACH_QUAD(i, size) {
         const Quad value = load_quad(x, i, size);
         Quad y = load_quad(g, i, size);
@@ -36,9 +37,9 @@ KERNEL void surrogate(const float* x, const float* g, int kind, float clip, floa
     }
 }
 
-KERNEL void threshold_gradient(const float* __restrict__ x, const float* __restrict__ g, const float* threshold,
-                               const float* scale, float* __restrict__ gx, i64 outer, i64 inner, double* partial,
-                               i64 channels, int breadth) {
+KERNEL void threshold_gradient(const float* __restrict__ x, const float* __restrict__ g,
+                               const float* threshold, const float* scale, float* __restrict__ gx, i64 outer,
+                               i64 inner, double* partial, i64 channels, int breadth) {
     const i64 c = channel_of_thread(breadth);
     double first = 0, second = 0;
     if (c < channels) {
@@ -48,7 +49,8 @@ KERNEL void threshold_gradient(const float* __restrict__ x, const float* __restr
             const i64 i = (j / inner * channels + c) * inner + j % inner;
             const float value = x[i], gradient = g[i];
             gx[i] = above(value, 0.0f, false) && above(s, value, false) ? gradient : 0.0f;
-            first += gradient * (above(value, s, true) ? 1.0f : above(value, step_at, true) - value * inverse);
+            first +=
+                gradient * (above(value, s, true) ? 1.0f : above(value, step_at, true) - value * inverse);
             if (above(value, 0.0f, true) && above(s, value, true)) second -= gradient;
         }
     }

@@ -8,8 +8,8 @@ FORMULA float taint_of(bool has_nan) { return has_nan ? float_of(0x7FC00000u) : 
 
 // A warp packs a row: its lanes read neighbouring elements, and a ballot makes the word.
 KERNEL void pack_along_rows(const float* __restrict__ x, Strides step, OPTIONAL const float* threshold,
-                            bool strict, u32* __restrict__ words, float* taint, OPTIONAL u32* __restrict__ mask,
-                            i64 all_rows, i64 rows, i64 length) {
+                            bool strict, u32* __restrict__ words, float* taint,
+                            OPTIONAL u32* __restrict__ mask, i64 all_rows, i64 rows, i64 length) {
     const i64 width = (length + 31) / 32;
     FOR_EACH_WARP(row, all_rows) {
         const float* source = x + row / rows * step.s0 + row % rows * step.s1;
@@ -34,8 +34,8 @@ KERNEL void pack_along_rows(const float* __restrict__ x, Strides step, OPTIONAL 
 
 // For a transposed matrix. A thread packs a row, so that neighbouring lanes still read neighbouring elements.
 KERNEL void pack_across_rows(const float* __restrict__ x, Strides step, OPTIONAL const float* threshold,
-                             bool strict, u32* __restrict__ words, float* taint, OPTIONAL u32* __restrict__ mask,
-                             i64 all_rows, i64 rows, i64 length) {
+                             bool strict, u32* __restrict__ words, float* taint,
+                             OPTIONAL u32* __restrict__ mask, i64 all_rows, i64 rows, i64 length) {
     const i64 width = (length + 31) / 32;
     FOR_EACH(row, all_rows) {
         const float* source = x + row / rows * step.s0 + row % rows * step.s1;
@@ -84,7 +84,8 @@ KERNEL void transpose_bits(const u32* words, u32* out, i64 squares, i64 rows, i6
         u32 low = 0x0000FFFFu;
         for (int size = 16; size; size /= 2, low ^= low << size) {
             const u32 other = __shfl_xor_sync(ALL_LANES, word, size);
-            word = lane() & size ? (word & ~low) | (other & ~low) >> size : (word & low) | (other & low) << size;
+            word =
+                lane() & size ? (word & ~low) | (other & ~low) >> size : (word & low) | (other & low) << size;
         }
         out[square * 32 + lane()] = word;
     }

@@ -10,6 +10,7 @@ import numpy as np
 from minilow import cuda
 from minilow.cuda import Array
 from minilow.kernels.gpu.launcher import Kernel, contiguous
+from minilow.utils._arguments import integer
 
 
 class _Gemm(NamedTuple):
@@ -86,6 +87,7 @@ def dot_bits(
     (batches, rows, width), columns = a.shape, b.shape[1]
     if b.shape != (batches, columns, width):
         raise ValueError(f"a and b must have shapes (B, M, W) and (B, N, W), got {a.shape} and {b.shape}")
+    integer("the number of rows", max(rows, columns), high=2**31 - 1)
     if out is None and (out_words is None or threshold is None):
         raise ValueError("dot_bits needs out, or out_words and threshold")
     kinds, period = (0, 0) if offset is None else (offset.shape[1], len(offset_row))

@@ -5,7 +5,7 @@
 
 struct Sizes {
     i64 batches, rows, columns, width;  // B, M, N and W
-    i64 offset_kinds, offset_period;    // C and P
+    u32 offset_kinds, offset_period;    // C and P
     u32 weight;
 };
 
@@ -22,16 +22,14 @@ FORMULA Tile tile_of_block(Sizes size, int height, int breadth) {
 struct Row {
     u32 term;
     float factor;
-    const int* offset;
 };
 
 struct Column {
-    i64 index;
     u32 term;
     float factor, bias, threshold;
 };
 
-// Turns counts into results. A row or column past the edge repeats the last one; the caller does not store it.
+// Turns counts into results.
 struct Epilogue {
     Sizes size;
     i64 batch;
@@ -39,30 +37,47 @@ struct Epilogue {
     const float *a_factor, *b_factor;
     const int *offset, *offset_row;
     const float *bias, *threshold;
+    float* out;
+    Strides step;
+    u32* out_words;
 
     FORMULA Row row(i64 m) const {
-        m = min(m, size.rows - 1);
         const i64 at = batch * size.rows + m;
-        if (!offset) return {terms[at], a_factor[at], nullptr};
-        const i64 kind = batch * size.offset_kinds + offset_row[m % size.offset_period];
-        return {terms[at], a_factor[at], offset + kind * size.columns};
+        return {__ldg(terms + at), __ldg(a_factor + at)};
     }
 
+    // A column past the edge repeats the last one.
     FORMULA Column column(i64 n) const {
-        n = min(n, size.columns - 1);
-        const i64 at = batch * size.columns + n;
+        const i64 at = batch * size.columns + min(n, size.columns - 1);
         // Adding -0 changes nothing, not even the sign of a zero.
-        return {n, terms[size.batches * size.rows + at], b_factor[at], bias ? bias[at] : -0.0f,
-                threshold ? threshold[at] : 0.0f};
+        return {__ldg(terms + size.batches * size.rows + at), __ldg(b_factor + at),
+                bias ? __ldg(bias + at) : -0.0f, threshold ? __ldg(threshold + at) : 0.0f};
     }
 
     // Unsigned, because only the total need fit in an int32.
-    FORMULA float value(int count, Row row, Column column) const {
-        const u32 total = size.weight * count + row.term + column.term + (offset ? row.offset[column.index] : 0);
+    FORMULA float value(int count, Row row, Column column, int extra = 0) const {
+        const u32 total = size.weight * count + row.term + column.term + extra;
         return (float)(int)total * row.factor * column.factor + column.bias;
     }
 
-    FORMULA i64 word_index(i64 m, i64 n) const {
-        return (batch * size.rows + m) * ((size.columns + 31) / 32) + n / 32;
+    // A whole warp stores part of row m: each lane has the columns first + lane, first + lane + 32 and so on.
+    template <int COUNT>
+    FORMULA void store(i64 m, i64 first, const int (&counts)[COUNT], const Column (&columns)[COUNT]) const {
+        const Row left = row(m);
+        const i64 kind = offset ? batch * size.offset_kinds + offset_row[(u32)m % size.offset_period] : 0;
+#pragma unroll
+        for (int j = 0; j < COUNT; ++j) {
+            const i64 n = first + 32 * j + lane();
+            const bool inside = n < size.columns;
+            const int extra = offset && inside ? __ldg(offset + kind * size.columns + n) : 0;
+            const float y = value(counts[j], left, columns[j], extra);
+            if (out) {
+                if (inside) out[batch * step.s0 + m * step.s1 + n * step.s2] = y;
+            } else {
+                const u32 word = __ballot_sync(ALL_LANES, inside && above(y, columns[j].threshold, false));
+                const i64 width = (size.columns + 31) / 32;
+                if (inside && lane() == 0) out_words[(batch * size.rows + m) * width + n / 32] = word;
+            }
+        }
     }
 };

@@ -10,8 +10,8 @@ constexpr int CHUNKS = 4;  // 16-byte chunks in a row of a stage
 
 #if __CUDA_ARCH__ >= 800
 
-// With g = lane / 4 and t = lane % 4, a lane gives words t and t + 4 of rows g and g + 8 of a and of row g of b,
-// and gets columns 2t and 2t + 1 of rows g and g + 8.
+// With g = lane / 4 and t = lane % 4, a lane gives words t and t + 4 of rows g and g + 8 of a and of row g of
+// b, and gets columns 2t and 2t + 1 of rows g and g + 8.
 FORMULA void count_common_bits(int (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
     asm volatile(
         "mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32.and.popc "
@@ -28,9 +28,11 @@ template <bool aligned> FORMULA void copy_chunk(uint4* chunk, const u32* row, in
         const bool inside = first + w < width;
         const u32* from = row + (inside ? first + w : 0);
         if (aligned)
-            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(inside * 16));
+            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                         "r"(inside * 16));
         else
-            asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to + 4 * w), "l"(from), "r"(inside * 4));
+            asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to + 4 * w), "l"(from),
+                         "r"(inside * 4));
     }
 }
 
@@ -50,11 +52,12 @@ struct Operand {
     }
 };
 FORMULA Operand operand_of(const u32* words, i64 batch, i64 rows, i64 first_row, i64 width) {
-    return {words + (batch * rows + first_row) * width, (int)min(rows - first_row, (i64)SIDE) - 1, (int)width};
+    return {words + (batch * rows + first_row) * width, (int)min(rows - first_row, (i64)SIDE) - 1,
+            (int)width};
 }
 
-// The order of the bits does not matter if a and b agree on it. So lane t takes chunk t of a row whole, in one
-// load that has no bank conflict, and feeds half of it to each of two instructions.
+// The order of the bits does not matter if a and b agree on it. So lane t takes chunk t of a row whole, in
+// one load that has no bank conflict, and feeds half of it to each of two instructions.
 FORMULA void count_slice(int (&counts)[4][8][4], const uint4 (*a)[CHUNKS], const uint4 (*b)[CHUNKS]) {
     const int g = lane() / 4, t = lane() % 4;
     uint4 right[8];
@@ -72,15 +75,14 @@ FORMULA void count_slice(int (&counts)[4][8][4], const uint4 (*a)[CHUNKS], const
     }
 }
 
-template <bool aligned>
-FORMULA void count_tile(int (&counts)[4][8][4], uint4 (*ring)[2 * SIDE][CHUNKS], Operand a, Operand b, int top,
-                        int left) {
+template <bool aligned> FORMULA void count_tile(int (&counts)[4][8][4], uint4 (*ring)[2 * SIDE][CHUNKS],
+                                                Operand a, Operand b, int top, int left) {
     const int slices = (a.width + 4 * CHUNKS - 1) / (4 * CHUNKS);
     for (int next = 0; next < slices + STAGES - 1; ++next) {
         const int slice = next - (STAGES - 1);
         if (slice >= 0) {
             asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
-            __syncthreads();  // this slice has arrived, and every warp has left the stage that is refilled next
+            __syncthreads();  // the slice has arrived, and every warp has left the stage to be refilled
         }
         if (next < slices) {
             a.copy_slice<aligned>(ring[next % STAGES], next);
@@ -91,73 +93,56 @@ FORMULA void count_tile(int (&counts)[4][8][4], uint4 (*ring)[2 * SIDE][CHUNKS],
     }
 }
 
-// Store the 64 x 64 results of a warp, 32 columns at a time. `whole` promises no edge and aligned pairs.
-template <bool whole>
-FORMULA void store_floats(const int (&counts)[4][8][4], const Epilogue& finish, i64 top, i64 left, float* out,
-                          Strides step) {
-    const int g = lane() / 4, t = lane() % 4;
+// The common case: 64 x 64 floats with no edge and no offset go straight from the registers, in pairs.
+FORMULA void store_directly(const int (&counts)[4][8][4], const Epilogue& finish, i64 top, i64 left) {
+    top += lane() / 4;
+    left += lane() % 4 * 2;
+    float2* out = (float2*)(finish.out + finish.batch * finish.step.s0 + top * finish.step.s1 + left);
+    Row rows[8];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-        const i64 first = left + 32 * half + 2 * t;
-        Column columns[8];
+    for (int i = 0; i < 8; ++i) rows[i] = finish.row(top + 8 * i);
 #pragma unroll
-        for (int k = 0; k < 8; ++k) columns[k] = finish.column(first + k / 2 * 8 + k % 2);
+    for (int j = 0; j < 8; ++j) {
+        const Column even = finish.column(left + 8 * j), odd = finish.column(left + 8 * j + 1);
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            const i64 m = top + 8 * i + g;
-            const Row row = finish.row(m);
-#pragma unroll
-            for (int j = 0; j < 4; ++j) {
-                const int* pair = counts[i / 2][4 * half + j] + i % 2 * 2;
-                const float2 y = {finish.value(pair[0], row, columns[2 * j]),
-                                  finish.value(pair[1], row, columns[2 * j + 1])};
-                const i64 n = first + 8 * j;
-                if (whole) {
-                    *(float2*)(out + m * step.s1 + n) = y;
-                } else if (m < finish.size.rows) {
-                    if (n < finish.size.columns) out[m * step.s1 + n * step.s2] = y.x;
-                    if (n + 1 < finish.size.columns) out[m * step.s1 + (n + 1) * step.s2] = y.y;
-                }
-            }
+            const int* pair = counts[i / 2][j] + i % 2 * 2;
+            const float2 y = {finish.value(pair[0], rows[i], even), finish.value(pair[1], rows[i], odd)};
+            out[4 * i * finish.step.s1 + 4 * j] = y;
         }
     }
 }
 
-// The four lanes that share a row hold eight bits each of a word.
-FORMULA void store_bits(const int (&counts)[4][8][4], const Epilogue& finish, i64 top, i64 left, u32* out) {
-    const int g = lane() / 4, t = lane() % 4;
+// Any other case: 32 rows at a time pass through shared memory, so that a short loop can go down them.
+typedef int Staging[32][64 + 8];  // the 8 avoids bank conflicts
+FORMULA void store_staged(const int (&counts)[4][8][4], const Epilogue& finish, i64 top, i64 left,
+                          Staging& staging) {
+    const Column columns[2] = {finish.column(left + lane()), finish.column(left + lane() + 32)};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-        const i64 first = left + 32 * half;
-        Column columns[8];
+    for (int half = 0; half < 2; ++half, top += 32) {
+        __syncwarp();
 #pragma unroll
-        for (int k = 0; k < 8; ++k) columns[k] = finish.column(first + 2 * t + k / 2 * 8 + k % 2);
+        for (int i = 0; i < 4; ++i)
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-            const i64 m = top + 8 * i + g;
-            const Row row = finish.row(m);
-            u32 word = 0;
-#pragma unroll
-            for (int k = 0; k < 8; ++k) {
-                const int bit = 2 * t + k / 2 * 8 + k % 2;
-                const float y = finish.value(counts[i / 2][4 * half + k / 2][i % 2 * 2 + k % 2], row, columns[k]);
-                word |= (u32)(first + bit < finish.size.columns && above(y, columns[k].threshold, false)) << bit;
+            for (int j = 0; j < 8; ++j) {
+                const int* pair = counts[2 * half + i / 2][j] + i % 2 * 2;
+                *(int2*)&staging[8 * i + lane() / 4][8 * j + lane() % 4 * 2] = {pair[0], pair[1]};
             }
-            word |= __shfl_xor_sync(ALL_LANES, word, 1);
-            word |= __shfl_xor_sync(ALL_LANES, word, 2);
-            if (t == 0 && m < finish.size.rows && first < finish.size.columns)
-                out[finish.word_index(m, first)] = word;
-        }
+        __syncwarp();
+        const int rows = min(finish.size.rows - top, (i64)32);
+#pragma unroll 2
+        for (int i = 0; i < rows; ++i)
+            finish.store(top + i, left, {staging[i][lane()], staging[i][lane() + 32]}, columns);
     }
 }
 
 #endif
 
 KERNEL void __launch_bounds__(THREADS, 2)
-gemm_mma(const u32* a, const u32* b, const u32* terms, const float* a_factor, const float* b_factor,
-         OPTIONAL const int* offset, OPTIONAL const int* offset_row, OPTIONAL const float* bias,
-         OPTIONAL const float* threshold, OPTIONAL float* __restrict__ out, Strides step,
-         OPTIONAL u32* __restrict__ out_words, Sizes size) {
+    gemm_mma(const u32* a, const u32* b, const u32* terms, const float* a_factor, const float* b_factor,
+             OPTIONAL const int* offset, OPTIONAL const int* offset_row, OPTIONAL const float* bias,
+             OPTIONAL const float* threshold, OPTIONAL float* out, Strides step,
+             OPTIONAL u32* out_words, Sizes size) {
 #if __CUDA_ARCH__ >= 800
     __shared__ uint4 ring[STAGES][2 * SIDE][CHUNKS];  // the rows of a, then those of b
     const Tile tile = tile_of_block(size, SIDE, SIDE);
@@ -170,16 +155,17 @@ gemm_mma(const u32* a, const u32* b, const u32* terms, const float* a_factor, co
         count_tile<true>(counts, ring, a_rows, b_rows, top, left);
     else
         count_tile<false>(counts, ring, a_rows, b_rows, top, left);
+    __syncthreads();  // the ring is free for staging
 
-    const Epilogue finish = {size, tile.batch, terms, a_factor, b_factor, offset, offset_row, bias, threshold};
+    const Epilogue finish = {size, tile.batch, terms, a_factor, b_factor, offset, offset_row, bias, threshold,
+                             out, step, out_words};
     const i64 m = tile.row + top, n = tile.column + left;
     if (m >= size.rows || n >= size.columns) return;
-    if (!out) return store_bits(counts, finish, m, n, out_words);
-    out += tile.batch * step.s0;
-    if (m + 64 <= size.rows && n + 64 <= size.columns && step.s2 == 1 && ((u64)out | 4 * step.s1) % 8 == 0)
-        store_floats<true>(counts, finish, m, n, out, step);
+    const bool in_pairs = out && step.s2 == 1 && ((u64)out | 4 * step.s0 | 4 * step.s1) % 8 == 0;
+    if (in_pairs && !offset && m + 64 <= size.rows && n + 64 <= size.columns)
+        store_directly(counts, finish, m, n);
     else
-        store_floats<false>(counts, finish, m, n, out, step);
+        store_staged(counts, finish, m, n, ((Staging*)ring)[threadIdx.x / 32]);
 #else
     __trap();
 #endif

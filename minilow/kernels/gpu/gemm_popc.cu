@@ -21,7 +21,8 @@ constexpr int THREADS = 256, HEIGHT = 64, BREADTH = 128, DEPTH = 16;
 constexpr int ROWS = HEIGHT / (THREADS / 32), COLUMNS = BREADTH / 32;  // of one thread
 
 // The odd row length spreads a column over all banks.
-FORMULA void load_tile(u32 (*tile)[DEPTH + 1], int count, const u32* words, i64 rows, i64 width, i64 first_word) {
+FORMULA void load_tile(u32 (*tile)[DEPTH + 1], int count, const u32* words, i64 rows, i64 width,
+                       i64 first_word) {
     for (int i = threadIdx.x; i < count * DEPTH; i += THREADS) {
         const int row = i / DEPTH, w = i % DEPTH;
         tile[row][w] = row < rows && first_word + w < width ? words[row * width + first_word + w] : 0;
@@ -30,10 +31,10 @@ FORMULA void load_tile(u32 (*tile)[DEPTH + 1], int count, const u32* words, i64 
 
 // A warp has ROWS rows of the tile, and a lane every 32nd column.
 KERNEL void __launch_bounds__(THREADS)
-gemm_popc(const u32* a, const u32* b, const u32* terms, const float* a_factor, const float* b_factor,
-          OPTIONAL const int* offset, OPTIONAL const int* offset_row, OPTIONAL const float* bias,
-          OPTIONAL const float* threshold, OPTIONAL float* __restrict__ out, Strides step,
-          OPTIONAL u32* __restrict__ out_words, Sizes size) {
+    gemm_popc(const u32* a, const u32* b, const u32* terms, const float* a_factor, const float* b_factor,
+              OPTIONAL const int* offset, OPTIONAL const int* offset_row, OPTIONAL const float* bias,
+              OPTIONAL const float* threshold, OPTIONAL float* out, Strides step,
+              OPTIONAL u32* out_words, Sizes size) {
     __shared__ u32 a_tile[HEIGHT][DEPTH + 1];
     __shared__ u32 b_tile[BREADTH][DEPTH + 1];
     const Tile tile = tile_of_block(size, HEIGHT, BREADTH);
@@ -56,26 +57,12 @@ gemm_popc(const u32* a, const u32* b, const u32* terms, const float* a_factor, c
         __syncthreads();
     }
 
-    const Epilogue finish = {size, tile.batch, terms, a_factor, b_factor, offset, offset_row, bias, threshold};
+    const Epilogue finish = {size, tile.batch, terms, a_factor, b_factor, offset, offset_row, bias, threshold,
+                             out, step, out_words};
     Column columns[COLUMNS];
 #pragma unroll
     for (int j = 0; j < COLUMNS; ++j) columns[j] = finish.column(tile.column + 32 * j + lane());
 #pragma unroll
-    for (int i = 0; i < ROWS; ++i) {
-        const i64 m = tile.row + top + i;
-        if (m >= size.rows) break;  // the whole warp leaves together
-        const Row row = finish.row(m);
-#pragma unroll
-        for (int j = 0; j < COLUMNS; ++j) {
-            const i64 n = tile.column + 32 * j + lane();
-            const bool inside = n < size.columns;
-            const float y = finish.value(counts[i][j], row, columns[j]);
-            if (out) {
-                if (inside) out[tile.batch * step.s0 + m * step.s1 + n * step.s2] = y;
-            } else {
-                const u32 word = __ballot_sync(ALL_LANES, inside && above(y, columns[j].threshold, false));
-                if (inside && lane() == 0) out_words[finish.word_index(m, n)] = word;
-            }
-        }
-    }
+    for (int i = 0; i < ROWS; ++i)
+        if (tile.row + top + i < size.rows) finish.store(tile.row + top + i, tile.column, counts[i], columns);
 }

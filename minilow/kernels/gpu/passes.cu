@@ -2,8 +2,8 @@
 #include "../formulas/training.h"
 #include "sums.h"
 
-KERNEL void column_sums(const float* x, const float* center, OPTIONAL const float* g, i64 rows, double* partial,
-                        i64 channels, int breadth) {
+KERNEL void column_sums(const float* x, const float* center, OPTIONAL const float* g, i64 rows,
+                        double* partial, i64 channels, int breadth) {
     const i64 c = channel_of_thread(breadth);
     double first = 0, second = 0;
     if (c < channels) {
@@ -28,7 +28,8 @@ KERNEL void sum_slices(const double* partial, double* out, i64 size, int slices)
 }
 
 KERNEL void blend(const float* x, const float* center, const float* slope, const float* offset,
-                  OPTIONAL const float* g, OPTIONAL const float* g_slope, float* out, i64 size, i64 channels) {
+                  OPTIONAL const float* g, OPTIONAL const float* g_slope, float* out, i64 size,
+                  i64 channels) {
     FOR_EACH_QUAD(i, size) {
         Quad y = load_quad(x, i, size);
         const Quad gradient = g ? load_quad(g, i, size) : y;

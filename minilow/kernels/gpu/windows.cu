@@ -2,8 +2,8 @@
 // Each output element gathers its inputs, so it has one writer and a fixed order of addition.
 
 struct Extent {
-    i64 size;                    // of the output
-    i64 sources, places, taps;   // pixels or windows of the input, rows of the table, and its columns
+    i64 size;                   // of the output
+    i64 sources, places, taps;  // pixels or windows of the input, rows of the table, and its columns
     i64 channels;
 };
 
@@ -46,7 +46,8 @@ KERNEL void fold(const float* columns, Strides step, const int* taps, float* out
         float sum = 0.0f;
         for (int t = 0; t < extent.taps; ++t) {
             const int window = taps[e.place * extent.taps + t];
-            if (window >= 0) sum += columns[e.batch * step.s0 + window * step.s1 + t * step.s2 + e.channel * step.s3];
+            if (window >= 0)
+                sum += columns[e.batch * step.s0 + window * step.s1 + t * step.s2 + e.channel * step.s3];
         }
         out[i] = sum;
     }

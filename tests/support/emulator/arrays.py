@@ -348,7 +348,7 @@ def _add_methods():
     for name in names.METHODS:
         add(name, function(name, _converted if name == "astype" else getattr(np.ndarray, name)))
     add("copy", lambda self, order="C": ndarray(self._host.copy(order)))  # to the current device, from any
-    for name in "item tolist tobytes __bool__ __float__ __int__ __format__".split():
+    for name in ("item", "tolist", "tobytes", "__bool__", "__float__", "__int__", "__format__"):
         add(name, _reader(name))
     arithmetic = (
         "add:add sub:subtract mul:multiply truediv:divide floordiv:floor_divide mod:remainder pow:power "

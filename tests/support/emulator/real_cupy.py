@@ -1,7 +1,6 @@
-"""Checks that need real CuPy but no GPU. Run as a script, so that CuPy never meets the stand-in in one process.
+"""Checks that need real CuPy but no GPU. Run as a script, to keep real CuPy out of the test process.
 
-Prints JSON: the stand-in's claims that CuPy contradicts, and for each .cu file and architecture the compiler's
-error, or facts about the PTX.
+Prints JSON: the stand-in's claims that CuPy contradicts, or facts about each .cu file on each architecture.
 """
 
 import inspect
@@ -15,6 +14,7 @@ from cupy.cuda import nvrtc
 
 from minilow.kernels.gpu import launcher
 from tests.support.emulator import arrays, names
+from tests.support.emulator.build import cached
 from tests.support.emulator.module import cupy as stand_in
 
 CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")  # which RawModule adds
@@ -54,18 +54,25 @@ def contradictions():
 
 
 def compiled(path, architecture):
+    """Return facts about the PTX, once it has been assembled for `architecture` too."""
     source, options = launcher.source(path), (*launcher.OPTIONS, *CUPY_OPTIONS, f"-arch=sm_{architecture}")
-    program = nvrtc.createProgram(source, path.name, (), ())
-    try:
-        nvrtc.compileProgram(program, options)
-    except nvrtc.NVRTCError:
-        return {"error": nvrtc.getProgramLog(program)}
-    ptx = nvrtc.getPTX(program).decode()
-    return {"size": len(nvrtc.getCUBIN(program)), "fma": "fma.rn" in ptx, "mma": "and.popc" in ptx}
+
+    def make(output):
+        program = nvrtc.createProgram(source, path.name, (), ())
+        try:
+            nvrtc.compileProgram(program, options)
+        except nvrtc.NVRTCError:
+            sys.exit(f"sm_{architecture}: {nvrtc.getProgramLog(program)}")
+        assert nvrtc.getCUBIN(program)
+        output.write_bytes(nvrtc.getPTX(program))
+
+    ptx = cached((source, options, nvrtc.getVersion()), make).read_text()
+    return {"fma": "fma.rn" in ptx, "mma": "and.popc" in ptx}
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "names":
         print(json.dumps(sorted(contradictions())))
     else:
-        print(json.dumps({path.name: compiled(path, sys.argv[1]) for path in launcher.FOLDER.glob("*.cu")}))
+        files = sorted(launcher.FOLDER.glob("*.cu"))
+        print(json.dumps({sm: {path.name: compiled(path, sm) for path in files} for sm in sys.argv[1:]}))

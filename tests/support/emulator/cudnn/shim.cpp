@@ -61,11 +61,14 @@ struct Problem {
 
     cudnnStatus_t workspace(size_t* bytes) const {
         int shape[4];
-        if (auto status = cudnnGetConvolution2dForwardOutputDim(conv, x, w, shape, shape + 1, shape + 2, shape + 3))
+        if (auto status =
+                cudnnGetConvolution2dForwardOutputDim(conv, x, w, shape, shape + 1, shape + 2, shape + 3))
             return status;
-        if (!((Handle*)handle)->has_stream || algorithm > 1 || memcmp(shape, Array(y, nullptr).shape, sizeof shape))
+        if (!((Handle*)handle)->has_stream || algorithm > 1 ||
+            memcmp(shape, Array(y, nullptr).shape, sizeof shape))
             return CUDNN_STATUS_BAD_PARAM;
-        if (refused_algorithms >> algorithm & 1 || (refuses_nhwc && nhwc())) return CUDNN_STATUS_NOT_SUPPORTED;
+        if (refused_algorithms >> algorithm & 1 || (refuses_nhwc && nhwc()))
+            return CUDNN_STATUS_NOT_SUPPORTED;
         *bytes = workspace_bytes;
         return CUDNN_STATUS_SUCCESS;
     }
@@ -81,7 +84,8 @@ struct Problem {
         cudnnConvolutionMode_t mode;
         cudnnDataType_t compute;
         cudnnMathType_t math;
-        cudnnGetConvolution2dDescriptor(conv, pad, pad + 1, stride, stride + 1, dilate, dilate + 1, &mode, &compute);
+        cudnnGetConvolution2dDescriptor(conv, pad, pad + 1, stride, stride + 1, dilate, dilate + 1, &mode,
+                                        &compute);
         cudnnGetConvolutionGroupCount(conv, &groups);
         cudnnGetConvolutionMathType(conv, &math);
         const bool wide = out.type == CUDNN_DATA_DOUBLE;
@@ -138,35 +142,41 @@ cudnnStatus_t cudnnSetStream(cudnnHandle_t handle, cudaStream_t) {
     return CUDNN_STATUS_SUCCESS;
 }
 
-cudnnStatus_t cudnnGetConvolutionForwardWorkspaceSize(cudnnHandle_t handle, Tensor x, Filter w, Conv conv, Tensor y,
-                                                      cudnnConvolutionFwdAlgo_t algorithm, size_t* bytes) {
+cudnnStatus_t cudnnGetConvolutionForwardWorkspaceSize(cudnnHandle_t handle, Tensor x, Filter w, Conv conv,
+                                                      Tensor y, cudnnConvolutionFwdAlgo_t algorithm,
+                                                      size_t* bytes) {
     return Problem{handle, x, w, conv, y, algorithm}.workspace(bytes);
 }
-cudnnStatus_t cudnnGetConvolutionBackwardDataWorkspaceSize(cudnnHandle_t handle, Filter w, Tensor y, Conv conv,
-                                                           Tensor x, cudnnConvolutionBwdDataAlgo_t algorithm,
+cudnnStatus_t cudnnGetConvolutionBackwardDataWorkspaceSize(cudnnHandle_t handle, Filter w, Tensor y,
+                                                           Conv conv, Tensor x,
+                                                           cudnnConvolutionBwdDataAlgo_t algorithm,
                                                            size_t* bytes) {
     return Problem{handle, x, w, conv, y, algorithm}.workspace(bytes);
 }
-cudnnStatus_t cudnnGetConvolutionBackwardFilterWorkspaceSize(cudnnHandle_t handle, Tensor x, Tensor y, Conv conv,
-                                                             Filter w, cudnnConvolutionBwdFilterAlgo_t algorithm,
+cudnnStatus_t cudnnGetConvolutionBackwardFilterWorkspaceSize(cudnnHandle_t handle, Tensor x, Tensor y,
+                                                             Conv conv, Filter w,
+                                                             cudnnConvolutionBwdFilterAlgo_t algorithm,
                                                              size_t* bytes) {
     return Problem{handle, x, w, conv, y, algorithm}.workspace(bytes);
 }
 
-cudnnStatus_t cudnnConvolutionForward(cudnnHandle_t handle, In alpha, Tensor x, In x_data, Filter w, In w_data,
-                                      Conv conv, cudnnConvolutionFwdAlgo_t algorithm, void* scratch, size_t bytes,
-                                      In beta, Tensor y, void* y_data) {
-    return Problem{handle, x, w, conv, y, algorithm}.run({x_data, w_data, y_data}, 2, alpha, beta, scratch, bytes);
+cudnnStatus_t cudnnConvolutionForward(cudnnHandle_t handle, In alpha, Tensor x, In x_data, Filter w,
+                                      In w_data, Conv conv, cudnnConvolutionFwdAlgo_t algorithm,
+                                      void* scratch, size_t bytes, In beta, Tensor y, void* y_data) {
+    return Problem{handle, x, w, conv, y, algorithm}.run({x_data, w_data, y_data}, 2, alpha, beta, scratch,
+                                                         bytes);
 }
-cudnnStatus_t cudnnConvolutionBackwardData(cudnnHandle_t handle, In alpha, Filter w, In w_data, Tensor y, In y_data,
-                                           Conv conv, cudnnConvolutionBwdDataAlgo_t algorithm, void* scratch,
-                                           size_t bytes, In beta, Tensor x, void* x_data) {
-    return Problem{handle, x, w, conv, y, algorithm}.run({x_data, w_data, y_data}, 0, alpha, beta, scratch, bytes);
+cudnnStatus_t cudnnConvolutionBackwardData(cudnnHandle_t handle, In alpha, Filter w, In w_data, Tensor y,
+                                           In y_data, Conv conv, cudnnConvolutionBwdDataAlgo_t algorithm,
+                                           void* scratch, size_t bytes, In beta, Tensor x, void* x_data) {
+    return Problem{handle, x, w, conv, y, algorithm}.run({x_data, w_data, y_data}, 0, alpha, beta, scratch,
+                                                         bytes);
 }
 cudnnStatus_t cudnnConvolutionBackwardFilter(cudnnHandle_t handle, In alpha, Tensor x, In x_data, Tensor y,
                                              In y_data, Conv conv, cudnnConvolutionBwdFilterAlgo_t algorithm,
                                              void* scratch, size_t bytes, In beta, Filter w, void* w_data) {
-    return Problem{handle, x, w, conv, y, algorithm}.run({x_data, w_data, y_data}, 1, alpha, beta, scratch, bytes);
+    return Problem{handle, x, w, conv, y, algorithm}.run({x_data, w_data, y_data}, 1, alpha, beta, scratch,
+                                                         bytes);
 }
 
 }  // extern "C"
