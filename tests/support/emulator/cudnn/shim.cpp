@@ -1,6 +1,7 @@
 // Replaces the calls of cuDNN that need a device: the handle, the workspace size and the three convolutions.
 // It is compiled against the real cudnn.h and linked to the real library, which keeps the descriptors.
 #include <cudnn.h>
+#include <math.h>
 #include <string.h>
 
 #include <vector>
@@ -16,6 +17,16 @@ constexpr size_t workspace_bytes = 48;
 struct Handle {
     bool has_stream;
 };
+
+// Finite float16 values; not every compiler has the type.
+double from_half(uint16_t bits) {
+    const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    return (bits >> 15 ? -1 : 1) * (exponent ? ldexp(1024 + fraction, exponent - 25) : ldexp(fraction, -24));
+}
+uint16_t to_half(double x) {
+    const int exponent = ilogb(fmax(fabs(x), 0x1p-14));
+    return (x < 0) << 15 | (((exponent + 14) << 10) + (int)rint(ldexp(fabs(x), 10 - exponent)));
+}
 
 struct Array {
     cudnnDataType_t type;
@@ -39,11 +50,11 @@ struct Array {
         return n * strides[0] + c * strides[1] + h * strides[2] + w * strides[3];
     }
     double get(int i) const {
-        if (type == CUDNN_DATA_HALF) return ((_Float16*)data)[i];
+        if (type == CUDNN_DATA_HALF) return from_half(((uint16_t*)data)[i]);
         return type == CUDNN_DATA_FLOAT ? ((float*)data)[i] : ((double*)data)[i];
     }
     void set(int i, double value) const {
-        if (type == CUDNN_DATA_HALF) ((_Float16*)data)[i] = value;
+        if (type == CUDNN_DATA_HALF) ((uint16_t*)data)[i] = to_half(value);
         if (type == CUDNN_DATA_FLOAT) ((float*)data)[i] = value;
         if (type == CUDNN_DATA_DOUBLE) ((double*)data)[i] = value;
     }
