@@ -1,13 +1,32 @@
 """Define-by-run binary, block-floating-point and FP8 neural networks on real bit kernels."""
 
-# isort: off
 from minilow.variable import Parameter, Variable, grad  # first: the core's modules refer to each other
 
-# isort: on
-from minilow import cuda, random, utils
+# isort: split
+from minilow import (
+    cuda,
+    datasets,
+    distributed,
+    functions,
+    gradient_check,
+    initializers,
+    iterators,
+    kernels,
+    links,
+    optimizer_hooks,
+    optimizers,
+    quantizers,
+    random,
+    serializers,
+    training,
+    utils,
+)
 from minilow.configuration import config, no_backprop_mode, using_config
 from minilow.function import Function
 from minilow.link import Chain, ChainList, Link, Sequential
+from minilow.links._quantized import set_precision
+from minilow.quantizers.precision import Precision
+from minilow.reporter import report
 
 __version__ = "0.1.0"
 
@@ -17,13 +36,29 @@ __all__ = [
     "Function",
     "Link",
     "Parameter",
+    "Precision",
     "Sequential",
     "Variable",
     "config",
     "cuda",
+    "datasets",
+    "distributed",
+    "functions",
     "grad",
+    "gradient_check",
+    "initializers",
+    "iterators",
+    "kernels",
+    "links",
     "no_backprop_mode",
+    "optimizer_hooks",
+    "optimizers",
+    "quantizers",
     "random",
+    "report",
+    "serializers",
+    "set_precision",
+    "training",
     "using_config",
     "utils",
 ]

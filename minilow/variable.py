@@ -140,7 +140,7 @@ class Variable:
             gradients = graph.backpropagate({self._graph_node(): seed}, keep_all=retain_grad)
             _accumulate(((n, g) for n, g in gradients if n is not self._node), seed, loss_scale)
         if self._grad is None and (retain_grad or self.creator is None):
-            self._grad = seed
+            self._grad, self._loss_scale = seed, loss_scale
 
     def _seed(self, name: str, gradient: Array) -> Array:
         if gradient is not None:
@@ -296,6 +296,7 @@ class Parameter(Variable):
     bounds: tuple[float, float] | None = None
     update_rule: Any = None
     _trainable = True  # Link.disable_update clears it
+    _binary = False  # whether a layer uses only its signs
     _device = cuda.CPU  # where a lazily shaped array will be made
     _default_dtype: Any = np.float32  # for an initializer that names none
 

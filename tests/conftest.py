@@ -2,7 +2,7 @@ import pytest
 
 import minilow
 from minilow.kernels.gpu import cudnn
-from tests.support import devices
+from tests.support import devices, families
 
 
 def pytest_configure(config):
@@ -34,3 +34,19 @@ def gpu_with_cudnn(gpu, monkeypatch):
     elif not cudnn.available():
         devices.missing("cuDNN 9")
     return gpu
+
+
+@pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request, monkeypatch):
+    """Run the test on the CPU and on each GPU backend; the value is the device's number."""
+    if request.param == "cpu":
+        return -1
+    (devices.cuda_backend if request.param == "cuda" else devices.emulated_backend)(monkeypatch)
+    return 0
+
+
+@pytest.fixture(params=minilow.kernels.info()["available"])
+def family(request):
+    """Run the test on each CPU kernel family, the NumPy reference included."""
+    with families.using(request.param):
+        yield request.param

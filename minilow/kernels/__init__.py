@@ -1,5 +1,7 @@
 """Arrays in, arrays out: bit packing, products and fused passes. Nothing here knows about Variables."""
 
+from minilow.kernels.bits import BitMatrix, pack
 from minilow.kernels.dispatch import info, set_num_threads
+from minilow.kernels.products import dot
 
-__all__ = ["info", "set_num_threads"]
+__all__ = ["BitMatrix", "dot", "info", "pack", "set_num_threads"]

@@ -57,9 +57,13 @@ class Window:
     def table(self, name: str, like: Array) -> Array:
         """Return a table on the device of `like`. It is made, and uploaded, only once.
 
-        'taps' (windows, taps) holds the pixel that each tap reads, and 'inverse' (pixels, taps) the window whose
-        tap reads each pixel; -1 is none. 'borders' (kinds, taps), float32, has a row for each pattern of taps
-        that fall in the padding, 1 where they do, and 'border_kind' (windows,) says which row each window has.
+        taps         (windows, taps): the pixel that each tap reads, or -1
+        inverse      (pixels, taps): the window in which each tap reads the pixel, or -1
+        reversed     `inverse` with the taps in reverse order
+        upside_down  `inverse` with only the kernel's rows in reverse order
+        borders      (kinds, taps), float32: each pattern of taps in the padding, 1 where they are
+        border_kind  (windows,): which of those patterns each window has
+        edge         the windows that read any padding
         """
         return _table(self, name, cuda.device_of(like), type(like))
 
@@ -90,6 +94,9 @@ def _host_tables(window: Window) -> dict[str, np.ndarray]:
     return {
         "taps": taps.astype(np.int32),
         "inverse": inverse,
+        "reversed": inverse[:, ::-1].copy(),
+        "upside_down": inverse.reshape(-1, *window.ksize)[:, ::-1].reshape(inverse.shape).copy(),
+        "edge": np.flatnonzero((taps < 0).any(axis=1)),
         "borders": borders.reshape(-1, window.tap_count).astype(np.float32),
         "border_kind": (kinds[0][:, None] * len(patterns[1]) + kinds[1]).reshape(-1).astype(np.int32),
     }

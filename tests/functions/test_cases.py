@@ -8,8 +8,10 @@ import pytest
 
 from minilow import Variable, config, no_backprop_mode
 from minilow.gradient_check import check_backward
+from tests.support import function_cases, product_cases
 from tests.support.cases import DTYPES, TOLERANCE, output_gradients
-from tests.support.function_cases import CASES
+
+CASES = function_cases.CASES + product_cases.CASES
 
 every_case = pytest.mark.parametrize("case", CASES, ids=str)
 smooth_cases = pytest.mark.parametrize("case", [case for case in CASES if case.smooth], ids=str)
@@ -76,7 +78,7 @@ def test_nan_shows(case):
     assert any(np.isnan(y.array).any() for y in case.forward(*map(Variable, arrays)))
 
 
-@every_case
+@pytest.mark.parametrize("case", function_cases.CASES, ids=str)
 def test_functions_can_be_rebuilt_from_their_public_attributes(case, monkeypatch):
     """Freezing a model relies on this."""
     steps = []

@@ -1,0 +1,113 @@
+"""Differentiable operations. By convention, `import minilow.functions as F`."""
+
+from minilow.functions.activations import elu, leaky_relu, log_softmax, relu, sigmoid, softmax, softplus, tanh
+from minilow.functions.arithmetic import (
+    absolute,
+    add,
+    cast,
+    clip,
+    cos,
+    exp,
+    identity,
+    log,
+    maximum,
+    minimum,
+    sin,
+    sqrt,
+    square,
+    where,
+)
+from minilow.functions.batch_normalization import batch_normalization, fixed_batch_normalization
+from minilow.functions.binarization import binarize_activation
+from minilow.functions.convolution import convolution_2d, integer_convolution_2d
+from minilow.functions.dropout import dropout
+from minilow.functions.embedding import embed_id
+from minilow.functions.layer_normalization import layer_normalization
+from minilow.functions.losses import (
+    accuracy,
+    mean_absolute_error,
+    mean_squared_error,
+    sigmoid_cross_entropy,
+    softmax_cross_entropy,
+)
+from minilow.functions.pooling import average_pooling_2d, max_pooling_2d
+from minilow.functions.products import addmm, bgemm, linear, matmul
+from minilow.functions.reductions import argmax, logsumexp, max, mean, min, sum
+from minilow.functions.shapes import (
+    broadcast_to,
+    concat,
+    expand_dims,
+    flatten,
+    get_item,
+    pad,
+    reshape,
+    separate,
+    split_axis,
+    squeeze,
+    stack,
+    swapaxes,
+    transpose,
+)
+
+__all__ = [
+    "absolute",
+    "accuracy",
+    "add",
+    "addmm",
+    "argmax",
+    "average_pooling_2d",
+    "batch_normalization",
+    "bgemm",
+    "binarize_activation",
+    "broadcast_to",
+    "cast",
+    "clip",
+    "concat",
+    "convolution_2d",
+    "cos",
+    "dropout",
+    "elu",
+    "embed_id",
+    "exp",
+    "expand_dims",
+    "fixed_batch_normalization",
+    "flatten",
+    "get_item",
+    "identity",
+    "integer_convolution_2d",
+    "layer_normalization",
+    "leaky_relu",
+    "linear",
+    "log",
+    "log_softmax",
+    "logsumexp",
+    "matmul",
+    "max",
+    "max_pooling_2d",
+    "maximum",
+    "mean",
+    "mean_absolute_error",
+    "mean_squared_error",
+    "min",
+    "minimum",
+    "pad",
+    "relu",
+    "reshape",
+    "separate",
+    "sigmoid",
+    "sigmoid_cross_entropy",
+    "sin",
+    "softmax",
+    "softmax_cross_entropy",
+    "softplus",
+    "split_axis",
+    "sqrt",
+    "square",
+    "squeeze",
+    "stack",
+    "sum",
+    "swapaxes",
+    "tanh",
+    "transpose",
+    "where",
+]

@@ -1,0 +1,149 @@
+"""Batch normalisation, with the batch's statistics or with fixed ones."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from minilow import cuda
+from minilow.cuda import Array
+from minilow.function import Arrays, Function
+from minilow.kernels import normalization
+from minilow.kernels.layout import dense
+from minilow.utils._arguments import floating, integer, real
+from minilow.variable import Variable
+
+__all__ = ["batch_normalization", "fixed_batch_normalization"]
+
+
+def feature_axes(ndim: int, feature_ndim: int, axis: Any) -> list[int]:
+    """Return the axes of x that keep their own statistics; `axis` names the others, or is None."""
+    if axis is None:
+        return list(range(1, min(ndim, 1 + feature_ndim)))
+    axes = axis if isinstance(axis, (tuple, list)) else (axis,)
+    reduced = {integer("axis", i, -ndim, ndim - 1) % ndim for i in axes}
+    return [i for i in range(ndim) if i not in reduced]
+
+
+class _Normalization(Function):
+    """Works on x as a dense (samples, features) matrix, with float64 coefficients."""
+
+    def __init__(self, eps: float, axis: Any) -> None:
+        self.eps, self.axis = real("eps", eps, 0), axis
+
+    def _read(self, x: Array, **vectors: Array) -> Array:
+        floating(x=x)
+        features = feature_axes(x.ndim, vectors["gamma"].ndim, self.axis)
+        self._features = tuple(x.shape[i] for i in features)
+        for name, vector in vectors.items():
+            floating(**{name: vector})
+            if vector is not None and vector.shape != self._features:
+                raise ValueError(
+                    f"{name} must have shape {self._features} for x of shape {x.shape}, got {vector.shape}"
+                )
+        self._order = [i for i in range(x.ndim) if i not in features] + features
+        self._shape = tuple(x.shape[i] for i in self._order)
+        self._rows = math.prod(self._shape[: x.ndim - len(features)])
+        return self._matrix(x)
+
+    def _matrix(self, x: Array) -> Array:
+        return dense(x.transpose(self._order)).reshape(self._rows, math.prod(self._features))
+
+    def _restored(self, matrix: Array, dtype: np.dtype) -> Array:
+        inverse = [self._order.index(i) for i in range(len(self._order))]
+        return matrix.astype(dtype, copy=False).reshape(self._shape).transpose(inverse)
+
+    def _normalize(self, inputs: Arrays, x: Array, mean: Array, var: Array) -> Arrays:
+        """Return y, and keep what backward needs."""
+        self.retain_inputs(())
+        self._dtypes = [array.dtype for array in inputs]
+        self._x, self._mean = x, mean.astype(x.dtype)
+        self._inverse = 1 / cuda.get_array_module(x).sqrt(var + self.eps)
+        self._slope = inputs[1].ravel() * self._inverse
+        return (
+            self._restored(
+                normalization.blend(x, self._mean, self._slope, inputs[2].ravel()), inputs[0].dtype
+            ),
+        )
+
+    def _results(self, gx: Array, *vectors: Array) -> Arrays:
+        shaped = (v.astype(dtype).reshape(self._features) for v, dtype in zip(vectors, self._dtypes[1:]))
+        return (None if gx is None else self._restored(gx, self._dtypes[0]), *shaped)
+
+
+class BatchNormalization(_Normalization):
+    def __init__(self, eps: float, running_mean: Array, running_var: Array, decay: float, axis: Any) -> None:
+        super().__init__(eps, axis)
+        self.running_mean, self.running_var, self.decay = (
+            running_mean,
+            running_var,
+            real("decay", decay, 0, 1),
+        )
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        running = {"running_mean": self.running_mean, "running_var": self.running_var}
+        x = self._read(inputs[0], gamma=inputs[1], beta=inputs[2], **running)
+        cuda.common_device(self.label, [x, *(v for v in running.values() if v is not None)])
+        if not len(x):
+            raise ValueError(f"x must hold at least one sample, got shape {inputs[0].shape}")
+        mean, var = normalization.moments(x)
+        for average, value in zip(running.values(), (mean, var * (len(x) / max(len(x) - 1, 1)))):
+            if average is not None:
+                average[...] = self.decay * average + (1 - self.decay) * value.reshape(average.shape)
+        return self._normalize(inputs, x, mean, var)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        x, g = self._x, self._matrix(grad_outputs[0])
+        gbeta, moment = normalization.column_sums(x, self._mean, g)
+        ggamma, gx = moment * self._inverse, None
+        if self.needs_grad[0]:
+            share = self._slope / -len(x)
+            gx = normalization.blend(
+                x, self._mean, share * ggamma * self._inverse, share * gbeta, g, self._slope
+            )
+        return self._results(gx, ggamma, gbeta)
+
+
+class FixedBatchNormalization(_Normalization):
+    def forward(self, inputs: Arrays) -> Arrays:
+        x = self._read(inputs[0], **dict(zip(("gamma", "beta", "mean", "var"), inputs[1:])))
+        return self._normalize(inputs, x, inputs[3].ravel(), inputs[4].ravel().astype(np.float64))
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        g = self._matrix(grad_outputs[0])
+        gbeta, moment = normalization.column_sums(self._x, self._mean, g)
+        gx = g * self._slope.astype(g.dtype) if self.needs_grad[0] else None
+        gvar = -0.5 * moment * self._slope * self._inverse**2
+        return self._results(gx, moment * self._inverse, gbeta, -self._slope * gbeta, gvar)
+
+
+def batch_normalization(
+    x: Any,
+    gamma: Any,
+    beta: Any,
+    *,
+    eps: float = 2e-5,
+    running_mean: Array = None,
+    running_var: Array = None,
+    decay: float = 0.9,
+    axis: Any = None,
+) -> Variable:
+    """Return gamma·(x − mean)/√(var + eps) + beta, with the batch's own mean and biased variance.
+
+    gamma and beta have the shape of the axes that follow axis 0, usually (C,), and the statistics run over all
+    other axes; or over `axis`, if it is given. A constant feature gives beta. `running_mean` and `running_var`
+    are updated in place, to decay·old + (1 − decay)·new, with the unbiased variance.
+    """
+    for name, average in (("running_mean", running_mean), ("running_var", running_var)):
+        if average is not None and not cuda.is_array(average):
+            raise TypeError(f"{name} must be an array or None, got {type(average).__name__}")
+    return BatchNormalization(eps, running_mean, running_var, decay, axis)(x, gamma, beta)
+
+
+def fixed_batch_normalization(
+    x: Any, gamma: Any, beta: Any, mean: Any, var: Any, eps: float = 2e-5, axis: Any = None
+) -> Variable:
+    """Return (x − mean)·(gamma/√(var + eps)) + beta; shapes are those of `batch_normalization`."""
+    return FixedBatchNormalization(eps, axis)(x, gamma, beta, mean, var)

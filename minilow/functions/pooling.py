@@ -1,0 +1,68 @@
+"""Max and average pooling."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from minilow.cuda import Array
+from minilow.function import Arrays, Function
+from minilow.kernels import pooling
+from minilow.kernels.window import Window
+from minilow.utils._arguments import floating
+from minilow.variable import Variable
+
+__all__ = ["average_pooling_2d", "max_pooling_2d"]
+
+
+def _window(x: Array, ksize: Any, stride: Any, pad: Any, cover_all: bool) -> Window:
+    floating(x=x)
+    if x.ndim != 4:
+        raise ValueError(f"x must have shape (B, C, H, W), got {x.shape}")
+    return Window.make(x.shape[2:], ksize, ksize if stride is None else stride, pad, 1, cover_all)
+
+
+class MaxPooling2D(Function):
+    def __init__(
+        self, ksize: Any, stride: Any, pad: Any, cover_all: bool, return_indices: bool = False
+    ) -> None:
+        self.ksize, self.stride, self.pad = ksize, stride, pad
+        self.cover_all, self.return_indices = cover_all, return_indices
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs(())
+        self._window = _window(inputs[0], self.ksize, self.stride, self.pad, self.cover_all)
+        y, self._which = pooling.max_pool(inputs[0], self._window)
+        return (y, self._which.copy()) if self.return_indices else (y,)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        return (pooling.max_unpool(grad_outputs[0], self._which, self._window),)
+
+
+class AveragePooling2D(Function):
+    def __init__(self, ksize: Any, stride: Any, pad: Any) -> None:
+        self.ksize, self.stride, self.pad = ksize, stride, pad
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs(())
+        self._window = _window(inputs[0], self.ksize, self.stride, self.pad, False)
+        return (pooling.average_pool(inputs[0], self._window),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        return (pooling.average_pool(grad_outputs[0], self._window, adjoint=True),)
+
+
+def max_pooling_2d(
+    x: Any, ksize: Any, stride: Any = None, pad: Any = 0, cover_all: bool = True, return_indices: bool = False
+) -> Any:
+    """Return the maximum of each window of x (B, C, H, W). `stride` defaults to `ksize`.
+
+    Padding reads −inf, and under `cover_all` the last windows may overhang the far edges. At a tie the first
+    element, row by row, gets the gradient; a NaN wins. `return_indices` adds that element's int32 place in its
+    window as a second result.
+    """
+    return MaxPooling2D(ksize, stride, pad, cover_all, return_indices)(x)
+
+
+def average_pooling_2d(x: Any, ksize: Any, stride: Any = None, pad: Any = 0) -> Variable:
+    """Return the mean of each window of x (B, C, H, W). `stride` defaults to `ksize`; padding counts as zeros."""
+    return AveragePooling2D(ksize, stride, pad)(x)

@@ -1,0 +1,173 @@
+"""Linear layers and matrix products at any precision."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+from minilow import operators
+from minilow.cuda import Array
+from minilow.functions._product import Product
+from minilow.kernels import products
+from minilow.kernels.bits import reshape_rows
+from minilow.kernels.products import Engine, Operand
+from minilow.quantizers.precision import Precision
+from minilow.quantizers.signs import Sign, Step
+from minilow.utils._arguments import choice, integer, real
+from minilow.utils._arrays import sum_to
+from minilow.variable import Variable, as_variable
+
+__all__ = ["addmm", "bgemm", "linear", "matmul"]
+
+
+class Linear(Product):
+    """x (..., K) times W (N, K) transposed, plus b (N,)."""
+
+    def check(self, x: Array, W: Array, b: Array) -> None:
+        if W.ndim != 2 or x.ndim < 2 or x.shape[-1] != W.shape[1]:
+            raise ValueError(
+                f"x and W must have shapes (batch, K) and (N, K) once the axes of x after n_batch_axes are "
+                f"flattened, got {x.shape} and {W.shape}"
+            )
+        if b is not None and b.shape != W.shape[:1]:
+            raise ValueError(f"b must have shape {W.shape[:1]}, got {b.shape}")
+
+    def multiply(self, x: Operand, w: Operand, b: Array, engine: Engine) -> Array:
+        self._kernel = products.kernel_for(x, w, engine)
+        return products.product(x, w, engine, b)
+
+    def input_gradient(self, g: Array, w: Operand) -> Array:
+        return products.matmul(g, w, self._engine)
+
+    def weight_gradient(self, g: Array, x: Operand) -> Array:
+        rows = math.prod(g.shape[:-1])
+        return products.matmul(reshape_rows(g, rows).T, reshape_rows(x, rows), self._engine)
+
+
+class MatrixProduct(Linear):
+    """a (..., M, K) times b (..., K, N), or times b (..., N, K) transposed if `transb`."""
+
+    names = ("a", "b", "")
+
+    def __init__(self, precision: Precision | None, transb: bool = False) -> None:
+        super().__init__(precision)
+        self.transb = transb
+        self._axes = (-1, -1 if transb else -2, -1)
+
+    def check(self, x: Array, W: Array, b: Array) -> None:
+        if x.ndim < 2 or W.ndim < 2:
+            raise ValueError(
+                f"a and b must have two axes or more under a precision, got {x.shape} and {W.shape}"
+            )
+        operators.check_matmul_shapes(x.shape, W.swapaxes(-1, -2).shape if self.transb else W.shape)
+
+    def multiply(self, x: Operand, w: Operand, b: Array, engine: Engine) -> Array:
+        self._shapes = x.shape, w.shape
+        return super().multiply(x, w, b, engine)
+
+    def input_gradient(self, g: Array, w: Operand) -> Array:
+        return sum_to(super().input_gradient(g, w), self._shapes[0])
+
+    def weight_gradient(self, g: Array, x: Operand) -> Array:
+        if len(self._shapes[1]) == 2:
+            return super().weight_gradient(g, x)
+        return sum_to(products.matmul(g.swapaxes(-1, -2), x, self._engine), self._shapes[1])
+
+
+def flattened(x: Any, n_batch_axes: int) -> Variable:
+    """Return `x` with all the axes after the first `n_batch_axes` made into one."""
+    x = as_variable(x)
+    if x.ndim <= integer("n_batch_axes", n_batch_axes, 1):
+        raise ValueError(f"x must have more than n_batch_axes={n_batch_axes} axes, got shape {x.shape}")
+    if x.ndim == n_batch_axes + 1:
+        return x
+    return x.reshape(-1 if x.size else len(x), *x.shape[1:n_batch_axes], math.prod(x.shape[n_batch_axes:]))
+
+
+def linear(
+    x: Any, W: Any, b: Any = None, n_batch_axes: int = 1, *, precision: Precision | None = None
+) -> Variable:
+    """Return x·Wᵀ + b, for W (N, K) and b (N,) or None.
+
+    The axes of x after the first `n_batch_axes` are flattened to K, and the result is (batch axes, N) in the dtype
+    of x. `precision` quantises the operands and gradients. Binary operands are multiplied by the bit kernels,
+    backward too, except in float64, which always goes to BLAS.
+    """
+    return Linear(precision).apply(flattened(x, n_batch_axes), W, b)
+
+
+def matmul(
+    a: Any, b: Any, transa: bool = False, transb: bool = False, *, precision: Precision | None = None
+) -> Variable:
+    """Return the matrix product of a (..., M, K) and b (..., K, N), broadcasting as `numpy.matmul` does.
+
+    `transa` and `transb` swap an operand's last two axes. Under a `precision`, a is the input and b the weight,
+    and the weight's quantiser sees b as it is given: pass (N, K) with `transb` for one scale per output.
+    """
+    a, b = as_variable(a), as_variable(b)
+    a = _swapped(a) if transa else a
+    if precision is None:
+        return operators.MatMul()(a, _swapped(b) if transb else b)
+    if min(a.ndim, b.ndim) == 1:  # a vector is a matrix of one row or column, which the result then drops
+        shape = a.shape[:-1] if b.ndim == 1 else (*b.shape[:-2], b.shape[-2 if transb else -1])
+        a, b, transb = (a[None] if a.ndim == 1 else a), (b[None] if b.ndim == 1 else b), transb or b.ndim == 1
+        return MatrixProduct(precision, bool(transb)).apply(a, b).reshape(shape)
+    return MatrixProduct(precision, bool(transb)).apply(a, b)
+
+
+def _swapped(x: Variable) -> Variable:
+    return x if x.ndim < 2 else x.transpose(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
+
+
+def addmm(
+    c: Any, a: Any, b: Any, alpha: float = 1, beta: float = 1, *, precision: Precision | None = None
+) -> Variable:
+    """Return alpha·(a b) + beta·c, where c broadcasts to the shape of the product.
+
+    Each of the two terms is rounded before they are added. The gradients of a and b are alpha times those of the
+    product, and `precision.output` applies to the sum.
+    """
+    alpha, beta, c = real("alpha", alpha), real("beta", beta), as_variable(c)
+    product = ScaledProduct(precision, alpha).apply(a, b)
+    if c.ndim > product.ndim or any(n not in (1, m) for n, m in zip(c.shape[::-1], product.shape[::-1])):
+        raise ValueError(f"c must broadcast to the product's shape, {product.shape}, got {c.shape}")
+    y = product + (c if beta == 1 else beta * c)
+    return y if precision is None or precision.output is None else precision.output._call_along(y, -1)
+
+
+class ScaledProduct(MatrixProduct):
+    """alpha·(a b), with no output quantiser. Backward, too, alpha multiplies the finished sums."""
+
+    def __init__(self, precision: Precision | None, alpha: float) -> None:
+        super().__init__(precision)
+        self.precision = self.precision and dataclasses.replace(self.precision, output=None)
+        self.alpha = alpha
+
+    def multiply(self, x: Operand, w: Operand, b: Array, engine: Engine) -> Array:
+        return self.alpha * super().multiply(x, w, b, engine)
+
+    def input_gradient(self, g: Array, w: Operand) -> Array:
+        return self.alpha * super().input_gradient(g, w)
+
+    def weight_gradient(self, g: Array, x: Operand) -> Array:
+        return self.alpha * super().weight_gradient(g, x)
+
+
+def bgemm(
+    a: Any, b: Any, op: str = "xor", *, surrogate: Any = "identity", clip: float | None = None
+) -> Variable:
+    """Return the product of binarised a (..., M, K) and b (..., K, N), as exact integers, on the bit kernels.
+
+        op          a                      b                      gradient of a    of b
+        xor         ±1, with 0 as +1       ±1, with 0 as +1       g·bᵀ             aᵀ·g
+        and         [a > 0]                [b > 0]                ½ g·bᵀ           ½ aᵀ·g
+        attention   [a ≥ 0]                ±1, with 0 as +1       ½ g·bᵀ           aᵀ·g
+
+    Under 'attention', 0 means "attend": shift a ready-made 0/1 mask by −½. Leading axes broadcast as in
+    `numpy.matmul`. `surrogate` and `clip`, those of `Q.Sign`, multiply both gradients. A NaN makes its row or
+    column of the result NaN. The products follow BGEMM-CUDA.
+    """
+    choice("op", op, ("xor", "and", "attention"))
+    left = Sign(surrogate, clip) if op == "xor" else Step(surrogate, clip, zero=int(op == "attention"))
+    return matmul(a, b, precision=Precision(left, Sign(surrogate, clip) if op == "attention" else left))

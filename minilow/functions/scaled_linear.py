@@ -1,0 +1,80 @@
+"""The binary product with learned scales that the four layers of BGEMM-CUDA share."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from minilow.cuda import Array, get_array_module
+from minilow.function import Arrays, Function
+from minilow.functions._product import FULL, operand, sum_dtype
+from minilow.kernels import products
+from minilow.kernels.layout import dense
+from minilow.kernels.normalization import column_sums
+from minilow.quantizers.signs import Sign
+
+LEAST_SCALE = 1e-12  # x is divided by no less than this
+
+
+def mean(x: Array) -> Array:
+    """Return the mean of all elements, summed in float64 so that every device finds the same signs."""
+    return (x.sum(dtype=np.float64) / max(x.size, 1)).astype(x.dtype)
+
+
+class ScaledLinear(Function):
+    """y = (σ(q)·σ(w)ᵀ)·sw·sa + b, for x (..., K) and W (N, K); with `bias_inside`, b is added before the scales.
+
+    The inputs are x, W, sa, sw, za, zw, gamma and, if there is one, b. With fixed centres, q = x − za and
+    w = W − zw, and the gradients are the chain rule's with the signs' surrogates. If `elastic`,
+    q = (x − mean x)/sa and w = W − mean W, and the gradients are those that L.ElasticLinear describes.
+    """
+
+    def __init__(self, input_sign: Sign, weight_sign: Sign, elastic: bool, bias_inside: bool) -> None:
+        self.input_sign, self.weight_sign = input_sign, weight_sign
+        self.elastic, self.bias_inside = elastic, bias_inside
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs(())
+        self._dtypes, self._shape = [array.dtype for array in inputs], inputs[0].shape
+        dtype = sum_dtype(FULL, *inputs[:2])
+        x, W, sa, sw, za, zw, gamma, *bias = (array.astype(dtype, copy=False) for array in inputs)
+        x = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        q, w = (x - mean(x), W - mean(W)) if self.elastic else (x - za, W - zw)
+        if self.elastic:
+            q /= get_array_module(x).where(abs(sa) < LEAST_SCALE, dtype(LEAST_SCALE), sa)
+        training, packed = any(self.needs_grad), dtype is np.float32
+        left = operand(self.input_sign, q, -1, dtype, packed, training)
+        right = operand(self.weight_sign, w, -1, dtype, packed, training)
+        self._engine = products.engine_for(left.value, right.value)
+        self._kernel = products.kernel_for(left.value, right.value, self._engine)
+        sums = products.product(
+            left.value, right.value, self._engine, bias[0] if bias and self.bias_inside else None
+        )
+        y = sums * (sw * sa)
+        if bias and not self.bias_inside:
+            y += bias[0]
+        if training:
+            self._kept = left, right, sums, q if self.elastic else None, sa, sw, gamma
+        return (y.reshape(*self._shape[:-1], len(W)).astype(self._dtypes[0], copy=False),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        left, right, sums, q, sa, sw, gamma = self._kept
+        xp = get_array_module(sums)
+        g = dense(grad_outputs[0].astype(sums.dtype, copy=False)).reshape(sums.shape)
+        # Σ_k Fw·σ(w) of the elastic estimator is Σ_batch g·sums, so one pass serves both kinds of layer.
+        gb, moment = column_sums(sums, xp.zeros(len(sw), sums.dtype), g)
+        h = g if self.elastic else g * (sw * sa)
+        fx = products.matmul(h, right.value, self._engine)
+        if self.elastic:
+            gsw = gamma * moment
+            gsa = gamma * (moment.sum() - (fx * xp.where(abs(q) <= 1, q, 0)).sum(dtype=np.float64))
+        else:
+            gsw, gsa = sa * moment, (sw * moment).sum()
+        (gx,), (gW,) = left.backward(fx), right.backward(products.matmul(h.T, left.value, self._engine))
+        gradients: list[Any] = [gx.reshape(self._shape), gW, gsa.reshape(sa.shape), gsw, None, None, None]
+        gradients.append(gb * (sw * sa) if self.bias_inside else gb)
+        return tuple(
+            g if g is None else g.astype(dtype, copy=False) for g, dtype in zip(gradients, self._dtypes)
+        )

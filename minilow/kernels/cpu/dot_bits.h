@@ -1,0 +1,116 @@
+// Bits x bits. Every pair of alphabets reduces to popcount(a & b) and each row's own popcount, since a signed
+// value is 2 * bit - 1. So the XOR product of two signed rows is K - 2 |a| - 2 |b| + 4 |a & b|.
+//
+// The family's Counter does the counting, on panels of COLUMNS rows of B and blocks of up to ROWS rows of A:
+//   panel_words(W), arrange_word(word k of each column, k, W, panel)     its layout of a panel
+//   Counter(a, rows, W).count(panel, counts)                             counts[row][column]
+
+constexpr Index COLUMNS = Counter::COLUMNS;
+
+// A panel starts with the popcount of each of its columns.
+inline Index panel_words(Index words) { return COLUMNS + Counter::panel_words(words); }
+
+inline Word count_row(const Word* row, Index words) {
+    Word ones = 0;
+    for (Index k = 0; k + 1 < words; k += 2) ones += __builtin_popcountll(load<std::uint64_t>(row + k));
+    return ones + (words % 2 ? __builtin_popcount(row[words - 1]) : 0);
+}
+
+inline void arrange_into(WordsIn<3> words, WordsOut<3> out) {
+    const Index B = words.shape[0], N = words.shape[1], W = words.shape[2], panels = ceil_div(N, COLUMNS);
+    expect("words", words, words.shape);
+    expect("out", out, {B, panels, panel_words(W)});
+    parallel(B * panels, 3.0 * words.size(), [&](Index task) {
+        const Index first = task % panels * COLUMNS, columns = std::min(COLUMNS, N - first);
+        const Word* source = words.at(task / panels, first);
+        Word* panel = out.at(task / panels, task % panels);
+        for (Index c = 0; c < COLUMNS; c++) panel[c] = c < columns ? count_row(source + c * W, W) : 0;
+        alignas(64) Word block[8][COLUMNS] = {};
+        for (Index k = 0; k < W; k += 8) {
+            const Index count = std::min<Index>(8, W - k);
+            copy_matrix(source + k, 1, W, count, columns, block[0], COLUMNS);
+            for (Index j = 0; j < count; j++) Counter::arrange_word(block[j], k + j, W, panel + COLUMNS);
+        }
+    });
+}
+
+inline void dot_bits(WordsIn<3> a, WordsIn<3> b, Index length, bool a_signed, bool b_signed, In<2> a_factor,
+                     In<2> b_factor, MaybeInts<3> offset, MaybeInts<1> offset_row, MaybeIn<2> bias,
+                     MaybeIn<2> threshold, Maybe<float, 3> out, Maybe<Word, 3> out_words) {
+    const Index B = a.shape[0], M = a.shape[1], W = a.shape[2], N = b_factor.shape[1];
+    const Index panels = ceil_div(N, COLUMNS), blocks = ceil_div(M, Counter::ROWS);
+    expect("a", a, a.shape);
+    expect("b", b, {B, panels, panel_words(W)});
+    require(0 <= length && length <= 32 * W && W < 1 << 25, "length must fit the words and be below 2^30");
+    expect("a_factor", a_factor, {B, M});
+    expect("b_factor", b_factor, {B, N});
+    expect("offset", offset, {B, offset.shape[1], N});
+    require(offset.given == (offset_row.size() > 0), "offset and a non-empty offset_row must come together");
+    if (offset) expect_range("offset_row", offset_row, 0, offset.shape[1]);
+    expect("bias", bias, {B, N});
+    expect("threshold", threshold, {B, N});
+    expect("out", out, {B, M, N}, ROWS);
+    expect("out_words", out_words, {B, M, word_count(N)});
+    require(out.given != out_words.given && out_words.given == threshold.given,
+            "either out, or out_words and threshold, must be given");
+
+    // Sums wrap on the way, so they are unsigned; the final one fits an int32.
+    const Word a_weight = b_signed * (1 + a_signed), b_weight = a_signed * (1 + b_signed);
+    const Word constant = a_signed && b_signed ? length : 0;
+    const int shift = a_signed + b_signed;
+    const double cycles = double(B) * round_up(M, 2) * panels * COLUMNS * (W / 8.0 + 0.5);
+    constexpr Index GROUP = ceil_div(32, COLUMNS);  // panels that share output words go to one task
+    const Index groups = ceil_div(panels, GROUP), parts = parts_for(B * blocks, groups, cycles);
+
+    parallel(B * blocks * parts, cycles, [&](Index task) {
+        const Index i = task / (blocks * parts), part = task % parts, top = task / parts % blocks * Counter::ROWS;
+        const Index rows = std::min<Index>(Counter::ROWS, M - top);
+        const Counter counter(a.at(i, top), rows, W);
+        Word row_terms[Counter::ROWS];
+        const std::int32_t* row_offsets[Counter::ROWS];
+        for (Index r = 0, p = offset ? top % offset_row.size() : 0; r < rows; r++) {
+            row_terms[r] = constant - a_weight * count_row(a.at(i, top + r), W);
+            row_offsets[r] = offset ? offset.at(i, offset_row.data[p]) : nullptr;
+            if (++p == offset_row.size()) p = 0;
+        }
+        alignas(64) std::int32_t counts[Counter::ROWS][COLUMNS];
+
+        const auto finish = [&](const Word* panel, Index left, auto whole, auto to_bits) {
+            const Index columns = whole ? COLUMNS : N - left;
+            const float *factors = b_factor.at(i, left), *biases = bias ? bias.at(i, left) : nullptr;
+            const float* limits = to_bits ? threshold.at(i, left) : nullptr;
+            Words column_terms[COLUMNS / LANES];
+            for (Index c = 0; c < COLUMNS; c += LANES) column_terms[c / LANES] = b_weight * load<Words>(panel + c);
+            for (Index r = 0; r < rows; r++) {
+                const Word row_term = row_terms[r];
+                const std::int32_t* offsets = row_offsets[r];
+                const float row_factor = *a_factor.at(i, top + r);
+                float* target = to_bits ? nullptr : out.at(i, top + r, left);
+                std::uint64_t bits = 0;
+                UNROLL for (Index c = 0; c < COLUMNS; c += LANES) {
+                    const Index lanes = columns - c;
+                    if (lanes <= 0) break;
+                    Words sum = (load<Words>(counts[r] + c) << shift) + row_term - column_terms[c / LANES];
+                    if (offsets) sum += load_first<Words>(offsets + left + c, lanes);
+                    Floats y = __builtin_convertvector(Ints(sum), Floats) * row_factor * load_first(factors + c, lanes);
+                    if (biases) y += load_first(biases + c, lanes);
+                    if (to_bits) bits |= std::uint64_t(lane_bits(y >= load_first(limits + c, lanes))) << c;
+                    else store_first(target + c, y, lanes);
+                }
+                if (!to_bits) continue;
+                bits &= ~std::uint64_t(0) >> (64 - columns);
+                Word* words = out_words.at(i, top + r, left / 32);
+                words[0] = left % 32 ? words[0] | Word(bits) << left % 32 : Word(bits);
+                if (columns > 32) words[1] = Word(bits >> 32);
+            }
+        };
+
+        const Index end = std::min(panels, groups * (part + 1) / parts * GROUP);
+        for (Index p = groups * part / parts * GROUP; p < end; p++) {
+            counter.count(b.at(i, p) + COLUMNS, counts);
+            specialized((p + 1) * COLUMNS <= N, [&](auto whole) {
+                specialized(out_words.given, [&](auto to_bits) { finish(b.at(i, p), p * COLUMNS, whole, to_bits); });
+            });
+        }
+    });
+}

@@ -1,0 +1,192 @@
+// Real x bits, by tables of signed sums.
+//
+// For a strip of 32 real rows and four of their columns, a table holds all 16 sums that four bits can select.
+// A bit row then adds one entry in place of four multiply-adds. An entry is (x0 + x1) + (x2 + x3), each term
+// with its sign, and entries are added in the order of k. The path for a few real rows keeps exactly that
+// order, so a row's result does not depend on the batch around it, the thread count or the family.
+
+constexpr Index STRIP = 32, STRIP_VECTORS = STRIP / LANES;
+constexpr Index MAX_BIT_ROWS = 1280;  // whose sums, 128 bytes each, stay in the second-level cache
+constexpr Index FEW_ROWS = 6;         // up to here, rows go one by one: a strip would be mostly empty
+
+struct SumTables {
+    Floats entries[8][16][STRIP_VECTORS];  // 16 KB, for one word of bits
+
+    // x points at column k of the strip; rows and columns beyond its edges count as 0.
+    void build(const float* x, Index row_stride, Index column_stride, Index rows, Index columns, float low) {
+        alignas(64) float block[32][STRIP];
+        if (rows < STRIP || columns < 32) std::memset(block, 0, sizeof block);
+        copy_matrix(x, column_stride, row_stride, std::min<Index>(columns, 32), rows, block[0], STRIP);
+        for (int group = 0; group < 8; group++)
+            for (int v = 0; v < STRIP_VECTORS; v++) {
+                Floats halves[2][4];
+                UNROLL for (int h = 0; h < 2; h++) {
+                    const Floats a = load(block[4 * group + 2 * h] + v * LANES);
+                    const Floats b = load(block[4 * group + 2 * h + 1] + v * LANES);
+                    UNROLL for (int i = 0; i < 4; i++) halves[h][i] = (i & 1 ? a : low * a) + (i & 2 ? b : low * b);
+                }
+                UNROLL for (int i = 0; i < 16; i++) entries[group][i][v] = halves[0][i % 4] + halves[1][i / 4];
+            }
+    }
+
+    // sums[n] += the entries that words[n] selects.
+    template <bool FIRST>
+    __attribute__((noinline)) void add(const Word* words, Index count, float* sums) const {
+        constexpr int ENTRY_SHIFT = 7;
+        static_assert(sizeof entries[0][0] == 1 << ENTRY_SHIFT);
+        for (Index n = 0; n < count; n++, sums += STRIP) {
+            const std::uint64_t word = std::uint64_t(words[n]) << ENTRY_SHIFT;
+            Floats total[STRIP_VECTORS];
+            UNROLL for (int v = 0; v < STRIP_VECTORS; v++) total[v] = FIRST ? Floats{} : load(sums + v * LANES);
+            UNROLL for (int group = 0; group < 8; group++) {
+                const char* entry = reinterpret_cast<const char*>(this) + (word >> 4 * group & 15 << ENTRY_SHIFT);
+                UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
+                    total[v] += reinterpret_cast<const Floats*>(entry + group * sizeof entries[0])[v];
+            }
+            UNROLL for (int v = 0; v < STRIP_VECTORS; v++) store(sums + v * LANES, total[v]);
+        }
+    }
+};
+
+// Return sums[segment][n][row] for a strip of x and `count` bit rows from each segment of `columns`.
+inline float* sum_strip(const float* x, Index row_stride, Index column_stride, Index rows, Index K, bool is_signed,
+                        const Word* columns, Index word_stride, Index segments, Index segment_stride, Index count) {
+    const Index bytes = (segments * count + LANES) * STRIP * sizeof(float);  // spare rows for whole-vector reads
+    auto* tables = static_cast<SumTables*>(scratch(sizeof(SumTables) + bytes));
+    float* sums = reinterpret_cast<float*>(tables + 1);
+    if (K == 0) std::memset(sums, 0, bytes);
+    for (Index k = 0; k < K; k += 32) {
+        tables->build(x + k * column_stride, row_stride, column_stride, rows, K - k, is_signed ? -1 : 0);
+        for (Index s = 0; s < segments; s++) {
+            const Word* words = columns + k / 32 * word_stride + s * segment_stride;
+            float* target = sums + s * count * STRIP;
+            k ? tables->add<false>(words, count, target) : tables->add<true>(words, count, target);
+        }
+    }
+    return sums;
+}
+
+// One real row: vectors run along the bit rows, and each pair of bits picks from four sums.
+inline void dot_row(const float* x, Index stride, Index K, bool is_signed, const Word* columns, Index word_stride,
+                    Index count, const float* factor, float* out, Index out_stride) {
+    const Index W = word_count(K);
+    const float low = is_signed ? -1 : 0;
+    auto* pairs = static_cast<float (*)[4]>(scratch(W * 16 * sizeof(float[4])));
+    typedef float Four __attribute__((vector_size(16)));
+    for (Index k = 0; k < 32 * W; k += 2) {
+        const float a = k < K ? x[k * stride] : 0, b = k + 1 < K ? x[(k + 1) * stride] : 0;
+        store(pairs[k / 2], Four{low, 1, low, 1} * a + Four{low, low, 1, 1} * b);
+    }
+    constexpr int V = 4;
+    for (Index n = 0; n < count; n += V * LANES) {
+        Floats total[V] = {};
+        for (Index k = 0; k < W; k++) {
+            Words bits[V];
+            UNROLL for (int v = 0; v < V; v++)
+                bits[v] = load_first<Words>(columns + k * word_stride + n + v * LANES, count - n - v * LANES);
+            for (const float(*pair)[4] = pairs + 16 * k; pair != pairs + 16 * (k + 1); pair += 2)
+                UNROLL for (int v = 0; v < V; v++) {
+                    total[v] += pick(pair[0], bits[v]) + pick(pair[1], bits[v] >> 2);
+                    bits[v] >>= 4;
+                }
+        }
+        float results[V * LANES];
+        UNROLL for (int v = 0; v < V; v++) store(results + v * LANES, total[v]);
+        for (Index j = n; j < std::min(count, n + V * LANES); j++) out[j * out_stride] = results[j - n] * factor[j];
+    }
+}
+
+inline void write_strip(const float* sums, Index rows, Index count, const float* factor, float* out,
+                        Index row_stride, Index column_stride) {
+    if (column_stride == 1) {
+        for (Index r = 0; r < rows; r += 4)
+            for (Index n = 0; n < count; n += LANES) {
+                Floats block[4];
+                load_columns(sums + n * STRIP + r, STRIP, block);
+                const Floats factors = load_first(factor + n, count - n);
+                UNROLL for (int j = 0; j < 4; j++)
+                    if (r + j < rows) store_first(out + (r + j) * row_stride + n, block[j] * factors, count - n);
+            }
+        return;
+    }
+    specialized(row_stride == 1, [&](auto contiguous) {
+        for (Index n = 0; n < count; n++) {
+            float* __restrict target = out + n * column_stride;
+            const float scale = factor[n];
+            for (Index r = 0; r < rows; r++) target[contiguous ? r : r * row_stride] = sums[n * STRIP + r] * scale;
+        }
+    });
+}
+
+inline void dot_real(In<3> x, WordsIn<3> columns, bool is_signed, In<2> factor, Out<3> out) {
+    const Index B = x.shape[0], M = x.shape[1], K = x.shape[2], N = columns.shape[2], W = word_count(K);
+    expect("columns", columns, {B, W, N}, ROWS);
+    expect("factor", factor, {B, N});
+    expect("out", out, {B, M, N}, STRIDED);
+    const Index strips = ceil_div(M, STRIP);
+    const double cycles = double(B) * N * W * (M <= FEW_ROWS ? 2 * M : 20 * strips);
+    const Index least = ceil_div(N, MAX_BIT_ROWS), parts = least * parts_for(B * strips * least, N / 128, cycles);
+    const Index run = parts ? round_up(ceil_div(N, parts), 16) : 0;
+    parallel(B * strips * parts, cycles, [&](Index task) {
+        const Index i = task / (strips * parts), top = task / parts % strips * STRIP, left = task % parts * run;
+        const Index rows = std::min(STRIP, M - top), count = std::min(run, N - left);
+        if (count <= 0) return;
+        const Word* bits = columns.at(i, 0, left);
+        if (rows <= FEW_ROWS) {
+            for (Index m = top; m < M; m++)
+                dot_row(x.at(i, m), x.stride[2], K, is_signed, bits, columns.stride[1], count, factor.at(i, left),
+                        out.at(i, m, left), out.stride[2]);
+            return;
+        }
+        const float* sums =
+            sum_strip(x.at(i, top), x.stride[1], x.stride[2], rows, K, is_signed, bits, columns.stride[1], 1, 0, count);
+        write_strip(sums, rows, count, factor.at(i, left), out.at(i, top, left), out.stride[1], out.stride[2]);
+    });
+}
+
+// One table over a pixel's channels serves every tap, and its sums are added straight into the image.
+inline void scatter_real(In<3> x, WordsIn<3> columns, bool is_signed, Table taps, Out<3> out) {
+    const Index B = x.shape[0], P = x.shape[1], K = x.shape[2];
+    const Index T = columns.shape[1], C = columns.shape[2], Q = out.shape[1];
+    expect("x", x, x.shape);
+    expect("columns", columns, {word_count(K), T, C}, ROWS);
+    expect("taps", taps, {P, T});
+    expect_range("taps", taps, -1, Q);
+    expect("out", out, {B, Q, C});
+    if (out.size() == 0) return;
+    const double cycles = 20.0 * ceil_div(B * P, STRIP) * T * C * word_count(K);
+    const Index images = ceil_div(16 * STRIP, std::max<Index>(P, 1));  // per task: few strips are left part empty
+    const Index groups = ceil_div(B, images), least = std::max<Index>(1, ceil_div(T * C, MAX_BIT_ROWS));
+    const Index run = round_up(ceil_div(C, least * parts_for(groups * least, C / 32, cycles)), 16);
+    const Index parts = ceil_div(C, run);
+    parallel(groups * parts, cycles, [&](Index task) {
+        const Index first = task / parts * images, last = std::min(B, first + images);
+        const Index left = task % parts * run, count = std::min(run, C - left);
+        for (Index q = first * Q; q < last * Q; q++) std::fill_n(out.data + q * C + left, count, 0.0f);
+        for (Index top = first * P; top < last * P; top += STRIP) {
+            const Index rows = std::min(STRIP, last * P - top);
+            const float* sums = sum_strip(x.data + top * K, K, 1, rows, K, is_signed, columns.at(0, 0, left),
+                                          columns.stride[0], T, columns.stride[1], count);
+            float* image[STRIP];
+            const std::int32_t* targets[STRIP];
+            for (Index r = 0, i = top / P, p = top % P; r < rows; r++) {
+                image[r] = out.at(i, 0, left);
+                targets[r] = taps.at(p);
+                if (++p == P) p = 0, i++;
+            }
+            // With taps descending, a pixel gets its terms in the order of their sources, wherever strips end.
+            for (Index t = T - 1; t >= 0; t--)
+                for (Index r = 0; r < rows; r += 4) {
+                    float* pixels[4];
+                    UNROLL for (int j = 0; j < 4; j++)
+                        pixels[j] = r + j < rows && targets[r + j][t] >= 0 ? image[r + j] + targets[r + j][t] * C : nullptr;
+                    for (Index c = 0; c < count; c += LANES) {
+                        Floats block[4];
+                        load_columns(sums + (t * count + c) * STRIP + r, STRIP, block);
+                        UNROLL for (int j = 0; j < 4; j++)
+                            if (pixels[j]) store_first(pixels[j] + c, load_first(pixels[j] + c, count - c) + block[j], count - c);
+                    }
+                }
+        }
+    });
+}

@@ -1,0 +1,57 @@
+// A family is one build of all the kernels, for one instruction set. reference/*.py defines what each computes.
+#pragma once
+#include <cmath>
+#include <limits>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "threads.h"
+#include "view.h"
+
+namespace minilow {
+
+using Key = std::uint64_t;
+template <int N> using MaybeIn = Maybe<const float, N>;
+template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
+
+// Every kernel's name and parameters: the one list behind the Family struct, its filling and the bindings.
+#define MINILOW_KERNELS(X)                                                                                   \
+    X(pack, In<3>, MaybeIn<1>, bool, WordsOut<3>, Out<2>, Maybe<Word, 3>)                                    \
+    X(unpack, WordsIn<2>, bool, In<1>, Out<2>)                                                               \
+    X(mask_gradient, WordsIn<2>, Out<2>)                                                                     \
+    X(transpose_bits, WordsIn<3>, WordsOut<3>)                                                               \
+    X(arrange_into, WordsIn<3>, WordsOut<3>)                                                                 \
+    X(dot_bits, WordsIn<3>, WordsIn<3>, Index, bool, bool, In<2>, In<2>, MaybeInts<3>, MaybeInts<1>,         \
+      MaybeIn<2>, MaybeIn<2>, Maybe<float, 3>, Maybe<Word, 3>)                                               \
+    X(dot_real, In<3>, WordsIn<3>, bool, In<2>, Out<3>)                                                      \
+    X(scatter_real, In<3>, WordsIn<3>, bool, Table, Out<3>)                                                  \
+    X(dot_ordered, In<3>, In<3>, bool, Out<3>)                                                               \
+    X(unfold, In<3>, Table, Out<4>)                                                                          \
+    X(unfold_bits, WordsIn<3>, In<2>, Table, WordsOut<4>, Out<2>)                                            \
+    X(fold, In<4>, Table, Out<3>)                                                                            \
+    X(max_pool, In<3>, Table, Out<3>, View<std::int32_t, 3>)                                                 \
+    X(max_unpool, In<3>, View<const std::int32_t, 3>, Table, Out<3>)                                         \
+    X(column_sums, In<2>, In<1>, MaybeIn<2>, View<double, 2>)                                                \
+    X(blend, In<2>, In<1>, In<1>, In<1>, MaybeIn<2>, MaybeIn<1>, Out<2>)                                     \
+    X(adam, Out<1>, In<1>, Out<1>, Out<1>, float, float, float, float, float, float, float)                  \
+    X(uniform, Key, Out<1>)                                                                                  \
+    X(binarize, In<3>, In<1>, bool, In<1>, In<1>, Out<3>)                                                    \
+    X(abs_sums, In<2>, Out<2>)                                                                               \
+    X(surrogate, In<1>, In<1>, int, float, float, Out<1>)                                                    \
+    X(threshold_gradient, In<3>, In<3>, In<1>, In<1>, Out<3>, View<double, 2>)
+
+struct Family {
+    const char* name;
+    // `arrange_into` lays N rows of W words out as (⌈N / panel_rows⌉, panel_words(W)).
+    Index panel_rows;
+    Index (*panel_words)(Index);
+#define X(kernel, ...) void (*kernel)(__VA_ARGS__);
+    MINILOW_KERNELS(X)
+#undef X
+};
+
+// The families that this CPU can run, best first.
+std::vector<const Family*> available_families();
+
+}  // namespace minilow

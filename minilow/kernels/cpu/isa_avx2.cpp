@@ -1,0 +1,55 @@
+// x86-64 with AVX2, FMA and BMI2. Only the code below the pragma uses them, so the module loads on any CPU.
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#include "family.h"
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx2,fma,bmi2,popcnt"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma,bmi2,popcnt")
+#endif
+
+namespace minilow::avx2 {
+
+constexpr const char* NAME = "avx2";
+constexpr int LANES = 8;
+constexpr int ORDERED_ROWS = 6;
+#include "vectors.h"
+
+ALWAYS_INLINE Word lane_bits(Ints mask) { return _mm256_movemask_ps(__m256(mask)); }
+ALWAYS_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+ALWAYS_INLINE Floats pick(const float* four, Words index) {
+    return _mm256_permutevar_ps(_mm256_broadcast_ps(reinterpret_cast<const __m128*>(four)), __m256i(index));
+}
+
+ALWAYS_INLINE void load_columns(const float* p, Index stride, Floats (&out)[4]) {
+    __m256 rows[4];
+    UNROLL for (int r = 0; r < 4; r++) rows[r] = _mm256_loadu2_m128(p + (r + 4) * stride, p + r * stride);
+    const __m256 a = _mm256_unpacklo_ps(rows[0], rows[1]), b = _mm256_unpackhi_ps(rows[0], rows[1]);
+    const __m256 c = _mm256_unpacklo_ps(rows[2], rows[3]), d = _mm256_unpackhi_ps(rows[2], rows[3]);
+    out[0] = _mm256_shuffle_ps(a, c, 0x44);
+    out[1] = _mm256_shuffle_ps(a, c, 0xEE);
+    out[2] = _mm256_shuffle_ps(b, d, 0x44);
+    out[3] = _mm256_shuffle_ps(b, d, 0xEE);
+}
+
+ALWAYS_INLINE Bytes load_table(const std::uint8_t* sixteen) {
+    return Bytes(_mm256_broadcastsi128_si256(load<__m128i>(sixteen)));
+}
+ALWAYS_INLINE Bytes look_up(Bytes table, Bytes index) {
+    return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
+}
+// An empty instruction that pins a value to a register, which stops the compiler from reordering sums.
+#define PIN(v) asm("" : "+x"(v))
+
+#include "count_by_table.h"
+#include "kernels.h"
+
+}  // namespace minilow::avx2
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+#endif

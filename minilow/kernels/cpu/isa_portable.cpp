@@ -1,0 +1,43 @@
+// Any CPU: no intrinsics, and 128-bit vectors that the compiler maps to whatever the baseline offers.
+#include "family.h"
+
+namespace minilow::portable {
+
+constexpr const char* NAME = "portable";
+constexpr int LANES = 4;
+constexpr int ORDERED_ROWS = 4;
+#include "vectors.h"
+
+ALWAYS_INLINE Word lane_bits(Ints mask) {
+    const Ints bits = mask & Ints{1, 2, 4, 8};
+    return bits[0] | bits[1] | bits[2] | bits[3];
+}
+
+// A library call where the CPU has no such instruction: slow, but the same bits.
+ALWAYS_INLINE Floats fused(Floats a, Floats b, Floats c) {
+    UNROLL for (int i = 0; i < LANES; i++) c[i] = std::fma(a[i], b[i], c[i]);
+    return c;
+}
+
+ALWAYS_INLINE Floats pick(const float* four, Words index) {
+    const Ints odd = (index & 1) != 0;
+    return select((index & 2) != 0, select(odd, splat(four[3]), splat(four[2])),
+                  select(odd, splat(four[1]), splat(four[0])));
+}
+
+ALWAYS_INLINE void load_columns(const float* p, Index stride, Floats (&out)[4]) {
+    UNROLL for (int c = 0; c < 4; c++) out[c] = Floats{p[c], p[stride + c], p[2 * stride + c], p[3 * stride + c]};
+}
+
+ALWAYS_INLINE Words count_ones(Words v) {
+    v -= (v >> 1) & 0x55555555;
+    v = (v & 0x33333333) + ((v >> 2) & 0x33333333);
+    v = (v + (v >> 4)) & 0x0F0F0F0F;
+    v += v >> 8;
+    return (v + (v >> 16)) & 63;
+}
+
+#include "count_by_popcount.h"
+#include "kernels.h"
+
+}  // namespace minilow::portable

@@ -1,0 +1,105 @@
+// The Python bindings. They check dtypes and ranks and release the GIL; kernels check shapes and strides.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+
+#include <atomic>
+
+#include "family.h"
+
+namespace py = pybind11;
+using namespace minilow;
+
+namespace {
+
+template <class T, int N>
+void view_array(py::handle source, View<T, N>& view) {
+    using Element = std::remove_const_t<T>;
+    if (!py::isinstance<py::array_t<Element, 0>>(source)) {
+        const py::object found = py::getattr(source, "dtype", py::type::of(source));
+        throw py::type_error("the kernel expected a NumPy array of " +
+                             std::string(py::str(py::dtype::of<Element>())) + ", got " +
+                             std::string(py::str(found)));
+    }
+    const auto array = py::reinterpret_borrow<py::array>(source);
+    if (array.ndim() != N)
+        throw py::value_error("the kernel expected an array of " + std::to_string(N) + " dimensions, got " +
+                              std::to_string(array.ndim()));
+    require(std::is_const_v<T> || array.writeable(), "the kernel expected a writable array, got a read-only one");
+    auto address_bits = reinterpret_cast<std::uintptr_t>(array.data());
+    for (int axis = 0; axis < N; axis++) {
+        view.shape[axis] = array.shape()[axis];
+        view.stride[axis] = array.strides()[axis] / Index(sizeof(T));
+        if (view.shape[axis] > 1) address_bits |= std::uintptr_t(array.strides()[axis]);
+    }
+    require(address_bits % sizeof(T) == 0, "the kernel expected an aligned array, got an unaligned one");
+    view.data = static_cast<T*>(const_cast<void*>(array.data()));
+}
+
+std::atomic<const Family*> current{nullptr};
+
+template <class... Args>
+void bind(py::module_& module, const char* name, void (*Family::*kernel)(Args...)) {
+    module.def(name, [kernel](Args... args) { (current.load()->*kernel)(args...); },
+               py::call_guard<py::gil_scoped_release>());
+}
+
+}  // namespace
+
+namespace pybind11::detail {
+
+template <class T, int N>
+struct type_caster<View<T, N>> {
+    using Type = View<T, N>;
+    PYBIND11_TYPE_CASTER(Type, const_name("ndarray"));
+    bool load(handle source, bool) {
+        view_array(source, value);
+        return true;
+    }
+};
+
+template <class T, int N>
+struct type_caster<Maybe<T, N>> {
+    using Type = Maybe<T, N>;
+    PYBIND11_TYPE_CASTER(Type, const_name("ndarray | None"));
+    bool load(handle source, bool) {
+        value.given = !source.is_none();
+        if (value.given) view_array(source, value);
+        return true;
+    }
+};
+
+}  // namespace pybind11::detail
+
+PYBIND11_MODULE(_native, module) {
+    current = available_families().front();
+#define X(kernel, ...) bind(module, #kernel, &Family::kernel);
+    MINILOW_KERNELS(X)
+#undef X
+    module.def("arrange", [](WordsIn<3> words) {
+        const Family* family = current;
+        const Index panels = ceil_div(words.shape[1], family->panel_rows);
+        const Index size = family->panel_words(words.shape[2]), count = words.shape[0] * panels * size;
+        // A view of a slightly larger array, so that it starts on a cache line.
+        py::array_t<Word> memory(count + 16);
+        Word* start = memory.mutable_data() + -reinterpret_cast<std::uintptr_t>(memory.data()) % 64 / 4;
+        py::array_t<Word> out({words.shape[0], panels, size}, start, memory);
+        WordsOut<3> view;
+        view_array(out, view);
+        {
+            py::gil_scoped_release release;
+            family->arrange_into(words, view);
+        }
+        return out;
+    });
+    module.def("families", [] {
+        py::list names;
+        for (const Family* family : available_families()) names.append(family->name);
+        return names;
+    });
+    module.def("select", [](const std::string& name) {
+        for (const Family* family : available_families())
+            if (name == family->name) return current.store(family);
+        throw py::value_error("name must be a kernel family that this CPU can run, got " + name);
+    });
+    module.def("set_num_threads", &set_num_threads);
+}

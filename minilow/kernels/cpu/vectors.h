@@ -1,0 +1,61 @@
+// Vector types of LANES 32-bit elements, by the extension that GCC and Clang share.
+// Like all kernel headers, this is included inside a family's namespace, which defines LANES first.
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef std::int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef std::uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef std::uint16_t Halves __attribute__((vector_size(4 * LANES)));
+typedef std::uint8_t Bytes __attribute__((vector_size(4 * LANES)));
+
+template <class V = Floats>
+ALWAYS_INLINE V load(const void* source) {
+    V v;
+    std::memcpy(&v, source, sizeof v);
+    return v;
+}
+
+template <class V>
+ALWAYS_INLINE void store(void* target, V v) {
+    std::memcpy(target, &v, sizeof v);
+}
+
+// The same for the first `count` lanes, of which there may be more than LANES or none. The rest read as 0.
+template <class V = Floats, class T>
+ALWAYS_INLINE V load_first(const T* source, Index count) {
+    if (__builtin_expect(count >= LANES, 1)) return load<V>(source);
+    T lanes[LANES] = {};
+    for (Index i = 0; i < count; i++) lanes[i] = source[i];
+    return load<V>(lanes);
+}
+
+template <class V, class T>
+ALWAYS_INLINE void store_first(T* target, V v, Index count) {
+    if (__builtin_expect(count >= LANES, 1)) return store(target, v);
+    T lanes[LANES];
+    store(lanes, v);
+    for (Index i = 0; i < count; i++) target[i] = lanes[i];
+}
+
+ALWAYS_INLINE Floats splat(float x) { return x - Floats{}; }  // subtracting keeps -0.0
+ALWAYS_INLINE Floats select(Ints mask, Floats yes, Floats no) { return mask ? yes : no; }
+
+// Lane i is true where bit i is set.
+ALWAYS_INLINE Ints lane_mask(Word bits) {
+    static constexpr Word powers[16] = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+    return (load<Words>(powers) & bits) != 0;
+}
+
+// Call body with `flag` as a compile-time constant, so that the loops inside have no branch.
+template <class Body>
+ALWAYS_INLINE void specialized(bool flag, const Body& body) {
+    flag ? body(std::true_type{}) : body(std::false_type{});
+}
+
+// What formulas/common.h asks for.
+#define FORMULA ALWAYS_INLINE
+FORMULA unsigned bits_of(float x) { return load<unsigned>(&x); }
+FORMULA float float_of(unsigned bits) { return load<float>(&bits); }
+FORMULA float square_root(float x) { return __builtin_sqrtf(x); }

@@ -1,0 +1,56 @@
+"""Convolution with the summation order of the ordered engine, on float32 operands."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from minilow.cuda import Array, get_array_module
+from minilow.kernels.convolution import Convolution
+from minilow.kernels.dispatch import backend
+from minilow.kernels.layout import dense
+
+BLOCK = 64  # channels
+
+
+class OrderedConvolution(Convolution):
+    """Each result has one accumulator, which takes its terms in the order given below, outermost first."""
+
+    def forward(self, x: Array, w: Array, bias: Array = None) -> Array:
+        """From the bias: block of input channels, kernel row, kernel column, channel in the block."""
+        y = get_array_module(x).zeros((len(x), *self.window.out_size, len(w)), np.float32)
+        if bias is not None:
+            y[...] = bias
+        self._accumulate(x, "taps", self._split(w), y)
+        return y
+
+    def backward_input(self, g: Array, w: Array) -> Array:
+        """From 0: block of output channels, output row, kernel column, channel in the block."""
+        gx = get_array_module(g).zeros((len(g), *self.window.size, self.groups * w.shape[3]), np.float32)
+        # A later output row reads a pixel through an earlier kernel row.
+        self._accumulate(g, "upside_down", self._split(w[:, ::-1]).swapaxes(1, 3), gx)
+        return gx
+
+    def backward_weight(self, g: Array, x: Array) -> Array:
+        """From 0: sample, output row, output column."""
+        window = self.window
+        gw = get_array_module(g).zeros((g.shape[3], *window.ksize, x.shape[3] // self.groups), np.float32)
+        sums = gw.reshape(self.groups, len(gw) // self.groups, -1)
+        for tile in self._tiles(x, window.out_pixels * window.tap_count * x.shape[3]):
+            columns = self._unfold(dense(x[tile]), window.table("taps", x)).swapaxes(1, 2)
+            backend(g).dot_ordered(self._grouped(dense(g[tile])).swapaxes(1, 2), columns, True, sums)
+        return gw
+
+    def _split(self, w: Array) -> Array:
+        return w.reshape(self.groups, len(w) // self.groups, self.window.tap_count, w.shape[3])
+
+    def _accumulate(self, source: Array, table: str, weights: Array, out: Array) -> None:
+        """Add the windows of `source` times weights (groups, N, taps, K) to `out`."""
+        taps = self.window.table(table, source)
+        blocks = [slice(start, start + BLOCK) for start in range(0, weights.shape[3], BLOCK)]
+        matrices = [weights[..., block].reshape(*weights.shape[:2], -1) for block in blocks]
+        for tile in self._tiles(source, taps.size * self.groups * min(BLOCK, weights.shape[3])):
+            images = dense(source[tile])
+            for block, matrix in zip(blocks, matrices):
+                backend(out).dot_ordered(
+                    self._unfold(images, taps, block), matrix, True, self._grouped(out[tile])
+                )

@@ -1,0 +1,27 @@
+"""Layers. By convention, `import minilow.links as L`."""
+
+from minilow.links.batch_normalization import BatchNormalization
+from minilow.links.classifier import Classifier
+from minilow.links.convolution import BinaryConvolution2D, Convolution2D, IntegerConvolution2D
+from minilow.links.embed_id import EmbedID
+from minilow.links.layer_normalization import LayerNormalization
+from minilow.links.linear import BinaryLinear, Linear
+from minilow.links.scaled_linear import BGEMMLinear, BiRealLinear, BNNLinear, ElasticLinear
+from minilow.quantizers.activation import ActivationBinarizer
+
+__all__ = [
+    "ActivationBinarizer",
+    "BGEMMLinear",
+    "BNNLinear",
+    "BatchNormalization",
+    "BiRealLinear",
+    "BinaryConvolution2D",
+    "BinaryLinear",
+    "Classifier",
+    "Convolution2D",
+    "ElasticLinear",
+    "EmbedID",
+    "IntegerConvolution2D",
+    "LayerNormalization",
+    "Linear",
+]

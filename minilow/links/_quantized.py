@@ -1,0 +1,145 @@
+"""What all layers with a Precision share, and `set_precision`, which changes it in a finished model."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from minilow import initializers
+from minilow.link import Link, Serializer
+from minilow.quantizers.base import Quantizer
+from minilow.quantizers.precision import Precision, checked
+from minilow.variable import Parameter
+
+_SWITCHES = ("quantize_input", "quantize_weight")
+
+
+def mark_weight(weight: Parameter, quantizer: Quantizer | None) -> None:
+    """Tell optimisers how `weight` is quantised: its clipping range, and whether it is binary."""
+    weight.bounds = None if quantizer is None else quantizer.bounds
+    weight._binary = quantizer is not None and quantizer.bits == 1
+
+
+class QuantizedLink(Link):
+    """A layer whose products follow a Precision.
+
+    Attributes:
+        quantize_input, quantize_weight: While one is false, that operand is left as it is. Both are saved.
+    """
+
+    quantize_input = True
+    quantize_weight = True
+    _precision: Precision | None = None
+
+    def _weights(self) -> Iterable[Parameter]:
+        raise NotImplementedError
+
+    @property
+    def precision(self) -> Precision | None:
+        """The layer's Precision. A quantiser that has parameters is copied, and becomes a child link."""
+        return self._precision
+
+    @precision.setter
+    def precision(self, precision: Precision | None) -> None:
+        checked(precision)
+        owned = {}
+        for slot in ("input", "weight", "output"):
+            name, quantizer = f"{slot}_quantizer", getattr(precision, slot, None)
+            current = vars(self).pop(name, None)
+            if isinstance(quantizer, Link):
+                owned[slot] = (
+                    current if quantizer is current else copy.deepcopy(quantizer).to_device(self._device)
+                )
+                setattr(self, name, owned[slot])
+        self._precision = precision and dataclasses.replace(precision, **owned)
+        for weight in self._weights():
+            mark_weight(weight, precision.weight if precision else None)
+
+    def _current_precision(self) -> Precision | None:
+        """Return the precision with the switches applied."""
+        precision = self._precision
+        if precision is None or (self.quantize_input and self.quantize_weight):
+            return precision
+        return dataclasses.replace(
+            precision,
+            input=precision.input if self.quantize_input else None,
+            weight=precision.weight if self.quantize_weight else None,
+        )
+
+    def serialize(self, serializer: Serializer) -> None:
+        super().serialize(serializer)
+        for name in _SWITCHES:
+            setattr(self, name, bool(serializer(name, bool(getattr(self, name)), default=True)))
+
+
+class WeightedLink(QuantizedLink):
+    """A layer with one weight W, whose axis 1 may wait for the first input, and an optional bias b."""
+
+    W: Parameter
+    b: Parameter | None
+    # Chainer's links start from Gaussian weights and no bias, minilow's own uniformly in ±1/√fan-in.
+    _uniform_start = False
+
+    def _create(self, shape: tuple[int | None, ...], nobias: bool, initialW: Any, initial_bias: Any) -> None:
+        if initialW is None:
+            initialW = (
+                initializers.LeCunUniform(math.sqrt(1 / 3))
+                if self._uniform_start
+                else initializers.LeCunNormal()
+            )
+        self.W = Parameter(initialW, shape)
+        self.b = None
+        self._bias_waits = initial_bias is None and self._uniform_start
+        if not nobias:
+            zeros = initializers.Zero(self.W._initial_dtype())
+            self.b = Parameter(zeros if initial_bias is None else initial_bias, shape[:1])
+        elif initial_bias is not None:
+            raise ValueError("initial_bias must be None when nobias is true")
+        if self.W.array is not None:
+            self._start_bias()
+
+    def _complete(self, size: int) -> None:
+        """Make a lazily shaped weight, whose axis 1 is `size`."""
+        if self.W.array is None:
+            self.W.initialize(tuple(size if n is None else n for n in self.W._pattern or ()))
+            self._start_bias()
+
+    def _start_bias(self) -> None:
+        if self.b is not None and self._bias_waits:
+            self.b.initializer = initializers.Uniform(math.prod(self.W.shape[1:]) ** -0.5, self.b.dtype)
+            self.b.initialize(self.b.shape)
+
+    def _weights(self) -> Iterable[Parameter]:
+        return (self.W,)
+
+    def _common_settings(self) -> dict[str, Any]:
+        return {"nobias": self.b is None, **({"precision": self.precision} if self.precision else {})}
+
+
+def set_precision(model: Link, precision: Precision | None, exclude: Iterable[str] = ()) -> None:
+    """Give every linear, convolutional and recurrent layer of `model` this precision, in place.
+
+    `exclude` holds link paths such as '/fc'; those links, and all below them, stay as they are. Weights keep their
+    values and get the clipping range of the weight quantiser. None returns the layers to plain floats.
+    """
+    if not isinstance(model, Link):
+        raise TypeError(f"model must be a Link, got {type(model).__name__}")
+    checked(precision)
+    links = dict(model.namedlinks())
+    spared = set()
+    for path in [exclude] if isinstance(exclude, str) else exclude:
+        link = links.get("/" + path.strip("/")) if isinstance(path, str) else None
+        if link is None:
+            raise ValueError(f"exclude must hold link paths of the model ({', '.join(links)}), got {path!r}")
+        spared |= {id(below) for below in link.links()}
+    layers = [link for link in model.links() if isinstance(link, QuantizedLink)]
+    if not layers:
+        raise ValueError(
+            f"model must have a layer that takes a precision, got {type(model).__name__} with none"
+        )
+    for layer in layers:
+        if id(layer) not in spared:
+            layer.precision = precision

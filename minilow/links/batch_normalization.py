@@ -1,0 +1,103 @@
+"""Batch normalisation with a trained scale and shift, and running statistics for evaluation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from minilow import cuda, initializers
+from minilow.configuration import config
+from minilow.functions.batch_normalization import batch_normalization, feature_axes, fixed_batch_normalization
+from minilow.link import Link
+from minilow.utils._arguments import integer, real
+from minilow.variable import Parameter, Variable, as_variable
+
+__all__ = ["BatchNormalization"]
+
+
+class BatchNormalization(Link):
+    """Normalises by the batch's statistics in training, and by `avg_mean` and `avg_var` in evaluation.
+
+    See `F.batch_normalization`. Evaluation changes nothing.
+
+    Args:
+        size: The shape of gamma and beta, usually the number of channels. None takes it from the first input.
+        decay: The weight of the old value in the running averages.
+        use_gamma, use_beta: False leaves that parameter out, fixing it at 1 or 0.
+        axis: The axes that the statistics run over. The default is all but those of `size`, which follow axis 0.
+    """
+
+    avg_mean: Any
+    avg_var: Any
+
+    def __init__(
+        self,
+        size: Any = None,
+        decay: float = 0.9,
+        eps: float = 2e-5,
+        dtype: Any = None,
+        use_gamma: bool = True,
+        use_beta: bool = True,
+        initial_gamma: Any = None,
+        initial_beta: Any = None,
+        axis: Any = None,
+        initial_avg_mean: Any = None,
+        initial_avg_var: Any = None,
+    ) -> None:
+        self.decay, self.eps, self.axis = real("decay", decay, 0, 1), real("eps", eps, 0), axis
+        self._dtype = np.dtype(initializers.Zero(dtype).dtype or np.float32)
+        self.gamma = self._parameter(initial_gamma, 1) if use_gamma else None
+        self.beta = self._parameter(initial_beta, 0) if use_beta else None
+        self._initial_averages = {"avg_mean": (initial_avg_mean, 0), "avg_var": (initial_avg_var, 1)}
+        for name in self._initial_averages:
+            self.add_persistent(name, None)
+        self.N = 0
+        self.register_persistent("N")
+        if size is not None:
+            self._create(
+                tuple(integer("size", n, 1) for n in (size if isinstance(size, (tuple, list)) else (size,)))
+            )
+
+    def _parameter(self, initial: Any, default: int) -> Parameter:
+        initial = default if initial is None else initial
+        parameter = Parameter(initial if callable(initial) else initializers.Constant(initial))
+        parameter._default_dtype = self._dtype
+        return parameter
+
+    def _create(self, shape: tuple[int, ...]) -> None:
+        for parameter in self.params():
+            if parameter.array is None:
+                parameter.initialize(shape)
+        for name, (initial, default) in self._initial_averages.items():
+            average = self._parameter(initial, default)
+            average.initialize(shape)
+            setattr(self, name, cuda.to_device(self._device, average.array))
+
+    def forward(self, x: Any, *, finetune: bool = False) -> Variable:
+        """With `finetune`, the averages become plain means over the batches since `start_finetuning`."""
+        x = as_variable(x)
+        if self.avg_mean is None:
+            if x.ndim < 2:
+                raise ValueError(f"x must have shape (batch, C, ...), got {x.shape}")
+            self._create(tuple(x.shape[i] for i in feature_axes(x.ndim, 1, self.axis)))
+        gamma = self.xp.ones_like(self.avg_mean) if self.gamma is None else self.gamma
+        beta = self.xp.zeros_like(self.avg_mean) if self.beta is None else self.beta
+        if not config.train:
+            return fixed_batch_normalization(x, gamma, beta, self.avg_mean, self.avg_var, self.eps, self.axis)
+        self.N += bool(finetune)
+        decay = 1 - 1 / self.N if finetune else self.decay
+        averages = {"running_mean": self.avg_mean, "running_var": self.avg_var}
+        return batch_normalization(x, gamma, beta, eps=self.eps, decay=decay, axis=self.axis, **averages)
+
+    def start_finetuning(self) -> None:
+        """Restart the count of batches behind `finetune=True`."""
+        self.N = 0
+
+    def _settings(self) -> dict[str, Any]:
+        shape = None if self.avg_mean is None else self.avg_mean.shape
+        return {
+            "size": shape[0] if shape and len(shape) == 1 else shape,
+            "decay": self.decay,
+            "eps": self.eps,
+        }

@@ -1,0 +1,92 @@
+"""Dense layers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from minilow.functions.products import flattened, linear
+from minilow.links._quantized import WeightedLink
+from minilow.quantizers.precision import Precision
+from minilow.quantizers.signs import Sign, Surrogate
+from minilow.utils._arguments import integer
+from minilow.variable import Variable
+
+__all__ = ["BinaryLinear", "Linear"]
+
+
+def binary_precision(binarize_input: bool, surrogate: Surrogate, clip: float | None) -> Precision:
+    sign = Sign(surrogate, clip)
+    return Precision(input=sign if binarize_input else None, weight=sign)
+
+
+def weight_shape(in_size: int | None, out_size: int | None) -> tuple[int, int | None]:
+    """Return (out_size, in_size). A single size is out_size, as in Chainer."""
+    if out_size is None:
+        in_size, out_size = None, in_size
+    return integer("out_size", out_size, 1), None if in_size is None else integer("in_size", in_size, 1)
+
+
+class Linear(WeightedLink):
+    """y = x·Wᵀ + b, with W (out_size, in_size) and b (out_size,). See `F.linear`.
+
+    Args:
+        in_size: None, or left out, to take it from the first input.
+        initialW: An initializer, array or number. The default is Gaussian, with deviation 1/√in_size.
+        initial_bias: The same, with the default 0.
+        precision: The number formats of the product.
+    """
+
+    def __init__(
+        self,
+        in_size: int | None,
+        out_size: int | None = None,
+        nobias: bool = False,
+        initialW: Any = None,
+        initial_bias: Any = None,
+        *,
+        precision: Precision | None = None,
+    ) -> None:
+        shape = weight_shape(in_size, out_size)
+        self.out_size = shape[0]
+        self._create(shape, nobias, initialW, initial_bias)
+        self.precision = precision
+
+    @property
+    def in_size(self) -> int | None:
+        return None if self.W.array is None else self.W.shape[1]
+
+    def forward(self, x: Any, n_batch_axes: int = 1) -> Variable:
+        x = flattened(x, n_batch_axes)
+        self._complete(x.shape[-1])
+        return linear(x, self.W, self.b, n_batch_axes, precision=self._current_precision())
+
+    def _settings(self) -> dict[str, Any]:
+        return {"in_size": self.in_size, "out_size": self.out_size, **self._common_settings()}
+
+
+class BinaryLinear(Linear):
+    """y = sign(x)·sign(W)ᵀ + b on the bit kernels, forward and backward; 0 counts as +1.
+
+    W starts uniformly in ±1/√in_size, and optimisers clip it to ±1.
+
+    Args:
+        binarize_input: False keeps x real, as a network's first layer should.
+        surrogate, clip: The gradient of both signs; see `Q.Sign`.
+    """
+
+    _uniform_start = True
+
+    def __init__(
+        self,
+        in_size: int | None,
+        out_size: int | None = None,
+        nobias: bool = True,
+        initialW: Any = None,
+        initial_bias: Any = None,
+        *,
+        binarize_input: bool = True,
+        surrogate: Surrogate = "clip",
+        clip: float | None = None,
+    ) -> None:
+        precision = binary_precision(binarize_input, surrogate, clip)
+        super().__init__(in_size, out_size, nobias, initialW, initial_bias, precision=precision)

@@ -1,0 +1,136 @@
+"""The binary dense layers of BGEMM-CUDA, whose scales are set from data and then trained."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from minilow import cuda, initializers
+from minilow.functions.scaled_linear import ScaledLinear, mean
+from minilow.link import Link
+from minilow.links._quantized import mark_weight
+from minilow.quantizers.signs import Sign, Surrogate
+from minilow.utils._arguments import floating, integer
+from minilow.variable import Parameter, Variable, as_variable
+
+__all__ = ["BGEMMLinear", "BNNLinear", "BiRealLinear", "ElasticLinear"]
+
+
+class _ScaledLinear(Link):
+    za: Any
+    zw: Any
+    gamma: Any
+    _elastic = False
+    _bias_inside = False
+    _surrogate = "identity"
+
+    def __init__(
+        self,
+        in_size: int | None,
+        out_size: int,
+        nobias: bool = True,
+        *,
+        surrogate: Surrogate | None = None,
+        clip: float | None = None,
+    ) -> None:
+        self.out_size = integer("out_size", out_size, 1)
+        self._input_sign = Sign(self._surrogate if surrogate is None else surrogate, clip)
+        self._weight_sign = Sign("identity")
+        self.W = Parameter(initializers.LeCunUniform(math.sqrt(1 / 3)), (out_size, None))
+        self.b = None if nobias else Parameter(0.0, (out_size,))
+        self.sa, self.sw = Parameter(1.0, ()), Parameter(1.0, (out_size,))
+        mark_weight(self.W, self._weight_sign)
+        for name, value in (("za", 0), ("zw", 0), ("gamma", 1)):
+            self.add_persistent(name, np.array(value, np.float32))
+        self.initialized = False
+        self.register_persistent("initialized")
+        if in_size is not None:
+            self._create(integer("in_size", in_size, 1))
+
+    def _create(self, in_size: int) -> None:
+        self.W.initialize((self.out_size, in_size))
+        if self.b is not None:
+            self.b.initializer = initializers.Uniform(in_size**-0.5)
+            self.b.initialize(self.b.shape)
+
+    def _start(self, x: Any) -> None:
+        """Set the scales and centres from the first batch that is neither all zeros nor broken."""
+        size = float(mean(abs(x).astype(np.float64)))
+        if not 0 < size < math.inf:
+            return
+        W = self.W.array
+        self.sa.array[...] = 2 * size
+        self.sw.array[...] = abs(W).sum(axis=1, dtype=np.float64) / W.size
+        self.za[...], self.zw[...], self.gamma[...] = mean(x), mean(W), x.size**-0.5
+        self.initialized = True
+
+    def forward(self, x: Any) -> Variable:
+        x = as_variable(x)
+        floating(x=x.array)
+        if self.W.array is None and x.ndim:
+            self._create(x.shape[-1])
+        if not x.ndim or x.shape[-1] != self.W.shape[1]:
+            raise ValueError(f"x must have shape (..., {self._settings()['in_size'] or 'K'}), got {x.shape}")
+        if not self.initialized:
+            cuda.common_device(type(self).__name__, (x.array, self.W.array))
+            self._start(x.array)
+        function = ScaledLinear(self._input_sign, self._weight_sign, self._elastic, self._bias_inside)
+        bias = () if self.b is None else (self.b,)
+        return function(x, self.W, self.sa, self.sw, self.za, self.zw, self.gamma, *bias)
+
+    def _settings(self) -> dict[str, Any]:
+        sizes = {"in_size": None if self.W.array is None else self.W.shape[1], "out_size": self.out_size}
+        return sizes | {"nobias": self.b is None, "surrogate": self._input_sign.surrogate}
+
+
+class BGEMMLinear(_ScaledLinear):
+    """y = (sign(x − za)·sign(W − zw)ᵀ)·sw·sa + b, for x (..., in_size); 0 counts as +1.
+
+    The first batch x₀ sets the trained scales sa = 2·mean|x₀| and sw[n] = Σₖ|W[n, k]|/W.size, and the constants
+    za = mean(x₀) and zw = mean(W). A batch of zeros sets nothing, and the next is tried. All of these exist from
+    construction and are saved. The weight's sign passes its gradient straight through; the input's uses
+    `surrogate` and `clip` (see `Q.Sign`), by default 'identity'.
+    """
+
+
+class BNNLinear(_ScaledLinear):
+    """BGEMMLinear with the bias added before the scales: y = (sign(x − za)·sign(W − zw)ᵀ + b)·sw·sa."""
+
+    _bias_inside = True
+
+
+class BiRealLinear(_ScaledLinear):
+    """BGEMMLinear whose input gradient is that of Bi-Real Net (Liu et al. 2018): the 'linear' surrogate."""
+
+    _surrogate = "linear"
+
+
+class ElasticLinear(_ScaledLinear):
+    """y = (σ(q)·σ(w)ᵀ)·sw·sa + b, with q = (x − mean x)/sa and w = W − mean W, for x (..., in_size).
+
+    The means are those of the whole current tensors, in evaluation too, so an output depends on its batch.
+    σ is the sign with 0 as +1; with `keep_zero` it is 0 at 0, and the product runs on floats. The scales start as
+    in BGEMMLinear, and an sa within 1e-12 of 0 divides as 1e-12.
+
+    With Fx = g·σ(w), Fw = gᵀ·σ(q), D the `surrogate`, and γ = 1/√(size of the first batch), the gradients are
+
+        gx = Fx·D(q)      gsa = γ·Σ Fx·(σ(q) − q·[|q| ≤ 1])
+        gW = Fw·D(w)      gsw = γ·Σₖ Fw·σ(w)
+    """
+
+    _elastic = True
+
+    def __init__(
+        self,
+        in_size: int | None,
+        out_size: int,
+        nobias: bool = False,
+        *,
+        surrogate: Surrogate = "sech2",
+        clip: float | None = None,
+        keep_zero: bool = False,
+    ) -> None:
+        super().__init__(in_size, out_size, nobias)
+        self._input_sign = self._weight_sign = Sign(surrogate, clip, zero=0 if keep_zero else 1)

@@ -1,0 +1,112 @@
+"""The sign and step functions, with their surrogate gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from minilow.cuda import Array, get_array_module
+from minilow.kernels import BitMatrix, binarizers, pack
+from minilow.kernels.bits import apply_mask, compare
+from minilow.quantizers.base import Backward, Quantized, Quantizer, move_axis, straight_through
+from minilow.utils._arguments import choice, real
+
+Surrogate = str | Callable[[Array], Array]
+
+_FIXED_CLIPS = {"identity": None, "clip": 1, "linear": 1, "quadratic": 1}
+_DEFAULT_CLIPS = {"exp": 4, "gaussian": 1, "sech2": 4}
+
+
+class _TwoLevel(Quantizer):
+    bits = 1
+    bounds = (-1.0, 1.0)
+    _low: int  # the value of a negative input
+    _zeros: tuple[int, ...]
+
+    def __init__(self, surrogate: Surrogate, clip: float | None, zero: int) -> None:
+        if not callable(surrogate):
+            choice("surrogate", surrogate, [*_FIXED_CLIPS, *_DEFAULT_CLIPS])
+        if clip is not None and real("clip", clip) <= 0:
+            raise ValueError(f"clip must be positive, got {clip}")
+        if isinstance(surrogate, str) and clip is not None and clip != _FIXED_CLIPS.get(surrogate, clip):
+            raise ValueError(
+                f"clip is fixed at {_FIXED_CLIPS[surrogate]} for the {surrogate!r} surrogate, got {clip}"
+            )
+        self.surrogate, self.clip, self.zero = surrogate, clip, int(choice("zero", zero, self._zeros))
+        if self.zero not in (1, self._low):
+            self.bits = 2
+
+    def quantize(self, x: Array) -> Array:
+        if self.bits == 2:
+            return (binarizers.binarize(x, 0, False, 0, 1) + binarizers.binarize(x, 0, True, -1, 0))[...]
+        return binarizers.binarize(x, 0, self.zero != 1, self._low, 1)
+
+    def gradient(self, x: Array, g: Array) -> Array:
+        slope = (1 - self._low) / 2
+        if callable(self.surrogate):
+            limited = x if self.clip is None else get_array_module(x).clip(x, -self.clip, self.clip)
+            return (g * (slope * self.surrogate(limited))).astype(g.dtype, copy=False)
+        return binarizers.surrogate(
+            x, g, self.surrogate, self.clip or _DEFAULT_CLIPS.get(self.surrogate, 1), slope
+        )
+
+    def encode(self, x: Array) -> BitMatrix | None:
+        return pack(x, zero=self.zero, signed=self._low < 0) if self.bits == 1 else None
+
+    def _backward(self, x: Array) -> Backward:
+        if self.surrogate != "identity":
+            return super()._backward(x)
+        return straight_through if self._low else _halved
+
+    def _operand(self, x: Array, axis: int, packed: bool, needs_grad: bool) -> Quantized:
+        if not (packed and needs_grad and self.surrogate == "clip" and self.bits == 1):
+            return super()._operand(x, axis, packed, needs_grad)
+        # Two bits per element, from one pass, are all that backward needs.
+        bits, mask = compare(move_axis(x, axis, -1), None, self.zero != 1, self._low < 0, with_mask=True)
+        outer = straight_through if self._low else _halved
+        return Quantized(bits, lambda g: outer(apply_mask(mask, g)))
+
+
+def _halved(g: Array) -> tuple[Any, ...]:
+    return (g * 0.5,)
+
+
+class Sign(_TwoLevel):
+    """−1 below zero and +1 above it, as in BinaryNet (Courbariaux et al. 2016). NaN stays NaN.
+
+    The gradient is g·f(a) with a = min(|x|, clip):
+
+        surrogate   f(a)          clip
+        identity    1             none
+        clip        [|x| ≤ 1]     1, fixed
+        linear      2(1 − a)      1, fixed
+        quadratic   1.5(1 − a²)   1, fixed
+        exp         2·exp(−a)     4 by default
+        gaussian    2·exp(−a²)    1 by default
+        sech2       2/cosh²(a)    4 by default
+
+    Args:
+        surrogate: One of those names, or a function from the array x to the slope at each element.
+        clip: Limits the argument, not the result: the last three stay at f(clip) for large |x|.
+        zero: The value at 0 and −0.0: 1, −1 or 0. With 0 there are three values, so `bits` is 2 and products
+            run on floats.
+    """
+
+    _low = -1
+    _zeros = (1, -1, 0)
+
+    def __init__(self, surrogate: Surrogate = "clip", clip: float | None = None, zero: int = 1) -> None:
+        super().__init__(surrogate, clip, zero)
+
+
+class Step(_TwoLevel):
+    """0 below zero and 1 above it; `zero`, 0 or 1, is the value at 0 and −0.0. NaN stays NaN.
+
+    It is (sign + 1)/2, so the gradient is half that of `Sign` with the same `surrogate` and `clip`.
+    """
+
+    _low = 0
+    _zeros = (0, 1)
+
+    def __init__(self, surrogate: Surrogate = "clip", clip: float | None = None, zero: int = 0) -> None:
+        super().__init__(surrogate, clip, zero)

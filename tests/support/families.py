@@ -1,0 +1,21 @@
+"""Forcing a CPU kernel family or a thread count."""
+
+import contextlib
+
+from minilow import kernels
+from minilow.kernels import dispatch
+
+FAMILIES = kernels.info()["available"]
+NATIVE = [name for name in FAMILIES if name != "reference"]
+
+
+@contextlib.contextmanager
+def using(family=None, threads=None):
+    before = kernels.info()
+    dispatch.cpu().select(family or before["isa"])
+    kernels.set_num_threads(threads or before["threads"])
+    try:
+        yield dispatch.cpu().kernels
+    finally:
+        dispatch.cpu().select(before["isa"])
+        kernels.set_num_threads(before["threads"])
