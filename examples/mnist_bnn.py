@@ -64,7 +64,8 @@ def load_digits(args, ndim, say=print):
             raise  # a mistyped or incomplete folder must not pass for the full set
         sets = datasets.get_mnist_sample(ndim=ndim, scale=2)
         say("data: the 5,000 digits shipped with minilow (--download or --data DIR gives the full set)")
-    return [datasets.TupleDataset(*(lambda x, t: (x - 1, t))(*iterators.concat_examples(s[:]))) for s in sets]
+    arrays = (iterators.concat_examples(examples[:]) for examples in sets)
+    return [datasets.TupleDataset(images - 1, labels) for images, labels in arrays]
 
 
 def make_trainer(args, optimizer, train, test):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import re
 import sys
@@ -52,6 +53,11 @@ def common_device(owner: str, arrays: Sequence[Array]) -> int:
             "move the model and the data with to_gpu() or to_cpu()"
         )
     return devices[0] if devices else CPU
+
+
+def using_device(number: int) -> contextlib.AbstractContextManager[Any]:
+    """Make GPU `number` the current one inside a `with` block; for the CPU (-1), do nothing."""
+    return contextlib.nullcontext() if number < 0 else sys.modules["cupy"].cuda.Device(number)
 
 
 def load_cupy() -> Any:

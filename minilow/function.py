@@ -127,9 +127,7 @@ class Function:
         return pairs
 
     def _on_device(self, method: Any, *arguments: Arrays) -> Any:
-        if self._device == CPU:
-            return method(*arguments)
-        with cuda.load_cupy().cuda.Device(self._device):
+        with cuda.using_device(self._device):
             return method(*arguments)
 
     def _check_sequence(self, method: str, results: Any) -> None:

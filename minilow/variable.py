@@ -133,14 +133,18 @@ class Variable:
             retain_grad: Also set `grad` of the variables in between.
             loss_scale: Multiply the starting gradient by this. Optimisers divide it out again.
         """
-        seed = self._seed("grad", self._grad)
-        if loss_scale is not None:
-            seed = seed * self.dtype.type(loss_scale)
-        if self.creator is not None:
-            gradients = graph.backpropagate({self._graph_node(): seed}, keep_all=retain_grad)
-            _accumulate(((n, g) for n, g in gradients if n is not self._node), seed, loss_scale)
+        with self._on_its_device():
+            seed = self._seed("grad", self._grad)
+            if loss_scale is not None:
+                seed = seed * self.dtype.type(loss_scale)
+            if self.creator is not None:
+                gradients = graph.backpropagate({self._graph_node(): seed}, keep_all=retain_grad)
+                _accumulate(((n, g) for n, g in gradients if n is not self._node), seed, loss_scale)
         if self._grad is None and (retain_grad or self.creator is None):
             self._grad, self._loss_scale = seed, loss_scale
+
+    def _on_its_device(self) -> Any:
+        return cuda.using_device(cuda.device_of(self._array))
 
     def _seed(self, name: str, gradient: Array) -> Array:
         if gradient is not None:
@@ -157,7 +161,8 @@ class Variable:
         """Set the gradient to zeros."""
         self.cleargrad()
         if self._array is not None:
-            self._grad = self.xp.zeros_like(self._array)
+            with self._on_its_device():
+                self._grad = self.xp.zeros_like(self._array)
 
     def unchain(self) -> None:
         """Make this variable a leaf."""
@@ -275,7 +280,8 @@ class Variable:
             )
         if self.dtype.kind != "f" and (np.asarray(other) if is_number else other).dtype.kind == "f":
             raise TypeError(f"a floating-point operand needs a floating-point Variable, got {self.dtype}")
-        return self.xp.full((), other, self.dtype) if is_number else other.astype(self.dtype, copy=False)
+        with self._on_its_device():
+            return self.xp.full((), other, self.dtype) if is_number else other.astype(self.dtype, copy=False)
 
 
 class Parameter(Variable):
@@ -373,12 +379,13 @@ def grad(
     if grad_outputs is not None and len(grad_outputs) != len(outputs):
         raise ValueError(f"grad_outputs must have {len(outputs)} entries, got {len(grad_outputs)}")
     seeds: dict[graph.Node, Array] = {}
-    for y, g in zip(outputs, grad_outputs or [None] * len(outputs)):
-        seed = y.xp.ones_like(y.array) if g is None else y._seed("grad_outputs", as_variable(g).array)
-        node = y._graph_node()
-        seeds[node] = seeds[node] + seed if node in seeds else seed
     nodes = [x._graph_node() for x in inputs]
-    found = dict(graph.backpropagate(seeds, keep=set(nodes)))
+    with cuda.using_device(cuda.common_device("grad", [y.array for y in outputs])):
+        for y, g in zip(outputs, grad_outputs or [None] * len(outputs)):
+            seed = y.xp.ones_like(y.array) if g is None else y._seed("grad_outputs", as_variable(g).array)
+            node = y._graph_node()
+            seeds[node] = seeds[node] + seed if node in seeds else seed
+        found = dict(graph.backpropagate(seeds, keep=set(nodes)))
     return [as_variable(found[node]) if node in found else None for node in nodes]
 
 

@@ -9,8 +9,6 @@ import urllib.request
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tqdm import tqdm
-
 from minilow.utils._files import atomic_write
 
 TIMEOUT = 30.0  # seconds of silence after which a mirror is given up
@@ -36,6 +34,8 @@ def download(mirrors: Sequence[str], path: Path, check: Callable[[io.BytesIO], N
 
 
 def _fetch(url: str, label: str) -> bytes:
+    from tqdm import tqdm
+
     content = bytearray()
     with (
         urllib.request.urlopen(url, timeout=TIMEOUT) as response,

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
+from minilow.kernels.binarizers import binarize
 from minilow.link import Link
 from minilow.optimizers._optimizer import Optimizer, Wrapper, apply_bounds
 from minilow.optimizers._rules import Adam
 from minilow.optimizers._state import UpdateRule
 from minilow.utils._arrays import widen
 from minilow.variable import Parameter
-
-
-def is_binary(param: Parameter) -> bool:
-    """Return whether the layer that owns `param` uses it through its sign."""
-    return getattr(param, "_binary", False)
 
 
 class Bop(Wrapper):
@@ -38,7 +34,7 @@ class Bop(Wrapper):
         return self._inner
 
     def _check_target(self, link: Link) -> None:
-        if not any(map(is_binary, link.params())):
+        if not any(param._binary for param in link.params()):
             raise ValueError(
                 f"Bop needs binary weights, and this {type(link).__name__} has none: "
                 "use a binary layer, or call set_precision before setup"
@@ -46,16 +42,16 @@ class Bop(Wrapper):
         super()._check_target(link)
 
     def _state_names(self, param: Parameter) -> tuple[str, ...]:
-        return ("average",) if is_binary(param) else super()._state_names(param)
+        return ("average",) if param._binary else super()._state_names(param)
 
     def _step(self, param: Parameter, rule: UpdateRule) -> None:
-        if not is_binary(param):
+        if not param._binary:
             super()._step(param, rule)
             return
         hp, weights, m = rule.hyperparam, param.array, rule._array("average", param)
         m *= 1 - hp.gamma
         m += hp.gamma * widen(param.grad)
-        weights[...] = ((weights >= 0) & ~(m > hp.threshold)) | (m < -hp.threshold)
+        weights[...] = ((binarize(weights, 0, False, 0, 1) > 0) & ~(m > hp.threshold)) | (m < -hp.threshold)
         weights *= 2
         weights -= 1
         apply_bounds(param)

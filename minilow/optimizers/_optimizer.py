@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from minilow.cuda import using_device
 from minilow.link import Link, Serializer
 from minilow.optimizers._group import Group
 from minilow.optimizers._loss_scaling import LossScaler, unscaled
 from minilow.optimizers._state import Hooks, Hyperparameter, UpdateRule
 from minilow.utils._arguments import integer, real
-from minilow.utils._devices import using_device
 from minilow.variable import Parameter, Variable
 
 OptimizerT = TypeVar("OptimizerT", bound="Optimizer")

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from minilow import reporter
+from minilow.cuda import using_device
 from minilow.link import Serializer
 from minilow.training._interrupt import DeferredInterrupt, Interrupted
 from minilow.training._triggers import Interval, Length, Trigger, get_trigger, serialize_if_stateful
@@ -17,7 +18,6 @@ from minilow.training.extensions._base import READER
 from minilow.training.extensions._snapshot import Snapshot, snapshot
 from minilow.training.updaters import StandardUpdater
 from minilow.utils._arguments import real
-from minilow.utils._devices import using_device
 
 
 class _Entry(NamedTuple):

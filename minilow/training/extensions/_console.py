@@ -6,8 +6,6 @@ import sys
 from collections.abc import Iterable
 from typing import IO, Any
 
-from tqdm import tqdm
-
 from minilow.training._triggers import Length
 from minilow.training.extensions._base import READER, is_leader, key_list
 from minilow.training.extensions._log import LogReport
@@ -46,8 +44,10 @@ class PrintReport:
         rows = [[_cell(entry.get(key, "")) for key in self._entries] for entry in log[self._printed :]]
         widths = [max(len(key), 11) for key in self._entries]
         out = self._out or sys.stdout
+        # tqdm is loaded only for a bar, and then it must do the printing, to keep the bar below the table.
+        write = sys.modules["tqdm"].tqdm.write if sys.modules.get("tqdm") else print
         for row in rows if self._printed else [self._entries, *rows]:
-            tqdm.write("  ".join(map(str.ljust, row, widths)).rstrip(), file=out)
+            write("  ".join(map(str.ljust, row, widths)).rstrip(), file=out)
         out.flush()
         self._printed = len(log)
 
@@ -87,6 +87,8 @@ class ProgressBar:
         out = self._out or sys.stdout
         if not is_leader(trainer) or not out.isatty():
             return
+        from tqdm import tqdm
+
         if self._length is None and isinstance(trainer.stop_trigger, Length):
             self._length = trainer.stop_trigger
         layout = "{desc}, {elapsed}"

@@ -7,12 +7,12 @@ from typing import Any
 
 from minilow import random, reporter
 from minilow.configuration import no_backprop_mode, using_config
+from minilow.cuda import using_device
 from minilow.iterators import concat_examples
 from minilow.link import Link
 from minilow.optimizers._group import Group
 from minilow.training.extensions._base import WRITER, Means
 from minilow.training.updaters import as_arguments, by_name
-from minilow.utils._devices import using_device
 
 
 class Evaluator:

@@ -8,8 +8,8 @@ import numpy as np
 
 from minilow import cuda, reporter, serializers
 from minilow.cuda import Array
+from minilow.kernels.binarizers import binarize
 from minilow.link import Serializer
-from minilow.optimizers._bop import is_binary
 from minilow.training.extensions._base import WRITER
 from minilow.training.extensions._plot import PlotReport
 from minilow.variable import Parameter
@@ -67,14 +67,14 @@ def _binary_layers(trainer: Any) -> dict[str, list[Parameter]]:
     layers: dict[str, list[Parameter]] = {}
     for name, optimizer in trainer.updater.get_all_optimizers().items():
         for path, param in optimizer.target.namedparams():
-            if is_binary(param):
+            if param._binary:
                 layers.setdefault(f"{name}{path.rpartition('/')[0]}/flip_ratio", []).append(param)
     return layers
 
 
 def _signs(layers: dict[str, list[Parameter]]) -> dict[str, Array]:
     return {
-        key: params[0].xp.concatenate([(param.array >= 0).reshape(-1) for param in params])
+        key: params[0].xp.concatenate([binarize(param.array, 0, False, 0, 1).ravel() > 0 for param in params])
         for key, params in layers.items()
         if all(param.array is not None for param in params)
     }

@@ -1,0 +1,109 @@
+"""Single operations, forward and backward, against PyTorch."""
+
+import numpy as np
+import torch
+
+import minilow.functions as F
+import minilow.quantizers as Q
+from benchmarks.common import Workload, check, normal, sign
+from minilow import Variable
+
+
+def our_pass(function, arrays, g):
+    """Return a call that runs forward, and backward from g if it is given, and returns all the results."""
+
+    def run():
+        inputs = [Variable(x, requires_grad=g is not None) for x in arrays]
+        y = function(*inputs)
+        if g is None:
+            return [y.array]
+        y.grad = g
+        y.backward()
+        return [y.array, *(x.grad for x in inputs)]
+
+    return run
+
+
+def torch_pass(function, arrays, g):
+    tensors = [torch.from_numpy(x).requires_grad_(g is not None) for x in arrays]
+    g = g if g is None else torch.from_numpy(g)
+
+    def run():
+        y = function(*tensors)
+        return [y] if g is None else [y.detach(), *torch.autograd.grad(y, tensors, g)]
+
+    return run
+
+
+def race(name, ours, theirs, arrays, g, target, their_arrays=None):
+    ours, theirs = our_pass(ours, arrays, g), torch_pass(theirs, their_arrays or arrays, g)
+    for got, expected in zip(ours(), theirs(), strict=True):
+        check(got, expected, 1e-3)
+    return Workload(name, ours, {"PyTorch float32": (theirs, target)})
+
+
+def channels_last(x):
+    return np.ascontiguousarray(x.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
+
+
+def integer_convolution():
+    x, W = channels_last(normal(32, 128, 14, 14)), normal(128, 128, 3, 3)
+    return race(
+        "integer convolution, forward and backward",
+        lambda x, W: F.integer_convolution_2d(x, W, pad=1),
+        lambda x, W: torch.nn.functional.conv2d(x, W, padding=1),
+        (x, W),
+        x[::-1].copy(order="K"),
+        1.2,
+        their_arrays=(x, channels_last(sign(W))),
+    )
+
+
+def scaled_signs(W, axes):
+    return W.abs().mean(axes, keepdim=True) * ((W > 0).to(W.dtype) * 2 - 1)
+
+
+class TorchBinarizer(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, s, t):
+        y = (x > t * s).to(x.dtype) * s
+        context.save_for_backward(x, s, y)
+        return y
+
+    @staticmethod
+    def backward(context, g):
+        x, s, y = context.saved_tensors
+        gs = (g * torch.where(x <= s, (y - x) / s, 1)).sum().reshape(1)
+        return g * ((x >= 0) & (x <= s)), gs, -(g * ((x > 0) & (x < s))).sum((0, 2, 3), keepdim=True)
+
+
+def binarizers():
+    x = normal(1, 96, 112, 112)
+    yield race("XNOR binariser", Q.XNOR(), lambda W: scaled_signs(W, (1, 2, 3)), [x], None, 4)
+    yield race("DoReFa binariser", Q.DoReFa(), lambda W: scaled_signs(W, (0, 1, 2, 3)), [x], None, 4)
+    arrays = x, np.array([1.5], np.float32), abs(normal(1, 96, 1, 1)) / 3
+    for passes, g in (("forward", None), ("forward and backward", x[:, ::-1].copy())):
+        yield race(
+            f"activation binariser, {passes}", F.binarize_activation, TorchBinarizer.apply, arrays, g, 4
+        )
+
+
+def graph_overhead():
+    def chain(tanh):
+        def run(y, a):
+            for _ in range(1000):
+                y = tanh(y + a)
+            return y
+
+        return run
+
+    arrays = normal(4), normal(1, 4)[0]
+    return race(
+        "graph overhead, 2000 tiny operations", chain(F.tanh), chain(torch.tanh), arrays, normal(4), 0.5
+    )
+
+
+def workloads():
+    yield integer_convolution()
+    yield from binarizers()
+    yield graph_overhead()
