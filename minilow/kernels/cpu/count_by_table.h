@@ -19,7 +19,8 @@ constexpr PairTables pair_tables = [] {
 }();
 
 struct Counter {
-    static constexpr int VECTORS = 2, COLUMNS = VECTORS * 4 * LANES, PAIRS = 2, ROWS = 64;
+    static constexpr int VECTORS = LANES == 16 ? 1 : 2;  // dot_bits takes at most 64 columns
+    static constexpr int COLUMNS = VECTORS * 4 * LANES, PAIRS = 4 / VECTORS, ROWS = 64;
     static constexpr Index BYTE_TRIPLES = 255 / 12;                  // triples of nibbles that a byte can sum
     static constexpr Index HALF_TRIPLES = 256 * BYTE_TRIPLES;        // and that 16 bits can
     static constexpr Index NIBBLE_WORDS = VECTORS * LANES;           // one nibble of every column

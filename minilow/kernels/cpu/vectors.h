@@ -26,6 +26,9 @@ ALWAYS_INLINE void store(void* target, V v) {
 template <class V = Floats, class T>
 ALWAYS_INLINE V load_first(const T* source, Index count) {
     if (__builtin_expect(count >= LANES, 1)) return load<V>(source);
+#ifdef MASKED_MOVES
+    if constexpr (sizeof(T) == 4) return V(load_masked(source, count));
+#endif
     T lanes[LANES] = {};
     for (Index i = 0; i < count; i++) lanes[i] = source[i];
     return load<V>(lanes);
@@ -34,6 +37,9 @@ ALWAYS_INLINE V load_first(const T* source, Index count) {
 template <class V, class T>
 ALWAYS_INLINE void store_first(T* target, V v, Index count) {
     if (__builtin_expect(count >= LANES, 1)) return store(target, v);
+#ifdef MASKED_MOVES
+    if constexpr (sizeof(T) == 4) return store_masked(target, Floats(v), count);
+#endif
     T lanes[LANES];
     store(lanes, v);
     for (Index i = 0; i < count; i++) target[i] = lanes[i];
