@@ -1,0 +1,34 @@
+// The primitives that both AVX-512 families share. Each includes this inside its namespace.
+
+constexpr int LANES = 16;
+constexpr int ORDERED_ROWS = 8;
+
+// Masked moves of fewer than LANES lanes, which vectors.h uses at the end of a row.
+#define MASKED_MOVES
+inline unsigned first_lanes(Index count) { return (1u << std::max<Index>(count, 0)) - 1; }
+inline __m512 load_masked(const void* source, Index count) { return _mm512_maskz_loadu_ps(first_lanes(count), source); }
+inline void store_masked(void* target, __m512 v, Index count) { _mm512_mask_storeu_ps(target, first_lanes(count), v); }
+#include "vectors.h"
+
+ALWAYS_INLINE Word lane_bits(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)); }
+ALWAYS_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+// With the four values repeated, bits 2 and 3 of an index make no difference.
+ALWAYS_INLINE Floats pick(const float* four, Words index) {
+    return _mm512_permutexvar_ps(__m512i(index), _mm512_broadcast_f32x4(load<__m128>(four)));
+}
+
+ALWAYS_INLINE void load_columns(const float* p, Index stride, Floats (&out)[4]) {
+    __m512 rows[4];
+    UNROLL for (int r = 0; r < 4; r++) {
+        rows[r] = _mm512_broadcast_f32x4(load<__m128>(p + r * stride));
+        UNROLL for (int q = 1; q < 4; q++)
+            rows[r] = _mm512_mask_broadcast_f32x4(rows[r], 15 << 4 * q, load<__m128>(p + (r + 4 * q) * stride));
+    }
+    const __m512 a = _mm512_unpacklo_ps(rows[0], rows[1]), b = _mm512_unpackhi_ps(rows[0], rows[1]);
+    const __m512 c = _mm512_unpacklo_ps(rows[2], rows[3]), d = _mm512_unpackhi_ps(rows[2], rows[3]);
+    out[0] = _mm512_shuffle_ps(a, c, 0x44);
+    out[1] = _mm512_shuffle_ps(a, c, 0xEE);
+    out[2] = _mm512_shuffle_ps(b, d, 0x44);
+    out[3] = _mm512_shuffle_ps(b, d, 0xEE);
+}
