@@ -5,10 +5,6 @@ from minilow.kernels.gpu import cudnn
 from tests.support import devices, families
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "cuda: runs on a real GPU")
-
-
 @pytest.fixture(autouse=True)
 def seeded():
     minilow.random.seed(0)

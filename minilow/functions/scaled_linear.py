@@ -23,17 +23,23 @@ def mean(x: Array) -> Array:
     return (x.sum(dtype=np.float64) / max(x.size, 1)).astype(x.dtype)
 
 
+def divisor(sa: Array) -> Array:
+    return get_array_module(sa).where(abs(sa) < LEAST_SCALE, sa.dtype.type(LEAST_SCALE), sa)
+
+
 class ScaledLinear(Function):
-    """y = (σ(q)·σ(w)ᵀ)·sw·sa + b, for x (..., K) and W (N, K); with `bias_inside`, b is added before the scales.
+    """y = (σ(q)·σ(w)ᵀ)·sw·sa + b, for x (..., K) and W (N, K). `bias_inside` adds b before the scales.
 
     The inputs are x, W, sa, sw, za, zw, gamma and, if there is one, b. With fixed centres, q = x − za and
-    w = W − zw, and the gradients are the chain rule's with the signs' surrogates. If `elastic`,
-    q = (x − mean x)/sa and w = W − mean W, and the gradients are those that L.ElasticLinear describes.
+    w = W − zw. If `elastic`, q = (x − mean x)/sa and w = W − mean W. The gradients are those of the
+    `chain_rule` through the signs' surrogates, or else the estimator that L.ElasticLinear describes.
     """
 
-    def __init__(self, input_sign: Sign, weight_sign: Sign, elastic: bool, bias_inside: bool) -> None:
+    def __init__(
+        self, input_sign: Sign, weight_sign: Sign, elastic: bool, bias_inside: bool, chain_rule: bool = True
+    ) -> None:
         self.input_sign, self.weight_sign = input_sign, weight_sign
-        self.elastic, self.bias_inside = elastic, bias_inside
+        self.elastic, self.bias_inside, self.chain_rule = elastic, bias_inside, chain_rule
 
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs(())
@@ -43,7 +49,7 @@ class ScaledLinear(Function):
         x = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         q, w = (x - mean(x), W - mean(W)) if self.elastic else (x - za, W - zw)
         if self.elastic:
-            q /= get_array_module(x).where(abs(sa) < LEAST_SCALE, dtype(LEAST_SCALE), sa)
+            q /= divisor(sa)
         training, packed = any(self.needs_grad), dtype is np.float32
         left = operand(self.input_sign, q, -1, dtype, packed, training)
         right = operand(self.weight_sign, w, -1, dtype, packed, training)
@@ -65,14 +71,17 @@ class ScaledLinear(Function):
         g = dense(grad_outputs[0].astype(sums.dtype, copy=False)).reshape(sums.shape)
         # Σ_k Fw·σ(w) of the elastic estimator is Σ_batch g·sums, so one pass serves both kinds of layer.
         gb, moment = column_sums(sums, xp.zeros(len(sw), sums.dtype), g)
-        h = g if self.elastic else g * (sw * sa)
+        h = g * (sw * sa) if self.chain_rule else g
         fx = products.matmul(h, right.value, self._engine)
-        if self.elastic:
-            gsw = gamma * moment
-            gsa = gamma * (moment.sum() - (fx * xp.where(abs(q) <= 1, q, 0)).sum(dtype=np.float64))
-        else:
+        if self.chain_rule:
             gsw, gsa = sa * moment, (sw * moment).sum()
+        else:
+            gsw = gamma * moment
+            gsa = gamma * (moment.sum() - (fx * q * (abs(q) <= 1)).sum(dtype=np.float64))
         (gx,), (gW,) = left.backward(fx), right.backward(products.matmul(h.T, left.value, self._engine))
+        if self.chain_rule and self.elastic:  # back through q = x/sa
+            gx /= divisor(sa)
+            gsa = gsa - (gx * q).sum(dtype=np.float64)
         gradients: list[Any] = [gx.reshape(self._shape), gW, gsa.reshape(sa.shape), gsw, None, None, None]
         gradients.append(gb * (sw * sa) if self.bias_inside else gb)
         return tuple(

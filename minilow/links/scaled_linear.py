@@ -12,7 +12,7 @@ from minilow.functions.scaled_linear import ScaledLinear, mean
 from minilow.link import Link
 from minilow.links._quantized import mark_weight
 from minilow.quantizers.signs import Sign, Surrogate
-from minilow.utils._arguments import floating, integer
+from minilow.utils._arguments import choice, floating, integer
 from minilow.variable import Parameter, Variable, as_variable
 
 __all__ = ["BGEMMLinear", "BNNLinear", "BiRealLinear", "ElasticLinear"]
@@ -24,6 +24,7 @@ class _ScaledLinear(Link):
     gamma: Any
     _elastic = False
     _bias_inside = False
+    _chain_rule = True
     _surrogate = "identity"
 
     def __init__(
@@ -34,8 +35,10 @@ class _ScaledLinear(Link):
         *,
         surrogate: Surrogate | None = None,
         clip: float | None = None,
+        scale_init: str = "original",
     ) -> None:
         self.out_size = integer("out_size", out_size, 1)
+        self.scale_init = choice("scale_init", scale_init, ("original", "row_mean"))
         self._input_sign = Sign(self._surrogate if surrogate is None else surrogate, clip)
         self._weight_sign = Sign("identity")
         self.W = Parameter(initializers.LeCunUniform(math.sqrt(1 / 3)), (out_size, None))
@@ -62,7 +65,8 @@ class _ScaledLinear(Link):
             return
         W = self.W.array
         self.sa.array[...] = 2 * size
-        self.sw.array[...] = abs(W).sum(axis=1, dtype=np.float64) / W.size
+        count = W.size if self.scale_init == "original" else W.shape[1]
+        self.sw.array[...] = abs(W).sum(axis=1, dtype=np.float64) / count
         self.za[...], self.zw[...], self.gamma[...] = mean(x), mean(W), x.size**-0.5
         self.initialized = True
 
@@ -76,7 +80,9 @@ class _ScaledLinear(Link):
         if not self.initialized:
             cuda.common_device(type(self).__name__, (x.array, self.W.array))
             self._start(x.array)
-        function = ScaledLinear(self._input_sign, self._weight_sign, self._elastic, self._bias_inside)
+        function = ScaledLinear(
+            self._input_sign, self._weight_sign, self._elastic, self._bias_inside, self._chain_rule
+        )
         bias = () if self.b is None else (self.b,)
         return function(x, self.W, self.sa, self.sw, self.za, self.zw, self.gamma, *bias)
 
@@ -92,6 +98,9 @@ class BGEMMLinear(_ScaledLinear):
     za = mean(x₀) and zw = mean(W). A batch of zeros sets nothing, and the next is tried. All of these exist from
     construction and are saved. The weight's sign passes its gradient straight through; the input's uses
     `surrogate` and `clip` (see `Q.Sign`), by default 'identity'.
+
+    That sw is each row's mean magnitude divided by out_size, which makes the first outputs tiny.
+    `scale_init="row_mean"` leaves the division out.
     """
 
 
@@ -118,6 +127,9 @@ class ElasticLinear(_ScaledLinear):
 
         gx = Fx·D(q)      gsa = γ·Σ Fx·(σ(q) − q·[|q| ≤ 1])
         gW = Fw·D(w)      gsw = γ·Σₖ Fw·σ(w)
+
+    These ignore the sizes and signs of the scales. `chain_rule=True` differentiates y itself instead, with D as
+    the slope of σ and the means as constants.
     """
 
     _elastic = True
@@ -131,6 +143,9 @@ class ElasticLinear(_ScaledLinear):
         surrogate: Surrogate = "sech2",
         clip: float | None = None,
         keep_zero: bool = False,
+        scale_init: str = "original",
+        chain_rule: bool = False,
     ) -> None:
-        super().__init__(in_size, out_size, nobias)
+        super().__init__(in_size, out_size, nobias, scale_init=scale_init)
+        self._chain_rule = bool(chain_rule)
         self._input_sign = self._weight_sign = Sign(surrogate, clip, zero=0 if keep_zero else 1)

@@ -1,0 +1,53 @@
+# Every target sets up what it needs in a local virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+SOURCES := setup.py pyproject.toml $(wildcard minilow/kernels/cpu/*.* minilow/kernels/formulas/*.h)
+
+.PHONY: mnist test test-native test-gpu lint bench bench-gpu clean
+
+mnist: $(VENV)/built $(VENV)/extra-plot  ## train the binary MLP; ARGS="--download" uses the full data set
+	$(BIN)/python examples/mnist_bnn.py $(ARGS)
+
+test: $(VENV)/built $(VENV)/extra-test
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not native" $(ARGS)
+
+test-native: $(VENV)/built $(VENV)/extra-test  ## other instruction sets, sanitizers and Clang
+	$(BIN)/python -m pytest -q -m native $(ARGS)
+
+lint: $(VENV)/built $(VENV)/extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy minilow
+
+bench: $(VENV)/built $(VENV)/extra-bench  ## rewrites the figures and the chart of docs/benchmarks.md
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(or $(ARGS),--write)
+
+# These two install nothing, so they work with no network: they use the first Python that has CuPy.
+HAS_CUPY = import importlib.util as u, sys; sys.exit(not u.find_spec("cupy"))
+GPU_PYTHON = $(or $(shell for p in $(BIN)/python $(PYTHON); do $$p -c '$(HAS_CUPY)' 2>/dev/null && echo $$p && break; done),\
+	$(error CuPy is missing: run make $(VENV)/extra-cuda13 (or cuda12), or set PYTHON to a Python that has it))
+
+test-gpu:  ## fails if there is no GPU
+	MINILOW_REQUIRE_GPU=1 $(GPU_PYTHON) -m pytest -q -m cuda --maxfail 20 $(ARGS)
+
+bench-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info minilow/kernels/_native*
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/built: $(SOURCES) | $(BIN)/python
+	@echo "Building minilow, which takes about a minute"
+	$(BIN)/python -m pip install -q -e .
+	@touch $@
+
+# pip would compile the kernels again for `.[extra]`, so it is given the extra's own requirements.
+$(VENV)/extra-%: pyproject.toml | $(VENV)/built
+	$(BIN)/python -c 'from importlib.metadata import requires; print(*(r.split(";")[0] for r in requires("minilow") \
+		if r.endswith("\"$*\"")), sep="\n")' > $@.txt
+	$(BIN)/python -m pip install -q -r $@.txt
+	@mv $@.txt $@
