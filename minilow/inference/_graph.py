@@ -1,0 +1,149 @@
+"""A frozen model as data: a list of steps that read and write numbered values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minilow.kernels.window import Window
+from minilow.utils._arguments import integer
+
+MAX_ELEMENTS = 2**26  # of one computed value or table of windows, for each sample
+MAX_CONSTANT = 2**28  # elements of one weight
+MAX_AXES = 16
+FLOATS = ("float16", "float32", "float64")
+INTEGERS = tuple(f"{sign}int{width}" for sign in ("", "u") for width in (8, 16, 32, 64))
+DTYPES = (*FLOATS, *INTEGERS, "bool")
+
+
+class Spec(NamedTuple):
+    """The shape and dtype of a value. Packed bits have the dtype 'signs' (±1) or 'steps' (0 and 1)."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    packed_axis: int | None = None
+
+
+@dataclass(eq=False)
+class Step:
+    """One operation. `settings` holds only what JSON can, and `layer` is the path of the link that it came from."""
+
+    op: str
+    inputs: list[int]
+    outputs: list[int]
+    settings: dict[str, Any] = field(default_factory=dict)
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    layer: str = ""
+
+
+@dataclass
+class Graph:
+    """The inputs, whose shapes leave out the batch axis, are the values 0, 1, ...
+
+    `outputs` is the number of a value, or a list of such outputs.
+    """
+
+    inputs: list[Spec]
+    steps: list[Step]
+    outputs: Any
+
+    def prune(self) -> None:
+        """Drop the steps that no output depends on."""
+        needed, kept = set(leaves(self.outputs)), []
+        for step in reversed(self.steps):
+            if needed.intersection(step.outputs):
+                needed.update(step.inputs)
+                kept.append(step)
+        self.steps = kept[::-1]
+
+
+@dataclass(frozen=True)
+class Operation:
+    """What a step of some name may hold, and what it does.
+
+    Attributes:
+        settings: The names that a step must have.
+        infer: From (step, *input specs) to the output's spec or a list of them. It checks everything that a file
+            could get wrong, allocates little and calls no kernel.
+        prepare: From (step, *input specs) to a function of the input values.
+        arrays: The names that a step may have, or None to leave that check to `infer`.
+        separable: Whether a step treats each sample alone, provided that the batch stays on axis 0.
+        reads_bits: Whether an input may be packed.
+    """
+
+    settings: Collection[str]
+    infer: Callable[..., Any]
+    prepare: Callable[..., Callable[..., Any]]
+    arrays: Collection[str] | None = ()
+    separable: Callable[..., bool] = lambda step, *specs: True
+    reads_bits: bool = False
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    """Yield what nested lists and tuples hold."""
+    if isinstance(tree, (list, tuple)):
+        for branch in tree:
+            yield from leaves(branch)
+    else:
+        yield tree
+
+
+def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
+    """Return nested lists and tuples as tuples, with `change` applied to what they hold."""
+    return (
+        tuple(mapped(change, branch) for branch in tree) if isinstance(tree, (list, tuple)) else change(tree)
+    )
+
+
+def require(condition: Any, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+def checked_shape(shape: Any, limit: int) -> tuple[int, ...]:
+    require(isinstance(shape, (list, tuple)) and len(shape) <= MAX_AXES, f"a shape may have {MAX_AXES} axes")
+    lengths = tuple(integer("each length of a shape", n, 1) for n in shape)
+    require(math.prod(lengths) <= limit, f"the shape {lengths} passes the limit of {limit} elements")
+    return lengths
+
+
+def checked_array(step: Step, name: str, dtype: str, shape: tuple[int, ...]) -> None:
+    require(name in step.arrays, f"the array {name!r} is missing")
+    array = step.arrays[name]
+    require(
+        array.dtype == dtype and array.shape == shape,
+        f"{name} must be {dtype} of shape {shape}, got {array.dtype} of shape {array.shape}",
+    )
+
+
+def flag(step: Step, name: str) -> bool:
+    require(
+        isinstance(step.settings[name], bool), f"{name} must be true or false, got {step.settings[name]!r}"
+    )
+    return step.settings[name]
+
+
+def window_of(step: Step, x: Spec, ksize: Any = None) -> Window:
+    """Return the checked window of a convolution, whose `ksize` is given, or of a pooling."""
+    require(len(x.shape) == 4, f"the input must have shape (B, C, H, W), got {x.shape}")
+    settings = step.settings
+    ksize = ksize or settings["ksize"]
+    window = Window.make(
+        (x.shape[2], x.shape[3]),
+        ksize,
+        ksize if settings["stride"] is None else settings["stride"],
+        settings["pad"],
+        settings.get("dilate", 1),
+        "cover_all" in settings and flag(step, "cover_all"),
+    )
+    table = max(window.pixels, window.out_pixels) * window.tap_count
+    unfolded = window.out_pixels * window.tap_count * x.shape[1] // 16
+    require(
+        max(table, unfolded, *window.stride, *window.pad, *window.dilate) <= MAX_ELEMENTS,
+        f"{window} passes the limit of {MAX_ELEMENTS} elements",
+    )
+    return window
