@@ -1,6 +1,7 @@
 """Layers. By convention, `import minilow.links as L`."""
 
 from minilow.links.batch_normalization import BatchNormalization
+from minilow.links.bfp import BFPConvolution2D, BFPLinear
 from minilow.links.classifier import Classifier
 from minilow.links.convolution import BinaryConvolution2D, Convolution2D, IntegerConvolution2D
 from minilow.links.embed_id import EmbedID
@@ -11,6 +12,8 @@ from minilow.quantizers.activation import ActivationBinarizer
 
 __all__ = [
     "ActivationBinarizer",
+    "BFPConvolution2D",
+    "BFPLinear",
     "BGEMMLinear",
     "BNNLinear",
     "BatchNormalization",

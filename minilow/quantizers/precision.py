@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from minilow.quantizers.activation import ActivationBinarizer
 from minilow.quantizers.base import Quantizer
+from minilow.quantizers.formats import BFP, Float
 from minilow.quantizers.signs import Sign
 from minilow.quantizers.weights import XNOR, DoReFa
 from minilow.utils._arguments import choice
@@ -21,8 +22,8 @@ class Precision:
     `grad_output`, multiplies it by the forward's quantised operands, applies their quantisers' gradients, and
     quantises the results with `grad_input` and `grad_weight`. The bias and its gradient are never quantised.
 
-    `accumulate` is 'fast', or 'ordered' for one float32 fused multiply-add per term in a fixed order, which gives
-    the same bits on every CPU and GPU.
+    `accumulate` is 'fast', or 'ordered' for one float32 fused multiply-add per term in a fixed order, which
+    gives the same bits on every CPU and GPU.
     """
 
     input: Quantizer | None = None
@@ -57,6 +58,40 @@ class Precision:
     def dorefa() -> Precision:
         """One-bit DoReFa weights, and inputs from an ActivationBinarizer."""
         return Precision(input=ActivationBinarizer(), weight=DoReFa())
+
+    @staticmethod
+    def fp8(recipe: str) -> Precision:
+        """A recipe of Intel's FP8 Emulation Toolkit. Gradients are not scaled, so train with loss scaling.
+
+        recipe   weight                 input                 output      the three gradients
+        e5m2     e5m2                   e5m2                  e5m2        e5m2, stochastic
+        hybrid   e4m3, tensor-scaled    the same              the same    e5m2, stochastic
+        e4m3     e4m3, channel-scaled   e4m3, tensor-scaled   none        none
+        e3m4     e3m4, channel-scaled   e3m4, tensor-scaled   none        none
+        """
+        if choice("recipe", recipe, ("e5m2", "hybrid", "e4m3", "e3m4")) in ("e4m3", "e3m4"):
+            return Precision(input=Float(recipe, scaling="tensor"), weight=Float(recipe, scaling="channel"))
+        forward = Float("e5m2") if recipe == "e5m2" else Float("e4m3", scaling="tensor")
+        backward = Float("e5m2", rounding="stochastic")
+        return Precision(forward, forward, forward, backward, backward, backward)
+
+    @staticmethod
+    def bfp(
+        mant_bits: int, scheme: str = "tiled", tile: int | None = None, rounding: str = "stochastic"
+    ) -> Precision:
+        """Hybrid block floating point: `Q.BFP` on the operands of all three products, which sum in floats.
+
+        'tiled' gives the input, the weight and the incoming gradient squares of side `tile` (24 by default; 0
+        is the whole tensor). 'per_sample' gives the input and the gradient one block per sample, and leaves
+        the weight to `optimizers.BFPOptimizer`.
+        """
+        if choice("scheme", scheme, ("tiled", "per_sample")) == "tiled":
+            tiles = BFP(mant_bits, "tile", tile, rounding)
+            return Precision(input=tiles, weight=tiles, grad_output=tiles)
+        if tile is not None:
+            raise ValueError(f"tile goes with scheme='tiled', got tile={tile!r} with scheme='per_sample'")
+        samples = BFP(mant_bits, rounding=rounding)
+        return Precision(input=samples, grad_output=samples)
 
 
 def checked(precision: Precision | None) -> Precision | None:

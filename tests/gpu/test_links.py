@@ -31,6 +31,9 @@ CASES = [
     (lambda: L.IntegerConvolution2D(5, 4, 3, stride=2), IMAGES),
     (lambda: L.BinaryConvolution2D(5, 4, 3, pad=1), IMAGES),
     (lambda: L.BinaryConvolution2D(5, 4, 3, pad=1, pad_value=-1), IMAGES),
+    (lambda: L.BFPLinear(None, 30), ROWS),
+    (lambda: L.BFPConvolution2D(5, 4, 3, pad=1, scheme="per_sample"), IMAGES),
+    (lambda: L.Linear(37, 6, precision=Precision.fp8("e4m3")), ROWS),
     (lambda: L.ActivationBinarizer(), IMAGES),
     (lambda: L.BatchNormalization(37), ROWS),
     (lambda: L.BatchNormalization(5), IMAGES),
@@ -46,6 +49,9 @@ CASES = [
     (lambda: Q.DoReFaActivation(2), ROWS),
     (lambda: Q.Ternary(), ROWS),
     (lambda: Q.Integer(4), ROWS),
+    (lambda: Q.BFP(4, "tile", 3, "stochastic"), IMAGES),
+    (lambda: Q.Float("e4m3", "stochastic", "channel"), IMAGES),
+    (lambda: Q.MX("e2m1"), ROWS),
 ]
 
 

@@ -13,6 +13,7 @@ OPTIMIZERS = {
     "MomentumSGD": lambda: optimizers.MomentumSGD(0.1),
     "Adam": lambda: optimizers.Adam(0.1),
     "AdamW": lambda: optimizers.AdamW(0.1, weight_decay_rate=0.1),
+    "BFPOptimizer": lambda: optimizers.BFPOptimizer(optimizers.MomentumSGD(0.1), 4, 8, 3, "rne"),
     "Bop": lambda: optimizers.Bop(gamma=0.5),
 }
 HOOKS = {

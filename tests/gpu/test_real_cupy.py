@@ -31,5 +31,7 @@ def test_every_kernel_compiles():
     for sm, files in results.items():
         assert set(files) == {path.name for path in launcher.FOLDER.glob("*.cu")}
         for name, ptx in files.items():
-            assert not ptx["fma"], f"{name} has a fused multiply-add, which the CPU would round differently"
+            assert ptx["fma"] == (name == "ordered.cu"), (
+                f"{name} must fuse where the CPU does, and only there"
+            )
             assert ptx["mma"] == (name == "gemm_mma.cu" and int(sm) >= 80)

@@ -8,6 +8,7 @@ differently from the reference, and the rest must equal it.
 import numpy as np
 
 from minilow.kernels import reference
+from minilow.kernels.reference import formats
 from minilow.kernels.window import Window
 
 F32, U32 = np.float32, np.uint32
@@ -212,6 +213,32 @@ def adam(rng):
 @case
 def uniform(rng):
     return int(rng.integers(2**64, dtype=np.uint64)), junk(size(rng, 5000))
+
+
+@case
+def round_blocks(rng):
+    shape = (2, 1, 70001) if rng.random() < 0.08 else (int(rng.integers(1, 3)), size(rng), size(rng))
+    height, width = (int(rng.choice([1, 3, 24, 10**6])) for _ in range(2))
+    width = width if shape[2] < 1000 else 10**6
+    # Few digits make ties, and the exponents reach both ends of float32.
+    x = np.where(rng.random(shape) < 0.5, rng.integers(-64, 65, shape) / 64, normal(rng, *shape))
+    exponents = rng.choice([0, 0, -14, 14, -120, -140, 125]) - rng.integers(0, rng.choice([1, 8, 40]), shape)
+    x = np.ldexp(x.clip(-4, 4), exponents).astype(F32)
+    if flag(rng):
+        x.flat[rng.integers(x.size, size=2)] = rng.choice([np.nan, np.inf, -np.inf, np.finfo(F32).max], 2)
+    scaling = int(rng.integers(4))
+    if scaling == formats.BFP_EXPONENT:
+        m, eps = int(rng.choice([1, 4, 7, 16, 24, 30])), float(rng.choice([0, 1e-8, 0.01]))
+        rounding = formats.STOCHASTIC * flag(rng)
+        format = formats.Format(scaling, rounding, m - 1, -m, 1 - 2.0**-m, eps=eps, half=flag(rng))
+    else:
+        grids = (2, -16, 57344.0), (3, -9, 448.0), (0, -2, 8.0), (6, -6, 127 / 64), (7, -133, 255 * 2.0**120)
+        format = formats.Format(scaling, 0, *grids[rng.integers(4 if scaling == formats.MX_EXPONENT else 5)])
+        if scaling != formats.MX_EXPONENT:
+            format = format._replace(
+                rounding=int(rng.integers(7)), overflow=int(rng.integers(3)), daz=flag(rng)
+            )
+    return x, height, width, format, int(rng.integers(2**64, dtype=np.uint64)), junk(*shape)
 
 
 @case

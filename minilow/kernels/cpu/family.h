@@ -2,6 +2,7 @@
 #pragma once
 #include <cmath>
 #include <limits>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -12,6 +13,7 @@
 namespace minilow {
 
 using Key = std::uint64_t;
+using FormatFields = std::tuple<int, int, int, int, float, int, bool, float, bool>;  // of formulas/formats.h
 template <int N> using MaybeIn = Maybe<const float, N>;
 template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
 
@@ -35,6 +37,7 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(column_sums, In<2>, In<1>, MaybeIn<2>, View<double, 2>)                                                \
     X(blend, In<2>, In<1>, In<1>, In<1>, MaybeIn<2>, MaybeIn<1>, Out<2>)                                     \
     X(adam, Out<1>, In<1>, Out<1>, Out<1>, float, float, float, float, float, float, float)                  \
+    X(round_blocks, In<3>, Index, Index, FormatFields, Key, Out<3>)                                          \
     X(uniform, Key, Out<1>)                                                                                  \
     X(binarize, In<3>, In<1>, bool, In<1>, In<1>, Out<3>)                                                    \
     X(abs_sums, In<2>, Out<2>)                                                                               \

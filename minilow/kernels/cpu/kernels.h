@@ -16,6 +16,7 @@
 #include "dot_bits.h"
 #include "dot_ordered.h"
 #include "dot_real.h"
+#include "formats.h"
 #include "packing.h"
 #include "passes.h"
 #include "windows.h"

@@ -12,6 +12,8 @@ from minilow.kernels.gpu.bits import (
     transpose_bits,
     unpack,
 )
+from minilow.kernels.gpu.formats import round_blocks
+from minilow.kernels.gpu.ordered import dot_ordered
 from minilow.kernels.gpu.passes import adam, blend, column_sums, uniform
 from minilow.kernels.gpu.windows import fold, max_pool, max_unpool, unfold, unfold_bits
 
@@ -24,12 +26,14 @@ __all__ = [
     "column_sums",
     "describe",
     "dot_bits",
+    "dot_ordered",
     "fold",
     "gemm_kernel",
     "mask_gradient",
     "max_pool",
     "max_unpool",
     "pack",
+    "round_blocks",
     "surrogate",
     "threshold_gradient",
     "transpose_bits",

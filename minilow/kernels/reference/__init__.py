@@ -16,6 +16,7 @@ from minilow.kernels.reference.bits import (
     transpose_bits,
     unpack,
 )
+from minilow.kernels.reference.formats import round_blocks
 from minilow.kernels.reference.ordered import dot_ordered
 from minilow.kernels.reference.passes import adam, blend, column_sums, uniform
 from minilow.kernels.reference.windows import fold, max_pool, max_unpool, unfold, unfold_bits
@@ -35,6 +36,7 @@ __all__ = [
     "max_pool",
     "max_unpool",
     "pack",
+    "round_blocks",
     "scatter_real",
     "surrogate",
     "threshold_gradient",

@@ -117,6 +117,26 @@ inline void ptx_cp_async_cg_shared_global(unsigned to, const void* from, int siz
 inline void ptx_cp_async_commit_group() { commit_copies(); }
 inline void ptx_cp_async_wait_group(int groups_left) { await_copies(groups_left); }
 
+// Without `.ftz`, these keep the subnormals that the rest of a launch flushes.
+template <class Operation> float unflushed(float a, float b, float c, Operation operation) {
+    volatile float x = a, y = b, z = c;  // which pins the arithmetic between the two changes of mode
+#if defined(__x86_64__)
+    const unsigned control = __builtin_ia32_stmxcsr();
+    __builtin_ia32_ldmxcsr(control & ~0x8040u);
+#endif
+    x = operation(x, y, z);
+#if defined(__x86_64__)
+    __builtin_ia32_ldmxcsr(control);
+#endif
+    return x;
+}
+#define UNFLUSHED(name, formula)                                                  \
+    inline void ptx_##name##_rn_f32(float& d, float a, float b, float c = 0) {    \
+        d = unflushed(a, b, c, [](float a, float b, float c) { return formula; }); \
+    }
+UNFLUSHED(add, a + b) UNFLUSHED(mul, a * b) UNFLUSHED(div, a / b) UNFLUSHED(fma, __builtin_fmaf(a, b, c))
+#undef UNFLUSHED
+
 // With g = lane / 4 and t = lane % 4: a0..a3 = A[g][t], A[g+8][t], A[g][t+4], A[g+8][t+4];
 // b0, b1 = B[g][t], B[g][t+4]; c0..c3 = C[g][2t], C[g][2t+1], C[g+8][2t], C[g+8][2t+1].
 __attribute__((noinline)) inline void ptx_mma_sync_aligned_m16n8k256_row_col_s32_b1_b1_s32_and_popc(

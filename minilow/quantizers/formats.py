@@ -1,0 +1,234 @@
+"""Floating-point, block floating-point and microscaling formats."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from minilow import cuda, random
+from minilow.configuration import config, using_config
+from minilow.cuda import Array
+from minilow.kernels import formats
+from minilow.kernels.formats import Blocks
+from minilow.kernels.layout import MemoryOrder
+from minilow.kernels.reference import formats as kinds
+from minilow.kernels.reference.formats import ROUNDINGS, SATURATE, STOCHASTIC, TO_INFINITY, Format
+from minilow.quantizers.base import Quantizer
+from minilow.utils._arguments import choice, floating, integer, real
+
+MAX_MANT_BITS = 52  # a code with its sign must be exact in float64
+DEFAULT_TILE = 24
+
+# Exponent bits, fraction bits, the largest value, and what lies beyond it.
+_FLOATS = {
+    "e5m2": (5, 2, 57344.0, TO_INFINITY),
+    "e4m3": (4, 3, 448.0, SATURATE),
+    "e4m3_ieee": (4, 3, 240.0, SATURATE),
+    "e3m4": (3, 4, 30.0, SATURATE),
+    "float16": (5, 10, 65504.0, TO_INFINITY),
+    "bfloat16": (8, 7, (2 - 2**-7) * 2.0**127, TO_INFINITY),
+}
+# INT8, with its implied factor of 2⁻⁶, is spaced as a float with a single binade.
+_MX_ELEMENTS = {
+    "e5m2": (5, 2, 57344.0),
+    "e4m3": (4, 3, 448.0),
+    "e3m2": (3, 2, 28.0),
+    "e2m3": (2, 3, 7.5),
+    "e2m1": (2, 1, 6.0),
+    "int8": (1, 6, 127 / 64),
+}
+
+
+def _least_step(exponent_bits: int, fraction_bits: int) -> int:
+    """Return log₂ of the least subnormal."""
+    return min(2 - 2 ** (exponent_bits - 1), 0) - fraction_bits
+
+
+def _as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
+    return math.prod(shape[:1]), math.prod(shape[1:])
+
+
+class BlockFormat(Quantizer):
+    """What the three formats share: each describes its values and its blocks to one kernel."""
+
+    def _format(self) -> Format:
+        raise NotImplementedError
+
+    def _blocks(self, shape: tuple[int, ...]) -> Blocks:
+        raise NotImplementedError
+
+    def _current(self) -> tuple[Format, int]:
+        """Return the format for this call and, if it rounds at random, a fresh key."""
+        format = self._format()
+        if format.rounding != STOCHASTIC:
+            return format, 0
+        return (format, random.next_key()) if config.train else (format._replace(rounding=0), 0)
+
+    def quantize(self, x: Array) -> Array:
+        floating(x=x)
+        (format, key), blocks = self._current(), self._blocks(x.shape)
+        one_block = blocks.height >= blocks.rows and blocks.width >= blocks.columns
+        if x.flags.c_contiguous or format.rounding == STOCHASTIC or not one_block:
+            return formats.round_to(x, format, blocks, key)
+        order = MemoryOrder(x)  # no position matters, so the layout can stay
+        return order.restore(formats.round_to(x.transpose(order.axes), format, blocks, key), x.dtype)
+
+    def _quantize_each(self, x: Array) -> Array:
+        """Quantise each slice along axis 0 as if it were alone, in one pass."""
+        format, key = self._current()
+        return formats.round_to(x, format, self._blocks(x.shape[1:]), key, len(x))
+
+    def _to_codes(self, x: Array) -> dict[str, np.ndarray]:
+        """Return host arrays that hold x as evaluation rounds it: 'codes' below 2**bits, and any scales."""
+        x = cuda.to_cpu(x)
+        with using_config("train", False):
+            expected = self.quantize(x)
+            arrays = formats.encode(x, self._current()[0], self._blocks(x.shape), self.bits)
+        if not np.array_equal(self._from_codes(arrays).astype(x.dtype), expected):
+            raise ValueError(f"x must round under {self!r} to values that its codes give in float32")
+        return arrays
+
+    def _from_codes(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
+        """Return the float32 values of what `_to_codes` made."""
+        codes = arrays.get("codes")
+        if not isinstance(codes, np.ndarray) or codes.dtype.kind != "u":
+            raise ValueError(f"codes must be unsigned integers, got {getattr(codes, 'dtype', codes)}")
+        return formats.decode(arrays, self._format(), self._blocks(codes.shape), self.bits)
+
+
+class BFP(BlockFormat):
+    """Block floating point (Drumond et al. 2018): the values of a block share one exponent.
+
+        e = ⌈log₂(max|v| + eps)⌉      Δ = 2^(e − mant_bits)      y = Δ·clamp(round(v/Δ), ±(2^mant_bits − 1))
+
+    `mant_bits` leaves out the sign, so `bits` is one more. A block of zeros gives zeros, and a NaN or an
+    infinity makes its block NaN. A maximum of exactly 2^e becomes 2^e − Δ, so quantising twice may differ
+    from quantising once. The gradient passes straight through.
+
+    Args:
+        blocks: Laid on x seen as a matrix (axis 0, the rest flattened; a vector is one column). 'sample' is
+            each row, 'tile' is squares from the top left corner, and 'tensor' is all of it.
+        tile: The side of a square, for 'tile' alone: 24 by default, and 0 for the whole tensor.
+        rounding: 'rne' (to nearest, ties to even) or 'stochastic', which is 'rne' in evaluation.
+    """
+
+    def __init__(
+        self,
+        mant_bits: int,
+        blocks: str = "sample",
+        tile: int | None = None,
+        rounding: str = "rne",
+        eps: float = 1e-8,
+    ) -> None:
+        self.mant_bits = integer("mant_bits", mant_bits, 1, MAX_MANT_BITS)
+        self.blocks = choice("blocks", blocks, ("sample", "tile", "tensor"))
+        if blocks != "tile" and tile is not None:
+            raise ValueError(f"tile goes with blocks='tile', got tile={tile!r} with blocks={blocks!r}")
+        self.tile = integer("tile", DEFAULT_TILE if tile is None else tile, 0) if blocks == "tile" else None
+        self.rounding = choice("rounding", rounding, ("rne", "stochastic"))
+        self.eps = real("eps", eps, 0, 2**15)
+        self.bits = self.mant_bits + 1
+
+    def _format(self) -> Format:
+        m, rounding = self.mant_bits, ROUNDINGS.index(self.rounding)
+        return Format(kinds.BFP_EXPONENT, rounding, m - 1, -m, 1 - 2.0**-m, SATURATE, False, self.eps)
+
+    def _blocks(self, shape: tuple[int, ...]) -> Blocks:
+        rows, columns = _as_matrix(shape)
+        if self.tile:
+            return Blocks(rows, columns, self.tile, self.tile)
+        return Blocks(rows, columns, 1 if self.blocks == "sample" else rows, columns)
+
+
+class Float(BlockFormat):
+    """A narrow floating-point format with subnormals. x is rounded once, and NaN stays NaN.
+
+        format      least normal   largest        beyond it
+        e5m2        2⁻¹⁴           57344          infinity
+        e4m3        2⁻⁶            448            saturates
+        e4m3_ieee   2⁻⁶            240            saturates
+        e3m4        2⁻²            30             saturates
+        float16     2⁻¹⁴           65504          infinity
+        bfloat16    2⁻¹²⁶          (2 − 2⁻⁷)·2¹²⁷   infinity
+
+    A saturating format clamps infinities too. The others keep them, and overflow to them unless the rounding
+    is towards zero on that side. `bits` includes the sign, and the gradient passes straight through.
+
+    Args:
+        format: One of those names, or (exponent bits, fraction bits) up to (8, 23), laid out as in IEEE 754.
+        rounding: To nearest with ties to even ('rne'), away from zero ('rnaz') or towards it ('rntz'); 'rtz',
+            'up' or 'down'; or 'stochastic', which is unbiased, and is 'rne' in evaluation.
+        scaling: 'tensor' or 'channel' (each slice along axis 0) gives cast(S·x)/S with S = largest/max|x|, or
+            with S = 1 if that is not a positive finite number.
+        daz: Inputs below the least normal become zero before rounding.
+    """
+
+    def __init__(
+        self,
+        format: str | tuple[int, int],
+        rounding: str = "rne",
+        scaling: str | None = None,
+        daz: bool = False,
+    ) -> None:
+        self.format: Any
+        if isinstance(format, (tuple, list)) and len(format) == 2:
+            self.format = (
+                integer("exponent bits", format[0], 2, 8),
+                integer("fraction bits", format[1], 0, 23),
+            )
+        else:
+            self.format = choice("format", format, _FLOATS)
+        self.rounding = choice("rounding", rounding, ROUNDINGS)
+        self.scaling = choice("scaling", scaling, (None, "tensor", "channel"))
+        self.daz = bool(choice("daz", daz, (False, True)))
+        self.bits = 1 + sum(self._layout()[:2])
+
+    def _layout(self) -> tuple[int, int, float, int]:
+        if isinstance(self.format, str):
+            return _FLOATS[self.format]
+        exponent, fraction = self.format
+        return exponent, fraction, (2 - 2.0**-fraction) * 2.0 ** (2 ** (exponent - 1) - 1), TO_INFINITY
+
+    def _format(self) -> Format:
+        exponent, fraction, largest, overflow = self._layout()
+        scaling, rounding = (
+            kinds.STRETCHED if self.scaling else kinds.UNSCALED,
+            ROUNDINGS.index(self.rounding),
+        )
+        return Format(
+            scaling, rounding, fraction, _least_step(exponent, fraction), largest, overflow, self.daz
+        )
+
+    def _blocks(self, shape: tuple[int, ...]) -> Blocks:
+        rows, columns = _as_matrix(shape)
+        return Blocks(rows, columns, 1 if self.scaling == "channel" else rows, columns)
+
+
+class MX(BlockFormat):
+    """The OCP Microscaling formats (version 1.0): runs of `block` narrow elements share a power of two.
+
+        S = 2^(⌊log₂ max|x|⌋ − the element's largest exponent), within 2^±127      y = S·cast(x/S)
+
+    The cast rounds ties to even and saturates. Blocks run along the last axis, or in a layer along the
+    contracted one, and never from one row into the next. Zeros give zeros, and a NaN or an infinity makes its
+    block NaN. `bits` is the element's width with its sign. The gradient passes straight through.
+
+    Args:
+        format: 'e5m2' or 'e4m3' (FP8), 'e3m2' or 'e2m3' (FP6), 'e2m1' (FP4), or 'int8' (up to ±127/64).
+    """
+
+    _channel_axis = -1
+
+    def __init__(self, format: str, block: int = 32) -> None:
+        self.format, self.block = choice("format", format, _MX_ELEMENTS), integer("block", block, 1)
+        exponent, fraction, _ = _MX_ELEMENTS[format]
+        self.bits = 1 + exponent + fraction
+
+    def _format(self) -> Format:
+        exponent, fraction, largest = _MX_ELEMENTS[self.format]
+        return Format(kinds.MX_EXPONENT, 0, fraction, _least_step(exponent, fraction), largest)
+
+    def _blocks(self, shape: tuple[int, ...]) -> Blocks:
+        return Blocks(math.prod(shape[:-1]), math.prod(shape[-1:]), 1, self.block)
