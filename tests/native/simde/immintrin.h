@@ -1,0 +1,31 @@
+// Stands in for the compiler's header: SIMDe's portable versions of the x86 intrinsics, under their own names.
+#pragma once
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#define SIMDE_NO_NATIVE
+#include <simde/x86/avx512.h>
+
+#include <cmath>
+
+// SIMDe rounds the product before it adds.
+#undef _mm512_fmadd_ps
+inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
+    for (int i = 0; i < 16; i++) c[i] = std::fma(a[i], b[i], c[i]);
+    return c;
+}
+
+// SIMDe 0.7 lacks these. Like the instructions, they touch no memory outside the mask.
+#undef _mm512_maskz_loadu_ps
+inline __m512 _mm512_maskz_loadu_ps(unsigned mask, const void* source) {
+    __m512 v = {};
+    for (int i = 0; i < 16; i++)
+        if (mask >> i & 1) v[i] = static_cast<const float*>(source)[i];
+    return v;
+}
+
+#undef _mm512_mask_storeu_ps
+inline void _mm512_mask_storeu_ps(void* target, unsigned mask, __m512 v) {
+    for (int i = 0; i < 16; i++)
+        if (mask >> i & 1) static_cast<float*>(target)[i] = v[i];
+}
+
+#define asm(...)  // there is no register wide enough to pin a vector to
