@@ -105,9 +105,8 @@ class BitMatrix:
         """Apply an indexing, reshaping or broadcasting of the leading axes; `change` keeps the last axis."""
         taint, scale = change(self._taint[..., None])[..., 0], self.scale
         if scale is not None and scale.size != 1:
-            scale = change(cuda.get_array_module(scale).broadcast_to(scale, self._taint.shape)[..., None])[
-                ..., 0
-            ]
+            full = cuda.get_array_module(scale).broadcast_to(scale, self._taint.shape)
+            scale = change(full[..., None])[..., 0]
         elif scale is not None:
             scale = scale.reshape((1,) * taint.ndim)
         return BitMatrix(change(self.words), self.length, self.signed, scale, taint)
@@ -119,9 +118,8 @@ class BitMatrix:
         out = xp.empty((count, word_count(rows), 32 * width), np.uint32)
         backend(self._taint).transpose_bits(self._dense().reshape(count, rows, width), out)
         words = out.reshape(*batch, *out.shape[1:])[..., : self.length].swapaxes(-1, -2)
-        taint = xp.ones((*batch, self.length), np.float32)
-        if rows:
-            taint *= self._taint.max(axis=-1, keepdims=True)
+        taint = xp.empty((*batch, self.length), np.float32)
+        taint[...] = self._taint.max(axis=-1, keepdims=True) if rows else 1
         return BitMatrix(words, rows, self.signed, None, taint)
 
 
@@ -178,6 +176,8 @@ def map_rows(operand: BitMatrix | Array, change: Callable[[Array], Array]) -> An
 
 def reshape_rows(operand: BitMatrix | Array, *rows: int) -> Any:
     """Give the axes before the last the shape `rows`."""
-    if isinstance(operand, BitMatrix):
-        return operand._memo(rows, lambda: operand._map_rows(lambda x: x.reshape(*rows, x.shape[-1])))
-    return operand.reshape(*rows, operand.shape[-1])
+    if not isinstance(operand, BitMatrix):
+        return operand.reshape(*rows, operand.shape[-1])
+    if rows == operand._taint.shape:
+        return operand
+    return operand._memo(rows, lambda: operand._map_rows(lambda x: x.reshape(*rows, x.shape[-1])))

@@ -93,7 +93,7 @@ class Convolution:
 
     def _border(self, w: BitMatrix, missing: int) -> tuple[Array, Array]:
         """Return the integer that each kind of window lacks in each output channel, and each window's kind."""
-        if not missing:
+        if not missing or not self.window.reads_padding:
             return None, None
         xp = cuda.get_array_module(w.words)
         ones = xp.bitwise_count(w.words).sum(axis=3, dtype=np.int32).reshape(w.shape[0], -1)
@@ -198,7 +198,7 @@ class Convolution:
                 if x.scale is not None:
                     part = part * (x.scale if x.scale.size == 1 else x.scale[tile])[..., None]
                 columns = _whole_words(self._unfold_bits(x, tile)._unscaled())
-                if x.signed:
+                if x.signed and window.reads_padding:
                     gw += self._border_sums(part)  # the padding was read as -1
             else:
                 columns = self._unfold(_images(x, tile), window.table("taps", g))

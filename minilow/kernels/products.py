@@ -19,7 +19,7 @@ Operand = Any  # a BitMatrix, or a float32 or float64 array
 Engine = Literal["blas", "pool", "ordered"]
 
 # With fewer bit rows, building the tables costs more than they save; with shorter ones, a word is mostly empty.
-MIN_TABLE_ROWS = 24
+MIN_TABLE_ROWS = 40
 MIN_TABLE_LENGTH = 24
 
 

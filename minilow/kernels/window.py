@@ -54,6 +54,10 @@ class Window:
     def tap_count(self) -> int:
         return self.ksize[0] * self.ksize[1]
 
+    @property
+    def reads_padding(self) -> bool:
+        return len(_host_tables(self)["edge"]) > 0
+
     def table(self, name: str, like: Array) -> Array:
         """Return a table on the device of `like`. It is made, and uploaded, only once.
 

@@ -64,7 +64,7 @@ def compare(rng, pair, arrays, fused, plain):
 def test_linear(family):
     for seed in range(40):
         rng = np.random.default_rng(seed)
-        m, n, k = (pick(rng, (1, 5, 24, 33, 70)) for _ in range(3))
+        m, n, k = (pick(rng, (1, 5, 24, 41, 70)) for _ in range(3))
         compare(
             rng, quantizers(rng), (normal(rng, m, k), normal(rng, n, k), normal(rng, n)), F.linear, F.linear
         )
@@ -90,7 +90,7 @@ def random_convolution(rng):
         "pad_value": pick(rng, (0, 0, 1, -1)),
         "groups": groups,
     }
-    depth, width = pick(rng, (1, 3, 17, 32, 65)), pick(rng, (1, 5, 33))
+    depth, width = pick(rng, (1, 3, 17, 32, 65)), pick(rng, (1, 5, 33, 41))
     x = normal(rng, pick(rng, (1, 3)), groups * depth, pick(rng, (5, 8)), 6)
     return (x, normal(rng, groups * width, depth, *ksize), normal(rng, groups * width)), geometry
 
@@ -143,12 +143,12 @@ def test_a_zero_has_no_bit(family, channels, pad_value, weight, expected):
 @pytest.mark.parametrize("pair", [(Q.Sign(), Q.Sign()), (None, Q.Sign()), (Q.Step(), None)], ids=repr)
 def test_nan_reaches_exactly_the_outputs_that_depend_on_it(family, pair):
     rng = np.random.default_rng(0)
-    x, W = normal(rng, 3, 40, 5, 5), normal(rng, 30, 40, 3, 3)
+    x, W = normal(rng, 3, 40, 5, 5), normal(rng, 50, 40, 3, 3)
     x[1, 7, 0, 0] = W[4, 2, 1, 1] = np.nan
     y = F.convolution_2d(x, W, pad=1, precision=Precision(*pair))
     np.testing.assert_array_equal(np.isnan(y.array), np.isnan(naive.convolution(x, W, pad=1)))
-    y = F.linear(x, W.reshape(30, -1)[:, :200].repeat(5, axis=1), precision=Precision(*pair))
-    np.testing.assert_array_equal(np.isnan(y.array), (np.arange(3) == 1)[:, None] | (np.arange(30) == 4))
+    y = F.linear(x, W.reshape(50, -1)[:, :200].repeat(5, axis=1), precision=Precision(*pair))
+    np.testing.assert_array_equal(np.isnan(y.array), (np.arange(3) == 1)[:, None] | (np.arange(50) == 4))
 
 
 def test_a_nan_weight_reaches_the_input_gradient():

@@ -33,12 +33,12 @@ def test_sign_of_zero_and_of_tiny_values(family, dtype):
 @pytest.mark.parametrize("length", [0, 1, 31, 33, 63, 65, 784, 70_001, 300_000])
 def test_every_bit_agreeing_or_opposed(family, length):
     ones = np.ones((2, length), np.float32) * np.array([[1], [-1]], np.float32)
-    for a, b in ((pack(ones), pack(ones)), (ones, pack(ones.repeat(13, axis=0))), (pack(ones), ones)):
+    for a, b in ((pack(ones), pack(ones)), (ones, pack(ones.repeat(21, axis=0))), (pack(ones), ones)):
         y = dot(a, b)
         assert y[:, [0, -1]].tolist() == [[length, -length], [-length, length]]
 
 
-@pytest.mark.parametrize("shapes", [((0, 5), (30, 5)), ((3, 40), (0, 40)), ((2, 1, 9, 70), (3, 33, 70))])
+@pytest.mark.parametrize("shapes", [((0, 5), (30, 5)), ((3, 40), (0, 40)), ((2, 1, 9, 70), (3, 43, 70))])
 def test_every_kind_of_operand(family, shapes):
     a, b = (normal(*shape) for shape in shapes)
     forms = [
@@ -54,7 +54,7 @@ def test_every_kind_of_operand(family, shapes):
 def test_views_equal_their_copies(family):
     base = normal(80, 80)
     unaligned = np.frombuffer(b"\0" + base.tobytes(), np.float32, offset=1).reshape(80, 80)
-    bits = pack(base[:30, :40])
+    bits = pack(base[:50, :40])
     for view in (base.T, base[::-1, ::-1], base[::2, ::2], np.broadcast_to(base[0], (80, 80)), unaligned):
         view = view[:, :40]
         np.testing.assert_array_equal(pack(view).words, pack(view.copy()).words)

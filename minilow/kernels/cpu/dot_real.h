@@ -1,47 +1,68 @@
 // Real x bits, by tables of signed sums.
 //
-// For a strip of 32 real rows and four of their columns, a table holds all 16 sums that four bits can select.
-// A bit row then adds one entry in place of four multiply-adds. An entry is (x0 + x1) + (x2 + x3), each term
-// with its sign, and entries are added in the order of k. The path for a few real rows keeps exactly that
-// order, so a row's result does not depend on the batch around it, the thread count or the family.
+// For a strip of 16 real rows and six of their columns, a table holds all 64 sums that six bits can select.
+// A bit row then adds one entry in place of six multiply-adds. A word is cut into groups of 6, 6, 6, 6, 4 and
+// 4 bits. An entry is ((x0 + x1) + (x2 + x3)) + (x4 + x5), each term with its sign, and entries are added in
+// the order of k. The path for a few real rows keeps exactly that order, so a row's result does not depend on
+// the batch around it, the thread count or the family.
 
-constexpr Index STRIP = 32, STRIP_VECTORS = STRIP / LANES;
-constexpr Index MAX_BIT_ROWS = 1280;  // whose sums, 128 bytes each, stay in the second-level cache
-constexpr Index FEW_ROWS = 6;         // up to here, rows go one by one: a strip would be mostly empty
+constexpr Index STRIP = 16, STRIP_VECTORS = STRIP / LANES;
+constexpr Index MAX_BIT_ROWS = 2560;  // whose sums, 64 bytes each, stay in the second-level cache
+constexpr Index FEW_ROWS = 3;         // up to here, rows go one by one: a strip would be mostly empty
+
+constexpr int GROUPS = 6;
+constexpr int group_bits(int group) { return group < 4 ? 6 : 4; }
+constexpr int first_bit(int group) { return group < 4 ? 6 * group : 4 * group + 8; }
+constexpr int first_entry(int group) { return group < 4 ? 64 * group : 16 * group + 192; }
 
 struct SumTables {
-    Floats entries[8][16][STRIP_VECTORS];  // 16 KB, for one word of bits
+    Floats entries[first_entry(GROUPS)][STRIP_VECTORS];  // 18 KB, for one word of bits
 
     // x points at column k of the strip; rows and columns beyond its edges count as 0.
     void build(const float* x, Index row_stride, Index column_stride, Index rows, Index columns, float low) {
         alignas(64) float block[32][STRIP];
         if (rows < STRIP || columns < 32) std::memset(block, 0, sizeof block);
         copy_matrix(x, column_stride, row_stride, std::min<Index>(columns, 32), rows, block[0], STRIP);
-        for (int group = 0; group < 8; group++)
-            for (int v = 0; v < STRIP_VECTORS; v++) {
-                Floats halves[2][4];
-                UNROLL for (int h = 0; h < 2; h++) {
-                    const Floats a = load(block[4 * group + 2 * h] + v * LANES);
-                    const Floats b = load(block[4 * group + 2 * h + 1] + v * LANES);
-                    UNROLL for (int i = 0; i < 4; i++) halves[h][i] = (i & 1 ? a : low * a) + (i & 2 ? b : low * b);
-                }
-                UNROLL for (int i = 0; i < 16; i++) entries[group][i][v] = halves[0][i % 4] + halves[1][i / 4];
+        // The next block is far apart in memory either way, where the CPU would not look by itself.
+        for (Index i = 0; i < 32; i++) {
+            const Index ahead = column_stride == 1 ? i / 2 * row_stride + 32 + i % 2 * 16 : (32 + i) * column_stride;
+            prefetch(x, ahead);
+        }
+        for (int group = 0; group < 4; group++) fill<6>(block + first_bit(group), low, entries + first_entry(group));
+        for (int group = 4; group < 6; group++) fill<4>(block + first_bit(group), low, entries + first_entry(group));
+    }
+
+    template <int BITS>
+    static ALWAYS_INLINE void fill(const float (*x)[STRIP], float low, Floats (*table)[STRIP_VECTORS]) {
+        Floats pairs[BITS / 2][4][STRIP_VECTORS];
+        UNROLL for (int p = 0; p < BITS / 2; p++)
+            UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
+                const Floats a = load(x[2 * p] + v * LANES), b = load(x[2 * p + 1] + v * LANES);
+                UNROLL for (int i = 0; i < 4; i++) pairs[p][i][v] = (i & 1 ? a : low * a) + (i & 2 ? b : low * b);
             }
+        for (int i = 0; i < 16; i++) {
+            Floats four[STRIP_VECTORS];
+            UNROLL for (int v = 0; v < STRIP_VECTORS; v++) four[v] = pairs[0][i % 4][v] + pairs[1][i / 4][v];
+            UNROLL for (int j = 0; j < 1 << (BITS - 4); j++)
+                UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
+                    table[16 * j + i][v] = BITS == 4 ? four[v] : four[v] + pairs[BITS / 2 - 1][j][v];
+        }
     }
 
     // sums[n] += the entries that words[n] selects.
     template <bool FIRST>
     __attribute__((noinline)) void add(const Word* words, Index count, float* sums) const {
-        constexpr int ENTRY_SHIFT = 7;
-        static_assert(sizeof entries[0][0] == 1 << ENTRY_SHIFT);
-        for (Index n = 0; n < count; n++, sums += STRIP) {
-            const std::uint64_t word = std::uint64_t(words[n]) << ENTRY_SHIFT;
+        constexpr int ENTRY_SHIFT = 6;
+        static_assert(sizeof entries[0] == 1 << ENTRY_SHIFT);
+        _Pragma("GCC unroll 2") for (Index n = 0; n < count; n++, sums += STRIP) {
+            const Word word = words[n];
             Floats total[STRIP_VECTORS];
             UNROLL for (int v = 0; v < STRIP_VECTORS; v++) total[v] = FIRST ? Floats{} : load(sums + v * LANES);
-            UNROLL for (int group = 0; group < 8; group++) {
-                const char* entry = reinterpret_cast<const char*>(this) + (word >> 4 * group & 15 << ENTRY_SHIFT);
-                UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
-                    total[v] += reinterpret_cast<const Floats*>(entry + group * sizeof entries[0])[v];
+            UNROLL for (int group = 0; group < GROUPS; group++) {
+                const int turn = (first_bit(group) - ENTRY_SHIFT) & 31;  // a rotation leaves the byte offset
+                const Word offset = (word >> turn | word << (-turn & 31)) & ((1 << group_bits(group)) - 1) << ENTRY_SHIFT;
+                const auto* entry = reinterpret_cast<const Floats*>(reinterpret_cast<const char*>(this) + offset);
+                UNROLL for (int v = 0; v < STRIP_VECTORS; v++) total[v] += entry[first_entry(group) * STRIP_VECTORS + v];
             }
             UNROLL for (int v = 0; v < STRIP_VECTORS; v++) store(sums + v * LANES, total[v]);
         }
@@ -84,7 +105,13 @@ inline void dot_row(const float* x, Index stride, Index K, bool is_signed, const
             Words bits[V];
             UNROLL for (int v = 0; v < V; v++)
                 bits[v] = load_first<Words>(columns + k * word_stride + n + v * LANES, count - n - v * LANES);
-            for (const float(*pair)[4] = pairs + 16 * k; pair != pairs + 16 * (k + 1); pair += 2)
+            const float(*pair)[4] = pairs + 16 * k;
+            for (int group = 0; group < 4; group++, pair += 3)
+                UNROLL for (int v = 0; v < V; v++) {
+                    total[v] += (pick(pair[0], bits[v]) + pick(pair[1], bits[v] >> 2)) + pick(pair[2], bits[v] >> 4);
+                    bits[v] >>= 6;
+                }
+            for (int group = 4; group < GROUPS; group++, pair += 2)
                 UNROLL for (int v = 0; v < V; v++) {
                     total[v] += pick(pair[0], bits[v]) + pick(pair[1], bits[v] >> 2);
                     bits[v] >>= 4;
@@ -124,7 +151,7 @@ inline void dot_real(In<3> x, WordsIn<3> columns, bool is_signed, In<2> factor, 
     expect("factor", factor, {B, N});
     expect("out", out, {B, M, N}, STRIDED);
     const Index strips = ceil_div(M, STRIP);
-    const double cycles = double(B) * N * W * (M <= FEW_ROWS ? 2 * M : 20 * strips);
+    const double cycles = double(B) * N * W * (M <= FEW_ROWS ? 2 * M : 10 * strips);
     const Index least = ceil_div(N, MAX_BIT_ROWS), parts = least * parts_for(B * strips * least, N / 128, cycles);
     const Index run = parts ? round_up(ceil_div(N, parts), 16) : 0;
     parallel(B * strips * parts, cycles, [&](Index task) {
@@ -154,8 +181,8 @@ inline void scatter_real(In<3> x, WordsIn<3> columns, bool is_signed, Table taps
     expect_range("taps", taps, -1, Q);
     expect("out", out, {B, Q, C});
     if (out.size() == 0) return;
-    const double cycles = 20.0 * ceil_div(B * P, STRIP) * T * C * word_count(K);
-    const Index images = ceil_div(16 * STRIP, std::max<Index>(P, 1));  // per task: few strips are left part empty
+    const double cycles = 10.0 * ceil_div(B * P, STRIP) * T * C * word_count(K);
+    const Index images = ceil_div(32 * STRIP, std::max<Index>(P, 1));  // per task: few strips are left part empty
     const Index groups = ceil_div(B, images), least = std::max<Index>(1, ceil_div(T * C, MAX_BIT_ROWS));
     const Index run = round_up(ceil_div(C, least * parts_for(groups * least, C / 32, cycles)), 16);
     const Index parts = ceil_div(C, run);

@@ -1,25 +1,41 @@
 // Floats to bits and back, and the transpose of a bit matrix.
 
+// Pack test(values, k), which gives a mask of lanes, for a contiguous row.
+template <class Test>
+ALWAYS_INLINE void pack_tests(const float* x, Index K, Word* words, const Test& test) {
+    const auto pack_word = [&](Index k, Index count) __attribute__((always_inline)) {
+        Word bits = 0;
+        UNROLL for (int j = 0; j < 32; j += LANES)
+            bits |= lane_bits(test(load_first(x + k + j, count - j), k + j, count - j)) << j;
+        words[k >> 5] = bits & ~Word(0) >> (32 - count);
+    };
+    for (Index k = 0; k + 32 <= K; k += 32) {
+        // One stream alone does not keep enough reads from memory in flight.
+        prefetch(x, k + 1024), prefetch(x, k + 1040);
+        pack_word(k, 32);
+    }
+    if (K % 32) pack_word(K - K % 32, K % 32);
+}
+
 // One contiguous row. Returns whether it holds a NaN.
 template <bool STRICT, bool MASKED>
 inline bool pack_row(const float* x, const float* threshold, Index K, Word* words, Word* mask) {
-    Ints nan = {};
-    const auto pack_word = [&](Index k, Index count) __attribute__((always_inline)) {
-        Word above = 0, inside = 0;
-        UNROLL for (int j = 0; j < 32; j += LANES) {
-            const Floats v = load_first(x + k + j, count - j);
-            const Floats limit = threshold ? load_first(threshold + k + j, count - j) : Floats{};
-            above |= lane_bits(STRICT ? v > limit : v >= limit) << j;
-            if (MASKED) inside |= lane_bits(Floats(Words(v) & 0x7FFFFFFF) <= 1.0f) << j;
-            nan |= v != v;
-        }
-        const Word used = ~Word(0) >> (32 - count);
-        words[k / 32] = above & used;
-        if (MASKED) mask[k / 32] = inside & used;
-    };
-    for (Index k = 0; k + 32 <= K; k += 32) pack_word(k, 32);
-    if (K % 32) pack_word(K - K % 32, K % 32);
-    return lane_bits(nan);
+    Ints largest = {};  // magnitudes compare as integers, and NaN is above them all
+    specialized(threshold, [&](auto has_threshold) {
+        pack_tests(x, K, words, [&](Floats v, Index k, Index count) __attribute__((always_inline)) {
+            const Ints size = Ints(v) & 0x7FFFFFFF;
+            largest = size > largest ? size : largest;
+            const Floats limit = has_threshold ? load_first(threshold + k, count) : Floats{};
+            return STRICT ? v > limit : v >= limit;
+        });
+    });
+    if (MASKED && lane_bits(largest > Ints(splat(1)))) {
+        pack_tests(x, K, mask, [](Floats v, Index, Index) { return Floats(Ints(v) & 0x7FFFFFFF) <= 1.0f; });
+    } else if (MASKED) {  // as for all clipped weights
+        std::fill_n(mask, K / 32, ~Word(0));
+        if (K % 32) mask[K / 32] = ~Word(0) >> (32 - K % 32);
+    }
+    return lane_bits(largest > Ints(splat(INFINITY)));
 }
 
 // A block of rows with any strides. Vectors run down the rows, so a transposed matrix is read in order.

@@ -45,6 +45,11 @@ ALWAYS_INLINE void store_first(T* target, V v, Index count) {
     for (Index i = 0; i < count; i++) target[i] = lanes[i];
 }
 
+// The element need not exist.
+ALWAYS_INLINE void prefetch(const float* array, Index element) {
+    __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(array) + element * sizeof(float)));
+}
+
 ALWAYS_INLINE Floats splat(float x) { return x - Floats{}; }  // subtracting keeps -0.0
 ALWAYS_INLINE Floats select(Ints mask, Floats yes, Floats no) { return mask ? yes : no; }
 
