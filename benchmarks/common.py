@@ -34,15 +34,16 @@ def check(got, expected, tolerance=1e-4):
     np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * abs(expected).max())
 
 
-def measure(calls, rounds=7, burst=0.15, rest=0.0):
+def measure(calls, rounds=7, burst=0.15, prepare=None):
     """Return the median seconds of each callable. They take turns, in bursts of about `burst` seconds.
 
-    `rest` is a pause before each burst, in which the threads that the last library left spinning fall asleep.
+    `prepare(index)` runs before each burst.
     """
     times = [[] for _ in calls]
     for _ in range(rounds):
-        for call, samples in zip(calls, times):
-            time.sleep(rest)
+        for index, (call, samples) in enumerate(zip(calls, times)):
+            if prepare:
+                prepare(index)
             call()  # warms the caches and wakes the threads
             deadline = time.perf_counter() + burst
             while True:

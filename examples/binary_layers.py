@@ -30,6 +30,7 @@ def hardtanh(x):
 
 def mlp(layer, unit):
     """Every layer binarises its input, the pixels included."""
+    layer = functools.partial(layer, nobias=True)  # batch norm would only take a bias out again
     return minilow.Sequential(
         layer(784, unit), L.BatchNormalization(unit), hardtanh,
         layer(unit, unit), L.BatchNormalization(unit), hardtanh,
