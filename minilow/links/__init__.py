@@ -7,12 +7,16 @@ from minilow.links.convolution import BinaryConvolution2D, Convolution2D, Intege
 from minilow.links.embed_id import EmbedID
 from minilow.links.layer_normalization import LayerNormalization
 from minilow.links.linear import BinaryLinear, Linear
+from minilow.links.recurrent import BFPLSTM, RNN, BFPLSTMCell
 from minilow.links.scaled_linear import BGEMMLinear, BiRealLinear, BNNLinear, ElasticLinear
 from minilow.quantizers.activation import ActivationBinarizer
 
 __all__ = [
+    "BFPLSTM",
+    "RNN",
     "ActivationBinarizer",
     "BFPConvolution2D",
+    "BFPLSTMCell",
     "BFPLinear",
     "BGEMMLinear",
     "BNNLinear",

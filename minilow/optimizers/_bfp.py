@@ -5,7 +5,7 @@ from __future__ import annotations
 from minilow.configuration import using_config
 from minilow.optimizers._optimizer import Optimizer, Wrapper, apply_bounds
 from minilow.optimizers._state import UpdateRule
-from minilow.quantizers import BFP
+from minilow.quantizers.formats import BFP, MAX_MANT_BITS
 from minilow.utils._arguments import integer
 from minilow.utils._arrays import widen
 from minilow.variable import Parameter
@@ -27,7 +27,10 @@ class BFPOptimizer(Wrapper):
         super().__init__("inner", inner)
         self._narrow = BFP(mant_bits, blocks="tile", tile=tile, rounding=rounding)
         self._wide = BFP(
-            integer("wide_bits", wide_bits, mant_bits), blocks="tile", tile=tile, rounding=rounding
+            integer("wide_bits", wide_bits, mant_bits, MAX_MANT_BITS),
+            blocks="tile",
+            tile=tile,
+            rounding=rounding,
         )
 
     def _updates(self, param: Parameter) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from minilow import cuda, random
 from minilow.configuration import config, using_config
 from minilow.cuda import Array
 from minilow.kernels import formats
+from minilow.kernels.dispatch import backend
 from minilow.kernels.formats import Blocks
 from minilow.kernels.layout import MemoryOrder
 from minilow.kernels.reference import formats as kinds
@@ -50,6 +52,10 @@ def _as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
     return math.prod(shape[:1]), math.prod(shape[1:])
 
 
+def _key(format: Format) -> int:
+    return random.next_key() if format.rounding == STOCHASTIC else 0
+
+
 class BlockFormat(Quantizer):
     """What the three formats share: each describes its values and its blocks to one kernel."""
 
@@ -59,33 +65,40 @@ class BlockFormat(Quantizer):
     def _blocks(self, shape: tuple[int, ...]) -> Blocks:
         raise NotImplementedError
 
-    def _current(self) -> tuple[Format, int]:
-        """Return the format for this call and, if it rounds at random, a fresh key."""
+    def _current(self) -> Format:
+        """Return the format, which rounds at random only in training."""
         format = self._format()
-        if format.rounding != STOCHASTIC:
-            return format, 0
-        return (format, random.next_key()) if config.train else (format._replace(rounding=0), 0)
+        return format._replace(rounding=0) if format.rounding == STOCHASTIC and not config.train else format
 
     def quantize(self, x: Array) -> Array:
         floating(x=x)
-        (format, key), blocks = self._current(), self._blocks(x.shape)
+        format, blocks = self._current(), self._blocks(x.shape)
         one_block = blocks.height >= blocks.rows and blocks.width >= blocks.columns
         if x.flags.c_contiguous or format.rounding == STOCHASTIC or not one_block:
-            return formats.round_to(x, format, blocks, key)
+            return formats.round_to(x, format, blocks, _key(format))
         order = MemoryOrder(x)  # no position matters, so the layout can stay
-        return order.restore(formats.round_to(x.transpose(order.axes), format, blocks, key), x.dtype)
+        return order.restore(formats.round_to(x.transpose(order.axes), format, blocks, 0), x.dtype)
+
+    def _rounder(self, like: Array) -> Callable[[Array, Array], None]:
+        """Return `quantize` for a loop: it takes x and out, dense float32 or float64 shaped as `like`."""
+        format, kernel = self._current(), backend(like).round_blocks
+        rows, columns, height, width = self._blocks(like.shape).simplified()
+        shape = 1, rows, columns
+        return lambda x, out: kernel(
+            x.reshape(shape), height, width, format, _key(format), out.reshape(shape)
+        )
 
     def _quantize_each(self, x: Array) -> Array:
         """Quantise each slice along axis 0 as if it were alone, in one pass."""
-        format, key = self._current()
-        return formats.round_to(x, format, self._blocks(x.shape[1:]), key, len(x))
+        format = self._current()
+        return formats.round_to(x, format, self._blocks(x.shape[1:]), _key(format), len(x))
 
     def _to_codes(self, x: Array) -> dict[str, np.ndarray]:
         """Return host arrays that hold x as evaluation rounds it: 'codes' below 2**bits, and any scales."""
         x = cuda.to_cpu(x)
         with using_config("train", False):
             expected = self.quantize(x)
-            arrays = formats.encode(x, self._current()[0], self._blocks(x.shape), self.bits)
+            arrays = formats.encode(x, self._current(), self._blocks(x.shape), self.bits)
         if not np.array_equal(self._from_codes(arrays).astype(x.dtype), expected):
             raise ValueError(f"x must round under {self!r} to values that its codes give in float32")
         return arrays

@@ -19,6 +19,7 @@ KERNEL_CASES = {}
 TOLERANCE = dict.fromkeys(
     ("dot_real", "scatter_real", "column_sums", "abs_sums", "surrogate", "threshold_gradient"), 1e-5
 )
+TOLERANCE |= dict.fromkeys(("cell_forward", "cell_backward"), 1e-6)
 CPU_ONLY = {"dot_real", "scatter_real"}
 
 
@@ -128,7 +129,7 @@ def dot_bits(rng):
 
 @case
 def dot_real(rng):
-    b, m, n, k = rng.integers(1, 3), size(rng), size(rng, 1300), size(rng)
+    b, m, n, k = rng.integers(1, 3), size(rng), size(rng, 2600), size(rng)
     columns = words(rng, b, n, k).swapaxes(1, 2).copy()
     x, out = any_strides(rng, normal(rng, b, m, k)), any_strides(rng, junk(b, m, n))
     return x, columns, flag(rng), normal(rng, b, n), out
@@ -136,7 +137,7 @@ def dot_real(rng):
 
 @case
 def scatter_real(rng):
-    w, b, c, k = window(rng), rng.integers(1, 4), size(rng, 200), size(rng)
+    w, b, c, k = window(rng), rng.integers(1, 4), size(rng, 400), size(rng)
     columns = words(rng, w.tap_count, c, k).transpose(2, 0, 1).copy()
     return normal(rng, b, w.out_pixels, k), columns, flag(rng), table(w, "taps"), junk(b, w.pixels, c)
 
@@ -239,6 +240,28 @@ def round_blocks(rng):
                 rounding=int(rng.integers(7)), overflow=int(rng.integers(3)), daz=flag(rng)
             )
     return x, height, width, format, int(rng.integers(2**64, dtype=np.uint64)), junk(*shape)
+
+
+def cell_shapes(rng):
+    cell, b, h = int(rng.integers(4)), size(rng), size(rng)
+    return cell, (b, h), (b, (4, 3, 1, 1)[cell] * h)
+
+
+@case
+def cell_forward(rng):
+    cell, state, gates = cell_shapes(rng)
+    a, k = (edgy(rng, *gates) * F32(rng.choice([0.01, 1, 3])) for _ in range(2))
+    a.flat[0] = rng.choice([200, -200])
+    biases = normal(rng, 2, gates[1]) if flag(rng) else (None, None)
+    return cell, a, any_strides(rng, k), *biases, normal(rng, *state), junk(*state), junk(*state)
+
+
+@case
+def cell_backward(rng):
+    cell, state, gates = cell_shapes(rng)
+    previous, memory, gy, gh, carry = edgy(rng, 5, *state).round(1)
+    inputs = rng.random(gates, F32), previous, memory, gy, any_strides(rng, gh), carry
+    return cell, *inputs, junk(*gates), junk(*gates) if cell == 1 else None
 
 
 @case

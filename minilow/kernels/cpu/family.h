@@ -38,6 +38,8 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(blend, In<2>, In<1>, In<1>, In<1>, MaybeIn<2>, MaybeIn<1>, Out<2>)                                     \
     X(adam, Out<1>, In<1>, Out<1>, Out<1>, float, float, float, float, float, float, float)                  \
     X(round_blocks, In<3>, Index, Index, FormatFields, Key, Out<3>)                                          \
+    X(cell_forward, int, Out<2>, In<2>, MaybeIn<1>, MaybeIn<1>, In<2>, Out<2>, Out<2>)                       \
+    X(cell_backward, int, In<2>, In<2>, In<2>, In<2>, In<2>, Out<2>, Out<2>, Maybe<float, 2>)                \
     X(uniform, Key, Out<1>)                                                                                  \
     X(binarize, In<3>, In<1>, bool, In<1>, In<1>, Out<3>)                                                    \
     X(abs_sums, In<2>, Out<2>)                                                                               \

@@ -22,18 +22,55 @@ ALWAYS_INLINE int peak_of(const float* x, Patch patch) {
     return peak;
 }
 
-template <int SCALING, bool RANDOM>
-ALWAYS_INLINE void round_patch(const Grid grid, Key key, const float* __restrict x, float* __restrict out, Patch patch) {
+// Whether every step of `ordinary_bfp` is exact for this block.
+ALWAYS_INLINE bool is_ordinary(Format format, Grid grid) {
+    const bool nearest_or_random = format.rounding == RNE || format.rounding == STOCHASTIC;
+    return nearest_or_random && !grid.poison && -126 <= grid.least && grid.least <= 0 && grid.fraction < 22;
+}
+
+// `rounded` for BFP in half the instructions. `scale` is one over the step, and `top` the most steps.
+FORMULA float ordinary_bfp(float scale, float top, bool stochastic, float x, float draw) {
+    const float z = x * scale, shifter = 12582912.0f, nearest = (z + shifter) - shifter, rest = z - nearest;
+    // floor(z + draw) is one more than `nearest` if rest >= 1 - draw, and one less if rest < -draw.
+    const int n = int(nearest) + (stochastic ? (rest >= 1.0f - draw) - (rest < -draw) : 0);
+    const float steps = float_of(smaller(size_of(float(n)), size_of(top)));
+    return float_of(bits_of(steps * float_of(2 * ONE - bits_of(scale))) | (bits_of(x) & 0x80000000u));
+}
+
+// out = round(x, its draw, its column in the patch).
+template <class Round>
+ALWAYS_INLINE void round_patch(Key key, const float* __restrict x, float* __restrict out, Patch patch, Round round) {
     constexpr Index WORD = Index(1) << 32;
     for (Index r = 0; r < patch.rows; r++)
         for (Index at = patch.first + r * patch.stride, end = at + patch.columns; at < end;) {
             // Until the low word of the index wraps, its start can move into the key, and the loop is all 32-bit.
             const int count = int(std::min({end - at, WORD - (at & (WORD - 1)), WORD / 4}));
             const Key moved = ((key >> 32) + (Key(at) >> 32)) << 32 | Word(key + at);
-            for (int i = 0; i < count; i++)
-                out[at + i] = rounded(grid, SCALING, RANDOM, x[at + i], RANDOM ? uniform_at(moved, Word(i)) : 0.0f);
+            const Index column = at - (end - patch.columns);
+            for (int i = 0; i < count; i++) out[at + i] = round(x[at + i], uniform_at(moved, Word(i)), column + i);
             at += count;
         }
+}
+
+// Round a row of BFP tiles along its whole width, which suits the caches, if they are all ordinary.
+template <bool RANDOM>
+inline bool round_tiles(Format format, Key key, const float* x, float* out, Patch strip, Index width) {
+    int* __restrict peaks = static_cast<int*>(scratch(2 * strip.columns * sizeof(float)));
+    float* __restrict scales = reinterpret_cast<float*>(peaks + strip.columns);
+    std::fill_n(peaks, strip.columns, 0);
+    for (Index at = strip.first, r = 0; r < strip.rows; r++, at += strip.stride)
+        for (Index c = 0; c < strip.columns; c++) peaks[c] = larger(peaks[c], size_of(x[at + c]));
+    for (Index left = 0; left < strip.columns; left += width) {
+        const Patch tile{left, 1, std::min(width, strip.columns - left), 0};
+        const Grid grid = grid_for(format, BFP_EXPONENT, peak_of(reinterpret_cast<float*>(peaks), tile));
+        if (!is_ordinary(format, grid)) return false;
+        std::fill_n(scales + left, tile.columns, power_of_two(-grid.least));
+    }
+    const float top = format.largest * power_of_two(-format.least);
+    round_patch(key, x, out, strip, [=](float v, float draw, Index c) {
+        return ordinary_bfp(scales[c], top, RANDOM, v, draw);
+    });
+    return true;
 }
 
 template <int SCALING, bool RANDOM>
@@ -49,15 +86,29 @@ inline void round_all(In<3> x, Index height, Index width, Format format, Key key
         return Patch{(n / (across * down) * R + top) * C + left, std::min(height, R - top), std::min(width, C - left), C};
     };
     const auto finish = [=](Patch patch, int peak) __attribute__((noinline)) {
-        round_patch<SCALING, RANDOM>(grid_for(format, SCALING, peak), key, x.data, out, patch);
+        const Grid grid = grid_for(format, SCALING, peak);
+        const float scale = power_of_two(-grid.least), top = format.largest * power_of_two(-format.least);
+        const auto ordinary = [=](float v, float draw, Index) { return ordinary_bfp(scale, top, RANDOM, v, draw); };
+        const auto general = [=](float v, float draw, Index) { return rounded(grid, SCALING, RANDOM, v, draw); };
+        if (SCALING == BFP_EXPONENT && is_ordinary(format, grid)) return round_patch(key, x.data, out, patch, ordinary);
+        round_patch(key, x.data, out, patch, general);
     };
     if (SCALING == UNSCALED)
         return parallel_runs(x.size(), cycles, [&](Index begin, Index end) { finish({begin, 1, end - begin, 0}, 0); });
     if (width <= 4 * PIECE)
         return parallel_runs(blocks, cycles, [&](Index begin, Index end) {
-            for (Index n = begin; n < end; n++) {
-                const Patch patch = block(n);
-                finish(patch, peak_of(x.data, patch));
+            const Index most = std::max<Index>(1, 1024 / width);
+            for (Index n = begin, count; n < end; n += count) {
+                count = std::min({end - n, across - n % across, most});
+                Patch strip = block(n);
+                strip.columns = std::min(count * width, C - n % across * width);
+                if (SCALING == BFP_EXPONENT && count > 1 && height > 1 &&
+                    round_tiles<RANDOM>(format, key, x.data, out, strip, width))
+                    continue;
+                for (Index left = 0; left < strip.columns; left += width) {
+                    const Patch patch{strip.first + left, strip.rows, std::min(width, strip.columns - left), C};
+                    finish(patch, peak_of(x.data, patch));
+                }
             }
         });
     // A long block is cut up, so that all the threads can work on it.

@@ -13,6 +13,7 @@
 #include "transpose.h"
 // The rest depend on those above, but not on each other.
 #include "binarizers.h"
+#include "cells.h"
 #include "dot_bits.h"
 #include "dot_ordered.h"
 #include "dot_real.h"

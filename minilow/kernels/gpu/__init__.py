@@ -12,6 +12,7 @@ from minilow.kernels.gpu.bits import (
     transpose_bits,
     unpack,
 )
+from minilow.kernels.gpu.cells import cell_backward, cell_forward
 from minilow.kernels.gpu.formats import round_blocks
 from minilow.kernels.gpu.ordered import dot_ordered
 from minilow.kernels.gpu.passes import adam, blend, column_sums, uniform
@@ -23,6 +24,8 @@ __all__ = [
     "arrange",
     "binarize",
     "blend",
+    "cell_backward",
+    "cell_forward",
     "column_sums",
     "describe",
     "dot_bits",

@@ -16,6 +16,7 @@ from minilow.kernels.reference.bits import (
     transpose_bits,
     unpack,
 )
+from minilow.kernels.reference.cells import cell_backward, cell_forward
 from minilow.kernels.reference.formats import round_blocks
 from minilow.kernels.reference.ordered import dot_ordered
 from minilow.kernels.reference.passes import adam, blend, column_sums, uniform
@@ -27,6 +28,8 @@ __all__ = [
     "arrange",
     "binarize",
     "blend",
+    "cell_backward",
+    "cell_forward",
     "column_sums",
     "dot_bits",
     "dot_ordered",

@@ -1,0 +1,261 @@
+"""Recurrent layers."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from minilow import cuda, initializers
+from minilow.functions import concat, dropout, separate, stack, swapaxes
+from minilow.functions._recurrence import Recurrence, Side, Unpad, checked_lengths
+from minilow.functions._steps import Schedule
+from minilow.kernels.reference.cells import GATES
+from minilow.link import ChainList, Link
+from minilow.links._quantized import QuantizedLink
+from minilow.quantizers.precision import Precision
+from minilow.utils._arguments import choice, floating, integer, real
+from minilow.variable import Parameter, Variable, as_variable
+
+__all__ = ["BFPLSTM", "RNN", "BFPLSTMCell"]
+
+_SLOTS = ("input", "weight", "output")
+
+
+def _states(state: Any, cell: str, shape: tuple[int, ...], x: Variable) -> list[Variable]:
+    """Return [h] or [h, c], checked, with zeros for None."""
+    names = "hc" if cell == "lstm" else "h"
+    several = isinstance(state, (tuple, list))
+    given = state if several else [state] * (len(names) if state is None else 1)
+    if len(given) != len(names):
+        expected = "the pair (h, c)" if cell == "lstm" else "the one array h"
+        found = f"{len(given)} values" if several else f"one {type(state).__name__}"
+        raise TypeError(f"state must be {expected} for the {cell!r} cell, got {found}")
+    states = []
+    for name, value in zip(names, given):
+        value = as_variable(x.xp.zeros(shape, x.dtype) if value is None else value)
+        floating(**{"x": x, f"the state {name}": value})
+        if value.shape != shape:
+            raise ValueError(f"the state {name} must have shape {shape}, got {value.shape}")
+        states.append(value)
+    return states
+
+
+class RNNCell(QuantizedLink):
+    """One layer and direction: Wx (gates·H, in_size), Wh (gates·H, H), and bx and bh (gates·H,) or None.
+
+    A call is one step, `state = cell(x, state=None)`, with x (B, in_size) and a state h or (h, c) of (B, H).
+    A quantiser that has parameters is copied for each of the two products, whose widths differ.
+    """
+
+    def __init__(
+        self,
+        in_size: int | None,
+        hidden_size: int,
+        cell: str = "lstm",
+        nobias: bool = False,
+        precision: Precision | None = None,
+    ) -> None:
+        self.hidden_size, self.cell = integer("hidden_size", hidden_size, 1), choice("cell", cell, GATES)
+        width, start = GATES[cell] * self.hidden_size, initializers.Uniform(self.hidden_size**-0.5)
+        self.Wx = Parameter(start, (width, None if in_size is None else integer("in_size", in_size, 1)))
+        self.Wh = Parameter(start, (width, self.hidden_size))
+        self.bx, self.bh = (None if nobias else Parameter(start, (width,)) for _ in range(2))
+        self.precision = precision
+
+    @property
+    def in_size(self) -> int | None:
+        return None if self.Wx.array is None else self.Wx.shape[1]
+
+    @property
+    def precision(self) -> Precision | None:
+        """The Precision of both products."""
+        return self._precision
+
+    @precision.setter
+    def precision(self, precision: Precision | None) -> None:
+        before = self._precision
+        QuantizedLink.precision.fset(self, precision)  # type: ignore[attr-defined]
+        for slot in _SLOTS:
+            quantizer, name = getattr(self._precision, slot, None), f"hidden_{slot}_quantizer"
+            if not isinstance(quantizer, Link):
+                vars(self).pop(name, None)
+            elif quantizer is not getattr(before, slot, None):
+                setattr(self, name, copy.deepcopy(quantizer))
+
+    def _weights(self) -> Iterable[Parameter]:
+        return self.Wx, self.Wh
+
+    def _run(self, x: Variable, states: Sequence[Variable], schedule: Schedule, reverse: bool) -> Any:
+        """Return y and the last states, for x laid out as the schedule's rows."""
+        if self.Wx.array is None:
+            self.Wx.initialize((len(self.Wh), integer("the features of x", x.shape[1], 1)))
+        if x.shape[1] != self.in_size:
+            raise ValueError(
+                f"x must have in_size={self.in_size} features on its last axis, got {x.shape[1]}"
+            )
+        precision = self._current_precision()
+        slots = [slot for slot in _SLOTS if isinstance(getattr(precision, slot, None), Link)]
+        twins = {slot: getattr(self, f"hidden_{slot}_quantizer") for slot in slots}
+        hidden = dataclasses.replace(precision, **twins) if precision and twins else precision
+        sides = Side(precision, self.Wx, self.bx), Side(hidden, self.Wh, self.bh)
+        return Recurrence(self.cell, schedule, reverse).apply(x, states, *sides)
+
+    def forward(self, x: Any, state: Any = None) -> Any:
+        x = as_variable(x)
+        if x.ndim != 2:
+            raise ValueError(f"x must have shape (batch, in_size), got {x.shape}")
+        states = _states(state, self.cell, (len(x), self.hidden_size), x)
+        _, *states = self._run(x, states, Schedule(1, len(x)), False)
+        return tuple(states) if self.cell == "lstm" else states[0]
+
+    def _settings(self) -> dict[str, Any]:
+        settings = {name: getattr(self, name) for name in ("in_size", "hidden_size", "cell")}
+        return (
+            settings | {"nobias": self.bx is None} | ({"precision": self.precision} if self.precision else {})
+        )
+
+
+def _of_the_cells(name: str) -> Any:
+    def assign(self: RNN, value: Any) -> None:
+        for cell in self.cells:
+            setattr(cell, name, value)
+
+    return property(lambda self: getattr(self.cells[0], name), assign, doc=f"Sets `{name}` in every cell.")
+
+
+class RNN(Link):
+    """Stacked recurrent layers: `y, state = rnn(x, state=None, lengths=None)`.
+
+    With a = x·Wxᵀ + bx and k = h·Whᵀ + bh cut into gates of width H, and σ the sigmoid, a step is
+
+        lstm (i, f, g, o)   z = a + k,   c' = σ(z_f)·c + σ(z_i)·tanh(z_g),   h' = σ(z_o)·tanh(c')
+        gru (r, z, n)       r = σ(a_r + k_r),   z = σ(a_z + k_z),   h' = (1 − z)·tanh(a_n + r·k_n) + z·h
+        tanh, relu          h' = tanh(a + k), or max(a + k, 0) with slope 0 at 0
+
+    x is (T, B, in_size) and y (T, B, D·H), for D directions. The state is h, or (h, c) for an LSTM, each
+    (n_layers·D, B, H) and zeros by default. Sequence j takes part in the steps before `lengths[j]`; after
+    them its state is carried, and its y is 0. Parameters start uniformly in ±1/√H.
+
+    Args:
+        in_size: None to take it from the first input.
+        batch_first: Swaps the first two axes of x and y, but not of the state.
+        dropout: The share dropped, in training, from the output of every layer but the last.
+        precision: The formats of both products, applied to each step's (batch, features) matrices of active
+            rows. Weights are quantised once per call, so under stochastic rounding all its steps share one
+            draw.
+
+    Attributes:
+        cells: `cells[layer·D + direction]` holds Wx, Wh, bx and bh; the forward direction comes first.
+    """
+
+    precision = _of_the_cells("precision")
+    quantize_input = _of_the_cells("quantize_input")
+    quantize_weight = _of_the_cells("quantize_weight")
+
+    def __init__(
+        self,
+        in_size: int | None,
+        hidden_size: int,
+        n_layers: int = 1,
+        cell: str = "lstm",
+        bidirectional: bool = False,
+        batch_first: bool = False,
+        dropout: float = 0,
+        nobias: bool = False,
+        precision: Precision | None = None,
+    ) -> None:
+        self.hidden_size, self.n_layers = (
+            integer("hidden_size", hidden_size, 1),
+            integer("n_layers", n_layers, 1),
+        )
+        self.cell, self.bidirectional, self.batch_first = cell, bool(bidirectional), bool(batch_first)
+        self.dropout = real("dropout", dropout, 0)
+        if self.dropout >= 1:
+            raise ValueError(f"dropout must be below 1, got {dropout}")
+        directions = 1 + self.bidirectional
+        sizes = [in_size] * directions + [directions * hidden_size] * directions * (n_layers - 1)
+        self.cells = ChainList(*(RNNCell(size, hidden_size, cell, nobias, precision) for size in sizes))
+
+    @property
+    def in_size(self) -> int | None:
+        return self.cells[0].in_size
+
+    def forward(self, x: Any, state: Any = None, lengths: Any = None) -> tuple[Variable, Any]:
+        x = as_variable(x)
+        if x.ndim != 3:
+            axes = "batch, time" if self.batch_first else "time, batch"
+            raise ValueError(f"x must have shape ({axes}, in_size), got {x.shape}")
+        x = swapaxes(x, 0, 1) if self.batch_first else x
+        (length, batch, features), directions = x.shape, 1 + self.bidirectional
+        states = _states(state, self.cell, (len(self.cells), batch, self.hidden_size), x)
+        schedule = Schedule(length, batch, checked_lengths(lengths, length, batch), cuda.device_of(x.array))
+        x = x.reshape(length * batch, features)
+        x = x if schedule.kept is None else Unpad(schedule.kept)(x)
+        starts, ends = list(zip(*map(separate, states))), []
+        for first in range(0, len(self.cells), directions):
+            x = dropout(x, self.dropout) if first else x
+            results = [
+                self.cells[first + d]._run(x, starts[first + d], schedule, d == 1) for d in range(directions)
+            ]
+            x = concat([result[0] for result in results]) if self.bidirectional else results[0][0]
+            ends += [result[1:] for result in results]
+        x = x if schedule.kept is None else Unpad(schedule.kept, length * batch)(x)
+        y = x.reshape(length, batch, directions * self.hidden_size)
+        last = tuple(map(stack, zip(*ends)))
+        return swapaxes(y, 0, 1) if self.batch_first else y, last if self.cell == "lstm" else last[0]
+
+    def _settings(self) -> dict[str, Any]:
+        names = ("in_size", "hidden_size", "n_layers", "cell", "bidirectional", "batch_first", "dropout")
+        return {name: getattr(self, name) for name in names}
+
+
+class BFPLSTM(RNN):
+    """An RNN of LSTM cells under `Precision.bfp(mant_bits, scheme, tile, rounding)`."""
+
+    def __init__(
+        self,
+        in_size: int | None,
+        hidden_size: int,
+        n_layers: int = 1,
+        *,
+        bidirectional: bool = False,
+        batch_first: bool = False,
+        dropout: float = 0,
+        nobias: bool = False,
+        mant_bits: int = 7,
+        scheme: str = "tiled",
+        tile: int | None = None,
+        rounding: str = "stochastic",
+    ) -> None:
+        options = (
+            bidirectional,
+            batch_first,
+            dropout,
+            nobias,
+            Precision.bfp(mant_bits, scheme, tile, rounding),
+        )
+        super().__init__(in_size, hidden_size, n_layers, "lstm", *options)
+
+
+class BFPLSTMCell(RNNCell):
+    """One step of `BFPLSTM`: `h, c = cell(x, state=None)`, with x (B, in_size), and h and c (B, hidden_size).
+
+    It holds Wx, Wh, bx and bh, and quantises the weights afresh at every call.
+    """
+
+    def __init__(
+        self,
+        in_size: int | None,
+        hidden_size: int,
+        nobias: bool = False,
+        *,
+        mant_bits: int = 7,
+        scheme: str = "tiled",
+        tile: int | None = None,
+        rounding: str = "stochastic",
+    ) -> None:
+        super().__init__(
+            in_size, hidden_size, "lstm", nobias, Precision.bfp(mant_bits, scheme, tile, rounding)
+        )
