@@ -24,6 +24,7 @@ from minilow import (
 )
 from minilow.configuration import config, no_backprop_mode, using_config
 from minilow.function import Function
+from minilow.inference._summary import summary
 from minilow.link import Chain, ChainList, Link, Sequential
 from minilow.links._quantized import set_precision
 from minilow.quantizers.precision import Precision
@@ -60,6 +61,7 @@ __all__ = [
     "report",
     "serializers",
     "set_precision",
+    "summary",
     "training",
     "using_config",
     "utils",

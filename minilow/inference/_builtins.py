@@ -62,7 +62,7 @@ def _rule(*kinds: type, separable: Callable[..., bool] = lambda step, *specs: Tr
 
 
 def _tried(step: Step, *specs: Spec) -> str:
-    """Run a NumPy-only Function on single elements, which checks its settings and dtypes; return its dtype."""
+    """Run a NumPy-only Function on single elements, to check its settings and find its dtype."""
     with np.errstate(all="ignore"):
         return _runner(step)(*(np.zeros((1,) * len(x.shape), x.dtype) for x in specs)).dtype.name
 
@@ -221,7 +221,7 @@ def _reshape(step: Step, x: Spec, like: Spec | None = None) -> Spec:
 
 
 def index_of(step: Step) -> tuple[Any, ...]:
-    """Return GetItem's index: a list stands for a slice, and a string for '...' or one of the step's arrays."""
+    """Return GetItem's index: a list stands for a slice, and a string for '...' or an array of the step."""
     named = {"...": ..., **step.arrays}
     return tuple(
         slice(*part) if isinstance(part, list) else named[part] if isinstance(part, str) else part
@@ -279,8 +279,8 @@ def convolved(step: Step, x: Spec, outputs: int, depth: int, ksize: Any) -> tupl
 
 def _product_maker(step: Step) -> Callable[[], Any]:
     settings = step.settings
-    quantizers = (_formats.rebuild(settings[slot]) for slot in ("input", "weight"))
-    precision = Precision(*quantizers, accumulate=settings["accumulate"])
+    quantizers = {slot: _formats.rebuild(settings[slot]) for slot in ("input", "weight")}
+    precision = Precision(**quantizers, accumulate=settings["accumulate"])
     if step.op == "Convolution2D":
         return lambda: Convolution2D(precision, *(settings[name] for name in GEOMETRY))
     if step.op == "MatrixProduct":
@@ -307,7 +307,7 @@ def _multiplier(step: Step, *specs: Spec) -> Callable[..., Any]:
     make = _product_maker(step)
 
     def run(*arrays: np.ndarray) -> np.ndarray:
-        with using_config("train", False):
+        with using_config("train", False), using_config("enable_backprop", False):
             return make().apply(*arrays).array
 
     return run

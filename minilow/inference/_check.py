@@ -16,20 +16,25 @@ from minilow.inference._graph import (
     require,
 )
 from minilow.inference._packed import PACKED
+from minilow.inference._recurrent import RECURRENT
 from minilow.utils._arguments import choice
 
-OPERATIONS = CONSTANTS | BUILTINS | PACKED
+OPERATIONS = CONSTANTS | BUILTINS | PACKED | RECURRENT
 
 
-def infer(graph: Graph, batch: int) -> dict[int, Spec]:
-    """Return the spec of every value at this batch size, or raise a ValueError that names the faulty step."""
-    specs = {
-        value: Spec(
-            (batch, *checked_shape(x.shape, MAX_ELEMENTS)), choice("an input's dtype", x.dtype, DTYPES)
-        )
-        for value, x in enumerate(graph.inputs)
-    }
+def infer(graph: Graph, batch: int, earlier: dict[int, Spec] | None = None) -> dict[int, Spec]:
+    """Return the spec of every value at this batch size, or raise a ValueError that names the faulty step.
+
+    With the `earlier` result for another batch size, constants are not checked again.
+    """
+    specs = {}
+    for value, x in enumerate(graph.inputs):
+        shape = checked_shape(x.shape, MAX_ELEMENTS)
+        specs[value] = Spec((batch, *shape), choice("an input's dtype", x.dtype, DTYPES))
     for number, step in enumerate(graph.steps):
+        if earlier and not step.inputs:
+            specs[step.outputs[0]] = earlier[step.outputs[0]]
+            continue
         try:
             specs.update(_outputs(step, specs, batch))
         except Exception as error:  # settings from a file can be of any type, and fail in as many ways
@@ -65,20 +70,22 @@ def _outputs(step: Step, specs: dict[int, Spec], batch: int) -> dict[int, Spec]:
 
 def check(graph: Graph) -> tuple[dict[int, Spec], bool]:
     """Check a graph for every batch size; return its specs at batch 1, and whether samples can run apart."""
-    one, two, three = (infer(graph, batch) for batch in (1, 2, 3))
+    one = infer(graph, 1)
+    two, three = infer(graph, 2, one), infer(graph, 3, one)
     batched, separable = set(range(len(graph.inputs))), True
     for number, step in enumerate(graph.steps):
+        if step.op in ("BitConvolution", "BitPooling") or (step.op == "Pack" and step.settings["axis"] == 1):
+            sizes = {specs[step.inputs[0]].shape[1:] for specs in (one, two, three)}
+            require(
+                len(sizes) == 1, f"step {number} ({step.op}): its images must keep their size in any batch"
+            )
+        if not batched.intersection(step.inputs):
+            continue
         for value in step.outputs:
             a, b, c = one[value].shape, two[value].shape, three[value].shape
-            # Packed steps are prepared for one size of image and one number of channels.
-            packs = step.op in PACKED and step.op != "BitLinear" and one[value].packed_axis != len(a) - 1
-            source = step.inputs[0] if packs else None
-            require(
-                source is None or one[source].shape[1:] == two[source].shape[1:] == three[source].shape[1:],
-                f"step {number} ({step.op}): the size of its images must not follow the batch size",
-            )
-            if batched.intersection(step.inputs):
-                batched.add(value)
-                separable &= bool(a) and b == (2 * a[0], *a[1:]) and c == (3 * a[0], *a[1:])
+            separable &= bool(a) and b == (2 * a[0], *a[1:]) and c == (3 * a[0], *a[1:])
+        if step.op == "EmbedID" and step.inputs[1] in batched:  # it picks samples
+            separable = False
         separable = separable and OPERATIONS[step.op].separable(step, *(one[value] for value in step.inputs))
+        batched.update(step.outputs)
     return one, separable and batched.issuperset(leaves(graph.outputs))

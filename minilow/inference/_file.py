@@ -17,7 +17,7 @@ VERSION = 1
 MAX_BYTES = 2**31  # of all the arrays
 MAX_GRAPH_BYTES = 2**24
 MAX_STEPS = 50_000
-MAX_EXPANSION = 100  # of a file that was compressed afterwards, beyond its first MAX_GRAPH_BYTES
+MAX_EXPANSION = 100  # of a file that was compressed afterwards
 _FIELDS = {"op": str, "layer": str, "inputs": list, "outputs": list, "settings": dict, "arrays": list}
 
 
@@ -59,7 +59,7 @@ def _check_directory(stream: IO[bytes]) -> None:
     require(len(sizes) == len(members), "it names an array twice")
     _check_sizes(sum(sizes.values()), sizes["graph.npy"], 0)
     require(
-        sum(sizes.values()) <= MAX_GRAPH_BYTES + MAX_EXPANSION * actual,
+        sum(sizes.values()) <= MAX_EXPANSION * actual,
         f"it states {sum(sizes.values())} bytes of arrays, past the limit for a file of {actual} bytes",
     )
     methods = {member.compress_type for member in members}

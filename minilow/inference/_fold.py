@@ -1,8 +1,8 @@
 """Moving each Pack step up the graph, through everything that stands between a sum and its sign.
 
-A Pack makes the bit (x ≥ threshold) XOR flip in each channel. If x = f(u) and f is monotone in each channel, that
-bit is another such test of u. Its threshold is found by bisection on the code that evaluation runs, so every
-rounding and every tie comes out as it does there.
+A Pack makes the bit (x ≥ threshold) XOR flip in each channel. If x = f(u) and f is monotone in each channel,
+that bit is another such test of u. Its threshold is found by bisection on the code that evaluation runs, so
+every rounding and every tie comes out as it does there.
 """
 
 from __future__ import annotations
@@ -76,7 +76,7 @@ class _Folder:
         return [value for value in step.inputs if self.constant(value) is None]
 
     def rise(self, pack: Step) -> bool:
-        """Move `pack` above the step that feeds it, if nothing else reads that step; return whether it moved."""
+        """Move `pack` above the step that feeds it, if nothing else reads that; return whether it moved."""
         step = self.makers.get(pack.inputs[0])
         if step is None or len(step.outputs) > 1 or self.uses[pack.inputs[0]] > 1:
             return False
@@ -123,7 +123,7 @@ class _Folder:
         )
 
     def pass_pooling(self, pack: Step, step: Step, x: Spec) -> bool:
-        """The largest value passes a test if any does; so flipped bits, which say that it fails, are ANDed."""
+        """A maximum passes a test if any value does. Flipped bits say that it fails, so they are ANDed."""
         if pack.settings["axis"] != 1 or _packed.reads_only_padding(window_of(step, x)):
             return False
         step.op, step.arrays = "BitPooling", {"minimum": pack.arrays["flip"]}
@@ -135,7 +135,7 @@ class _Folder:
         return True
 
     def pass_flatten(self, pack: Step, step: Step, x: Spec) -> bool:
-        """Pack the image itself, and put the columns of the dense layers that read it in channels-last order."""
+        """Pack the image itself, and give the dense layers that read it channels-last weights."""
         flat = (x.shape[0], math.prod(x.shape[1:])) if len(x.shape) == 4 else None
         if self.specs[step.outputs[0]].shape != flat or not self.follows_bits(step):
             return False
@@ -151,7 +151,7 @@ class _Folder:
         return True
 
     def follows_bits(self, step: Step) -> bool:
-        """Return whether a binary convolution feeds `step`. If not, a few channels would waste most of a word."""
+        """Return whether a binary convolution feeds `step`. A photo's few channels would waste each word."""
         while (sources := self.variable_inputs(step)) and sources[0] in self.makers:
             step = self.makers[sources[0]]
             if step.op not in _MONOTONE and step.op != "MaxPooling2D":

@@ -22,6 +22,7 @@ from minilow.inference._graph import (
 )
 from minilow.quantizers.activation import ActivationBinarizer
 from minilow.quantizers.base import Quantizer
+from minilow.quantizers.formats import BlockFormat
 from minilow.utils._arguments import choice, integer
 
 QUANTIZERS: dict[str, type] = {
@@ -29,6 +30,7 @@ QUANTIZERS: dict[str, type] = {
     **{name: getattr(quantizers, name) for name in quantizers.__all__ if name != "Quantizer"},
 }
 MAX_TABLE_BITS = 16
+MAX_CODE_BITS = 32
 
 
 def is_built_in(quantizer: Quantizer) -> bool:
@@ -52,7 +54,7 @@ def describe(quantizer: Any) -> dict[str, Any] | None:
 def rebuild(description: dict[str, Any] | None) -> Any:
     if description is None:
         return None
-    settings = {key: tuple(value) if isinstance(value, list) else value for key, value in description.items()}
+    settings = dict(description)
     kind = QUANTIZERS[choice("the quantiser", settings.pop("name", None), QUANTIZERS)]
     if kind is not ActivationBinarizer:
         sizes = [n for n in leaves(list(settings.values())) if isinstance(n, int)]
@@ -100,9 +102,9 @@ def unpack_codes(stream: np.ndarray, bits: int, shape: Any) -> np.ndarray:
 def stored_weight(quantizer: Any, W: np.ndarray, axis: int) -> tuple[str, dict[str, Any], dict[str, Any]]:
     """Return the op, settings and arrays of the smallest step that gives exactly the quantised `W`."""
     values = quantizer._along(W, axis)
-    settings = {"shape": list(W.shape), "dtype": W.dtype.name}
-    if is_built_in(quantizer) and hasattr(quantizer, "_to_codes"):
-        arrays = quantizer._to_codes(quantizer._view(W, axis))
+    settings: dict[str, Any] = {"shape": list(W.shape), "dtype": W.dtype.name}
+    coded = is_built_in(quantizer) and isinstance(quantizer, BlockFormat) and quantizer.bits < MAX_CODE_BITS
+    if coded and (arrays := _to_codes(quantizer, quantizer._view(W, axis))):
         codes = quantizer._unview(arrays["codes"], axis)
         settings |= {"quantizer": describe(quantizer), "axis": axis}
         return "CodedWeight", settings, arrays | {"codes": pack_codes(codes, quantizer.bits)}
@@ -115,6 +117,13 @@ def stored_weight(quantizer: Any, W: np.ndarray, axis: int) -> tuple[str, dict[s
             stream = pack_codes(np.stack([indices for _, indices in found]), bits)
             return "TableWeight", settings | {"bits": bits}, {"codes": stream, "table": table}
     return "Constant", {}, {"value": values}
+
+
+def _to_codes(quantizer: BlockFormat, W: np.ndarray) -> dict[str, np.ndarray] | None:
+    try:
+        return quantizer._to_codes(W)
+    except ValueError:  # an infinity, or a float64 that float32 scales cannot give back
+        return None
 
 
 def _constant(step: Step) -> Spec:
@@ -143,7 +152,7 @@ def _look_up(step: Step) -> np.ndarray:
 
 
 def _coded_weight(step: Step) -> Spec:
-    spec = _codes(step, rebuild(step.settings["quantizer"]).bits)
+    spec = _codes(step, integer("bits", rebuild(step.settings["quantizer"]).bits, 1, MAX_CODE_BITS))
     integer("axis", step.settings["axis"], -len(spec.shape), len(spec.shape) - 1)
     require(_decode(step).shape == spec.shape, "the scales do not fit the codes")
     return spec

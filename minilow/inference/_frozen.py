@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from minilow.functions.batch_normalization import feature_axes
 from minilow.inference import _file, _trace
-from minilow.inference._check import OPERATIONS, check
+from minilow.inference._check import check
 from minilow.inference._fold import fold
-from minilow.inference._graph import Graph, Spec, Step, leaves, mapped
+from minilow.inference._graph import Graph, Spec, leaves, mapped
 from minilow.inference._lower import lower
+from minilow.inference._program import build
 from minilow.kernels.dispatch import cpu
 from minilow.link import Link
 from minilow.utils._files import file_name
@@ -24,8 +24,8 @@ PIECE_BYTES = 1 << 20  # of the largest value, for each thread, when a batch goe
 class FrozenModel:
     """A model for inference on the CPU, from `freeze` or `load`. Several threads may call it at once.
 
-    Call it on NumPy arrays of any one batch size; it returns an array, or a tuple where the model did. Printing
-    it lists its steps.
+    Call it on NumPy arrays of any one batch size; it returns an array, or a tuple where the model did.
+    Printing it lists its steps.
 
     Attributes:
         input_shapes: The shape of one sample, for each input.
@@ -46,33 +46,28 @@ class FrozenModel:
         self._programs: dict[str, Callable[..., Any]] = {}  # by kernel family, which decides the layouts
 
     def __call__(self, *inputs: np.ndarray) -> Any:
-        if len(inputs) != len(self.input_shapes):
-            raise TypeError(f"the model takes {len(self.input_shapes)} arrays, got {len(inputs)}")
-        for x, shape, dtype in zip(inputs, self.input_shapes, self.input_dtypes):
-            if (
-                type(x) is not np.ndarray
-                or x.dtype != dtype
-                or x.shape != inputs[0].shape[:1] + shape
-                or not x.ndim
-            ):
-                return self(*self._converted(inputs))
+        x: Any = inputs[0] if len(inputs) == len(self.input_shapes) == 1 else None
+        usual = type(x) is np.ndarray and x.dtype is self.input_dtypes[0] and x.flags.aligned
+        if not (usual and x.ndim and x.shape[1:] == self.input_shapes[0]):
+            inputs = self._checked(inputs)
         state, count = cpu(), len(inputs[0])
         run = self._programs.get(state.family)
         if run is None:
-            run = self._programs[state.family] = _program(self._graph, self._specs)
+            run = self._programs[state.family] = build(self._graph, self._specs)
         piece = self._piece * state.threads
         if 0 < count <= piece or (count and not self._separable):
-            return run(inputs)
+            return run(*inputs)
         if not count:
             if not self._separable:
                 raise ValueError("x must hold a sample, because this model mixes the samples of a batch")
-            return mapped(lambda y: y[:0], run([np.zeros((1, *x.shape[1:]), x.dtype) for x in inputs]))
-        parts = [run([x[i : i + piece] for x in inputs]) for i in range(0, count, piece)]
+            return mapped(lambda y: y[:0], run(*[np.zeros((1, *x.shape[1:]), x.dtype) for x in inputs]))
+        parts = [run(*[x[i : i + piece] for x in inputs]) for i in range(0, count, piece)]
         joined = (np.concatenate(column) for column in zip(*map(leaves, parts)))
         return mapped(lambda _: next(joined), parts[0])
 
-    def _converted(self, inputs: Any) -> list[np.ndarray]:
-        """Return plain arrays for subclasses such as memory maps, or say what is wrong."""
+    def _checked(self, inputs: Any) -> tuple[np.ndarray, ...]:
+        if len(inputs) != len(self.input_shapes):
+            raise TypeError(f"the model takes {len(self.input_shapes)} arrays, got {len(inputs)}")
         for x, shape, dtype in zip(inputs, self.input_shapes, self.input_dtypes):
             if not isinstance(x, np.ndarray):
                 raise TypeError(f"x must be a NumPy array, got {type(x).__module__}.{type(x).__name__}")
@@ -82,7 +77,7 @@ class FrozenModel:
                 raise ValueError(f"x must have shape {_batched(shape)}, got {x.shape}")
             if len(x) != len(inputs[0]):
                 raise ValueError(f"the inputs must have one batch size, got {len(inputs[0])} and {len(x)}")
-        return [np.asarray(x) for x in inputs]
+        return tuple(np.require(x, requirements=["A", "E"]) for x in inputs)
 
     def save(self, path: Any) -> None:
         """Write the model, atomically, to exactly this path, or to a binary file object."""
@@ -109,74 +104,6 @@ def _bytes(x: Spec) -> int:
     return math.prod(x.shape) * (np.dtype(x.dtype).itemsize if x.packed_axis is None else 1)
 
 
-def _normalizer(step: Step, x: Spec, gamma: Any, beta: Any, mean: Any, var: Any) -> Callable[..., Any] | None:
-    """Return batch normalisation with its coefficients worked out once, if it has the usual form."""
-    ndim = len(x.shape)
-    if (
-        x.dtype != "float32"
-        or ndim not in (2, 4)
-        or feature_axes(ndim, gamma.ndim, step.settings["axis"]) != [1]
-    ):
-        return None
-    with np.errstate(all="ignore"):
-        slope = gamma * (1 / np.sqrt(var.astype(np.float64) + step.settings["eps"]))
-        mean, slope, beta = (vector.astype(np.float32) for vector in (mean, slope, beta))
-    blend = cpu().kernels.blend
-
-    def run(x: np.ndarray) -> np.ndarray:
-        x = np.ascontiguousarray(x if ndim == 2 else x.transpose(0, 2, 3, 1))
-        y = np.empty(x.shape, x.dtype)
-        if ndim == 2:
-            blend(x, mean, slope, beta, None, None, y)
-            return y
-        blend(x.reshape(-1, len(mean)), mean, slope, beta, None, None, y.reshape(-1, len(mean)))
-        return y.transpose(0, 3, 1, 2)
-
-    return run
-
-
-def _program(graph: Graph, specs: dict[int, Spec]) -> Callable[..., Any]:
-    """Return the graph as a function of its inputs, with the weights laid out for the current kernels."""
-    constants: dict[int, Any] = {}
-    actions: list[tuple[Any, ...]] = []
-    last_reader = {value: step for step in graph.steps for value in step.inputs}
-    results = set(leaves(graph.outputs))
-    for step in graph.steps:
-        run, inputs = OPERATIONS[step.op].prepare(step, *(specs[value] for value in step.inputs)), step.inputs
-        if not inputs:
-            constants[step.outputs[0]] = array = run()
-            array.flags.writeable = False
-            continue
-        if step.op == "FixedBatchNormalization" and all(value in constants for value in inputs[1:]):
-            quick = _normalizer(step, specs[inputs[0]], *(constants[value] for value in inputs[1:]))
-            run, inputs = (quick, inputs[:1]) if quick else (run, inputs)
-        spent = tuple({value for value in inputs if last_reader[value] is step} - results)
-        actions.append((run, inputs[0], inputs[1:], step.outputs[0], step.outputs[1:], spent))
-    read = results.union(*((action[1], *action[2]) for action in actions))
-    constants = {value: array for value, array in constants.items() if value in read}
-    outputs = graph.outputs
-
-    def program(inputs: Any) -> Any:
-        values = constants.copy()
-        for value, x in enumerate(inputs):
-            values[value] = x if x.flags.aligned else x.copy()
-        for run, first, others, output, more_outputs, spent in actions:
-            y = run(values[first], *[values[value] for value in others]) if others else run(values[first])
-            if more_outputs:
-                values.update(zip(more_outputs, y[1:]))
-                y = y[0]
-            values[output] = y
-            for value in spent:
-                del values[value]
-        return _own(values[outputs]) if type(outputs) is int else mapped(lambda y: _own(values[y]), outputs)
-
-    return program
-
-
-def _own(y: np.ndarray) -> np.ndarray:
-    return y if y.flags.writeable else y.copy()
-
-
 def _other_data(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Return three samples like those of `x` but not equal to them. Integers stay within the range of x."""
     shape = (3, *x.shape[1:])
@@ -190,17 +117,17 @@ def _other_data(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 def freeze(model: Link, example: Any) -> FrozenModel:
     """Return `model`, as it runs in evaluation mode, in a form that is small, fast and needs no model class.
 
-    Binary layers keep only their packed weights. Whatever monotone steps stand between a sum and the next sign
-    become one threshold per channel, and weights of other formats are stored at their width. `model` may be on
-    any device and is left unchanged.
+    Binary layers keep only their packed weights. Whatever monotone steps stand between a sum and the next
+    sign become one threshold per channel, and weights of other formats are stored at their width. `model` may
+    be on any device and is left unchanged.
 
     Args:
-        example: A batch of inputs, or a tuple of them, with the samples on axis 0. It fixes the dtypes and all
-            the other axes.
+        example: A batch of inputs, or a tuple of them, with the samples on axis 0. It fixes the dtypes and
+            all the other axes.
 
-    A copy of the model is traced, so Python control flow is fixed as it went for the example. A ValueError names
-    what cannot be frozen: a Function or input quantiser of your own, a layer that has never run, or a value or
-    branch that was seen to depend on the data outside minilow's functions.
+    A copy of the model is traced, so Python control flow is fixed as it went for the example. A ValueError
+    names what cannot be frozen: a Function or input quantiser of your own, a layer that has never run, or a
+    value or branch that was seen to depend on the data outside minilow's functions.
     """
     twin, arrays, rng = (
         _trace.stand_in(model).to_cpu(),
@@ -224,8 +151,8 @@ def freeze(model: Link, example: Any) -> FrozenModel:
         before, after = _trace.named_state(model), _trace.named_state(twin)
         if changed := [path for path in after if not _trace.same(before.get(path), after[path])]:
             raise ValueError(
-                f"cannot freeze the model: running it sets {', '.join(changed[:4])}, as in a layer that has never "
-                "run; train it, load its weights or call it once first"
+                f"cannot freeze the model: running it sets {', '.join(changed[:4])}, as in a layer that "
+                "has never run; train it, load its weights or call it once first"
             )
         graph = lower(*traces)
         try:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minilow.kernels.window import Window
-from minilow.utils._arguments import integer
 
 MAX_ELEMENTS = 2**26  # of one computed value or table of windows, for each sample
 MAX_CONSTANT = 2**28  # elements of one weight
@@ -30,7 +29,7 @@ class Spec(NamedTuple):
 
 @dataclass(eq=False)
 class Step:
-    """One operation. `settings` holds only what JSON can, and `layer` is the path of the link that it came from."""
+    """One operation. `settings` holds only what JSON can, and `layer` is the path of its link."""
 
     op: str
     inputs: list[int]
@@ -67,8 +66,8 @@ class Operation:
 
     Attributes:
         settings: The names that a step must have.
-        infer: From (step, *input specs) to the output's spec or a list of them. It checks everything that a file
-            could get wrong, allocates little and calls no kernel.
+        infer: From (step, *input specs) to the output's spec or a list of them. It checks all that
+            a file could get wrong, allocates little and calls no kernel.
         prepare: From (step, *input specs) to a function of the input values.
         arrays: The names that a step may have, or None to leave that check to `infer`.
         separable: Whether a step treats each sample alone, provided that the batch stays on axis 0.
@@ -106,7 +105,10 @@ def require(condition: Any, message: str) -> None:
 
 def checked_shape(shape: Any, limit: int) -> tuple[int, ...]:
     require(isinstance(shape, (list, tuple)) and len(shape) <= MAX_AXES, f"a shape may have {MAX_AXES} axes")
-    lengths = tuple(integer("each length of a shape", n, 1) for n in shape)
+    lengths = tuple(shape)
+    require(
+        all(type(n) is int and n > 0 for n in lengths), f"a shape must hold positive integers, got {lengths}"
+    )
     require(math.prod(lengths) <= limit, f"the shape {lengths} passes the limit of {limit} elements")
     return lengths
 
@@ -141,7 +143,7 @@ def window_of(step: Step, x: Spec, ksize: Any = None) -> Window:
         "cover_all" in settings and flag(step, "cover_all"),
     )
     table = max(window.pixels, window.out_pixels) * window.tap_count
-    unfolded = window.out_pixels * window.tap_count * x.shape[1] // 16
+    unfolded = window.out_pixels * window.tap_count * x.shape[1] // 4
     require(
         max(table, unfolded, *window.stride, *window.pad, *window.dilate) <= MAX_ELEMENTS,
         f"{window} passes the limit of {MAX_ELEMENTS} elements",

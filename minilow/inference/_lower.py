@@ -9,17 +9,21 @@ import numpy as np
 
 from minilow import operators
 from minilow.functions import products
-from minilow.functions._product import FULL
+from minilow.functions._product import FULL, active
+from minilow.functions._recurrence import Recurrence, Unpad
 from minilow.functions.convolution import Convolution2D
-from minilow.functions.scaled_linear import LEAST_SCALE, ScaledLinear, mean
+from minilow.functions.pooling import MaxPooling2D
+from minilow.functions.scaled_linear import ScaledLinear, divisor, mean
 from minilow.functions.shapes import BroadcastTo
 from minilow.inference import _formats, _packed
 from minilow.inference._builtins import BUILTINS, FUNCTIONS, GEOMETRY
 from minilow.inference._graph import Graph, Spec, Step, leaves, mapped, require
+from minilow.inference._recurrent import SLOTS
 from minilow.inference._trace import Call, Trace, Value, same
 from minilow.kernels.bits import BitMatrix
 from minilow.kernels.convolution import usable
 from minilow.kernels.reference.bits import _to_bits
+from minilow.kernels.reference.cells import CELLS
 from minilow.quantizers.activation import ActivationBinarizer
 from minilow.quantizers.base import Quantize
 from minilow.quantizers.precision import Precision
@@ -27,6 +31,7 @@ from minilow.quantizers.signs import Sign
 from minilow.quantizers.signs import Step as StepQuantizer
 
 PRODUCTS = (products.Linear, products.MatrixProduct, products.ScaledProduct, Convolution2D)
+_SPECIAL = (*PRODUCTS, ScaledLinear, Recurrence, Quantize, operators.Reshape, operators.GetItem, BroadcastTo)
 _UNTRACEABLE = (
     "changes with the data or the batch size, but does not come from a Function; "
     "compute it from Variables with minilow.functions, not from their arrays"
@@ -42,7 +47,7 @@ def lower(first: Trace, second: Trace) -> Graph:
     ]
     require(
         wiring[0] == wiring[1] and mapped(bool, first.outputs) == mapped(bool, second.outputs),
-        "cannot freeze the model: its Python control flow takes another path for other data or another batch size",
+        "cannot freeze the model: its Python control flow changes with the data or the batch size",
     )
     builder = _Builder(first, second)
     for call, other in zip(calls, others):
@@ -58,12 +63,20 @@ def lower(first: Trace, second: Trace) -> Graph:
     inputs = [Spec(x.array.shape[1:], x.array.dtype.name) for x in first.inputs]
     graph = Graph(inputs, builder.steps, mapped(numbers.get, first.outputs))
     graph.prune()
+    read = set(leaves([graph.outputs, *(step.inputs for step in graph.steps)]))
+    for number in range(len(inputs)):
+        require(number in read, f"cannot freeze the model: no Function carries input {number} to an output")
     return graph
 
 
 def _plain(settings: Any) -> Any:
     """Return `settings` as they will come back from a file."""
     return json.loads(json.dumps(settings, default=lambda value: value.tolist()))
+
+
+def _two_level(quantizer: Any) -> Sign | StepQuantizer | None:
+    """For a one-bit Sign or Step, return a quantiser that leaves its two values as they are."""
+    return type(quantizer)() if type(quantizer) in (Sign, StepQuantizer) and quantizer.bits == 1 else None
 
 
 def _index(function: operators.GetItem) -> tuple[list[Any], dict[str, np.ndarray]]:
@@ -120,20 +133,20 @@ class _Builder:
         return self.reshape("BroadcastTo", self.constant(one), a.shape, b.shape)
 
     def reshape(self, op: str, x: int, shape: Any, other: Any) -> int:
-        shape, other = (np.ravel(lengths).astype(int).tolist() for lengths in (shape, other))
-        axes = [i for i, (m, n) in enumerate(zip(shape, other)) if m != n]
+        """Add a step that gives `shape` at the first trace's batch size, and `other` at the second's."""
+        shape, axes = list(shape), [i for i, (m, n) in enumerate(zip(shape, other)) if m != n]
+        if op == "Reshape" and len(axes) == 1:
+            shape[axes.pop()] = -1
         follows = all(shape[i] * self.batches[1] == other[i] * self.batches[0] for i in axes)
         require(len(shape) == len(other) and follows, f"its shape, {tuple(shape)}, {_UNTRACEABLE}")
-        if op == "Reshape" and len(axes) == 1 and -1 not in shape:
-            shape[axes.pop()] = -1
         shape = [n // self.batches[0] if i in axes else n for i, n in enumerate(shape)]
         return self.add(op, [x, 0] if axes else [x], {"shape": shape, "batch_axes": axes})
 
     def call(self, call: Call, other: Call) -> None:
         function, kind = call.function, type(call.function)
-        special = (*PRODUCTS, ScaledLinear, Quantize, operators.Reshape, operators.GetItem, BroadcastTo)
+        require(kind is not Unpad, "a frozen recurrent layer takes no lengths")
         require(
-            kind in special or FUNCTIONS.get(kind.__name__) is kind,
+            kind in _SPECIAL or FUNCTIONS.get(kind.__name__) is kind,
             "a frozen model holds no code, so it can use only the built-in operations of inference",
         )
         inputs = [self.value(x, twin) for x, twin in zip(call.inputs, other.inputs)]
@@ -141,14 +154,17 @@ class _Builder:
             y = self.product(function, inputs[: 2 + function._biased], call.inputs[0].array)
         elif kind is ScaledLinear:
             y = self.scaled_linear(function, inputs, call.inputs[0].array)
+        elif kind is Recurrence:
+            y = self.recurrence(function, inputs, len(call.outputs))
         elif kind is Quantize:
             y = self.add(
                 "Quantize", inputs[:1], {"quantizer": _formats.describe(function.quantizer), "axis": None}
             )
-            if type(function.quantizer) in (Sign, StepQuantizer) and function.quantizer.bits == 1:
-                self.two_level[y] = type(function.quantizer)()
+            self.two_level[y] = _two_level(function.quantizer)
         elif kind in (operators.Reshape, BroadcastTo):
-            y = self.reshape(kind.__name__, inputs[0], function.shape, other.function.shape)
+            y = self.reshape(
+                kind.__name__, inputs[0], call.outputs[0].array.shape, other.outputs[0].array.shape
+            )
         elif kind is operators.GetItem:
             (index, arrays), (twin, twin_arrays) = _index(function), _index(other.function)
             require(
@@ -161,7 +177,7 @@ class _Builder:
                 {name: getattr(f, name) for name in BUILTINS[kind.__name__].settings}
                 for f in (function, other.function)
             )
-            if "cover_all" in settings:
+            if kind is MaxPooling2D:
                 for entry in (settings, twin_settings):
                     entry.update(
                         cover_all=bool(entry["cover_all"]), return_indices=bool(entry["return_indices"])
@@ -171,8 +187,31 @@ class _Builder:
                 f"its arguments, {settings}, change with the data or the batch size",
             )
             y = self.add(kind.__name__, inputs, settings, outputs=len(call.outputs))
+        pools = kind is MaxPooling2D and not _packed.reads_only_padding(function._window)
+        if (pools or kind is operators.Reshape) and inputs[0] in self.two_level:
+            self.two_level[y] = self.two_level[inputs[0]]
         for outputs in (call.outputs, other.outputs):
             self.numbers.update({value: y + i for i, value in enumerate(outputs)})
+
+    def weight(self, W: int, quantizer: Any, axis: int) -> int:
+        """Return the constant W, quantised and stored at that width."""
+        if (key := (W, id(quantizer), axis)) not in self.shared:
+            op, settings, arrays = _formats.stored_weight(quantizer, self.constants[W], axis)
+            self.shared[key] = self.add(op, (), settings, arrays)
+        return self.shared[key]
+
+    def recurrence(self, function: Recurrence, inputs: list[int], count: int) -> int:
+        operands, precisions = inputs[:count], []
+        for precision, at, biased in function._sides:
+            W, quantizers = inputs[at], {slot: active(getattr(precision, slot)) for slot in SLOTS}
+            if (quantizer := quantizers["weight"]) is not None and W in self.constants:
+                # Taking the signs again changes nothing, and keeps the layer on the bit kernels.
+                W, quantizers["weight"] = self.weight(W, quantizer, -1), _two_level(quantizer)
+            operands += [W, *inputs[at + 1 : at + 1 + biased]]
+            described = {slot: _formats.describe(quantizer) for slot, quantizer in quantizers.items()}
+            precisions.append(described | {"accumulate": precision.accumulate})
+        settings = {"cell": CELLS[function.cell], "reverse": function.reverse, "biased": biased}
+        return self.add("Recurrence", operands, settings | {"precisions": precisions}, outputs=count)
 
     def product(self, function: Any, inputs: list[int], x: np.ndarray) -> int:
         """Add a product; `x` stands for its input's shape and dtype."""
@@ -191,11 +230,8 @@ class _Builder:
             y, dtype = self.bit_product(function, inputs, x, bits, settings), np.dtype(np.float32)
         else:
             if W is not None and weight_quantizer is not None:
-                key = inputs[1], id(weight_quantizer), axis
-                if key not in self.shared:
-                    op, *contents = _formats.stored_weight(weight_quantizer, W, axis)
-                    self.shared[key] = self.add(op, (), *contents)
-                inputs, weight_quantizer = [inputs[0], self.shared[key], *inputs[2:]], None
+                inputs = [inputs[0], self.weight(inputs[1], weight_quantizer, axis), *inputs[2:]]
+                weight_quantizer = None
             op = "Convolution2D" if convolves else "Linear"
             if isinstance(function, products.MatrixProduct):
                 op, settings = "MatrixProduct", {"transb": function.transb}
@@ -212,7 +248,7 @@ class _Builder:
         self, function: Any, inputs: list[int], x: np.ndarray, bits: BitMatrix, geometry: Any
     ) -> int:
         source, quantizer, axis = inputs[0], function._quantizers[0], function._axes[0] % x.ndim
-        arrays = {"bias": self.constants[b].astype(np.float32) for b in inputs[2:]}
+        arrays = {"bias": self.constants[inputs[2]].astype(np.float32)} if inputs[2:] else {}
         if bits.scale is not None:
             arrays["scale"] = np.broadcast_to(bits.scale.ravel(), bits.shape[:1]).copy()
         elif quantizer is None:
@@ -221,7 +257,7 @@ class _Builder:
         if type(quantizer) is ActivationBinarizer:
             scale, _, threshold = quantizer._levels(x)
             arrays["input_scale"], strict, signed = scale.astype(np.float32).reshape(()), True, False
-        elif type(quantizer) in (Sign, StepQuantizer) and quantizer.bits == 1:
+        elif _two_level(quantizer):
             threshold, strict, signed = np.zeros(x.shape[axis]), quantizer.zero != 1, type(quantizer) is Sign
         elif quantizer is not None:
             source = self.add("Quantize", [source], {"quantizer": _formats.describe(quantizer), "axis": axis})
@@ -240,12 +276,12 @@ class _Builder:
 
     def scaled_linear(self, function: ScaledLinear, inputs: list[int], x: np.ndarray) -> int:
         """Spell the layer out, rounding for rounding, around a plain binary product."""
+        require(all(value in self.constants for value in inputs[1:]), "its parameters must be constants")
         dtype = np.dtype(np.float64 if 8 in (x.itemsize, self.constants[inputs[1]].itemsize) else np.float32)
         W, sa, sw, za, zw, _, *bias = (self.constants[value].astype(dtype) for value in inputs[1:])
         q = self.cast(inputs[0], x.dtype, dtype)
         if function.elastic:
-            divisor = np.where(abs(sa) < LEAST_SCALE, dtype.type(LEAST_SCALE), sa)
-            q, w = self.add("Divide", [self.add("Center", [q]), self.constant(divisor)]), W - mean(W)
+            q, w = self.add("Divide", [self.add("Center", [q]), self.constant(divisor(sa))]), W - mean(W)
         else:
             q, w = self.add("Subtract", [q, self.constant(za)]), W - zw
         linear = products.Linear(Precision())

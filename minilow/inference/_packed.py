@@ -1,8 +1,8 @@
 """The steps that make, multiply and pool packed bits.
 
-A packed value is (words, taint, rows): words (1, R, W) and taint (1, R) as the kernels take them, and the shape of
-the R rows. Images are channels-last. A step is prepared for one kernel family, and what it does for each call is
-kept short, because at batch 1 that decides the speed.
+A packed value is (words, taint, rows): words (1, R, W) and taint (1, R) as the kernels take them, and the
+shape of the R rows. Images are channels-last. A step is prepared for one kernel family, and what it does for
+each call is kept short, because at batch 1 that decides the speed.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from minilow.inference._graph import (
 )
 from minilow.kernels import products
 from minilow.kernels.bits import BitMatrix, compare, word_count
-from minilow.kernels.convolution import Convolution
+from minilow.kernels.convolution import TILE_BYTES, Convolution
 from minilow.kernels.dispatch import cpu
 from minilow.kernels.layout import working
 from minilow.kernels.reference.bits import _to_words
@@ -82,16 +82,19 @@ def _pack(step: Step, spec: Spec) -> Callable[..., Any]:
     pixels = math.prod(spec.shape[2:]) if image else 1
     # Repeated for each pixel, so that NumPy's inner loop is a long one.
     flips = np.tile(_to_words(step.arrays["flip"]), pixels) if step.arrays["flip"].any() else None
+    narrow = spec.dtype == "float16"
 
     def run(x: np.ndarray) -> Packed:
-        x = working(x).transpose(0, 2, 3, 1) if image else working(x)
-        count = x.size // length
+        x, count = x.astype(F32) if narrow else x, x.size // length
         words, taint = empty((1, count, width), U32), empty((1, count), F32)
-        if image:  # one matrix an image: NCHW is read without a copy
+        if image:  # one matrix an image, so that NCHW is read without a copy
+            x = x.transpose(0, 2, 3, 1)
             stack = x.reshape(-1, pixels, length)
             pack(stack, threshold, False, words.reshape(-1, pixels, width), taint.reshape(-1, pixels), None)
         else:
-            pack(x.reshape(1, count, length), threshold, False, words, taint, None)
+            pack(
+                x[None] if x.ndim == 2 else x.reshape(1, count, length), threshold, False, words, taint, None
+            )
         if flips is not None:
             rows = words.reshape(-1, len(flips))
             rows ^= flips
@@ -148,7 +151,7 @@ def _dense_spec(step: Step, x: Spec) -> Spec:
     return _result(step, (*rows, outputs), len(rows))
 
 
-def _real_dense(step: Step) -> Callable[..., Any]:
+def _real_dense(step: Step, spec: Spec) -> Callable[..., Any]:
     (words, scale, _), bias = _weights(step), step.arrays.get("bias")
     outputs, length = step.settings["shape"]
     w = BitMatrix(words[None], length, step.settings["signed"], None if scale is None else scale[None])
@@ -156,9 +159,10 @@ def _real_dense(step: Step) -> Callable[..., Any]:
     tables = products.kernel_for(None, w, engine) == "sum table"
     columns, signed, factor = products.word_columns(w), w.signed, w._factor()
     matrix = None if tables else w.unpack()
+    ready = spec.dtype == "float32" and len(spec.shape) == 2
 
     def run(x: np.ndarray) -> np.ndarray:
-        stack = working(x).reshape(1, -1, length)
+        stack = x[None] if ready else working(x).reshape(1, -1, length)
         y = empty((1, stack.shape[1], outputs), F32)
         if tables:
             kernels.dot_real(stack, columns, signed, factor, y)
@@ -166,37 +170,47 @@ def _real_dense(step: Step) -> Callable[..., Any]:
             products.product_into(stack, matrix, y, engine)
         if bias is not None:
             y += bias
-        return y[0] if x.ndim == 2 else y.reshape(*x.shape[:-1], outputs)
+        return y[0] if ready else y.reshape(*x.shape[:-1], outputs)
 
     return run
 
 
-def _dense(step: Step, x: Spec) -> Callable[..., Any]:
-    if x.packed_axis is None:
-        return _real_dense(step)
+def _popcount(step: Step, x: Spec, border: Any = (None, None)) -> Callable[..., Any]:
+    """Return the product of packed rows with the step's weight, as bits or as floats of shape (*rows, N)."""
     (weights, factor, threshold), (outputs, *inner) = _weights(step), step.settings["shape"]
     dot, empty, width = cpu().kernels.dot_bits, np.empty, word_count(outputs)
     panels, length = cpu().kernels.arrange(weights.reshape(1, outputs, -1)), math.prod(inner)
-    x_signed, signed, flattens = x.dtype == "signs", step.settings["signed"], len(inner) == 3
+    x_signed, signed, (offset, kind) = x.dtype == "signs", step.settings["signed"], border
     factor = np.ones((1, outputs), F32) if factor is None else factor[None]
     bias, limit = (v if v is None else v[None] for v in (step.arrays.get("bias"), threshold))
     input_scale = step.arrays.get("input_scale")
 
-    def run(x: Packed) -> Any:
+    def to_bits(x: Packed) -> Packed:
         words, taint, rows = x
-        if flattens:
-            rows = rows[:1]
-            words, taint = words.reshape(1, rows[0], -1), taint.reshape(1, rows[0], -1).max(axis=2)
-        if limit is not None:
-            y = empty((1, taint.size, width), U32)
-            dot(words, panels, length, x_signed, signed, taint, factor, None, None, None, limit, None, y)
-            return y, taint, rows
+        y = empty((1, taint.size, width), U32)
+        dot(words, panels, length, x_signed, signed, taint, factor, offset, kind, None, limit, None, y)
+        return y, taint, rows
+
+    def to_floats(x: Packed) -> np.ndarray:
+        words, taint, rows = x
         y = empty((1, taint.size, outputs), F32)
         taint = taint if input_scale is None else taint * input_scale
-        dot(words, panels, length, x_signed, signed, taint, factor, None, None, bias, None, y, None)
+        dot(words, panels, length, x_signed, signed, taint, factor, offset, kind, bias, None, y, None)
         return y[0] if len(rows) == 1 else y.reshape(*rows, outputs)
 
-    return run
+    return to_floats if limit is None else to_bits
+
+
+def _dense(step: Step, x: Spec) -> Callable[..., Any]:
+    if x.packed_axis is None:
+        return _real_dense(step, x)
+    multiply = _popcount(step, x)
+
+    def flattening(x: Packed) -> Any:
+        words, taint, (count, _, _) = x
+        return multiply((words.reshape(1, count, -1), taint.reshape(1, count, -1).max(axis=2), (count,)))
+
+    return multiply if len(step.settings["shape"]) == 2 else flattening
 
 
 def _convolution_spec(step: Step, x: Spec) -> Spec:
@@ -212,23 +226,67 @@ def _convolution(step: Step, spec: Spec) -> Callable[..., Any]:
     window = window_of(step, spec, settings["shape"][1:3])
     plan = Convolution(window, settings["groups"], settings["pad_value"], products.engine_for(w, w))
     channels, signed, scale = spec.shape[1], spec.dtype == "signs", step.arrays.get("input_scale")
-    scale = scale if scale is None else scale.reshape(1, 1, 1)
 
     def on_floats(x: np.ndarray) -> np.ndarray:
         return plan.forward(working(x).transpose(0, 2, 3, 1), w, bias).transpose(0, 3, 1, 2)
 
     def on_bits(x: Packed) -> Any:
         words, taint, rows = x
-        bits = BitMatrix(words.reshape(*rows, -1), channels, signed, scale, taint.reshape(rows))
+        bits = BitMatrix(words.reshape(*rows, -1), channels, signed, None, taint.reshape(rows))
+        y = plan.forward(bits if scale is None else bits.scaled(scale), w, bias)
         if threshold is None:
-            return plan.forward(bits, w, bias).transpose(0, 3, 1, 2)
-        if plan.groups == 1:
-            y = plan.forward_bits(bits, w, None, threshold)
-        else:
-            y = compare(plan.forward_bits(bits, w), threshold, False, True)[0]
-        return y.words.reshape(1, y._taint.size, -1), y._taint.reshape(1, -1), y._taint.shape
+            return y.transpose(0, 3, 1, 2)
+        bits = compare(y, threshold, False, True)[0]
+        return bits.words.reshape(1, bits._taint.size, -1), bits._taint.reshape(1, -1), y.shape[:3]
 
-    return on_floats if spec.packed_axis is None else on_bits
+    if spec.packed_axis is None:
+        small = plan.groups == 1 and not plan.pad_value and plan.kernel_for(None, w) != "sum table"
+        return _unfolded_floats(plan, w, bias, on_floats) if small else on_floats
+    if plan.groups > 1 or (plan.pad_value and scale is not None):
+        return on_bits
+    return _unfolded_bits(step, spec, plan, w, on_bits)
+
+
+def _unfolded_floats(plan: Convolution, w: BitMatrix, bias: Any, general: Any) -> Callable[..., Any]:
+    """Return what `general` does for a few images, as two kernel calls."""
+    window, unfold, matrix = plan.window, cpu().kernels.unfold, plan._weight_matrix(w).unpack()
+    taps, (_, outputs, length) = window.table("taps", matrix), matrix.shape
+    most = max(1, TILE_BYTES["cpu"] // (4 * len(taps) * length))
+
+    def run(x: np.ndarray) -> np.ndarray:
+        count, channels = x.shape[:2]
+        if count > most:
+            return general(x)
+        columns = np.empty((count, *taps.shape, channels), F32)
+        unfold(working(x).reshape(count, channels, -1).swapaxes(1, 2), taps, columns)
+        y = np.empty((1, count * len(taps), outputs), F32)
+        products.product_into(columns.reshape(1, -1, length), matrix, y, plan.engine)
+        if bias is not None:
+            y += bias
+        return y.reshape(count, *window.out_size, outputs).transpose(0, 3, 1, 2)
+
+    return run
+
+
+def _unfolded_bits(step: Step, x: Spec, plan: Convolution, w: BitMatrix, general: Any) -> Callable[..., Any]:
+    """Return what `general` does for a few images, as two kernel calls."""
+    window, unfold, width = plan.window, cpu().kernels.unfold_bits, w.words.shape[3]
+    taps, multiply = (
+        window.table("taps", w.words),
+        _popcount(step, x, plan._border(w, (x.dtype == "signs") + plan.pad_value)),
+    )
+    most, to_bits = max(1, TILE_BYTES["cpu"] // (4 * taps.size * width)), "threshold" in step.arrays
+
+    def run(x: Packed) -> Any:
+        words, taint, (count, _, _) = x
+        if count > most:
+            return general(x)
+        columns, spread = np.empty((count, *taps.shape, width), U32), np.empty((count, len(taps)), F32)
+        unfold(words.reshape(count, -1, width), taint.reshape(count, -1), taps, columns, spread)
+        y = multiply((columns.reshape(1, spread.size, -1), spread.reshape(1, -1), (count, *window.out_size)))
+        return y if to_bits else y.transpose(0, 3, 1, 2)
+
+    return run
 
 
 def _pooling_spec(step: Step, x: Spec) -> Spec:

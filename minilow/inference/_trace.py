@@ -90,11 +90,12 @@ def example_arrays(example: Any) -> list[np.ndarray]:
 
 
 def named_state(model: Link) -> dict[str, Any]:
-    """Return the arrays of the parameters, and the persistent values, by path."""
+    """Return the arrays of the parameters, and the persistent arrays and numbers, by path."""
     state = {path: param.array for path, param in model.namedparams()}
     for path, link in model.namedlinks():
         state |= {f"{path.rstrip('/')}/{name}": getattr(link, name) for name in link._persistent}
-    return state
+    plain = (type(None), int, float, np.generic)
+    return {path: value for path, value in state.items() if cuda.is_array(value) or isinstance(value, plain)}
 
 
 def same(a: Any, b: Any) -> bool:
@@ -105,7 +106,7 @@ def same(a: Any, b: Any) -> bool:
 
 def trace(model: Link, arrays: list[np.ndarray]) -> Trace:
     """Call `model` and record it. What is computed from constants alone is itself a constant."""
-    # By array, not by Variable, so that passing on `h.array` keeps the thread. Each entry keeps its array alive.
+    # By array, not by Variable, so that passing on `h.array` keeps the thread. Entries keep arrays alive.
     seen: dict[int, tuple[Array, Value]] = {}
     records: list[tuple[Any, list[tuple[int, Value]], list[Value]]] = []
     numbers = iter(range(2**62))
