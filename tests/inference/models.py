@@ -1,0 +1,279 @@
+"""Small models that between them use every operation of a frozen graph, and what their tests share."""
+
+import io
+
+import numpy as np
+
+import minilow
+import minilow.functions as F
+import minilow.links as L
+import minilow.quantizers as Q
+from minilow import Precision, Sequential, inference
+
+
+def normal(*shape, dtype=np.float32):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+def evaluate(model, *inputs):
+    with minilow.using_config("train", False):
+        y = model(*map(minilow.Variable, inputs))
+    return tuple(part.array for part in y) if isinstance(y, tuple) else y.array
+
+
+def saved(frozen):
+    frozen.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def reloaded(frozen):
+    return inference.load(io.BytesIO(saved(frozen)))
+
+
+def ops(frozen):
+    return [step.op for step in frozen._graph.steps if step.inputs]
+
+
+def trained(model, x):
+    """Run `model` in training, then give its norms scales of both signs and zero, and many exact ties."""
+    for _ in range(12):
+        model(minilow.Variable(x))
+    rng = np.random.default_rng(0)
+    for link in model.links():
+        if isinstance(link, L.BatchNormalization):
+            size = link.gamma.size
+            link.gamma.array[...] = rng.choice([-1.3, -0.7, 0, 0.6, 1.1, 2], size).reshape(link.gamma.shape)
+            link.beta.array[...] = (rng.normal(0, 0.3, size) * (rng.random(size) < 0.5)).reshape(
+                link.beta.shape
+            )
+            link.avg_mean[...] = np.rint(link.avg_mean)
+        if isinstance(link, L.ActivationBinarizer) and link.enabled:
+            link.rho.array[...], link.tau.array[...] = -0.4, rng.normal(-1, 1, link.tau.shape)
+    return model
+
+
+def pool(*arguments, **options):
+    return lambda x: F.max_pooling_2d(x, *arguments, **options)
+
+
+def conv(channels, precision=None, ksize=3, **options):
+    precision = precision or Precision.binary()
+    return L.Convolution2D(
+        None, channels, ksize, initial_bias=normal(channels), precision=precision, **options
+    )
+
+
+def dense(size, precision=None):
+    return L.Linear(None, size, initial_bias=normal(size), precision=precision or Precision.binary())
+
+
+def norm():
+    return L.BatchNormalization()
+
+
+def cnn(*middle, precision=None, **options):
+    first = L.BinaryConvolution2D(None, 6, 3, pad=1, binarize_input=False)
+    return Sequential(
+        first, norm(), conv(34, precision, **options), *middle, conv(10, precision, pad=1), norm(), dense(5)
+    )
+
+
+def mlp(*middle, precision=None):
+    first = L.BinaryLinear(None, 40, binarize_input=False)
+    return Sequential(first, norm(), dense(33, precision), *middle, dense(5, precision), norm())
+
+
+class Lambda(minilow.Chain):
+    def __init__(self, function, **links):
+        super().__init__(**links)
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def residual():
+    return Lambda(lambda m, x: x + m.b(m.a(x)), a=conv(6, pad=1), b=norm())
+
+
+def attention(m, x):
+    batch, tokens, width = x.shape
+    x = F.concat([F.broadcast_to(m.token.W, (batch, 1, width)), x])
+    q, k, v = F.separate(m.qkv(x).reshape(batch, tokens + 1, 3, 2, 4).transpose(2, 0, 3, 1, 4))
+    mixed = F.bgemm(F.bgemm(q, F.swapaxes(k, 2, 3)), v, "attention")
+    return m.norm(mixed.reshape(batch * 2, tokens + 1, 4))[:, 0].reshape(batch, 8)
+
+
+def elementwise(x):
+    y = F.leaky_relu(x, 0.1) + F.elu(x) * F.softplus(x, 2) - F.sin(x) / (2 + F.cos(x)) + abs(-x) ** 1.5
+    y = (
+        F.maximum(F.sqrt(F.exp(x)), F.log(1 + F.square(y)))
+        + F.minimum(F.tanh(x), F.sigmoid(x))
+        + F.clip(x, None, 1)
+    )
+    return (
+        F.where(np.arange(x.shape[-1]) % 2 == 0, F.identity(y), F.relu(x))
+        + F.softmax(y)
+        + F.log_softmax(x, -1)
+    )
+
+
+def rearranged(x):
+    a, b = F.split_axis(F.pad(x, [(0, 0), (1, 0), (0, 2), (1, 1)], "constant", constant_values=2), [1], 1)
+    pooled = F.average_pooling_2d(b, 3, 2, 1)[:, [2, 0], ::-1, 1:] + a[..., None, -1, 1:5]
+    parts = [f(pooled, axis=(2, 3)) for f in (F.sum, F.mean, F.max, F.min, F.logsumexp)]
+    y = F.stack(parts, 2) @ normal(5, 3) + np.zeros((len(x), 2, 3), np.float32)
+    return y, F.argmax(y, 2), F.cast(F.argmax(y, 1), np.float32).T
+
+
+def steps(zero=0):
+    return Precision(input=Q.Step(zero=zero), weight=Q.Step())
+
+
+IMAGE, VECTOR = (3, 9, 8), (45,)
+SIGNS = Precision(weight=Q.Sign())
+W = normal(45, 30)
+
+# name: (model, the shape of a sample). Between the binary layers of these, nothing but bits is left.
+FOLDED = {
+    "mlp": (lambda: mlp(norm()), VECTOR),
+    "no norm": (mlp, VECTOR),
+    "two norms": (lambda: mlp(norm(), F.relu, norm(), lambda x: 0.5 - x / -3), VECTOR),
+    "activations": (lambda: mlp(norm(), F.leaky_relu, F.tanh, lambda x: F.clip(-x, -1, 1), Q.Sign()), VECTOR),
+    "zero is negative": (lambda: mlp(norm(), precision=Precision(Q.Sign(zero=-1), Q.Sign(zero=-1))), VECTOR),
+    "steps": (lambda: mlp(norm(), precision=steps()), VECTOR),
+    "xnor": (lambda: mlp(norm(), precision=Precision.xnor()), VECTOR),
+    "scaled layers": (
+        lambda: Sequential(L.BNNLinear(None, 40, False), norm(), L.BGEMMLinear(None, 9, False), dense(5)),
+        VECTOR,
+    ),
+    "pool, norm": (lambda: cnn(pool(2), norm(), pad=1), IMAGE),
+    "norm, pool": (lambda: cnn(norm(), pool(3, 2, 1)), IMAGE),
+    "pools on both sides": (lambda: cnn(pool(2, 1), norm(), pool(2), norm(), pad=1, pad_value=-1), IMAGE),
+    "geometry": (
+        lambda: cnn(norm(), stride=(2, 1), pad=(1, 2), dilate=2, cover_all=True, pad_value=1),
+        IMAGE,
+    ),
+    "groups": (lambda: cnn(norm(), groups=2, pad=1), IMAGE),
+    "convolved steps": (lambda: cnn(pool(2), norm(), precision=steps(1), pad=1, pad_value=-1), IMAGE),
+    "convolved xnor": (lambda: cnn(pool(2), norm(), precision=Precision.xnor(), pad=1), IMAGE),
+    "convolved dorefa": (lambda: cnn(norm(), precision=Precision.dorefa(), pad=1, groups=2), IMAGE),
+    "separate signs": (
+        lambda: Sequential(
+            conv(8), norm(), Q.Sign(), pool(2), conv(8, SIGNS), norm(), Q.Step(), dense(4, SIGNS)
+        ),
+        IMAGE,
+    ),
+}
+OTHERS = {
+    "residual": (lambda: Sequential(conv(6), norm(), residual(), residual(), dense(5)), IMAGE),
+    "not monotone": (lambda: mlp(norm(), abs, lambda x: F.leaky_relu(x - 0.5, -1) - 0.3), VECTOR),
+    "reciprocal": (lambda: mlp(lambda x: 1 / (x + 0.01) - 0.2), VECTOR),
+    "per pixel": (lambda: cnn(lambda x: x + 4 * normal(7, 6)), IMAGE),
+    "norm after flattening": (
+        lambda: Sequential(conv(5), lambda x: x.reshape(len(x), -1), norm(), dense(4)),
+        IMAGE,
+    ),
+    "window of padding": (lambda: cnn(norm(), pool(2, 2, 2)), IMAGE),
+    "scaled padding": (lambda: cnn(norm(), precision=Precision.xnor(), pad=1, pad_value=1), IMAGE),
+    "real inputs": (
+        lambda: Sequential(
+            *(conv(32, Precision(weight=Q.XNOR()), pad=1), norm(), conv(32, pad=1)),
+            *(
+                conv(9, Precision(weight=Q.XNOR()), pad=1),
+                norm(),
+                conv(4),
+                conv(8, SIGNS, pad=1, pad_value=1),
+            ),
+            *(
+                dense(30),
+                dense(30, Precision(weight=Q.XNOR())),
+                dense(30),
+                dense(7, Precision(weight=Q.DoReFa())),
+            ),
+            dense(3),
+        ),
+        IMAGE,
+    ),
+    "binarizer as a layer": (lambda: cnn(norm(), L.ActivationBinarizer(), conv(8, SIGNS, 1)), IMAGE),
+    "binarize_activation": (
+        lambda: mlp(norm(), lambda x: F.binarize_activation(x, np.float32(2), normal(33)) - 1),
+        VECTOR,
+    ),
+    "binarized output": (
+        lambda: Sequential(conv(6), lambda x: F.binarize_activation(x, np.float32(2), normal(6))),
+        IMAGE,
+    ),
+    "float": (lambda: cnn(norm(), F.relu, pool(2), precision=Precision(), groups=2), IMAGE),
+    "float weights": (lambda: mlp(norm(), precision=Precision(Q.Sign())), VECTOR),
+    "ternary": (lambda: mlp(norm(), precision=Precision(Q.Sign(zero=0), Q.Ternary())), VECTOR),
+    "dorefa bits": (lambda: cnn(norm(), precision=Precision(Q.DoReFaActivation(2), Q.DoReFa(3))), IMAGE),
+    "two-bit inputs": (lambda: mlp(norm(), precision=Precision(Q.DoReFaActivation(2), Q.Sign())), VECTOR),
+    "elastic": (
+        lambda: Sequential(L.ElasticLinear(None, 9), L.ElasticLinear(None, 4, keep_zero=True)),
+        (3, 45),
+    ),
+    "matmul": (
+        lambda: Sequential(
+            lambda x: F.addmm(normal(30), x, W, 0.5, precision=Precision.binary()),
+            lambda x: F.matmul(x, W, transb=True, precision=Precision(weight=Q.XNOR())),
+            lambda x: F.matmul(x, W, precision=Precision(weight=Q.XNOR())),
+        ),
+        (3, 45),
+    ),
+    "attention": (
+        lambda: Lambda(
+            attention,
+            token=L.Linear(7, 1),
+            qkv=L.BiRealLinear(7, 24),
+            norm=L.BatchNormalization(4, axis=(0, 1)),
+        ),
+        (5, 7),
+    ),
+    "layer norm": (lambda: Sequential(dense(12), L.LayerNormalization(), F.dropout, L.Linear(3)), VECTOR),
+    "elementwise": (lambda: Sequential(elementwise), (4, 5)),
+    "rearranged": (lambda: Sequential(rearranged), IMAGE),
+}
+# These quantise their activations in ways that ONNX lacks.
+FORMATS = {
+    "integer": (
+        lambda: mlp(norm(), precision=Precision(Q.Integer(8), Q.Integer(3, "channel"), Q.Integer(6))),
+        VECTOR,
+    ),
+    "bfp": (lambda: cnn(norm(), precision=Precision.bfp(5, tile=4)), IMAGE),
+    "fp8": (
+        lambda: mlp(
+            norm(), precision=Precision(Q.Float("e4m3", "stochastic"), Q.Float((3, 2), scaling="channel"))
+        ),
+        VECTOR,
+    ),
+    "mx": (lambda: cnn(norm(), precision=Precision(*[Q.MX("e2m1", 4)] * 3)), IMAGE),
+    "ordered": (
+        lambda: mlp(norm(), precision=Precision(Q.Float("e5m2"), Q.Sign(), accumulate="ordered")),
+        VECTOR,
+    ),
+}
+
+
+def recurrent(*arguments, **options):
+    rnn = L.RNN(None, 6, *arguments, batch_first=True, **options)
+    return Lambda(lambda m, x: (m.out((y := m.rnn(x))[0]), y[1][-1]), rnn=rnn, out=L.Linear(3))
+
+
+RECURRENT = {
+    "lstm": (lambda: recurrent(2, bidirectional=True, precision=Precision.bfp(5, tile=4)), (4, 5)),
+    "binary gru": (
+        lambda: recurrent(1, "gru", precision=Precision(L.ActivationBinarizer(), Q.Sign())),
+        (4, 5),
+    ),
+    "plain rnn": (lambda: recurrent(1, "relu", nobias=True), (4, 5)),
+}
+MODELS = FOLDED | OTHERS | FORMATS | RECURRENT
+
+
+def build(name, batch=7):
+    """Return a model of the table, as if trained, and a batch for it that holds exact zeros."""
+    make, shape = MODELS[name]
+    x = normal(batch, *shape)
+    x[abs(x) < 0.1] = 0
+    return trained(make(), x), x

@@ -1,0 +1,70 @@
+"""Exported models, run by ONNX Runtime."""
+
+import numpy as np
+import pytest
+
+import minilow.functions as F
+import minilow.links as L
+import minilow.quantizers as Q
+from minilow import Precision, Sequential, inference
+from tests.inference import models
+from tests.inference.models import Lambda, build, evaluate, normal
+
+onnx = pytest.importorskip("onnx")
+onnxruntime = pytest.importorskip("onnxruntime")
+
+
+@pytest.fixture
+def export(tmp_path):
+    def run(model, example):
+        inference.export_onnx(model, example, path := tmp_path / "model.onnx")
+        onnx.checker.check_model(path, full_check=True)
+        assert {node.domain for node in onnx.load(path).graph.node} == {""}
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        return lambda **inputs: session.run(None, inputs)
+
+    return run
+
+
+@pytest.mark.parametrize("name", models.FOLDED | models.OTHERS)
+def test_results_agree_at_any_batch_size(name, export):
+    model, x = build(name)
+    run = export(model, x[:1])
+    for batch in (x, x[:1]):
+        expected = evaluate(model, batch)
+        for a, b in zip(
+            run(input=batch), expected if isinstance(expected, tuple) else [expected], strict=True
+        ):
+            np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4, strict=True)
+
+
+@pytest.mark.parametrize(
+    "quantizer", [Q.Sign(), Q.Sign(zero=-1), Q.Sign(zero=0), Q.Step(), Q.Step(zero=1)], ids=repr
+)
+def test_the_value_at_zero(quantizer, export):
+    x = np.array([[-1], [-0.0], [0], [1]], np.float32)
+    expected = [quantizer._low, quantizer.zero, quantizer.zero, 1]
+    for model in (Sequential(quantizer), L.Linear(1, 1, True, 1, precision=Precision(quantizer, Q.Sign()))):
+        assert export(model, x)(input=x)[0].ravel().tolist() == expected
+
+
+def test_a_frozen_model_with_several_inputs_and_fp8_weights(export):
+    out = L.Linear(12, 2, precision=Precision(weight=Q.Float("e4m3")))
+    model = Lambda(lambda m, ids, x: m.out(m.embed(ids) * x), embed=L.EmbedID(9, 4, ignore_label=-1), out=out)
+    ids, x = np.array([[0, 8, -1], [3, 3, 1]], np.int32), normal(2, 3, 4)
+    run = export(models.reloaded(inference.freeze(model, (ids, x))), None)
+    np.testing.assert_allclose(run(input0=ids, input1=x)[0], evaluate(model, ids, x), atol=1e-5)
+
+
+def test_what_onnx_lacks_is_named(tmp_path):
+    for arguments, message in [
+        (build("plain rnn"), "Recurrence"),
+        (build("bfp"), "Convolution2D in /2 to ONNX: its activations are BFP"),
+        ((Sequential(F.relu), normal(1, 2, dtype=np.float64)), "only float32"),
+        ((Sequential(models.pool(2, return_indices=True)), normal(1, 1, 4, 4)), "MaxPooling2D"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            inference.export_onnx(*arguments, tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())

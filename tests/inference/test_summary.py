@@ -1,0 +1,65 @@
+"""The table of layers."""
+
+import re
+
+import numpy as np
+
+import minilow
+import minilow.links as L
+from minilow import Precision, Sequential
+from tests.inference import models
+from tests.inference.models import normal
+
+
+def printed(capsys, model, x):
+    minilow.summary(model, x)
+    return [re.split(r"\s{2,}", line.strip()) for line in capsys.readouterr().out.splitlines()]
+
+
+def test_rows_and_totals(capsys):
+    model = Sequential(
+        *(L.Convolution2D(2, 8, 3, groups=2), models.pool(2), L.BatchNormalization(8)),
+        *(
+            L.BinaryLinear(32, 40, binarize_input=False),
+            L.BinaryLinear(40, 8),
+            L.Linear(8, 4, precision=Precision.bfp(3)),
+        ),
+    )
+    lines = printed(capsys, model, normal(5, 2, 6, 6))
+    table = "sum table"
+    assert lines[1:8] == [
+        ["/0", "Convolution2D", "2x6x6", "8x4x4", "32", "32", "0", "1,152", "320", "blas"],
+        ["MaxPooling2D", "8x4x4", "8x2x2", "32", "0"],
+        ["/1", "BatchNormalization", "8x2x2", "8x2x2", "32", "128"],
+        ["/2", "BinaryLinear", "32", "40", "32", "1", "0", "1,280", "160", table],
+        ["/3", "BinaryLinear", "40", "8", "1", "1", "320", "0", "40", "popcount"],
+        ["/4", "Linear", "8", "4", "4", "4", "0", "32", "32", "blas"],
+        ["total", "320", "2,464", "680"],
+    ]
+    assert minilow.kernels.info()["isa"] in lines[8][0]
+
+
+def test_a_shared_layer_is_stored_once_and_a_switched_off_one_is_float(capsys):
+    layer = L.BinaryLinear(8, 8)
+    assert printed(capsys, Sequential(layer, layer), normal(1, 8))[3] == ["total", "128", "0", "8"]
+    layer.quantize_weight = False
+    assert printed(capsys, layer, normal(1, 8))[1][4:9] == ["1", "32", "0", "64", "256"]
+
+
+def test_a_model_that_has_never_run_stays_so(capsys):
+    model = Sequential(L.Linear(6), L.BatchNormalization(), L.ElasticLinear(None, 3))
+    state = minilow.random.get_state()
+    lines = printed(capsys, model, normal(2, 4))
+    assert lines[3][:7] == ["/2", "ElasticLinear", "6", "3", "1", "1", "18"]
+    assert model[0].W.array is None and model[1].avg_mean is None and not model[2].initialized
+    assert np.array_equal(minilow.random.get_state(), state)
+
+
+def test_a_recurrent_layer(capsys):
+    lines = printed(capsys, L.BFPLSTM(3, 5, batch_first=True), normal(2, 7, 3))
+    assert lines[1][4:9] == ["8", "8", "0", f"{7 * 20 * (3 + 5):,}", f"{20 * (3 + 5) + 2 * 20 * 4}"]
+
+
+def test_it_says_why_a_model_cannot_be_frozen(capsys):
+    lines = printed(capsys, Sequential(L.Linear(4, 2), lambda x: x / len(x)), normal(2, 4))
+    assert lines[-1][0].startswith("no frozen file: cannot freeze Divide")
