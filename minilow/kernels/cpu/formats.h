@@ -83,7 +83,8 @@ inline void round_all(In<3> x, Index height, Index width, Format format, Key key
     const double cycles = 2.0 * x.size();
     const auto block = [=](Index n) {
         const Index top = n / across % down * height, left = n % across * width;
-        return Patch{(n / (across * down) * R + top) * C + left, std::min(height, R - top), std::min(width, C - left), C};
+        const Index first = (n / (across * down) * R + top) * C + left;
+        return Patch{first, std::min(height, R - top), std::min(width, C - left), C};
     };
     const auto finish = [=](Patch patch, int peak) __attribute__((noinline)) {
         const Grid grid = grid_for(format, SCALING, peak);
