@@ -21,40 +21,45 @@ constexpr PairTables pair_tables = [] {
 struct Counter {
     static constexpr int VECTORS = LANES == 16 ? 1 : 2;  // dot_bits takes at most 64 columns
     static constexpr int COLUMNS = VECTORS * 4 * LANES, PAIRS = 4 / VECTORS, ROWS = 64;
-    static constexpr Index BYTE_TRIPLES = 255 / 12;                  // triples of nibbles that a byte can sum
-    static constexpr Index HALF_TRIPLES = 256 * BYTE_TRIPLES;        // and that 16 bits can
-    static constexpr Index NIBBLE_WORDS = VECTORS * LANES;           // one nibble of every column
-    using Partial = Halves[VECTORS][2];                              // a row's counts: even bytes, odd bytes
+    // A step is three bytes of a row, or two triples of nibbles, and adds at most 24 to a count.
+    static constexpr Index BYTE_STEPS = 255 / 24, HALF_STEPS = 256 * BYTE_STEPS;
+    using Line = Bytes[VECTORS];         // one byte, or one nibble, of every column
+    using Partial = Halves[VECTORS][2];  // a row's counts: even bytes, odd bytes
 
-    static Index triple_count(Index words) { return ceil_div(8 * words, 3); }
-    static Index panel_words(Index words) { return 3 * triple_count(words) * NIBBLE_WORDS; }
+    static Index step_count(Index words) { return ceil_div(4 * words, 3); }
+    static Index panel_words(Index words) { return 3 * step_count(words) * (COLUMNS / 4); }
 
-    // Byte q of lane l stands for column q * LANES + l, so that widening the counts needs no shuffle.
+    // Byte q of lane l stands for column q * LANES + l, so that widening the counts needs no shuffle. Line j of
+    // a word holds its nibbles j and j + 4, which is the order that the constructor's shifts leave A's in.
     static void arrange_word(const Word* column_words, Index k, Index words, Word* panel) {
         for (int v = 0; v < VECTORS; v++)
-            UNROLL for (int j = 0; j < 8; j++) {
-                Words nibbles = {};
-                UNROLL for (int q = 0; q < 4; q++)
-                    nibbles |= (load<Words>(column_words + (4 * v + q) * LANES) >> 4 * j & 15) << 8 * q;
-                store(panel + (8 * k + nibble_place(j)) * NIBBLE_WORDS + v * LANES, nibbles);
+            UNROLL for (int j = 0; j < 4; j++) {
+                Words bytes = {};
+                UNROLL for (int q = 0; q < 4; q++) {
+                    const Words two = load<Words>(column_words + (4 * v + q) * LANES) >> 4 * j & 0xF000F;
+                    bytes |= ((two | two >> 12) & 255) << 8 * q;
+                }
+                store(panel + (4 * k + j) * (COLUMNS / 4) + v * LANES, bytes);
             }
-        if (k == words - 1) std::fill(panel + 8 * words * NIBBLE_WORDS, panel + panel_words(words), 0);
+        if (k == words - 1) std::fill(panel + words * COLUMNS, panel + panel_words(words), 0);
     }
 
-    // The order in which the constructor's shifts happen to leave a word's nibbles.
-    static constexpr int nibble_place(int j) { return j % 4 * 2 + j / 4; }
+    static ALWAYS_INLINE Bytes nibbles(const Word* lines, int j, int v) {
+        const Halves bytes = load<Halves>(lines + (j >> 1) * (COLUMNS / 4) + v * LANES);
+        return Bytes((j & 1 ? bytes >> 4 : bytes) & 0x0F0F);
+    }
 
-    Index pairs, triples;
+    Index pairs, steps;
     std::uint16_t* offsets;  // for each pair of rows and each nibble, where its table is
 
-    Counter(const Word* a, Index rows, Index words) : pairs(ceil_div(rows, 2)), triples(triple_count(words)) {
+    Counter(const Word* a, Index rows, Index words) : pairs(ceil_div(rows, 2)), steps(step_count(words)) {
         typedef Word Four __attribute__((vector_size(16)));
         const auto spread = [](Word word) { return (Four{word, word, word, word} >> Four{0, 4, 8, 12}) & 0xF000F; };
-        offsets = static_cast<std::uint16_t*>(scratch(pairs * 3 * triples * 2));
+        offsets = static_cast<std::uint16_t*>(scratch(pairs * 6 * steps * sizeof *offsets));
         for (Index pair = 0; pair < pairs; pair++) {
             const Word *first = a + 2 * pair * words, *second = 2 * pair + 1 < rows ? first + words : first;
-            std::uint16_t* out = offsets + pair * 3 * triples;
-            if (words) store(out + 3 * triples - 2, Word(0));
+            std::uint16_t* out = offsets + pair * 6 * steps;
+            if (words) store(out + 6 * steps - 4, std::uint64_t(0));
             for (Index k = 0; k < words; k++) store(out + 8 * k, spread(first[k]) << 4 | spread(second[k]) << 8);
         }
     }
@@ -63,10 +68,10 @@ struct Counter {
         Partial partial[ROWS];
         Index begin = 0;
         do {
-            const Index end = std::min(triples, begin + HALF_TRIPLES);
-            const Index step = ceil_div(end - begin, std::max<Index>(1, ceil_div(end - begin, BYTE_TRIPLES)));
-            sweep<true>(panel, begin, step, partial);
-            for (Index at = begin + step; at < end; at += step) sweep<false>(panel, at, std::min(step, end - at), partial);
+            const Index end = std::min(steps, begin + HALF_STEPS);
+            const Index run = ceil_div(end - begin, std::max<Index>(1, ceil_div(end - begin, BYTE_STEPS)));
+            sweep<true>(panel, begin, run, partial);
+            for (Index at = begin + run; at < end; at += run) sweep<false>(panel, at, std::min(run, end - at), partial);
             for (Index r = 0; r < 2 * pairs; r++)
                 UNROLL for (int i = 0; i < 4 * VECTORS; i++) {
                     const Words both = Words(partial[r][i / 4][i % 2]);
@@ -74,48 +79,58 @@ struct Counter {
                     store(counts[r] + i * LANES, begin ? sum + load<Words>(counts[r] + i * LANES) : sum);
                 }
             begin = end;
-        } while (begin < triples);
+        } while (begin < steps);
     }
 
-    // All rows against a piece of the panel that stays in the first-level cache.
+    // All rows against a piece of the panel. Several pairs share its nibbles, split once into the nearest cache.
     template <bool FIRST>
     __attribute__((noinline)) void sweep(const Word* panel, Index at, Index count, Partial* partial) const {
-        const Word* b = panel + 3 * at * NIBBLE_WORDS;
-        const std::uint16_t* a = offsets + 3 * at;
+        const Word* lines = panel + 3 * at * (COLUMNS / 4);
+        const std::uint16_t* a = offsets + 6 * at;
+        if (pairs == 1)
+            return tile<FIRST, 1, 2>(a, count, partial, [=](Index j, int i, int v) {
+                return nibbles(lines + (j >> 1) * (COLUMNS / 4), i, v);
+            });
+        Line split[6 * BYTE_STEPS];
+        for (Index j = 0; j < 6 * count; j += 2)
+            UNROLL for (int i = 0; i < 2 * VECTORS; i++)
+                split[j + i % 2][i / 2] = nibbles(lines + (j >> 1) * (COLUMNS / 4), i % 2, i / 2);
+        const auto read = [&](Index j, int i, int v) { return split[j + i][v]; };
         Index pair = 0;
         for (; pair + PAIRS <= pairs; pair += PAIRS)
-            tile<FIRST, PAIRS>(a + pair * 3 * triples, b, count, partial + 2 * pair);
-        for (; pair < pairs; pair++) tile<FIRST, 1>(a + pair * 3 * triples, b, count, partial + 2 * pair);
+            tile<FIRST, PAIRS, 1>(a + pair * 6 * steps, count, partial + 2 * pair, read);
+        for (; pair < pairs; pair++) tile<FIRST, 1, 1>(a + pair * 6 * steps, count, partial + 2 * pair, read);
     }
 
-    template <bool FIRST, int P>
-    ALWAYS_INLINE void tile(const std::uint16_t* a, const Word* b, Index count, Partial* partial) const {
-        Bytes plain[P][VECTORS] = {}, shifted[P][VECTORS] = {};
-        const Index stride = 3 * triples;
-        for (const std::uint16_t* end = a + 3 * count; a != end; a += 3, b += 3 * NIBBLE_WORDS) {
-            Bytes sums[P][VECTORS];
-            UNROLL for (int j = 0; j < 3; j++) {
-                Bytes nibbles[VECTORS];
+    // P pairs of rows, TRIPLES at a time. read(j, i, v) gives nibble j + i of vector v's columns.
+    template <bool FIRST, int P, int TRIPLES, class Read>
+    ALWAYS_INLINE void tile(const std::uint16_t* a, Index count, Partial* partial, const Read& read) const {
+        const auto* tables = reinterpret_cast<const std::uint8_t*>(&pair_tables);
+        Bytes plain[P][VECTORS] = {}, shifted[P][VECTORS] = {}, sums[P][VECTORS];
+        const Index stride = 6 * steps;
+        for (Index j = 0; j < 6 * count; j += 3 * TRIPLES)
+            UNROLL for (int i = 0; i < 3 * TRIPLES; i++) {
+                Line b;
                 UNROLL for (int v = 0; v < VECTORS; v++) {
-                    nibbles[v] = load<Bytes>(b + j * NIBBLE_WORDS + v * LANES);
-                    PIN(nibbles[v]);
+                    b[v] = read(j, i, v);
+                    PIN(b[v]);
                 }
                 UNROLL for (int p = 0; p < P; p++) {
-                    const Bytes table = load_table(reinterpret_cast<const std::uint8_t*>(&pair_tables) + a[p * stride + j]);
+                    const Bytes table = load_table(tables + a[p * stride + j + i]);
                     UNROLL for (int v = 0; v < VECTORS; v++) {
-                        sums[p][v] = j ? sums[p][v] + look_up(table, nibbles[v]) : look_up(table, nibbles[v]);
+                        sums[p][v] = i % 3 ? sums[p][v] + look_up(table, b[v]) : look_up(table, b[v]);
                         PIN(sums[p][v]);
                     }
                 }
+                if (i % 3 < 2) continue;
+                UNROLL for (int p = 0; p < P; p++)
+                    UNROLL for (int v = 0; v < VECTORS; v++) {
+                        plain[p][v] += sums[p][v];
+                        shifted[p][v] += Bytes(Halves(sums[p][v]) >> 4);
+                        PIN(plain[p][v]);
+                        PIN(shifted[p][v]);
+                    }
             }
-            UNROLL for (int p = 0; p < P; p++)
-                UNROLL for (int v = 0; v < VECTORS; v++) {
-                    plain[p][v] += sums[p][v];
-                    shifted[p][v] += Bytes(Halves(sums[p][v]) >> 4);
-                    PIN(plain[p][v]);
-                    PIN(shifted[p][v]);
-                }
-        }
         // With n0..n3 the counts of a lane's four nibbles, plain holds the bytes n0 + 16 n1 and n2 + 16 n3,
         // and shifted holds n1 + 16 n2 and n3, all modulo 256.
         UNROLL for (int p = 0; p < P; p++)

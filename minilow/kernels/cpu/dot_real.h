@@ -87,6 +87,31 @@ inline float* sum_strip(const float* x, Index row_stride, Index column_stride, I
     return sums;
 }
 
+template <int V>
+ALWAYS_INLINE void pick_sums(const float (*pairs)[4], Index W, const Word* columns, Index word_stride, Index count,
+                             const float* factor, float* out, Index out_stride) {
+    Floats total[V] = {}, entry[V];
+    for (Index k = 0; k < W; k++, pairs += 16) {
+        Words bits[V];
+        UNROLL for (int v = 0; v < V; v++)
+            bits[v] = load_first<Words>(columns + k * word_stride + v * LANES, count - v * LANES);
+        UNROLL for (int pair = 0; pair < 16; pair++) {
+            const int size = pair < 12 ? 3 : 2, place = pair % size;  // of this pair's group
+            UNROLL for (int v = 0; v < V; v++) {
+                Floats sum = pick(pairs[pair], bits[v]);
+                if (place) sum += entry[v];
+                if (place == size - 1) sum += total[v];
+                PIN(sum);
+                (place == size - 1 ? total[v] : entry[v]) = sum;
+                bits[v] >>= 2;
+            }
+        }
+    }
+    float results[V * LANES];
+    UNROLL for (int v = 0; v < V; v++) store(results + v * LANES, total[v]);
+    for (Index n = 0; n < std::min<Index>(count, V * LANES); n++) out[n * out_stride] = results[n] * factor[n];
+}
+
 // One real row: vectors run along the bit rows, and each pair of bits picks from four sums.
 inline void dot_row(const float* x, Index stride, Index K, bool is_signed, const Word* columns, Index word_stride,
                     Index count, const float* factor, float* out, Index out_stride) {
@@ -98,29 +123,11 @@ inline void dot_row(const float* x, Index stride, Index K, bool is_signed, const
         const float a = k < K ? x[k * stride] : 0, b = k + 1 < K ? x[(k + 1) * stride] : 0;
         store(pairs[k / 2], Four{low, 1, low, 1} * a + Four{low, low, 1, 1} * b);
     }
-    constexpr int V = 4;
-    for (Index n = 0; n < count; n += V * LANES) {
-        Floats total[V] = {};
-        for (Index k = 0; k < W; k++) {
-            Words bits[V];
-            UNROLL for (int v = 0; v < V; v++)
-                bits[v] = load_first<Words>(columns + k * word_stride + n + v * LANES, count - n - v * LANES);
-            const float(*pair)[4] = pairs + 16 * k;
-            for (int group = 0; group < 4; group++, pair += 3)
-                UNROLL for (int v = 0; v < V; v++) {
-                    total[v] += (pick(pair[0], bits[v]) + pick(pair[1], bits[v] >> 2)) + pick(pair[2], bits[v] >> 4);
-                    bits[v] >>= 6;
-                }
-            for (int group = 4; group < GROUPS; group++, pair += 2)
-                UNROLL for (int v = 0; v < V; v++) {
-                    total[v] += pick(pair[0], bits[v]) + pick(pair[1], bits[v] >> 2);
-                    bits[v] >>= 4;
-                }
-        }
-        float results[V * LANES];
-        UNROLL for (int v = 0; v < V; v++) store(results + v * LANES, total[v]);
-        for (Index j = n; j < std::min(count, n + V * LANES); j++) out[j * out_stride] = results[j - n] * factor[j];
-    }
+    Index n = 0;
+    for (; n + 4 * LANES <= count; n += 4 * LANES)
+        pick_sums<4>(pairs, W, columns + n, word_stride, 4 * LANES, factor + n, out + n * out_stride, out_stride);
+    for (; n < count; n += LANES)
+        pick_sums<1>(pairs, W, columns + n, word_stride, count - n, factor + n, out + n * out_stride, out_stride);
 }
 
 inline void write_strip(const float* sums, Index rows, Index count, const float* factor, float* out,

@@ -7,6 +7,11 @@
 //   Floats fused(Floats a, b, c)           a * b + c with one rounding
 //   Floats pick(const float* four, Words i)     four[i & 3] in each lane
 //   void load_columns(const float* p, Index stride, Floats (&out)[4])     out[c][r] = p[r * stride + c]
+//   PIN(v), optional                       keeps the compiler from moving the computation of v
+
+#ifndef PIN
+#define PIN(v)
+#endif
 
 #include "../formulas/training.h"
 #include "sums.h"

@@ -14,7 +14,10 @@ namespace {
 template <class T, int N>
 void view_array(py::handle source, View<T, N>& view) {
     using Element = std::remove_const_t<T>;
-    if (!py::isinstance<py::array_t<Element, 0>>(source)) {
+    // Comparing addresses first is several times as fast, which counts at batch 1.
+    static const py::handle dtype = py::dtype::of<Element>().release();
+    const bool usual = py::isinstance<py::array>(source) && py::reinterpret_borrow<py::array>(source).dtype().is(dtype);
+    if (!usual && !py::isinstance<py::array_t<Element, 0>>(source)) {
         const py::object found = py::getattr(source, "dtype", py::type::of(source));
         throw py::type_error("the kernel expected a NumPy array of " +
                              std::string(py::str(py::dtype::of<Element>())) + ", got " +
