@@ -4,6 +4,7 @@ import argparse
 import importlib
 import platform
 import re
+import statistics
 import time
 from importlib.metadata import version
 from pathlib import Path
@@ -13,7 +14,7 @@ import threadpoolctl
 import torch
 
 from benchmarks import memory
-from benchmarks.common import measure
+from benchmarks.common import measure, ratio
 from minilow import kernels
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -32,6 +33,7 @@ THREADS = sorted({1, kernels.info()["threads"]})
 class Result(NamedTuple):
     name: str
     seconds: list[float]  # minilow's, at each of THREADS
+    gain: float  # from the fewest threads to the most
     peer: str
     ratios: list[float]
     target: float | None
@@ -44,7 +46,7 @@ def use_threads(count):
 
 
 def results(group):
-    """Yield a Result for each workload and peer. Both thread counts take turns too, so drift hits all alike."""
+    """Yield a Result for each workload and peer. The thread counts take turns too."""
     sources = [importlib.import_module(f"benchmarks.{group}").workloads() for _ in THREADS]
     while True:
         versions = []
@@ -62,10 +64,11 @@ def results(group):
             time.sleep(0.12)  # lets the threads that the last library left spinning fall asleep
             use_threads(THREADS[index // width])
 
-        times = measure(calls, *((3, 0.1) if group == "twins" else ()), prepare=prepare)
+        times = measure(calls, *((5, 0.05) if group == "twins" else ()), prepare=prepare)
         for index, (peer, (_, target)) in enumerate(first.peers.items(), 1):
-            ratios = [theirs / ours for theirs, ours in zip(times[index::width], times[::width])]
-            yield Result(first.name, times[::width], peer, ratios, target)
+            ratios = [ratio(theirs, ours) for theirs, ours in zip(times[index::width], times[::width])]
+            seconds, gain = [statistics.median(t) for t in times[::width]], ratio(times[0], times[-width])
+            yield Result(first.name, seconds, gain, peer, ratios, target)
 
 
 def row(*cells):
@@ -84,8 +87,8 @@ def table(group, collected):
     yield row(*["---"] * 6)
     previous = None
     for result in results(group):
-        name, seconds, peer, ratios, target = result
-        ours = [name, " / ".join(f"{1e3 * s:.3g}" for s in seconds), f"{seconds[0] / seconds[-1]:.2f}"]
+        name, seconds, gain, peer, ratios, target = result
+        ours = [name, " / ".join(f"{1e3 * s:.3g}" for s in seconds), f"{gain:.2f}"]
         marked = (f"{r:.2f}" + (" (short)" if target and r < target else "") for r in ratios)
         yield row(*(ours if name != previous else [""] * 3), peer, " / ".join(marked), f"{target or ''}")
         previous = name
@@ -99,7 +102,8 @@ def machine():
         f"{name} {version(name)}" for name in ("numpy", "torch", "brevitas", "numkong", "onnxruntime")
     )
     cpu = model[1] if model else platform.processor() or platform.machine()
-    return f"{cpu}, {THREADS[-1]} cores, `{kernels.info()['isa']}` kernels; Python {platform.python_version()}, {peers}."
+    hardware = f"{cpu}, {THREADS[-1]} cores, `{kernels.info()['isa']}` kernels"
+    return f"{hardware}; Python {platform.python_version()}, {peers}."
 
 
 def chart(collected, path):

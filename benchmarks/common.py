@@ -12,7 +12,8 @@ import numpy as np
 class Workload:
     """One piece of work, ready to run, for minilow and for each peer.
 
-    `peers` maps a name to (its callable, the least ratio of its time to minilow's that is aimed for, or None).
+    `peers` maps a name to (its callable, the least ratio of its time to minilow's that is aimed for, or
+    None).
     """
 
     name: str
@@ -34,22 +35,27 @@ def check(got, expected, tolerance=1e-4):
     np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * abs(expected).max())
 
 
-def measure(calls, rounds=7, burst=0.15, prepare=None):
-    """Return the median seconds of each callable. They take turns, in bursts of about `burst` seconds.
+def measure(calls, rounds=9, burst=0.12, prepare=None):
+    """Return the seconds of each callable in each round, as an array (calls, rounds).
 
-    `prepare(index)` runs before each burst.
+    They take turns, in bursts of about `burst` seconds whose median counts. `prepare(index)` runs before
+    each.
     """
     times = [[] for _ in calls]
     for _ in range(rounds):
-        for index, (call, samples) in enumerate(zip(calls, times)):
+        for index, call in enumerate(calls):
             if prepare:
                 prepare(index)
             call()  # warms the caches and wakes the threads
-            deadline = time.perf_counter() + burst
-            while True:
+            samples, deadline = [], time.perf_counter() + burst
+            while not samples or time.perf_counter() < deadline:
                 start = time.perf_counter()
                 call()
-                samples.append((end := time.perf_counter()) - start)
-                if end > deadline:
-                    break
-    return [statistics.median(samples) for samples in times]
+                samples.append(time.perf_counter() - start)
+            times[index].append(statistics.median(samples))
+    return np.array(times)
+
+
+def ratio(numerator, denominator):
+    """Return the median of the rounds' ratios, which a machine's slow spells disturb least."""
+    return float(np.median(numerator / denominator))

@@ -92,7 +92,7 @@ def network_workloads(kind, folder):
         check(run(x[:32]), expected, 0.15)
     for batch in (x[:1], x):
         calls = [partial(run, batch) for run in quantized]
-        best = calls[np.argmin(measure(calls, rounds=3, burst=0.05))]
+        best = calls[np.median(measure(calls, rounds=3, burst=0.05), axis=1).argmin()]
         peers = {"ONNX Runtime float32": (partial(plain, batch), 4), "ONNX Runtime int8": (best, 2)}
         yield Workload(f"frozen {kind}, batch {len(batch)}", partial(frozen, batch), peers)
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from benchmarks import steps
-from benchmarks.common import measure
+from benchmarks.common import measure, ratio
 
 
 def peak_so_far():
@@ -35,7 +35,7 @@ def rows():
     small, large = measure(
         [steps.our_step(steps.network("CNN"), *steps.batch("CNN", n)) for n in (1, 10)], burst=1
     )
-    yield "time at ten times the batch", f"{large / small:.1f}×", "≤ 11×"
+    yield "time at ten times the batch", f"{ratio(large, small):.1f}×", "≤ 11×"
 
 
 def main(library, times):

@@ -79,9 +79,17 @@ def test_the_tutorial_under_mpi(python):
     if not mpiexec.exists():
         missing("mpiexec")
     result = python(
-        ROOT / "examples/mnist_bnn.py", "--mpi", "--epoch", 2, "--unit", 128, launcher=(mpiexec, "-n", "2")
+        ROOT / "examples/mnist_bnn.py",
+        "--mpi",
+        "--batchsize",
+        50,
+        "--epoch",
+        2,
+        "--unit",
+        128,
+        launcher=(mpiexec, "-n", "2"),
     )
-    assert accuracy(result) > 0.7
+    assert accuracy(result) > 0.8
     assert result.stdout.count("test accuracy") == result.stdout.count("shipped") == 1
 
 

@@ -1,4 +1,4 @@
-"""The one idea behind every low-precision layer: quantise the operands, multiply, pass surrogate gradients."""
+"""What every low-precision layer does: quantise the operands, multiply, pass surrogate gradients."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from minilow.cuda import Array
 from minilow.function import Arrays, Function
 from minilow.kernels import BitMatrix
 from minilow.kernels.layout import working
-from minilow.kernels.normalization import column_totals
-from minilow.kernels.products import Engine, Operand, engine_for
+from minilow.kernels.products import Engine, Operand, bias_gradient, engine_for
 from minilow.quantizers.base import Quantized, Quantizer, move_axis, straight_through
 from minilow.quantizers.precision import Precision, checked
 from minilow.utils._arguments import floating
@@ -128,11 +127,9 @@ class Product(Function):
         gW, *w_others = self._gradients(1, self.weight_gradient, g, precision.grad_weight)
         if not self._biased:
             return (gx, gW, *x_others, *w_others)
-        gb = (
-            column_totals(move_axis(incoming, axis, -1)).astype(self._dtypes[2])
-            if self.needs_grad[2]
-            else None
-        )
+        gb = None
+        if self.needs_grad[2]:
+            gb = bias_gradient(move_axis(incoming, axis, -1), self._engine).astype(self._dtypes[2])
         return (gx, gW, gb, *x_others, *w_others)
 
     def _gradients(self, index: int, product: Any, g: Array, quantizer: Quantizer | None) -> Arrays:

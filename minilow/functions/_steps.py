@@ -17,7 +17,6 @@ from minilow.kernels import BitMatrix, products
 from minilow.kernels.bits import map_rows, values
 from minilow.kernels.dispatch import cpu
 from minilow.kernels.layout import dense
-from minilow.kernels.normalization import column_totals
 from minilow.kernels.products import Engine, Operand
 from minilow.link import Link
 from minilow.quantizers.base import Backward, Quantized, Quantizer, straight_through
@@ -171,8 +170,7 @@ class StepProduct:
         self.backwards: dict[int | None, tuple[Backward, Backward]] = {}
         self.x: Operand = None
         # BLAS would repack W at every step, and its spinning threads would starve the kernels in between.
-        fused = packed and not cuda.on_gpu(W) and cpu().family not in ("portable", "reference")
-        self.pooled = fused and schedule.batch >= MIN_POOL_BATCH
+        self.pooled = packed and products.has_pool(W) and schedule.batch >= MIN_POOL_BATCH
         self.mirrored = self.pooled and not isinstance(self.w, BitMatrix)
         self.engine: Engine = "pool"
 
@@ -244,9 +242,7 @@ class StepGradients:
 
     def bias_gradient(self) -> Array:
         g = self.plain.all_steps() if self.plain.parts else self.g
-        if self.product.ordered:  # the usual sum has an order of its own on each device
-            return products.matmul(cuda.get_array_module(g).ones((1, len(g)), g.dtype), g, "ordered")[0]
-        return column_totals(g)
+        return products.bias_gradient(g, self.product.engine)
 
     def weight_gradients(self, wanted: bool) -> Arrays:
         """Return the gradient of W, if it is `wanted`, and those of the three quantisers' parameters."""

@@ -132,9 +132,9 @@ def batch_normalization(
 ) -> Variable:
     """Return gamma·(x − mean)/√(var + eps) + beta, with the batch's own mean and biased variance.
 
-    gamma and beta have the shape of the axes that follow axis 0, usually (C,), and the statistics run over all
-    other axes; or over `axis`, if it is given. A constant feature gives beta. `running_mean` and `running_var`
-    are updated in place, to decay·old + (1 − decay)·new, with the unbiased variance.
+    gamma and beta have the shape of the axes that follow axis 0, usually (C,), and the statistics run over
+    all other axes; or over `axis`, if it is given. A constant feature gives beta. `running_mean` and
+    `running_var` are updated in place, to decay·old + (1 − decay)·new, with the unbiased variance.
     """
     for name, average in (("running_mean", running_mean), ("running_var", running_var)):
         if average is not None and not cuda.is_array(average):

@@ -45,12 +45,13 @@ class Convolution2D(Product):
     def check(self, x: Array, W: Array, b: Array) -> None:
         if x.ndim != 4 or W.ndim != 4 or 0 in W.shape:
             raise ValueError(
-                f"x and W must have shapes (B, C, H, W) and (O, C/groups, kh, kw), got {x.shape} and {W.shape}"
+                f"x and W must have shapes (B, C, H, W) and (O, C/groups, kh, kw), "
+                f"got {x.shape} and {W.shape}"
             )
         if x.shape[1] != W.shape[1] * self.groups:
             raise ValueError(
-                f"x must have {W.shape[1] * self.groups} channels for W of shape {W.shape} and groups={self.groups}, "
-                f"got shape {x.shape}"
+                f"x must have {W.shape[1] * self.groups} channels for W of shape {W.shape} "
+                f"and groups={self.groups}, got shape {x.shape}"
             )
         if len(W) % self.groups:
             raise ValueError(f"groups must divide the {len(W)} output channels, got {self.groups}")
@@ -95,11 +96,12 @@ def convolution_2d(
 ) -> Variable:
     """Return the cross-correlation of x (B, C, H, W) with W (O, C/groups, kh, kw), plus b (O,) or None.
 
-    Each output size is ⌊(H + 2·pad − dilate·(k − 1) − 1)/stride⌋ + 1, rounded up instead under `cover_all`, whose
-    last windows may overhang the far edges. `stride`, `pad` and `dilate` are integers or (vertical, horizontal).
+    Each output size is ⌊(H + 2·pad − dilate·(k − 1) − 1)/stride⌋ + 1, rounded up instead under `cover_all`,
+    whose last windows may overhang the far edges. `stride`, `pad` and `dilate` are integers or (vertical,
+    horizontal).
 
-    The input is padded after `precision` has quantised it, with `pad_value`: 0, +1 or −1. Zero padding is exact
-    on the bit kernels too. The result has the dtype of x and is channels-last in memory.
+    The input is padded after `precision` has quantised it, with `pad_value`: 0, +1 or −1. Zero padding is
+    exact on the bit kernels too. The result has the dtype of x and is channels-last in memory.
     """
     return Convolution2D(precision, stride, pad, cover_all, dilate, groups, pad_value).apply(x, W, b)
 

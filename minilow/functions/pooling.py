@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
 from minilow.kernels import pooling
@@ -31,8 +33,10 @@ class MaxPooling2D(Function):
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs(())
         self._window = _window(inputs[0], self.ksize, self.stride, self.pad, self.cover_all)
-        y, self._which = pooling.max_pool(inputs[0], self._window)
-        return (y, self._which.copy()) if self.return_indices else (y,)
+        y, which = pooling.max_pool(inputs[0], self._window)
+        if any(self.needs_grad):
+            self._which = which.astype(np.uint8 if self._window.tap_count <= 256 else np.int32)
+        return (y, which) if self.return_indices else (y,)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         return (pooling.max_unpool(grad_outputs[0], self._which, self._window),)
@@ -57,12 +61,12 @@ def max_pooling_2d(
     """Return the maximum of each window of x (B, C, H, W). `stride` defaults to `ksize`.
 
     Padding reads −inf, and under `cover_all` the last windows may overhang the far edges. At a tie the first
-    element, row by row, gets the gradient; a NaN wins. `return_indices` adds that element's int32 place in its
-    window as a second result.
+    element, row by row, gets the gradient; a NaN wins. `return_indices` adds that element's int32 place in
+    its window as a second result.
     """
     return MaxPooling2D(ksize, stride, pad, cover_all, return_indices)(x)
 
 
 def average_pooling_2d(x: Any, ksize: Any, stride: Any = None, pad: Any = 0) -> Variable:
-    """Return the mean of each window of x (B, C, H, W). `stride` defaults to `ksize`; padding counts as zeros."""
+    """Return the mean of each window of x (B, C, H, W). `stride` defaults to `ksize`; padding reads 0."""
     return AveragePooling2D(ksize, stride, pad)(x)

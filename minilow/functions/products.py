@@ -7,15 +7,17 @@ import math
 from typing import Any
 
 from minilow import operators
+from minilow.configuration import config
 from minilow.cuda import Array
+from minilow.function import Arrays
 from minilow.functions._product import Product
+from minilow.functions.shapes import BroadcastTo
 from minilow.kernels import products
 from minilow.kernels.bits import reshape_rows
 from minilow.kernels.products import Engine, Operand
 from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Sign, Step
 from minilow.utils._arguments import choice, integer, real
-from minilow.utils._arrays import sum_to
 from minilow.variable import Variable, as_variable
 
 __all__ = ["addmm", "bgemm", "linear", "matmul"]
@@ -67,12 +69,13 @@ class MatrixProduct(Linear):
         return super().multiply(x, w, b, engine)
 
     def input_gradient(self, g: Array, w: Operand) -> Array:
-        return sum_to(super().input_gradient(g, w), self._shapes[0])
+        return products.total(super().input_gradient(g, w), self._shapes[0], self._engine)
 
     def weight_gradient(self, g: Array, x: Operand) -> Array:
         if len(self._shapes[1]) == 2:
             return super().weight_gradient(g, x)
-        return sum_to(products.matmul(g.swapaxes(-1, -2), x, self._engine), self._shapes[1])
+        each = products.matmul(g.swapaxes(-1, -2), x, self._engine)
+        return products.total(each, self._shapes[1], self._engine)
 
 
 def flattened(x: Any, n_batch_axes: int) -> Variable:
@@ -90,9 +93,9 @@ def linear(
 ) -> Variable:
     """Return x·Wᵀ + b, for W (N, K) and b (N,) or None.
 
-    The axes of x after the first `n_batch_axes` are flattened to K, and the result is (batch axes, N) in the dtype
-    of x. `precision` quantises the operands and gradients. Binary operands are multiplied by the bit kernels,
-    backward too, except in float64, which always goes to BLAS.
+    The axes of x after the first `n_batch_axes` are flattened to K, and the result is (batch axes, N) in the
+    dtype of x. `precision` quantises the operands and gradients. Binary operands are multiplied by the bit
+    kernels, backward too, except in float64, which always goes to BLAS.
     """
     return Linear(precision).apply(flattened(x, n_batch_axes), W, b)
 
@@ -102,8 +105,9 @@ def matmul(
 ) -> Variable:
     """Return the matrix product of a (..., M, K) and b (..., K, N), broadcasting as `numpy.matmul` does.
 
-    `transa` and `transb` swap an operand's last two axes. Under a `precision`, a is the input and b the weight,
-    and the weight's quantiser sees b as it is given: pass (N, K) with `transb` for one scale per output.
+    `transa` and `transb` swap an operand's last two axes. Under a `precision`, a is the input and b the
+    weight, and the weight's quantiser sees b as it is given: pass (N, K) with `transb` for one scale per
+    output.
     """
     a, b = as_variable(a), as_variable(b)
     a = _swapped(a) if transa else a
@@ -125,15 +129,22 @@ def addmm(
 ) -> Variable:
     """Return alpha·(a b) + beta·c, where c broadcasts to the shape of the product.
 
-    Each of the two terms is rounded before they are added. The gradients of a and b are alpha times those of the
-    product, and `precision.output` applies to the sum.
+    Each of the two terms is rounded before they are added. The gradients of a and b are alpha times those of
+    the product, and `precision.output` applies to the sum.
     """
     alpha, beta, c = real("alpha", alpha), real("beta", beta), as_variable(c)
     product = ScaledProduct(precision, alpha).apply(a, b)
     if c.ndim > product.ndim or any(n not in (1, m) for n, m in zip(c.shape[::-1], product.shape[::-1])):
         raise ValueError(f"c must broadcast to the product's shape, {product.shape}, got {c.shape}")
+    if precision is not None and precision.accumulate == "ordered" and config.enable_backprop:
+        c = OrderedBroadcast(product.shape)(c)
     y = product + (c if beta == 1 else beta * c)
     return y if precision is None or precision.output is None else precision.output._call_along(y, -1)
+
+
+class OrderedBroadcast(BroadcastTo):
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        return (products.total(grad_outputs[0], self._shape, "ordered"),)
 
 
 class ScaledProduct(MatrixProduct):

@@ -62,7 +62,7 @@ class ScaledLinear(Function):
         if bias and not self.bias_inside:
             y += bias[0]
         if training:
-            self._kept = left, right, sums, q if self.elastic else None, sa, sw, gamma
+            self._kept: Any = left, right, sums, q if self.elastic else None, sa, sw, gamma
         return (y.reshape(*self._shape[:-1], len(W)).astype(self._dtypes[0], copy=False),)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:

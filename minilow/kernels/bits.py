@@ -60,7 +60,7 @@ class BitMatrix:
     def __repr__(self) -> str:
         return f"BitMatrix(shape={self.shape}, signed={self.signed}, scaled={self.scale is not None})"
 
-    def scaled(self, scale: Array | float) -> BitMatrix:
+    def scaled(self, scale: Array) -> BitMatrix:
         """Return the same bits times `scale`: a number, or an array that broadcasts to (..., rows)."""
         xp, rows = cuda.get_array_module(self.words), self._taint.shape
         scale = (

@@ -1,7 +1,7 @@
 """Convolution and its two adjoints on channels-last operands, each of which is bits or floats.
 
-x is (B, H, W, C), w is (O, kh, kw, C / groups), and y and g are (B, Ho, Wo, O). Images are unfolded a few at a
-time, so scratch memory does not grow with the batch, and groups are the batch axis of one product.
+x is (B, H, W, C), w is (O, kh, kw, C / groups), and y and g are (B, Ho, Wo, O). Images are unfolded a few at
+a time, so scratch memory does not grow with the batch, and groups are the batch axis of one product.
 """
 
 from __future__ import annotations
@@ -92,7 +92,7 @@ class Convolution:
         return y if threshold is None else BitMatrix(y, channels, True, None, taint)
 
     def _border(self, w: BitMatrix, missing: int) -> tuple[Array, Array]:
-        """Return the integer that each kind of window lacks in each output channel, and each window's kind."""
+        """Return the integer that each kind of window lacks per output channel, and each window's kind."""
         if not missing or not self.window.reads_padding:
             return None, None
         xp = cuda.get_array_module(w.words)
@@ -208,10 +208,14 @@ class Convolution:
 
     def _border_sums(self, g: Array) -> Array:
         """Return, as (O, kh, kw, 1), the sum of g over the windows in which each tap reads padding."""
-        edge = self.window.table("edge", g)
-        borders = self.window.table("borders", g)[self.window.table("border_kind", g)[edge]].astype(g.dtype)
-        totals = g.reshape(len(g), self.window.out_pixels, g.shape[3])[:, edge].sum(axis=0)
-        return products.matmul(totals.T, borders, self.engine).reshape(-1, *self.window.ksize, 1)
+        window, xp, (count, *_, channels) = self.window, cuda.get_array_module(g), g.shape
+        edge = window.table("edge", g)
+        # With the images as its taps, a fold sums each window at the edge over the batch.
+        images = dense(g).reshape(count, window.out_pixels, channels).swapaxes(0, 1)[None]
+        totals = xp.empty((1, len(edge), channels), g.dtype)
+        backend(g).fold(images, edge.repeat(count).reshape(len(edge), count), totals)
+        borders = window.table("edge_borders", g).astype(g.dtype, copy=False)
+        return products.matmul(totals[0].T, borders, self.engine).reshape(-1, *window.ksize, 1)
 
     def _tiles(self, x: Operand, elements_per_image: int) -> Iterator[slice]:
         limit = TILE_BYTES["gpu" if cuda.on_gpu(storage(x)) else "cpu"]

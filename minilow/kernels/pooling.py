@@ -34,9 +34,8 @@ def max_unpool(g: Array, which: Array, window: Window) -> Array:
     """Send each window's gradient to the pixel that `max_pool` chose."""
     pixels = _pixels(g)
     out = _empty(pixels, window.size, pixels.dtype)
-    backend(pixels).max_unpool(
-        pixels, channels_last(which).reshape(pixels.shape), window.table("inverse", g), out
-    )
+    taps = channels_last(which).astype(np.int32, order="C").reshape(pixels.shape)
+    backend(pixels).max_unpool(pixels, taps, window.table("inverse", g), out)
     return _images(out, window.size, g.dtype)
 
 

@@ -12,13 +12,15 @@ from minilow.cuda import Array
 from minilow.kernels.bits import BitMatrix, map_rows, reshape_rows, values
 from minilow.kernels.dispatch import backend, cpu
 from minilow.kernels.layout import dense, working
+from minilow.kernels.normalization import column_totals
+from minilow.utils._arrays import sum_to
 
 Operand = Any  # a BitMatrix, or a float32 or float64 array
 
-# What multiplies floats by floats. 'pool' is the ordered kernel, chosen for its threads and not for its order.
+# What multiplies floats by floats. 'pool' is the ordered kernel, chosen for its threads, not for its order.
 Engine = Literal["blas", "pool", "ordered"]
 
-# With fewer bit rows, building the tables costs more than they save; with shorter ones, a word is mostly empty.
+# With fewer bit rows, tables cost more than they save; with shorter ones, a word is mostly empty.
 MIN_TABLE_ROWS = 40
 MIN_TABLE_LENGTH = 24
 
@@ -31,17 +33,18 @@ def storage(operand: Operand) -> Array:
 def engine_for(a: Operand, b: Operand, ordered: bool = False) -> Engine:
     """Return the engine for the float products of a layer with these operands.
 
-    BLAS keeps its threads spinning after a call, which starves the bit kernels. So the few float products of a
-    binary layer run on minilow's own threads, wherever the CPU has a fused multiply-add to make that fast.
+    BLAS keeps its threads spinning after a call, which starves the bit kernels. So the few float products of
+    a binary layer run on minilow's own threads, wherever the CPU has a fused multiply-add to make that fast.
     """
     if ordered:
         return "ordered"
     binary = isinstance(a, BitMatrix) or isinstance(b, BitMatrix)
-    return (
-        "pool"
-        if binary and not cuda.on_gpu(storage(a)) and cpu().family not in ("portable", "reference")
-        else "blas"
-    )
+    return "pool" if binary and has_pool(storage(a)) else "blas"
+
+
+def has_pool(like: Array) -> bool:
+    """Return whether minilow's own float kernel is fast on the device of `like`."""
+    return not cuda.on_gpu(like) and cpu().family not in ("portable", "reference")
 
 
 def tables_pay(bits: BitMatrix, rows: int, length: int) -> bool:
@@ -62,9 +65,9 @@ def kernel_for(a: Operand, b: Operand, engine: Engine) -> str:
 def dot(a: BitMatrix | Array, b: BitMatrix | Array) -> Array:
     """Return a·bᵀ, of shape (..., M, N), for a (..., M, K) and b (..., N, K); leading axes broadcast.
 
-    Each operand is a BitMatrix or a float array of any strides. Bits × bits is float32: an exact integer (up to
-    2²⁴ in magnitude) times the scales. Otherwise the result has the floats' dtype; float16 is summed in float32,
-    and float64 is multiplied by BLAS.
+    Each operand is a BitMatrix or a float array of any strides. Bits × bits is float32: an exact integer (up
+    to 2²⁴ in magnitude) times the scales. Otherwise the result has the floats' dtype; float16 is summed in
+    float32, and float64 is multiplied by BLAS.
     """
     for name, operand in (("a", a), ("b", b)):
         if not isinstance(operand, BitMatrix) and not (cuda.is_array(operand) and operand.dtype.kind == "f"):
@@ -101,7 +104,7 @@ def product(a: Operand, b: Operand, engine: Engine = "blas", bias: Array = None)
 
 
 def product_into(a: Operand, b: Operand, out: Array, engine: Engine) -> None:
-    """Write a (B, M, K)·b (B, N, K)ᵀ, at least one of them floats, to `out`, whose last axis is contiguous."""
+    """Write a (B, M, K)·b (B, N, K)ᵀ, not both of them bits, to `out`, whose last axis is contiguous."""
     kernel = kernel_for(a, b, engine)
     if kernel == "sum table":
         real, bits, target = (b, a, out.swapaxes(1, 2)) if isinstance(a, BitMatrix) else (a, b, out)
@@ -121,6 +124,22 @@ def matmul(g: Array, b: Operand, engine: Engine = "blas") -> Array:
     if b.scale is not None:
         g = g * b.scale[..., None, :]
     return product(g, b._memo("transposed", b._transposed), engine)
+
+
+def total(g: Array, shape: tuple[int, ...], engine: Engine) -> Array:
+    """Sum `g` over the axes along which `shape` was broadcast to it; in C order under the ordered engine."""
+    if engine != "ordered" or g.shape == shape:
+        return sum_to(g, shape)
+    padded = (1,) * (g.ndim - len(shape)) + shape
+    rows = working(g).transpose(sorted(range(g.ndim), key=lambda axis: padded[axis] != 1))
+    rows = rows.reshape(math.prod(n for n, kept in zip(g.shape, padded) if kept == 1), math.prod(shape))
+    ones = cuda.get_array_module(g).ones((1, len(rows)), np.float32)
+    return matmul(ones, rows, engine).reshape(shape).astype(g.dtype, copy=False)
+
+
+def bias_gradient(g: Array, engine: Engine) -> Array:
+    """Sum `g` over every axis but the last."""
+    return total(working(g), g.shape[-1:], engine) if engine == "ordered" else column_totals(g)
 
 
 def _stacked(operand: Operand, batch: tuple[int, ...]) -> Operand:

@@ -68,12 +68,13 @@ class Window:
         borders      (kinds, taps), float32: each pattern of taps in the padding, 1 where they are
         border_kind  (windows,): which of those patterns each window has
         edge         the windows that read any padding
+        edge_borders (those windows, taps), float32: their patterns
         """
-        return _table(self, name, cuda.device_of(like), type(like))
+        return _table(self, name, cuda.device_of(like), cuda.get_array_module(like))
 
 
 @functools.lru_cache(maxsize=256)
-def _table(window: Window, name: str, device: int, array_type: type) -> Array:
+def _table(window: Window, name: str, device: int, xp: Any) -> Array:
     return cuda.to_device(device, _host_tables(window)[name])
 
 
@@ -95,12 +96,14 @@ def _host_tables(window: Window) -> dict[str, np.ndarray]:
     p, t = np.nonzero(taps >= 0)
     inverse[taps[p, t], t] = p
     borders = patterns[0][:, None, :, None] | patterns[1][None, :, None, :]
+    edge = np.flatnonzero((taps < 0).any(axis=1))
     return {
         "taps": taps.astype(np.int32),
         "inverse": inverse,
         "reversed": inverse[:, ::-1].copy(),
         "upside_down": inverse.reshape(-1, *window.ksize)[:, ::-1].reshape(inverse.shape).copy(),
-        "edge": np.flatnonzero((taps < 0).any(axis=1)),
+        "edge": edge.astype(np.int32),
+        "edge_borders": (taps[edge] < 0).astype(np.float32),
         "borders": borders.reshape(-1, window.tap_count).astype(np.float32),
         "border_kind": (kinds[0][:, None] * len(patterns[1]) + kinds[1]).reshape(-1).astype(np.int32),
     }

@@ -45,7 +45,7 @@ class QuantizedLink(Link):
     @precision.setter
     def precision(self, precision: Precision | None) -> None:
         checked(precision)
-        owned = {}
+        owned: dict[str, Any] = {}
         for slot in ("input", "weight", "output"):
             name, quantizer = f"{slot}_quantizer", getattr(precision, slot, None)
             current = vars(self).pop(name, None)
@@ -122,8 +122,8 @@ class WeightedLink(QuantizedLink):
 def set_precision(model: Link, precision: Precision | None, exclude: Iterable[str] = ()) -> None:
     """Give every linear, convolutional and recurrent layer of `model` this precision, in place.
 
-    `exclude` holds link paths such as '/fc'; those links, and all below them, stay as they are. Weights keep their
-    values and get the clipping range of the weight quantiser. None returns the layers to plain floats.
+    `exclude` holds link paths such as '/fc'; those links, and all below them, stay as they are. Weights keep
+    their values and get the clipping range of the weight quantiser. None returns the layers to plain floats.
     """
     if not isinstance(model, Link):
         raise TypeError(f"model must be a Link, got {type(model).__name__}")

@@ -25,7 +25,7 @@ class BatchNormalization(Link):
         size: The shape of gamma and beta, usually the number of channels. None takes it from the first input.
         decay: The weight of the old value in the running averages.
         use_gamma, use_beta: False leaves that parameter out, fixing it at 1 or 0.
-        axis: The axes that the statistics run over. The default is all but those of `size`, which follow axis 0.
+        axis: The axes that the statistics run over. The default is all but those of `size`, after axis 0.
     """
 
     avg_mean: Any

@@ -94,10 +94,10 @@ class _ScaledLinear(Link):
 class BGEMMLinear(_ScaledLinear):
     """y = (sign(x − za)·sign(W − zw)ᵀ)·sw·sa + b, for x (..., in_size); 0 counts as +1.
 
-    The first batch x₀ sets the trained scales sa = 2·mean|x₀| and sw[n] = Σₖ|W[n, k]|/W.size, and the constants
-    za = mean(x₀) and zw = mean(W). A batch of zeros sets nothing, and the next is tried. All of these exist from
-    construction and are saved. The weight's sign passes its gradient straight through; the input's uses
-    `surrogate` and `clip` (see `Q.Sign`), by default 'identity'.
+    The first batch x₀ sets the trained scales sa = 2·mean|x₀| and sw[n] = Σₖ|W[n, k]|/W.size, and the
+    constants za = mean(x₀) and zw = mean(W). A batch of zeros sets nothing, and the next is tried. All of
+    these exist from construction and are saved. The weight's sign passes its gradient straight through; the
+    input's uses `surrogate` and `clip` (see `Q.Sign`), by default 'identity'.
 
     That sw is each row's mean magnitude divided by out_size, which makes the first outputs tiny.
     `scale_init="row_mean"` leaves the division out.
@@ -120,16 +120,16 @@ class ElasticLinear(_ScaledLinear):
     """y = (σ(q)·σ(w)ᵀ)·sw·sa + b, with q = (x − mean x)/sa and w = W − mean W, for x (..., in_size).
 
     The means are those of the whole current tensors, in evaluation too, so an output depends on its batch.
-    σ is the sign with 0 as +1; with `keep_zero` it is 0 at 0, and the product runs on floats. The scales start as
-    in BGEMMLinear, and an sa within 1e-12 of 0 divides as 1e-12.
+    σ is the sign with 0 as +1; with `keep_zero` it is 0 at 0, and the product runs on floats. The scales
+    start as in BGEMMLinear, and an sa within 1e-12 of 0 divides as 1e-12.
 
     With Fx = g·σ(w), Fw = gᵀ·σ(q), D the `surrogate`, and γ = 1/√(size of the first batch), the gradients are
 
         gx = Fx·D(q)      gsa = γ·Σ Fx·(σ(q) − q·[|q| ≤ 1])
         gW = Fw·D(w)      gsw = γ·Σₖ Fw·σ(w)
 
-    These ignore the sizes and signs of the scales. `chain_rule=True` differentiates y itself instead, with D as
-    the slope of σ and the means as constants.
+    These ignore the sizes and signs of the scales. `chain_rule=True` differentiates y itself instead, with D
+    as the slope of σ and the means as constants.
     """
 
     _elastic = True

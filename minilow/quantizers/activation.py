@@ -23,8 +23,8 @@ class ActivationBinarizer(Quantizer, Link):
     """s·[x > t·s], with s = exp(rho) and one t = sigmoid(tau) per channel (axis 1). NaN stays NaN.
 
     The gradients are those of `F.binarize_activation`. `rho` (1,) and `tau` (channels,) start at 0. The first
-    call in training sets s to the k-th largest element of x, with k = max(1, round(size/1000)); if that is not
-    positive, the next call tries again. As a layer's input quantiser, it runs on the bit kernels.
+    call in training sets s to the k-th largest element of x, with k = max(1, round(size/1000)); if that is
+    not positive, the next call tries again. As a layer's input quantiser, it runs on the bit kernels.
 
     Attributes:
         enabled: While this is false, the link is the identity. It is saved.

@@ -19,8 +19,9 @@ Backward = Callable[[Array], Arrays]
 class Quantized(NamedTuple):
     """An operand that is ready to multiply, with its contracted axis last.
 
-    `backward` takes the gradient of `value`, which it may overwrite, and returns the gradient of the operand in
-    that same layout, followed by those of the quantiser's parameters. It holds only the arrays that it needs.
+    `backward` takes the gradient of `value`, which it may overwrite, and returns the gradient of the operand
+    in that same layout, followed by those of the quantiser's parameters. It holds only the arrays that it
+    needs.
     """
 
     value: Any  # a BitMatrix or floats
@@ -45,8 +46,8 @@ def move_axis(x: Array, source: int, target: int) -> Array:
 class Quantizer:
     """A number format. Calling it on a Variable or an array returns a Variable.
 
-    A subclass sets `bits` and defines `quantize`; the other methods are optional. One that has parameters also
-    derives from Link, after Quantizer, and defines `parameter_gradients`.
+    A subclass sets `bits` and defines `quantize`; the other methods are optional. One that has parameters
+    also derives from Link, after Quantizer, and defines `parameter_gradients`.
 
     Attributes:
         bits: The width of one value, its sign included.

@@ -33,8 +33,8 @@ def _nonzero(divisor: Array) -> Array:
 class XNOR(Quantizer):
     """α·sign(x), with α = mean|x| over each slice along axis 0, as in XNOR-Net (Rastegari et al. 2016).
 
-    0 and −0.0 count as negative, a slice of zeros gives zeros, and a NaN makes its slice NaN. The gradient passes
-    straight through.
+    0 and −0.0 count as negative, a slice of zeros gives zeros, and a NaN makes its slice NaN. The gradient
+    passes straight through.
     """
 
     bits = 1
@@ -55,8 +55,8 @@ class DoReFa(Quantizer):
 
     With one bit: α·sign(x), with α = mean|x| over the tensor; 0 counts as negative, and the gradient passes
     straight through. With k bits: 2·q(tanh(x)/(2·max|tanh x|) + ½) − 1, where q rounds to a multiple of
-    1/(2ᵏ − 1), ties to even; the gradient is that formula's with q as the identity. Zeros stay finite, and a NaN
-    makes the tensor NaN.
+    1/(2ᵏ − 1), ties to even; the gradient is that formula's with q as the identity. Zeros stay finite, and a
+    NaN makes the tensor NaN.
     """
 
     def __init__(self, bits: int = 1) -> None:
@@ -106,8 +106,8 @@ class DoReFaActivation(Quantizer):
 class Ternary(Quantizer):
     """α·sign(x) where |x| > Δ, else 0, as in Ternary Weight Networks (Li and Liu 2016).
 
-    Δ = 0.7·mean|x|, and α is the mean of the magnitudes above Δ. Zeros give zeros, and a NaN makes the tensor NaN.
-    The gradient passes straight through.
+    Δ = 0.7·mean|x|, and α is the mean of the magnitudes above Δ. Zeros give zeros, and a NaN makes the tensor
+    NaN. The gradient passes straight through.
     """
 
     bits = 2
@@ -122,9 +122,9 @@ class Ternary(Quantizer):
 class Integer(Quantizer):
     """Symmetric integers: s·round(x/s), ties to even, with s = max|x|/(2^(bits − 1) − 1).
 
-    `bits`, at least 2, includes the sign. The maximum is taken over the 'tensor' or over each slice along axis 0
-    ('channel'), so nothing overflows; zeros give zeros, and a NaN spreads as far as the maximum does. The gradient
-    passes straight through.
+    `bits`, at least 2, includes the sign. The maximum is taken over the 'tensor' or over each slice along
+    axis 0 ('channel'), so nothing overflows; zeros give zeros, and a NaN spreads as far as the maximum does.
+    The gradient passes straight through.
     """
 
     def __init__(self, bits: int, scaling: str = "tensor") -> None:

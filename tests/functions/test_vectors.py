@@ -5,7 +5,7 @@ import numpy as np
 import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
-from minilow import Precision, Variable
+from minilow import Precision, Variable, cuda
 from tests.support.vectors import each_vector
 
 ORDERED = Precision(accumulate="ordered")
@@ -111,3 +111,14 @@ def test_ordered_engine(device, vector):
 @each_vector("float_ops")
 def test_ordered_engine_on_every_family(family, vector):
     check_float_op(vector, -1, ORDERED)
+
+
+def test_the_ordered_engine_also_orders_the_sums_of_broadcast_gradients(device):
+    rng = np.random.default_rng(0)
+    a, b, c, g = (rng.standard_normal(s).astype(np.float32) for s in ((300, 2), (2, 3), (3,), (300, 3)))
+    for function in (lambda c, a, b, **options: F.linear(a, b.T, c, **options), F.addmm):
+        inputs = [Variable(x) for x in cuda.to_device(device, (c, a, b))]
+        y = function(*inputs, precision=ORDERED)
+        y.grad = cuda.to_device(device, g)
+        y.backward()
+        np.testing.assert_array_equal(cuda.to_cpu(inputs[0].grad), np.cumsum(g, axis=0)[-1])

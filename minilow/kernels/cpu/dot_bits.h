@@ -58,7 +58,7 @@ inline void dot_bits(WordsIn<3> a, WordsIn<3> b, Index length, bool a_signed, bo
     const Word a_weight = b_signed * (1 + a_signed), b_weight = a_signed * (1 + b_signed);
     const Word constant = a_signed && b_signed ? length : 0;
     const int shift = a_signed + b_signed;
-    const double cycles = double(B) * round_up(M, 2) * panels * COLUMNS * (W / 8.0 + 0.5);
+    const double cycles = double(B) * (M + 2) * panels * COLUMNS * (W / 8.0 + 0.5);
     constexpr Index GROUP = ceil_div(32, COLUMNS);  // panels that share output words go to one task
     const Index groups = ceil_div(panels, GROUP), parts = parts_for(B * blocks, groups, cycles);
 

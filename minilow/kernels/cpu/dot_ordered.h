@@ -22,7 +22,8 @@ inline void ordered_tile(const float* a, Index row_stride, Index step, const flo
         }
     }
     UNROLL for (int r = 0; r < R; r++)
-        UNROLL for (int v = 0; v < 2; v++) store_first(out + r * out_stride + v * LANES, sums[r][v], columns - v * LANES);
+        UNROLL for (int v = 0; v < 2; v++)
+            store_first(out + r * out_stride + v * LANES, sums[r][v], columns - v * LANES);
 }
 
 inline void dot_ordered(In<3> a, In<3> b, bool accumulate, Out<3> out) {

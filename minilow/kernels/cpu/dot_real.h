@@ -60,9 +60,11 @@ struct SumTables {
             UNROLL for (int v = 0; v < STRIP_VECTORS; v++) total[v] = FIRST ? Floats{} : load(sums + v * LANES);
             UNROLL for (int group = 0; group < GROUPS; group++) {
                 const int turn = (first_bit(group) - ENTRY_SHIFT) & 31;  // a rotation leaves the byte offset
-                const Word offset = (word >> turn | word << (-turn & 31)) & ((1 << group_bits(group)) - 1) << ENTRY_SHIFT;
+                const Word rotated = word >> turn | word << (-turn & 31);
+                const Word offset = rotated & ((1 << group_bits(group)) - 1) << ENTRY_SHIFT;
                 const auto* entry = reinterpret_cast<const Floats*>(reinterpret_cast<const char*>(this) + offset);
-                UNROLL for (int v = 0; v < STRIP_VECTORS; v++) total[v] += entry[first_entry(group) * STRIP_VECTORS + v];
+                UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
+                    total[v] += entry[first_entry(group) * STRIP_VECTORS + v];
             }
             UNROLL for (int v = 0; v < STRIP_VECTORS; v++) store(sums + v * LANES, total[v]);
         }
@@ -212,13 +214,16 @@ inline void scatter_real(In<3> x, WordsIn<3> columns, bool is_signed, Table taps
             for (Index t = T - 1; t >= 0; t--)
                 for (Index r = 0; r < rows; r += 4) {
                     float* pixels[4];
-                    UNROLL for (int j = 0; j < 4; j++)
-                        pixels[j] = r + j < rows && targets[r + j][t] >= 0 ? image[r + j] + targets[r + j][t] * C : nullptr;
+                    UNROLL for (int j = 0; j < 4; j++) {
+                        const Index q = r + j < rows ? targets[r + j][t] : -1;
+                        pixels[j] = q < 0 ? nullptr : image[r + j] + q * C;
+                    }
                     for (Index c = 0; c < count; c += LANES) {
                         Floats block[4];
                         load_columns(sums + (t * count + c) * STRIP + r, STRIP, block);
                         UNROLL for (int j = 0; j < 4; j++)
-                            if (pixels[j]) store_first(pixels[j] + c, load_first(pixels[j] + c, count - c) + block[j], count - c);
+                            if (float* to = pixels[j])
+                                store_first(to + c, load_first(to + c, count - c) + block[j], count - c);
                     }
                 }
         }

@@ -94,12 +94,14 @@ inline void pack(In<3> x, MaybeIn<1> threshold, bool strict, WordsOut<3> words, 
                 const auto mask_at = [&](Index r) { return MASKED ? mask.at(i, r) : nullptr; };
                 if (by_rows) {
                     for (Index r = top; r < top + rows; r++) {
-                        const bool nan = pack_row<STRICT, MASKED>(x.at(i, r), threshold.data, K, words.at(i, r), mask_at(r));
+                        const bool nan =
+                            pack_row<STRICT, MASKED>(x.at(i, r), threshold.data, K, words.at(i, r), mask_at(r));
                         *taint.at(i, r) = nan ? NAN : 1;
                     }
                     return;
                 }
-                const auto kernel = x.stride[1] == 1 ? pack_columns<STRICT, MASKED, true> : pack_columns<STRICT, MASKED, false>;
+                const auto kernel =
+                    x.stride[1] == 1 ? pack_columns<STRICT, MASKED, true> : pack_columns<STRICT, MASKED, false>;
                 kernel(x.at(i, top), x.stride[1], x.stride[2], threshold.data, rows, K, words.at(i, top),
                        taint.at(i, top), mask_at(top));
             });
@@ -168,7 +170,8 @@ inline void transpose_bits(WordsIn<3> words, WordsOut<3> out) {
                 }
                 alignas(64) Word block[32 * LANES];
                 std::memcpy(block, rows, sizeof block);
-                copy_matrix<Word>(block, 1, LANES, std::min<Index>(LANES, W - w), 32, out.at(i, task % blocks, 32 * w), 32);
+                Word* target = out.at(i, task % blocks, 32 * w);
+                copy_matrix<Word>(block, 1, LANES, std::min<Index>(LANES, W - w), 32, target, 32);
             }
     });
 }

@@ -16,9 +16,18 @@
 namespace minilow {
 namespace {
 
-constexpr double CYCLES_PER_THREAD = 20000;  // less than this does not pay for handing work over
+constexpr double CYCLES_PER_THREAD = 5000;  // less than this does not pay for handing work over
 // A worker stays awake across the Python code between two kernels, since waking costs about as much.
 constexpr std::chrono::microseconds STAY_AWAKE(500);
+
+// One turn of a wait. The first turns stay on the core, since a system call takes longer than a small task.
+void relax(int& turns) {
+    if (turns > 1000) return std::this_thread::yield();
+    turns++;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+}
 
 struct Job {
     Index count;
@@ -55,7 +64,7 @@ public:
         job.work(false);
         // Only workers that took part are waited for, never one that has yet to wake.
         current = nullptr;
-        while (visitors > 0) std::this_thread::yield();
+        for (int turns = 0; visitors > 0;) relax(turns);
         in_use = false;
         return true;
     }
@@ -73,8 +82,8 @@ private:
         bool wanted = true;
         for (std::uint64_t seen = 0;;) {
             const auto deadline = std::chrono::steady_clock::now() + STAY_AWAKE;
-            while (wanted && generation == seen && std::chrono::steady_clock::now() < deadline)
-                std::this_thread::yield();
+            for (int turns = 0; wanted && generation == seen && std::chrono::steady_clock::now() < deadline;)
+                relax(turns);
             if (generation == seen) {
                 std::unique_lock<std::mutex> lock(mutex);
                 sleepers++;

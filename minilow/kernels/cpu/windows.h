@@ -32,7 +32,8 @@ inline void gather_taps(View<const T, 3> x, Table taps, View<T, 4> out) {
             } else if (WIDTH) {
                 std::memcpy(target, image + q * pitch, WIDTH * sizeof(T));
             } else {
-                for (Index c = 0; c < C; c += LANES) store_first(target + c, load_first(image + q * pitch + c, C - c), C - c);
+                for (Index c = 0; c < C; c += LANES)
+                    store_first(target + c, load_first(image + q * pitch + c, C - c), C - c);
             }
         }
     });

@@ -47,7 +47,7 @@ def mask_gradient(mask: Array, g: Array) -> None:
 
 
 def transpose_bits(words: Array, out: Array) -> None:
-    """Pack the bits of words (B, R, W) along R: out is (B, ⌈R/32⌉, 32·W), with word j of column k at [j, k]."""
+    """Repack words (B, R, W) along R: out is (B, ⌈R/32⌉, 32·W), with word j of column k at [j, k]."""
     out[...] = _to_words(_to_bits(words).swapaxes(1, 2)).swapaxes(1, 2)
 
 
@@ -73,12 +73,13 @@ def dot_bits(
 ) -> None:
     """Multiply words a (B, M, W) by b, which `arrange` made of (B, N, W). Each row holds `length` real bits.
 
-    y[i, m, n] = ((a[i, m]·b[i, n] + offset[i, offset_row[m % P], n])·a_factor[i, m])·b_factor[i, n] + bias[i, n]
+    y[i, m, n] = ((a[i, m]·b[i, n] + offset[i, offset_row[m % P], n])·a_factor[i, m])·b_factor[i, n] + bias[i,
+    n]
 
-    The sum in the inner brackets is an exact int32, and each later step rounds to float32. offset (B, C, N) and
-    offset_row (P,) are int32 or both None; bias may be None. y goes to out (B, M, N), whose last axis is
-    contiguous; or, if out is None, the bits of y ≥ threshold (B, N) go to out_words (B, M, ⌈N/32⌉).
-    Unused bits, which are 0, may stand anywhere in a row.
+    The sum in the inner brackets is an exact int32, and each later step rounds to float32. offset (B, C, N)
+    and offset_row (P,) are int32 or both None; bias may be None. y goes to out (B, M, N), whose last axis is
+    contiguous; or, if out is None, the bits of y ≥ threshold (B, N) go to out_words (B, M, ⌈N/32⌉). Unused
+    bits, which are 0, may stand anywhere in a row.
     """
     x, y = _to_bits(a).astype(np.float64), _to_bits(b).astype(np.float64)
     # A signed value is 2·bit − 1.

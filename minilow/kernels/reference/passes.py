@@ -8,7 +8,7 @@ from minilow.cuda import Array, get_array_module
 
 
 def column_sums(x: Array, center: Array, g: Array, out: Array) -> None:
-    """out (2, C), float64 = Σ g and Σ g·d down the columns of (R, C), where d = x − center; g=None means d."""
+    """out (2, C), float64 = Σ g and Σ g·d down the columns of (R, C), with d = x − center; g=None is d."""
     d = x - center
     g = d if g is None else g
     out[0] = g.sum(axis=0, dtype=np.float64)
@@ -16,7 +16,7 @@ def column_sums(x: Array, center: Array, g: Array, out: Array) -> None:
 
 
 def blend(x: Array, center: Array, slope: Array, offset: Array, g: Array, g_slope: Array, out: Array) -> None:
-    """out (R, C) = (x − center)·slope + offset, plus g·g_slope unless both are None. Coefficients are (C,)."""
+    """out (R, C) = (x − center)·slope + offset, plus g·g_slope unless both are None. The rest are (C,)."""
     out[...] = (x - center) * slope + offset
     if g is not None:
         out += g * g_slope
@@ -43,7 +43,7 @@ def adam(
 
 
 def uniform(key: int, out: Array) -> None:
-    """Fill the flat array out with multiples of 2⁻²⁴ in [0, 1): element i is a hash of the 64-bit key and i."""
+    """Fill flat out with multiples of 2⁻²⁴ in [0, 1): element i is a hash of the 64-bit key and i."""
     index = get_array_module(out).arange(out.size, dtype=np.uint64)
     low, high = index.astype(np.uint32), (index >> np.uint64(32)).astype(np.uint32)
     bits = _mix(_mix(low + np.uint32(key & 0xFFFFFFFF)) ^ (high + np.uint32(key >> 32)))
