@@ -314,12 +314,16 @@ class _Writer:
         W, arrays = _packed.stored_bits(step).astype(np.int8), step.arrays
         W = 2 * W - 1 if step.settings["signed"] else W
         W = W.transpose(0, 3, 1, 2) if W.ndim == 4 else W
-        x = self.node("Mul", x, arrays["input_scale"]) if "input_scale" in arrays else x
+        # Scaling afterwards keeps the sums exact, so that a 0 keeps its sign. But padding takes no scale.
+        input_scale = arrays.get("input_scale")
+        if input_scale is not None and step.settings.get("pad_value"):
+            x, input_scale = self.node("Mul", x, input_scale), None
         if step.op == "BitConvolution":
             y, axis = self.convolved(step, W.shape[2:], x, self.cast(W, "float32")), 1
         else:
             x = self.node("Flatten", x) if W.ndim == 4 else x
             y, axis = self.node("MatMul", x, self.cast(W.reshape(len(W), -1).T, "float32")), -1
+        y = y if input_scale is None else self.node("Mul", y, input_scale)
         for name, op in (("scale", "Mul"), ("bias", "Add")):
             y = self.node(op, y, self.along(arrays[name], step.outputs[0], axis)) if name in arrays else y
         return self.Pack(step, y) if "threshold" in arrays else y

@@ -50,6 +50,14 @@ def test_the_value_at_zero(quantizer, export):
         assert export(model, x)(input=x)[0].ravel().tolist() == expected
 
 
+def test_a_scaled_sum_of_zero_keeps_its_sign(export):
+    layer, x = L.Convolution2D(None, 40, 3, nobias=True, precision=Precision.xnor()), normal(4, 20, 6, 6)
+    model = models.trained(Sequential(layer, lambda y: F.concat([Q.Sign()(y), y])), x)
+    expected = evaluate(model, x)
+    assert (expected[:, 40:] == 0).any()
+    np.testing.assert_array_equal(export(model, x)(input=x)[0][:, :40], expected[:, :40])
+
+
 def test_a_frozen_model_with_several_inputs_and_fp8_weights(export):
     out = L.Linear(12, 2, precision=Precision(weight=Q.Float("e4m3")))
     model = Lambda(lambda m, ids, x: m.out(m.embed(ids) * x), embed=L.EmbedID(9, 4, ignore_label=-1), out=out)
