@@ -289,18 +289,17 @@ def _product_maker(step: Step) -> Callable[[], Any]:
 
 
 def _product(step: Step, x: Spec, W: Spec, b: Spec | None = None) -> Spec:
-    function, dtype = _product_maker(step)(), _floats(x, W, b or x)
+    function, dtypes = _product_maker(step)(), [_floats(spec) for spec in (x, W, b or x)]
     function.check(_hollow(x), _hollow(W), b and _hollow(b))
     require(b is None or step.op != "MatrixProduct", "a matrix product takes no bias")
-    require(
-        dtype != "float64" or step.settings["accumulate"] == "fast", "the ordered engine takes no float64"
-    )
+    fast = step.settings["accumulate"] == "fast"
+    require(fast or "float64" not in dtypes[:2], "the ordered engine takes no float64")
     for slot, operand, axis in zip(("input", "weight"), (x, W), function._axes):
         _formats.checked_quantizer(step.settings[slot], operand, axis)
     if step.op == "Convolution2D":
-        return Spec(convolved(step, x, W.shape[0], W.shape[1], W.shape[2:]), dtype)
+        return Spec(convolved(step, x, W.shape[0], W.shape[1], W.shape[2:]), x.dtype)
     right = _hollow(W).swapaxes(-1, -2).shape if function._axes[1] == -1 else W.shape
-    return Spec(_matmul_shape(x.shape, right), dtype)
+    return Spec(_matmul_shape(x.shape, right), x.dtype)
 
 
 def _multiplier(step: Step, *specs: Spec) -> Callable[..., Any]:

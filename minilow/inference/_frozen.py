@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from minilow.inference import _file, _trace
-from minilow.inference._check import check
+from minilow.inference._check import check, infer
 from minilow.inference._fold import fold
-from minilow.inference._graph import Graph, Spec, leaves, mapped
+from minilow.inference._graph import Graph, Spec, leaves, mapped, require
 from minilow.inference._lower import lower
 from minilow.inference._program import build
 from minilow.kernels.dispatch import cpu
@@ -58,12 +58,22 @@ class FrozenModel:
         if 0 < count <= piece or (count and not self._separable):
             return run(*inputs)
         if not count:
-            if not self._separable:
-                raise ValueError("x must hold a sample, because this model mixes the samples of a batch")
-            return mapped(lambda y: y[:0], run(*[np.zeros((1, *x.shape[1:]), x.dtype) for x in inputs]))
+            return self._no_samples()
         parts = [run(*[x[i : i + piece] for x in inputs]) for i in range(0, count, piece)]
         joined = (np.concatenate(column) for column in zip(*map(leaves, parts)))
         return mapped(lambda _: next(joined), parts[0])
+
+    def _no_samples(self) -> Any:
+        """Return the outputs for an empty batch, with the shapes that batches of 2 and 1 lead down to."""
+        larger = infer(self._graph, 2, self._specs)
+
+        def empty(value: int) -> np.ndarray:
+            y = self._specs[value]
+            shape = [2 * m - n for m, n in zip(y.shape, larger[value].shape)]
+            require(min(shape, default=1) == 0, "x must hold a sample, because an output has no batch axis")
+            return np.empty(shape, y.dtype)
+
+        return mapped(empty, self._graph.outputs)
 
     def _checked(self, inputs: Any) -> tuple[np.ndarray, ...]:
         if len(inputs) != len(self.input_shapes):
@@ -129,17 +139,13 @@ def freeze(model: Link, example: Any) -> FrozenModel:
     names what cannot be frozen: a Function or input quantiser of your own, a layer that has never run, or a
     value or branch that was seen to depend on the data outside minilow's functions.
     """
-    twin, arrays, rng = (
-        _trace.stand_in(model).to_cpu(),
-        _trace.example_arrays(example),
-        np.random.default_rng(0),
-    )
+    twin, arrays = _trace.stand_in(model, example).to_cpu(), _trace.example_arrays(example)
     if len({len(x) for x in arrays}) > 1:
         raise ValueError(
             f"example must have one batch size on axis 0, got shapes {[x.shape for x in arrays]}"
         )
     with _trace.evaluating():
-        traces = []
+        traces, rng = [], np.random.default_rng(0)
         for batch in ([x[np.arange(2) % len(x)] for x in arrays], [_other_data(x, rng) for x in arrays]):
             try:
                 traces.append(_trace.trace(twin, batch))

@@ -222,7 +222,7 @@ class _Builder:
         bits, dtype = None, x.dtype
         if W is not None and weight_quantizer is not None:
             require(not np.isnan(W).any(), "its weights hold NaN, so training has diverged")
-            packs = dtype.itemsize < 8 and accumulate == "fast" and (convolves or W.ndim == 2)
+            packs = max(x.itemsize, W.itemsize) < 8 and accumulate == "fast" and (convolves or W.ndim == 2)
             if packs and all(b in self.constants for b in inputs[2:]):
                 bits = weight_quantizer._operand(W, axis, True, False).value
                 bits = usable(bits) if convolves else bits

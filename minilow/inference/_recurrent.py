@@ -36,26 +36,22 @@ def _precisions(step: Step) -> list[Precision]:
 
 
 def _infer(step: Step, *inputs: Spec) -> list[Spec]:
-    gates, dtype = (
-        GATES[choice("cell", step.settings["cell"], GATES)],
-        choice("dtype", inputs[0].dtype, FLOATS),
-    )
+    gates, precisions = GATES[choice("cell", step.settings["cell"], GATES)], _precisions(step)
     x, states, sides = _parts(step, inputs)
     flag(step, "reverse")
-    require(all(spec.dtype == dtype for spec in inputs), "the inputs must share a dtype")
+    dtypes = [choice("the inputs' dtype", spec.dtype, FLOATS) for spec in inputs]
     (rows, features), (batch, size) = x.shape, states[0].shape
     require(rows % batch == 0 and states[0] == states[-1], "the states must have a row for each sequence")
-    require(
-        dtype != "float64" or all(p.accumulate == "fast" for p in _precisions(step)), "float64 is not ordered"
-    )
-    require(len(_precisions(step)) == 2, "it must have two precisions")
+    fast = all(precision.accumulate == "fast" for precision in precisions)
+    require(fast or "float64" not in dtypes, "the ordered engine takes no float64")
+    require(len(precisions) == 2, "it must have two precisions")
     for (W, b), depth, side in zip(sides, (features, size), step.settings["precisions"]):
         width = gates * size
         require(W.shape == (width, depth), f"a weight must have shape {(width, depth)}, got {W.shape}")
         require(b is None or b.shape == (width,), f"each bias must have shape {(width,)}")
         for slot, shape in zip(SLOTS, ((rows, depth), W.shape, (rows, width))):
-            _formats.checked_quantizer(side[slot], Spec(shape, dtype), -1)
-    return [Spec((rows, size), dtype), *states]
+            _formats.checked_quantizer(side[slot], Spec(shape, x.dtype), -1)
+    return [Spec((rows, size), x.dtype), *(Spec(h.shape, x.dtype) for h in states)]
 
 
 def _prepare(step: Step, *specs: Spec) -> Callable[..., Any]:

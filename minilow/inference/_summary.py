@@ -33,7 +33,7 @@ def summary(model: Link, example: Any) -> None:
     of the file that `inference.freeze` would save, or why there is none. `example` is a batch, or a tuple of
     them. `model` is left unchanged, even if it has never run.
     """
-    twin, arrays = _trace.stand_in(model), _trace.example_arrays(example)
+    twin, arrays = _trace.stand_in(model, example), _trace.example_arrays(example)
     counted: set[Value] = set()
     with _trace.evaluating():
         calls, links = _trace.trace(twin, arrays).calls, dict(twin.namedlinks())
@@ -83,6 +83,8 @@ def _row(call: Call, links: dict[str, Link], batch: int, counted: set[Value]) ->
         widths |= dict.fromkeys(weights, bits[1])
         macs = len(y) * sum(W.array.size for W in weights) // batch
         kernel = products.kernel_for(product.x, product.w, product.engine)
+        if len(x) % batch == 0:  # the rows are those of every step and sample
+            x, y = (rows.reshape(batch, -1, rows.shape[1]) for rows in (x, y))
     numbers: list[Any] = [8 * x.itemsize, "", "", ""]
     if kernel:
         numbers = [*bits, *((macs, 0) if kernel == "popcount" else (0, macs))]
@@ -92,15 +94,7 @@ def _row(call: Call, links: dict[str, Link], batch: int, counted: set[Value]) ->
     link = links.get(call.layer)
     # In a link of the user's own, a parameter may serve any operation.
     kind = type(link).__name__ if type(link).__name__ in links_module.__all__ else function.label
-    return [
-        call.layer,
-        kind,
-        _shape(x, batch),
-        _shape(y, batch),
-        *numbers,
-        size,
-        kernel,
-    ]
+    return [call.layer, kind, _shape(x, batch), _shape(y, batch), *numbers, size, kernel]
 
 
 def _shape(x: Any, batch: int) -> str:

@@ -16,6 +16,7 @@ from minilow.cuda import Array
 from minilow.functions.arithmetic import Identity
 from minilow.inference._graph import DTYPES, leaves, mapped
 from minilow.link import Link
+from minilow.links.classifier import Classifier
 from minilow.variable import Variable, as_variable
 
 
@@ -66,12 +67,14 @@ def evaluating() -> Iterator[None]:
         random.set_state(state)
 
 
-def stand_in(model: Link) -> Link:
+def stand_in(model: Link, example: Any) -> Link:
     """Return a copy of `model` that tracing may change."""
     if not isinstance(model, Link):
         raise TypeError(
             f"model must be a Link, got {type(model).__name__}: wrap a function in minilow.Sequential"
         )
+    if isinstance(model, Classifier) and not isinstance(example, tuple):
+        raise ValueError("model is a Classifier, which takes labels and gives a loss: pass model.predictor")
     return model.copy("copy")
 
 

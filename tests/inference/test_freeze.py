@@ -14,6 +14,7 @@ import minilow.quantizers as Q
 from minilow import Precision, Sequential, Variable, inference
 from minilow.inference import _packed, _trace
 from minilow.inference._check import OPERATIONS
+from minilow.inference._graph import leaves
 from tests.inference import models
 from tests.inference.models import Lambda, build, evaluate, normal, ops, reloaded, saved
 from tests.support import families
@@ -125,6 +126,16 @@ def test_other_float_dtypes(name, dtype):
     assert len(saved(frozen)) < 3 * size
 
 
+@pytest.mark.parametrize("name", ["float", "xnor", "lstm"])
+@pytest.mark.parametrize(("inputs", "weights"), [("f8", "f4"), ("f2", "f4"), ("f4", "f8")])
+def test_inputs_and_weights_of_different_dtypes(name, inputs, weights):
+    model, x = build(name)
+    for param in model.params():
+        param.array = param.array.astype(weights)
+    frozen = reloaded(inference.freeze(model, x := x.astype(inputs)))
+    assert_same(frozen(x), evaluate(model, x))
+
+
 def test_switched_off_quantisers():
     model, x = build("convolved xnor")
     model[2].quantize_weight = False
@@ -187,6 +198,16 @@ def test_samples_that_mix_stay_together(mix):
     frozen = inference.freeze(model := models.trained(Sequential(mix), x), x)
     frozen._piece = 1
     assert_same(frozen(x), evaluate(model, x))
+
+
+def test_an_empty_batch_gives_empty_outputs():
+    for name in ("mlp", "mx", "elastic", "rearranged", "plain rnn"):
+        model, x = build(name)
+        frozen = inference.freeze(model, x)
+        full, empty = (list(leaves(frozen(batch))) for batch in (x, x[:0]))
+        assert_same(tuple(empty), tuple(y.take([], y.shape.index(len(x))) for y in full))
+    with pytest.raises(ValueError, match="must hold a sample"):
+        inference.freeze(Sequential(F.sum), x)(x[:0])
 
 
 def test_recurrent_layers_take_states_but_no_lengths():
@@ -318,6 +339,8 @@ def test_bad_arguments():
     frozen = inference.freeze(model, x)
     for call, error, message in [
         (lambda: inference.freeze(F.relu, x), TypeError, "model must be a Link"),
+        (lambda: inference.freeze(L.Classifier(model), x), ValueError, "pass model.predictor"),
+        (lambda: minilow.summary(L.Classifier(model), x), ValueError, "pass model.predictor"),
         (lambda: inference.freeze(model, x.tolist()), TypeError, "example must be an array"),
         (lambda: inference.freeze(model, x[:0]), ValueError, "one sample or more"),
         (lambda: inference.freeze(model, x[0]), ValueError, "any batch size"),

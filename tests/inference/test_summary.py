@@ -57,6 +57,7 @@ def test_a_model_that_has_never_run_stays_so(capsys):
 
 def test_a_recurrent_layer(capsys):
     lines = printed(capsys, L.BFPLSTM(3, 5, batch_first=True), normal(2, 7, 3))
+    assert lines[1][:4] == ["/cells/0", "Recurrence", "7x3", "7x5"]
     assert lines[1][4:9] == ["8", "8", "0", f"{7 * 20 * (3 + 5):,}", f"{20 * (3 + 5) + 2 * 20 * 4}"]
 
 
