@@ -138,6 +138,13 @@ def test_no_sync_catches_each_wait(emulated, wait):
     wait(emulated.xp, x)
 
 
+def test_the_stand_in_rounds_otherwise_than_the_host(emulated):
+    x = np.float32([0, 1])
+    assert (np.exp(cuda.to_gpu(x)).get().view("u4") ^ np.exp(x).view("u4")).tolist() == [0, 1]
+    terms = cuda.to_gpu(np.float32([1e9, -1e9, 1]))
+    assert terms.sum().item() == 0 and terms.get().sum() == 1
+
+
 def test_arrays_behave_as_cupy_s(gpu):
     """On hardware, this checks the stand-in's assumptions."""
     x = gpu.xp.arange(6, dtype=np.float32).reshape(2, 3)
@@ -145,6 +152,8 @@ def test_arrays_behave_as_cupy_s(gpu):
     view[0, 1] = 9
     assert x.get()[1, 1] == 9 and view.strides == (4, 12) and view.base is x.base
     assert (x.T + 1).flags.c_contiguous and x.T.astype(np.float64).flags.f_contiguous
+    assert x[:, 1].ravel().strides == (12,)
+    assert cuda.to_gpu(np.ones((2, 3, 4)).swapaxes(1, 2)).flags.c_contiguous
     assert isinstance(x.sum(), gpu.xp.ndarray) and isinstance(np.exp(x), gpu.xp.ndarray)
     assert (np.float32(2) * x).dtype == np.float32 and copy.deepcopy(x).data.ptr != x.data.ptr
     assert not (cuda.to_gpu(np.float32([1e-40])) > 0).get()[0]

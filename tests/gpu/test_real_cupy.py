@@ -9,6 +9,8 @@ from pathlib import Path
 from minilow.kernels.gpu import launcher
 from tests.support.devices import missing
 
+KEEP_SUBNORMALS = {"pack_along_rows", "pack_across_rows", "binarize", "max_pool", "unfold", "dot_ordered"}
+
 
 def ask_real_cupy(*question):
     if importlib.machinery.PathFinder.find_spec("cupy") is None:
@@ -35,3 +37,5 @@ def test_every_kernel_compiles():
                 f"{name} must fuse where the CPU does, and only there"
             )
             assert ptx["mma"] == (name == "gemm_mma.cu" and int(sm) >= 80)
+            # A compiler may turn work on a float's bits back into float instructions, which flush.
+            assert not ptx["abs"] and not KEEP_SUBNORMALS & set(ptx["flushing"]), name

@@ -154,6 +154,8 @@ class ndarray:
         # CuPy fills the elements under one mask with a scalar without counting them.
         fills = isinstance(index, ndarray) and index.dtype == bool and np.isscalar(value)
         check_device(self)
+        if isinstance(value, ndarray):
+            value = value.astype(self.dtype, copy=False)
         with _indexing(index._host if fills else index, checked=fills) as parts, np.errstate(all="ignore"):
             self._host[parts] = _operand(value, [])
 
@@ -228,6 +230,24 @@ def _flushed(x):
     return np.where(tiny, np.copysign(np.float32(0), x), x) if tiny.any() else x
 
 
+def _misrounded(y):
+    """Flip the last bit of every fraction, so that no test counts on the host's exp or tanh."""
+    y = np.asarray(y)
+    if y.dtype in (np.float32, np.float64):
+        y.view(f"u{y.itemsize}")[np.isfinite(y) & (y != np.rint(y))] ^= 1
+    return y
+
+
+def _backwards(name, operands, keywords):
+    """Reverse the terms of a sum, so that no test counts on the host's order of addition."""
+    if name == "matmul" and all(x.ndim for x in operands):
+        return [np.flip(x, -min(k, x.ndim)).copy() for k, x in zip((1, 2), operands)] + operands[2:]
+    if name in ("sum", "mean") and operands[0].ndim:
+        axis = operands[1] if operands[1:] else keywords.get("axis")
+        return [np.flip(operands[0], axis).copy(), *operands[1:]]
+    return operands
+
+
 def _check_keywords(name, keywords, allowed):
     for keyword in keywords:
         if keyword not in allowed or keyword in names.REFUSED_KEYWORDS.get(name, "").split():
@@ -249,6 +269,8 @@ class Ufunc:
         with np.errstate(all="ignore"):
             inputs = [_flushed(x) if flush else x for x in operands[:count]]
             result = self._ufunc(*inputs, *operands[count:], **keywords)
+            if self.__name__ in names.INEXACT:
+                result = _misrounded(result)
             if flush and (flushed := _flushed(result)) is not result:
                 result = np.asarray(result)
                 result[...] = flushed
@@ -290,7 +312,7 @@ def function(name, implementation, needs_array=True):
         if name in ("max", "min", "amax", "amin", "argmax", "argmin", "sum", "mean", "clip"):
             operands[0] = _flushed(operands[0])
         with np.errstate(all="ignore"):
-            result = implementation(*operands, **keywords)
+            result = implementation(*_backwards(name, operands, keywords), **keywords)
         if name in ("empty", "empty_like"):
             result[...] = np.nan if result.dtype.kind == "f" else np.array(-91).astype(result.dtype)
         return _wrap(result, seen, name in _KEEP_ORDER or name.endswith("_like"))
@@ -305,7 +327,7 @@ def _uploader(name):
         items = a if type(a) in (list, tuple) and a else [a]
         if not all(isinstance(x, ndarray) for x in items):
             synchronise(f"{name}() of host data")
-            a = ndarray(np.array(a))
+            a = ndarray(np.array(a, order="F" if np.isfortran(np.asarray(a)) else "C"))
         elif isinstance(a, ndarray) and a._device != state.device:
             a = a.copy()
         return on_device(a, *args, **kwargs)
@@ -318,6 +340,7 @@ FUNCTIONS = {
     **{name: function(name, getattr(np, name)) for name in names.FUNCTIONS + names.SYNCHRONISING},
     **{name: function(name, getattr(np, name), needs_array=False) for name in names.CREATORS},
     **{name: _uploader(name) for name in names.UPLOADERS},
+    "ravel": lambda a, order="C": a.ravel(order),
     "ndim": lambda a: a.ndim,
     "shape": lambda a: a.shape,
     "result_type": lambda *args: np.result_type(*_unwrap(args, [])),
@@ -348,6 +371,7 @@ def _add_methods():
     for name in names.METHODS:
         add(name, function(name, _converted if name == "astype" else getattr(np.ndarray, name)))
     add("copy", lambda self, order="C": ndarray(self._host.copy(order)))  # to the current device, from any
+    add("ravel", lambda self, order="C": self.reshape(-1, order=order))  # may keep gaps, unlike NumPy's
     for name in ("item", "tolist", "tobytes", "__bool__", "__float__", "__int__", "__format__"):
         add(name, _reader(name))
     arithmetic = (

@@ -11,6 +11,12 @@ positive power reciprocal remainder right_shift rint sign signbit sin sinh sqrt 
 true_divide trunc
 """.split()
 
+# Those that CUDA rounds otherwise than the host's library.
+INEXACT = """
+arccos arcsin arctan arctan2 arctanh cos cosh exp exp2 expm1 hypot log log10 log1p log2 logaddexp power sin
+sinh tan tanh
+""".split()
+
 # Functions whose first argument is a device array, or a sequence of them.
 FUNCTIONS = """
 all allclose amax amin any argmax argmin argsort array_equal array_split atleast_1d atleast_2d

@@ -67,7 +67,8 @@ def compiled(path, architecture):
         output.write_bytes(nvrtc.getPTX(program))
 
     ptx = cached((source, options, nvrtc.getVersion()), make).read_text()
-    return {"fma": "fma.rn" in ptx, "mma": "and.popc" in ptx}
+    flushing = [kernel.partition("(")[0] for kernel in ptx.split(".entry ")[1:] if ".ftz" in kernel]
+    return {"fma": "fma.rn" in ptx, "mma": "and.popc" in ptx, "flushing": flushing, "abs": "abs.ftz" in ptx}
 
 
 if __name__ == "__main__":
