@@ -1,11 +1,14 @@
 """Small binary networks, trained on both devices."""
 
 import contextlib
+import json
+import sys
 
 import numpy as np
 import pytest
 
 import minilow
+from examples import mnist_bnn
 from minilow import Sequential, cuda, optimizers, serializers
 from minilow import functions as F
 from minilow import links as L
@@ -94,6 +97,23 @@ def test_the_trainer_logs_the_same_and_resumes_on_the_other_device(gpu, tmp_path
         trainer.run()
         logs.append({**trainer.get_extension("LogReport").log[1], "elapsed_time": 0})
     assert logs[1:] == [pytest.approx(logs[0], rel=1e-4)] * 3
+
+
+def test_the_mnist_example_trains_and_saves_a_model(gpu, tmp_path, monkeypatch, capsys):
+    labels = np.arange(40, dtype=np.uint8) % 2
+    noise = np.random.default_rng(0).integers(100, size=(40, 28, 28), dtype=np.uint8)
+    images = noise + 150 * labels[:, None, None]
+    np.savez(tmp_path / "mnist.npz", x_train=images, y_train=labels, x_test=images[:9], y_test=labels[:9])
+    options = ["--gpu=0", "--unit=33", "--epoch=2", "--batchsize=20", f"--data={tmp_path}"]
+    monkeypatch.setattr(sys, "argv", ["mnist_bnn.py", *options, f"--out={tmp_path}"])
+    monkeypatch.setattr(extensions.PlotReport, "available", lambda: False)
+    mnist_bnn.main()
+    assert "test accuracy: " in capsys.readouterr().out
+    first, last = json.loads((tmp_path / "log").read_text())
+    assert last["main/loss"] < first["main/loss"]
+    frozen = minilow.inference.load(tmp_path / "model.npz")
+    scores = frozen(images[:9].reshape(9, -1) * np.float32(2 / 255) - 1)
+    assert (scores.argmax(axis=1) == labels[:9]).mean() == pytest.approx(last["validation/main/accuracy"])
 
 
 def test_the_trainer_waits_only_to_upload_a_batch_and_to_log(emulated, tmp_path):
