@@ -10,17 +10,16 @@ from __future__ import annotations
 
 import argparse
 import functools
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-import minilow
-from minilow import cuda, kernels, optimizers
+from benchmarks import steps
+from benchmarks.common import check, measure, normal, ratio
+from examples import mnist_bnn
+from minilow import cuda, kernels
 from minilow import functions as F
-from minilow import links as L
 from minilow import quantizers as Q
 from minilow.kernels import gpu
 
@@ -29,37 +28,35 @@ TORCH_DEVICE = "cuda"
 
 class Sizes(NamedTuple):
     gemms: tuple[int, ...]
-    layers: tuple[int, ...]
+    units: int
     batch: int
     images: tuple[tuple[int, ...], ...]
     rounds: int
-    calls: int  # in each round
+    calls: int  # between two waits for the GPU
+    burst: float
 
 
-FULL = Sizes(
-    (1024, 4096, 8192), (784, 1024, 1024, 1024, 10), 256, ((1, 96, 112, 112), (128, 96, 112, 112)), 9, 20
-)
-TINY = Sizes((64,), (20, 32, 32, 10), 8, ((2, 3, 4, 4),), 1, 1)
+FULL = Sizes((1024, 4096, 8192), 1024, 256, ((1, 96, 112, 112), (128, 96, 112, 112)), 9, 20, 0.12)
+TINY = Sizes((64,), 32, 8, ((2, 3, 4, 4),), 1, 1, 0)
 
 
 def race(title: str, contenders: dict[str, Callable[[], Any]], sizes: Sizes, operations: float = 0) -> None:
     """Print each contender's median time, and how many times as fast the first one is."""
     wait = cuda.load_cupy().cuda.runtime.deviceSynchronize
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(1 + sizes.rounds):  # the first round compiles and warms up
-        for name, call in contenders.items():
-            wait()
-            start = time.perf_counter()
-            for _ in range(sizes.calls):
-                call()
-            wait()
-            times[name].append((time.perf_counter() - start) / sizes.calls)
-    medians = [statistics.median(rounds[1:]) for rounds in times.values()]
+
+    def finished(call: Callable[[], Any]) -> None:
+        for _ in range(sizes.calls):
+            call()
+        wait()
+
+    calls = [functools.partial(finished, call) for call in contenders.values()]
+    times = measure(calls, sizes.rounds, sizes.burst) / sizes.calls
     print(title)
-    for name, seconds in zip(contenders, medians):
+    for name, rounds in zip(contenders, times):
+        seconds = np.median(rounds)
         rate = f"{operations / seconds / 1e12:9.1f} TOPS" if operations else ""
-        ratio = f"   minilow is {seconds / medians[0]:.2f}x as fast" if not name.startswith("minilow") else ""
-        print(f"  {name:24}{seconds * 1e3:10.3f} ms{rate}{ratio}")
+        lead = "" if name.startswith("minilow") else f"   minilow is {ratio(rounds, times[0]):.2f}x as fast"
+        print(f"  {name:24}{seconds * 1e3:10.3f} ms{rate}{lead}")
 
 
 @functools.cache
@@ -109,57 +106,40 @@ def gemm(sizes: Sizes) -> None:
 
 
 def mlp(sizes: Sizes) -> None:
-    rng, pairs = np.random.default_rng(0), list(zip(sizes.layers, sizes.layers[1:]))
-    x = rng.uniform(-1, 1, (sizes.batch, sizes.layers[0])).astype(np.float32)
-    t = rng.integers(0, sizes.layers[-1], sizes.batch, np.int32)
-    layers = []
-    for index, (inputs, outputs) in enumerate(pairs):
-        layers += [L.BinaryLinear(inputs, outputs, binarize_input=index > 0), L.BatchNormalization(outputs)]
-    model, batch = minilow.Sequential(*layers).to_gpu(), cuda.to_gpu((x, t))
-    optimizer = optimizers.Adam().setup(model)
-    contenders = {
-        "minilow": lambda: optimizer.update(lambda: F.softmax_cross_entropy(model(batch[0]), batch[1]))
-    }
+    model, batch = mnist_bnn.mlp(sizes.units), [array[: sizes.batch] for array in steps.batch("MLP")]
+    peers = {}
     if torch := load_torch():
-        nn, modules = torch.nn, []
-        for inputs, outputs in pairs:
-            modules += [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU()]
-        peer = nn.Sequential(*modules[:-1]).to(TORCH_DEVICE)
-        adam = torch.optim.Adam(peer.parameters(), fused=True)
-        images, labels = torch.from_numpy(x).to(TORCH_DEVICE), torch.from_numpy(t).long().to(TORCH_DEVICE)
+        twin = steps.torch_twin(model, binary=False).to(TORCH_DEVICE)
+        adam = torch.optim.Adam(twin.parameters(), lr=3e-3, fused=True)
+        x, t = (torch.from_numpy(array).to(TORCH_DEVICE) for array in (batch[0], batch[1].astype(np.int64)))
 
         def step() -> None:
             adam.zero_grad()
-            nn.functional.cross_entropy(peer(images), labels).backward()
+            torch.nn.functional.cross_entropy(twin(x), t).backward()
             adam.step()
 
-        contenders["PyTorch float32"] = step
-    race(f"MLP step, {'-'.join(map(str, sizes.layers))}, batch {sizes.batch}", contenders, sizes)
+        peers["PyTorch float32"] = step
+    ours = steps.our_step(model.to_gpu(), *cuda.to_gpu(batch))
+    race(f"MLP step, {sizes.units} units, batch {sizes.batch}", {"minilow": ours, **peers}, sizes)
 
 
 def binarizers(sizes: Sizes) -> None:
+    if torch := load_torch():
+        from benchmarks import operations
+    functions = {
+        "XNOR": (lambda x, s, t: Q.XNOR()(x), lambda x, s, t: operations.scaled_signs(x, (1, 2, 3))),
+        "DoReFa": (lambda x, s, t: Q.DoReFa()(x), lambda x, s, t: operations.scaled_signs(x, (0, 1, 2, 3))),
+        "activation": (F.binarize_activation, lambda x, s, t: operations.TorchBinarizer.apply(x, s, t)),
+    }
     for shape in sizes.images:
-        rng = np.random.default_rng(0)
-        x, threshold = rng.standard_normal(shape, np.float32), rng.random((1, shape[1], 1, 1), np.float32)
-        arrays = x, np.float32([1.5]), threshold
-        ours = {
-            "XNOR": lambda x, s, t: Q.XNOR()(x),
-            "DoReFa": lambda x, s, t: Q.DoReFa()(x),
-            "activation": F.binarize_activation,
-        }
-        formulas = {
-            "XNOR": lambda x, s, t: x.abs().mean((1, 2, 3), keepdim=True) * ((x > 0).float() * 2 - 1),
-            "DoReFa": lambda x, s, t: x.abs().mean() * ((x > 0).float() * 2 - 1),
-            "activation": lambda x, s, t: (x > t * s).float() * s,
-        }
-        moved, torch = cuda.to_gpu(arrays), load_torch()
+        arrays = normal(*shape), np.float32([1.5]), abs(normal(1, shape[1], 1, 1)) / 3
+        moved = cuda.to_gpu(arrays)
         tensors = [torch.from_numpy(array).to(TORCH_DEVICE) for array in arrays] if torch else []
-        for name, function in ours.items():
-            contenders = {"minilow": functools.partial(function, *moved)}
+        for name, (ours, theirs) in functions.items():
+            contenders = {"minilow": functools.partial(ours, *moved)}
             if torch:
-                contenders["PyTorch"] = functools.partial(formulas[name], *tensors)
-                got, expected = function(*moved).array[-1].get(), formulas[name](*tensors)[-1].cpu().numpy()
-                np.testing.assert_allclose(got, expected, rtol=1e-4)
+                contenders["PyTorch"] = functools.partial(theirs, *tensors)
+                check(ours(*moved).array[-1].get(), theirs(*tensors)[-1].cpu())
             race(f"{name} binariser, {' x '.join(map(str, shape))}", contenders, sizes)
 
 
