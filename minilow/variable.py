@@ -288,19 +288,18 @@ class Parameter(Variable):
     """A variable that a link owns and an optimiser trains.
 
     Args:
-        initializer: An array (used as it is if `shape` is None), a number, or a callable that fills a NumPy
-            array in place. Its `dtype` attribute, if any, sets the dtype; the default is float32.
-            None fills with NaN.
+        initializer: An array, a number, or a callable that fills a NumPy array in place; None fills with NaN.
+            An array is used as it is if `shape` is None. Otherwise the dtype is float32, unless the callable
+            has a `dtype` attribute.
         shape: The shape. If it is None or contains None, the array is made later, by `initialize`.
         name: A label; a link sets it to the attribute's name.
 
     Attributes:
-        bounds: None, or (low, high): every optimiser clips the parameter to that range after its update.
         update_rule: The optimiser's state for this parameter, or None before `setup`.
     """
 
-    bounds: tuple[float, float] | None = None
     update_rule: Any = None
+    _bounds: tuple[float, float] | None = None
     _trainable = True  # Link.disable_update clears it
     _binary = False  # whether a layer uses only its signs
     _device = cuda.CPU  # where a lazily shaped array will be made
@@ -318,8 +317,20 @@ class Parameter(Variable):
         if self._pattern is not None and None not in self._pattern:
             self.initialize(self._pattern)
 
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        """None, or (low, high): every optimiser clips the parameter to that range after its update."""
+        return self._bounds
+
+    @bounds.setter
+    def bounds(self, value: Any) -> None:
+        ends = [n for n in value if isinstance(n, numbers.Real)] if isinstance(value, (tuple, list)) else []
+        if value is not None and not (len(ends) == 2 and len(value) == 2 and ends[0] <= ends[1]):
+            raise ValueError(f"bounds must be None or two numbers, (low, high), got {value!r}")
+        self._bounds = None if value is None else (float(ends[0]), float(ends[1]))
+
     def _initial_dtype(self) -> np.dtype:
-        dtype = None if np.isscalar(self.initializer) else getattr(self.initializer, "dtype", None)
+        dtype = getattr(self.initializer, "dtype", None) if callable(self.initializer) else None
         return np.dtype(dtype if dtype is not None and np.dtype(dtype).kind == "f" else self._default_dtype)
 
     def initialize(self, shape: Any) -> None:

@@ -147,3 +147,19 @@ def test_initial_values():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64, np.int64])
+def test_an_initial_array_gives_values_and_not_its_dtype(dtype):
+    assert Parameter(np.ones(2, dtype), (2,)).dtype == np.float32
+    assert Parameter(np.ones(2, dtype)).dtype == dtype
+    assert Parameter(initializers.Constant(np.ones(2, dtype), np.float64), (2,)).dtype == np.float64
+
+
+@pytest.mark.parametrize("bounds", [1, (1, -1), (0, None), (0, np.nan), (0, 1, 2), (0, 1, None)])
+def test_bounds_must_be_an_ordered_pair(bounds):
+    param = Parameter(0, (2,))
+    param.bounds = [0, np.inf]
+    with pytest.raises(ValueError, match="bounds must be"):
+        param.bounds = bounds
+    assert param.bounds == (0, np.inf)
