@@ -41,6 +41,7 @@ class Link:
     name: str | None = None
     _device = cuda.CPU
     _persistent: tuple[str, ...] = ()
+    _switches: tuple[str, ...] = ()  # flags that are saved only when false, so that Chainer's files fit
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, (Parameter, Link)):
@@ -168,6 +169,7 @@ class Link:
         """Return a copy with no gradients and no optimiser state.
 
         Its parameters' arrays are the same objects ('share'), copies ('copy') or drawn afresh ('init').
+        'share' shares persistent arrays too. Run the link once first, so that lazy shapes and scales are set.
         """
         choice("mode", mode, ("share", "copy", "init"))
         replacements: dict[int, Any] = {}
@@ -175,13 +177,21 @@ class Link:
             replacements[id(param.grad)] = replacements[id(param.update_rule)] = None
             if mode == "share":
                 replacements[id(param.array)] = param.array
+        if mode == "share":
+            values = (getattr(link, name) for link in self.links() for name in link._persistent)
+            replacements.update({id(value): value for value in values if cuda.is_array(value)})
         twin = copy.deepcopy(self, replacements)
         twin.name = None
         if mode == "init":
             for param in twin.params(include_uninit=False):
                 if param.initializer is not None:
                     param.initialize(param.shape)
+            for link in twin.links():
+                link._restart()
         return twin
+
+    def _restart(self) -> None:
+        """Forget that parameters were set from data, now that they have their initial values again."""
 
     def copyparams(self, link: Link, copy_persistent: bool = True) -> None:
         """Copy the values of `link`, which has the same structure, into this link."""
@@ -198,7 +208,7 @@ class Link:
         if copy_persistent:
             others = dict(link.namedlinks())
             for path, mine in self.namedlinks():
-                for name in mine._persistent:
+                for name in mine._persistent + mine._switches:
                     setattr(
                         mine, name, _assigned(getattr(mine, name), getattr(others[path], name), mine._device)
                     )
@@ -219,6 +229,8 @@ class Link:
             setattr(self, name, cuda.to_device(self._device, loaded) if value is None else loaded)
         for name, child in self._members(Link):
             child.serialize(serializer[name])
+        for name in self._switches:
+            setattr(self, name, bool(serializer(name, bool(getattr(self, name)), default=True)))
 
     def _persistent_shape(self, name: str) -> tuple[int | None, ...] | None:
         """Return the shape that a file must give a persistent value that is still None."""

@@ -9,12 +9,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from minilow import initializers
-from minilow.link import Link, Serializer
+from minilow.link import Link
 from minilow.quantizers.base import Quantizer
 from minilow.quantizers.precision import Precision, checked
 from minilow.variable import Parameter
-
-_SWITCHES = ("quantize_input", "quantize_weight")
 
 
 def mark_weight(weight: Parameter, quantizer: Quantizer | None) -> None:
@@ -32,6 +30,7 @@ class QuantizedLink(Link):
 
     quantize_input = True
     quantize_weight = True
+    _switches = ("quantize_input", "quantize_weight")
     _precision: Precision | None = None
 
     def _weights(self) -> Iterable[Parameter]:
@@ -69,11 +68,6 @@ class QuantizedLink(Link):
             weight=precision.weight if self.quantize_weight else None,
         )
 
-    def serialize(self, serializer: Serializer) -> None:
-        super().serialize(serializer)
-        for name in _SWITCHES:
-            setattr(self, name, bool(serializer(name, bool(getattr(self, name)), default=True)))
-
 
 class WeightedLink(QuantizedLink):
     """A layer with one weight W, whose axis 1 may wait for the first input, and an optional bias b."""
@@ -82,6 +76,11 @@ class WeightedLink(QuantizedLink):
     b: Parameter | None
     # Chainer's links start from Gaussian weights and no bias, minilow's own uniformly in ±1/√fan-in.
     _uniform_start = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "W" and isinstance(value, Parameter) and self._precision and self._precision.weight:
+            mark_weight(value, self._precision.weight)  # a weight that is tied or replaced later
+        super().__setattr__(name, value)
 
     def _create(self, shape: tuple[int | None, ...], nobias: bool, initialW: Any, initial_bias: Any) -> None:
         if initialW is None:
@@ -124,6 +123,7 @@ def set_precision(model: Link, precision: Precision | None, exclude: Iterable[st
 
     `exclude` holds link paths such as '/fc'; those links, and all below them, stay as they are. Weights keep
     their values and get the clipping range of the weight quantiser. None returns the layers to plain floats.
+    BNNLinear, BGEMMLinear, BiRealLinear and ElasticLinear take no precision, and stay binary.
     """
     if not isinstance(model, Link):
         raise TypeError(f"model must be a Link, got {type(model).__name__}")

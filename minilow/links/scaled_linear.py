@@ -70,6 +70,9 @@ class _ScaledLinear(Link):
         self.za[...], self.zw[...], self.gamma[...] = mean(x), mean(W), x.size**-0.5
         self.initialized = True
 
+    def _restart(self) -> None:
+        self.initialized = False
+
     def forward(self, x: Any) -> Variable:
         x = as_variable(x)
         floating(x=x.array)

@@ -44,6 +44,9 @@ class ActivationBinarizer(Quantizer, Link):
     def _settings(self) -> dict[str, Any]:
         return {"channels": None if self.tau.array is None else len(self.tau)}
 
+    def _restart(self) -> None:
+        self.initialized = False
+
     def _enabled(self) -> bool:
         return self.enabled
 

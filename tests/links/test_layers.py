@@ -195,3 +195,39 @@ def test_the_elastic_options():
     F.sum((F.linear(Q.Sign("sech2")(q), Q.Sign("sech2")(w)) * layer.sw * layer.sa + layer.b) ** 2).backward()
     for ours, variable in zip(got, (x, *layer.params())):
         assert_close(ours, variable.grad, 1e-4)
+
+
+@pytest.mark.parametrize("make", [lambda: L.BNNLinear(40, 5), lambda: L.ActivationBinarizer(40)])
+def test_a_fresh_copy_of_a_used_link_sets_its_scales_from_data_again(make):
+    link, x = make(), normal(30, 40)
+    link(x)
+    assert link.copy("copy").initialized
+    fresh = link.copy("init")
+    fresh(x)
+    name = "sa" if hasattr(link, "sa") else "rho"
+    assert getattr(fresh, name).item() == getattr(link, name).item()
+
+
+def test_copyparams_copies_the_switches():
+    source, target, x = L.BinaryLinear(40, 5), L.BinaryLinear(40, 5), normal(3, 40)
+    source.quantize_input = False
+    target.copyparams(source)
+    np.testing.assert_array_equal(target(x).array, source(x).array)
+
+
+def test_a_tied_weight_is_clipped_if_either_layer_is_binary():
+    embedding, binary, plain = L.EmbedID(5, 40), L.BinaryLinear(40, 5), L.Linear(40, 5)
+    binary.W = embedding.W
+    plain.W = binary.W
+    assert embedding.W.bounds == (-1, 1)
+    optimizers.Bop().setup(binary).update()
+    assert (abs(embedding.W.array) == 1).all()
+
+
+def test_a_sharing_copy_evaluates_with_the_running_averages_of_the_original():
+    model, x = Sequential(L.BatchNormalization(40)), normal(30, 40) + 3
+    shared, separate = model.copy(), model.copy("copy")
+    model(x)
+    with minilow.using_config("train", False):
+        np.testing.assert_array_equal(shared(x).array, model(x).array)
+    assert not separate[0].avg_mean.any()
