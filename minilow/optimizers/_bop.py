@@ -16,7 +16,8 @@ class Bop(Wrapper):
 
         m = (1 − gamma)·m + gamma·g, from m = 0;        W = −w where w·m > threshold, else w
 
-    So W is ±1 from the first step on, and a tie flips nothing. A model with no binary weight is refused.
+    So W is ±1 from the first step on, and a tie flips nothing. A NaN in W or g makes W NaN, so that it
+    shows in the loss. A model with no binary weight is refused.
 
     Args:
         threshold: How strong the averaged gradient must be to flip a weight.
@@ -51,7 +52,6 @@ class Bop(Wrapper):
         hp, weights, m = rule.hyperparam, param.array, rule._array("average", param)
         m *= 1 - hp.gamma
         m += hp.gamma * widen(param.grad)
-        weights[...] = ((binarize(weights, 0, False, 0, 1) > 0) & ~(m > hp.threshold)) | (m < -hp.threshold)
-        weights *= 2
-        weights -= 1
+        signs = binarize(weights, 0, False, -1, 1)
+        weights[...] = signs * binarize(signs * m, hp.threshold, True, 1, -1)
         apply_bounds(param)

@@ -247,3 +247,10 @@ def test_a_wrapper_and_its_inner_optimiser_are_one():
     optimizer.update()
     optimizer.new_epoch()
     assert (link.b.item(), inner.lr, inner.t, inner.epoch, optimizer.gamma) == (0.75, 0.5, 1, 1, 1e-4)
+
+
+def test_bop_does_not_hide_a_nan():
+    link = holder([np.nan, 0.5, 0.5], binary=True)
+    link.W.grad = np.float32([0, np.nan, 0])
+    O.Bop().setup(link).update()
+    np.testing.assert_array_equal(link.W.array, [np.nan, np.nan, 1])
