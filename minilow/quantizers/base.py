@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from minilow import cuda
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
@@ -60,6 +62,8 @@ class Quantizer:
     _channel_axis: int | None = None
 
     def __init_subclass__(cls) -> None:
+        if Link in cls.__mro__[: cls.__mro__.index(Quantizer)]:
+            raise TypeError(f"{cls.__name__} must derive from Quantizer before Link")
         # The shortcuts of a parent class would bypass what this one redefines.
         defined = vars(cls)
         if "quantize" in defined and "encode" not in defined:
@@ -67,6 +71,11 @@ class Quantizer:
         if {"quantize", "gradient", "encode", "parameter_gradients"} & set(defined):
             for shortcut in {"_operand", "_backward"} - set(defined):
                 setattr(cls, shortcut, getattr(Quantizer, shortcut))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Parameter) and not isinstance(self, Link):
+            raise TypeError(f"{type(self).__name__} must also derive from Link to have the parameter {name}")
+        super().__setattr__(name, value)
 
     def quantize(self, x: Array) -> Array:
         """Return the values that stand for `x`, with its shape and dtype."""
@@ -84,7 +93,7 @@ class Quantizer:
         return None
 
     def parameter_gradients(self, x: Array, g: Array) -> Arrays:
-        """Return the gradient of each of `params()`, in that order, given that of `quantize(x)`."""
+        """Return the gradient of each of `params()`, which go by name, given that of `quantize(x)`."""
         return ()
 
     def __call__(self, x: Variable | Array) -> Variable:
@@ -102,7 +111,7 @@ class Quantizer:
 
     def _settings(self) -> dict[str, Any]:
         """Return the constructor's arguments."""
-        return {name: value for name, value in vars(self).items() if name[0] != "_" and name != "bits"}
+        return {k: v for k, v in vars(self).items() if k[0] != "_" and k not in ("bits", "name")}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self._settings().items())})"
@@ -122,13 +131,16 @@ class Quantizer:
         return x if self._channel_axis is None else move_axis(x, self._channel_axis, axis)
 
     def _checked(self, x: Array) -> Array:
-        y = self.quantize(x)
-        if getattr(y, "shape", None) != x.shape or isinstance(y, Variable):
-            found = getattr(y, "shape", "") if cuda.is_array(y) else type(y).__name__
+        return self._like(x, self.quantize(x), "quantize")
+
+    def _like(self, like: Array, y: Array, method: str) -> Array:
+        """Check that `method` returned an array of the shape of `like`, and give it that dtype too."""
+        if getattr(y, "shape", None) != like.shape or isinstance(y, Variable):
+            found = y.shape if cuda.is_array(y) or isinstance(y, np.generic) else type(y).__name__
             raise ValueError(
-                f"{type(self).__name__}.quantize must return an array of shape {x.shape}, got {found}"
+                f"{type(self).__name__}.{method} must return an array of shape {like.shape}, got {found}"
             )
-        return y.astype(x.dtype, copy=False)
+        return y.astype(like.dtype, copy=False)
 
     def _along(self, x: Array, axis: int) -> Array:
         """Quantise `x` as a layer does whose channels are on `axis`."""
@@ -138,7 +150,16 @@ class Quantizer:
         """Return the map from the gradient of `quantize(x)` to those of x and the parameters."""
         if type(self).gradient is Quantizer.gradient and not isinstance(self, Link):
             return straight_through
-        return lambda g: (self.gradient(x, g).astype(g.dtype, copy=False), *self.parameter_gradients(x, g))
+        return lambda g: (self._like(g, self.gradient(x, g), "gradient"), *self._checked_gradients(x, g))
+
+    def _checked_gradients(self, x: Array, g: Array) -> list[Array]:
+        params, found = Quantizer._parameters(self, x), self.parameter_gradients(x, g)
+        if not isinstance(found, (tuple, list)) or len(found) != len(params):
+            raise ValueError(
+                f"{type(self).__name__}.parameter_gradients must return a tuple with one gradient for each "
+                f"of {[param.name for param in params]}, got {found!r}"
+            )
+        return [y if y is None else self._like(p, y, "parameter_gradients") for p, y in zip(params, found)]
 
     def _operand(self, x: Array, axis: int, packed: bool, needs_grad: bool) -> Quantized:
         """Quantise an operand that is contracted along `axis`, to bits if `packed` allows it."""

@@ -148,3 +148,45 @@ def test_the_activation_binarizer_waits_for_a_positive_training_batch():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+class Gain(Q.Quantizer, minilow.Link):
+    def __init__(self):
+        self.gain = minilow.Parameter(2.0, ())
+
+    def quantize(self, x):
+        return self.gain.array * x
+
+    def parameter_gradients(self, x, g):
+        return ((g * x).sum(),)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_a_quantizers_parameter_keeps_its_dtype_whatever_the_input(dtype):
+    quantizer = Gain()
+    quantizer(np.full(1, 3, dtype)).backward()
+    assert quantizer.gain.grad == 3 and quantizer.gain.grad.dtype == np.float32
+
+
+@pytest.mark.parametrize(
+    "method, result",
+    [
+        ("gradient", None),
+        ("gradient", np.ones(2)),
+        ("parameter_gradients", ()),
+        ("parameter_gradients", np.float32(1)),
+        ("parameter_gradients", (np.ones(2),)),
+    ],
+)
+def test_a_wrong_gradient_is_blamed_on_its_method(method, result):
+    broken = type("Broken", (Gain,), {method: lambda self, x, g: result})
+    layer = L.Linear(1, 1, precision=Precision(weight=broken()))
+    with pytest.raises(ValueError, match=f"Broken.{method} must return"):
+        layer(np.ones((1, 1), np.float32)).backward()
+
+
+def test_a_quantizer_with_parameters_must_be_a_link_in_the_right_order():
+    with pytest.raises(TypeError, match="derive from Link"):
+        Q.Sign().gain = minilow.Parameter(2.0, ())
+    with pytest.raises(TypeError, match="Quantizer before Link"):
+        type("Reversed", (minilow.Link, Q.Quantizer), {})
