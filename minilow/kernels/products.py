@@ -48,7 +48,7 @@ def has_pool(like: Array) -> bool:
 
 
 def tables_pay(bits: BitMatrix, rows: int, length: int) -> bool:
-    """Return whether real × bits should use tables of sums. It never depends on the batch size."""
+    """Return whether real × bits should use tables of sums. It never depends on the number of real rows."""
     return rows >= MIN_TABLE_ROWS and length >= MIN_TABLE_LENGTH and not cuda.on_gpu(bits.words)
 
 
