@@ -111,10 +111,14 @@ def product_into(a: Operand, b: Operand, out: Array, engine: Engine) -> None:
         backend(out).dot_real(real, word_columns(bits), bits.signed, bits._factor(), target)
     elif kernel == "fma":
         backend(out).dot_ordered(values(a), values(b), False, out)
-    elif out.flags.c_contiguous:
-        cuda.get_array_module(out).matmul(values(a), values(b).swapaxes(1, 2), out=out)
     else:
-        out[...] = values(a) @ values(b).swapaxes(1, 2)
+        a, b = values(a), values(b).swapaxes(1, 2)
+        if len(out) == 1:  # CuPy's batched product would copy a transposed operand
+            a, b, out = a[0], b[0], out[0]
+        if out.flags.c_contiguous:
+            cuda.get_array_module(out).matmul(a, b, out=out)
+        else:
+            out[...] = a @ b
 
 
 def matmul(g: Array, b: Operand, engine: Engine = "blas") -> Array:
