@@ -20,21 +20,14 @@ from minilow.utils._files import atomic_write
 
 OPSET, IR_VERSION = 18, 8
 _END = 2**62  # beyond any axis
+_SAME_NAME = (
+    *("Add", "MatMul", "Exp", "Log", "Sqrt", "Sin", "Cos", "Sigmoid", "Tanh", "Where"),
+    *("Concat", "Softmax", "LogSoftmax"),
+)
 _RENAMED = {
-    **{
-        name: name
-        for name in ("Add", "MatMul", "Exp", "Log", "Sqrt", "Sin", "Cos", "Sigmoid", "Tanh", "Where")
-    },
-    **{name: name for name in ("Concat", "Softmax", "LogSoftmax")},
-    **{
-        "Subtract": "Sub",
-        "Multiply": "Mul",
-        "Divide": "Div",
-        "Power": "Pow",
-        "Maximum": "Max",
-        "Minimum": "Min",
-    },
-    **{"Negative": "Neg", "Absolute": "Abs", "ReLU": "Relu", "LeakyReLU": "LeakyRelu", "ELU": "Elu"},
+    **{"Subtract": "Sub", "Multiply": "Mul", "Divide": "Div", "Power": "Pow", "Negative": "Neg"},
+    **{"Maximum": "Max", "Minimum": "Min", "Absolute": "Abs"},
+    **{"ReLU": "Relu", "LeakyReLU": "LeakyRelu", "ELU": "Elu"},
 }
 _REDUCTIONS = ("Sum", "Mean", "Max", "Min", "LogSumExp")
 
@@ -136,9 +129,9 @@ class _Writer:
         settings = step.settings
         if not inputs:
             return self.constant(OPERATIONS[step.op].prepare(step)())
-        if step.op in _RENAMED:
+        if step.op in _SAME_NAME or step.op in _RENAMED:
             attributes = {"alpha" if name == "slope" else name: value for name, value in settings.items()}
-            return self.node(_RENAMED[step.op], *inputs, **attributes)
+            return self.node(_RENAMED.get(step.op, step.op), *inputs, **attributes)
         if step.op in _REDUCTIONS:
             options = {"keepdims": settings["keepdims"], "noop_with_empty_axes": 1}
             return self.node(f"Reduce{step.op}", *inputs, settings["axis"], **options)
@@ -314,17 +307,19 @@ class _Writer:
         W, arrays = _packed.stored_bits(step).astype(np.int8), step.arrays
         W = 2 * W - 1 if step.settings["signed"] else W
         W = W.transpose(0, 3, 1, 2) if W.ndim == 4 else W
-        # Scaling afterwards keeps the sums exact, so that a 0 keeps its sign. But padding takes no scale.
-        input_scale = arrays.get("input_scale")
-        if input_scale is not None and step.settings.get("pad_value"):
-            x, input_scale = self.node("Mul", x, input_scale), None
+        whole, scales = self.specs[step.inputs[0]].packed_axis is not None, ["input_scale", "scale"]
+        if "input_scale" in arrays and step.settings.get("pad_value"):  # the padding takes no scale
+            x, whole = self.node("Mul", x, arrays[scales.pop(0)]), False
         if step.op == "BitConvolution":
             y, axis = self.convolved(step, W.shape[2:], x, self.cast(W, "float32")), 1
         else:
             x = self.node("Flatten", x) if W.ndim == 4 else x
             y, axis = self.node("MatMul", x, self.cast(W.reshape(len(W), -1).T, "float32")), -1
-        y = y if input_scale is None else self.node("Mul", y, input_scale)
-        for name, op in (("scale", "Mul"), ("bias", "Add")):
+        # Rounding changes no integer, but stops a runtime from moving a scale or a norm into the weights,
+        # after which a sum of 0 would come out with either sign.
+        y = self.node("Round", y) if whole else y
+        for name in (*scales, "bias"):
+            op = "Add" if name == "bias" else "Mul"
             y = self.node(op, y, self.along(arrays[name], step.outputs[0], axis)) if name in arrays else y
         return self.Pack(step, y) if "threshold" in arrays else y
 
