@@ -19,6 +19,8 @@ from minilow.link import Link
 from minilow.quantizers.precision import Precision
 from minilow.variable import Parameter, Variable
 
+SLOTS = ("input", "weight", "output")  # of a Precision: those that the forward pass uses
+
 
 class Side(NamedTuple):
     """One of a cell's two products: of the input, or of the hidden state."""
@@ -31,7 +33,7 @@ class Side(NamedTuple):
         """Return those of the input's, the weight's and the output's quantisers, shaped for this product."""
         precision, W = self.precision or FULL, self.W.array
         found: list[Parameter] = []
-        for slot, width in (("input", W.shape[1]), ("weight", None), ("output", W.shape[0])):
+        for slot, width in zip(SLOTS, (W.shape[1], None, W.shape[0])):
             quantizer = active(getattr(precision, slot))
             if quantizer is not None and isinstance(quantizer, Link):
                 found += quantizer._parameters(W if width is None else self.W.xp.zeros((0, width), W.dtype))

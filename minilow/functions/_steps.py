@@ -91,11 +91,8 @@ class Stepwise:
         packed: bool = False,
         needs_grad: bool = False,
     ) -> None:
-        self.quantizer, self.schedule, self.settings = (
-            active(quantizer),
-            schedule,
-            (dtype, packed, needs_grad),
-        )
+        self.quantizer, self.schedule = active(quantizer), schedule
+        self.settings = dtype, packed, needs_grad
         # The built-in formats have shortcuts, which a subclass's own `quantize` would not go through.
         self.format = (
             quantizer if isinstance(quantizer, BlockFormat) and type(quantizer) in _FORMATS else None
@@ -221,10 +218,11 @@ class StepGradients:
             g, *others = output_backward(g.copy())
             g = self.plain.step(dense(g), rows or slice(0, None)).value
             self.for_output.append(tuple(others))
-        if self.incoming.quantizer is not None and rows is None:
-            g = self.rounded = self.incoming.sequence(g).value
-        elif self.incoming.quantizer is not None and rows is not None:
-            g = self.incoming.step(g, rows).value
+        if self.incoming.quantizer is not None:
+            if rows is None:
+                g = self.rounded = self.incoming.sequence(g).value
+            else:
+                g = self.incoming.step(g, rows).value
         if not (wanted or isinstance(product.input.quantizer, Link)):
             return None
         if product.mirrored and rows is not None:
@@ -240,9 +238,12 @@ class StepGradients:
             gx = (self.outgoing.sequence(gx) if rows is None else self.outgoing.one(gx)).value
         return gx
 
+    def unrounded(self) -> Array:
+        """Return the gradient of the product itself, for all the rows."""
+        return self.plain.all_steps() if self.plain.parts else self.g
+
     def bias_gradient(self) -> Array:
-        g = self.plain.all_steps() if self.plain.parts else self.g
-        return products.bias_gradient(g, self.product.engine)
+        return products.bias_gradient(self.unrounded(), self.product.engine)
 
     def weight_gradients(self, wanted: bool) -> Arrays:
         """Return the gradient of W, if it is `wanted`, and those of the three quantisers' parameters."""
@@ -250,7 +251,7 @@ class StepGradients:
         if wanted or isinstance(active(product.precision.weight), Link):
             x = product.input.all_steps() if product.x is None else product.x
             if self.incoming.quantizer is None:
-                g = self.plain.all_steps() if self.plain.parts else self.g
+                g = self.unrounded()
             else:
                 g = self.incoming.all_steps() if self.rounded is None else self.rounded
             # grad_weight rounds each step's share before they are added.

@@ -29,6 +29,7 @@ QUANTIZERS: dict[str, type] = {
     "ActivationBinarizer": ActivationBinarizer,
     **{name: getattr(quantizers, name) for name in quantizers.__all__ if name != "Quantizer"},
 }
+_ELEMENTWISE = ("Sign", "Step", "ActivationBinarizer", "DoReFaActivation")
 MAX_TABLE_BITS = 16
 MAX_CODE_BITS = 32
 
@@ -78,12 +79,7 @@ def checked_quantizer(description: dict[str, Any] | None, x: Spec, axis: int) ->
 
 def is_elementwise(description: dict[str, Any] | None) -> bool:
     """Return whether the quantiser is one that never reads a scale off its input."""
-    return description is None or description["name"] in (
-        "Sign",
-        "Step",
-        "ActivationBinarizer",
-        "DoReFaActivation",
-    )
+    return description is None or description["name"] in _ELEMENTWISE
 
 
 def pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:

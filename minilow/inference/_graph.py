@@ -52,12 +52,7 @@ class Graph:
 
     def prune(self) -> None:
         """Drop the steps that no output depends on."""
-        needed, kept = set(leaves(self.outputs)), []
-        for step in reversed(self.steps):
-            if needed.intersection(step.outputs):
-                needed.update(step.inputs)
-                kept.append(step)
-        self.steps = kept[::-1]
+        self.steps = needed(self.steps, self.outputs)
 
 
 @dataclass(frozen=True)
@@ -96,6 +91,16 @@ def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
     return (
         tuple(mapped(change, branch) for branch in tree) if isinstance(tree, (list, tuple)) else change(tree)
     )
+
+
+def needed(steps: list[Any], outputs: Any) -> list[Any]:
+    """Return, in order, the steps or traced calls that `outputs` depend on."""
+    values, kept = set(leaves(outputs)), []
+    for step in reversed(steps):
+        if values.intersection(step.outputs):
+            values.update(step.inputs)
+            kept.append(step)
+    return kept[::-1]
 
 
 def require(condition: Any, message: str) -> None:

@@ -10,15 +10,14 @@ import numpy as np
 from minilow import operators
 from minilow.functions import products
 from minilow.functions._product import FULL, active
-from minilow.functions._recurrence import Recurrence, Unpad
+from minilow.functions._recurrence import SLOTS, Recurrence, Unpad
 from minilow.functions.convolution import Convolution2D
 from minilow.functions.pooling import MaxPooling2D
 from minilow.functions.scaled_linear import ScaledLinear, divisor, mean
 from minilow.functions.shapes import BroadcastTo
 from minilow.inference import _formats, _packed
 from minilow.inference._builtins import BUILTINS, FUNCTIONS, GEOMETRY
-from minilow.inference._graph import Graph, Spec, Step, leaves, mapped, require
-from minilow.inference._recurrent import SLOTS
+from minilow.inference._graph import Graph, Spec, Step, leaves, mapped, needed, require
 from minilow.inference._trace import Call, Trace, Value, same
 from minilow.kernels.bits import BitMatrix
 from minilow.kernels.convolution import usable
@@ -40,10 +39,9 @@ _UNTRACEABLE = (
 
 def lower(first: Trace, second: Trace) -> Graph:
     """Return the graph of two traces that agree in everything but their batch size."""
-    calls, others = first.needed_calls(), second.needed_calls()
+    calls, others = needed(first.calls, first.outputs), needed(second.calls, second.outputs)
     wiring = [
-        [(type(call.function), [x.number is None for x in call.inputs]) for call in run]
-        for run in (calls, others)
+        [(type(call.function), [x.varies for x in call.inputs]) for call in run] for run in (calls, others)
     ]
     require(
         wiring[0] == wiring[1] and mapped(bool, first.outputs) == mapped(bool, second.outputs),
@@ -118,7 +116,7 @@ class _Builder:
 
     def value(self, x: Value, other: Value, what: str = "an operand") -> int:
         """Return the number of a value that the two traces saw in the same place."""
-        if x.number is not None or other.number is not None:
+        if x.varies or other.varies:
             require(self.numbers.get(x, -1) == self.numbers.get(other), f"{what} follows Python control flow")
             return self.numbers[x]
         a, b = x.array, other.array

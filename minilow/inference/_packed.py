@@ -271,10 +271,8 @@ def _unfolded_floats(plan: Convolution, w: BitMatrix, bias: Any, general: Any) -
 def _unfolded_bits(step: Step, x: Spec, plan: Convolution, w: BitMatrix, general: Any) -> Callable[..., Any]:
     """Return what `general` does for a few images, as two kernel calls."""
     window, unfold, width = plan.window, cpu().kernels.unfold_bits, w.words.shape[3]
-    taps, multiply = (
-        window.table("taps", w.words),
-        _popcount(step, x, plan._border(w, (x.dtype == "signs") + plan.pad_value)),
-    )
+    taps = window.table("taps", w.words)
+    multiply = _popcount(step, x, plan._border(w, (x.dtype == "signs") + plan.pad_value))
     most, to_bits = max(1, TILE_BYTES["cpu"] // (4 * taps.size * width)), "threshold" in step.arrays
 
     def run(x: Packed) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from minilow.configuration import using_config
-from minilow.functions._recurrence import Recurrence, Side
+from minilow.functions._recurrence import SLOTS, Recurrence, Side
 from minilow.functions._steps import Schedule
 from minilow.inference import _formats
 from minilow.inference._graph import FLOATS, Operation, Spec, Step, flag, require
@@ -16,8 +16,6 @@ from minilow.kernels.reference.cells import GATES
 from minilow.quantizers.precision import Precision
 from minilow.utils._arguments import choice
 from minilow.variable import as_variable
-
-SLOTS = ("input", "weight", "output")
 
 
 def _parts(step: Step, inputs: Any) -> tuple[Any, Any, list[Any]]:

@@ -46,11 +46,8 @@ def summary(model: Link, example: Any) -> None:
     cells = [[f"{x:,}" if isinstance(x, int) else x for x in row] for row in (_HEADINGS, *rows, total)]
     widths = [max(map(len, column)) for column in zip(*cells)]
     for row in cells:
-        print(
-            "  ".join(
-                x.rjust(n) if i in _NUMBERS else x.ljust(n) for i, (x, n) in enumerate(zip(row, widths))
-            ).rstrip()
-        )
+        padded = (x.rjust(n) if i in _NUMBERS else x.ljust(n) for i, (x, n) in enumerate(zip(row, widths)))
+        print("  ".join(padded).rstrip())
     place = f"GPU {model.device}" if model.device >= 0 else f"the CPU's {info()['isa']} kernels"
     print(f"{twin.count_params():,} parameters, on {place}")
     try:
@@ -62,7 +59,7 @@ def summary(model: Link, example: Any) -> None:
 
 def _row(call: Call, links: dict[str, Link], batch: int, counted: set[Value]) -> list[Any]:
     function, y = call.function, call.outputs[0].array
-    x = next(value for value in call.inputs if value.number is not None).array
+    x = next(value for value in call.inputs if value.varies).array
     widths = {value: 8 * value.array.itemsize for value in call.inputs}
     kernel = ""
     if isinstance(function, (Product, ScaledLinear)):

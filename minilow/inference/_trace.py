@@ -14,7 +14,7 @@ from minilow import cuda, random
 from minilow.configuration import no_backprop_mode, using_config
 from minilow.cuda import Array
 from minilow.functions.arithmetic import Identity
-from minilow.inference._graph import DTYPES, leaves, mapped
+from minilow.inference._graph import DTYPES, mapped
 from minilow.link import Link
 from minilow.links.classifier import Classifier
 from minilow.variable import Variable, as_variable
@@ -22,10 +22,10 @@ from minilow.variable import Variable, as_variable
 
 @dataclass(eq=False)
 class Value:
-    """An array that the model used. `number` counts those that came from the input; a constant has None."""
+    """An array that the model used. It `varies` if Functions made it from the input; else it is constant."""
 
     array: Array
-    number: int | None = None
+    varies: bool = False
     path: str = ""  # of the parameter or persistent array that it is
 
 
@@ -46,14 +46,6 @@ class Trace:
     inputs: list[Value]
     calls: list[Call]
     outputs: Any  # what the model returned, with a Value for each Variable
-
-    def needed_calls(self) -> list[Call]:
-        needed, kept = set(leaves(self.outputs)), []
-        for call in reversed(self.calls):
-            if needed.intersection(call.outputs):
-                needed.update(call.inputs)
-                kept.append(call)
-        return kept[::-1]
 
 
 @contextlib.contextmanager
@@ -112,10 +104,9 @@ def trace(model: Link, arrays: list[np.ndarray]) -> Trace:
     # By array, not by Variable, so that passing on `h.array` keeps the thread. Entries keep arrays alive.
     seen: dict[int, tuple[Array, Value]] = {}
     records: list[tuple[Any, list[tuple[int, Value]], list[Value]]] = []
-    numbers = iter(range(2**62))
 
     def computed(array: Array) -> Value:
-        seen[id(array)] = array, Value(array.copy(order="K"), next(numbers))
+        seen[id(array)] = array, Value(array.copy(order="K"), varies=True)
         return seen[id(array)][1]
 
     def look_up(array: Array) -> Value:
@@ -126,7 +117,7 @@ def trace(model: Link, arrays: list[np.ndarray]) -> Trace:
 
     def record(function: Any, inputs: list[Variable], outputs: list[Variable]) -> None:
         values = [(id(x.array), look_up(x.array)) for x in inputs]
-        if type(function) is not Identity and any(x.number is not None for _, x in values):
+        if type(function) is not Identity and any(x.varies for _, x in values):
             records.append((copy.copy(function), values, [computed(y.array) for y in outputs]))
 
     def result(y: Any) -> Value:

@@ -9,7 +9,7 @@ from typing import Any
 
 from minilow import cuda, initializers
 from minilow.functions import concat, dropout, separate, stack, swapaxes
-from minilow.functions._recurrence import Recurrence, Side, Unpad, checked_lengths
+from minilow.functions._recurrence import SLOTS, Recurrence, Side, Unpad, checked_lengths
 from minilow.functions._steps import Schedule
 from minilow.kernels.reference.cells import GATES
 from minilow.link import ChainList, Link
@@ -19,8 +19,6 @@ from minilow.utils._arguments import choice, floating, integer, real
 from minilow.variable import Parameter, Variable, as_variable
 
 __all__ = ["BFPLSTM", "RNN", "BFPLSTMCell"]
-
-_SLOTS = ("input", "weight", "output")
 
 
 def _states(state: Any, cell: str, shape: tuple[int, ...], x: Variable) -> list[Variable]:
@@ -77,7 +75,7 @@ class RNNCell(QuantizedLink):
     def precision(self, precision: Precision | None) -> None:
         before = self._precision
         QuantizedLink.precision.fset(self, precision)  # type: ignore[attr-defined]
-        for slot in _SLOTS:
+        for slot in SLOTS:
             quantizer, name = getattr(self._precision, slot, None), f"hidden_{slot}_quantizer"
             if not isinstance(quantizer, Link):
                 vars(self).pop(name, None)
@@ -96,7 +94,7 @@ class RNNCell(QuantizedLink):
                 f"x must have in_size={self.in_size} features on its last axis, got {x.shape[1]}"
             )
         precision = self._current_precision()
-        slots = [slot for slot in _SLOTS if isinstance(getattr(precision, slot, None), Link)]
+        slots = [slot for slot in SLOTS if isinstance(getattr(precision, slot, None), Link)]
         twins = {slot: getattr(self, f"hidden_{slot}_quantizer") for slot in slots}
         hidden = dataclasses.replace(precision, **twins) if precision and twins else precision
         sides = Side(precision, self.Wx, self.bx), Side(hidden, self.Wh, self.bh)
@@ -166,10 +164,8 @@ class RNN(Link):
         nobias: bool = False,
         precision: Precision | None = None,
     ) -> None:
-        self.hidden_size, self.n_layers = (
-            integer("hidden_size", hidden_size, 1),
-            integer("n_layers", n_layers, 1),
-        )
+        self.hidden_size = integer("hidden_size", hidden_size, 1)
+        self.n_layers = integer("n_layers", n_layers, 1)
         self.cell, self.bidirectional, self.batch_first = cell, bool(bidirectional), bool(batch_first)
         self.dropout = real("dropout", dropout, 0)
         if self.dropout >= 1:
@@ -229,14 +225,10 @@ class BFPLSTM(RNN):
         tile: int | None = None,
         rounding: str = "stochastic",
     ) -> None:
-        options = (
-            bidirectional,
-            batch_first,
-            dropout,
-            nobias,
-            Precision.bfp(mant_bits, scheme, tile, rounding),
+        bfp = Precision.bfp(mant_bits, scheme, tile, rounding)
+        super().__init__(
+            in_size, hidden_size, n_layers, "lstm", bidirectional, batch_first, dropout, nobias, bfp
         )
-        super().__init__(in_size, hidden_size, n_layers, "lstm", *options)
 
 
 class BFPLSTMCell(RNNCell):
@@ -256,6 +248,5 @@ class BFPLSTMCell(RNNCell):
         tile: int | None = None,
         rounding: str = "stochastic",
     ) -> None:
-        super().__init__(
-            in_size, hidden_size, "lstm", nobias, Precision.bfp(mant_bits, scheme, tile, rounding)
-        )
+        bfp = Precision.bfp(mant_bits, scheme, tile, rounding)
+        super().__init__(in_size, hidden_size, "lstm", nobias, bfp)

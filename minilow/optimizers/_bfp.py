@@ -26,12 +26,8 @@ class BFPOptimizer(Wrapper):
     ) -> None:
         super().__init__("inner", inner)
         self._narrow = BFP(mant_bits, blocks="tile", tile=tile, rounding=rounding)
-        self._wide = BFP(
-            integer("wide_bits", wide_bits, mant_bits, MAX_MANT_BITS),
-            blocks="tile",
-            tile=tile,
-            rounding=rounding,
-        )
+        wide_bits = integer("wide_bits", wide_bits, mant_bits, MAX_MANT_BITS)
+        self._wide = BFP(wide_bits, blocks="tile", tile=tile, rounding=rounding)
 
     def _updates(self, param: Parameter) -> bool:
         return param.grad is not None and super()._updates(param)

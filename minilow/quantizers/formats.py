@@ -206,13 +206,8 @@ class Float(BlockFormat):
 
     def _format(self) -> Format:
         exponent, fraction, largest, overflow = self._layout()
-        scaling, rounding = (
-            kinds.STRETCHED if self.scaling else kinds.UNSCALED,
-            ROUNDINGS.index(self.rounding),
-        )
-        return Format(
-            scaling, rounding, fraction, _least_step(exponent, fraction), largest, overflow, self.daz
-        )
+        scaling, least = kinds.STRETCHED if self.scaling else kinds.UNSCALED, _least_step(exponent, fraction)
+        return Format(scaling, ROUNDINGS.index(self.rounding), fraction, least, largest, overflow, self.daz)
 
     def _blocks(self, shape: tuple[int, ...]) -> Blocks:
         rows, columns = _as_matrix(shape)
