@@ -14,7 +14,7 @@ import minilow.quantizers as Q
 from minilow import Precision, Variable, cuda, optimizers, serializers
 from minilow.kernels import products
 from tests.support.cases import as_tuple
-from tests.support.families import using
+from tests.support.families import NATIVE, using
 
 CELLS = ("lstm", "gru", "tanh", "relu")
 
@@ -136,6 +136,7 @@ def test_binary_layers_multiply_no_floats(monkeypatch):
     assert used == {"sum table"}  # backward; forward is bits by bits, which does not ask
 
 
+@pytest.mark.skipif(not NATIVE, reason="only the compiled kernels share the GPU's exp and tanh")
 def test_ordered_layers_give_the_same_bits_on_both_devices(gpu):
     rnn, x = L.RNN(7, 5, 2, precision=PRECISIONS["ordered"]), normal(5, 13, 7)
     here = results(L.RNN.forward, rnn, x, None)
