@@ -77,8 +77,8 @@ def get_mnist_sample(
 ) -> tuple[Any, Any]:
     """Return the MNIST digits that come with minilow: 400 training and 100 test images of each.
 
-    The arguments are those of `get_mnist`. Both sets are taken from MNIST's training set, and their labels
-    run 0, 1, ..., 9, 0, 1, ... Credit and licence are in mnist_sample.md, beside this module.
+    The arguments are those of `get_mnist`. Both sets are taken from MNIST's training set, in runs of ten that
+    hold each digit once. Credit and licence are in mnist_sample.md, beside this module.
     """
     convert = _converter(withlabel, ndim, scale, dtype, label_dtype, rgb_format)
     return convert(_sources.read_archive(Path(__file__).with_name("mnist_sample.npz")))

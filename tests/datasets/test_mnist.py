@@ -265,13 +265,15 @@ def test_a_download_never_completes_another_data_set(tmp_path, mirrors):
 
 def test_the_sample():
     train, test = get_mnist_sample()
-    assert train._datasets[1].tolist() == list(range(10)) * 400
-    assert test._datasets[1].tolist() == list(range(10)) * 100
+    for labels, runs in ((train._datasets[1], 400), (test._datasets[1], 100)):
+        assert np.sort(labels.reshape(-1, 10)).tolist() == [list(range(10))] * runs
+        # `scatter_dataset` deals examples in turn, and batch norm needs all digits on every rank.
+        assert all(len(set(labels[rank::size])) == 10 for size in range(2, 11) for rank in range(size))
     image, label = train[0]
     assert (image.shape, image.dtype, label.dtype, image.max()) == ((784,), np.float32, np.int32, 1)
     assert len({image.tobytes() for image, _ in [*train, *test]}) == 5000
     # The labels go with the images: the nearest mean digit is mostly the right one.
-    means = train._datasets[0].reshape(400, 10, 784).mean(axis=0)
+    means = np.array([train._datasets[0][train._datasets[1] == digit].mean(axis=0) for digit in range(10)])
     nearest = np.linalg.norm(test._datasets[0][:, None] - means, axis=2).argmin(axis=1)
     assert (nearest == test._datasets[1]).mean() > 0.75
 
