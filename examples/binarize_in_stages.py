@@ -31,14 +31,13 @@ def main():
     args = parser.parse_args()
     train, test = load_digits(args, 3)
     minilow.random.seed(args.seed)
-    network, folder = CNN().to_device(args.gpu), args.out
+    network = CNN().to_device(args.gpu)
 
     def stage(name):
         print(f"stage: {name}")
-        args.out = os.path.join(folder, name)
-        trainer = make_trainer(args, optimizers.Adam().setup(L.Classifier(network)), train, test)
+        trainer = make_trainer(args, optimizers.Adam().setup(L.Classifier(network)), train, test, name)
         trainer.run()
-        serializers.save_npz(os.path.join(folder, f"{name}.npz"), network)
+        serializers.save_npz(os.path.join(args.out, f"{name}.npz"), network)
         return last_accuracy(trainer)
 
     if args.float_model:

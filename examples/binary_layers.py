@@ -1,7 +1,6 @@
 """Train one MNIST MLP with each kind of binary dense layer, and with Bop, and print a table of accuracies."""
 
 import functools
-import os
 
 from mnist_bnn import last_accuracy, load_digits, make_parser, make_trainer, positive, run
 
@@ -45,7 +44,7 @@ def main():
     args = parser.parse_args()
     train, test = load_digits(args, 1)
 
-    folder, rows = args.out, []
+    rows = []
     for name in args.only:
         print(name)
         minilow.random.seed(args.seed)
@@ -53,8 +52,8 @@ def main():
         optimizer = optimizers.Adam(alpha=3e-3)
         if "Bop" in name:
             optimizer = optimizers.Bop(threshold=1e-7, gamma=2e-3, others=optimizer)
-        args.out = os.path.join(folder, name.replace(",", "").replace(" ", "_"))
-        trainer = make_trainer(args, optimizer.setup(model), train, test)
+        subfolder = name.replace(",", "").replace(" ", "_")
+        trainer = make_trainer(args, optimizer.setup(model), train, test, subfolder)
         if "slow sw" in name:  # sw starts near 1e-5, so one ordinary step could change its sign
             for layer in model.predictor[::3]:
                 layer.sw.update_rule.hyperparam.alpha = 1e-8

@@ -68,12 +68,12 @@ def load_digits(args, ndim, say=print):
     return [datasets.TupleDataset(images - 1, labels) for images, labels in arrays]
 
 
-def make_trainer(args, optimizer, train, test):
+def make_trainer(args, optimizer, train, test, subfolder=""):
     """Train for `args.epoch` epochs with a cosine decay of Adam's rate, testing and logging after each."""
     model = optimizer.target
     batches = iterators.SerialIterator(train, args.batchsize)
     updater = training.updaters.StandardUpdater(batches, optimizer, device=args.gpu)
-    trainer = training.Trainer(updater, (args.epoch, "epoch"), out=args.out)
+    trainer = training.Trainer(updater, (args.epoch, "epoch"), out=os.path.join(args.out, subfolder))
     test_batches = iterators.SerialIterator(test, args.batchsize, repeat=False, shuffle=False)
     trainer.extend(extensions.Evaluator(test_batches, model, device=args.gpu))
     trainer.extend(extensions.CosineShift("alpha"))

@@ -3,13 +3,13 @@
 import json
 import os
 
-from mnist_bnn import last_accuracy, load_digits, make_parser, positive, run
+from mnist_bnn import last_accuracy, load_digits, make_parser, make_trainer, positive, run
 
 import minilow
 import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
-from minilow import Precision, iterators, optimizers, training
+from minilow import Precision, optimizers
 from minilow.training import extensions
 
 
@@ -36,13 +36,7 @@ def train_in(name, args, train, test):
     optimizer = optimizers.Adam(alpha=2e-3).setup(model)
     if name.startswith("fp8"):
         optimizer.loss_scaling()
-    batches = iterators.SerialIterator(train, args.batchsize)
-    updater = training.updaters.StandardUpdater(batches, optimizer, device=args.gpu)
-    trainer = training.Trainer(updater, (args.epoch, "epoch"), out=args.out)
-    test_batches = iterators.SerialIterator(test, args.batchsize, repeat=False, shuffle=False)
-    trainer.extend(extensions.Evaluator(test_batches, model, device=args.gpu))
-    trainer.extend(extensions.CosineShift("alpha"))
-    trainer.extend(extensions.LogReport(filename=f"{name}.log"))
+    trainer = make_trainer(args, optimizer, train, test, subfolder=name)
     trainer.run()
     return last_accuracy(trainer)
 
