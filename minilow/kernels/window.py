@@ -59,7 +59,7 @@ class Window:
         return len(_host_tables(self)["edge"]) > 0
 
     def table(self, name: str, like: Array) -> Array:
-        """Return a table on the device of `like`. It is made, and uploaded, only once.
+        """Return a table on the device of `like`. All are made, and uploaded, at the first call.
 
         taps         (windows, taps): the pixel that each tap reads, or -1
         inverse      (pixels, taps): the window in which each tap reads the pixel, or -1
@@ -70,15 +70,15 @@ class Window:
         edge         the windows that read any padding
         edge_borders (those windows, taps), float32: their patterns
         """
-        return _table(self, name, cuda.device_of(like), cuda.get_array_module(like))
+        return _tables(self, cuda.device_of(like), cuda.get_array_module(like))[name]
 
 
 @functools.lru_cache(maxsize=256)
-def _table(window: Window, name: str, device: int, xp: Any) -> Array:
-    return cuda.to_device(device, _host_tables(window)[name])
+def _tables(window: Window, device: int, xp: Any) -> dict[str, Array]:
+    return {name: cuda.to_device(device, table) for name, table in _host_tables(window).items()}
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=256)
 def _host_tables(window: Window) -> dict[str, np.ndarray]:
     places, patterns, kinds = [], [], []
     for size, k, stride, pad, dilate, count in zip(*vars(window).values()):
