@@ -300,17 +300,22 @@ def _pooling(step: Step, spec: Spec) -> Callable[..., Any]:
     taps = window.table("taps", minimum)
     # A tap in the padding reads another pixel of its window, which changes neither OR nor AND.
     taps = np.where(taps < 0, taps.max(axis=1, keepdims=True), taps).T.astype(np.intp, order="C")
-    mask = np.tile(_to_words(minimum), (window.out_pixels, 1)) if minimum.any() else None
     width = word_count(len(minimum))
+    pixels, unit = window.pixels, U32 if width % 2 else np.dtype(np.uint64)  # NumPy's cost is per element
+    others = np.tile(~_to_words(minimum).view(unit), (window.out_pixels, 1)) if minimum.any() else None
 
     def run(x: Packed) -> Packed:
         words, taint, (count, *_) = x
-        gathered = words.reshape(count, -1, width).take(taps, axis=1)
+        gathered = words.view(unit).reshape(count, pixels, -1).take(taps, axis=1)
         y = np.bitwise_or.reduce(gathered, axis=1)
-        if mask is not None:
-            y &= np.bitwise_and.reduce(gathered, axis=1) | ~mask
-        taint = taint.reshape(count, -1).take(taps, axis=1).max(axis=1)
-        return y.reshape(1, -1, width), taint.reshape(1, -1), (count, *window.out_size)
+        if others is not None:
+            y &= np.bitwise_and.reduce(gathered, axis=1) | others
+        if math.isnan(taint.flat[taint.argmax()]):  # the quickest way to find a NaN
+            taint = taint.reshape(count, -1).take(taps, axis=1).max(axis=1).reshape(1, -1)
+        else:
+            taint = np.empty((1, count * taps.shape[1]), F32)
+            taint.fill(1)
+        return y.view(U32).reshape(1, -1, width), taint, (count, *window.out_size)
 
     return run
 

@@ -38,7 +38,7 @@ inline void dot_bits(WordsIn<3> a, WordsIn<3> b, Index length, bool a_signed, bo
                      In<2> b_factor, MaybeInts<3> offset, MaybeInts<1> offset_row, MaybeIn<2> bias,
                      MaybeIn<2> threshold, Maybe<float, 3> out, Maybe<Word, 3> out_words) {
     const Index B = a.shape[0], M = a.shape[1], W = a.shape[2], N = b_factor.shape[1];
-    const Index panels = ceil_div(N, COLUMNS), blocks = ceil_div(M, Counter::ROWS);
+    const Index panels = ceil_div(N, COLUMNS);
     expect("a", a, a.shape);
     expect("b", b, {B, panels, panel_words(W)});
     require(0 <= length && length <= 32 * W && W < 1 << 25, "length must fit the words and be below 2^30");
@@ -60,11 +60,14 @@ inline void dot_bits(WordsIn<3> a, WordsIn<3> b, Index length, bool a_signed, bo
     const int shift = a_signed + b_signed;
     const double cycles = double(B) * (M + 2) * panels * COLUMNS * (W / 8.0 + 0.5);
     constexpr Index GROUP = ceil_div(32, COLUMNS);  // panels that share output words go to one task
+    // Blocks of equal height, and as many for each thread where there are several.
+    const Index fewest = ceil_div(M, Counter::ROWS), even = fewest > 1 ? round_up(fewest, threads_for(cycles)) : 1;
+    const Index height = round_up(ceil_div(M + !M, even), 4), blocks = ceil_div(M, height);
     const Index groups = ceil_div(panels, GROUP), parts = parts_for(B * blocks, groups, cycles);
 
     parallel(B * blocks * parts, cycles, [&](Index task) {
-        const Index i = task / (blocks * parts), part = task % parts, top = task / parts % blocks * Counter::ROWS;
-        const Index rows = std::min<Index>(Counter::ROWS, M - top);
+        const Index i = task / (blocks * parts), part = task % parts, top = task / parts % blocks * height;
+        const Index rows = std::min(height, M - top);
         const Counter counter(a.at(i, top), rows, W);
         Word row_terms[Counter::ROWS];
         const std::int32_t* row_offsets[Counter::ROWS];

@@ -19,7 +19,7 @@ inline void gather_taps(View<const T, 3> x, Table taps, View<T, 4> out) {
     if constexpr (WIDTH > 0)
         if (x.shape[2] != WIDTH) return gather_taps<WIDTH - 1>(x, taps, out);
     const Index count = taps.shape[1], C = WIDTH ? WIDTH : x.shape[2], pitch = x.stride[1], step = x.stride[2];
-    for_each_window(x.shape[0], taps, x.shape[1], out.size() * (WIDTH ? 1 : 0.3), [=](Index i, Index p) {
+    for_each_window(x.shape[0], taps, x.shape[1], x.shape[0] * taps.size() * (4 + 0.3 * C), [=](Index i, Index p) {
         const T* image = x.at(i);
         const std::int32_t* pixels = taps.at(p);
         T* __restrict target = out.at(i, p);
