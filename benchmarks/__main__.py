@@ -120,7 +120,7 @@ def chart(collected, path):
     )
     axes.set(xlabel="times as fast as the peer", ylim=(len(collected) - 0.3, -0.7))
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.legend(loc="lower right")
+    axes.legend(loc="upper right", bbox_to_anchor=(1, 0.9))
     figure.savefig(path, dpi=100)
 
 

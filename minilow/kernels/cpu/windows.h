@@ -13,12 +13,31 @@ inline void for_each_window(Index images, Table taps, Index pixels, double cycle
     });
 }
 
-// WIDTH is the number of channels where it is small enough for the loop's overhead to matter, else 0.
+// With so few channels the loops' overhead would decide, so all of an image's taps form one branch-free run.
 template <Index WIDTH, class T>
+inline void gather_narrow(View<const T, 3> x, Table taps, View<T, 4> out) {
+    if constexpr (WIDTH > 1)
+        if (x.shape[2] != WIDTH) return gather_narrow<WIDTH - 1>(x, taps, out);
+    expect_range("taps", taps, -1, x.shape[1]);
+    const Index count = taps.size(), total = x.shape[0] * count;
+    parallel_runs(total, 2.0 * total, [=](Index begin, Index end) {
+        const Index pitch = x.stride[1];
+        const T zeros[WIDTH] = {};
+        for (Index i = begin / count; i * count < end; i++) {
+            const T* image = x.at(i);
+            const std::int32_t* pixels = taps.data;
+            T* target = out.at(i);
+            const Index first = std::max<Index>(begin - i * count, 0), last = std::min(end - i * count, count);
+            _Pragma("GCC unroll 4") for (Index n = first; n < last; n++)
+                std::memcpy(target + n * WIDTH, pixels[n] < 0 ? zeros : image + pixels[n] * pitch, sizeof zeros);
+        }
+    });
+}
+
+template <class T>
 inline void gather_taps(View<const T, 3> x, Table taps, View<T, 4> out) {
-    if constexpr (WIDTH > 0)
-        if (x.shape[2] != WIDTH) return gather_taps<WIDTH - 1>(x, taps, out);
-    const Index count = taps.shape[1], C = WIDTH ? WIDTH : x.shape[2], pitch = x.stride[1], step = x.stride[2];
+    const Index count = taps.shape[1], C = x.shape[2], pitch = x.stride[1], step = x.stride[2];
+    if (C == 1 || (1 < C && C <= 4 && step == 1)) return gather_narrow<4>(x, taps, out);
     for_each_window(x.shape[0], taps, x.shape[1], x.shape[0] * taps.size() * (4 + 0.3 * C), [=](Index i, Index p) {
         const T* image = x.at(i);
         const std::int32_t* pixels = taps.at(p);
@@ -29,8 +48,6 @@ inline void gather_taps(View<const T, 3> x, Table taps, View<T, 4> out) {
                 std::fill_n(target, C, T(0));
             } else if (step != 1) {
                 for (Index c = 0; c < C; c++) target[c] = image[q * pitch + c * step];
-            } else if (WIDTH) {
-                std::memcpy(target, image + q * pitch, WIDTH * sizeof(T));
             } else {
                 for (Index c = 0; c < C; c += LANES)
                     store_first(target + c, load_first(image + q * pitch + c, C - c), C - c);
@@ -41,7 +58,7 @@ inline void gather_taps(View<const T, 3> x, Table taps, View<T, 4> out) {
 
 inline void unfold(In<3> x, Table taps, Out<4> out) {
     expect("out", out, {x.shape[0], taps.shape[0], taps.shape[1], x.shape[2]});
-    gather_taps<4>(x, taps, out);
+    gather_taps(x, taps, out);
 }
 
 inline void unfold_bits(WordsIn<3> words, In<2> taint, Table taps, WordsOut<4> out, Out<2> out_taint) {
@@ -49,7 +66,7 @@ inline void unfold_bits(WordsIn<3> words, In<2> taint, Table taps, WordsOut<4> o
     expect("taint", taint, {B, Q});
     expect("out", out, {B, P, T, words.shape[2]});
     expect("out_taint", out_taint, {B, P});
-    gather_taps<4>(words, taps, out);
+    gather_taps(words, taps, out);
     std::fill_n(out_taint.data, B * P, 1.0f);
     int tainted = 0;
     for (Index n = 0; n < B * Q; n++) tainted |= taint.data[n] != 1;
