@@ -54,7 +54,7 @@ class Convolution:
     def forward(self, x: Operand, w: Operand, bias: Array = None) -> Array:
         """Return conv(x, w) + bias."""
         if _packed(x) and _packed(w):
-            y = self.forward_bits(x, w, bias)
+            y = self._forward_bits(x, w, bias)
             border_left = self.pad_value if x.scale is not None else 0
         else:
             y, border_left = self._forward_real(x, w), self.pad_value
@@ -65,18 +65,10 @@ class Convolution:
             y += border_left * per_kind[self.window.table("border_kind", y)].reshape(y.shape[1:])
         return y
 
-    def forward_bits(self, x: BitMatrix, w: BitMatrix, bias: Array = None, threshold: Array = None) -> Any:
-        """Return the popcount convolution; a scaled x is padded with 0, whatever `pad_value` is.
-
-        With `threshold` (O,), which needs one group, return the signed BitMatrix of y ≥ threshold instead.
-        """
-        window, xp, channels = self.window, cuda.get_array_module(x.words), w.shape[0]
-        rows = (x.shape[0], *window.out_size)
-        if threshold is None:
-            y, taint = xp.empty((*rows, channels), np.float32), None
-        else:
-            y, taint = xp.empty((*rows, word_count(channels)), np.uint32), xp.empty(rows, np.float32)
-            threshold = threshold[None]
+    def _forward_bits(self, x: BitMatrix, w: BitMatrix, bias: Array) -> Array:
+        """Return the popcount convolution; a scaled x is padded with 0, whatever `pad_value` is."""
+        window = self.window
+        y = cuda.get_array_module(x.words).empty((x.shape[0], *window.out_size, w.shape[0]), np.float32)
         matrix = self._tap_words(w)
         # Unfolding pads with 0 bits, which stand for -1 or 0; the border correction adds the difference.
         missing = x.signed + (self.pad_value if x.scale is None else 0)
@@ -84,12 +76,8 @@ class Convolution:
         bias = None if bias is None else dense(bias).reshape(self.groups, -1)
         for tile in self._tiles(x, window.out_pixels * matrix.words.shape[2]):
             columns = self._unfold_bits(x, tile)
-            products.dot_bits(
-                columns, matrix, self._grouped(y[tile]), bias=bias, border=border, threshold=threshold
-            )
-            if taint is not None:
-                taint[tile] = columns._taint.reshape(-1, *window.out_size)
-        return y if threshold is None else BitMatrix(y, channels, True, None, taint)
+            products.dot_bits(columns, matrix, self._grouped(y[tile]), bias=bias, border=border)
+        return y
 
     def _border(self, w: BitMatrix, missing: int) -> tuple[Array, Array]:
         """Return the integer that each kind of window lacks per output channel, and each window's kind."""

@@ -168,12 +168,10 @@ def dot_bits(
     *,
     bias: Array = None,
     border: tuple[Array, Array] = (None, None),
-    threshold: Array = None,
 ) -> None:
-    """Run the popcount kernel on (B, M, K) and (B, N, K). With `threshold`, `out` takes words, not floats."""
+    """Run the popcount kernel on (B, M, K) and (B, N, K). The floats go to `out`."""
     kernels = backend(a._taint)
     layout = "panels" if cuda.on_gpu(a.words) else ("panels", cpu().family)
     panels = b._memo(layout, lambda: kernels.arrange(b._dense()))
-    outputs = (out, None) if threshold is None else (None, out)
     operands = (a._dense(), panels, a.length, a.signed, b.signed, a._factor(), b._factor())
-    kernels.dot_bits(*operands, *border, bias, threshold, *outputs)
+    kernels.dot_bits(*operands, *border, bias, None, out, None)
