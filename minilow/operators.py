@@ -10,7 +10,7 @@ from minilow import cuda
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
 from minilow.utils._arguments import floating
-from minilow.utils._arrays import sum_to
+from minilow.utils._arrays import batches_fit, sum_to
 
 
 class Binary(Function):
@@ -133,8 +133,7 @@ class MatMul(Binary):
 
 def check_matmul_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> None:
     """Raise unless arrays of these shapes can be multiplied as `numpy.matmul` does it."""
-    batches_fit = all(m == n or 1 in (m, n) for m, n in zip(a[-3::-1], b[-3::-1]))
-    if not a or not b or a[-1] != b[-min(2, len(b))] or not batches_fit:
+    if not a or not b or a[-1] != b[-min(2, len(b))] or not batches_fit(a, b):
         raise ValueError(f"a and b must have shapes (..., M, K) and (..., K, N), got {a} and {b}")
 
 

@@ -18,6 +18,7 @@ from minilow.kernels.products import Engine, Operand
 from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Sign, Step
 from minilow.utils._arguments import choice, integer, real
+from minilow.utils._arrays import broadcasts_to
 from minilow.variable import Variable, as_variable
 
 __all__ = ["addmm", "bgemm", "linear", "matmul"]
@@ -134,7 +135,7 @@ def addmm(
     """
     alpha, beta, c = real("alpha", alpha), real("beta", beta), as_variable(c)
     product = ScaledProduct(precision, alpha).apply(a, b)
-    if c.ndim > product.ndim or any(n not in (1, m) for n, m in zip(c.shape[::-1], product.shape[::-1])):
+    if not broadcasts_to(c.shape, product.shape):
         raise ValueError(f"c must broadcast to the product's shape, {product.shape}, got {c.shape}")
     if precision is not None and precision.accumulate == "ordered" and config.enable_backprop:
         c = OrderedBroadcast(product.shape)(c)

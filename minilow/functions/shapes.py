@@ -14,7 +14,7 @@ from minilow.function import Arrays, Function
 from minilow.functions._checks import axis_index, axis_tuple
 from minilow.operators import Reshape, Transpose, get_item
 from minilow.utils._arguments import choice, integer
-from minilow.utils._arrays import sum_to
+from minilow.utils._arrays import broadcasts_to, sum_to
 from minilow.variable import Variable, as_variable
 
 __all__ = [
@@ -91,7 +91,7 @@ class BroadcastTo(Function):
     def forward(self, inputs: Arrays) -> Arrays:
         (x,) = inputs
         shape = tuple(self.shape)
-        if x.ndim > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1])):
+        if not broadcasts_to(x.shape, shape):
             raise ValueError(f"x must broadcast to shape {shape}, got shape {x.shape}")
         self.retain_inputs(())
         self._shape = x.shape

@@ -12,6 +12,7 @@ from minilow import cuda
 from minilow.cuda import Array
 from minilow.kernels.dispatch import backend
 from minilow.kernels.layout import dense, working
+from minilow.utils._arrays import broadcasts_to
 
 
 def word_count(length: int) -> int:
@@ -66,7 +67,7 @@ class BitMatrix:
         scale = (
             scale.astype(np.float32, copy=False) if cuda.is_array(scale) else xp.full((), scale, np.float32)
         )
-        if scale.ndim > len(rows) or any(n not in (1, m) for n, m in zip(scale.shape[::-1], rows[::-1])):
+        if not broadcasts_to(scale.shape, rows):
             raise ValueError(f"scale must broadcast to the rows, {rows}, got shape {scale.shape}")
         scale = scale.reshape((1,) * (len(rows) - scale.ndim) + scale.shape)
         scale = scale if self.scale is None else scale * self.scale

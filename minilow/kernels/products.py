@@ -13,7 +13,7 @@ from minilow.kernels.bits import BitMatrix, map_rows, reshape_rows, values
 from minilow.kernels.dispatch import backend, cpu
 from minilow.kernels.layout import dense, working
 from minilow.kernels.normalization import column_totals
-from minilow.utils._arrays import sum_to
+from minilow.utils._arrays import batches_fit, sum_to
 
 Operand = Any  # a BitMatrix, or a float32 or float64 array
 
@@ -73,8 +73,7 @@ def dot(a: BitMatrix | Array, b: BitMatrix | Array) -> Array:
         if not isinstance(operand, BitMatrix) and not (cuda.is_array(operand) and operand.dtype.kind == "f"):
             found = getattr(operand, "dtype", type(operand).__name__)
             raise TypeError(f"{name} must be a BitMatrix or a float array, got {found}")
-    batches_fit = all(m == n or 1 in (m, n) for m, n in zip(a.shape[-3::-1], b.shape[-3::-1]))
-    if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-1] or not batches_fit:
+    if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-1] or not batches_fit(a.shape, b.shape):
         raise ValueError(f"a and b must have shapes (..., M, K) and (..., N, K), got {a.shape} and {b.shape}")
     cuda.common_device("dot", (storage(a), storage(b)))
     dtype = np.result_type(*([x.dtype for x in (a, b) if not isinstance(x, BitMatrix)] or [np.float32]))

@@ -7,6 +7,16 @@ from typing import Any
 import numpy as np
 
 
+def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    """Return whether an array of `shape` can be repeated to fill `target`."""
+    return len(shape) <= len(target) and all(n in (1, m) for n, m in zip(shape[::-1], target[::-1]))
+
+
+def batches_fit(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    """Return whether the leading axes of two stacks of matrices broadcast against each other."""
+    return all(m == n or 1 in (m, n) for m, n in zip(a[-3::-1], b[-3::-1]))
+
+
 def sum_to(g: Any, shape: tuple[int, ...]) -> Any:
     """Sum `g` over the axes along which an array of `shape` was broadcast to it."""
     if g.shape == shape:
