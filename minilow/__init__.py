@@ -18,15 +18,16 @@ from minilow import (
     optimizers,
     quantizers,
     random,
+    released_paths,  # noqa: F401
     serializers,
     training,
     utils,
 )
 from minilow.configuration import config, no_backprop_mode, using_config
 from minilow.function import Function
-from minilow.inference._summary import summary
+from minilow.inference.summary import summary
 from minilow.link import Chain, ChainList, Link, Sequential
-from minilow.links._quantized import set_precision
+from minilow.links.quantized import set_precision
 from minilow.quantizers.precision import Precision
 from minilow.reporter import report
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from minilow.utils._arguments import choice
+from minilow.utils.arguments import choice
 
 _OPTIONS: dict[str, tuple[Any, ...]] = {
     "train": (True, False),

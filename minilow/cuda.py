@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from minilow.utils._arguments import import_extra
+from minilow.utils.arguments import import_extra
 
 __all__ = ["get_array_module", "to_cpu", "to_gpu"]
 

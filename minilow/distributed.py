@@ -15,9 +15,9 @@ import numpy as np
 from minilow import cuda, random, serializers
 from minilow.cuda import Array
 from minilow.link import Link, Serializer
-from minilow.optimizers._group import Group
-from minilow.optimizers._optimizer import Optimizer, Wrapper
-from minilow.utils._arguments import import_extra
+from minilow.optimizers.group import Group
+from minilow.optimizers.optimizer import Optimizer, Wrapper
+from minilow.utils.arguments import import_extra
 from minilow.variable import Parameter
 
 __all__ = ["DataParallel", "scatter_dataset"]

@@ -10,7 +10,7 @@ import numpy as np
 from minilow import cuda
 from minilow.configuration import no_backprop_mode, using_config
 from minilow.cuda import Array
-from minilow.utils._arguments import floating, real
+from minilow.utils.arguments import floating, real
 from minilow.variable import Variable, grad
 
 __all__ = ["check_backward", "numerical_grad"]

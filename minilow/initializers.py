@@ -13,7 +13,7 @@ import numpy as np
 
 from minilow import cuda, random
 from minilow.cuda import Array
-from minilow.utils._arguments import choice, real
+from minilow.utils.arguments import choice, real
 
 __all__ = [
     "Constant",

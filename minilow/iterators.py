@@ -9,7 +9,7 @@ import numpy as np
 
 from minilow import cuda, random
 from minilow.link import Serializer
-from minilow.utils._arguments import integer
+from minilow.utils.arguments import integer
 
 __all__ = ["SerialIterator", "concat_examples"]
 

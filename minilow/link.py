@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from minilow import cuda
-from minilow.utils._arguments import choice, integer
+from minilow.utils.arguments import choice, integer
 from minilow.variable import Parameter
 
 LinkT = TypeVar("LinkT", bound="Link")

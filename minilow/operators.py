@@ -9,8 +9,8 @@ import numpy as np
 from minilow import cuda
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
-from minilow.utils._arguments import floating
-from minilow.utils._arrays import batches_fit, sum_to
+from minilow.utils.arguments import floating
+from minilow.utils.arrays import batches_fit, sum_to
 
 
 class Binary(Function):

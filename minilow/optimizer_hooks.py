@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from minilow.utils._arguments import real
-from minilow.utils._arrays import widen
+from minilow.utils.arguments import real
+from minilow.utils.arrays import widen
 from minilow.variable import Parameter
 
 __all__ = ["GradientClipping", "WeightDecay"]

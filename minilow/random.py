@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from minilow.utils._arguments import integer
+from minilow.utils.arguments import integer
 
 __all__ = ["seed"]
 

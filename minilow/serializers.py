@@ -13,7 +13,7 @@ import numpy as np
 from minilow import cuda
 from minilow.cuda import using_device
 from minilow.link import Serializer
-from minilow.utils._files import file_name, read_npz, write_npz
+from minilow.utils.files import file_name, read_npz, write_npz
 
 __all__ = ["load_npz", "save_npz"]
 

@@ -17,7 +17,7 @@ LAYERS = [
     {"links"},
     {"datasets", "iterators", "optimizer_hooks", "optimizers", "serializers", "training"},
     {"distributed", "inference"},
-    {"__init__", "__main__"},
+    {"__init__", "__main__", "released_paths"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 

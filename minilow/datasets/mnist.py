@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from minilow.datasets import _sources
+from minilow.datasets import sources
 from minilow.datasets.tuple_dataset import TupleDataset
-from minilow.utils._arguments import integer, real
+from minilow.utils.arguments import integer, real
 
 
 def get_mnist(
@@ -45,7 +45,7 @@ def get_mnist(
         OSError: No mirror gave a good copy.
     """
     convert = _converter(withlabel, ndim, scale, dtype, label_dtype, rgb_format)
-    return convert(_sources.load(_sources.MNIST, root, download))
+    return convert(sources.load(sources.MNIST, root, download))
 
 
 def get_fashion_mnist(
@@ -64,7 +64,7 @@ def get_fashion_mnist(
     Sizes, arguments and errors are those of `get_mnist`. Its folder is fashion-mnist or FashionMNIST/raw.
     """
     convert = _converter(withlabel, ndim, scale, dtype, label_dtype, rgb_format)
-    return convert(_sources.load(_sources.FASHION_MNIST, root, download))
+    return convert(sources.load(sources.FASHION_MNIST, root, download))
 
 
 def get_mnist_sample(
@@ -81,7 +81,7 @@ def get_mnist_sample(
     hold each digit once. Credit and licence are in mnist_sample.md, beside this module.
     """
     convert = _converter(withlabel, ndim, scale, dtype, label_dtype, rgb_format)
-    return convert(_sources.read_archive(Path(__file__).with_name("mnist_sample.npz")))
+    return convert(sources.read_archive(Path(__file__).with_name("mnist_sample.npz")))
 
 
 def _converter(

@@ -7,10 +7,10 @@ from typing import Any
 from minilow import cuda
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
-from minilow.functions._checks import axis_index
-from minilow.functions._elementwise import Elementwise
-from minilow.utils._arguments import floating, integer, real
-from minilow.utils._arrays import widen
+from minilow.functions.checks import axis_index
+from minilow.functions.elementwise import Elementwise
+from minilow.utils.arguments import floating, integer, real
+from minilow.utils.arrays import widen
 from minilow.variable import Variable
 
 __all__ = ["elu", "leaky_relu", "log_softmax", "relu", "sigmoid", "softmax", "softplus", "tanh"]

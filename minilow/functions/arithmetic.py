@@ -12,10 +12,10 @@ import numpy as np
 from minilow import cuda
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
-from minilow.functions._elementwise import Elementwise
+from minilow.functions.elementwise import Elementwise
 from minilow.operators import Absolute, Binary
-from minilow.utils._arguments import real
-from minilow.utils._arrays import sum_to
+from minilow.utils.arguments import real
+from minilow.utils.arrays import sum_to
 from minilow.variable import Variable, as_variable
 
 __all__ = [

@@ -12,7 +12,7 @@ from minilow.cuda import Array
 from minilow.function import Arrays, Function
 from minilow.kernels import normalization
 from minilow.kernels.layout import dense
-from minilow.utils._arguments import floating, integer, real
+from minilow.utils.arguments import floating, integer, real
 from minilow.variable import Variable
 
 __all__ = ["batch_normalization", "fixed_batch_normalization"]

@@ -6,7 +6,7 @@ from typing import Any
 
 from minilow.function import Arrays, Function
 from minilow.kernels import binarizers
-from minilow.utils._arguments import floating
+from minilow.utils.arguments import floating
 from minilow.variable import Variable
 
 __all__ = ["binarize_activation"]

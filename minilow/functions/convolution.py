@@ -7,14 +7,14 @@ from typing import Any
 from minilow import cuda
 from minilow.configuration import config
 from minilow.cuda import Array
-from minilow.functions._product import Product
+from minilow.functions.quantized_product import Product
 from minilow.kernels import convolution
 from minilow.kernels.ordered_convolution import OrderedConvolution
 from minilow.kernels.products import Engine, Operand, storage
 from minilow.kernels.window import Window
 from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Sign
-from minilow.utils._arguments import choice, integer
+from minilow.utils.arguments import choice, integer
 from minilow.variable import Variable
 
 __all__ = ["convolution_2d", "integer_convolution_2d"]

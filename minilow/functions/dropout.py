@@ -9,7 +9,7 @@ from minilow.configuration import config
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
 from minilow.kernels import noise
-from minilow.utils._arguments import floating, real
+from minilow.utils.arguments import floating, real
 from minilow.variable import as_variable
 
 __all__ = ["dropout"]

@@ -6,9 +6,9 @@ from typing import Any
 
 from minilow import cuda
 from minilow.function import Arrays, Function
-from minilow.functions._checks import checked_ids
-from minilow.utils._arguments import floating, integer
-from minilow.utils._arrays import widen
+from minilow.functions.checks import checked_ids
+from minilow.utils.arguments import floating, integer
+from minilow.utils.arrays import widen
 from minilow.variable import Variable
 
 __all__ = ["embed_id"]

@@ -6,8 +6,8 @@ from typing import Any
 
 from minilow import cuda
 from minilow.function import Arrays, Function
-from minilow.utils._arguments import floating, real
-from minilow.utils._arrays import sum_to, widen
+from minilow.utils.arguments import floating, real
+from minilow.utils.arrays import sum_to, widen
 from minilow.variable import Variable
 
 __all__ = ["layer_normalization"]

@@ -10,10 +10,10 @@ import numpy as np
 from minilow import cuda
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
-from minilow.functions._checks import checked_ids, integers
 from minilow.functions.activations import log_softmax_array, sigmoid_array, softplus_array
-from minilow.utils._arguments import choice, floating, integer
-from minilow.utils._arrays import widen
+from minilow.functions.checks import checked_ids, integers
+from minilow.utils.arguments import choice, floating, integer
+from minilow.utils.arrays import widen
 from minilow.variable import Variable
 
 __all__ = [

@@ -10,7 +10,7 @@ from minilow.cuda import Array
 from minilow.function import Arrays, Function
 from minilow.kernels import pooling
 from minilow.kernels.window import Window
-from minilow.utils._arguments import floating
+from minilow.utils.arguments import floating
 from minilow.variable import Variable
 
 __all__ = ["average_pooling_2d", "max_pooling_2d"]

@@ -10,15 +10,15 @@ from minilow import operators
 from minilow.configuration import config
 from minilow.cuda import Array
 from minilow.function import Arrays
-from minilow.functions._product import Product
+from minilow.functions.quantized_product import Product
 from minilow.functions.shapes import BroadcastTo
 from minilow.kernels import products
 from minilow.kernels.bits import reshape_rows
 from minilow.kernels.products import Engine, Operand
 from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Sign, Step
-from minilow.utils._arguments import choice, integer, real
-from minilow.utils._arrays import broadcasts_to
+from minilow.utils.arguments import choice, integer, real
+from minilow.utils.arrays import broadcasts_to
 from minilow.variable import Variable, as_variable
 
 __all__ = ["addmm", "bgemm", "linear", "matmul"]

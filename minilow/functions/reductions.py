@@ -10,9 +10,9 @@ import numpy as np
 from minilow import cuda
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
-from minilow.functions._checks import axis_index, axis_tuple
-from minilow.utils._arguments import floating
-from minilow.utils._arrays import widen
+from minilow.functions.checks import axis_index, axis_tuple
+from minilow.utils.arguments import floating
+from minilow.utils.arrays import widen
 from minilow.variable import Variable, as_variable
 
 __all__ = ["argmax", "logsumexp", "max", "mean", "min", "sum"]

@@ -9,7 +9,7 @@ import numpy as np
 
 from minilow.cuda import Array, get_array_module
 from minilow.function import Arrays, Function
-from minilow.functions._product import FULL, operand, sum_dtype
+from minilow.functions.quantized_product import FULL, operand, sum_dtype
 from minilow.kernels import products
 from minilow.kernels.layout import dense
 from minilow.kernels.normalization import column_sums

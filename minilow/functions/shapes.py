@@ -11,10 +11,10 @@ import numpy as np
 
 from minilow import cuda
 from minilow.function import Arrays, Function
-from minilow.functions._checks import axis_index, axis_tuple
+from minilow.functions.checks import axis_index, axis_tuple
 from minilow.operators import Reshape, Transpose, get_item
-from minilow.utils._arguments import choice, integer
-from minilow.utils._arrays import broadcasts_to, sum_to
+from minilow.utils.arguments import choice, integer
+from minilow.utils.arrays import broadcasts_to, sum_to
 from minilow.variable import Variable, as_variable
 
 __all__ = [

@@ -1,6 +1,6 @@
 """Frozen models: bit-packed inference, small files and ONNX export."""
 
-from minilow.inference._frozen import freeze, load
-from minilow.inference._onnx import export_onnx
+from minilow.inference.frozen import freeze, load
+from minilow.inference.onnx_export import export_onnx
 
 __all__ = ["export_onnx", "freeze", "load"]

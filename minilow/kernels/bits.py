@@ -12,7 +12,7 @@ from minilow import cuda
 from minilow.cuda import Array
 from minilow.kernels.dispatch import backend
 from minilow.kernels.layout import dense, working
-from minilow.utils._arrays import broadcasts_to
+from minilow.utils.arrays import broadcasts_to
 
 
 def word_count(length: int) -> int:

@@ -17,7 +17,7 @@ import numpy as np
 from minilow import cuda
 from minilow.cuda import Array
 from minilow.kernels import reference
-from minilow.utils._arguments import choice, integer
+from minilow.utils.arguments import choice, integer
 
 MAX_THREADS = 1024
 

@@ -13,7 +13,7 @@ from minilow.kernels.bits import BitMatrix, map_rows, reshape_rows, values
 from minilow.kernels.dispatch import backend, cpu
 from minilow.kernels.layout import dense, working
 from minilow.kernels.normalization import column_totals
-from minilow.utils._arrays import batches_fit, sum_to
+from minilow.utils.arrays import batches_fit, sum_to
 
 Operand = Any  # a BitMatrix, or a float32 or float64 array
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from minilow import cuda
 from minilow.cuda import Array
-from minilow.utils._arguments import pair
-from minilow.utils._arrays import window_count
+from minilow.utils.arguments import pair
+from minilow.utils.arrays import window_count
 
 Pair = tuple[int, int]
 

@@ -10,7 +10,7 @@ from minilow import cuda, initializers
 from minilow.configuration import config
 from minilow.functions.batch_normalization import batch_normalization, feature_axes, fixed_batch_normalization
 from minilow.link import Link
-from minilow.utils._arguments import integer, real
+from minilow.utils.arguments import integer, real
 from minilow.variable import Parameter, Variable, as_variable
 
 __all__ = ["BatchNormalization"]

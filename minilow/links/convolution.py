@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from minilow.functions import convolution
-from minilow.links._quantized import WeightedLink
 from minilow.links.linear import binary_precision
+from minilow.links.quantized import WeightedLink
 from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Surrogate
-from minilow.utils._arguments import choice, integer, pair
+from minilow.utils.arguments import choice, integer, pair
 from minilow.variable import Variable, as_variable
 
 __all__ = ["BinaryConvolution2D", "Convolution2D", "IntegerConvolution2D"]

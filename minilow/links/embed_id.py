@@ -7,7 +7,7 @@ from typing import Any
 from minilow.functions.embedding import embed_id
 from minilow.initializers import Normal
 from minilow.link import Link
-from minilow.utils._arguments import integer
+from minilow.utils.arguments import integer
 from minilow.variable import Parameter, Variable
 
 __all__ = ["EmbedID"]

@@ -6,7 +6,7 @@ from typing import Any
 
 from minilow.functions.layer_normalization import layer_normalization
 from minilow.link import Link
-from minilow.utils._arguments import integer, real
+from minilow.utils.arguments import integer, real
 from minilow.variable import Parameter, Variable, as_variable
 
 __all__ = ["LayerNormalization"]

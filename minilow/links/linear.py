@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from minilow.functions.products import flattened, linear
-from minilow.links._quantized import WeightedLink
+from minilow.links.quantized import WeightedLink
 from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Sign, Surrogate
-from minilow.utils._arguments import integer
+from minilow.utils.arguments import integer
 from minilow.variable import Variable
 
 __all__ = ["BinaryLinear", "Linear"]

@@ -9,13 +9,13 @@ from typing import Any
 
 from minilow import cuda, initializers
 from minilow.functions import concat, dropout, separate, stack, swapaxes
-from minilow.functions._recurrence import SLOTS, Recurrence, Side, Unpad, checked_lengths
-from minilow.functions._steps import Schedule
+from minilow.functions.recurrence import SLOTS, Recurrence, Side, Unpad, checked_lengths
+from minilow.functions.time_steps import Schedule
 from minilow.kernels.reference.cells import GATES
 from minilow.link import ChainList, Link
-from minilow.links._quantized import QuantizedLink
+from minilow.links.quantized import QuantizedLink
 from minilow.quantizers.precision import Precision
-from minilow.utils._arguments import choice, floating, integer, real
+from minilow.utils.arguments import choice, floating, integer, real
 from minilow.variable import Parameter, Variable, as_variable
 
 __all__ = ["BFPLSTM", "RNN", "BFPLSTMCell"]

@@ -10,9 +10,9 @@ import numpy as np
 from minilow import cuda, initializers
 from minilow.functions.scaled_linear import ScaledLinear, mean
 from minilow.link import Link
-from minilow.links._quantized import mark_weight
+from minilow.links.quantized import mark_weight
 from minilow.quantizers.signs import Sign, Surrogate
-from minilow.utils._arguments import choice, floating, integer
+from minilow.utils.arguments import choice, floating, integer
 from minilow.variable import Parameter, Variable, as_variable
 
 __all__ = ["BGEMMLinear", "BNNLinear", "BiRealLinear", "ElasticLinear"]

@@ -15,7 +15,7 @@ from minilow.kernels.bits import compare
 from minilow.kernels.layout import dense
 from minilow.link import Link
 from minilow.quantizers.base import Backward, Quantizer
-from minilow.utils._arguments import integer
+from minilow.utils.arguments import integer
 from minilow.variable import Parameter
 
 

@@ -12,7 +12,7 @@ from minilow.cuda import Array
 from minilow.function import Arrays, Function
 from minilow.kernels import BitMatrix
 from minilow.link import Link
-from minilow.utils._arguments import floating
+from minilow.utils.arguments import floating
 from minilow.variable import Parameter, Variable, as_variable
 
 Backward = Callable[[Array], Arrays]

@@ -18,7 +18,7 @@ from minilow.kernels.layout import MemoryOrder
 from minilow.kernels.reference import formats as kinds
 from minilow.kernels.reference.formats import ROUNDINGS, SATURATE, STOCHASTIC, TO_INFINITY, Format
 from minilow.quantizers.base import Quantizer
-from minilow.utils._arguments import choice, floating, integer, real
+from minilow.utils.arguments import choice, floating, integer, real
 
 MAX_MANT_BITS = 52  # a code with its sign must be exact in float64
 DEFAULT_TILE = 24

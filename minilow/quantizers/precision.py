@@ -9,7 +9,7 @@ from minilow.quantizers.base import Quantizer
 from minilow.quantizers.formats import BFP, Float
 from minilow.quantizers.signs import Sign
 from minilow.quantizers.weights import XNOR, DoReFa
-from minilow.utils._arguments import choice
+from minilow.utils.arguments import choice
 
 SLOTS = ("input", "weight", "output", "grad_output", "grad_input", "grad_weight")
 

@@ -9,7 +9,7 @@ from minilow.cuda import Array, get_array_module
 from minilow.kernels import BitMatrix, binarizers, pack
 from minilow.kernels.bits import apply_mask, compare
 from minilow.quantizers.base import Backward, Quantized, Quantizer, move_axis, straight_through
-from minilow.utils._arguments import choice, real
+from minilow.utils.arguments import choice, real
 
 Surrogate = str | Callable[[Array], Array]
 

@@ -7,8 +7,8 @@ import numpy as np
 from minilow.cuda import Array, get_array_module
 from minilow.kernels import BitMatrix, binarizers, pack
 from minilow.quantizers.base import Backward, Quantized, Quantizer, straight_through
-from minilow.utils._arguments import choice, integer
-from minilow.utils._arrays import widen
+from minilow.utils.arguments import choice, integer
+from minilow.utils.arrays import widen
 
 MAX_BITS = 24  # float32 holds no more levels
 

@@ -1,6 +1,6 @@
 """The training loop and its extensions."""
 
 from minilow.training import extensions, updaters
-from minilow.training._trainer import Trainer
+from minilow.training.trainer import Trainer
 
 __all__ = ["Trainer", "extensions", "updaters"]

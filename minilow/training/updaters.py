@@ -8,8 +8,8 @@ from typing import Any
 from minilow import cuda
 from minilow.iterators import concat_examples
 from minilow.link import Serializer
-from minilow.optimizers._group import Group, serialize_random_state
-from minilow.optimizers._optimizer import Optimizer
+from minilow.optimizers.group import Group, serialize_random_state
+from minilow.optimizers.optimizer import Optimizer
 
 __all__ = ["StandardUpdater"]
 

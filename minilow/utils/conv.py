@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from minilow import cuda  # as a module: it is still loading when it imports this package
-from minilow.utils._arrays import window_count
+from minilow.utils.arrays import window_count
 
 __all__ = ["col2im_cpu", "col2im_gpu", "get_conv_outsize", "im2col_cpu", "im2col_gpu"]
 

@@ -9,9 +9,9 @@ import threading
 import numpy as np
 import pytest
 
-from minilow.datasets import _download, _sources, get_fashion_mnist, get_mnist, get_mnist_sample
+from minilow.datasets import download, get_fashion_mnist, get_mnist, get_mnist_sample, sources
 
-NAMES = list(_sources.FILES)
+NAMES = list(sources.FILES)
 
 
 def made_up(seed):
@@ -50,7 +50,7 @@ def isolated(monkeypatch, tmp_path):
         monkeypatch.delenv(name)
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setenv("MINILOW_DATA", str(tmp_path))
-    for source, arrays in [(_sources.MNIST, DIGITS), (_sources.FASHION_MNIST, CLOTHES)]:
+    for source, arrays in [(sources.MNIST, DIGITS), (sources.FASHION_MNIST, CLOTHES)]:
         monkeypatch.setattr(source, "mirrors", [])
         monkeypatch.setattr(source, "checksums", [hashlib.sha256(idx(a)).hexdigest() for a in arrays])
 
@@ -79,7 +79,7 @@ def mirrors():
         def log_message(self, *args):
             pass
 
-    def use(*kinds, source=_sources.MNIST):
+    def use(*kinds, source=sources.MNIST):
         source.mirrors[:] = [f"http://127.0.0.1:{server.server_port}/{kind}/" for kind in kinds]
         return requests
 
@@ -209,7 +209,7 @@ def test_the_cache_folder(monkeypatch, tmp_path):
 
 def test_both_download_once_into_one_root(tmp_path, mirrors, capsys):
     requests = mirrors("digits")
-    mirrors("clothes", source=_sources.FASHION_MNIST)
+    mirrors("clothes", source=sources.FASHION_MNIST)
     for _ in range(2):
         assert_holds(get_mnist(root=tmp_path / "new"), DIGITS)
         assert_holds(get_fashion_mnist(root=tmp_path / "new"), CLOTHES)
@@ -250,7 +250,7 @@ def test_a_failed_download_says_why_and_leaves_no_file(tmp_path, mirrors, kind, 
 )
 def test_download_limits(mirrors, monkeypatch, kind, limit, value, reason):
     mirrors(kind)
-    monkeypatch.setattr(_download, limit, value)
+    monkeypatch.setattr(download, limit, value)
     with pytest.raises(OSError, match=reason):
         get_mnist()
 

@@ -15,7 +15,7 @@ import minilow.links as L
 import minilow.quantizers as Q
 from examples import mnist_bnn
 from minilow import Precision, Sequential, inference
-from minilow.inference._graph import leaves
+from minilow.inference.graph import leaves
 from minilow.kernels import dispatch
 from tests.inference import models
 from tests.inference.models import build, evaluate, normal, saved

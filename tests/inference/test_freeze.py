@@ -12,9 +12,9 @@ import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, Sequential, Variable, inference
-from minilow.inference import _packed, _trace
-from minilow.inference._check import OPERATIONS
-from minilow.inference._graph import leaves
+from minilow.inference import packed, tracing
+from minilow.inference.checking import OPERATIONS
+from minilow.inference.graph import leaves
 from tests.inference import models
 from tests.inference.models import Lambda, build, evaluate, normal, ops, reloaded, saved
 from tests.support import families
@@ -175,7 +175,7 @@ def test_large_batches_in_pieces_and_in_tiles(name, monkeypatch):
     frozen._piece = 1
     assert_same(frozen(x), evaluate(model, x))
     assert frozen(x[:0]).shape == (0, 5)
-    monkeypatch.setitem(_packed.TILE_BYTES, "cpu", 1)
+    monkeypatch.setitem(packed.TILE_BYTES, "cpu", 1)
     assert_same(inference.freeze(model, x)(x), evaluate(model, x))
 
 
@@ -240,14 +240,14 @@ def test_threads_copies_and_pickles():
 @pytest.mark.parametrize("action", ["freeze", "export_onnx", "summary"])
 def test_the_model_and_the_random_state_are_left_alone(action, tmp_path):
     model, x = build("convolved xnor")
-    before, state = copy.deepcopy(_trace.named_state(model)), minilow.random.get_state()
+    before, state = copy.deepcopy(tracing.named_state(model)), minilow.random.get_state()
     x.flags.writeable = False
     if action == "export_onnx":
         pytest.importorskip("onnx")
         inference.export_onnx(model, x, tmp_path / "model.onnx")
     else:
         (inference.freeze if action == "freeze" else minilow.summary)(model, x)
-    assert all(_trace.same(before[path], value) for path, value in _trace.named_state(model).items())
+    assert all(tracing.same(before[path], value) for path, value in tracing.named_state(model).items())
     assert np.array_equal(minilow.random.get_state(), state)
     assert minilow.config.train and minilow.config._tracer is None
 
@@ -275,10 +275,10 @@ def test_a_model_on_a_gpu_stays_there(gpu, capsys):
 )
 def test_a_layer_that_has_never_run_is_refused_and_unchanged(make):
     model = Sequential(make())
-    before = copy.deepcopy(_trace.named_state(model))
+    before = copy.deepcopy(tracing.named_state(model))
     with pytest.raises(ValueError, match="sets /0/.*never run"):
         inference.freeze(model, normal(2, 4))
-    assert all(_trace.same(before[path], value) for path, value in _trace.named_state(model).items())
+    assert all(tracing.same(before[path], value) for path, value in tracing.named_state(model).items())
 
 
 class Double(minilow.Function):

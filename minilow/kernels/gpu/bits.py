@@ -10,7 +10,7 @@ import numpy as np
 from minilow import cuda
 from minilow.cuda import Array
 from minilow.kernels.gpu.launcher import Kernel, contiguous
-from minilow.utils._arguments import integer
+from minilow.utils.arguments import integer
 
 
 class _Gemm(NamedTuple):

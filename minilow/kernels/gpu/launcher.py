@@ -53,7 +53,7 @@ _SCALARS = {
 }
 
 
-class Parameter(NamedTuple):
+class KernelParameter(NamedTuple):
     name: str
     dtype: np.dtype
     pointer: bool
@@ -68,19 +68,21 @@ class Kernel:
         self.path, self.name = FOLDER / file, name
 
     @functools.cached_property
-    def parameters(self) -> list[Parameter]:
+    def parameters(self) -> list[KernelParameter]:
         """The declared parameters."""
         declaration = re.search(rf"KERNEL[^;{{]*?\b{self.name}\(([^)]*)\)\s*{{", _code(self.path))
         if declaration is None:
             raise ValueError(f"{self.path.name} has no kernel named {self.name}")
-        parameters: list[Parameter] = []
+        parameters: list[KernelParameter] = []
         for text in declaration[1].split(","):
             *_, type_name, name = re.findall(r"\w+", text.replace("__restrict__", ""))
             if type_name == "Strides":
                 parameters[-1] = parameters[-1]._replace(strided=True)
             else:
                 dtype = _dtype(self.path, type_name)
-                parameters.append(Parameter(f"{self.name}: {name}", dtype, "*" in text, "OPTIONAL" in text))
+                parameters.append(
+                    KernelParameter(f"{self.name}: {name}", dtype, "*" in text, "OPTIONAL" in text)
+                )
         return parameters
 
     def over(self, threads: int, *arguments: Any) -> None:
@@ -161,7 +163,7 @@ def _dtype(path: Path, name: str) -> np.dtype:
     return np.dtype([(field, _dtype(path, kind)) for kind, *fields in lines for field in fields], True)
 
 
-def _check_array(parameter: Parameter, value: Any) -> None:
+def _check_array(parameter: KernelParameter, value: Any) -> None:
     if not cuda.on_gpu(value):
         raise TypeError(f"{parameter.name} must be a GPU array, got {type(value).__name__}: use to_gpu()")
     if value.dtype != parameter.dtype:

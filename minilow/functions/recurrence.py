@@ -1,0 +1,152 @@
+"""One layer and direction of a recurrent network, over a whole batch of sequences."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minilow import cuda
+from minilow.cuda import Array, get_array_module
+from minilow.function import Arrays, Function
+from minilow.functions.quantized_product import FULL, active, sum_dtype
+from minilow.functions.time_steps import Run, Schedule, StepGradients, StepProduct
+from minilow.kernels.dispatch import backend
+from minilow.kernels.layout import dense
+from minilow.kernels.reference.cells import CELLS, GRU, LSTM
+from minilow.link import Link
+from minilow.quantizers.precision import Precision
+from minilow.variable import Parameter, Variable
+
+SLOTS = ("input", "weight", "output")  # of a Precision: those that the forward pass uses
+
+
+class Side(NamedTuple):
+    """One of a cell's two products: of the input, or of the hidden state."""
+
+    precision: Precision | None
+    W: Variable
+    b: Variable | None
+
+    def parameters(self) -> list[Parameter]:
+        """Return those of the input's, the weight's and the output's quantisers, shaped for this product."""
+        precision, W = self.precision or FULL, self.W.array
+        found: list[Parameter] = []
+        for slot, width in zip(SLOTS, (W.shape[1], None, W.shape[0])):
+            quantizer = active(getattr(precision, slot))
+            if quantizer is not None and isinstance(quantizer, Link):
+                found += quantizer._parameters(W if width is None else self.W.xp.zeros((0, width), W.dtype))
+        return found
+
+
+class Recurrence(Function):
+    """Takes x (rows, I), as the schedule lays it out, and the states; gives y (rows, H) and the last states.
+
+    The inputs after those are, for each side, W, b if there is one, and the quantisers' parameters.
+    """
+
+    def __init__(self, cell: str, schedule: Schedule, reverse: bool = False) -> None:
+        self.cell, self.schedule, self.reverse = CELLS.index(cell), schedule, reverse
+
+    def apply(self, x: Variable, states: Sequence[Variable], *sides: Side) -> tuple[Variable, ...]:
+        if not x.shape[0]:  # no step is taken
+            return Variable(x.xp.zeros((0, states[0].shape[1]), x.dtype), requires_grad=False), *states
+        inputs, self._sides = [x, *states], []
+        for side in sides:
+            self._sides.append((side.precision or FULL, len(inputs), side.b is not None))
+            inputs += [side.W, *([] if side.b is None else [side.b]), *side.parameters()]
+        return self(*inputs)
+
+    def _runs(self, backwards: bool) -> list[Run]:
+        runs = self.schedule.runs
+        return [run._replace(steps=run.steps[::-1]) for run in runs[::-1]] if backwards else runs
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs(())
+        cell, xp, record = self.cell, get_array_module(inputs[0]), any(self.needs_grad)
+        self._dtypes = [x.dtype for x in inputs]
+        dtype = sum_dtype(self._sides[0][0], inputs[0], inputs[self._sides[0][1]])
+        from_input, from_hidden = self._products = [
+            StepProduct(
+                precision, inputs[at], inputs[at + 1] if biased else None, dtype, self.schedule, record
+            )
+            for precision, at, biased in self._sides
+        ]
+        states = [state.astype(dtype, order="C") for state in inputs[1 : 2 + (cell == LSTM)]]
+        gates = from_input.forward(inputs[0])
+        y, memory = (xp.empty((len(gates), states[0].shape[1]), dtype) for _ in range(2))
+        advance, self._previous = backend(y).cell_forward, {}
+        for run in self._runs(self.reverse):
+            h, previous = states[0][run.members].copy(), states[-1][run.members].copy()
+            for rows in run.steps:
+                k, h, kept = from_hidden.forward(h, rows), y[rows], memory[rows]
+                advance(cell, gates[rows], k, from_input.late_bias, from_hidden.late_bias, previous, kept, h)
+                self._previous[rows.start] = previous
+                previous = kept if cell == LSTM else h
+            states[0][run.members], states[-1][run.members] = h, previous
+        self._gates, self._memory, self._batch = gates, memory, len(states[0])
+        return tuple(out.astype(inputs[0].dtype, copy=False) for out in (y, *states))
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        cell, gates, memory = self.cell, self._gates, self._memory
+        xp, needs, retreat = get_array_module(gates), self.needs_grad, backend(gates).cell_backward
+        gy = xp.zeros_like(memory) if grad_outputs[0] is None else dense(grad_outputs[0])
+        gy = gy.astype(memory.dtype, copy=False)
+        gh_all, carry_all = xp.zeros((2, self._batch, memory.shape[1]), memory.dtype)
+        for total, g in zip((gh_all, carry_all), grad_outputs[1:]):
+            if g is not None:
+                total[...] = g
+        ga = xp.empty_like(gates)
+        gk = xp.empty_like(gates) if cell == GRU else ga
+        to_input, to_hidden = (StepGradients(product, g) for product, g in zip(self._products, (ga, gk)))
+        for run in self._runs(not self.reverse):
+            gh, carry = gh_all[run.members], carry_all[run.members]
+            for rows in run.steps:
+                saved = gates[rows], self._previous[rows.start], memory[rows]
+                retreat(cell, *saved, gy[rows], gh, carry, ga[rows], gk[rows] if cell == GRU else None)
+                gh = to_hidden.backward(rows)
+            gh_all[run.members], carry_all[run.members] = gh, carry
+        gradients = [to_input.backward(wanted=needs[0])]
+        gradients += [gh_all, carry_all] if cell == LSTM else [gh_all + carry_all]
+        gb, same_gb = None, gk is ga and not to_input.for_output
+        for side, (_, at, biased) in zip((to_input, to_hidden), self._sides):
+            gW, *others = side.weight_gradients(needs[at])
+            if biased:
+                gb = gb.copy() if same_gb and gb is not None else side.bias_gradient()
+            gradients += [gW, *[gb] * biased, *others]
+        return tuple(g if g is None else g.astype(t, copy=False) for g, t in zip(gradients, self._dtypes))
+
+
+class Unpad(Function):
+    """Takes the rows `kept` of a matrix. With `total`, it puts them back among that many rows of zeros."""
+
+    def __init__(self, kept: Array, total: int | None = None) -> None:
+        self.kept, self.total = kept, total
+
+    def _move(self, x: Array, total: int | None) -> Array:
+        if total is None:
+            return x[self.kept]
+        y = get_array_module(x).zeros((total, x.shape[1]), x.dtype)
+        y[self.kept] = x
+        return y
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs(())
+        self._rows = len(inputs[0]) if self.total is None else None
+        return (self._move(inputs[0], self.total),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        return (self._move(grad_outputs[0], self._rows),)
+
+
+def checked_lengths(lengths: Any, length: int, batch: int) -> np.ndarray | None:
+    if lengths is None:
+        return None
+    lengths = lengths.array if isinstance(lengths, Variable) else lengths
+    lengths = cuda.to_cpu(lengths) if cuda.is_array(lengths) else np.asarray(lengths)
+    if lengths.size and lengths.dtype.kind not in "iu":
+        raise TypeError(f"lengths must be integers, got {lengths.dtype}")
+    if lengths.shape != (batch,) or ((lengths < 0) | (lengths > length)).any():
+        raise ValueError(f"lengths must be {batch} numbers from 0 to {length}, got {lengths.tolist()}")
+    return lengths.astype(np.int64)

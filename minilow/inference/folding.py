@@ -1,0 +1,192 @@
+"""Moving each Pack step up the graph, through everything that stands between a sum and its sign.
+
+A Pack makes the bit (x ≥ threshold) XOR flip in each channel. If x = f(u) and f is monotone in each channel,
+that bit is another such test of u. Its threshold is found by bisection on the code that evaluation runs, so
+every rounding and every tie comes out as it does there.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minilow.inference import formats, packed
+from minilow.inference.checking import OPERATIONS, infer
+from minilow.inference.graph import Graph, Spec, Step, leaves, window_of
+from minilow.kernels import products
+from minilow.kernels.bits import BitMatrix
+from minilow.kernels.convolution import Convolution
+
+_MONOTONE = {
+    *("FixedBatchNormalization", "Add", "Subtract", "Multiply", "Divide", "Negative", "Maximum", "Minimum"),
+    *("Cast", "Clip", "ReLU", "LeakyReLU", "ELU", "Tanh", "Sigmoid", "Quantize", "BinarizeActivation"),
+}
+_NARROW = ("float16", "float32")
+
+
+def fold(graph: Graph) -> None:
+    folder = _Folder(graph)
+    for pack in [step for step in graph.steps if step.op == "Pack"]:
+        while folder.rise(pack):
+            pass
+    graph.prune()
+
+
+def _floats(order: np.ndarray) -> np.ndarray:
+    """Return the float32 values that these integers count, in ascending order, from 0."""
+    return np.where(order < 0, 2**31 - order, order).astype(np.uint32).view(np.float32)
+
+
+def _pull_back(pack: Step, f: Callable[[np.ndarray], np.ndarray], dtype: str = "float32") -> bool:
+    """Make `pack` test the finite input of the monotone `f` and not its output, unless f gives NaN."""
+    threshold, flip = pack.arrays["threshold"], pack.arrays["flip"]
+    largest = int(np.float32(np.finfo(dtype).max).view(np.int32))
+    low, high = np.full(len(flip), -largest, np.int64), np.full(len(flip), largest, np.int64)
+
+    def at(order: np.ndarray) -> np.ndarray:
+        return f(_floats(order).astype(dtype)).astype(np.float32)
+
+    if any(np.isnan(at(order)).any() for order in (low, high, 0 * low)):
+        return False
+    first, last = at(low) >= threshold, at(high) >= threshold
+    while (high - low > 1).any():
+        middle = (low + high) // 2
+        reached = (at(middle) >= threshold) == last
+        low, high = np.where(reached, low, middle), np.where(reached, middle, high)
+    # A channel that never changes gets a test that always holds.
+    pack.arrays = {"threshold": np.where(first == last, -np.inf, _floats(high)), "flip": flip ^ ~last}
+    return True
+
+
+class _Folder:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.specs = graph, infer(graph, 2)
+        self.makers = {value: step for step in graph.steps for value in step.outputs}
+        self.uses = collections.Counter(leaves([graph.outputs, *(step.inputs for step in graph.steps)]))
+
+    def constant(self, value: int) -> Any:
+        step = self.makers.get(value)
+        return step.arrays["value"] if step and step.op == "Constant" else None
+
+    def variable_inputs(self, step: Step) -> list[int]:
+        return [value for value in step.inputs if self.constant(value) is None]
+
+    def rise(self, pack: Step) -> bool:
+        """Move `pack` above the step that feeds it, if nothing else reads that; return whether it moved."""
+        step = self.makers.get(pack.inputs[0])
+        if step is None or len(step.outputs) > 1 or self.uses[pack.inputs[0]] > 1:
+            return False
+        if step.op in ("BitLinear", "BitConvolution"):
+            self.join_product(pack, step)
+            return False
+        sources = self.variable_inputs(step)
+        if len(sources) != 1 or self.specs[sources[0]].dtype not in _NARROW:
+            return False
+        move = {"MaxPooling2D": self.pass_pooling, "Reshape": self.pass_flatten}.get(
+            step.op, self.pass_monotone
+        )
+        if not move(pack, step, self.specs[sources[0]]):
+            return False
+        pack.inputs = sources
+        return True
+
+    def pass_monotone(self, pack: Step, step: Step, x: Spec) -> bool:
+        settings, constants = step.settings, [self.constant(value) for value in step.inputs]
+        if (
+            step.op not in _MONOTONE
+            or x.shape != self.specs[step.outputs[0]].shape
+            or min(settings.get("slope", 0), settings.get("alpha", 0)) < 0
+            or not formats.is_elementwise(settings.get("quantizer"))
+            or (
+                step.op in ("Divide", "FixedBatchNormalization", "BinarizeActivation")
+                and constants[0] is not None
+            )
+        ):
+            return False
+        # The step must take one element of each channel, or it treats the pixels of a channel differently.
+        column = Spec(tuple(n if i == pack.settings["axis"] else 1 for i, n in enumerate(x.shape)), x.dtype)
+        specs = [column if c is None else self.specs[value] for value, c in zip(step.inputs, constants)]
+        try:
+            if OPERATIONS[step.op].infer(step, *specs).shape != column.shape:
+                return False
+        except ValueError:
+            return False
+        run = OPERATIONS[step.op].prepare(step, *specs)
+        return _pull_back(
+            pack,
+            lambda u: run(*(u.reshape(column.shape) if c is None else c for c in constants)).ravel(),
+            x.dtype,
+        )
+
+    def pass_pooling(self, pack: Step, step: Step, x: Spec) -> bool:
+        """A maximum passes a test if any value does. Flipped bits say that it fails, so they are ANDed."""
+        if pack.settings["axis"] != 1 or packed.reads_only_padding(window_of(step, x)):
+            return False
+        step.op, step.arrays = "BitPooling", {"minimum": pack.arrays["flip"]}
+        del step.settings["return_indices"]
+        step.inputs, step.outputs, pack.outputs = step.outputs, pack.outputs, step.outputs
+        steps = self.graph.steps
+        steps.remove(pack)
+        steps.insert(steps.index(step), pack)
+        return True
+
+    def pass_flatten(self, pack: Step, step: Step, x: Spec) -> bool:
+        """Pack the image itself, and give the dense layers that read it channels-last weights."""
+        flat = (x.shape[0], math.prod(x.shape[1:])) if len(x.shape) == 4 else None
+        if self.specs[step.outputs[0]].shape != flat or not self.follows_bits(step):
+            return False
+        levels = {name: array.reshape(x.shape[1], -1) for name, array in pack.arrays.items()}
+        if any((array != array[:, :1]).any() for array in levels.values()):
+            return False
+        pack.arrays = {name: array[:, 0].copy() for name, array in levels.items()}
+        for dense in self.graph.steps:
+            if dense.inputs == pack.outputs:
+                packed.store_bits(
+                    dense, packed.stored_bits(dense).reshape(-1, *x.shape[1:]).transpose(0, 2, 3, 1)
+                )
+        return True
+
+    def follows_bits(self, step: Step) -> bool:
+        """Return whether a binary convolution feeds `step`. A photo's few channels would waste each word."""
+        while (sources := self.variable_inputs(step)) and sources[0] in self.makers:
+            step = self.makers[sources[0]]
+            if step.op not in _MONOTONE and step.op != "MaxPooling2D":
+                break
+        return step.op == "BitConvolution"
+
+    def join_product(self, pack: Step, step: Step) -> None:
+        """Take in the bias and the scales. On integer sums, the product then makes the bits itself."""
+        x, y = self.specs[step.inputs[0]], self.specs[step.outputs[0]]
+        on_bits = x.packed_axis is not None
+        if pack.settings["axis"] != (1 if step.op == "BitConvolution" else len(y.shape) - 1):
+            return
+        if step.settings.get("pad_value") and (not on_bits or "input_scale" in step.arrays):
+            return  # the padding's share is added last, and differs from pixel to pixel
+        names = ["bias", "scale", "input_scale"] if on_bits or _scales_last(step, x) else ["bias"]
+        for name in (name for name in names if name in step.arrays):
+            apply, operand = np.add if name == "bias" else np.multiply, step.arrays[name]
+            if not _pull_back(pack, lambda u: apply(u, operand)):  # noqa: B023
+                return
+            del step.arrays[name]
+        if on_bits:
+            length = math.prod(step.settings["shape"][1:])
+            threshold = np.ceil(pack.arrays["threshold"]).clip(-length, length + 1).astype(np.int32)
+            step.arrays |= {"threshold": threshold, "flip": pack.arrays["flip"]}
+            step.settings["output"] = "signs" if pack.settings["signed"] else "steps"
+            step.outputs = pack.outputs
+            self.graph.steps.remove(pack)
+
+
+def _scales_last(step: Step, x: Spec) -> bool:
+    """Return whether real × bits scales the finished sums. Small layers scale their weights instead."""
+    *rows, length = step.settings["shape"]
+    w = BitMatrix(np.zeros((*rows, -(-length // 32)), np.uint32), length)
+    if step.op == "BitLinear":
+        return products.kernel_for(None, w, "blas") == "sum table"
+    return (
+        Convolution(window_of(step, x, rows[1:]), step.settings["groups"]).kernel_for(None, w) == "sum table"
+    )

@@ -1,0 +1,180 @@
+"""Freezing, running, saving and loading."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minilow.inference import files, tracing
+from minilow.inference.checking import check, infer
+from minilow.inference.folding import fold
+from minilow.inference.graph import Graph, Spec, leaves, mapped, require
+from minilow.inference.lowering import lower
+from minilow.inference.program import build
+from minilow.kernels.dispatch import cpu
+from minilow.link import Link
+from minilow.utils.files import file_name
+
+PIECE_BYTES = 1 << 20  # of the largest value, for each thread, when a batch goes through in pieces
+
+
+class FrozenModel:
+    """A model for inference on the CPU, from `freeze` or `load`. Several threads may call it at once.
+
+    Call it on NumPy arrays of any one batch size; it returns an array, or a tuple where the model did.
+    Printing it lists its steps.
+
+    Attributes:
+        input_shapes: The shape of one sample, for each input.
+        input_dtypes: The dtype of each input.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._specs, separable = check(graph)
+        self.input_shapes = tuple(x.shape for x in graph.inputs)
+        self.input_dtypes = tuple(np.dtype(x.dtype) for x in graph.inputs)
+        computed = [
+            *range(len(graph.inputs)),
+            *(y for step in graph.steps if step.inputs for y in step.outputs),
+        ]
+        largest = max(_bytes(self._specs[value]) for value in computed)
+        self._separable, self._piece = separable, max(1, PIECE_BYTES // largest)
+        self._programs: dict[str, Callable[..., Any]] = {}  # by kernel family, which decides the layouts
+
+    def __call__(self, *inputs: np.ndarray) -> Any:
+        x: Any = inputs[0] if len(inputs) == len(self.input_shapes) == 1 else None
+        usual = type(x) is np.ndarray and x.dtype is self.input_dtypes[0] and x.flags.aligned
+        if not (usual and x.ndim and x.shape[1:] == self.input_shapes[0]):
+            inputs = self._checked(inputs)
+        state, count = cpu(), len(inputs[0])
+        run = self._programs.get(state.family)
+        if run is None:
+            run = self._programs[state.family] = build(self._graph, self._specs)
+        piece = self._piece * state.threads
+        if 0 < count <= piece or (count and not self._separable):
+            return run(*inputs)
+        if not count:
+            return self._no_samples()
+        parts = [run(*[x[i : i + piece] for x in inputs]) for i in range(0, count, piece)]
+        joined = (np.concatenate(column) for column in zip(*map(leaves, parts)))
+        return mapped(lambda _: next(joined), parts[0])
+
+    def _no_samples(self) -> Any:
+        """Return the outputs for an empty batch, with the shapes that batches of 2 and 1 lead down to."""
+        larger = infer(self._graph, 2, self._specs)
+
+        def empty(value: int) -> np.ndarray:
+            y = self._specs[value]
+            shape = [2 * m - n for m, n in zip(y.shape, larger[value].shape)]
+            require(min(shape, default=1) == 0, "x must hold a sample, because an output has no batch axis")
+            return np.empty(shape, y.dtype)
+
+        return mapped(empty, self._graph.outputs)
+
+    def _checked(self, inputs: Any) -> tuple[np.ndarray, ...]:
+        if len(inputs) != len(self.input_shapes):
+            raise TypeError(f"the model takes {len(self.input_shapes)} arrays, got {len(inputs)}")
+        for x, shape, dtype in zip(inputs, self.input_shapes, self.input_dtypes):
+            if not isinstance(x, np.ndarray):
+                raise TypeError(f"x must be a NumPy array, got {type(x).__module__}.{type(x).__name__}")
+            if x.dtype != dtype:
+                raise TypeError(f"x must be {dtype}, as the example was, got {x.dtype}: use astype")
+            if not x.ndim or x.shape[1:] != shape:
+                raise ValueError(f"x must have shape {_batched(shape)}, got {x.shape}")
+            if len(x) != len(inputs[0]):
+                raise ValueError(f"the inputs must have one batch size, got {len(inputs[0])} and {len(x)}")
+        return tuple(np.require(x, requirements=["A", "E"]) for x in inputs)
+
+    def save(self, path: Any) -> None:
+        """Write the model, atomically, to exactly this path, or to a binary file object."""
+        files.write(path, self._graph)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrozenModel, (self._graph,)
+
+    def __repr__(self) -> str:
+        lines = [f"FrozenModel({', '.join(f'{x.dtype} {_batched(x.shape)}' for x in self._graph.inputs)})"]
+        for number, step in enumerate(self._graph.steps):
+            y, arrays = self._specs[step.outputs[0]], ", ".join(step.arrays)
+            lines.append(
+                f"{number:4} {step.op:24} {step.layer:8} {y.dtype:8} {y.shape!s:18} {arrays}".rstrip()
+            )
+        return "\n".join(lines)
+
+
+def _batched(shape: tuple[int, ...]) -> str:
+    return f"({', '.join(['batch', *map(str, shape)])})"
+
+
+def _bytes(x: Spec) -> int:
+    return math.prod(x.shape) * (np.dtype(x.dtype).itemsize if x.packed_axis is None else 1)
+
+
+def _other_data(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return three samples like those of `x` but not equal to them. Integers stay within the range of x."""
+    shape = (3, *x.shape[1:])
+    if x.dtype.kind == "f":
+        return (x[np.arange(3) % len(x)] + rng.standard_normal(shape)).astype(x.dtype)
+    if x.dtype == bool:
+        return rng.random(shape) < 0.5
+    return rng.integers(x.min(), x.max(), shape, x.dtype, endpoint=True)
+
+
+def freeze(model: Link, example: Any) -> FrozenModel:
+    """Return `model`, as it runs in evaluation mode, in a form that is small, fast and needs no model class.
+
+    Binary layers keep only their packed weights. Whatever monotone steps stand between a sum and the next
+    sign become one threshold per channel, and weights of other formats are stored at their width. `model` may
+    be on any device and is left unchanged.
+
+    Args:
+        example: A batch of inputs, or a tuple of them, with the samples on axis 0. It fixes the dtypes and
+            all the other axes.
+
+    A copy of the model is traced, so Python control flow is fixed as it went for the example. A ValueError
+    names what cannot be frozen: a Function or input quantiser of your own, a layer that has never run, or a
+    value or branch that was seen to depend on the data outside minilow's functions.
+    """
+    twin, arrays = tracing.stand_in(model, example).to_cpu(), tracing.example_arrays(example)
+    if len({len(x) for x in arrays}) > 1:
+        raise ValueError(
+            f"example must have one batch size on axis 0, got shapes {[x.shape for x in arrays]}"
+        )
+    with tracing.evaluating():
+        traces, rng = [], np.random.default_rng(0)
+        for batch in ([x[np.arange(2) % len(x)] for x in arrays], [_other_data(x, rng) for x in arrays]):
+            try:
+                traces.append(tracing.trace(twin, batch))
+            except ValueError as error:
+                shapes = ", ".join(str(x.shape) for x in batch)
+                raise ValueError(
+                    f"cannot freeze the model, which must take any batch size on axis 0; on {shapes}: {error}"
+                ) from error
+        before, after = tracing.named_state(model), tracing.named_state(twin)
+        if changed := [path for path in after if not tracing.same(before.get(path), after[path])]:
+            raise ValueError(
+                f"cannot freeze the model: running it sets {', '.join(changed[:4])}, as in a layer that "
+                "has never run; train it, load its weights or call it once first"
+            )
+        graph = lower(*traces)
+        try:
+            fold(graph)
+            return FrozenModel(graph)
+        except ValueError as error:
+            raise ValueError(f"cannot freeze the model: {error}") from None
+
+
+def load(path: Any) -> FrozenModel:
+    """Return the model that `save` wrote to a path or a binary file object. No code is ever loaded.
+
+    A truncated, inconsistent or newer file, or one that passes a size limit, raises a ValueError before any
+    kernel runs.
+    """
+    try:
+        return FrozenModel(files.read(path))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"cannot load {file_name(path)} as a frozen model: {error}") from None

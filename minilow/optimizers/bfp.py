@@ -1,0 +1,51 @@
+"""Weights kept in block floating point, with a wider copy for the updates."""
+
+from __future__ import annotations
+
+from minilow.configuration import using_config
+from minilow.optimizers.optimizer import Optimizer, Wrapper, apply_bounds
+from minilow.optimizers.update_rule import UpdateRule
+from minilow.quantizers.formats import BFP, MAX_MANT_BITS
+from minilow.utils.arguments import integer
+from minilow.utils.arrays import widen
+from minilow.variable import Parameter
+
+
+class BFPOptimizer(Wrapper):
+    """Keeps every parameter that has a gradient in block floating point (Drumond et al. 2018).
+
+        first step only:  wide = Q(p; wide_bits)
+        every step:       v = inner's update of wide;   wide = Q(v; wide_bits);   p = Q(v; mant_bits)
+
+    Q is `Q.BFP` on tiles of `tile` × `tile` (0: the whole tensor), and the bit counts leave out the sign.
+    The wide copy is saved with the optimiser; the inner optimiser's state stays in floating point.
+    """
+
+    def __init__(
+        self, inner: Optimizer, mant_bits: int, wide_bits: int, tile: int = 24, rounding: str = "stochastic"
+    ) -> None:
+        super().__init__("inner", inner)
+        self._narrow = BFP(mant_bits, blocks="tile", tile=tile, rounding=rounding)
+        wide_bits = integer("wide_bits", wide_bits, mant_bits, MAX_MANT_BITS)
+        self._wide = BFP(wide_bits, blocks="tile", tile=tile, rounding=rounding)
+
+    def _updates(self, param: Parameter) -> bool:
+        return param.grad is not None and super()._updates(param)
+
+    def _state_names(self, param: Parameter) -> tuple[str, ...]:
+        return (*super()._state_names(param), "wide")
+
+    def _step(self, param: Parameter, rule: UpdateRule) -> None:
+        array, grad = param.array, param.grad
+        with using_config("train", True):  # or rounding would never be stochastic
+            if "wide" not in rule.state:
+                rule.state["wide"] = self._wide.quantize(widen(array))
+            v = rule._array("wide", param)
+            param._array, param._grad = v, widen(grad)
+            try:
+                super()._step(param, rule)
+            finally:
+                param._array, param._grad = array, grad
+            array[...] = self._narrow.quantize(v)
+            rule.state["wide"] = self._wide.quantize(v)
+        apply_bounds(param)

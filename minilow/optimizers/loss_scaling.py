@@ -1,0 +1,78 @@
+"""Loss scaling, which keeps small gradients from underflowing in narrow formats."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from minilow.link import Serializer
+from minilow.utils.arrays import widen
+from minilow.variable import Parameter, Variable
+
+_LARGEST = 2.0**15  # the largest power of two in float16
+
+
+class LossScaler:
+    """A fixed scale, none, or with `interval` a power of two that follows the overflows."""
+
+    def __init__(self, scale: float | None = None, interval: int | None = None) -> None:
+        self.scale = scale
+        self._interval = interval
+        self._overflowed = False
+        self._good_steps = 0
+
+    def backward(self, loss: Variable) -> None:
+        if self._interval is None:
+            loss.backward(loss_scale=self.scale)
+        else:
+            with np.errstate(over="ignore", invalid="ignore"):  # overflow is how the scale is found
+                loss.backward(loss_scale=self.scale)
+
+    def accepts(self, params: list[Parameter]) -> bool:
+        """Return whether to take this step, and adapt the scale. If dynamic, it reads one scalar."""
+        if self._interval is None or self.scale is None:
+            return True
+        finite = True
+        for param in params:
+            finite = param.xp.isfinite(param.grad).all() & finite
+        if not bool(finite):
+            self.scale, self._overflowed, self._good_steps = max(self.scale / 2, 1.0), True, 0
+            return False
+        self._good_steps += 1
+        if not self._overflowed or self._good_steps >= self._interval:
+            self.scale, self._good_steps = min(self.scale * 2, _LARGEST), 0
+        return True
+
+    def serialize(self, serializer: Serializer) -> None:
+        if self._interval is not None:
+            self.scale = serializer("scale", self.scale)
+            self._overflowed = serializer("overflowed", self._overflowed)
+            self._good_steps = serializer("good_steps", self._good_steps)
+
+
+@contextlib.contextmanager
+def in_float32(params: Iterable[Parameter]) -> Iterator[None]:
+    """Give float16 parameters a float32 array and gradient for the block, and round them back after it."""
+    narrow = [(param, param.array) for param in params if param.dtype == np.float16]
+    for param, array in narrow:
+        param._array, param._grad = widen(array), widen(param.grad)
+    try:
+        yield
+    finally:
+        for param, array in narrow:
+            array[...] = param.array
+            param._array = array
+            param._grad = None if param.grad is None else param.grad.astype(np.float16)
+
+
+@contextlib.contextmanager
+def unscaled(params: Iterable[Parameter]) -> Iterator[None]:
+    """Divide out the factor that `backward(loss_scale=)` left in the gradients, without underflow."""
+    scaled = [param for param in params if param._loss_scale is not None and param.grad is not None]
+    with in_float32(scaled):
+        for param in scaled:
+            param._grad /= param._loss_scale
+            param._loss_scale = None
+        yield

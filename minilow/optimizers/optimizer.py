@@ -1,0 +1,240 @@
+"""The course of one update, and the base classes of update rules and of wrappers around them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from minilow.cuda import using_device
+from minilow.link import Link, Serializer
+from minilow.optimizers.group import Group
+from minilow.optimizers.loss_scaling import LossScaler, unscaled
+from minilow.optimizers.update_rule import Hooks, Hyperparameter, UpdateRule
+from minilow.utils.arguments import integer, real
+from minilow.variable import Parameter, Variable
+
+OptimizerT = TypeVar("OptimizerT", bound="Optimizer")
+
+
+class Shared:
+    """What an optimiser and all wrappers around it have in common, so that any of them can be addressed."""
+
+    def __init__(self) -> None:
+        self.target: Link | None = None
+        self.t = 0
+        self.epoch = 0
+        self.hyperparam = Hyperparameter()
+        self.rules: dict[Parameter, UpdateRule] = {}
+        self.hooks = Hooks()
+        self.scaler = LossScaler()
+        self.group = Group()
+
+
+def _shared(name: str) -> Any:
+    return property(
+        lambda self: getattr(self._shared, name), lambda self, value: setattr(self._shared, name, value)
+    )
+
+
+class Optimizer:
+    """Trains the parameters of a link. Its hyperparameters are attributes, which may be changed at any time.
+
+    Attributes:
+        target: The link given to `setup`.
+        t: The number of calls of `update`.
+        epoch: The number of calls of `new_epoch`.
+        hyperparam: The hyperparameters, as attributes.
+    """
+
+    target = _shared("target")
+    t = _shared("t")
+    epoch = _shared("epoch")
+    hyperparam = _shared("hyperparam")
+    _state_arrays: tuple[str, ...] = ()
+
+    def __init__(self, **hyperparameters: float) -> None:
+        self._shared = Shared()
+        self.hyperparam._define(**hyperparameters)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.hyperparam, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_shared" in vars(self) and name in vars(self.hyperparam):
+            setattr(self.hyperparam, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def setup(self: OptimizerT, link: Link) -> OptimizerT:
+        """Start afresh on the parameters of `link`, present and future; return the optimiser."""
+        if not isinstance(link, Link):
+            raise TypeError(f"link must be a Link, got {type(link).__name__}")
+        if next(link.params(), None) is None:
+            raise ValueError(f"link must have parameters to train; this {type(link).__name__} has none")
+        self._check_target(link)
+        self.target, self.t, self.epoch, self._shared.rules = link, 0, 0, {}
+        for param in link.params():
+            self._rule(param)
+        self._shared.group.start(link)
+        return self
+
+    def update(self, lossfun: Callable[..., Variable] | None = None, *args: Any, **kwds: Any) -> None:
+        """Take one step, along the gradient of `lossfun(*args, **kwds)` or else the gradients already there.
+
+        A gradient of None counts as zeros. A parameter with no array yet is passed over.
+        """
+        shared, target = self._shared, self._target()
+        if lossfun is not None:
+            if not callable(lossfun):
+                raise TypeError(f"lossfun must be a function or a link, got {type(lossfun).__name__}")
+            loss = lossfun(*args, **kwds)
+            if not isinstance(loss, Variable):
+                raise TypeError(f"lossfun must return a Variable, got {type(loss).__name__}")
+            target.cleargrads()
+            shared.scaler.backward(loss)
+            del loss  # frees the activations before the step
+        with using_device(target.device), shared.group.step(target):
+            present = list(target.params(include_uninit=False))
+            params = [p for p in present if self._rule(p).enabled and p._trainable and self._updates(p)]
+            for param in params:
+                if param.grad is None:
+                    param.zerograd()
+            if not shared.scaler.accepts(params):
+                shared.t += 1
+                return
+            with unscaled(present):
+                self._call_hooks("pre", params)
+                shared.t += 1
+                for param in params:
+                    param.update_rule.t += 1
+                    self._step(param, param.update_rule)
+                self._call_hooks("post", params)
+
+    def _call_hooks(self, timing: str, params: list[Parameter]) -> None:
+        for hook in self._shared.hooks.at(timing):
+            if getattr(hook, "call_for_each_param", False):
+                for param in params:
+                    hook(param.update_rule, param)
+            else:
+                hook(self)
+        for param in params:
+            for hook in param.update_rule._hooks.at(timing):
+                hook(param.update_rule, param)
+
+    def add_hook(self, hook: Callable[..., None], name: str | None = None, timing: str = "auto") -> None:
+        """Call `hook(optimizer)` at every step; `hook(rule, param)` if `hook.call_for_each_param` is true.
+
+        `timing` is 'pre' (on the unscaled gradients), 'post', or 'auto': `hook.timing`, else 'pre'.
+        """
+        self._shared.hooks.add(hook, name, timing)
+
+    def remove_hook(self, name: str) -> None:
+        """Remove the hook called `name`."""
+        self._shared.hooks.remove(name)
+
+    def new_epoch(self) -> None:
+        """Add one to `epoch`."""
+        self.epoch += 1
+
+    def loss_scaling(self, interval: int = 1000, scale: float | None = None) -> None:
+        """Multiply the loss by a factor for backward, and divide the gradients by it before hooks and update.
+
+        With `scale`, the factor is fixed. Otherwise it is a power of two from 1 to 32768: it starts at 1 and
+        doubles at every step until a gradient is infinite or NaN. Such a step is skipped and halves it, and
+        from then on it doubles after `interval` good steps in a row. That reads one scalar per step.
+        """
+        interval = integer("interval", interval, 1)
+        if scale is not None and real("scale", scale) <= 0:
+            raise ValueError(f"scale must be positive, got {scale}")
+        self._shared.scaler = LossScaler(1.0, interval) if scale is None else LossScaler(float(scale))
+
+    @property
+    def loss_scale(self) -> float | None:
+        """The factor for the next `loss.backward(loss_scale=...)`, or None without loss scaling."""
+        return self._shared.scaler.scale
+
+    def serialize(self, serializer: Serializer) -> None:
+        """Save or load step counts, per-parameter state, the loss scale and the state of `minilow.random`."""
+        target = self._target()
+        self.t = serializer("t", self.t)
+        self.epoch = serializer("epoch", self.epoch)
+        self._shared.scaler.serialize(serializer["loss_scaling"])
+        self._shared.group.serialize(serializer)
+        for path, param in target.namedparams():
+            self._rule(param)._serialize(serializer[path], param, self._state_names(param))
+
+    def _target(self) -> Link:
+        if self.target is None:
+            raise RuntimeError(f"{type(self).__name__} has no model yet: call setup(model) first")
+        return self.target
+
+    def _rule(self, param: Parameter) -> UpdateRule:
+        rule = self._shared.rules.get(param)
+        if rule is None:
+            rule = self._shared.rules[param] = UpdateRule(self.hyperparam)
+        if param.update_rule is not rule:  # it is new, or another optimiser has had the parameter meanwhile
+            rule.to_device(param._device)
+            param.update_rule = rule
+        return rule
+
+    def _check_target(self, link: Link) -> None:
+        """Raise if this optimiser cannot train `link`."""
+
+    def _updates(self, param: Parameter) -> bool:
+        """Return whether this step treats `param`."""
+        return True
+
+    def _state_names(self, param: Parameter) -> tuple[str, ...]:
+        """Return the names of the state arrays that `_step` keeps for `param`."""
+        return self._state_arrays
+
+    def _step(self, param: Parameter, rule: UpdateRule) -> None:
+        """Update `param.array` in place from `param.grad`, and apply the bounds."""
+        raise NotImplementedError
+
+
+class Wrapper(Optimizer):
+    """An optimiser around another, whose model, hyperparameters, hooks, loss scale and state it shares.
+
+    A subclass overrides what it changes; wrappers nest in any order.
+    """
+
+    def __init__(self, argument: str, inner: Optimizer, **hyperparameters: float) -> None:
+        if not isinstance(inner, Optimizer):
+            raise TypeError(f"{argument} must be an optimiser, such as Adam(), got {inner!r}")
+        self._inner = inner
+        self._shared = inner._shared
+        if self.target is not None:
+            self._check_target(self.target)
+        self.hyperparam._define(**hyperparameters)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and hasattr(self._inner, name):
+            setattr(self._inner, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _check_target(self, link: Link) -> None:
+        self._inner._check_target(link)
+
+    def _updates(self, param: Parameter) -> bool:
+        return self._inner._updates(param)
+
+    def _state_names(self, param: Parameter) -> tuple[str, ...]:
+        return self._inner._state_names(param)
+
+    def _step(self, param: Parameter, rule: UpdateRule) -> None:
+        self._inner._step(param, rule)
+
+
+def apply_bounds(param: Parameter) -> None:
+    """Clip `param` to its bounds, in place; NaN stays NaN."""
+    if param.bounds is not None:
+        param.xp.clip(param.array, *param.bounds, out=param.array)

@@ -1,0 +1,122 @@
+"""SGD, momentum and Adam. State and arithmetic are float32 for a float16 parameter."""
+
+from __future__ import annotations
+
+import math
+
+from minilow.kernels.updates import adam
+from minilow.optimizers.optimizer import Optimizer, apply_bounds
+from minilow.optimizers.update_rule import Hyperparameter, UpdateRule
+from minilow.utils.arrays import widen
+from minilow.variable import Parameter
+
+
+class SGD(Optimizer):
+    """Gradient descent: p -= lr·g."""
+
+    def __init__(self, lr: float = 0.01) -> None:
+        super().__init__(lr=lr)
+
+    def _step(self, param: Parameter, rule: UpdateRule) -> None:
+        p = param.array
+        p -= rule.hyperparam.lr * widen(param.grad)
+        apply_bounds(param)
+
+
+class MomentumSGD(Optimizer):
+    """Gradient descent with momentum: v = momentum·v − lr·g, from v = 0; then p += v."""
+
+    _state_arrays = ("v",)
+
+    def __init__(self, lr: float = 0.01, momentum: float = 0.9) -> None:
+        super().__init__(lr=lr, momentum=momentum)
+
+    def _step(self, param: Parameter, rule: UpdateRule) -> None:
+        p, v = param.array, rule._array("v", param)
+        v *= rule.hyperparam.momentum
+        v -= rule.hyperparam.lr * widen(param.grad)
+        p += v
+        apply_bounds(param)
+
+
+class Adam(Optimizer):
+    """Adam (Kingma and Ba 2015), in one fused pass. At a parameter's t-th update, from m = v = 0:
+
+        m += (1 − beta1)(g − m)        v += (1 − beta2)(g² − v)
+        alpha_t = alpha·√(1 − beta2ᵗ) / (1 − beta1ᵗ)
+        p -= eta·(alpha_t·m / (√v + eps) + weight_decay_rate·p)
+
+    AMSGrad and AdaBound (`amsgrad`, `adabound`, `final_lr`, `gamma`) are not supported, and raise.
+    """
+
+    _state_arrays = ("m", "v")
+
+    def __init__(
+        self,
+        alpha: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-8,
+        eta: float = 1.0,
+        weight_decay_rate: float = 0,
+        amsgrad: bool = False,
+        adabound: bool = False,
+        final_lr: float = 0.1,
+        gamma: float = 1e-3,
+    ) -> None:
+        if amsgrad or adabound or (final_lr, gamma) != (0.1, 1e-3):
+            raise ValueError("amsgrad, adabound, final_lr and gamma are not supported: leave them out")
+        super().__init__(
+            alpha=alpha, beta1=beta1, beta2=beta2, eps=eps, eta=eta, weight_decay_rate=weight_decay_rate
+        )
+
+    @property
+    def alpha_t(self) -> float:
+        """The bias-corrected step size of the last update, or before any, of the first."""
+        return _alpha_t(self.hyperparam, max(self.t, 1))
+
+    @property
+    def lr(self) -> float:
+        """Another name for `alpha_t`. To change the step size, set `alpha`."""
+        return self.alpha_t
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        raise AttributeError("Adam's lr follows from the step count: set alpha instead")
+
+    def _step(self, param: Parameter, rule: UpdateRule) -> None:
+        hp = rule.hyperparam
+        adam(
+            param.array,
+            param.grad,
+            rule._array("m", param),
+            rule._array("v", param),
+            step_size=hp.eta * _alpha_t(hp, rule.t),
+            beta1=hp.beta1,
+            beta2=hp.beta2,
+            eps=hp.eps,
+            decay=hp.eta * hp.weight_decay_rate,
+            bounds=param.bounds,
+        )
+
+
+class AdamW(Adam):
+    """Adam under the name of its decoupled weight decay (Loshchilov and Hutter 2019).
+
+    Each step takes eta·weight_decay_rate·p off p, whatever alpha is. The default rate is 0.
+    """
+
+    def __init__(
+        self,
+        alpha: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-8,
+        eta: float = 1.0,
+        weight_decay_rate: float = 0,
+    ) -> None:
+        super().__init__(alpha, beta1, beta2, eps, eta, weight_decay_rate)
+
+
+def _alpha_t(hp: Hyperparameter, t: int) -> float:
+    return hp.alpha * math.sqrt(1 - hp.beta2**t) / (1 - hp.beta1**t)

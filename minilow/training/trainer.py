@@ -1,0 +1,217 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from minilow import reporter
+from minilow.cuda import using_device
+from minilow.link import Serializer
+from minilow.training.extensions.base import READER
+from minilow.training.extensions.snapshots import Snapshot, snapshot
+from minilow.training.interrupt import DeferredInterrupt, Interrupted
+from minilow.training.triggers import Interval, Length, Trigger, get_trigger, serialize_if_stateful
+from minilow.training.updaters import StandardUpdater
+from minilow.utils.arguments import real
+
+
+class _Entry(NamedTuple):
+    extension: Any
+    trigger: Trigger
+    priority: float
+    call_before_training: bool
+
+
+class Trainer:
+    """Runs an updater until the stop trigger fires, and after each iteration the extensions that are due.
+
+    Ctrl-C lets the iteration finish, takes a snapshot, says how to resume and raises KeyboardInterrupt.
+
+    Args:
+        updater: A `StandardUpdater`.
+        stop_trigger: (n, 'epoch') or (n, 'iteration'), counted from the very start even after resuming; or a
+            function of the trainer; or None to go on for ever.
+        out: The folder for logs, plots and snapshots. It is made when the first is written.
+        extensions: Extensions to add with their default settings.
+
+    Attributes:
+        observation: What has been reported in the current iteration.
+    """
+
+    def __init__(
+        self,
+        updater: StandardUpdater,
+        stop_trigger: Any = None,
+        out: str | os.PathLike[str] = "result",
+        extensions: Iterable[Any] | None = None,
+    ) -> None:
+        if not isinstance(updater, StandardUpdater):
+            raise TypeError(f"updater must be a StandardUpdater, got {type(updater).__name__}")
+        self.updater = updater
+        self.stop_trigger = stop_trigger
+        self.out = os.fspath(out)
+        self.observation: dict[str, Any] = {}
+        self._entries: dict[str, _Entry] = {}
+        self._earlier_time = 0.0
+        self._started_at: float | None = None
+        self._done = False
+        for extension in extensions or ():
+            self.extend(extension)
+
+    @property
+    def stop_trigger(self) -> Trigger:
+        """The function of the trainer that says when to stop."""
+        return self._stop_trigger
+
+    @stop_trigger.setter
+    def stop_trigger(self, trigger: Any) -> None:
+        if trigger is None:
+            self._stop_trigger: Trigger = lambda trainer: False
+        else:
+            self._stop_trigger = trigger if callable(trigger) else Length("stop_trigger", trigger)
+
+    @property
+    def elapsed_time(self) -> float:
+        """Seconds spent in `run`, those before the snapshot that was loaded included."""
+        return self._earlier_time + (0 if self._started_at is None else time.monotonic() - self._started_at)
+
+    def extend(
+        self,
+        extension: Callable[[Trainer], Any],
+        name: str | None = None,
+        trigger: Any = None,
+        priority: float | None = None,
+        *,
+        call_before_training: bool = False,
+    ) -> None:
+        """Add a function of the trainer. It may also have `initialize`, `finalize` and `serialize`.
+
+        Args:
+            extension: The function. Its attributes, if any, give the defaults of the next three arguments.
+            name: Its name, to which '_1', '_2'... is added if that is taken.
+            trigger: (n, 'epoch'), (n, 'iteration') or a function of the trainer; else every iteration.
+            priority: Higher runs first: 300 for what reports values, 100 (default) for what reads them.
+            call_before_training: Also call it before the first iteration, unless training is being resumed.
+        """
+        if not callable(extension) or isinstance(extension, type) or extension is snapshot:
+            raise TypeError(
+                f"extension must be a function of the trainer, as LogReport() is, got {extension!r}"
+            )
+        names = (getattr(extension, attribute, None) for attribute in ("name", "default_name", "__name__"))
+        name = stem = name or next(filter(None, names), type(extension).__name__)
+        count = 0
+        while name in self._entries:
+            count += 1
+            name = f"{stem}_{count}"
+        trigger = getattr(extension, "trigger", (1, "iteration")) if trigger is None else trigger
+        priority = real("priority", getattr(extension, "priority", READER) if priority is None else priority)
+        self._entries[name] = _Entry(
+            extension, get_trigger("trigger", trigger), priority, call_before_training
+        )
+        with contextlib.suppress(AttributeError):  # a bound method takes none
+            extension.name = name  # type: ignore[attr-defined]
+
+    def get_extension(self, name: str) -> Any:
+        """Return the extension called `name`."""
+        if name not in self._entries:
+            raise ValueError(f"the trainer has no extension named {name}; it has {list(self._entries)}")
+        return self._entries[name].extension
+
+    def run(self, show_loop_exception_msg: bool = True) -> None:
+        """Train. If that fails, a line on stderr says after which iteration, unless the argument is false."""
+        if self._done:
+            raise RuntimeError("a trainer runs only once: to go on, load its snapshot into a new one")
+        for each in self._snapshots():
+            each.load_newest(self)
+        self._done, self._started_at = True, time.monotonic()
+        entries = sorted(self._entries.values(), key=lambda entry: -entry.priority)
+        targets = {name: optimizer.target for name, optimizer in self.updater.get_all_optimizers().items()}
+        with using_device(targets["main"].device), DeferredInterrupt() as interrupt:
+            with contextlib.ExitStack() as cleanup:
+                cleanup.callback(self._stop_clock)
+                cleanup.callback(self.updater.finalize)
+                for entry in entries:
+                    if hasattr(entry.extension, "initialize"):
+                        entry.extension.initialize(self)
+                    if hasattr(entry.extension, "finalize"):
+                        cleanup.callback(entry.extension.finalize)
+                try:
+                    interrupted = self._loop(entries, reporter.observer_names(targets), interrupt)
+                except Exception as error:
+                    if show_loop_exception_msg:
+                        print(f"Training failed after iteration {self.updater.iteration}.", file=sys.stderr)
+                    for entry in entries:
+                        if hasattr(entry.extension, "on_error"):
+                            entry.extension.on_error(self, error, error.__traceback__)
+                    raise
+                path = self._last_snapshot() if interrupted else None
+            if interrupted:
+                self._say_how_to_resume(path)
+                raise Interrupted
+
+    def _loop(self, entries: list[_Entry], names: dict[int, str], interrupt: DeferredInterrupt) -> bool:
+        """Train to the end, and return whether Ctrl-C ended it early."""
+        updater = self.updater
+        with reporter.listening(names) as self.observation:
+            for entry in entries:
+                if entry.call_before_training and updater.iteration == 0:
+                    entry.extension(self)
+        while True:
+            votes = updater._group.gather("training", (bool(self.stop_trigger(self)), interrupt.requested))
+            finished, interrupted = map(any, zip(*votes))
+            if finished or interrupted:
+                return not finished
+            with reporter.listening(names) as self.observation:
+                updater.update()
+                if updater.iteration == 1:
+                    self._check_epochs_agree()
+                for entry in entries:
+                    if entry.trigger(self):
+                        entry.extension(self)
+
+    def _check_epochs_agree(self) -> None:
+        shares = self.updater._group.gather("starting", self.updater.epoch_detail)
+        if len(set(shares)) > 1:
+            raise ValueError(
+                f"a batch must be the same share of an epoch on every rank, got {shares}: "
+                "split the data with scatter_dataset, and use one batch size and repeat=True"
+            )
+
+    def _stop_clock(self) -> None:
+        self._earlier_time, self._started_at = self.elapsed_time, None
+
+    def _snapshots(self) -> list[Snapshot]:
+        return [entry.extension for entry in self._entries.values() if isinstance(entry.extension, Snapshot)]
+
+    def _last_snapshot(self) -> str | None:
+        own = (each for each in self._snapshots() if each.target in (None, self))
+        return next(own, snapshot()).save(self)
+
+    def _say_how_to_resume(self, path: str | None) -> None:
+        if self.updater._group.rank == 0:
+            print(
+                f"\nInterrupted after iteration {self.updater.iteration}. To resume, run again with\n"
+                f"    --resume {path}\nor, in a script without that option, call before trainer.run():\n"
+                f"    minilow.serializers.load_npz({path!r}, trainer)",
+                file=sys.stderr,
+                flush=True,
+            )
+
+    def serialize(self, serializer: Serializer) -> None:
+        """Save or load the updater, and every extension and trigger that has state."""
+        self.updater.serialize(serializer["updater"])
+        self.updater._group.serialize_own(serializer, self._serialize_own)
+        elapsed = self.elapsed_time
+        self._earlier_time += serializer("elapsed_time", elapsed) - elapsed
+
+    def _serialize_own(self, serializer: Serializer) -> None:
+        serialize_if_stateful(serializer["stop_trigger"], self.stop_trigger)
+        for name, entry in self._entries.items():
+            serialize_if_stateful(serializer["extensions"][name], entry.extension)
+            if not isinstance(entry.trigger, Interval):  # asked at every iteration, it needs no memory
+                serialize_if_stateful(serializer["extension_triggers"][name], entry.trigger)

@@ -1,0 +1,91 @@
+"""The character model and the comparison of formats, on tiny data."""
+
+import importlib
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from minilow.training import extensions
+
+TEXT = "Où est le café ?\nÀ côté du théâtre.\n"
+
+
+@pytest.fixture
+def example(monkeypatch, tmp_path, capsys):
+    """Runs an example in this process, and returns what it printed."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    monkeypatch.setenv("MINILOW_DATA", str(tmp_path / "no-data"))
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        module = importlib.import_module(name)
+        module.run(module.main)
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def read(example, tmp_path):
+    def read(data, *encoding):
+        (tmp_path / "text").write_bytes(data)
+        return importlib.import_module("char_lstm_bfp").read_text(tmp_path / "text", *encoding)[0]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "options", [("--precision", "fp32"), (), ("--scheme", "per_sample", "--mant-bits", 5)]
+)
+def test_the_character_model_learns_a_repeated_text(example, tmp_path, options):
+    (tmp_path / "text").write_text(TEXT * 60, "utf-16")
+    sizes = "--unit", 32, "--steps", 10, "--batchsize", 4, "--sample", 40
+    printed = example("char_lstm_bfp", "--text", "text", *sizes, *options)
+    scores = [float(score) for score in re.findall(r"perplexity (\S+)", printed)]
+    assert len(scores) == 3 and scores[-1] < 1.5
+    assert len(printed.partition("sample:\n")[2]) == 41
+
+
+def test_the_default_text_ships_with_python(example):
+    printed = example("char_lstm_bfp", "--unit", 2, "--epoch", 1, "--batchsize", 512, "--sample", 1)
+    assert "pydoc_data" in printed and "perplexity" in printed
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "latin-1"]
+)
+def test_text_is_read_as_people_save_it(read, encoding, newline):
+    assert read(TEXT.replace("\n", newline).encode(encoding)) == TEXT
+
+
+def test_unusual_and_bad_text(read, example, tmp_path):
+    assert read("“naïve” – 5 €".encode("cp1252")) == "“naïve” – 5 €"
+    assert read(b"\x81\xe9 x") == "\x81é x"
+    assert read("cafe\u0301".encode()) == "café"
+    assert read("привет".encode("koi8-r"), "koi8-r") == "привет"
+    for data, *encoding in [
+        (TEXT.encode() + b"\xff",),
+        (b"\x89PNG" + bytes(99),),
+        (b"a stray\0 NUL",),
+        (b"text", "no-such-code"),
+    ]:
+        with pytest.raises(ValueError, match="--encoding"):
+            read(data, *encoding)
+    (tmp_path / "empty").touch()
+    for name, message in [("empty", "at least 20 characters"), ("absent", "No such file")]:
+        with pytest.raises(SystemExit, match=message):
+            example("char_lstm_bfp", "--text", name)
+
+
+def test_the_formats_are_compared(example, tmp_path):
+    formats = "float32", "fp8-hybrid", "mx-e2m3", "bfp-7"
+    example("mnist_formats", "--epoch", 1, "--unit", 64, "--batchsize", 64, "--formats", *formats)
+    results = json.loads((tmp_path / "result/formats.json").read_text())
+    assert [result["bits"] for result in results] == [32, 8, 6, 8]
+    assert min(result["accuracy"] for result in results) > 0.7
+    assert (tmp_path / "result/formats.png").exists() == extensions.PlotReport.available()
