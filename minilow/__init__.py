@@ -7,6 +7,7 @@ from minilow import (
     cuda,
     datasets,
     distributed,
+    function_hooks,
     functions,
     gradient_check,
     inference,
@@ -25,9 +26,12 @@ from minilow import (
 )
 from minilow.configuration import config, no_backprop_mode, using_config
 from minilow.function import Function
+from minilow.hooks import FunctionHook, LinkHook
 from minilow.inference.summary import summary
 from minilow.link import Chain, ChainList, Link, Sequential
 from minilow.links.quantized import set_precision
+from minilow.optimizers.optimizer import GradientMethod
+from minilow.optimizers.update_rule import UpdateRule
 from minilow.quantizers.precision import Precision
 from minilow.reporter import report
 
@@ -37,15 +41,20 @@ __all__ = [
     "Chain",
     "ChainList",
     "Function",
+    "FunctionHook",
+    "GradientMethod",
     "Link",
+    "LinkHook",
     "Parameter",
     "Precision",
     "Sequential",
+    "UpdateRule",
     "Variable",
     "config",
     "cuda",
     "datasets",
     "distributed",
+    "function_hooks",
     "functions",
     "grad",
     "gradient_check",

@@ -14,9 +14,9 @@ import numpy as np
 
 from minilow import cuda, random, serializers
 from minilow.cuda import Array
-from minilow.link import Link, Serializer
+from minilow.link import Link, Serializer, persistent_names
 from minilow.optimizers.group import Group
-from minilow.optimizers.optimizer import Optimizer, Wrapper
+from minilow.optimizers.optimizer import GradientMethod, Wrapper
 from minilow.utils.arguments import import_extra
 from minilow.variable import Parameter
 
@@ -40,15 +40,15 @@ class DataParallel(Wrapper):
         comm: The communicator, whose `rank` tells a script which process it is.
     """
 
-    def __init__(self, optimizer: Optimizer, comm: Any = None) -> None:
+    def __init__(self, optimizer: GradientMethod, comm: Any = None) -> None:
         super().__init__("optimizer", optimizer)
-        if isinstance(self._shared.group, _Ranks):
+        if isinstance(self.process_group, _Ranks):
             raise ValueError("optimizer is data-parallel already: wrap it once")
         self._comm = _communicator(comm)
         if self._comm.size > 1:
-            self._shared.group = _Ranks(self._comm)
+            self.process_group = _Ranks(self._comm)
             if self.target is not None:
-                self._shared.group.start(self.target)
+                self.process_group.start(self.target)
 
     @property
     def comm(self) -> Any:
@@ -84,8 +84,8 @@ class _Share:
     def __init__(self, dataset: Any, indices: range, shortfall: int, group: Group) -> None:
         self._dataset = dataset
         self._indices = indices
-        self._shortfall = shortfall  # SerialIterator makes it up
-        self._group = group  # Evaluator averages over it
+        self.epoch_shortfall = shortfall  # SerialIterator makes it up
+        self.process_group = group  # Evaluator averages over it
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -167,7 +167,7 @@ class _Ranks(Group):
     @contextlib.contextmanager
     def step(self, link: Link) -> Iterator[None]:
         params = list(link.params())
-        scales = [param._loss_scale for param in params if param.grad is not None]
+        scales = [param.grad_loss_scale for param in params if param.grad is not None]
         mine = (_landmarks(link) != self._known, [param.grad is not None for param in params], scales[:1])
         changed, has_grads, all_scales = zip(*self.gather("updating", mine))
         if any(changed):  # a forward pass has made or initialised something, on some rank
@@ -177,7 +177,7 @@ class _Ranks(Group):
         for param in params:
             if param.grad is None:
                 param.zerograd()
-                param._loss_scale = sum(all_scales, [])[0]
+                param.grad_loss_scale = sum(all_scales, [])[0]
         statistics = [value for _, _, value in _persistents(link) if _is_averaged(value)]
         self._average([param.grad for param in params] + statistics)
         random.set_state(self._common)
@@ -219,7 +219,7 @@ class _Ranks(Group):
             if not cuda.is_array(agreed):
                 setattr(owner, name, agreed)
             elif not cuda.is_array(value):
-                setattr(owner, name, cuda.to_device(owner._device, agreed))
+                setattr(owner, name, cuda.to_device(owner.device, agreed))
             elif isinstance(owner, Parameter) or not (keep_averaged and _is_averaged(value)):
                 value[...] = cuda.to_device(cuda.device_of(value), agreed)
 
@@ -231,7 +231,7 @@ class _Ranks(Group):
 
 
 def _persistents(link: Link) -> list[tuple[Link, str, Any]]:
-    return [(each, name, getattr(each, name)) for each in link.links() for name in each._persistent]
+    return [(each, name, getattr(each, name)) for each in link.links() for name in persistent_names(each)]
 
 
 def _is_averaged(value: Any) -> bool:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from minilow import cuda, variable
-from minilow.configuration import config
+from minilow import cuda, hooks, variable
+from minilow.configuration import config, using_config
 from minilow.cuda import CPU, Array
 from minilow.graph import Node
+from minilow.hooks import FunctionHook, entered
 from minilow.utils import type_check
 
 Arrays = tuple[Array, ...]
@@ -36,9 +38,12 @@ class Function:
     needs_grad: tuple[bool, ...] = ()
     output_data: Arrays = ()
     _serial = 0  # order of application
+    _device = CPU
+    _output_count = 1
     _sources: Sequence[Node | None] = ()
     _kept_inputs: Collection[int] | None = None
     _kept_outputs: Collection[int] = ()
+    _local_function_hooks: dict[str, FunctionHook] | None = None
 
     # The next three methods run for every operation. They use plain loops: comprehensions cost a call.
 
@@ -46,6 +51,7 @@ class Function:
         if self._serial:
             self = copy.copy(self)  # an instance is one place in one graph
             self._kept_inputs, self._kept_outputs, self.output_data = None, (), ()
+            self._device, self._output_count = CPU, 1
         self._serial = next(_serials)
         recording = config.enable_backprop
         variables, values, needs_grad, plain = [], [], [], True
@@ -59,11 +65,15 @@ class Function:
             needs_grad.append(recording and x.requires_grad)
         arrays = tuple(values)
         self.needs_grad = tuple(needs_grad)
-        self._device = CPU if plain else cuda.common_device(self.label, [x._values() for x in variables])
+        if not plain:
+            self._device = cuda.common_device(self.label, [x._values() for x in variables])
         if type(self).check_type_forward is not Function.check_type_forward:
             type_check.run(self.label, self.check_type_forward, arrays)
 
-        results = self.forward(arrays) if plain else self._on_device(self.forward, arrays)
+        if plain and not (entered.function_hooks or self._local_function_hooks):
+            results = self.forward(arrays)
+        else:
+            results = self._run_watched("forward", arrays)
         if type(results) is not tuple:
             self._check_sequence("forward", results)
         outputs = []
@@ -82,7 +92,8 @@ class Function:
         for x in inputs:
             sources.append((x._node or x._graph_node()) if x.requires_grad else None)
         self._sources = sources
-        self._output_count = len(outputs)
+        if len(outputs) > 1:
+            self._output_count = len(outputs)
         kept = self._kept_inputs
         if kept is None:
             self._inputs = arrays
@@ -92,19 +103,19 @@ class Function:
             single = len(outputs) == 1 and 0 in kept
             self.output_data = (outputs[0]._array,) if single else _only(kept, [y._array for y in outputs])
         for index, y in enumerate(outputs):
-            if y._array.dtype.kind == "f":
-                y.requires_grad = True
-                y._node = Node(y, self, index)
+            node = Node(y, self, index)
+            if node.dtype.kind == "f":
+                y.requires_grad, y._node = True, node
 
     def _input_gradients(self, arrived: dict[Node, Array]) -> list[tuple[Node, Array]]:
         """Run `backward` on the gradients of the outputs, and check what it returns."""
         grad_outputs: list[Array] = [None] * self._output_count
         for node, g in arrived.items():
             grad_outputs[node.index] = g if type(g) is ndarray else self._checked("backward", g)
-        if self._device == CPU:
+        if self._device == CPU and not (entered.function_hooks or self._local_function_hooks):
             gradients = self.backward(self._inputs, tuple(grad_outputs))
         else:
-            gradients = self._on_device(self.backward, self._inputs, tuple(grad_outputs))
+            gradients = self._run_watched("backward", self._inputs, tuple(grad_outputs))
         if type(gradients) is not tuple:
             self._check_sequence("backward", gradients)
         sources = self._sources
@@ -118,7 +129,7 @@ class Function:
                 continue
             if type(g) is not ndarray:
                 g = self._checked("backward", g)
-            if g.shape != source.shape or g.dtype != source.dtype:
+            if g.shape != source.shape or (g.dtype is not source.dtype and g.dtype != source.dtype):
                 raise (TypeError if g.shape == source.shape else ValueError)(
                     f"{self.label}.backward must return a {source.dtype} gradient of shape {source.shape} "
                     f"for input {index}, got {g.dtype} of shape {g.shape}"
@@ -126,9 +137,16 @@ class Function:
             pairs.append((source, g))
         return pairs
 
-    def _on_device(self, method: Any, *arguments: Arrays) -> Any:
+    def _run_watched(self, method: str, *arguments: Arrays) -> Any:
+        """Run 'forward' or 'backward' on the inputs' device, between the hooks."""
+        watching = (entered.function_hooks | (self._local_function_hooks or {})).values()
         with cuda.using_device(self._device):
-            return method(*arguments)
+            for hook in watching:
+                getattr(hook, f"{method}_preprocess")(self, *arguments)
+            results = getattr(self, method)(*arguments)
+            for hook in watching:
+                getattr(hook, f"{method}_postprocess")(self, *arguments)
+        return results
 
     def _check_sequence(self, method: str, results: Any) -> None:
         if not isinstance(results, (tuple, list)):
@@ -147,6 +165,21 @@ class Function:
     def label(self) -> str:
         """The name used in error messages."""
         return type(self).__name__
+
+    @property
+    def local_function_hooks(self) -> dict[str, FunctionHook]:
+        """The hooks that were added to this function, by name."""
+        if self._local_function_hooks is None:
+            self._local_function_hooks = {}
+        return self._local_function_hooks
+
+    def add_hook(self, hook: FunctionHook, name: str | None = None) -> None:
+        """Have `hook` watch this function, forward and backward, under `name` or its own."""
+        hooks.add_hook(self.local_function_hooks, FunctionHook, hook, name, self)
+
+    def delete_hook(self, name: str) -> None:
+        """Remove the hook called `name`."""
+        hooks.delete_hook(self.local_function_hooks, name, self)
 
     def check_type_forward(self, in_types: Any) -> None:
         """Check the inputs before `forward`, with `utils.type_check.expect`."""
@@ -184,6 +217,11 @@ class Function:
     def backward_gpu(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         """`backward` for CuPy arrays."""
         raise NotImplementedError(f"{self.label} must define backward or backward_gpu")
+
+
+def traced_by(record: Callable[..., None]) -> contextlib.AbstractContextManager[None]:
+    """In a `with` block, call `record(function, input variables, output variables)` after every forward."""
+    return using_config("_tracer", record)
 
 
 def _only(kept: Collection[int], arrays: Sequence[Array]) -> Arrays:

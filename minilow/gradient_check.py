@@ -104,12 +104,12 @@ def check_backward(
     originals = {v: v.array for v in (*xs, *_tuple(params)) if v.dtype.kind == "f"}
     try:
         for variable, array in originals.items():
-            variable._array = array.astype(array.dtype if dtype is None else dtype)
+            variable.swap_arrays(array.astype(array.dtype if dtype is None else dtype), variable.grad)
         with no_backprop_mode():
             expected = numerical_grad(lambda: func(*xs), [v.array for v in checked.values()], gys, eps)
     finally:
         for variable, array in originals.items():
-            variable._array = array
+            variable.swap_arrays(array, variable.grad)
 
     for name, actual, wanted in zip(checked, found, expected):
         np.testing.assert_allclose(

@@ -27,8 +27,8 @@ class Node:
         self.variable = weakref.ref(variable)
         self.creator = creator
         self.index = index  # which output of the creator this is
-        self.shape = variable._array.shape
-        self.dtype = variable._array.dtype
+        array = variable._array
+        self.shape, self.dtype = array.shape, array.dtype
 
 
 def backpropagate(

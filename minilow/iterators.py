@@ -68,7 +68,7 @@ class SerialIterator:
     @property
     def _epoch_size(self) -> int:
         # A short shard of `scatter_dataset` takes one example twice, so that all ranks' epochs end together.
-        return len(self._order) + (getattr(self.dataset, "_shortfall", 0) if self.repeat else 0)
+        return len(self._order) + (getattr(self.dataset, "epoch_shortfall", 0) if self.repeat else 0)
 
     @property
     def epoch_detail(self) -> float:

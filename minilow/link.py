@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from minilow import cuda
+from minilow import cuda, hooks
 from minilow.utils.arguments import choice, integer
 from minilow.variable import Parameter
 
@@ -40,6 +40,7 @@ class Link:
 
     name: str | None = None
     _device = cuda.CPU
+    _local_link_hooks: dict[str, hooks.LinkHook] | None = None
     _persistent: tuple[str, ...] = ()
     _switches: tuple[str, ...] = ()  # flags that are saved only when false, so that Chainer's files fit
 
@@ -49,12 +50,30 @@ class Link:
         super().__setattr__(name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._local_link_hooks or hooks.entered.link_hooks:
+            return hooks.call_link(self, self.forward, args, kwargs)
         return self.forward(*args, **kwargs)
 
     def _no_forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define forward")
 
     forward: Callable[..., Any] = _no_forward
+
+    @property
+    def local_link_hooks(self) -> dict[str, hooks.LinkHook]:
+        """The hooks that were added to this link, by name."""
+        if self._local_link_hooks is None:
+            self._local_link_hooks = {}
+        return self._local_link_hooks
+
+    def add_hook(self: LinkT, hook: hooks.LinkHook, name: str | None = None) -> LinkT:
+        """Have `hook` watch this link's calls, under `name` or its own; return self."""
+        hooks.add_hook(self.local_link_hooks, hooks.LinkHook, hook, name, self)
+        return self
+
+    def delete_hook(self, name: str) -> None:
+        """Remove the hook called `name`."""
+        hooks.delete_hook(self.local_link_hooks, name, self)
 
     def init_scope(self) -> contextlib.AbstractContextManager[None]:
         """Do nothing: assignment registers anyway. Models written for Chainer use it."""
@@ -65,7 +84,7 @@ class Link:
     ) -> None:
         """Register a new Parameter as attribute `name`."""
         param = Parameter(initializer, shape)
-        param._default_dtype = dtype
+        param.default_dtype = dtype
         if param.array is not None:
             param.array = param.array.astype(dtype, copy=False)
         setattr(self, name, param)
@@ -128,12 +147,12 @@ class Link:
     def enable_update(self) -> None:
         """Let optimisers change the parameters again."""
         for param in self.params():
-            param._trainable = True
+            param.update_enabled = True
 
     def disable_update(self) -> None:
         """Keep optimisers from changing the parameters."""
         for param in self.params():
-            param._trainable = False
+            param.update_enabled = False
 
     @property
     def xp(self) -> Any:
@@ -222,7 +241,7 @@ class Link:
         for name, param in self._members(Parameter):
             loaded = serializer(name, param.array, shape=param._pattern)
             if param.array is None and loaded is not None:
-                param.array = cuda.to_device(param._device, loaded.astype(param._initial_dtype()))
+                param.array = cuda.to_device(param._device, loaded.astype(param.initial_dtype()))
         for name in self._persistent:
             value = getattr(self, name)
             loaded = serializer(name, value, shape=self._persistent_shape(name))
@@ -248,6 +267,11 @@ class Link:
 
     def _printed_children(self) -> list[tuple[str, Any]]:
         return self._members(Link)
+
+
+def persistent_names(link: Link) -> tuple[str, ...]:
+    """Return the names of the link's own attributes that are saved but not trained."""
+    return link._persistent
 
 
 def _assigned(target: Any, source: Any, device: int) -> Any:

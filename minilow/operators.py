@@ -13,7 +13,7 @@ from minilow.utils.arguments import floating
 from minilow.utils.arrays import batches_fit, sum_to
 
 
-class Binary(Function):
+class Pairwise(Function):
     """An elementwise operation on two operands of one dtype, broadcast against each other."""
 
     # The inputs that the gradient of a, and that of b, are computed from.
@@ -34,7 +34,7 @@ class Binary(Function):
             )
         self._shapes = a.shape, b.shape
         needs = self.needs_grad
-        self._kept_inputs = self.uses[0] * needs[0] + self.uses[1] * needs[1]
+        self._kept_inputs = (self.uses[0] if needs[0] else ()) + (self.uses[1] if needs[1] else ())
         return (self.compute(a, b),)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
@@ -45,7 +45,7 @@ class Binary(Function):
         )
 
 
-class Add(Binary):
+class Add(Pairwise):
     def compute(self, a: Array, b: Array) -> Array:
         return a + b
 
@@ -53,7 +53,7 @@ class Add(Binary):
         return g
 
 
-class Subtract(Binary):
+class Subtract(Pairwise):
     def compute(self, a: Array, b: Array) -> Array:
         return a - b
 
@@ -61,7 +61,7 @@ class Subtract(Binary):
         return -g if index else g
 
 
-class Multiply(Binary):
+class Multiply(Pairwise):
     uses = ((1,), (0,))
 
     def compute(self, a: Array, b: Array) -> Array:
@@ -71,7 +71,7 @@ class Multiply(Binary):
         return g * (a if index else b)
 
 
-class Divide(Binary):
+class Divide(Pairwise):
     uses = ((1,), (0, 1))
 
     def compute(self, a: Array, b: Array) -> Array:
@@ -81,7 +81,7 @@ class Divide(Binary):
         return -(g / b) * (a / b) if index else g / b
 
 
-class Power(Binary):
+class Power(Pairwise):
     uses = ((0, 1), (0, 1))
 
     def compute(self, a: Array, b: Array) -> Array:
@@ -111,7 +111,7 @@ class Absolute(Function):
         return (grad_outputs[0] * cuda.get_array_module(*inputs).sign(inputs[0]),)
 
 
-class MatMul(Binary):
+class MatMul(Pairwise):
     """`numpy.matmul` at full precision."""
 
     uses = ((1,), (0,))

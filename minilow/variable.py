@@ -20,15 +20,19 @@ class Variable:
         name: A label for printing.
         grad: The initial gradient, with the shape and dtype of `data`.
         requires_grad: Whether backward computes this gradient. By default, true for floating-point data.
+
+    Attributes:
+        grad_loss_scale: The factor that `backward(loss_scale=)` left in `grad`, or None.
     """
 
     __array_ufunc__ = None  # makes `array + variable` call __radd__
     __array_priority__ = 200  # the same for CuPy
 
     name: str | None = None
+    _array: Array = None
     _grad: Array = None
     _node: graph.Node | None = None
-    _loss_scale: float | None = None  # the factor that `backward(loss_scale=)` left in the gradient
+    grad_loss_scale: float | None = None
 
     def __init__(
         self,
@@ -57,8 +61,7 @@ class Variable:
             value = np.asarray(value)
         if value is not None and not cuda.is_array(value):
             raise TypeError(f"data must be a NumPy or CuPy array, got {type(value).__name__}")
-        self._array = value
-        old = self._grad if self._node is None else self._node
+        old, self._array = self._array, value
         if old is not None and (value is None or (old.shape, old.dtype) != (value.shape, value.dtype)):
             self._node = self._grad = None
 
@@ -84,6 +87,10 @@ class Variable:
             raise TypeError(f"{name} must have the variable's dtype, {self.dtype}, got {value.dtype}")
         cuda.common_device(name, (self._array, value))
         return value
+
+    def swap_arrays(self, array: Array, grad: Array) -> None:
+        """For a while, hold these arrays of any dtype. Unlike setting `array`, it stays in the graph."""
+        self._array, self._grad = array, grad
 
     def _values(self) -> Array:
         if self._array is None:
@@ -141,7 +148,7 @@ class Variable:
                 gradients = graph.backpropagate({self._graph_node(): seed}, keep_all=retain_grad)
                 _accumulate(((n, g) for n, g in gradients if n is not self._node), seed, loss_scale)
         if self._grad is None and (retain_grad or self.creator is None):
-            self._grad, self._loss_scale = seed, loss_scale
+            self._grad, self.grad_loss_scale = seed, loss_scale
 
     def _on_its_device(self) -> Any:
         return cuda.using_device(cuda.device_of(self._array))
@@ -155,7 +162,7 @@ class Variable:
 
     def cleargrad(self) -> None:
         """Forget the gradient."""
-        self._grad = self._loss_scale = None
+        self._grad = self.grad_loss_scale = None
 
     def zerograd(self) -> None:
         """Set the gradient to zeros."""
@@ -296,14 +303,16 @@ class Parameter(Variable):
 
     Attributes:
         update_rule: The optimiser's state for this parameter, or None before `setup`.
+        update_enabled: Optimisers change the parameter only while this is true.
+        default_dtype: The dtype of an array made by an initializer that names none.
     """
 
     update_rule: Any = None
     _bounds: tuple[float, float] | None = None
-    _trainable = True  # Link.disable_update clears it
-    _binary = False  # whether a layer uses only its signs
+    update_enabled = True
+    default_dtype: Any = np.float32
+    _binary = False
     _device = cuda.CPU  # where a lazily shaped array will be made
-    _default_dtype: Any = np.float32  # for an initializer that names none
 
     def __init__(self, initializer: Any = None, shape: Any = None, name: str | None = None) -> None:
         given = cuda.is_array(initializer)
@@ -329,13 +338,33 @@ class Parameter(Variable):
             raise ValueError(f"bounds must be None or two numbers, (low, high), got {value!r}")
         self._bounds = None if value is None else (float(ends[0]), float(ends[1]))
 
-    def _initial_dtype(self) -> np.dtype:
+    @property
+    def is_binary_weight(self) -> bool:
+        """Whether a layer quantises this to one bit, which is what `Bop` and `FlipRatio` look for."""
+        return self._binary
+
+    @is_binary_weight.setter
+    def is_binary_weight(self, value: bool) -> None:
+        self._binary = bool(value)
+
+    @property
+    def known_shape(self) -> tuple[Any, ...] | None:
+        """The shape; until there is an array, the one given at construction, which may be or hold None."""
+        return self._pattern if self._array is None else self._array.shape
+
+    @property
+    def device(self) -> int:
+        """The number of the GPU that holds the array, or will; -1 for the CPU."""
+        return self._device if self._array is None else cuda.device_of(self._array)
+
+    def initial_dtype(self) -> np.dtype:
+        """Return the dtype that `initialize` gives the array."""
         dtype = getattr(self.initializer, "dtype", None) if callable(self.initializer) else None
-        return np.dtype(dtype if dtype is not None and np.dtype(dtype).kind == "f" else self._default_dtype)
+        return np.dtype(dtype if dtype is not None and np.dtype(dtype).kind == "f" else self.default_dtype)
 
     def initialize(self, shape: Any) -> None:
         """Make the array. Values are drawn on the host, so a seed gives the same ones on every device."""
-        array = np.full(shape, np.nan, self._initial_dtype())
+        array = np.full(shape, np.nan, self.initial_dtype())
         if callable(self.initializer):
             self.initializer(array)
         elif self.initializer is not None:
@@ -412,7 +441,7 @@ def _accumulate(gradients: Iterable[tuple[graph.Node, Array]], seed: Array, loss
         elif id(_owner(gradient)) in owners or not _is_writable(gradient):
             gradient = gradient.copy()
         variable._grad = np.asarray(gradient) if isinstance(gradient, np.generic) else gradient
-        variable._loss_scale = loss_scale
+        variable.grad_loss_scale = loss_scale
         owners.add(id(_owner(variable._grad)))
 
 

@@ -11,8 +11,8 @@ PACKAGE = Path(__file__).parents[1] / "minilow"
 LAYERS = [
     {"cuda", "random", "utils"},
     {"kernels"},
-    {"configuration", "function", "graph", "link", "operators", "reporter", "variable"},
-    {"gradient_check", "initializers", "quantizers"},
+    {"configuration", "function", "graph", "hooks", "link", "operators", "reporter", "variable"},
+    {"function_hooks", "gradient_check", "initializers", "quantizers"},
     {"functions"},
     {"links"},
     {"datasets", "iterators", "optimizer_hooks", "optimizers", "serializers", "training"},

@@ -13,7 +13,7 @@ from minilow import cuda
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
 from minilow.functions.elementwise import Elementwise
-from minilow.operators import Absolute, Binary
+from minilow.operators import Absolute, Pairwise
 from minilow.utils.arguments import real
 from minilow.utils.arrays import sum_to
 from minilow.variable import Variable, as_variable
@@ -153,7 +153,7 @@ def clip(x: Any, x_min: float | None, x_max: float | None) -> Variable:
     return Clip(low, high)(x)
 
 
-class Maximum(Binary):
+class Maximum(Pairwise):
     uses = ((0, 1), (0, 1))
 
     def compute(self, a: Array, b: Array) -> Array:
@@ -168,7 +168,7 @@ def maximum(x1: Any, x2: Any) -> Variable:
     return Maximum()(x1, x2)
 
 
-class Minimum(Binary):
+class Minimum(Pairwise):
     uses = ((0, 1), (0, 1))
 
     def compute(self, a: Array, b: Array) -> Array:

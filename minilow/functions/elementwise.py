@@ -29,10 +29,11 @@ class Elementwise(Function):
         if x.dtype.kind != "f":
             floating(x=x)
         if self.uses_output:
-            self._kept_inputs, self._kept_outputs = (), (0,)
-        return (self.compute(np if self._device == cuda.CPU else cuda.get_array_module(x), x),)
+            self.retain_inputs(())
+            self.retain_outputs((0,))
+        return (self.compute(np if type(x) is np.ndarray else cuda.get_array_module(x), x),)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         (kept,) = self.output_data or inputs
-        xp = np if self._device == cuda.CPU else cuda.get_array_module(kept)
+        xp = np if type(kept) is np.ndarray else cuda.get_array_module(kept)
         return (self.gradient(xp, kept, grad_outputs[0]),)

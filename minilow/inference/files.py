@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from minilow.inference.graph import DTYPES, Graph, Spec, Step, require
-from minilow.utils.files import _is_path, read_npz, write_npz
+from minilow.utils.files import is_path, read_npz, write_npz
 
 VERSION = 1
 MAX_BYTES = 2**31  # of all the arrays
@@ -68,7 +68,7 @@ def _check_directory(stream: IO[bytes]) -> None:
 
 def read(file: Any) -> Graph:
     """Return the graph of a file. Its structure is checked here, and its meaning by `check`."""
-    with open(file, "rb") if _is_path(file, "read") else contextlib.nullcontext(file) as stream:
+    with open(file, "rb") if is_path(file, "read") else contextlib.nullcontext(file) as stream:
         _check_directory(stream)
         arrays = read_npz(stream)
     version, text = arrays.pop("minilow_frozen"), arrays.pop("graph")

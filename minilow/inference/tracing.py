@@ -13,9 +13,10 @@ import numpy as np
 from minilow import cuda, random
 from minilow.configuration import no_backprop_mode, using_config
 from minilow.cuda import Array
+from minilow.function import traced_by
 from minilow.functions.arithmetic import Identity
 from minilow.inference.graph import DTYPES, mapped
-from minilow.link import Link
+from minilow.link import Link, persistent_names
 from minilow.links.classifier import Classifier
 from minilow.variable import Variable, as_variable
 
@@ -88,7 +89,7 @@ def named_state(model: Link) -> dict[str, Any]:
     """Return the arrays of the parameters, and the persistent arrays and numbers, by path."""
     state = {path: param.array for path, param in model.namedparams()}
     for path, link in model.namedlinks():
-        state |= {f"{path.rstrip('/')}/{name}": getattr(link, name) for name in link._persistent}
+        state |= {f"{path.rstrip('/')}/{name}": getattr(link, name) for name in persistent_names(link)}
     plain = (type(None), int, float, np.generic)
     return {path: value for path, value in state.items() if cuda.is_array(value) or isinstance(value, plain)}
 
@@ -127,7 +128,7 @@ def trace(model: Link, arrays: list[np.ndarray]) -> Trace:
 
     variables = [as_variable(cuda.to_device(model.device, x.copy())) for x in arrays]
     inputs = [computed(x.array) for x in variables]
-    with using_config("_tracer", record):
+    with traced_by(record):
         outputs = mapped(result, model(*variables))
     paths = {id(array): path for path, array in named_state(model).items()}
     for _, values, _ in records:

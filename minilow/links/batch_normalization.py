@@ -62,7 +62,7 @@ class BatchNormalization(Link):
     def _parameter(self, initial: Any, default: int) -> Parameter:
         initial = default if initial is None else initial
         parameter = Parameter(initial if callable(initial) else initializers.Constant(initial))
-        parameter._default_dtype = self._dtype
+        parameter.default_dtype = self._dtype
         return parameter
 
     def _create(self, shape: tuple[int, ...]) -> None:
@@ -72,7 +72,7 @@ class BatchNormalization(Link):
         for name, (initial, default) in self._initial_averages.items():
             average = self._parameter(initial, default)
             average.initialize(shape)
-            setattr(self, name, cuda.to_device(self._device, average.array))
+            setattr(self, name, cuda.to_device(self.device, average.array))
 
     def forward(self, x: Any, *, finetune: bool = False) -> Variable:
         """With `finetune`, the averages become plain means over the batches since `start_finetuning`."""

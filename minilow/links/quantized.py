@@ -18,7 +18,7 @@ from minilow.variable import Parameter
 def mark_weight(weight: Parameter, quantizer: Quantizer | None) -> None:
     """Tell optimisers how `weight` is quantised: its clipping range, and whether it is binary."""
     weight.bounds = None if quantizer is None else quantizer.bounds
-    weight._binary = quantizer is not None and quantizer.bits == 1
+    weight.is_binary_weight = quantizer is not None and quantizer.bits == 1
 
 
 class QuantizedLink(Link):
@@ -50,7 +50,7 @@ class QuantizedLink(Link):
             current = vars(self).pop(name, None)
             if isinstance(quantizer, Link):
                 owned[slot] = (
-                    current if quantizer is current else copy.deepcopy(quantizer).to_device(self._device)
+                    current if quantizer is current else copy.deepcopy(quantizer).to_device(self.device)
                 )
                 setattr(self, name, owned[slot])
         self._precision = precision and dataclasses.replace(precision, **owned)
@@ -93,7 +93,7 @@ class WeightedLink(QuantizedLink):
         self.b = None
         self._bias_waits = initial_bias is None and self._uniform_start
         if not nobias:
-            zeros = initializers.Zero(self.W._initial_dtype())
+            zeros = initializers.Zero(self.W.initial_dtype())
             self.b = Parameter(zeros if initial_bias is None else initial_bias, shape[:1])
         elif initial_bias is not None:
             raise ValueError("initial_bias must be None when nobias is true")
@@ -103,7 +103,7 @@ class WeightedLink(QuantizedLink):
     def _complete(self, size: int) -> None:
         """Make a lazily shaped weight, whose axis 1 is `size`."""
         if self.W.array is None:
-            self.W.initialize(tuple(size if n is None else n for n in self.W._pattern or ()))
+            self.W.initialize(tuple(size if n is None else n for n in self.W.known_shape or ()))
             self._start_bias()
 
     def _start_bias(self) -> None:

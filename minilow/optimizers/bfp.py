@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from minilow.configuration import using_config
-from minilow.optimizers.optimizer import Optimizer, Wrapper, apply_bounds
-from minilow.optimizers.update_rule import UpdateRule
+from minilow.optimizers.optimizer import GradientMethod, Wrapper
+from minilow.optimizers.update_rule import Shapes, UpdateRule, apply_bounds
 from minilow.quantizers.formats import BFP, MAX_MANT_BITS
 from minilow.utils.arguments import integer
 from minilow.utils.arrays import widen
@@ -22,7 +22,12 @@ class BFPOptimizer(Wrapper):
     """
 
     def __init__(
-        self, inner: Optimizer, mant_bits: int, wide_bits: int, tile: int = 24, rounding: str = "stochastic"
+        self,
+        inner: GradientMethod,
+        mant_bits: int,
+        wide_bits: int,
+        tile: int = 24,
+        rounding: str = "stochastic",
     ) -> None:
         super().__init__("inner", inner)
         self._narrow = BFP(mant_bits, blocks="tile", tile=tile, rounding=rounding)
@@ -32,20 +37,20 @@ class BFPOptimizer(Wrapper):
     def _updates(self, param: Parameter) -> bool:
         return param.grad is not None and super()._updates(param)
 
-    def _state_names(self, param: Parameter) -> tuple[str, ...]:
-        return (*super()._state_names(param), "wide")
+    def _state_shapes(self, param: Parameter, rule: UpdateRule) -> Shapes:
+        return super()._state_shapes(param, rule) | {"wide": param.known_shape}
 
     def _step(self, param: Parameter, rule: UpdateRule) -> None:
         array, grad = param.array, param.grad
         with using_config("train", True):  # or rounding would never be stochastic
             if "wide" not in rule.state:
                 rule.state["wide"] = self._wide.quantize(widen(array))
-            v = rule._array("wide", param)
-            param._array, param._grad = v, widen(grad)
+            param.swap_arrays(rule._array("wide", param), widen(grad))
             try:
                 super()._step(param, rule)
+                updated = param.array
             finally:
-                param._array, param._grad = array, grad
-            array[...] = self._narrow.quantize(v)
-            rule.state["wide"] = self._wide.quantize(v)
+                param.swap_arrays(array, grad)
+            array[...] = self._narrow.quantize(updated)
+            rule.state["wide"] = self._wide.quantize(updated)
         apply_bounds(param)

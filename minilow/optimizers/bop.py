@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from minilow.kernels.binarizers import binarize
 from minilow.link import Link
-from minilow.optimizers.optimizer import Optimizer, Wrapper, apply_bounds
+from minilow.optimizers.optimizer import GradientMethod, Wrapper
 from minilow.optimizers.rules import Adam
-from minilow.optimizers.update_rule import UpdateRule
+from minilow.optimizers.update_rule import Shapes, UpdateRule, apply_bounds
 from minilow.utils.arrays import widen
 from minilow.variable import Parameter
 
@@ -26,27 +26,31 @@ class Bop(Wrapper):
             `alpha`, are attributes of this optimiser too.
     """
 
-    def __init__(self, threshold: float = 1e-8, gamma: float = 1e-4, others: Optimizer | None = None) -> None:
+    def __init__(
+        self, threshold: float = 1e-8, gamma: float = 1e-4, others: GradientMethod | None = None
+    ) -> None:
         super().__init__("others", Adam() if others is None else others, threshold=threshold, gamma=gamma)
 
     @property
-    def others(self) -> Optimizer:
+    def others(self) -> GradientMethod:
         """The optimiser of the parameters that are not binary."""
         return self._inner
 
     def _check_target(self, link: Link) -> None:
-        if not any(param._binary for param in link.params()):
+        if not any(param.is_binary_weight for param in link.params()):
             raise ValueError(
                 f"Bop needs binary weights, and this {type(link).__name__} has none: "
                 "use a binary layer, or call set_precision before setup"
             )
         super()._check_target(link)
 
-    def _state_names(self, param: Parameter) -> tuple[str, ...]:
-        return ("average",) if param._binary else super()._state_names(param)
+    def _state_shapes(self, param: Parameter, rule: UpdateRule) -> Shapes:
+        return (
+            {"average": param.known_shape} if param.is_binary_weight else super()._state_shapes(param, rule)
+        )
 
     def _step(self, param: Parameter, rule: UpdateRule) -> None:
-        if not param._binary:
+        if not param.is_binary_weight:
             super()._step(param, rule)
             return
         hp, weights, m = rule.hyperparam, param.array, rule._array("average", param)

@@ -57,22 +57,21 @@ def in_float32(params: Iterable[Parameter]) -> Iterator[None]:
     """Give float16 parameters a float32 array and gradient for the block, and round them back after it."""
     narrow = [(param, param.array) for param in params if param.dtype == np.float16]
     for param, array in narrow:
-        param._array, param._grad = widen(array), widen(param.grad)
+        param.swap_arrays(widen(array), widen(param.grad))
     try:
         yield
     finally:
         for param, array in narrow:
             array[...] = param.array
-            param._array = array
-            param._grad = None if param.grad is None else param.grad.astype(np.float16)
+            param.swap_arrays(array, None if param.grad is None else param.grad.astype(np.float16))
 
 
 @contextlib.contextmanager
 def unscaled(params: Iterable[Parameter]) -> Iterator[None]:
     """Divide out the factor that `backward(loss_scale=)` left in the gradients, without underflow."""
-    scaled = [param for param in params if param._loss_scale is not None and param.grad is not None]
+    scaled = [param for param in params if param.grad_loss_scale is not None and param.grad is not None]
     with in_float32(scaled):
         for param in scaled:
-            param._grad /= param._loss_scale
-            param._loss_scale = None
+            param.grad /= param.grad_loss_scale
+            param.grad_loss_scale = None
         yield

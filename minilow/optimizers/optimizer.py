@@ -1,19 +1,20 @@
-"""The course of one update, and the base classes of update rules and of wrappers around them."""
+"""The course of one update: the base classes of optimisers, and of wrappers around them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from minilow import serializers
 from minilow.cuda import using_device
 from minilow.link import Link, Serializer
 from minilow.optimizers.group import Group
 from minilow.optimizers.loss_scaling import LossScaler, unscaled
-from minilow.optimizers.update_rule import Hooks, Hyperparameter, UpdateRule
+from minilow.optimizers.update_rule import Hyperparameter, Shapes, UpdateHooks, UpdateRule
 from minilow.utils.arguments import integer, real
 from minilow.variable import Parameter, Variable
 
-OptimizerT = TypeVar("OptimizerT", bound="Optimizer")
+OptimizerT = TypeVar("OptimizerT", bound="GradientMethod")
 
 
 class Shared:
@@ -25,9 +26,10 @@ class Shared:
         self.epoch = 0
         self.hyperparam = Hyperparameter()
         self.rules: dict[Parameter, UpdateRule] = {}
-        self.hooks = Hooks()
+        self.hooks = UpdateHooks()
         self.scaler = LossScaler()
         self.group = Group()
+        self.wrapper: GradientMethod | None = None  # the outermost one whose method is running
 
 
 def _shared(name: str) -> Any:
@@ -36,29 +38,41 @@ def _shared(name: str) -> Any:
     )
 
 
-class Optimizer:
-    """Trains the parameters of a link. Its hyperparameters are attributes, which may be changed at any time.
+class GradientMethod:
+    """The base class of optimisers. A subclass defines `create_update_rule`.
+
+    Clipping to `Parameter.bounds`, hooks, loss scaling, saving and data-parallel training then all work.
+    Whatever is set on `hyperparam` is also an attribute of the optimiser, and may be changed at any time.
+
+    Args:
+        hyperparameters: A shorter way to define them. These must stay non-negative numbers, and setting any
+            other name on `hyperparam` then raises.
 
     Attributes:
         target: The link given to `setup`.
         t: The number of calls of `update`.
         epoch: The number of calls of `new_epoch`.
         hyperparam: The hyperparameters, as attributes.
+        process_group: The processes that train the model together.
     """
 
     target = _shared("target")
     t = _shared("t")
     epoch = _shared("epoch")
     hyperparam = _shared("hyperparam")
-    _state_arrays: tuple[str, ...] = ()
+    process_group = _shared("group")
 
     def __init__(self, **hyperparameters: float) -> None:
         self._shared = Shared()
-        self.hyperparam._define(**hyperparameters)
+        self.hyperparam._declare(hyperparameters, closed=bool(hyperparameters))
+
+    def create_update_rule(self) -> UpdateRule:
+        """Return a new rule for one parameter, made with `self.hyperparam`."""
+        raise NotImplementedError(f"{type(self).__name__} must define create_update_rule")
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
+        if "_shared" not in vars(self):
+            raise AttributeError(f"{type(self).__name__}.__init__ must call super().__init__() first")
         return getattr(self.hyperparam, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -73,7 +87,7 @@ class Optimizer:
             raise TypeError(f"link must be a Link, got {type(link).__name__}")
         if next(link.params(), None) is None:
             raise ValueError(f"link must have parameters to train; this {type(link).__name__} has none")
-        self._check_target(link)
+        (self._shared.wrapper or self)._check_target(link)
         self.target, self.t, self.epoch, self._shared.rules = link, 0, 0, {}
         for param in link.params():
             self._rule(param)
@@ -85,7 +99,8 @@ class Optimizer:
 
         A gradient of None counts as zeros. A parameter with no array yet is passed over.
         """
-        shared, target = self._shared, self._target()
+        shared, target = self._shared, target_of(self)
+        outer = shared.wrapper or self
         if lossfun is not None:
             if not callable(lossfun):
                 raise TypeError(f"lossfun must be a function or a link, got {type(lossfun).__name__}")
@@ -97,7 +112,7 @@ class Optimizer:
             del loss  # frees the activations before the step
         with using_device(target.device), shared.group.step(target):
             present = list(target.params(include_uninit=False))
-            params = [p for p in present if self._rule(p).enabled and p._trainable and self._updates(p)]
+            params = [p for p in present if self._rule(p).enabled and p.update_enabled and outer._updates(p)]
             for param in params:
                 if param.grad is None:
                     param.zerograd()
@@ -109,7 +124,7 @@ class Optimizer:
                 shared.t += 1
                 for param in params:
                     param.update_rule.t += 1
-                    self._step(param, param.update_rule)
+                    outer._step(param, param.update_rule)
                 self._call_hooks("post", params)
 
     def _call_hooks(self, timing: str, params: list[Parameter]) -> None:
@@ -118,10 +133,9 @@ class Optimizer:
                 for param in params:
                     hook(param.update_rule, param)
             else:
-                hook(self)
+                hook(self._shared.wrapper or self)
         for param in params:
-            for hook in param.update_rule._hooks.at(timing):
-                hook(param.update_rule, param)
+            param.update_rule._call_hooks(timing, param)
 
     def add_hook(self, hook: Callable[..., None], name: str | None = None, timing: str = "auto") -> None:
         """Call `hook(optimizer)` at every step; `hook(rule, param)` if `hook.call_for_each_param` is true.
@@ -157,27 +171,34 @@ class Optimizer:
 
     def serialize(self, serializer: Serializer) -> None:
         """Save or load step counts, per-parameter state, the loss scale and the state of `minilow.random`."""
-        target = self._target()
+        target, outer = target_of(self), self._shared.wrapper or self
         self.t = serializer("t", self.t)
         self.epoch = serializer("epoch", self.epoch)
         self._shared.scaler.serialize(serializer["loss_scaling"])
         self._shared.group.serialize(serializer)
         for path, param in target.namedparams():
-            self._rule(param)._serialize(serializer[path], param, self._state_names(param))
-
-    def _target(self) -> Link:
-        if self.target is None:
-            raise RuntimeError(f"{type(self).__name__} has no model yet: call setup(model) first")
-        return self.target
+            rule = self._rule(param)
+            rule._saved_shapes = outer._state_shapes(param, rule)
+            rule.serialize(serializer[path])
+            if serializers.is_loading(serializer):
+                rule.to_device(param.device)
 
     def _rule(self, param: Parameter) -> UpdateRule:
         rule = self._shared.rules.get(param)
         if rule is None:
-            rule = self._shared.rules[param] = UpdateRule(self.hyperparam)
+            rule = self.create_update_rule()
+            if not isinstance(rule, UpdateRule) or "_hooks" not in vars(rule):
+                raise TypeError(
+                    "create_update_rule must return an UpdateRule whose __init__ calls super().__init__, "
+                    f"got {rule!r}"
+                )
+            self._shared.rules[param] = rule
         if param.update_rule is not rule:  # it is new, or another optimiser has had the parameter meanwhile
-            rule.to_device(param._device)
+            rule.to_device(param.device)
             param.update_rule = rule
         return rule
+
+    # A wrapper changes the next four.
 
     def _check_target(self, link: Link) -> None:
         """Raise if this optimiser cannot train `link`."""
@@ -186,29 +207,36 @@ class Optimizer:
         """Return whether this step treats `param`."""
         return True
 
-    def _state_names(self, param: Parameter) -> tuple[str, ...]:
-        """Return the names of the state arrays that `_step` keeps for `param`."""
-        return self._state_arrays
+    def _state_shapes(self, param: Parameter, rule: UpdateRule) -> Shapes:
+        """Return the entries of `rule.state` that are saved."""
+        return rule._state_shapes(param)
 
     def _step(self, param: Parameter, rule: UpdateRule) -> None:
-        """Update `param.array` in place from `param.grad`, and apply the bounds."""
-        raise NotImplementedError
+        """Update `param.array` from `param.grad`, and apply the bounds."""
+        rule._step(param)
 
 
-class Wrapper(Optimizer):
-    """An optimiser around another, whose model, hyperparameters, hooks, loss scale and state it shares.
+def target_of(optimizer: GradientMethod) -> Link:
+    """Return the model of an optimiser, which must have been set up."""
+    if optimizer.target is None:
+        raise RuntimeError(f"{type(optimizer).__name__} has no model yet: call setup(model) first")
+    return optimizer.target
+
+
+class Wrapper(GradientMethod):
+    """An optimiser around another, whose model, hyperparameters, hooks, loss scale and rules it shares.
 
     A subclass overrides what it changes; wrappers nest in any order.
     """
 
-    def __init__(self, argument: str, inner: Optimizer, **hyperparameters: float) -> None:
-        if not isinstance(inner, Optimizer):
+    def __init__(self, argument: str, inner: GradientMethod, **hyperparameters: float) -> None:
+        if not isinstance(inner, GradientMethod):
             raise TypeError(f"{argument} must be an optimiser, such as Adam(), got {inner!r}")
         self._inner = inner
         self._shared = inner._shared
         if self.target is not None:
             self._check_target(self.target)
-        self.hyperparam._define(**hyperparameters)
+        self.hyperparam._declare(hyperparameters)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -221,20 +249,36 @@ class Wrapper(Optimizer):
         else:
             super().__setattr__(name, value)
 
+    def _around(self, method: Callable[..., Any], /, *args: Any, **kwds: Any) -> None:
+        """Run a method of the inner optimiser, which may be a user's own, with this wrapper's changes."""
+        previous = self._shared.wrapper
+        self._shared.wrapper = previous or self
+        try:
+            method(*args, **kwds)
+        finally:
+            self._shared.wrapper = previous
+
+    def setup(self: Any, link: Link) -> Any:
+        self._around(self._inner.setup, link)
+        return self
+
+    def update(self, lossfun: Callable[..., Variable] | None = None, *args: Any, **kwds: Any) -> None:
+        self._around(self._inner.update, lossfun, *args, **kwds)
+
+    def serialize(self, serializer: Serializer) -> None:
+        self._around(self._inner.serialize, serializer)
+
+    def create_update_rule(self) -> UpdateRule:
+        return self._inner.create_update_rule()
+
     def _check_target(self, link: Link) -> None:
         self._inner._check_target(link)
 
     def _updates(self, param: Parameter) -> bool:
         return self._inner._updates(param)
 
-    def _state_names(self, param: Parameter) -> tuple[str, ...]:
-        return self._inner._state_names(param)
+    def _state_shapes(self, param: Parameter, rule: UpdateRule) -> Shapes:
+        return self._inner._state_shapes(param, rule)
 
     def _step(self, param: Parameter, rule: UpdateRule) -> None:
         self._inner._step(param, rule)
-
-
-def apply_bounds(param: Parameter) -> None:
-    """Clip `param` to its bounds, in place; NaN stays NaN."""
-    if param.bounds is not None:
-        param.xp.clip(param.array, *param.bounds, out=param.array)

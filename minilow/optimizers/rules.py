@@ -5,41 +5,72 @@ from __future__ import annotations
 import math
 
 from minilow.kernels.updates import adam
-from minilow.optimizers.optimizer import Optimizer, apply_bounds
+from minilow.optimizers.optimizer import GradientMethod
 from minilow.optimizers.update_rule import Hyperparameter, UpdateRule
 from minilow.utils.arrays import widen
 from minilow.variable import Parameter
 
 
-class SGD(Optimizer):
+class SGDRule(UpdateRule):
+    def update_core(self, param: Parameter) -> None:
+        param.array -= self.hyperparam.lr * widen(param.grad)
+
+
+class SGD(GradientMethod):
     """Gradient descent: p -= lr·g."""
 
     def __init__(self, lr: float = 0.01) -> None:
         super().__init__(lr=lr)
 
-    def _step(self, param: Parameter, rule: UpdateRule) -> None:
-        p = param.array
-        p -= rule.hyperparam.lr * widen(param.grad)
-        apply_bounds(param)
+    def create_update_rule(self) -> UpdateRule:
+        return SGDRule(self.hyperparam)
 
 
-class MomentumSGD(Optimizer):
+class MomentumSGDRule(UpdateRule):
+    def init_state(self, param: Parameter) -> None:
+        self._array("v", param)
+
+    def update_core(self, param: Parameter) -> None:
+        v = self._array("v", param)
+        v *= self.hyperparam.momentum
+        v -= self.hyperparam.lr * widen(param.grad)
+        param.array += v
+
+
+class MomentumSGD(GradientMethod):
     """Gradient descent with momentum: v = momentum·v − lr·g, from v = 0; then p += v."""
-
-    _state_arrays = ("v",)
 
     def __init__(self, lr: float = 0.01, momentum: float = 0.9) -> None:
         super().__init__(lr=lr, momentum=momentum)
 
-    def _step(self, param: Parameter, rule: UpdateRule) -> None:
-        p, v = param.array, rule._array("v", param)
-        v *= rule.hyperparam.momentum
-        v -= rule.hyperparam.lr * widen(param.grad)
-        p += v
-        apply_bounds(param)
+    def create_update_rule(self) -> UpdateRule:
+        return MomentumSGDRule(self.hyperparam)
 
 
-class Adam(Optimizer):
+class AdamRule(UpdateRule):
+    _applies_bounds = True
+
+    def init_state(self, param: Parameter) -> None:
+        self._array("m", param)
+        self._array("v", param)
+
+    def update_core(self, param: Parameter) -> None:
+        hp = self.hyperparam
+        adam(
+            param.array,
+            param.grad,
+            self._array("m", param),
+            self._array("v", param),
+            step_size=hp.eta * _alpha_t(hp, self.t),
+            beta1=hp.beta1,
+            beta2=hp.beta2,
+            eps=hp.eps,
+            decay=hp.eta * hp.weight_decay_rate,
+            bounds=param.bounds,
+        )
+
+
+class Adam(GradientMethod):
     """Adam (Kingma and Ba 2015), in one fused pass. At a parameter's t-th update, from m = v = 0:
 
         m += (1 − beta1)(g − m)        v += (1 − beta2)(g² − v)
@@ -48,8 +79,6 @@ class Adam(Optimizer):
 
     AMSGrad and AdaBound (`amsgrad`, `adabound`, `final_lr`, `gamma`) are not supported, and raise.
     """
-
-    _state_arrays = ("m", "v")
 
     def __init__(
         self,
@@ -84,20 +113,8 @@ class Adam(Optimizer):
     def lr(self, value: float) -> None:
         raise AttributeError("Adam's lr follows from the step count: set alpha instead")
 
-    def _step(self, param: Parameter, rule: UpdateRule) -> None:
-        hp = rule.hyperparam
-        adam(
-            param.array,
-            param.grad,
-            rule._array("m", param),
-            rule._array("v", param),
-            step_size=hp.eta * _alpha_t(hp, rule.t),
-            beta1=hp.beta1,
-            beta2=hp.beta2,
-            eps=hp.eps,
-            decay=hp.eta * hp.weight_decay_rate,
-            bounds=param.bounds,
-        )
+    def create_update_rule(self) -> UpdateRule:
+        return AdamRule(self.hyperparam)
 
 
 class AdamW(Adam):

@@ -1,8 +1,10 @@
-"""Hyperparameters, hooks and the state that an optimiser keeps for each parameter."""
+"""The rule and state of one parameter's update, with its hyperparameters and hooks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import copy
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -12,32 +14,40 @@ from minilow.link import Serializer
 from minilow.utils.arguments import choice, real
 from minilow.variable import Parameter
 
+Shapes = dict[str, Any]  # of state entries by name, with None for a length that is not known yet
+
 
 class Hyperparameter:
-    """Checked numbers, as attributes. One that is not set here is read from the parent."""
+    """Settings as attributes. One that is not set here is read from the parent."""
 
     _parent: Hyperparameter | None = None
+    _numbers: frozenset[str] = frozenset()  # the names whose values are checked
+    _closed = False  # whether a new name is taken for a misspelling
 
     def __init__(self, parent: Hyperparameter | None = None) -> None:
         vars(self)["_parent"] = parent
 
-    def _define(self, **values: float) -> None:
-        vars(self).update({name: _checked(name, value) for name, value in values.items()})
+    def _declare(self, numbers: dict[str, float], closed: bool = False) -> None:
+        if taken := numbers.keys() & self.get_dict().keys() - self._numbers:
+            raise ValueError(f"the inner optimiser must not have a hyperparameter called {min(taken)}")
+        vars(self).update({name: _checked(name, value) for name, value in numbers.items()})
+        vars(self).update(_numbers=self._numbers | set(numbers), _closed=self._closed or closed)
 
-    def get_dict(self) -> dict[str, float]:
+    def get_dict(self) -> dict[str, Any]:
         """Return all values by name."""
-        own = {name: value for name, value in vars(self).items() if name != "_parent"}
-        return own if self._parent is None else {**self._parent.get_dict(), **own}
+        own = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return own if self._parent is None else self._parent.get_dict() | own
 
-    def __getattr__(self, name: str) -> float:
+    def __getattr__(self, name: str) -> Any:
         if self._parent is None or name.startswith("_"):
             raise self._unknown(name)
         return getattr(self._parent, name)
 
-    def __setattr__(self, name: str, value: float) -> None:
-        if name not in self.get_dict():
+    def __setattr__(self, name: str, value: Any) -> None:
+        root = self._parent or self
+        if root._closed and name not in self.get_dict():
             raise self._unknown(name)
-        self._define(**{name: value})
+        vars(self)[name] = _checked(name, value) if name in root._numbers else value
 
     def _unknown(self, name: str) -> AttributeError:
         return AttributeError(f"{name!r} is not among the hyperparameters: {', '.join(self.get_dict())}")
@@ -53,7 +63,7 @@ def _checked(name: str, value: float) -> float:
     return value
 
 
-class Hooks:
+class UpdateHooks:
     """Named functions that run before ('pre') or after ('post') an update, in the order of their adding."""
 
     def __init__(self) -> None:
@@ -79,21 +89,58 @@ class Hooks:
 
 
 class UpdateRule:
-    """What an optimiser keeps for one parameter: its `update_rule`.
+    """How one parameter is updated, and what is remembered for it: its `update_rule`.
+
+    A subclass defines `update_core`, or its `_cpu` and `_gpu` forms, and `init_state` if it has state.
+
+    Args:
+        parent_hyperparam: The optimiser's `hyperparam`.
 
     Attributes:
         enabled: The parameter is updated only while this is true.
         hyperparam: Values set here replace the optimiser's, for this parameter alone.
-        state: Arrays with the parameter's shape, by name, made at their first use.
-        t: The number of updates that this parameter has had.
+        state: Arrays and numbers by name. They are saved, and moved with the parameter.
+        t: The number of updates that this parameter has had, the current one included.
     """
 
-    def __init__(self, hyperparam: Hyperparameter) -> None:
+    _applies_bounds = False  # whether `update_core` clips, in the same pass
+
+    def __init__(self, parent_hyperparam: Hyperparameter | None = None) -> None:
         self.enabled = True
-        self.hyperparam = Hyperparameter(hyperparam)
-        self.state: dict[str, Array] = {}
+        self.hyperparam = Hyperparameter(parent_hyperparam)
+        self.state: dict[str, Any] = {}
         self.t = 0
-        self._hooks = Hooks()
+        self._hooks = UpdateHooks()
+        self._started = False
+        self._late: tuple[str, ...] = ()  # entries that `init_state` did not make
+        self._saved_shapes: Shapes | None = None  # from the optimiser, which knows the parameter
+
+    def init_state(self, param: Parameter) -> None:
+        """Give every entry of `state` its first value. By default there are none.
+
+        Saving and loading also call it, on a copy of the rule, to learn the entries' names and shapes.
+        """
+
+    def update_core(self, param: Parameter) -> None:
+        """Change `param.array`, given `param.grad`. It is clipped to `param.bounds` afterwards."""
+        (self.update_core_gpu if cuda.on_gpu(param.array) else self.update_core_cpu)(param)
+
+    def update_core_cpu(self, param: Parameter) -> None:
+        """`update_core` for NumPy arrays."""
+        raise NotImplementedError(f"{type(self).__name__} must define update_core or update_core_cpu")
+
+    def update_core_gpu(self, param: Parameter) -> None:
+        """`update_core` for CuPy arrays."""
+        raise NotImplementedError(f"{type(self).__name__} must define update_core or update_core_gpu")
+
+    def update(self, param: Parameter) -> None:
+        """Take one step without an optimiser, hooks included. An optimiser calls `update_core`, not this."""
+        if self.enabled:
+            with cuda.using_device(param.device):
+                self._call_hooks("pre", param)
+                self.t += 1
+                self._step(param)
+                self._call_hooks("post", param)
 
     def add_hook(self, hook: Callable[..., None], name: str | None = None, timing: str = "auto") -> None:
         """Call `hook(rule, param)` at every update of this parameter."""
@@ -105,7 +152,54 @@ class UpdateRule:
 
     def to_device(self, device: int) -> None:
         """Move the state to the CPU (-1) or a GPU."""
-        self.state = {name: cuda.to_device(device, array) for name, array in self.state.items()}
+        self.state |= {name: cuda.to_device(device, x) for name, x in self.state.items() if cuda.is_array(x)}
+
+    def serialize(self, serializer: Serializer) -> None:
+        """Save or load `t` and `state`."""
+        self.t = serializer("t", self.t)
+        shapes = dict.fromkeys(self.state) if self._saved_shapes is None else self._saved_shapes
+        for name, shape in shapes.items():
+            held = self.state.get(name) if serializers.is_saving(serializer) else None
+            loaded = serializer(name, held, shape=shape)
+            if serializers.is_loading(serializer):
+                self._started = False
+                if loaded is not None:
+                    self.state[name] = np.array(loaded, order="C")
+                elif self.t == 0:
+                    self.state.pop(name, None)
+
+    def _call_hooks(self, timing: str, param: Parameter) -> None:
+        for hook in self._hooks.at(timing):
+            hook(self, param)
+
+    def _step(self, param: Parameter) -> None:
+        if not self._started:
+            self._start(param)
+        count = len(self.state)
+        self.update_core(param)
+        if len(self.state) > count:
+            self._late += tuple(self.state)[count:]
+        if not self._applies_bounds:
+            apply_bounds(param)
+
+    def _start(self, param: Parameter) -> None:
+        """Run `init_state`, and keep the entries that were there before, such as loaded ones."""
+        before = dict(self.state)
+        self.init_state(param)
+        for name, value in before.items():
+            number = isinstance(self.state.get(name), (int, float)) and cuda.is_array(value)
+            self.state[name] = value.item() if number else value  # a file holds only arrays
+        self._started = True
+
+    def _state_shapes(self, param: Parameter) -> Shapes:
+        """Return the entries that a file holds for `param`, found by starting a copy of this rule."""
+        shape = param.known_shape
+        trial = tuple(2 if n is None else n for n in ((None,) if shape is None else shape))
+        twin, stand_in = copy.copy(self), Parameter(np.zeros(trial, np.float32), name=param.name)
+        twin.state, stand_in.grad = {}, stand_in.array
+        twin.init_state(stand_in)
+        alike = {name: shape for name, value in twin.state.items() if np.shape(value) == trial}
+        return dict.fromkeys([*twin.state, *self._late]) | alike
 
     def _array(self, name: str, param: Parameter) -> Array:
         """Return a C-contiguous state array, zeros at first; float32 for a float16 parameter."""
@@ -123,14 +217,8 @@ class UpdateRule:
             array = self.state[name] = array.astype(dtype)
         return array
 
-    def _serialize(self, serializer: Serializer, param: Parameter, names: Iterable[str]) -> None:
-        self.t = serializer("t", self.t)
-        shape = param._pattern if param.array is None else param.shape
-        device = param._device if param.array is None else cuda.device_of(param.array)
-        for name in names:
-            held = self.state.get(name) if serializers.is_saving(serializer) else None
-            loaded = serializer(name, held, shape=shape)
-            if serializers.is_loading(serializer) and loaded is not None:
-                self.state[name] = cuda.to_device(device, np.array(loaded, order="C"))
-            elif serializers.is_loading(serializer) and self.t == 0:
-                self.state.pop(name, None)
+
+def apply_bounds(param: Parameter) -> None:
+    """Clip `param` to its bounds, in place; NaN stays NaN."""
+    if param.bounds is not None:
+        param.xp.clip(param.array, *param.bounds, out=param.array)

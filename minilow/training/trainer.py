@@ -162,7 +162,9 @@ class Trainer:
                 if entry.call_before_training and updater.iteration == 0:
                     entry.extension(self)
         while True:
-            votes = updater._group.gather("training", (bool(self.stop_trigger(self)), interrupt.requested))
+            votes = updater.process_group.gather(
+                "training", (bool(self.stop_trigger(self)), interrupt.requested)
+            )
             finished, interrupted = map(any, zip(*votes))
             if finished or interrupted:
                 return not finished
@@ -175,7 +177,7 @@ class Trainer:
                         entry.extension(self)
 
     def _check_epochs_agree(self) -> None:
-        shares = self.updater._group.gather("starting", self.updater.epoch_detail)
+        shares = self.updater.process_group.gather("starting", self.updater.epoch_detail)
         if len(set(shares)) > 1:
             raise ValueError(
                 f"a batch must be the same share of an epoch on every rank, got {shares}: "
@@ -193,7 +195,7 @@ class Trainer:
         return next(own, snapshot()).save(self)
 
     def _say_how_to_resume(self, path: str | None) -> None:
-        if self.updater._group.rank == 0:
+        if self.updater.process_group.rank == 0:
             print(
                 f"\nInterrupted after iteration {self.updater.iteration}. To resume, run again with\n"
                 f"    --resume {path}\nor, in a script without that option, call before trainer.run():\n"
@@ -205,7 +207,7 @@ class Trainer:
     def serialize(self, serializer: Serializer) -> None:
         """Save or load the updater, and every extension and trigger that has state."""
         self.updater.serialize(serializer["updater"])
-        self.updater._group.serialize_own(serializer, self._serialize_own)
+        self.updater.process_group.serialize_own(serializer, self._serialize_own)
         elapsed = self.elapsed_time
         self._earlier_time += serializer("elapsed_time", elapsed) - elapsed
 

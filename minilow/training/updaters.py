@@ -9,7 +9,7 @@ from minilow import cuda
 from minilow.iterators import concat_examples
 from minilow.link import Serializer
 from minilow.optimizers.group import Group, serialize_random_state
-from minilow.optimizers.optimizer import Optimizer
+from minilow.optimizers.optimizer import GradientMethod, target_of
 
 __all__ = ["StandardUpdater"]
 
@@ -45,7 +45,9 @@ class StandardUpdater:
         input_device: Any = None,
     ) -> None:
         self._iterators = by_name("iterator", iterator, "epoch_detail", "a SerialIterator")
-        self._optimizers: dict[str, Optimizer] = by_name("optimizer", optimizer, "_shared", "an optimiser")
+        self._optimizers: dict[str, GradientMethod] = by_name(
+            "optimizer", optimizer, "process_group", "an optimiser"
+        )
         self.converter = converter
         self.device = None if device is None else cuda.device_number(device)
         self.input_device = self.device if input_device is None else cuda.device_number(input_device)
@@ -54,7 +56,7 @@ class StandardUpdater:
         self.iteration = 0
         self.previous_epoch_detail: float | None = None
         for each in self._optimizers.values():
-            target = each._target()
+            target = target_of(each)
             if device is not None:
                 target.to_device(device)
             if loss_scale is not None:
@@ -76,18 +78,19 @@ class StandardUpdater:
         return self._iterators["main"].is_new_epoch
 
     @property
-    def _group(self) -> Group:
-        return self._optimizers["main"]._shared.group
+    def process_group(self) -> Group:
+        """The processes that train together."""
+        return self._optimizers["main"].process_group
 
     def get_iterator(self, name: str) -> Any:
         """Return the iterator called `name`."""
         return self._iterators[name]
 
-    def get_optimizer(self, name: str) -> Optimizer:
+    def get_optimizer(self, name: str) -> GradientMethod:
         """Return the optimiser called `name`."""
         return self._optimizers[name]
 
-    def get_all_optimizers(self) -> dict[str, Optimizer]:
+    def get_all_optimizers(self) -> dict[str, GradientMethod]:
         """Return the optimisers by name."""
         return dict(self._optimizers)
 
@@ -120,7 +123,7 @@ class StandardUpdater:
         for name, optimizer in self._optimizers.items():
             optimizer.target.serialize(serializer[f"model:{name}"])
             optimizer.serialize(serializer[f"optimizer:{name}"])
-        self._group.serialize_own(serializer, self._serialize_own)
+        self.process_group.serialize_own(serializer, self._serialize_own)
 
     def _serialize_own(self, serializer: Serializer) -> None:
         for name, iterator in self._iterators.items():

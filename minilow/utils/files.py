@@ -103,7 +103,8 @@ def file_name(file: Any) -> str:
     return os.fspath(file) if isinstance(file, (str, os.PathLike)) else str(getattr(file, "name", "the file"))
 
 
-def _is_path(file: Any, method: str) -> bool:
+def is_path(file: Any, method: str) -> bool:
+    """Return whether `file` is a path; otherwise it must be a file object with this method."""
     if not isinstance(file, (str, os.PathLike)) and not hasattr(file, method):
         raise TypeError(f"file must be a path or a binary file object, got {type(file).__name__}")
     return isinstance(file, (str, os.PathLike))
@@ -112,7 +113,7 @@ def _is_path(file: Any, method: str) -> bool:
 def write_npz(file: Any, arrays: Mapping[str, Any], compression: bool = True) -> None:
     """Write `arrays` to a file object, or atomically to exactly the path given."""
     with (
-        atomic_write(file) if _is_path(file, "write") else contextlib.nullcontext(file) as stream,
+        atomic_write(file) if is_path(file, "write") else contextlib.nullcontext(file) as stream,
         zipfile.ZipFile(stream, "w") as archive,
     ):
         for name, array in arrays.items():
@@ -128,7 +129,7 @@ def read_npz(file: Any, *, allow_none: bool = False) -> dict[str, Any]:
     A truncated, damaged, pickled or other kind of file raises a ValueError that names it. With `allow_none`,
     a pickled None is recognised by its bytes and returned as None.
     """
-    with open(file, "rb") if _is_path(file, "read") else contextlib.nullcontext(file) as stream:
+    with open(file, "rb") if is_path(file, "read") else contextlib.nullcontext(file) as stream:
         try:
             with zipfile.ZipFile(stream) as archive:
                 return {

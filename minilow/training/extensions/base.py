@@ -23,7 +23,7 @@ WRITER, READER, LAST = 300, 100, -100
 
 def is_leader(trainer: Any) -> bool:
     """Return whether this process is the one that writes and prints."""
-    return trainer.updater._group.rank == 0
+    return trainer.updater.process_group.rank == 0
 
 
 def output_path(trainer: Any, name: str) -> str:
@@ -89,7 +89,7 @@ class Periods:
         self._means.add(seen if self.keys is None else {key: seen[key] for key in self.keys if key in seen})
         if not self._trigger(trainer):
             return None
-        means, self._means = self._means.result(updater._group), Means()
+        means, self._means = self._means.result(updater.process_group), Means()
         return {**means, "epoch": updater.epoch, "iteration": updater.iteration}
 
     def serialize(self, serializer: Serializer) -> None:

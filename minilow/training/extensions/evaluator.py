@@ -71,7 +71,9 @@ class Evaluator:
     def __call__(self, trainer: Any = None) -> dict[str, float]:
         # A share of `scatter_dataset` knows who has the rest, even without a trainer.
         dataset = getattr(self._iterators["main"], "dataset", None)
-        self._group = getattr(dataset, "_group", Group() if trainer is None else trainer.updater._group)
+        self._group = getattr(
+            dataset, "process_group", Group() if trainer is None else trainer.updater.process_group
+        )
         state = random.get_state()
         try:
             with using_config("train", False), using_device(self._targets["main"].device):

@@ -67,7 +67,7 @@ def _binary_layers(trainer: Any) -> dict[str, list[Parameter]]:
     layers: dict[str, list[Parameter]] = {}
     for name, optimizer in trainer.updater.get_all_optimizers().items():
         for path, param in optimizer.target.namedparams():
-            if param._binary:
+            if param.is_binary_weight:
                 layers.setdefault(f"{name}{path.rpartition('/')[0]}/flip_ratio", []).append(param)
     return layers
 

@@ -70,7 +70,7 @@ class Snapshot:
     def load_newest(self, trainer: Any) -> None:
         """With `autoload`, load the newest snapshot."""
         if self._autoload:
-            paths = trainer.updater._group.gather("finding a snapshot", self._existing(trainer))[0]
+            paths = trainer.updater.process_group.gather("finding a snapshot", self._existing(trainer))[0]
             if paths:
                 serializers.load_npz(paths[-1], trainer if self.target is None else self.target)
 
