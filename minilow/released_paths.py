@@ -11,6 +11,10 @@ from typing import Any
 _RENAMED = {
     "minilow.functions._product": "quantized_product",
     "minilow.functions._steps": "time_steps",
+    "minilow.inference._builtins": "records",
+    "minilow.inference._formats": "records.constants",
+    "minilow.inference._packed": "records.packed",
+    "minilow.inference._recurrent": "records.recurrent",
     "minilow.inference._check": "checking",
     "minilow.inference._file": "files",
     "minilow.inference._fold": "folding",

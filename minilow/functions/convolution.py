@@ -10,7 +10,7 @@ from minilow.cuda import Array
 from minilow.functions.quantized_product import Product
 from minilow.kernels import convolution
 from minilow.kernels.ordered_convolution import OrderedConvolution
-from minilow.kernels.products import Engine, Operand, storage
+from minilow.kernels.products import Form
 from minilow.kernels.window import Window
 from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Sign
@@ -21,7 +21,7 @@ __all__ = ["convolution_2d", "integer_convolution_2d"]
 
 
 class Convolution2D(Product):
-    _axes = (1, 1, 1)
+    axes = (1, 1, 1)
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Convolution2D(Product):
         if pad_value and precision is not None and precision.accumulate == "ordered":
             raise ValueError(f"pad_value must be 0 under accumulate='ordered', got {pad_value}: use F.pad")
 
-    def check(self, x: Array, W: Array, b: Array) -> None:
+    def form_for(self, x: Array, W: Array, b: Array = None) -> Form:
         if x.ndim != 4 or W.ndim != 4 or 0 in W.shape:
             raise ValueError(
                 f"x and W must have shapes (B, C, H, W) and (O, C/groups, kh, kw), "
@@ -57,28 +57,13 @@ class Convolution2D(Product):
             raise ValueError(f"groups must divide the {len(W)} output channels, got {self.groups}")
         if b is not None and b.shape != W.shape[:1]:
             raise ValueError(f"b must have shape {W.shape[:1]}, got {b.shape}")
-        self._window = Window.make(
-            x.shape[2:], W.shape[2:], self.stride, self.pad, self.dilate, self.cover_all
+        window = Window.make(x.shape[2:], W.shape[2:], self.stride, self.pad, self.dilate, self.cover_all)
+        if self.precision.accumulate == "ordered":
+            return OrderedConvolution(window, self.groups)
+        allowed = self.use_cudnn and config.use_cudnn not in ("never", False) and not self.cover_all
+        return convolution.Convolution(
+            window, self.groups, self.pad_value, allowed and cuda.on_gpu(x) and len(x) > 0
         )
-
-    def usable(self, value: Operand) -> Operand:
-        return convolution.usable(value)
-
-    def multiply(self, x: Operand, w: Operand, b: Array, engine: Engine) -> Array:
-        if engine == "ordered":
-            self._plan: convolution.Convolution = OrderedConvolution(self._window, self.groups, engine=engine)
-        else:
-            allowed = self.use_cudnn and config.use_cudnn not in ("never", False) and not self.cover_all
-            cudnn = allowed and x.shape[0] > 0 and cuda.on_gpu(storage(x))
-            self._plan = convolution.Convolution(self._window, self.groups, self.pad_value, engine, cudnn)
-        self._kernel = self._plan.kernel_for(x, w)
-        return self._plan.forward(x, w, b)
-
-    def input_gradient(self, g: Array, w: Operand) -> Array:
-        return self._plan.backward_input(g, w)
-
-    def weight_gradient(self, g: Array, x: Operand) -> Array:
-        return self._plan.backward_weight(g, x)
 
 
 def convolution_2d(

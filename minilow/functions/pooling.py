@@ -28,7 +28,7 @@ class MaxPooling2D(Function):
         self, ksize: Any, stride: Any, pad: Any, cover_all: bool, return_indices: bool = False
     ) -> None:
         self.ksize, self.stride, self.pad = ksize, stride, pad
-        self.cover_all, self.return_indices = cover_all, return_indices
+        self.cover_all, self.return_indices = bool(cover_all), bool(return_indices)
 
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs(())

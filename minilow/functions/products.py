@@ -10,11 +10,11 @@ from minilow import operators
 from minilow.configuration import config
 from minilow.cuda import Array
 from minilow.function import Arrays
-from minilow.functions.quantized_product import Product
+from minilow.functions.quantized_product import DENSE, Product
 from minilow.functions.shapes import BroadcastTo
 from minilow.kernels import products
-from minilow.kernels.bits import reshape_rows
-from minilow.kernels.products import Engine, Operand
+from minilow.kernels.operand import Engine, Operand
+from minilow.quantizers import slots
 from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Sign, Step
 from minilow.utils.arguments import choice, integer, real
@@ -27,7 +27,7 @@ __all__ = ["addmm", "bgemm", "linear", "matmul"]
 class Linear(Product):
     """x (..., K) times W (N, K) transposed, plus b (N,)."""
 
-    def check(self, x: Array, W: Array, b: Array) -> None:
+    def form_for(self, x: Array, W: Array, b: Array = None) -> products.Form:
         if W.ndim != 2 or x.ndim < 2 or x.shape[-1] != W.shape[1]:
             raise ValueError(
                 f"x and W must have shapes (batch, K) and (N, K) once the axes of x after n_batch_axes are "
@@ -35,48 +35,52 @@ class Linear(Product):
             )
         if b is not None and b.shape != W.shape[:1]:
             raise ValueError(f"b must have shape {W.shape[:1]}, got {b.shape}")
-
-    def multiply(self, x: Operand, w: Operand, b: Array, engine: Engine) -> Array:
-        self._kernel = products.kernel_for(x, w, engine)
-        return products.product(x, w, engine, b)
-
-    def input_gradient(self, g: Array, w: Operand) -> Array:
-        return products.matmul(g, w, self._engine)
-
-    def weight_gradient(self, g: Array, x: Operand) -> Array:
-        rows = math.prod(g.shape[:-1])
-        return products.matmul(reshape_rows(g, rows).T, reshape_rows(x, rows), self._engine)
+        return DENSE
 
 
-class MatrixProduct(Linear):
-    """a (..., M, K) times b (..., K, N), or times b (..., N, K) transposed if `transb`."""
+class MatrixProduct(Product):
+    """alpha times a (..., M, K) times b (..., K, N), or times b (..., N, K) transposed if `transb`."""
 
     names = ("a", "b", "")
 
-    def __init__(self, precision: Precision | None, transb: bool = False) -> None:
+    def __init__(self, precision: Precision | None, transb: bool = False, alpha: float = 1) -> None:
         super().__init__(precision)
-        self.transb = transb
-        self._axes = (-1, -1 if transb else -2, -1)
+        self.transb, self.alpha = transb, alpha
+        self.axes = (-1, -1 if transb else -2, -1)
 
-    def check(self, x: Array, W: Array, b: Array) -> None:
+    def form_for(self, x: Array, W: Array, b: Array = None) -> products.Form:
         if x.ndim < 2 or W.ndim < 2:
             raise ValueError(
                 f"a and b must have two axes or more under a precision, got {x.shape} and {W.shape}"
             )
-        operators.check_matmul_shapes(x.shape, W.swapaxes(-1, -2).shape if self.transb else W.shape)
+        swapped = (*W.shape[:-2], W.shape[-1], W.shape[-2])
+        operators.check_matmul_shapes(x.shape, swapped if self.transb else W.shape)
+        return Broadcasting(x.shape, W.shape if self.transb else swapped, self.alpha)
 
-    def multiply(self, x: Operand, w: Operand, b: Array, engine: Engine) -> Array:
-        self._shapes = x.shape, w.shape
-        return super().multiply(x, w, b, engine)
 
-    def input_gradient(self, g: Array, w: Operand) -> Array:
-        return products.total(super().input_gradient(g, w), self._shapes[0], self._engine)
+@dataclasses.dataclass
+class Broadcasting(products.Form):
+    """Stacks of matrices whose leading axes broadcast. Backward, too, alpha multiplies the finished sums."""
 
-    def weight_gradient(self, g: Array, x: Operand) -> Array:
-        if len(self._shapes[1]) == 2:
-            return super().weight_gradient(g, x)
-        each = products.matmul(g.swapaxes(-1, -2), x, self._engine)
-        return products.total(each, self._shapes[1], self._engine)
+    x_shape: tuple[int, ...]
+    w_shape: tuple[int, ...]
+    alpha: float
+
+    def _scaled(self, sums: Array) -> Array:
+        return sums if self.alpha == 1 else self.alpha * sums
+
+    def forward(self, x: Operand, w: Operand, engine: Engine, bias: Array = None) -> tuple[Array, str]:
+        y, kernel = super().forward(x, w, engine, bias)
+        return self._scaled(y), kernel
+
+    def input_gradient(self, g: Array, w: Operand, engine: Engine) -> Array:
+        return self._scaled(products.total(super().input_gradient(g, w, engine), self.x_shape, engine))
+
+    def weight_gradient(self, g: Array, x: Operand, engine: Engine) -> Array:
+        if len(self.w_shape) == 2:
+            return self._scaled(super().weight_gradient(g, x, engine))
+        each = products.matmul(g.swapaxes(-1, -2), x, engine)
+        return self._scaled(products.total(each, self.w_shape, engine))
 
 
 def flattened(x: Any, n_batch_axes: int) -> Variable:
@@ -140,7 +144,7 @@ def addmm(
     if precision is not None and precision.accumulate == "ordered" and config.enable_backprop:
         c = OrderedBroadcast(product.shape)(c)
     y = product + (c if beta == 1 else beta * c)
-    return y if precision is None or precision.output is None else precision.output._call_along(y, -1)
+    return y if precision is None or precision.output is None else slots.applied(precision.output, y, -1)
 
 
 class OrderedBroadcast(BroadcastTo):
@@ -149,21 +153,11 @@ class OrderedBroadcast(BroadcastTo):
 
 
 class ScaledProduct(MatrixProduct):
-    """alpha·(a b), with no output quantiser. Backward, too, alpha multiplies the finished sums."""
+    """The product of `addmm`, which leaves the output's quantiser for the sum."""
 
     def __init__(self, precision: Precision | None, alpha: float) -> None:
-        super().__init__(precision)
-        self.precision = self.precision and dataclasses.replace(self.precision, output=None)
-        self.alpha = alpha
-
-    def multiply(self, x: Operand, w: Operand, b: Array, engine: Engine) -> Array:
-        return self.alpha * super().multiply(x, w, b, engine)
-
-    def input_gradient(self, g: Array, w: Operand) -> Array:
-        return self.alpha * super().input_gradient(g, w)
-
-    def weight_gradient(self, g: Array, x: Operand) -> Array:
-        return self.alpha * super().weight_gradient(g, x)
+        super().__init__(precision, alpha=alpha)
+        self.precision = dataclasses.replace(self.precision, output=None)
 
 
 def bgemm(

@@ -8,135 +8,160 @@ import numpy as np
 
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
-from minilow.kernels import BitMatrix
-from minilow.kernels.layout import working
-from minilow.kernels.products import Engine, Operand, bias_gradient, engine_for
-from minilow.quantizers.base import Quantized, Quantizer, move_axis, straight_through
+from minilow.kernels.layout import move_axis, working
+from minilow.kernels.operand import Engine
+from minilow.kernels.products import Form, bias_gradient, engine_for
+from minilow.quantizers import slots
 from minilow.quantizers.precision import Precision, checked
+from minilow.quantizers.slots import Quantized, active
 from minilow.utils.arguments import floating
 from minilow.variable import Variable, as_variable
 
 FULL = Precision()
+DENSE = Form()
 
 
-def active(quantizer: Quantizer | None) -> Quantizer | None:
-    return quantizer if quantizer is not None and quantizer._enabled() else None
-
-
-def operand(
-    quantizer: Quantizer | None, x: Array, axis: int, dtype: Any, packed: bool, needs_grad: bool
-) -> Quantized:
-    """Return `x` quantised, with `axis` last, as bits (if `packed` allows) or as floats of `dtype`."""
-    value, backward = (
-        (move_axis(x, axis, -1), straight_through)
-        if quantizer is None
-        else quantizer._operand(x, axis, packed, needs_grad)
-    )
-    return Quantized(
-        value if isinstance(value, BitMatrix) else working(value).astype(dtype, copy=False), backward
-    )
-
-
-def sum_dtype(precision: Precision, *arrays: Array) -> type:
+def sum_dtype(precision: Precision, x: Array, W: Array) -> type:
     """Return the dtype in which these operands are multiplied."""
-    if all(x.dtype.itemsize < 8 for x in arrays):
+    if x.dtype.itemsize < 8 and W.dtype.itemsize < 8:
         return np.float32
     if precision.accumulate == "ordered":
         raise TypeError("accumulate='ordered' is a float32 engine: the operands must not be float64")
     return np.float64
 
 
+class QuantizedProduct:
+    """One product of arrays under a Precision, forward and backward. The output's quantiser is the caller's.
+
+    Args:
+        dtype: That of the sums, from `sum_dtype`.
+        axes: The contracted axis of x and of W, and the channel axis of the result.
+        wanted: Whether `input_gradients` will be called, and whether `weight_gradients` will.
+
+    Attributes:
+        x, w: After `forward`, the quantised operands. A value that backward does not need is dropped.
+        kernel: The name of the kernel that ran forward.
+    """
+
+    x: Any
+    w: Any
+
+    def __init__(
+        self,
+        precision: Precision,
+        dtype: Any,
+        wanted: tuple[bool, bool],
+        form: Form = DENSE,
+        axes: tuple[int, int, int] = (-1, -1, -1),
+    ) -> None:
+        self.precision, self.dtype, self.wanted, self.form, self.axes = precision, dtype, wanted, form, axes
+        self.ordered = precision.accumulate == "ordered"
+        self.packed = dtype is np.float32 and not self.ordered
+
+    def quantize(self, slot: str, x: Array, index: int) -> Quantized:
+        """Quantise operand 0, the input, or 1, the weight."""
+        quantizer = active(getattr(self.precision, slot))
+        return slots.operand(quantizer, x, self.axes[index], self.dtype, self.packed, self.wanted[index])
+
+    def round(self, slot: str, g: Array, axis: int) -> Array:
+        """Apply one of the three gradient quantisers."""
+        quantizer = active(getattr(self.precision, slot))
+        return g if quantizer is None else slots.rounded(quantizer, g, axis)
+
+    def choose_engine(self, x: Any, w: Any) -> Engine:
+        return engine_for(x, w, self.ordered)
+
+    def forward(self, x: Array, W: Array, b: Array = None) -> Array:
+        """Return input(x)·weight(W) + b, in the dtype of the sums."""
+        x, self.input_backward = self.quantize("input", x, 0)
+        w, self.weight_backward = self.quantize("weight", W, 1)
+        x, w = self.form.usable(x), self.form.usable(w)
+        self.engine = self.choose_engine(x, w)
+        self.x, self.w = x if self.wanted[1] else None, w if self.wanted[0] else None
+        y, self.kernel = self.form.forward(x, w, self.engine, b)
+        return move_axis(y, -1, self.axes[2])
+
+    def incoming(self, g: Array) -> Array:
+        """Return the gradient of the result as the backward products take it: rounded, with channels last."""
+        g = self.round("grad_output", g, self.axes[2])
+        return working(move_axis(g, self.axes[2], -1)).astype(self.dtype, copy=False)
+
+    def input_sums(self, g: Array) -> Array:
+        """Return the gradient of the quantised x."""
+        return self.form.input_gradient(g, self.w, self.engine)
+
+    def input_gradients(self, sums: Array, dtype: Any) -> Arrays:
+        """From those `sums`, return the gradient of x in `dtype`, and those of its quantiser's parameters."""
+        gx, *others = self.input_backward(sums)
+        return self.round("grad_input", gx.astype(dtype, copy=False), self.axes[0]), *others
+
+    def weight_gradients(self, g: Array, dtype: Any) -> Arrays:
+        """Return the gradient of W in `dtype`, and those of its quantiser's parameters."""
+        gW, *others = self.weight_backward(self.form.weight_gradient(g, self.x, self.engine))
+        return self.round("grad_weight", gW.astype(dtype, copy=False), self.axes[1]), *others
+
+
 class Product(Function):
     """A product of x and W, plus an optional b, under a Precision.
 
-    Its inputs are x, W, b if there is one, and the parameters of the input's and the weight's quantisers.
-    Subclasses see operands and gradients with the axes named in `_axes` moved to the end.
+    Its inputs are x, W, b if `has_bias`, and the parameters of the input's and the weight's quantisers.
+
+    Attributes:
+        quantizers: After `apply`, those two quantisers, or None for one that is absent or switched off.
+        product: After `forward`, the QuantizedProduct.
     """
 
     names = ("x", "W", "b")
-    _axes = (-1, -1, -1)  # the contracted axis of x and of W, and the channel axis of y
-    _kernel = ""  # what ran forward
+    axes = (-1, -1, -1)  # as in QuantizedProduct
 
     def __init__(self, precision: Precision | None) -> None:
-        self.precision = checked(precision)
+        self.precision = checked(precision) or FULL
 
-    def check(self, x: Array, W: Array, b: Array) -> None:
-        """Raise unless the shapes fit."""
+    def form_for(self, x: Array, W: Array, b: Array = None) -> Form:
+        """Return how these arrays are multiplied, or raise if their shapes do not fit."""
         raise NotImplementedError
-
-    def multiply(self, x: Operand, w: Operand, b: Array, engine: Engine) -> Array:
-        raise NotImplementedError
-
-    def input_gradient(self, g: Array, w: Operand) -> Array:
-        raise NotImplementedError
-
-    def weight_gradient(self, g: Array, x: Operand) -> Array:
-        raise NotImplementedError
-
-    def usable(self, value: Operand) -> Operand:
-        """Return a quantised operand in a form that this product can multiply."""
-        return value
 
     def apply(self, x: Any, W: Any, b: Any = None) -> Variable:
         """Check the operands, add the quantisers' parameters to them, and quantise the result."""
         inputs = [as_variable(v) for v in (x, W, b) if v is not None]
-        arrays = [v._values() for v in inputs]
-        for name, array in zip(self.names, arrays):
-            floating(**{name: array})
-        self.check(*arrays, *[None] * (b is None))
-        precision = self.precision or FULL
-        self._biased = b is not None
-        self._quantizers = active(precision.input), active(precision.weight)
-        parameters = [
-            q._parameters(q._view(array, axis)) if q else ()
-            for q, array, axis in zip(self._quantizers, arrays, self._axes)
-        ]
-        self._parameter_counts = len(parameters[0]), len(parameters[1])
-        y = self(*inputs, *parameters[0], *parameters[1])
-        return y if precision.output is None else precision.output._call_along(y, self._axes[2])
+        for name, variable in zip(self.names, inputs):
+            if variable.dtype != np.float32:
+                floating(**{name: variable})
+        arrays = [variable.array for variable in inputs]
+        self._form, self.has_bias = self.form_for(*arrays), b is not None
+        self.quantizers = active(self.precision.input), active(self.precision.weight)
+        of_input = slots.parameters(self.quantizers[0], arrays[0], self.axes[0])
+        of_weight = slots.parameters(self.quantizers[1], arrays[1], self.axes[1])
+        self._parameter_counts = len(of_input), len(of_weight)
+        y = self(*inputs, *of_input, *of_weight)
+        return y if self.precision.output is None else slots.applied(self.precision.output, y, self.axes[2])
 
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs(())
-        precision = self.precision or FULL
-        ordered = precision.accumulate == "ordered"
         self._dtypes = [x.dtype for x in inputs]
-        self._sum_dtype = dtype = sum_dtype(precision, *inputs[:2])
+        x, W, *rest = inputs
+        needs_x, needs_W, *needs_rest = self.needs_grad
+        dtype, b = sum_dtype(self.precision, x, W), None
+        if self.has_bias:
+            b, needs_rest = rest[0].astype(dtype, copy=False), needs_rest[1:]
         # An operand's gradient is also needed when only its quantiser's parameters are trained.
-        needs, first = self.needs_grad, 2 + self._biased
-        split = first + self._parameter_counts[0]
-        self._wanted = needs[0] or any(needs[first:split]), needs[1] or any(needs[split:])
-        x, w = (
-            operand(quantizer, array, axis, dtype, dtype is np.float32 and not ordered, wanted)
-            for quantizer, array, axis, wanted in zip(self._quantizers, inputs, self._axes, self._wanted)
-        )
-        x_value, w_value = self.usable(x.value), self.usable(w.value)
-        self._backwards = x.backward, w.backward
-        self._partners = w_value if self._wanted[0] else None, x_value if self._wanted[1] else None
-        self._engine = engine_for(x_value, w_value, ordered)
-        b = inputs[2].astype(dtype, copy=False) if self._biased else None
-        y = self.multiply(x_value, w_value, b, self._engine)
-        return (move_axis(y, -1, self._axes[2]).astype(inputs[0].dtype, copy=False),)
+        split = self._parameter_counts[0]
+        wanted = needs_x or any(needs_rest[:split]), needs_W or any(needs_rest[split:])
+        self.product = QuantizedProduct(self.precision, dtype, wanted, self._form, self.axes)
+        return (self.product.forward(x, W, b).astype(x.dtype, copy=False),)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
-        precision, axis = self.precision or FULL, self._axes[2]
-        incoming = g = grad_outputs[0]
-        if precision.grad_output is not None and any(self._wanted):
-            g = precision.grad_output._along(g, axis)
-        g = working(move_axis(g, axis, -1)).astype(self._sum_dtype, copy=False)
-        gx, *x_others = self._gradients(0, self.input_gradient, g, precision.grad_input)
-        gW, *w_others = self._gradients(1, self.weight_gradient, g, precision.grad_weight)
-        if not self._biased:
-            return (gx, gW, *x_others, *w_others)
+        product, (gy,), dtypes = self.product, grad_outputs, self._dtypes
+        gx, gW = None, None
+        of_input, of_weight = ([None] * count for count in self._parameter_counts)
+        g = product.incoming(gy) if any(product.wanted) else None
+        if product.wanted[0]:
+            gx, *of_input = product.input_gradients(product.input_sums(g), dtypes[0])
+        if product.wanted[1]:
+            gW, *of_weight = product.weight_gradients(g, dtypes[1])
+        if not self.has_bias:
+            return (gx, gW, *of_input, *of_weight)
         gb = None
         if self.needs_grad[2]:
-            gb = bias_gradient(move_axis(incoming, axis, -1), self._engine).astype(self._dtypes[2])
-        return (gx, gW, gb, *x_others, *w_others)
-
-    def _gradients(self, index: int, product: Any, g: Array, quantizer: Quantizer | None) -> Arrays:
-        """Return the gradient of operand `index`, and those of its quantiser's parameters."""
-        if not self._wanted[index]:
-            return (None,) * (1 + self._parameter_counts[index])
-        axis = self._axes[index]
-        gradient, *others = self._backwards[index](product(g, self._partners[index]))
-        gradient = move_axis(gradient, -1, axis).astype(self._dtypes[index], copy=False)
-        return (gradient if quantizer is None else quantizer._along(gradient, axis), *others)
+            gb = bias_gradient(move_axis(gy, self.axes[2], -1), product.engine).astype(dtypes[2])
+        return (gx, gW, gb, *of_input, *of_weight)

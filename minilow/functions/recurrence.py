@@ -10,16 +10,15 @@ import numpy as np
 from minilow import cuda
 from minilow.cuda import Array, get_array_module
 from minilow.function import Arrays, Function
-from minilow.functions.quantized_product import FULL, active, sum_dtype
-from minilow.functions.time_steps import Run, Schedule, StepGradients, StepProduct
+from minilow.functions.quantized_product import FULL, sum_dtype
+from minilow.functions.time_steps import RecurrentProduct, Run, Schedule
 from minilow.kernels.dispatch import backend
 from minilow.kernels.layout import dense
+from minilow.kernels.products import bias_gradient
 from minilow.kernels.reference.cells import CELLS, GRU, LSTM
-from minilow.link import Link
-from minilow.quantizers.precision import Precision
+from minilow.quantizers import slots
+from minilow.quantizers.precision import FORWARD_SLOTS, Precision
 from minilow.variable import Parameter, Variable
-
-SLOTS = ("input", "weight", "output")  # of a Precision: those that the forward pass uses
 
 
 class Side(NamedTuple):
@@ -33,17 +32,29 @@ class Side(NamedTuple):
         """Return those of the input's, the weight's and the output's quantisers, shaped for this product."""
         precision, W = self.precision or FULL, self.W.array
         found: list[Parameter] = []
-        for slot, width in zip(SLOTS, (W.shape[1], None, W.shape[0])):
-            quantizer = active(getattr(precision, slot))
-            if quantizer is not None and isinstance(quantizer, Link):
-                found += quantizer._parameters(W if width is None else self.W.xp.zeros((0, width), W.dtype))
+        for slot, width in zip(FORWARD_SLOTS, (W.shape[1], None, W.shape[0])):
+            if (quantizer := slots.active(getattr(precision, slot))) is not None:
+                seen = W if width is None else self.W.xp.zeros((0, width), W.dtype)
+                found += slots.parameters(quantizer, seen, -1)
         return found
+
+
+class SideInputs(NamedTuple):
+    """Where a side's W and b are among the inputs of a Recurrence."""
+
+    precision: Precision
+    weight: int
+    bias: int | None
 
 
 class Recurrence(Function):
     """Takes x (rows, I), as the schedule lays it out, and the states; gives y (rows, H) and the last states.
 
     The inputs after those are, for each side, W, b if there is one, and the quantisers' parameters.
+
+    Attributes:
+        sides: After `apply`, the SideInputs of x's product and of the hidden state's.
+        products: After `forward`, those two RecurrentProducts.
     """
 
     def __init__(self, cell: str, schedule: Schedule, reverse: bool = False) -> None:
@@ -52,10 +63,11 @@ class Recurrence(Function):
     def apply(self, x: Variable, states: Sequence[Variable], *sides: Side) -> tuple[Variable, ...]:
         if not x.shape[0]:  # no step is taken
             return Variable(x.xp.zeros((0, states[0].shape[1]), x.dtype), requires_grad=False), *states
-        inputs, self._sides = [x, *states], []
+        inputs, self.sides = [x, *states], []
         for side in sides:
-            self._sides.append((side.precision or FULL, len(inputs), side.b is not None))
-            inputs += [side.W, *([] if side.b is None else [side.b]), *side.parameters()]
+            at = len(inputs)
+            self.sides.append(SideInputs(side.precision or FULL, at, None if side.b is None else at + 1))
+            inputs += [v for v in (side.W, side.b) if v is not None] + side.parameters()
         return self(*inputs)
 
     def _runs(self, backwards: bool) -> list[Run]:
@@ -66,21 +78,21 @@ class Recurrence(Function):
         self.retain_inputs(())
         cell, xp, record = self.cell, get_array_module(inputs[0]), any(self.needs_grad)
         self._dtypes = [x.dtype for x in inputs]
-        dtype = sum_dtype(self._sides[0][0], inputs[0], inputs[self._sides[0][1]])
-        from_input, from_hidden = self._products = [
-            StepProduct(
-                precision, inputs[at], inputs[at + 1] if biased else None, dtype, self.schedule, record
+        dtype = sum_dtype(self.sides[0].precision, inputs[0], inputs[self.sides[0].weight])
+        from_input, from_hidden = self.products = [
+            RecurrentProduct(
+                precision, inputs[W], None if b is None else inputs[b], dtype, self.schedule, record, by_step
             )
-            for precision, at, biased in self._sides
+            for (precision, W, b), by_step in zip(self.sides, (False, True))
         ]
-        states = [state.astype(dtype, order="C") for state in inputs[1 : 2 + (cell == LSTM)]]
-        gates = from_input.forward(inputs[0])
+        states = [state.astype(dtype, order="C") for state in inputs[1 : self.sides[0].weight]]
+        gates = from_input.forward_rows(inputs[0])
         y, memory = (xp.empty((len(gates), states[0].shape[1]), dtype) for _ in range(2))
         advance, self._previous = backend(y).cell_forward, {}
         for run in self._runs(self.reverse):
             h, previous = states[0][run.members].copy(), states[-1][run.members].copy()
             for rows in run.steps:
-                k, h, kept = from_hidden.forward(h, rows), y[rows], memory[rows]
+                k, h, kept = from_hidden.forward_rows(h, rows), y[rows], memory[rows]
                 advance(cell, gates[rows], k, from_input.late_bias, from_hidden.late_bias, previous, kept, h)
                 self._previous[rows.start] = previous
                 previous = kept if cell == LSTM else h
@@ -99,22 +111,25 @@ class Recurrence(Function):
                 total[...] = g
         ga = xp.empty_like(gates)
         gk = xp.empty_like(gates) if cell == GRU else ga
-        to_input, to_hidden = (StepGradients(product, g) for product, g in zip(self._products, (ga, gk)))
+        to_input, to_hidden = (product.for_backward(g) for product, g in zip(self.products, (ga, gk)))
         for run in self._runs(not self.reverse):
             gh, carry = gh_all[run.members], carry_all[run.members]
             for rows in run.steps:
                 saved = gates[rows], self._previous[rows.start], memory[rows]
                 retreat(cell, *saved, gy[rows], gh, carry, ga[rows], gk[rows] if cell == GRU else None)
-                gh = to_hidden.backward(rows)
+                gh = to_hidden.backward_rows(rows)
             gh_all[run.members], carry_all[run.members] = gh, carry
-        gradients = [to_input.backward(wanted=needs[0])]
+        gradients = [to_input.backward_rows(wanted=needs[0])]
         gradients += [gh_all, carry_all] if cell == LSTM else [gh_all + carry_all]
-        gb, same_gb = None, gk is ga and not to_input.for_output
-        for side, (_, at, biased) in zip((to_input, to_hidden), self._sides):
-            gW, *others = side.weight_gradients(needs[at])
-            if biased:
-                gb = gb.copy() if same_gb and gb is not None else side.bias_gradient()
-            gradients += [gW, *[gb] * biased, *others]
+        gb: Array = None
+        for product, side in zip((to_input, to_hidden), self.sides):
+            gW, *others = product.finish_backward(needs[side.weight])
+            gradients.append(gW)
+            if side.bias is not None:
+                same = gb is not None and product.unrounded is to_input.unrounded  # then sum it only once
+                gb = gb.copy() if same else bias_gradient(product.unrounded, product.engine)
+                gradients.append(gb)
+            gradients += others
         return tuple(g if g is None else g.astype(t, copy=False) for g, t in zip(gradients, self._dtypes))
 
 

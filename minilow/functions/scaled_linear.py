@@ -9,11 +9,10 @@ import numpy as np
 
 from minilow.cuda import Array, get_array_module
 from minilow.function import Arrays, Function
-from minilow.functions.quantized_product import FULL, operand, sum_dtype
-from minilow.kernels import products
+from minilow.functions.quantized_product import QuantizedProduct, sum_dtype
 from minilow.kernels.layout import dense
 from minilow.kernels.normalization import column_sums
-from minilow.quantizers.signs import Sign
+from minilow.quantizers.precision import Precision
 
 LEAST_SCALE = 1e-12  # x is divided by no less than this
 
@@ -35,50 +34,46 @@ class ScaledLinear(Function):
     `chain_rule` through the signs' surrogates, or else the estimator that L.ElasticLinear describes.
     """
 
+    axes = (-1, -1, -1)  # as in QuantizedProduct
+
     def __init__(
-        self, input_sign: Sign, weight_sign: Sign, elastic: bool, bias_inside: bool, chain_rule: bool = True
+        self, precision: Precision, elastic: bool, bias_inside: bool, chain_rule: bool = True
     ) -> None:
-        self.input_sign, self.weight_sign = input_sign, weight_sign
+        self.precision, self.quantizers = precision, (precision.input, precision.weight)
         self.elastic, self.bias_inside, self.chain_rule = elastic, bias_inside, chain_rule
 
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs(())
         self._dtypes, self._shape = [array.dtype for array in inputs], inputs[0].shape
-        dtype = sum_dtype(FULL, *inputs[:2])
+        dtype, training = sum_dtype(self.precision, *inputs[:2]), any(self.needs_grad)
         x, W, sa, sw, za, zw, gamma, *bias = (array.astype(dtype, copy=False) for array in inputs)
         x = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         q, w = (x - mean(x), W - mean(W)) if self.elastic else (x - za, W - zw)
         if self.elastic:
             q /= divisor(sa)
-        training, packed = any(self.needs_grad), dtype is np.float32
-        left = operand(self.input_sign, q, -1, dtype, packed, training)
-        right = operand(self.weight_sign, w, -1, dtype, packed, training)
-        self._engine = products.engine_for(left.value, right.value)
-        self._kernel = products.kernel_for(left.value, right.value, self._engine)
-        sums = products.product(
-            left.value, right.value, self._engine, bias[0] if bias and self.bias_inside else None
-        )
+        self.product = QuantizedProduct(self.precision, dtype, (training, training))
+        sums = self.product.forward(q, w, bias[0] if bias and self.bias_inside else None)
         y = sums * (sw * sa)
         if bias and not self.bias_inside:
             y += bias[0]
         if training:
-            self._kept: Any = left, right, sums, q if self.elastic else None, sa, sw, gamma
+            self._kept: Any = sums, q if self.elastic else None, sa, sw, gamma
         return (y.reshape(*self._shape[:-1], len(W)).astype(self._dtypes[0], copy=False),)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
-        left, right, sums, q, sa, sw, gamma = self._kept
+        product, (sums, q, sa, sw, gamma) = self.product, self._kept
         xp = get_array_module(sums)
         g = dense(grad_outputs[0].astype(sums.dtype, copy=False)).reshape(sums.shape)
         # Σ_k Fw·σ(w) of the elastic estimator is Σ_batch g·sums, so one pass serves both kinds of layer.
         gb, moment = column_sums(sums, xp.zeros(len(sw), sums.dtype), g)
         h = g * (sw * sa) if self.chain_rule else g
-        fx = products.matmul(h, right.value, self._engine)
+        fx = product.input_sums(h)
         if self.chain_rule:
             gsw, gsa = sa * moment, (sw * moment).sum()
         else:
             gsw = gamma * moment
             gsa = gamma * (moment.sum() - (fx * q * (abs(q) <= 1)).sum(dtype=np.float64))
-        (gx,), (gW,) = left.backward(fx), right.backward(products.matmul(h.T, left.value, self._engine))
+        (gx,), (gW,) = product.input_gradients(fx, h.dtype), product.weight_gradients(h, h.dtype)
         if self.chain_rule and self.elastic:  # back through q = x/sa
             gx /= divisor(sa)
             gsa = gsa - (gx * q).sum(dtype=np.float64)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,21 +13,18 @@ import numpy as np
 from minilow import cuda
 from minilow.cuda import Array
 from minilow.function import Arrays
-from minilow.functions.quantized_product import active, operand
-from minilow.kernels import BitMatrix, products
-from minilow.kernels.bits import map_rows, values
+from minilow.functions.quantized_product import QuantizedProduct
+from minilow.kernels import products
 from minilow.kernels.dispatch import cpu
 from minilow.kernels.layout import dense
-from minilow.kernels.products import Engine, Operand
-from minilow.link import Link
-from minilow.quantizers.base import Backward, Quantized, Quantizer, straight_through
-from minilow.quantizers.formats import BFP, MX, BlockFormat, Float
+from minilow.kernels.operand import Engine, FloatMatrix, Operand
+from minilow.quantizers import slots
+from minilow.quantizers.base import Backward, Quantizer, backward_of, straight_through
 from minilow.quantizers.precision import Precision
-from minilow.quantizers.signs import Sign, Step
+from minilow.quantizers.slots import Quantized, active
 
 # With fewer sequences than this, the vectors of minilow's float kernel are mostly empty, and BLAS is faster.
 MIN_POOL_BATCH = 12
-_FORMATS = (BFP, Float, MX)
 
 
 class Run(NamedTuple):
@@ -62,203 +60,201 @@ class Schedule:
         self.size, self.steps = first, [step for run in self.runs for step in run.steps]
 
 
-def joined(parts: Sequence[Operand]) -> Operand:
-    """Stack the rows of matrices, which stay packed if they all are."""
-    first = parts[0]
-    if len(parts) == 1:
-        return first
-    xp = cuda.get_array_module(products.storage(first))
-    if not all(isinstance(part, BitMatrix) and part.signed == first.signed for part in parts):
-        return xp.concatenate([values(part) for part in parts])
-    words, taint = xp.concatenate([p.words for p in parts]), xp.concatenate([p._taint for p in parts])
-    scaled = any(part.scale is not None for part in parts)
-    scale = xp.concatenate([part._factor() for part in parts]) if scaled else None
-    return BitMatrix(words, first.length, first.signed, scale, taint)
+def _joined(parts: Sequence[Operand]) -> Operand:
+    return parts[0].joined(parts[1:]) if len(parts) > 1 else parts[0]
 
 
-def _summed(gradients: Sequence[Arrays]) -> list[Array]:
+def _summed(gradients: Sequence[Sequence[Array]]) -> list[Array]:
     return [sum(parts[1:], parts[0]) for parts in zip(*gradients)]
 
 
-class Stepwise:
+class PerTimeStep:
     """A quantiser, or None, applied to each step's rows alone. They come all at once or a step at a time."""
 
     def __init__(
-        self,
-        quantizer: Quantizer | None,
-        schedule: Schedule,
-        dtype: Any,
-        packed: bool = False,
-        needs_grad: bool = False,
+        self, quantizer: Quantizer | None, schedule: Schedule, dtype: Any, packed: bool, needs_grad: bool
     ) -> None:
-        self.quantizer, self.schedule = active(quantizer), schedule
-        self.settings = dtype, packed, needs_grad
-        # The built-in formats have shortcuts, which a subclass's own `quantize` would not go through.
-        self.format = (
-            quantizer if isinstance(quantizer, BlockFormat) and type(quantizer) in _FORMATS else None
-        )
-        self.parts: dict[int, Operand] = {}
-        self.rounders: dict[int, Callable[[Array, Array], None]] = {}
-        self.store: Array = None
+        self.quantizer: Any = active(quantizer)
+        self.schedule, self.dtype, self.packed, self.needs_grad = schedule, dtype, packed, needs_grad
+        self.parts: dict[int, Operand] = {}  # by first row
+        self.rounders: dict[int, Any] = {}  # by number of rows
+        self.store: Array = None  # what those wrote
 
-    def one(self, x: Array) -> Quantized:
-        if isinstance(self.quantizer, Link):
-            self.quantizer._parameters(x)  # which may start from the first data that they see
-        return operand(self.quantizer, x, -1, *self.settings)
-
-    def step(self, x: Array, rows: slice) -> Quantized:
-        """Quantise the dense matrix of one step, and keep the value for `all_steps`."""
-        if self.format is None:
-            result = self.one(x)
-            self.parts[rows.start] = result.value
-            return result
-        if len(x) not in self.rounders:
-            self.rounders[len(x)] = self.format._rounder(x)
-            if self.store is None:
-                self.store = cuda.get_array_module(x).empty((self.schedule.size, x.shape[1]), x.dtype)
-        self.rounders[len(x)](x, out := self.store[rows])
-        return Quantized(out, straight_through)
+    def __call__(self, x: Array, rows: slice | None, keep: bool = False) -> Quantized:
+        """Quantise the `rows` of one step, or all of them if that is None. `keep` is for `all_steps`."""
+        if rows is not None and keep and self.quantizer is not None:
+            if len(x) not in self.rounders:
+                self.rounders[len(x)] = slots.rounder_for(self.quantizer, x)
+            if rounder := self.rounders[len(x)]:
+                if self.store is None:
+                    self.store = cuda.get_array_module(x).empty((self.schedule.size, x.shape[1]), x.dtype)
+                rounder(x, out := self.store[rows])
+                return Quantized(FloatMatrix(out), self._backward(x))
+        result = self._sequence(x) if rows is None else self._alone(x)
+        if keep:
+            self.parts[0 if rows is None else rows.start] = result.value
+        return result
 
     def all_steps(self) -> Operand:
-        return joined([self.parts[start] for start in sorted(self.parts)]) if self.parts else self.store
+        """Return all the rows that were kept."""
+        return _joined([self.parts[i] for i in sorted(self.parts)]) if self.parts else FloatMatrix(self.store)
 
-    def sequence(self, x: Array) -> Quantized:
-        """Quantise the rows of all the steps."""
+    def _backward(self, x: Array) -> Backward:
+        return backward_of(self.quantizer, x) if self.needs_grad else straight_through
+
+    def _alone(self, x: Array) -> Quantized:
+        slots.parameters(self.quantizer, x, -1)  # which may start from the first data that they see
+        return slots.operand(self.quantizer, x, -1, self.dtype, self.packed, self.needs_grad)
+
+    def _sequence(self, x: Array) -> Quantized:
         runs, steps = self.schedule.runs, self.schedule.steps
-        if self.quantizer is None or type(self.quantizer) in (Sign, Step):  # no element depends on another
-            return self.one(x)
-        if self.format is not None:
-            stacks = (x[run.rows].reshape(len(run.steps), -1, x.shape[1]) for run in runs)
-            value = joined([self.format._quantize_each(stack).reshape(-1, x.shape[1]) for stack in stacks])
-            return Quantized(value.astype(self.settings[0], copy=False), straight_through)
-        parts, backwards = zip(*(self.one(x[rows]) for rows in steps))
+        if slots.is_elementwise(self.quantizer) and not slots.is_link(self.quantizer):
+            return self._alone(x)
+        rounders: list[Any] = [slots.rounder_for(self.quantizer, x[run.steps[0]]) for run in runs]
+        if all(rounders):
+            values = dense(x)
+            out = cuda.get_array_module(x).empty_like(values)
+            for rounder, run in zip(rounders, runs):
+                rounder(values[run.rows], out[run.rows])
+            value: Operand = FloatMatrix(out.astype(x.dtype, copy=False).astype(self.dtype, copy=False))
+            passes = self._backward(x) is straight_through
+            backwards: Any = [] if passes else [self._backward(x[rows]) for rows in steps]
+        else:
+            parts, backwards = zip(*(self._alone(x[rows]) for rows in steps))
+            value = _joined(parts)
 
         def backward(g: Array) -> Arrays:
             results = [inner(g[rows]) for inner, rows in zip(backwards, steps)]
-            return joined([result[0] for result in results]), *_summed([result[1:] for result in results])
+            gx = cuda.get_array_module(g).concatenate([result[0] for result in results])
+            return gx, *_summed([result[1:] for result in results])
 
-        return Quantized(
-            joined(parts), straight_through if set(backwards) == {straight_through} else backward
-        )
+        return Quantized(value, straight_through if set(backwards) <= {straight_through} else backward)
 
 
-class StepProduct:
-    """x·Wᵀ + b under a Precision, as a linear layer would give it if it were called at each time step.
+class WeightsFirst(products.Form):
+    """Takes x·wᵀ as a view of w·xᵀ, for which the float kernel packs one step's x and not the weights."""
 
-    W is quantised once, and its gradient is one product over all the steps.
+    transposed: Array = None
+
+    def _times(self, w: Array, x: Array) -> Array:
+        out = np.empty((1, len(w), len(x)), np.float32)
+        cpu().kernels.dot_ordered(w[None], x[None], False, out)
+        return out[0].T
+
+    def forward(self, x: Operand, w: Operand, engine: Engine, bias: Array = None) -> tuple[Array, str]:
+        if bias is not None or x.kind != "floats":
+            return super().forward(x, w, engine, bias)
+        return self._times(w.unpack(), x.unpack()), "fma"
+
+    def input_gradient(self, g: Array, w: Operand, engine: Engine) -> Array:
+        if self.transposed is None:
+            self.transposed = dense(w.unpack().T)
+        return self._times(self.transposed, g)
+
+
+class RecurrentProduct(QuantizedProduct):
+    """x·Wᵀ + b as a linear layer would give it if it were called at each time step.
+
+    W is quantised once, and its gradient is one product over all the steps. The rows come a step at a time
+    if `by_step`, else all at once.
 
     Attributes:
         late_bias: b if the caller is to add it, which spares a pass. It is None if b is already in the
             results.
     """
 
+    bias: Array
+    late_bias: Array
+
     def __init__(
-        self, precision: Precision, W: Array, b: Array, dtype: Any, schedule: Schedule, record: bool
+        self,
+        precision: Precision,
+        W: Array,
+        b: Array,
+        dtype: Any,
+        schedule: Schedule,
+        record: bool,
+        by_step: bool,
     ) -> None:
-        self.precision, self.dtype, self.schedule = precision, dtype, schedule
-        self.ordered = precision.accumulate == "ordered"
-        packed = dtype is np.float32 and not self.ordered
-        self.input = Stepwise(precision.input, schedule, dtype, packed, record)
-        self.output = Stepwise(precision.output, schedule, dtype, False, record)
-        self.w, self.weight_backward = operand(active(precision.weight), W, -1, dtype, packed, record)
+        super().__init__(precision, dtype, (record, record))
+        self.schedule, self.weight = schedule, super().quantize("weight", W, 1)
+        self.input = PerTimeStep(precision.input, schedule, dtype, self.packed, record)
+        self.output = PerTimeStep(precision.output, schedule, dtype, False, record)
         b = None if b is None else dense(b).astype(dtype, copy=False)
-        self.bias: Array = None if precision.output is None else b
-        self.late_bias: Array = b if precision.output is None else None
-        self.backwards: dict[int | None, tuple[Backward, Backward]] = {}
-        self.x: Operand = None
+        self.bias, self.late_bias = (None, b) if precision.output is None else (b, None)
+        self.rows: slice | None = None  # those being worked on
+        self.backwards: dict[int | None, tuple[Backward, Backward]] = {}  # of input and output, by first row
         # BLAS would repack W at every step, and its spinning threads would starve the kernels in between.
-        self.pooled = packed and products.has_pool(W) and schedule.batch >= MIN_POOL_BATCH
-        self.mirrored = self.pooled and not isinstance(self.w, BitMatrix)
-        self.engine: Engine = "pool"
+        self.pooled = self.packed and products.has_pool(W) and schedule.batch >= MIN_POOL_BATCH
+        if self.pooled and by_step and self.weight.value.kind == "floats":
+            self.form = WeightsFirst()
 
-    def times_step(self, w: Array, x: Array) -> Array:
-        """Return x·wᵀ as a view of w·xᵀ, for which the kernel packs one step's x and not the weights."""
-        out = np.empty((1, len(w), len(x)), np.float32)
-        cpu().kernels.dot_ordered(w[None], x[None], False, out)
-        return out[0].T
+    def quantize(self, slot: str, x: Array, index: int) -> Quantized:
+        return self.weight if index else self.input(x, self.rows, keep=True)
 
-    def forward(self, x: Array, rows: slice | None = None) -> Array:
+    def choose_engine(self, x: Operand, w: Operand) -> Engine:
+        return "pool" if self.pooled else super().choose_engine(x, w)
+
+    def round(self, slot: str, g: Array, axis: int) -> Array:
+        if slot == "grad_weight":
+            return super().round(slot, g, axis)
+        per_step = self.gradient_slots[slot]
+        return (
+            g if per_step.quantizer is None else per_step(g, self.rows, slot == "grad_output").value.unpack()
+        )
+
+    def forward_rows(self, x: Array, rows: slice | None = None) -> Array:
         """Return the product for the `rows` of one step, or by default for all of them."""
-        x, input_backward = self.input.sequence(x) if rows is None else self.input.step(x, rows)
-        if not self.pooled:
-            self.engine = products.engine_for(x, self.w, self.ordered)
-        if self.mirrored and rows is not None and self.bias is None and not isinstance(x, BitMatrix):
-            y = self.times_step(self.w, x)
-        else:
-            y = products.product(x, self.w, self.engine, self.bias)
-        output_backward: Backward = straight_through
+        self.rows = rows
+        y, output_backward = self.forward(x, None, self.bias), straight_through
         if self.output.quantizer is not None:
-            y, output_backward = self.output.sequence(y) if rows is None else self.output.one(y)
-            y = y.copy(order="C")  # the gates overwrite it
-        self.backwards[rows and rows.start] = input_backward, output_backward
-        if rows is None:
-            self.x = x
+            value, output_backward = self.output(y, rows)
+            y = value.unpack().copy(order="C")  # the gates overwrite it
+        self.backwards[rows and rows.start] = self.input_backward, output_backward
         return y
 
+    def for_backward(self, g: Array) -> RecurrentProduct:
+        """Return a copy for one backward pass. `g`, for all the rows, may be filled a step at a time."""
+        twin = copy.copy(self)
+        twin._start_backward(g)
+        return twin
 
-class StepGradients:
-    """One backward pass through a StepProduct. `g`, for all the rows, may be filled a step at a time."""
+    def _start_backward(self, g: Array) -> None:
+        self.gradient_slots = {
+            slot: PerTimeStep(getattr(self.precision, slot), self.schedule, self.dtype, False, False)
+            for slot in ("grad_output", "grad_input")
+        }
+        self.g = self.unrounded = g  # after the output's quantiser, and before it
+        self.of_input: list[Any] = []  # each step's gradients of the quantisers' parameters
+        self.of_output: list[Any] = []
 
-    def __init__(self, product: StepProduct, g: Array) -> None:
-        self.product, self.g = product, g
-        precision, settings = product.precision, (product.schedule, product.dtype)
-        self.plain = Stepwise(None, *settings)  # collects g behind the output's quantiser
-        self.incoming = Stepwise(precision.grad_output, *settings)
-        self.outgoing = Stepwise(precision.grad_input, *settings)
-        self.rounded: Array = None
-        self.transposed: Array = None
-        self.for_input: list[Arrays] = []
-        self.for_output: list[Arrays] = []
-
-    def backward(self, rows: slice | None = None, wanted: bool = True) -> Array:
+    def backward_rows(self, rows: slice | None = None, wanted: bool = True) -> Array:
         """Return the gradient of the x that went with `rows`, if it is `wanted`."""
-        product, g = self.product, self.g if rows is None else self.g[rows]
-        input_backward, output_backward = product.backwards[rows and rows.start]
+        self.rows, g = rows, self.g if rows is None else self.g[rows]
+        self.input_backward, output_backward = self.backwards[rows and rows.start]
         if output_backward is not straight_through:
-            g, *others = output_backward(g.copy())
-            g = self.plain.step(dense(g), rows or slice(0, None)).value
-            self.for_output.append(tuple(others))
-        if self.incoming.quantizer is not None:
-            if rows is None:
-                g = self.rounded = self.incoming.sequence(g).value
-            else:
-                g = self.incoming.step(g, rows).value
-        if not (wanted or isinstance(product.input.quantizer, Link)):
+            if self.unrounded is self.g:
+                self.unrounded = cuda.get_array_module(g).empty_like(self.g)
+            self.unrounded[rows or ...], *others = output_backward(g.copy())
+            g = self.unrounded[rows or ...]
+            self.of_output.append(others)
+        g = self.round("grad_output", g, -1)
+        if not (wanted or slots.is_link(self.input.quantizer)):
             return None
-        if product.mirrored and rows is not None:
-            if self.transposed is None:
-                self.transposed = dense(product.w.T)
-            gx = product.times_step(self.transposed, g)
-        else:
-            gx = products.matmul(g, product.w, product.engine)
-        if input_backward is not straight_through:
-            gx, *others = input_backward(gx)
-            self.for_input.append(tuple(others))
-        if self.outgoing.quantizer is not None:
-            gx = (self.outgoing.sequence(gx) if rows is None else self.outgoing.one(gx)).value
+        gx, *others = self.input_gradients(self.input_sums(g), self.dtype)
+        self.of_input.append(others)
         return gx
 
-    def unrounded(self) -> Array:
-        """Return the gradient of the product itself, for all the rows."""
-        return self.plain.all_steps() if self.plain.parts else self.g
-
-    def bias_gradient(self) -> Array:
-        return products.bias_gradient(self.unrounded(), self.product.engine)
-
-    def weight_gradients(self, wanted: bool) -> Arrays:
+    def finish_backward(self, wanted: bool) -> Arrays:
         """Return the gradient of W, if it is `wanted`, and those of the three quantisers' parameters."""
-        product, gW, for_weight = self.product, None, []
-        if wanted or isinstance(active(product.precision.weight), Link):
-            x = product.input.all_steps() if product.x is None else product.x
-            if self.incoming.quantizer is None:
-                g = self.unrounded()
-            else:
-                g = self.incoming.all_steps() if self.rounded is None else self.rounded
+        totals: Sequence[Array] = ()
+        if wanted or slots.is_link(active(self.precision.weight)):
+            x, incoming = self.input.all_steps(), self.gradient_slots["grad_output"]
+            g = self.unrounded if incoming.quantizer is None else incoming.all_steps().unpack()
             # grad_weight rounds each step's share before they are added.
-            finish = Stepwise(product.precision.grad_weight, product.schedule, product.dtype)
-            for rows in [slice(None)] if finish.quantizer is None else product.schedule.steps:
-                share = products.matmul(g[rows].T, map_rows(x, operator.itemgetter(rows)), product.engine)
-                share, *others = product.weight_backward(share)
-                gW = finish.one(share).value if gW is None else gW + finish.one(share).value
-                for_weight.append(tuple(others))
-        return gW, *_summed(self.for_input), *_summed(for_weight), *_summed(self.for_output)
+            for rows in self.schedule.steps if active(self.precision.grad_weight) else [slice(None)]:
+                self.x = x.map_rows(operator.itemgetter(rows))
+                share = self.weight_gradients(g[rows], self.dtype)
+                totals = _summed([totals, share]) if totals else share
+        gW, *of_weight = totals or [None]
+        return gW, *_summed(self.of_input), *of_weight, *_summed(self.of_output)

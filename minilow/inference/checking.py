@@ -1,31 +1,29 @@
-"""The list of operations that a graph may name, and the check of a whole graph against it."""
+"""The check of a whole graph against its steps' records, which also gives every value's shape."""
 
 from __future__ import annotations
 
-from minilow.inference.builtins import BUILTINS
-from minilow.inference.formats import CONSTANTS
 from minilow.inference.graph import (
     DTYPES,
     MAX_CONSTANT,
     MAX_ELEMENTS,
+    FrozenStep,
     Graph,
     Spec,
-    Step,
     checked_shape,
     leaves,
     require,
 )
-from minilow.inference.packed import PACKED
-from minilow.inference.recurrent import RECURRENT
+from minilow.inference.lengths import BATCH, Length, is_known
+from minilow.inference.records import OPERATIONS
 from minilow.utils.arguments import choice
 
-OPERATIONS = CONSTANTS | BUILTINS | PACKED | RECURRENT
+Specs = dict[int, Spec]  # by value
 
 
-def infer(graph: Graph, batch: int, earlier: dict[int, Spec] | None = None) -> dict[int, Spec]:
-    """Return the spec of every value at this batch size, or raise a ValueError that names the faulty step.
+def infer(graph: Graph, batch: int | Length = BATCH, earlier: Specs | None = None) -> Specs:
+    """Return the spec of every value, or raise a ValueError that names the faulty step.
 
-    With the `earlier` result for another batch size, constants are not checked again.
+    Limits are checked if the batch size is given. With an `earlier` result, constants are not checked again.
     """
     specs = {}
     for value, x in enumerate(graph.inputs):
@@ -45,47 +43,44 @@ def infer(graph: Graph, batch: int, earlier: dict[int, Spec] | None = None) -> d
     return specs
 
 
-def _known(value: object, specs: dict[int, Spec]) -> bool:
+def _known(value: object, specs: Specs) -> bool:
     return type(value) is int and value in specs
 
 
-def _outputs(step: Step, specs: dict[int, Spec], batch: int) -> dict[int, Spec]:
+def _outputs(step: FrozenStep, specs: Specs, batch: int | Length) -> Specs:
     require(step.op in OPERATIONS, "this version of minilow has no such operation")
-    operation = OPERATIONS[step.op]
-    names = sorted(operation.settings)
+    record = OPERATIONS[step.op]
+    names = sorted(record.settings)
     require(sorted(step.settings) == names, f"the settings must be {names}, got {sorted(step.settings)}")
     for name in step.arrays:
-        require(operation.arrays is None or name in operation.arrays, f"it takes no array {name!r}")
+        require(record.arrays is None or name in record.arrays, f"it takes no array {name!r}")
     require(all(_known(value, specs) for value in step.inputs), "it reads a value that no earlier step makes")
     inputs = [specs[value] for value in step.inputs]
-    require(operation.reads_bits or all(x.packed_axis is None for x in inputs), "it cannot read packed bits")
-    results = operation.infer(step, *inputs)
-    results = [results] if isinstance(results, Spec) else results
+    require(record.reads_bits or all(x.packed_axis is None for x in inputs), "it cannot read packed bits")
+    results = record.infer(step, *inputs)
     fresh = {value for value in step.outputs if type(value) is int and value not in specs}
     require(len(fresh) == len(step.outputs) == len(results), f"it must make {len(results)} new values")
-    for y in results:
-        checked_shape(y.shape, MAX_ELEMENTS * batch if inputs else MAX_CONSTANT)
+    if isinstance(batch, int):
+        for y in results:
+            checked_shape(y.shape, MAX_ELEMENTS * batch if inputs else MAX_CONSTANT)
     return dict(zip(step.outputs, results))
 
 
-def check(graph: Graph) -> tuple[dict[int, Spec], bool]:
-    """Check a graph for every batch size; return its specs at batch 1, and whether samples can run apart."""
-    one = infer(graph, 1)
-    two, three = infer(graph, 2, one), infer(graph, 3, one)
-    batched, separable = set(range(len(graph.inputs))), True
-    for number, step in enumerate(graph.steps):
-        if step.op in ("BitConvolution", "BitPooling") or (step.op == "Pack" and step.settings["axis"] == 1):
-            sizes = {specs[step.inputs[0]].shape[1:] for specs in (one, two, three)}
-            require(
-                len(sizes) == 1, f"step {number} ({step.op}): its images must keep their size in any batch"
-            )
-        if not batched.intersection(step.inputs):
-            continue
-        for value in step.outputs:
-            a, b, c = one[value].shape, two[value].shape, three[value].shape
-            separable &= bool(a) and b == (2 * a[0], *a[1:]) and c == (3 * a[0], *a[1:])
-        if step.op == "EmbedID" and step.inputs[1] in batched:  # it picks samples
-            separable = False
-        separable = separable and OPERATIONS[step.op].separable(step, *(one[value] for value in step.inputs))
-        batched.update(step.outputs)
-    return one, separable and batched.issuperset(leaves(graph.outputs))
+def is_separable(graph: Graph, specs: Specs) -> bool:
+    """Return whether a batch may go through in pieces: its samples stay on axis 0, and never mix."""
+    batched = set(range(len(graph.inputs)))
+    for step in graph.steps:
+        if batched.intersection(step.inputs):
+            shapes = [specs[value].shape for value in step.outputs]
+            if not (
+                all(map(_is_batch, shapes))
+                and OPERATIONS[step.op].separable(step, *(specs[value] for value in step.inputs))
+            ):
+                return False
+            batched.update(step.outputs)
+    return batched.issuperset(leaves(graph.outputs))
+
+
+def _is_batch(shape: tuple[Length, ...]) -> bool:
+    """Return whether axis 0, and it alone, is a multiple of the batch size."""
+    return not is_known(shape[:1]) and shape[0] == shape[0].factor * BATCH and is_known(shape[1:])

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from minilow.inference.graph import DTYPES, Graph, Spec, Step, require
+from minilow.inference.graph import DTYPES, FrozenStep, Graph, Spec, require
 from minilow.utils.files import is_path, read_npz, write_npz
 
 VERSION = 1
@@ -94,7 +94,7 @@ def _check_fields(what: str, entry: Any, fields: dict[str, Any]) -> None:
         require(isinstance(entry[name], kind), f"{what} has the wrong type of {name}")
 
 
-def _step(number: int, entry: Any, arrays: dict[str, np.ndarray]) -> Step:
+def _step(number: int, entry: Any, arrays: dict[str, np.ndarray]) -> FrozenStep:
     _check_fields(f"step {number}", entry, _FIELDS)
     own = {}
     for name in entry["arrays"]:
@@ -104,4 +104,4 @@ def _step(number: int, entry: Any, arrays: dict[str, np.ndarray]) -> Step:
         require(array.dtype.name in DTYPES, f"the array {number}.{name} must hold numbers, got {array.dtype}")
         # A byte other than 0 and 1 would be neither true nor false.
         own[name] = np.asarray(array.view(np.uint8) != 0 if array.dtype == bool else array, order="C")
-    return Step(**entry | {"arrays": own})
+    return FrozenStep(**entry | {"arrays": own})

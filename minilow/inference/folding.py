@@ -14,23 +14,20 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference import formats, packed
-from minilow.inference.checking import OPERATIONS, infer
-from minilow.inference.graph import Graph, Spec, Step, leaves, window_of
-from minilow.kernels import products
-from minilow.kernels.bits import BitMatrix
-from minilow.kernels.convolution import Convolution
+from minilow.inference.checking import infer
+from minilow.inference.graph import FrozenStep, Graph, Spec, leaves, window_of
+from minilow.inference.records import OPERATIONS, packed
+from minilow.inference.records.constants import CONSTANT
+from minilow.inference.records.layers import MAX_POOLING
+from minilow.inference.records.packed import BIT_CONVOLUTION, BIT_LINEAR, PACK
+from minilow.inference.records.shapes import RESHAPE
 
-_MONOTONE = {
-    *("FixedBatchNormalization", "Add", "Subtract", "Multiply", "Divide", "Negative", "Maximum", "Minimum"),
-    *("Cast", "Clip", "ReLU", "LeakyReLU", "ELU", "Tanh", "Sigmoid", "Quantize", "BinarizeActivation"),
-}
 _NARROW = ("float16", "float32")
 
 
 def fold(graph: Graph) -> None:
     folder = _Folder(graph)
-    for pack in [step for step in graph.steps if step.op == "Pack"]:
+    for pack in [step for step in graph.steps if step.op == PACK.name]:
         while folder.rise(pack):
             pass
     graph.prune()
@@ -41,7 +38,7 @@ def _floats(order: np.ndarray) -> np.ndarray:
     return np.where(order < 0, 2**31 - order, order).astype(np.uint32).view(np.float32)
 
 
-def _pull_back(pack: Step, f: Callable[[np.ndarray], np.ndarray], dtype: str = "float32") -> bool:
+def _pull_back(pack: FrozenStep, f: Callable[[np.ndarray], np.ndarray], dtype: str = "float32") -> bool:
     """Make `pack` test the finite input of the monotone `f` and not its output, unless f gives NaN."""
     threshold, flip = pack.arrays["threshold"], pack.arrays["flip"]
     largest = int(np.float32(np.finfo(dtype).max).view(np.int32))
@@ -64,67 +61,59 @@ def _pull_back(pack: Step, f: Callable[[np.ndarray], np.ndarray], dtype: str = "
 
 class _Folder:
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.specs = graph, infer(graph, 2)
+        self.graph, self.specs = graph, infer(graph, earlier=infer(graph, 1))
         self.makers = {value: step for step in graph.steps for value in step.outputs}
         self.uses = collections.Counter(leaves([graph.outputs, *(step.inputs for step in graph.steps)]))
 
     def constant(self, value: int) -> Any:
         step = self.makers.get(value)
-        return step.arrays["value"] if step and step.op == "Constant" else None
+        return step.arrays["value"] if step and step.op == CONSTANT.name else None
 
-    def variable_inputs(self, step: Step) -> list[int]:
+    def variable_inputs(self, step: FrozenStep) -> list[int]:
         return [value for value in step.inputs if self.constant(value) is None]
 
-    def rise(self, pack: Step) -> bool:
+    def rise(self, pack: FrozenStep) -> bool:
         """Move `pack` above the step that feeds it, if nothing else reads that; return whether it moved."""
         step = self.makers.get(pack.inputs[0])
         if step is None or len(step.outputs) > 1 or self.uses[pack.inputs[0]] > 1:
             return False
-        if step.op in ("BitLinear", "BitConvolution"):
+        record = OPERATIONS[step.op]
+        if record in (BIT_LINEAR, BIT_CONVOLUTION):
             self.join_product(pack, step)
             return False
         sources = self.variable_inputs(step)
         if len(sources) != 1 or self.specs[sources[0]].dtype not in _NARROW:
             return False
-        move = {"MaxPooling2D": self.pass_pooling, "Reshape": self.pass_flatten}.get(
-            step.op, self.pass_monotone
-        )
+        move = {MAX_POOLING: self.pass_pooling, RESHAPE: self.pass_flatten}.get(record, self.pass_monotone)
         if not move(pack, step, self.specs[sources[0]]):
             return False
         pack.inputs = sources
         return True
 
-    def pass_monotone(self, pack: Step, step: Step, x: Spec) -> bool:
-        settings, constants = step.settings, [self.constant(value) for value in step.inputs]
-        if (
-            step.op not in _MONOTONE
-            or x.shape != self.specs[step.outputs[0]].shape
-            or min(settings.get("slope", 0), settings.get("alpha", 0)) < 0
-            or not formats.is_elementwise(settings.get("quantizer"))
-            or (
-                step.op in ("Divide", "FixedBatchNormalization", "BinarizeActivation")
-                and constants[0] is not None
-            )
-        ):
+    def pass_monotone(self, pack: FrozenStep, step: FrozenStep, x: Spec) -> bool:
+        record, constants = OPERATIONS[step.op], [self.constant(value) for value in step.inputs]
+        position = [c is None for c in constants].index(True)
+        monotone = record.monotone(step, position) if callable(record.monotone) else record.monotone
+        if not monotone or x.shape != self.specs[step.outputs[0]].shape:
             return False
         # The step must take one element of each channel, or it treats the pixels of a channel differently.
         column = Spec(tuple(n if i == pack.settings["axis"] else 1 for i, n in enumerate(x.shape)), x.dtype)
         specs = [column if c is None else self.specs[value] for value, c in zip(step.inputs, constants)]
         try:
-            if OPERATIONS[step.op].infer(step, *specs).shape != column.shape:
+            if record.infer(step, *specs)[0].shape != column.shape:
                 return False
         except ValueError:
             return False
-        run = OPERATIONS[step.op].prepare(step, *specs)
+        run = record.prepare(step, *specs)
         return _pull_back(
             pack,
             lambda u: run(*(u.reshape(column.shape) if c is None else c for c in constants)).ravel(),
             x.dtype,
         )
 
-    def pass_pooling(self, pack: Step, step: Step, x: Spec) -> bool:
+    def pass_pooling(self, pack: FrozenStep, step: FrozenStep, x: Spec) -> bool:
         """A maximum passes a test if any value does. Flipped bits say that it fails, so they are ANDed."""
-        if pack.settings["axis"] != 1 or packed.reads_only_padding(window_of(step, x)):
+        if pack.settings["axis"] != 1 or window_of(step, x).has_empty_window:
             return False
         step.op, step.arrays = "BitPooling", {"minimum": pack.arrays["flip"]}
         del step.settings["return_indices"]
@@ -134,7 +123,7 @@ class _Folder:
         steps.insert(steps.index(step), pack)
         return True
 
-    def pass_flatten(self, pack: Step, step: Step, x: Spec) -> bool:
+    def pass_flatten(self, pack: FrozenStep, step: FrozenStep, x: Spec) -> bool:
         """Pack the image itself, and give the dense layers that read it channels-last weights."""
         flat = (x.shape[0], math.prod(x.shape[1:])) if len(x.shape) == 4 else None
         if self.specs[step.outputs[0]].shape != flat or not self.follows_bits(step):
@@ -150,23 +139,25 @@ class _Folder:
                 )
         return True
 
-    def follows_bits(self, step: Step) -> bool:
+    def follows_bits(self, step: FrozenStep) -> bool:
         """Return whether a binary convolution feeds `step`. A photo's few channels would waste each word."""
         while (sources := self.variable_inputs(step)) and sources[0] in self.makers:
             step = self.makers[sources[0]]
-            if step.op not in _MONOTONE and step.op != "MaxPooling2D":
+            if not OPERATIONS[step.op].monotone and step.op != MAX_POOLING.name:
                 break
-        return step.op == "BitConvolution"
+        return step.op == BIT_CONVOLUTION.name
 
-    def join_product(self, pack: Step, step: Step) -> None:
+    def join_product(self, pack: FrozenStep, step: FrozenStep) -> None:
         """Take in the bias and the scales. On integer sums, the product then makes the bits itself."""
         x, y = self.specs[step.inputs[0]], self.specs[step.outputs[0]]
         on_bits = x.packed_axis is not None
-        if pack.settings["axis"] != (1 if step.op == "BitConvolution" else len(y.shape) - 1):
+        if pack.settings["axis"] != (1 if step.op == BIT_CONVOLUTION.name else len(y.shape) - 1):
             return
         if step.settings.get("pad_value") and (not on_bits or "input_scale" in step.arrays):
             return  # the padding's share is added last, and differs from pixel to pixel
-        names = ["bias", "scale", "input_scale"] if on_bits or _scales_last(step, x) else ["bias"]
+        # Tables scale the finished sums of real inputs. Small layers scale their weights instead.
+        scales_last = on_bits or packed.plan_of(step, x).kernel == "sum table"
+        names = ["bias", "scale", "input_scale"] if scales_last else ["bias"]
         for name in (name for name in names if name in step.arrays):
             apply, operand = np.add if name == "bias" else np.multiply, step.arrays[name]
             if not _pull_back(pack, lambda u: apply(u, operand)):  # noqa: B023
@@ -179,14 +170,3 @@ class _Folder:
             step.settings["output"] = "signs" if pack.settings["signed"] else "steps"
             step.outputs = pack.outputs
             self.graph.steps.remove(pack)
-
-
-def _scales_last(step: Step, x: Spec) -> bool:
-    """Return whether real × bits scales the finished sums. Small layers scale their weights instead."""
-    *rows, length = step.settings["shape"]
-    w = BitMatrix(np.zeros((*rows, -(-length // 32)), np.uint32), length)
-    if step.op == "BitLinear":
-        return products.kernel_for(None, w, "blas") == "sum table"
-    return (
-        Convolution(window_of(step, x, rows[1:]), step.settings["groups"]).kernel_for(None, w) == "sum table"
-    )

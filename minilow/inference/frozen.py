@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from minilow.inference import files, tracing
-from minilow.inference.checking import check, infer
+from minilow.inference.checking import infer, is_separable
 from minilow.inference.folding import fold
 from minilow.inference.graph import Graph, Spec, leaves, mapped, require
+from minilow.inference.lengths import UNKNOWN, Length
 from minilow.inference.lowering import lower
 from minilow.inference.program import build
 from minilow.kernels.dispatch import cpu
@@ -34,7 +35,9 @@ class FrozenModel:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._specs, separable = check(graph)
+        self._specs = infer(graph, 1)
+        self._any_batch = infer(graph, earlier=self._specs)
+        self._separable, self._checked_count = is_separable(graph, self._any_batch), 1
         self.input_shapes = tuple(x.shape for x in graph.inputs)
         self.input_dtypes = tuple(np.dtype(x.dtype) for x in graph.inputs)
         computed = [
@@ -42,7 +45,7 @@ class FrozenModel:
             *(y for step in graph.steps if step.inputs for y in step.outputs),
         ]
         largest = max(_bytes(self._specs[value]) for value in computed)
-        self._separable, self._piece = separable, max(1, PIECE_BYTES // largest)
+        self._piece = max(1, PIECE_BYTES // largest)
         self._programs: dict[str, Callable[..., Any]] = {}  # by kernel family, which decides the layouts
 
     def __call__(self, *inputs: np.ndarray) -> Any:
@@ -55,25 +58,23 @@ class FrozenModel:
         if run is None:
             run = self._programs[state.family] = build(self._graph, self._specs)
         piece = self._piece * state.threads
-        if 0 < count <= piece or (count and not self._separable):
-            return run(*inputs)
         if not count:
-            return self._no_samples()
+            return mapped(self._no_samples, self._graph.outputs)
+        if not self._separable and count != self._checked_count:  # some lengths follow only from the count
+            infer(self._graph, count, self._specs)
+            self._checked_count = count
+        if count <= piece or not self._separable:
+            return run(*inputs)
         parts = [run(*[x[i : i + piece] for x in inputs]) for i in range(0, count, piece)]
         joined = (np.concatenate(column) for column in zip(*map(leaves, parts)))
         return mapped(lambda _: next(joined), parts[0])
 
-    def _no_samples(self) -> Any:
-        """Return the outputs for an empty batch, with the shapes that batches of 2 and 1 lead down to."""
-        larger = infer(self._graph, 2, self._specs)
-
-        def empty(value: int) -> np.ndarray:
-            y = self._specs[value]
-            shape = [2 * m - n for m, n in zip(y.shape, larger[value].shape)]
-            require(min(shape, default=1) == 0, "x must hold a sample, because an output has no batch axis")
-            return np.empty(shape, y.dtype)
-
-        return mapped(empty, self._graph.outputs)
+    def _no_samples(self, value: int) -> np.ndarray:
+        shape, dtype, _ = self._any_batch[value]
+        lengths = [n.offset if isinstance(n, Length) else n for n in shape]
+        empty = UNKNOWN not in shape and min(lengths, default=1) == 0
+        require(empty, "x must hold a sample, because an output has no batch axis")
+        return np.empty(lengths, dtype)
 
     def _checked(self, inputs: Any) -> tuple[np.ndarray, ...]:
         if len(inputs) != len(self.input_shapes):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from minilow.inference.lengths import Shape, least
 from minilow.kernels.window import Window
+from minilow.utils.arrays import window_count
 
 MAX_ELEMENTS = 2**26  # of one computed value or table of windows, for each sample
 MAX_CONSTANT = 2**28  # elements of one weight
@@ -22,14 +24,14 @@ DTYPES = (*FLOATS, *INTEGERS, "bool")
 class Spec(NamedTuple):
     """The shape and dtype of a value. Packed bits have the dtype 'signs' (±1) or 'steps' (0 and 1)."""
 
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: str
     packed_axis: int | None = None
 
 
 @dataclass(eq=False)
-class Step:
-    """One operation. `settings` holds only what JSON can, and `layer` is the path of its link."""
+class FrozenStep:
+    """One use of the record named `op`. `settings` holds what JSON can, and `layer` is its link's path."""
 
     op: str
     inputs: list[int]
@@ -47,34 +49,12 @@ class Graph:
     """
 
     inputs: list[Spec]
-    steps: list[Step]
+    steps: list[FrozenStep]
     outputs: Any
 
     def prune(self) -> None:
         """Drop the steps that no output depends on."""
         self.steps = needed(self.steps, self.outputs)
-
-
-@dataclass(frozen=True)
-class Operation:
-    """What a step of some name may hold, and what it does.
-
-    Attributes:
-        settings: The names that a step must have.
-        infer: From (step, *input specs) to the output's spec or a list of them. It checks all that
-            a file could get wrong, allocates little and calls no kernel.
-        prepare: From (step, *input specs) to a function of the input values.
-        arrays: The names that a step may have, or None to leave that check to `infer`.
-        separable: Whether a step treats each sample alone, provided that the batch stays on axis 0.
-        reads_bits: Whether an input may be packed.
-    """
-
-    settings: Collection[str]
-    infer: Callable[..., Any]
-    prepare: Callable[..., Callable[..., Any]]
-    arrays: Collection[str] | None = ()
-    separable: Callable[..., bool] = lambda step, *specs: True
-    reads_bits: bool = False
 
 
 def leaves(tree: Any) -> Iterator[Any]:
@@ -118,7 +98,7 @@ def checked_shape(shape: Any, limit: int) -> tuple[int, ...]:
     return lengths
 
 
-def checked_array(step: Step, name: str, dtype: str, shape: tuple[int, ...]) -> None:
+def checked_array(step: FrozenStep, name: str, dtype: str, shape: tuple[int, ...]) -> None:
     require(name in step.arrays, f"the array {name!r} is missing")
     array = step.arrays[name]
     require(
@@ -127,20 +107,20 @@ def checked_array(step: Step, name: str, dtype: str, shape: tuple[int, ...]) -> 
     )
 
 
-def flag(step: Step, name: str) -> bool:
+def flag(step: FrozenStep, name: str) -> bool:
     require(
         isinstance(step.settings[name], bool), f"{name} must be true or false, got {step.settings[name]!r}"
     )
     return step.settings[name]
 
 
-def window_of(step: Step, x: Spec, ksize: Any = None) -> Window:
-    """Return the checked window of a convolution, whose `ksize` is given, or of a pooling."""
+def window_of(step: FrozenStep, x: Spec, ksize: Any = None) -> Window:
+    """Return the checked window, at the least size, of a pooling or (given `ksize`) a convolution."""
     require(len(x.shape) == 4, f"the input must have shape (B, C, H, W), got {x.shape}")
     settings = step.settings
     ksize = ksize or settings["ksize"]
     window = Window.make(
-        (x.shape[2], x.shape[3]),
+        (least(x.shape[2]), least(x.shape[3])),
         ksize,
         ksize if settings["stride"] is None else settings["stride"],
         settings["pad"],
@@ -148,9 +128,16 @@ def window_of(step: Step, x: Spec, ksize: Any = None) -> Window:
         "cover_all" in settings and flag(step, "cover_all"),
     )
     table = max(window.pixels, window.out_pixels) * window.tap_count
-    unfolded = window.out_pixels * window.tap_count * x.shape[1] // 4
+    unfolded = window.out_pixels * window.tap_count * least(x.shape[1]) // 4
     require(
         max(table, unfolded, *window.stride, *window.pad, *window.dilate) <= MAX_ELEMENTS,
         f"{window} passes the limit of {MAX_ELEMENTS} elements",
     )
     return window
+
+
+def window_counts(step: FrozenStep, x: Spec, ksize: Any = None) -> Shape:
+    """Return the height and width of that window's result."""
+    window, cover_all = window_of(step, x, ksize), step.settings.get("cover_all", False)
+    axes = zip(x.shape[2:], window.ksize, window.stride, window.pad, window.dilate)
+    return tuple(window_count(*axis, cover_all) for axis in axes)

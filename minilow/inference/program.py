@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from minilow.functions.batch_normalization import feature_axes
-from minilow.inference.checking import OPERATIONS
-from minilow.inference.graph import Graph, Spec, Step, leaves, mapped
-from minilow.kernels.dispatch import cpu
+from minilow.inference.graph import Graph, Spec, leaves, mapped
+from minilow.inference.records import OPERATIONS
 
 Action = tuple[Callable[..., Any], list[int], list[int]]  # a function, its inputs and its outputs
 
@@ -20,13 +18,16 @@ def build(graph: Graph, specs: dict[int, Spec]) -> Callable[..., Any]:
     constants: dict[int, Any] = {}
     actions: list[Action] = []
     for step in graph.steps:
-        run, inputs = OPERATIONS[step.op].prepare(step, *(specs[x] for x in step.inputs)), step.inputs
+        record, inputs = OPERATIONS[step.op], step.inputs
+        run = record.prepare(step, *(specs[x] for x in inputs))
         if not inputs:
             constants[step.outputs[0]] = array = run()
             array.flags.writeable = False
             continue
-        if step.op == "FixedBatchNormalization" and all(value in constants for value in inputs[1:]):
-            quick = _normalizer(step, specs[inputs[0]], *(constants[value] for value in inputs[1:]))
+        if record.run_on_constants and all(value in constants for value in inputs[1:]):
+            quick = record.run_on_constants(
+                step, specs[inputs[0]], *(constants[value] for value in inputs[1:])
+            )
             run, inputs = (quick, inputs[:1]) if quick else (run, inputs)
         actions.append((run, inputs, step.outputs))
     made = [list(range(len(graph.inputs))), *(outputs for _, _, outputs in actions)]
@@ -66,29 +67,3 @@ def _network(actions: list[Action], constants: dict[int, Any], results: Any) -> 
 
 def _own(y: np.ndarray) -> np.ndarray:
     return y if y.flags.writeable else y.copy()
-
-
-def _normalizer(step: Step, x: Spec, gamma: Any, beta: Any, mean: Any, var: Any) -> Callable[..., Any] | None:
-    """Return batch normalisation with its coefficients worked out once, if it has the usual form."""
-    ndim = len(x.shape)
-    if (
-        x.dtype != "float32"
-        or ndim not in (2, 4)
-        or feature_axes(ndim, gamma.ndim, step.settings["axis"]) != [1]
-    ):
-        return None
-    with np.errstate(all="ignore"):
-        slope = gamma * (1 / np.sqrt(var.astype(np.float64) + step.settings["eps"]))
-        mean, slope, beta = (vector.astype(np.float32) for vector in (mean, slope, beta))
-    blend = cpu().kernels.blend
-
-    def run(x: np.ndarray) -> np.ndarray:
-        x = np.ascontiguousarray(x if ndim == 2 else x.transpose(0, 2, 3, 1))
-        y = np.empty(x.shape, x.dtype)
-        if ndim == 2:
-            blend(x, mean, slope, beta, None, None, y)
-            return y
-        blend(x.reshape(-1, len(mean)), mean, slope, beta, None, None, y.reshape(-1, len(mean)))
-        return y.transpose(0, 3, 1, 2)
-
-    return run

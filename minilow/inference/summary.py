@@ -7,15 +7,12 @@ import math
 from typing import Any
 
 from minilow import links as links_module
-from minilow.functions.convolution import Convolution2D
-from minilow.functions.pooling import AveragePooling2D, MaxPooling2D
-from minilow.functions.quantized_product import Product, active
-from minilow.functions.recurrence import Recurrence
-from minilow.functions.scaled_linear import ScaledLinear
 from minilow.inference import tracing
 from minilow.inference.frozen import freeze
+from minilow.inference.records import BY_FUNCTION
+from minilow.inference.records.base import Work
 from minilow.inference.tracing import Call, Value
-from minilow.kernels import info, products
+from minilow.kernels import info
 from minilow.link import Link
 
 _HEADINGS = (
@@ -37,10 +34,11 @@ def summary(model: Link, example: Any) -> None:
     counted: set[Value] = set()
     with tracing.evaluating():
         calls, links = tracing.trace(twin, arrays).calls, dict(twin.namedlinks())
+    works = [(call, _work(call)) for call in calls]
     rows = [
-        _row(call, links, len(arrays[0]), counted)
-        for call in calls
-        if call.layer or isinstance(call.function, (Product, MaxPooling2D, AveragePooling2D))
+        _row(call, work or Work(), links, len(arrays[0]), counted)
+        for call, work in works
+        if work or call.layer
     ]
     total = ["total", *[""] * 5, *(sum(row[i] or 0 for row in rows) for i in (6, 7, 8)), ""]
     cells = [[f"{x:,}" if isinstance(x, int) else x for x in row] for row in (_HEADINGS, *rows, total)]
@@ -57,41 +55,29 @@ def summary(model: Link, example: Any) -> None:
         print(f"no frozen file: {error}")
 
 
-def _row(call: Call, links: dict[str, Link], batch: int, counted: set[Value]) -> list[Any]:
+def _work(call: Call) -> Work | None:
+    record = BY_FUNCTION.get(type(call.function))
+    return record.work(call) if record and record.work else None
+
+
+def _row(call: Call, work: Work, links: dict[str, Link], batch: int, counted: set[Value]) -> list[Any]:
     function, y = call.function, call.outputs[0].array
-    x = next(value for value in call.inputs if value.varies).array
+    x = next(value for value in call.inputs if value.varies or work.kernel).array
     widths = {value: 8 * value.array.itemsize for value in call.inputs}
-    kernel = ""
-    if isinstance(function, (Product, ScaledLinear)):
-        quantizers = (
-            function._quantizers
-            if isinstance(function, Product)
-            else (function.input_sign, function.weight_sign)
-        )
-        x, W = (value.array for value in call.inputs[:2])
-        bits = [quantizer.bits if quantizer else 8 * x.itemsize for quantizer in quantizers]
-        widths[call.inputs[1]] = bits[1]
-        macs = y.size * (W[0].size if isinstance(function, Convolution2D) else x.shape[-1]) // batch
-        kernel = function._kernel
-    elif isinstance(function, Recurrence):
-        (precision, _, _), product = function._sides[0], function._products[0]
-        bits = [q.bits if q else 8 * x.itemsize for q in map(active, (precision.input, precision.weight))]
-        weights = [call.inputs[at] for _, at, _ in function._sides]
-        widths |= dict.fromkeys(weights, bits[1])
-        macs = len(y) * sum(W.array.size for W in weights) // batch
-        kernel = products.kernel_for(product.x, product.w, product.engine)
-        if len(x) % batch == 0:  # the rows are those of every step and sample
-            x, y = (rows.reshape(batch, -1, rows.shape[1]) for rows in (x, y))
+    widths |= {call.inputs[at]: work.bits[1] for at in work.weights}
+    if work.over_time and len(x) % batch == 0:
+        x, y = (rows.reshape(batch, -1, rows.shape[1]) for rows in (x, y))
     numbers: list[Any] = [8 * x.itemsize, "", "", ""]
-    if kernel:
-        numbers = [*bits, *((macs, 0) if kernel == "popcount" else (0, macs))]
+    if work.kernel:
+        macs = work.macs // batch
+        numbers = [*work.bits, *((macs, 0) if work.kernel == "popcount" else (0, macs))]
     own = [value for value in widths if value.path and value not in counted]
     counted.update(own)
     size = sum(math.ceil(value.array.size * widths[value] / 8) for value in own)
     link = links.get(call.layer)
     # In a link of the user's own, a parameter may serve any operation.
     kind = type(link).__name__ if type(link).__name__ in links_module.__all__ else function.label
-    return [call.layer, kind, _shape(x, batch), _shape(y, batch), *numbers, size, kernel]
+    return [call.layer, kind, _shape(x, batch), _shape(y, batch), *numbers, size, work.kernel]
 
 
 def _shape(x: Any, batch: int) -> str:

@@ -35,6 +35,7 @@ class Call:
     function: Any
     inputs: list[Value]
     outputs: list[Value]
+    twin: Any = None  # the same call in the other trace
 
     @property
     def layer(self) -> str:

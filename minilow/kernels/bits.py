@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from minilow import cuda
 from minilow.cuda import Array
 from minilow.kernels.dispatch import backend
 from minilow.kernels.layout import dense, working
+from minilow.kernels.operand import Operand
+from minilow.kernels.reference.bits import to_words
 from minilow.utils.arrays import broadcasts_to
 
 
@@ -19,7 +22,7 @@ def word_count(length: int) -> int:
     return -(-length // 32)
 
 
-class BitMatrix:
+class BitMatrix(Operand):
     """A matrix, or a stack of them, packed along its last axis. `pack` makes one; treat it as read-only.
 
     Attributes:
@@ -31,6 +34,7 @@ class BitMatrix:
     """
 
     __slots__ = ("_derived", "_taint", "length", "scale", "signed", "words")
+    kind = "bits"
 
     def __init__(
         self, words: Array, length: int, signed: bool = True, scale: Array = None, _taint: Array = None
@@ -55,8 +59,8 @@ class BitMatrix:
         return (*self.words.shape[:-1], self.length)
 
     @property
-    def ndim(self) -> int:
-        return self.words.ndim
+    def like(self) -> Array:
+        return self._taint
 
     def __repr__(self) -> str:
         return f"BitMatrix(shape={self.shape}, signed={self.signed}, scaled={self.scale is not None})"
@@ -67,7 +71,7 @@ class BitMatrix:
         scale = (
             scale.astype(np.float32, copy=False) if cuda.is_array(scale) else xp.full((), scale, np.float32)
         )
-        if not broadcasts_to(scale.shape, rows):
+        if scale.ndim and not broadcasts_to(scale.shape, rows):
             raise ValueError(f"scale must broadcast to the rows, {rows}, got shape {scale.shape}")
         scale = scale.reshape((1,) * (len(rows) - scale.ndim) + scale.shape)
         scale = scale if self.scale is None else scale * self.scale
@@ -88,13 +92,8 @@ class BitMatrix:
     def _factor(self) -> Array:
         """Return what multiplies each row: the scale, or NaN."""
         if self.scale is None:
-            return dense(self._taint)
+            return self._taint if self._taint.flags.c_contiguous else dense(self._taint)
         return self._memo("factor", lambda: dense(self._taint * self.scale))
-
-    def _unscaled(self) -> BitMatrix:
-        return (
-            self if self.scale is None else BitMatrix(self.words, self.length, self.signed, None, self._taint)
-        )
 
     def _memo(self, key: Any, make: Callable[[], Any]) -> Any:
         """Return a layout or sum of these bits, which is worked out once."""
@@ -102,8 +101,7 @@ class BitMatrix:
             self._derived[key] = make()
         return self._derived[key]
 
-    def _map_rows(self, change: Callable[[Array], Array]) -> BitMatrix:
-        """Apply an indexing, reshaping or broadcasting of the leading axes; `change` keeps the last axis."""
+    def map_rows(self, change: Callable[[Array], Array]) -> BitMatrix:
         taint, scale = change(self._taint[..., None])[..., 0], self.scale
         if scale is not None and scale.size != 1:
             full = cuda.get_array_module(scale).broadcast_to(scale, self._taint.shape)
@@ -112,8 +110,51 @@ class BitMatrix:
             scale = scale.reshape((1,) * taint.ndim)
         return BitMatrix(change(self.words), self.length, self.signed, scale, taint)
 
+    def reshape_rows(self, *rows: int) -> BitMatrix:
+        if rows == self._taint.shape:
+            return self
+        if self.scale is not None:
+            return self._memo(rows, lambda: self.map_rows(lambda x: x.reshape(*rows, x.shape[-1])))
+        words, taint = self.words.reshape(*rows, self.words.shape[-1]), self._taint.reshape(rows)
+        return self._memo(rows, lambda: BitMatrix(words, self.length, self.signed, None, taint))
+
+    def merged(self, *rows: int) -> BitMatrix:
+        """`flattened` for popcount alone: each piece of a row starts a new word, so nothing is repacked."""
+
+        def make() -> BitMatrix:
+            scale, length = self.scale, math.prod(self.shape[1:])
+            scale = scale if scale is None else scale.reshape(rows if scale.size > 1 else (1,) * len(rows))
+            taint = self._taint.reshape(*rows, -1).max(axis=-1)
+            return BitMatrix(self._dense().reshape(*rows, -1), length, self.signed, scale, taint)
+
+        return self._memo(("merged", rows), make)
+
+    def flattened(self, *rows: int) -> BitMatrix:
+        matrix = self.merged(*rows)
+        if self.length % 32 == 0:
+            return matrix
+
+        def repack() -> BitMatrix:
+            levels = BitMatrix(self.words, self.length, True, None, self._taint).unpack()
+            bits = compare(levels.reshape(matrix.shape), None, False, self.signed)[0]
+            return bits if matrix.scale is None else bits.scaled(matrix.scale)
+
+        return self._memo(("flattened", rows), repack)
+
+    def joined(self, others: Sequence[Any]) -> Operand:
+        parts, xp = [self, *others], cuda.get_array_module(self.words)
+        if not all(part.kind == self.kind and part.signed == self.signed for part in parts):
+            return super().joined(others)
+        words, taint = xp.concatenate([p.words for p in parts]), xp.concatenate([p._taint for p in parts])
+        scaled = any(part.scale is not None for part in parts)
+        scale = xp.concatenate([part._factor() for part in parts]) if scaled else None
+        return BitMatrix(words, self.length, self.signed, scale, taint)
+
+    def transposed(self) -> tuple[BitMatrix, Array]:
+        """A NaN anywhere in a matrix spreads to all of it."""
+        return self._memo("transposed", self._transposed), self.scale
+
     def _transposed(self) -> BitMatrix:
-        """Swap the last two axes and drop the scale. A NaN anywhere in a matrix spreads to all of it."""
         *batch, rows, width = self.words.shape
         xp, count = cuda.get_array_module(self.words), math.prod(batch)
         out = xp.empty((count, word_count(rows), 32 * width), np.uint32)
@@ -165,20 +206,38 @@ def apply_mask(mask: Array, g: Array) -> Array:
     return g
 
 
-def values(operand: BitMatrix | Array) -> Array:
-    """Return an operand as floats."""
-    return operand.unpack() if isinstance(operand, BitMatrix) else operand
+class Threshold(NamedTuple):
+    """The test (x ≥ values) XOR flip in each channel, on the CPU. Its bits are `signed` or not."""
 
+    values: np.ndarray
+    flip: np.ndarray
+    signed: bool
 
-def map_rows(operand: BitMatrix | Array, change: Callable[[Array], Array]) -> Any:
-    """Apply `change`, which keeps the last axis, to bits or to floats."""
-    return operand._map_rows(change) if isinstance(operand, BitMatrix) else change(operand)
+    def unflipped(self, factor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For integer sums s, return t and f such that the test is s·f ≥ t, shaped like their `factor`."""
+        values = self.values.astype(np.int64)  # "not s ≥ t" is −s ≥ 1 − t
+        limit = np.where(self.flip, 1 - values, values).astype(np.float32)
+        return limit.reshape(factor.shape), np.where(self.flip, -factor, factor)
 
+    def packer(self, ndim: int) -> Callable[[np.ndarray], BitMatrix]:
+        """Return the test as a function of float32 arrays with `ndim` axes and their channels last."""
+        values, signed, length = self.values.astype(np.float32), self.signed, len(self.values)
+        kernel, width, flips = backend(values).pack, word_count(length), to_words(self.flip)
+        # Repeated, so that NumPy's inner loop is a long one.
+        repeated = functools.lru_cache(1)(lambda rows: np.tile(flips, (rows, 1))) if flips.any() else None
 
-def reshape_rows(operand: BitMatrix | Array, *rows: int) -> Any:
-    """Give the axes before the last the shape `rows`."""
-    if not isinstance(operand, BitMatrix):
-        return operand.reshape(*rows, operand.shape[-1])
-    if rows == operand._taint.shape:
-        return operand
-    return operand._memo(rows, lambda: operand._map_rows(lambda x: x.reshape(*rows, x.shape[-1])))
+        def run(x: np.ndarray) -> BitMatrix:
+            # Keeping the first axis apart lets an NCHW image be read along its channels without a copy.
+            stack = x if ndim == 3 else x.reshape(len(x), -1, length)
+            count, rows, _ = stack.shape
+            words, taint = np.empty((count, rows, width), np.uint32), np.empty((count, rows), np.float32)
+            kernel(stack, values, False, words, taint, None)
+            if repeated:
+                words ^= repeated(rows)
+            if ndim == 3:
+                return BitMatrix(words, length, signed, None, taint)
+            return BitMatrix(
+                words.reshape(*x.shape[:-1], width), length, signed, None, taint.reshape(x.shape[:-1])
+            )
+
+        return run

@@ -33,16 +33,17 @@ class Blocks(NamedTuple):
         return Blocks(rows, columns, max(min(height, rows), 1), width)
 
 
-def round_to(x: Array, format: Format, blocks: Blocks, key: int, stack: int = 1) -> Array:
-    """Return x rounded, in C order. It may be a `stack` of such matrices, which share no block."""
+def round_to(x: Array, format: Format, blocks: Blocks, key: int) -> Array:
+    """Return x rounded, in C order."""
     rows, columns, height, width = blocks.simplified()
-    values = dense(x).reshape(stack, rows, columns)
+    values = dense(x).reshape(1, rows, columns)
     out = get_array_module(x).empty(values.shape, values.dtype)
-    backend(values).round_blocks(values, height, width, _for_dtype(format, x.dtype), key, out)
+    backend(values).round_blocks(values, height, width, for_dtype(format, x.dtype), key, out)
     return out.astype(x.dtype, copy=False).reshape(x.shape)
 
 
-def _for_dtype(format: Format, dtype: np.dtype) -> Format:
+def for_dtype(format: Format, dtype: np.dtype) -> Format:
+    """Return the format that keeps the rounded values within `dtype`."""
     if dtype.itemsize > 2:
         return format
     if format.scaling == UNSCALED and format.largest > _HALF_MAX:  # it would round up past float16's range
@@ -57,7 +58,7 @@ def encode(x: np.ndarray, format: Format, blocks: Blocks, bits: int) -> dict[str
     A code is a sign bit above the rank of the magnitude, which is IEEE's layout for a floating-point format.
     """
     rows, columns, height, width = blocks.simplified()
-    values, format = dense(x).reshape(1, rows, columns), _for_dtype(format, x.dtype)
+    values, format = dense(x).reshape(1, rows, columns), for_dtype(format, x.dtype)
     peaks, shift, arrays = reference.block_peaks(values, height, width), 0, {}
     with np.errstate(all="ignore"):
         if format.scaling == STRETCHED:

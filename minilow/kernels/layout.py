@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -63,3 +64,18 @@ def vector(values: Array | float, length: int, like: Array) -> Array:
     out = get_array_module(like).empty(length, like.dtype)
     out[...] = values if isinstance(values, (int, float)) else values.reshape(-1)
     return out
+
+
+@functools.lru_cache(256)
+def moved_axes(ndim: int, source: int, target: int) -> tuple[int, ...]:
+    """Return the transposition that moves one axis."""
+    axes = list(range(ndim))
+    axes.insert(target % ndim, axes.pop(source))
+    return tuple(axes)
+
+
+def move_axis(x: Array, source: int, target: int) -> Array:
+    """`numpy.moveaxis` for one axis, at a fraction of its cost."""
+    if source == target or (source - target) % x.ndim == 0:
+        return x
+    return x.transpose(moved_axes(x.ndim, source, target))

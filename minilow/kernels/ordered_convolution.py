@@ -8,6 +8,7 @@ from minilow.cuda import Array, get_array_module
 from minilow.kernels.convolution import Convolution
 from minilow.kernels.dispatch import backend
 from minilow.kernels.layout import dense
+from minilow.kernels.operand import Engine, Operand
 
 BLOCK = 64  # channels
 
@@ -15,29 +16,29 @@ BLOCK = 64  # channels
 class OrderedConvolution(Convolution):
     """Each result has one accumulator, which takes its terms in the order given below, outermost first."""
 
-    def forward(self, x: Array, w: Array, bias: Array = None) -> Array:
+    def forward(self, x: Operand, w: Operand, engine: Engine, bias: Array = None) -> tuple[Array, str]:
         """From the bias: block of input channels, kernel row, kernel column, channel in the block."""
-        y = get_array_module(x).zeros((len(x), *self.window.out_size, len(w)), np.float32)
+        y = get_array_module(x.like).zeros((x.shape[0], *self.window.out_size, w.shape[0]), np.float32)
         if bias is not None:
             y[...] = bias
-        self._accumulate(x, "taps", self._split(w), y)
-        return y
+        self._accumulate(x.unpack(), "taps", self._split(w.unpack()), y)
+        return y, "fma"
 
-    def backward_input(self, g: Array, w: Array) -> Array:
+    def input_gradient(self, g: Array, w: Operand, engine: Engine) -> Array:
         """From 0: block of output channels, output row, kernel column, channel in the block."""
         gx = get_array_module(g).zeros((len(g), *self.window.size, self.groups * w.shape[3]), np.float32)
         # A later output row reads a pixel through an earlier kernel row.
-        self._accumulate(g, "upside_down", self._split(w[:, ::-1]).swapaxes(1, 3), gx)
+        self._accumulate(g, "upside_down", self._split(w.unpack()[:, ::-1]).swapaxes(1, 3), gx)
         return gx
 
-    def backward_weight(self, g: Array, x: Array) -> Array:
+    def weight_gradient(self, g: Array, x: Operand, engine: Engine) -> Array:
         """From 0: sample, output row, output column."""
         window = self.window
         gw = get_array_module(g).zeros((g.shape[3], *window.ksize, x.shape[3] // self.groups), np.float32)
         sums = gw.reshape(self.groups, len(gw) // self.groups, -1)
-        for tile in self._tiles(x, window.out_pixels * window.tap_count * x.shape[3]):
-            columns = self._unfold(dense(x[tile]), window.table("taps", x)).swapaxes(1, 2)
-            backend(g).dot_ordered(self._grouped(dense(g[tile])).swapaxes(1, 2), columns, True, sums)
+        for tile in self.tiles(g, window.out_pixels * window.tap_count * x.shape[3]):
+            columns = self.unfold(self.images(x, tile), window.table("taps", g)).swapaxes(1, 2)
+            backend(g).dot_ordered(self.grouped(dense(g[tile])).swapaxes(1, 2), columns, True, sums)
         return gw
 
     def _split(self, w: Array) -> Array:
@@ -48,9 +49,9 @@ class OrderedConvolution(Convolution):
         taps = self.window.table(table, source)
         blocks = [slice(start, start + BLOCK) for start in range(0, weights.shape[3], BLOCK)]
         matrices = [weights[..., block].reshape(*weights.shape[:2], -1) for block in blocks]
-        for tile in self._tiles(source, taps.size * self.groups * min(BLOCK, weights.shape[3])):
+        for tile in self.tiles(source, taps.size * self.groups * min(BLOCK, weights.shape[3])):
             images = dense(source[tile])
             for block, matrix in zip(blocks, matrices):
                 backend(out).dot_ordered(
-                    self._unfold(images, taps, block), matrix, True, self._grouped(out[tile])
+                    self.unfold(images, taps, block), matrix, True, self.grouped(out[tile])
                 )

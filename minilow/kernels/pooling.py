@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+
 import numpy as np
 
 from minilow.cuda import Array, get_array_module
+from minilow.kernels.bits import BitMatrix, word_count
 from minilow.kernels.dispatch import backend
 from minilow.kernels.layout import channels_first, channels_last, dense
+from minilow.kernels.reference.bits import to_words
 from minilow.kernels.window import Window
 
 
@@ -50,3 +55,28 @@ def average_pool(x: Array, window: Window, adjoint: bool = False) -> Array:
     )
     out /= window.tap_count
     return _images(out, size, x.dtype)
+
+
+def bit_pooler(window: Window, minimum: np.ndarray) -> Callable[[BitMatrix], BitMatrix]:
+    """Return, for channels-last bits on the CPU, each window's OR; or its AND in the `minimum` channels."""
+    taps = window.table("taps", minimum)
+    # A tap in the padding reads another pixel of its window, which changes neither OR nor AND.
+    taps = np.where(taps < 0, taps.max(axis=1, keepdims=True), taps).T.astype(np.intp, order="C")
+    pixels, width = window.pixels, word_count(len(minimum))
+    unit = np.dtype(np.uint32 if width % 2 else np.uint64)  # NumPy's cost is per element
+    others = np.tile(~to_words(minimum).view(unit), (window.out_pixels, 1)) if minimum.any() else None
+
+    def run(x: BitMatrix) -> BitMatrix:
+        taint, rows = x._taint, (len(x.words), *window.out_size)
+        gathered = x.words.view(unit).reshape(rows[0], pixels, -1).take(taps, axis=1)
+        y = np.bitwise_or.reduce(gathered, axis=1)
+        if others is not None:
+            y &= np.bitwise_and.reduce(gathered, axis=1) | others
+        if math.isnan(taint.flat[taint.argmax()]):  # the quickest way to find a NaN
+            taint = taint.reshape(rows[0], -1).take(taps, axis=1).max(axis=1).reshape(rows)
+        else:
+            taint = np.empty(rows, np.float32)
+            taint.fill(1)
+        return BitMatrix(y.view(np.uint32).reshape(*rows, width), x.length, x.signed, None, taint)
+
+    return run

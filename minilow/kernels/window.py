@@ -58,6 +58,12 @@ class Window:
     def reads_padding(self) -> bool:
         return len(_host_tables(self)["edge"]) > 0
 
+    @property
+    def has_empty_window(self) -> bool:
+        """Whether some window of a pooling holds only padding."""
+        axes = zip(self.size, self.ksize, self.stride, self.pad, self.out_size)
+        return any(pad >= k or (count - 1) * stride - pad >= size for size, k, stride, pad, count in axes)
+
     def table(self, name: str, like: Array) -> Array:
         """Return a table on the device of `like`. All are made, and uploaded, at the first call.
 

@@ -11,7 +11,8 @@ from typing import Any
 from minilow import initializers
 from minilow.link import Link
 from minilow.quantizers.base import Quantizer
-from minilow.quantizers.precision import Precision, checked
+from minilow.quantizers.precision import FORWARD_SLOTS, Precision, checked
+from minilow.quantizers.slots import is_link
 from minilow.variable import Parameter
 
 
@@ -45,10 +46,11 @@ class QuantizedLink(Link):
     def precision(self, precision: Precision | None) -> None:
         checked(precision)
         owned: dict[str, Any] = {}
-        for slot in ("input", "weight", "output"):
-            name, quantizer = f"{slot}_quantizer", getattr(precision, slot, None)
+        for slot in FORWARD_SLOTS:
+            name = f"{slot}_quantizer"
+            quantizer: Any = getattr(precision, slot, None)
             current = vars(self).pop(name, None)
-            if isinstance(quantizer, Link):
+            if is_link(quantizer):
                 owned[slot] = (
                     current if quantizer is current else copy.deepcopy(quantizer).to_device(self.device)
                 )

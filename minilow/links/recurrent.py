@@ -9,12 +9,13 @@ from typing import Any
 
 from minilow import cuda, initializers
 from minilow.functions import concat, dropout, separate, stack, swapaxes
-from minilow.functions.recurrence import SLOTS, Recurrence, Side, Unpad, checked_lengths
+from minilow.functions.recurrence import Recurrence, Side, Unpad, checked_lengths
 from minilow.functions.time_steps import Schedule
 from minilow.kernels.reference.cells import GATES
 from minilow.link import ChainList, Link
 from minilow.links.quantized import QuantizedLink
-from minilow.quantizers.precision import Precision
+from minilow.quantizers.precision import FORWARD_SLOTS, Precision
+from minilow.quantizers.slots import is_link
 from minilow.utils.arguments import choice, floating, integer, real
 from minilow.variable import Parameter, Variable, as_variable
 
@@ -75,9 +76,9 @@ class RNNCell(QuantizedLink):
     def precision(self, precision: Precision | None) -> None:
         before = self._precision
         QuantizedLink.precision.fset(self, precision)  # type: ignore[attr-defined]
-        for slot in SLOTS:
+        for slot in FORWARD_SLOTS:
             quantizer, name = getattr(self._precision, slot, None), f"hidden_{slot}_quantizer"
-            if not isinstance(quantizer, Link):
+            if not is_link(quantizer):
                 vars(self).pop(name, None)
             elif quantizer is not getattr(before, slot, None):
                 setattr(self, name, copy.deepcopy(quantizer))
@@ -94,7 +95,7 @@ class RNNCell(QuantizedLink):
                 f"x must have in_size={self.in_size} features on its last axis, got {x.shape[1]}"
             )
         precision = self._current_precision()
-        slots = [slot for slot in SLOTS if isinstance(getattr(precision, slot, None), Link)]
+        slots = [slot for slot in FORWARD_SLOTS if is_link(getattr(precision, slot, None))]
         twins = {slot: getattr(self, f"hidden_{slot}_quantizer") for slot in slots}
         hidden = dataclasses.replace(precision, **twins) if precision and twins else precision
         sides = Side(precision, self.Wx, self.bx), Side(hidden, self.Wh, self.bh)

@@ -11,6 +11,7 @@ from minilow import cuda, initializers
 from minilow.functions.scaled_linear import ScaledLinear, mean
 from minilow.link import Link
 from minilow.links.quantized import mark_weight
+from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Sign, Surrogate
 from minilow.utils.arguments import choice, floating, integer
 from minilow.variable import Parameter, Variable, as_variable
@@ -39,12 +40,12 @@ class _ScaledLinear(Link):
     ) -> None:
         self.out_size = integer("out_size", out_size, 1)
         self.scale_init = choice("scale_init", scale_init, ("original", "row_mean"))
-        self._input_sign = Sign(self._surrogate if surrogate is None else surrogate, clip)
-        self._weight_sign = Sign("identity")
+        sign = Sign(self._surrogate if surrogate is None else surrogate, clip)
+        self._signs: Any = Precision(input=sign, weight=Sign("identity"))
         self.W = Parameter(initializers.LeCunUniform(math.sqrt(1 / 3)), (out_size, None))
         self.b = None if nobias else Parameter(0.0, (out_size,))
         self.sa, self.sw = Parameter(1.0, ()), Parameter(1.0, (out_size,))
-        mark_weight(self.W, self._weight_sign)
+        mark_weight(self.W, self._signs.weight)
         for name, value in (("za", 0), ("zw", 0), ("gamma", 1)):
             self.add_persistent(name, np.array(value, np.float32))
         self.initialized = False
@@ -83,15 +84,13 @@ class _ScaledLinear(Link):
         if not self.initialized:
             cuda.common_device(type(self).__name__, (x.array, self.W.array))
             self._start(x.array)
-        function = ScaledLinear(
-            self._input_sign, self._weight_sign, self._elastic, self._bias_inside, self._chain_rule
-        )
+        function = ScaledLinear(self._signs, self._elastic, self._bias_inside, self._chain_rule)
         bias = () if self.b is None else (self.b,)
         return function(x, self.W, self.sa, self.sw, self.za, self.zw, self.gamma, *bias)
 
     def _settings(self) -> dict[str, Any]:
         sizes = {"in_size": None if self.W.array is None else self.W.shape[1], "out_size": self.out_size}
-        return sizes | {"nobias": self.b is None, "surrogate": self._input_sign.surrogate}
+        return sizes | {"nobias": self.b is None, "surrogate": self._signs.input.surrogate}
 
 
 class BGEMMLinear(_ScaledLinear):
@@ -151,4 +150,5 @@ class ElasticLinear(_ScaledLinear):
     ) -> None:
         super().__init__(in_size, out_size, nobias, scale_init=scale_init)
         self._chain_rule = bool(chain_rule)
-        self._input_sign = self._weight_sign = Sign(surrogate, clip, zero=0 if keep_zero else 1)
+        sign = Sign(surrogate, clip, zero=0 if keep_zero else 1)
+        self._signs = Precision(input=sign, weight=sign)

@@ -14,7 +14,7 @@ from minilow.kernels import BitMatrix, binarizers
 from minilow.kernels.bits import compare
 from minilow.kernels.layout import dense
 from minilow.link import Link
-from minilow.quantizers.base import Backward, Quantizer
+from minilow.quantizers.base import Backward, Quantizer, holds, value_of
 from minilow.utils.arguments import integer
 from minilow.variable import Parameter
 
@@ -32,7 +32,8 @@ class ActivationBinarizer(Quantizer, Link):
     """
 
     bits = 1
-    _channel_axis = 1
+    granularity = "element"
+    channels_at = 1
 
     def __init__(self, channels: int | None = None, *, enabled: bool = True) -> None:
         self.rho = Parameter(0.0, (1,))
@@ -47,10 +48,11 @@ class ActivationBinarizer(Quantizer, Link):
     def _restart(self) -> None:
         self.initialized = False
 
-    def _enabled(self) -> bool:
-        return self.enabled
+    @property
+    def is_identity(self) -> bool:
+        return not self.enabled
 
-    def _parameters(self, x: Array) -> tuple[Parameter, ...]:
+    def prepare_parameters(self, x: Array) -> None:
         if x.ndim >= 2 and self.tau.array is None:
             self.tau.initialize(x.shape[1:2])
         if x.ndim < 2 or x.shape[1] != len(self.tau):
@@ -63,7 +65,6 @@ class ActivationBinarizer(Quantizer, Link):
             if 0 < top < math.inf:
                 self.rho.array[...] = math.log(top)
                 self.initialized = True
-        return self.rho, self.tau
 
     def _levels(self, x: Array) -> tuple[Array, Array, Array]:
         """Return s, t and t·s in the dtype of `x`. Going through float64 gives every device the same bits."""
@@ -78,11 +79,13 @@ class ActivationBinarizer(Quantizer, Link):
     def quantize(self, x: Array) -> Array:
         if not self.enabled:
             return x
-        self._parameters(x)
+        self.prepare_parameters(x)
         s, _, threshold = self._levels(x)
         return binarizers.binarize(x, threshold, True, 0, s, axis=1)
 
     def encode(self, x: Array) -> BitMatrix | None:
+        if not holds(self, "encode"):
+            return None
         s, _, threshold = self._levels(x)
         return compare(x, dense(threshold), True, False)[0].scaled(s)
 
@@ -91,6 +94,9 @@ class ActivationBinarizer(Quantizer, Link):
 
     def parameter_gradients(self, x: Array, g: Array) -> Arrays:
         return self._backward(x)(g)[1:]
+
+    def quantize_with_backward(self, x: Array, axis: int | None) -> tuple[Any, Backward]:
+        return value_of(self, x, axis), self._backward(x)
 
     def _backward(self, x: Array) -> Backward:
         s, t, threshold = self._levels(x)

@@ -1,76 +1,64 @@
-"""What a quantiser is, and how a layer's product reads one."""
+"""What a quantiser is: the protocol, and the rule for when its shortcuts are used."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from minilow import cuda
+from minilow import cuda, hooks
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
-from minilow.kernels import BitMatrix
+from minilow.kernels.layout import move_axis
+from minilow.kernels.operand import Operand
 from minilow.link import Link
 from minilow.utils.arguments import floating
 from minilow.variable import Parameter, Variable, as_variable
 
 Backward = Callable[[Array], Arrays]
 
-
-class Quantized(NamedTuple):
-    """An operand that is ready to multiply, with its contracted axis last.
-
-    `backward` takes the gradient of `value`, which it may overwrite, and returns the gradient of the operand
-    in that same layout, followed by those of the quantiser's parameters. It holds only the arrays that it
-    needs.
-    """
-
-    value: Any  # a BitMatrix or floats
-    backward: Backward
+# Each shortcut, and the methods whose results it must repeat.
+_STANDS_FOR = {
+    "encode": ("quantize",),
+    "quantize_with_backward": ("quantize", "encode", "gradient", "parameter_gradients"),
+    "make_rounder": ("quantize", "encode", "quantize_with_backward", "prepare_parameters"),
+    "granularity": ("quantize", "gradient", "prepare_parameters"),
+}
 
 
-def straight_through(g: Array) -> Arrays:
+def straight_through(g: Array, /) -> Arrays:
     return (g,)
-
-
-def _moved(ndim: int, source: int, target: int) -> list[int]:
-    axes = list(range(ndim))
-    axes.insert(target % ndim, axes.pop(source))
-    return axes
-
-
-def move_axis(x: Array, source: int, target: int) -> Array:
-    """`numpy.moveaxis` for one axis, at a fraction of its cost."""
-    return x if (source - target) % x.ndim == 0 else x.transpose(_moved(x.ndim, source, target))
 
 
 class Quantizer:
     """A number format. Calling it on a Variable or an array returns a Variable.
 
-    A subclass sets `bits` and defines `quantize`; the other methods are optional. One that has parameters
-    also derives from Link, after Quantizer, and defines `parameter_gradients`.
+    A subclass sets `bits` and defines `quantize`, and perhaps `gradient`. One that has parameters also
+    derives from Link, after Quantizer, and defines `parameter_gradients`.
+
+    `encode`, `quantize_with_backward` and `make_rounder` are shortcuts, which give the same results faster.
+    An inherited shortcut is passed over once a method that it stands for is overridden, whether in a
+    subclass, a mixin or an instance.
 
     Attributes:
         bits: The width of one value, its sign included.
         bounds: None, or the (low, high) to which a layer's weights are clipped after each update.
+        granularity: What one result depends on: its own 'element', its slice along axis 0 ('channel'), or
+            anything in the 'tensor'.
+        channels_at: None, or the axis to which a layer moves its contracted (channel) axis before quantising.
+        is_identity: While this is true, calls and layers pass the quantiser over.
     """
 
     bits: int = 32
     bounds: tuple[float, float] | None = None
-    # Where a layer should put its contracted (channel) axis before quantising; None leaves it where it is.
-    _channel_axis: int | None = None
+    granularity: str = "tensor"
+    channels_at: int | None = None
+    is_identity: Any = False
 
     def __init_subclass__(cls) -> None:
         if Link in cls.__mro__[: cls.__mro__.index(Quantizer)]:
             raise TypeError(f"{cls.__name__} must derive from Quantizer before Link")
-        # The shortcuts of a parent class would bypass what this one redefines.
-        defined = vars(cls)
-        if "quantize" in defined and "encode" not in defined:
-            cls.encode = Quantizer.encode  # type: ignore[method-assign]
-        if {"quantize", "gradient", "encode", "parameter_gradients"} & set(defined):
-            for shortcut in {"_operand", "_backward"} - set(defined):
-                setattr(cls, shortcut, getattr(Quantizer, shortcut))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Parameter) and not isinstance(self, Link):
@@ -85,101 +73,133 @@ class Quantizer:
         """Return the gradient of `x`, given that of `quantize(x)`. By default it passes straight through."""
         return g
 
-    def encode(self, x: Array) -> BitMatrix | None:
+    def parameter_gradients(self, x: Array, g: Array) -> Arrays:
+        """Return the gradient of each of `params()`, which go by name, given that of `quantize(x)`."""
+        return ()
+
+    def prepare_parameters(self, x: Array) -> None:
+        """Shape the parameters, or start them from the data. It runs before each use, on the same `x`.
+
+        A recurrent layer first calls it on an array with no rows.
+        """
+
+    def encode(self, x: Array) -> Operand | None:
         """Return `quantize(x)` packed along the last axis, or None (the default) to be multiplied as floats.
 
         A layer moves its contracted axis to the end first, so a convolution passes channels-last views.
         """
         return None
 
-    def parameter_gradients(self, x: Array, g: Array) -> Arrays:
-        """Return the gradient of each of `params()`, which go by name, given that of `quantize(x)`."""
-        return ()
+    def quantize_with_backward(self, x: Array, axis: int | None) -> tuple[Any, Backward]:
+        """Return `quantize(x)`, and a function from its gradient to those of x and of the parameters.
+
+        It runs in place of those methods when a gradient is wanted. Override it to share work between them,
+        or to keep less than x until backward. If `axis` is not None, the value may be what `encode` gives
+        with that axis last, and the function may overwrite its argument. Gradients have the shape of x.
+        """
+        return value_of(self, x, axis), backward_of(self, x)
+
+    def make_rounder(self, like: Array) -> Callable[[Array, Array], None] | None:
+        """Return None, or for a recurrent layer a function `round(x, out)` that writes quantised time steps.
+
+        x and out are dense, and hold one or more matrices of the shape of `like`, one below the other. Each
+        is to be quantised as if it were alone.
+        """
+        return None
 
     def __call__(self, x: Variable | Array) -> Variable:
-        x = as_variable(x)
-        if not self._enabled():
-            return x
-        return Quantize(self)(x, *self._parameters(x.array))
+        if isinstance(self, Link):
+            return hooks.call_link(self, self._applied, (x,), {})
+        return self._applied(x)
 
-    def _call_along(self, x: Variable, axis: int) -> Variable:
-        """Call the quantiser on a layer's output, whose channels are on `axis`."""
-        if self._channel_axis is None or self._channel_axis % x.ndim == axis % x.ndim:
-            return self(x)
-        seen = self(x.transpose(_moved(x.ndim, axis, self._channel_axis)))
-        return seen.transpose(_moved(x.ndim, self._channel_axis, axis))
+    def _applied(self, x: Variable | Array) -> Variable:
+        x = as_variable(x)
+        return x if self.is_identity else Quantize(self)(x, *parameters_of(self, x.array))
 
     def _settings(self) -> dict[str, Any]:
-        """Return the constructor's arguments."""
+        """Return what printing the quantiser shows between its brackets."""
         return {k: v for k, v in vars(self).items() if k[0] != "_" and k not in ("bits", "name")}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self._settings().items())})"
 
-    def _enabled(self) -> bool:
-        return True
 
-    def _parameters(self, x: Array) -> tuple[Parameter, ...]:
-        """Return the parameters, ready for the input `x`."""
-        return tuple(self.params()) if isinstance(self, Link) else ()
+def holds(quantizer: Quantizer, shortcut: str) -> bool:
+    """Return whether a shortcut was defined after all that it stands for, or together with it."""
+    methods = _STANDS_FOR[shortcut]
+    for owner in (quantizer, *type(quantizer).__mro__):
+        names = owner.__dict__
+        if shortcut in names:
+            break
+        for method in methods:
+            if method in names:
+                return False
+    return True
 
-    def _view(self, x: Array, axis: int) -> Array:
-        """Return `x`, whose channels are on `axis`, as this quantiser wants to see it."""
-        return x if self._channel_axis is None else move_axis(x, axis, self._channel_axis)
 
-    def _unview(self, x: Array, axis: int) -> Array:
-        return x if self._channel_axis is None else move_axis(x, self._channel_axis, axis)
+def parameters_of(quantizer: Quantizer, x: Array) -> tuple[Parameter, ...]:
+    """Return the quantiser's parameters, ready for the input `x`."""
+    quantizer.prepare_parameters(x)
+    return tuple(quantizer.params()) if isinstance(quantizer, Link) else ()
 
-    def _checked(self, x: Array) -> Array:
-        return self._like(x, self.quantize(x), "quantize")
 
-    def _like(self, like: Array, y: Array, method: str) -> Array:
-        """Check that `method` returned an array of the shape of `like`, and give it that dtype too."""
-        if getattr(y, "shape", None) != like.shape or isinstance(y, Variable):
-            found = y.shape if cuda.is_array(y) or isinstance(y, np.generic) else type(y).__name__
+def value_of(quantizer: Quantizer, x: Array, axis: int | None = None) -> Any:
+    """Return the checked `quantize(x)`; or, given an `axis`, its encoded form if there is one."""
+    # A scale that varies along the contracted axis cannot be taken out of the sum.
+    if axis is not None and holds(quantizer, "encode") and (axis or quantizer.granularity != "channel"):
+        last = move_axis(x, axis, -1)
+        value = quantizer.encode(last)
+        if isinstance(value, Operand) and value.shape == last.shape:
+            return value
+        if value is not None:
             raise ValueError(
-                f"{type(self).__name__}.{method} must return an array of shape {like.shape}, got {found}"
+                f"{type(quantizer).__name__}.encode must return a BitMatrix of shape {last.shape}, "
+                f"got {value!r}"
             )
-        return y.astype(like.dtype, copy=False)
+    return _like(x, quantizer.quantize(x), quantizer, "quantize")
 
-    def _along(self, x: Array, axis: int) -> Array:
-        """Quantise `x` as a layer does whose channels are on `axis`."""
-        return self._unview(self._checked(self._view(x, axis)), axis)
 
-    def _backward(self, x: Array) -> Backward:
-        """Return the map from the gradient of `quantize(x)` to those of x and the parameters."""
-        if type(self).gradient is Quantizer.gradient and not isinstance(self, Link):
-            return straight_through
-        return lambda g: (self._like(g, self.gradient(x, g), "gradient"), *self._checked_gradients(x, g))
+def backward_of(quantizer: Quantizer, x: Array) -> Backward:
+    """Return the checked `gradient` and `parameter_gradients` at x, as one function."""
+    is_link = isinstance(quantizer, Link)
+    if not is_link and getattr(quantizer.gradient, "__func__", None) is Quantizer.gradient:
+        return straight_through
 
-    def _checked_gradients(self, x: Array, g: Array) -> list[Array]:
-        params, found = Quantizer._parameters(self, x), self.parameter_gradients(x, g)
+    def backward(g: Array) -> Arrays:
+        gx = _like(g, quantizer.gradient(x, g), quantizer, "gradient")
+        params = list(quantizer.params()) if isinstance(quantizer, Link) else []
+        found = quantizer.parameter_gradients(x, g)
         if not isinstance(found, (tuple, list)) or len(found) != len(params):
             raise ValueError(
-                f"{type(self).__name__}.parameter_gradients must return a tuple with one gradient for each "
-                f"of {[param.name for param in params]}, got {found!r}"
+                f"{type(quantizer).__name__}.parameter_gradients must return a tuple with one gradient for "
+                f"each of {[param.name for param in params]}, got {found!r}"
             )
-        return [y if y is None else self._like(p, y, "parameter_gradients") for p, y in zip(params, found)]
+        pairs = zip(params, found)
+        return gx, *(y if y is None else _like(p, y, quantizer, "parameter_gradients") for p, y in pairs)
 
-    def _operand(self, x: Array, axis: int, packed: bool, needs_grad: bool) -> Quantized:
-        """Quantise an operand that is contracted along `axis`, to bits if `packed` allows it."""
-        last = move_axis(x, axis, -1)
-        value = self.encode(last) if packed else None
-        if value is None:
-            value = move_axis(self._along(x, axis), axis, -1)
-        elif not isinstance(value, BitMatrix) or value.shape != last.shape:
-            raise ValueError(
-                f"{type(self).__name__}.encode must return a BitMatrix of shape {last.shape}, got {value!r}"
-            )
-        inner = self._backward(self._view(x, axis)) if needs_grad else straight_through
-        if inner is straight_through:
-            return Quantized(value, inner)
+    return backward
 
-        def backward(g: Array) -> Arrays:
-            gx, *others = inner(self._view(move_axis(g, -1, axis), axis))
-            return (move_axis(self._unview(gx, axis), axis, -1), *others)
 
-        return Quantized(value, backward)
+def forward_of(quantizer: Quantizer, x: Array, axis: int | None, needs_grad: bool) -> tuple[Any, Backward]:
+    """Return what `quantize_with_backward` does, by the quickest way that holds."""
+    if not needs_grad:
+        return value_of(quantizer, x, axis), straight_through
+    if not holds(quantizer, "quantize_with_backward"):
+        return Quantizer.quantize_with_backward(quantizer, x, axis)
+    value, backward = quantizer.quantize_with_backward(x, axis)
+    if axis is None or not isinstance(value, Operand):
+        value = _like(x, value, quantizer, "quantize_with_backward")
+    return value, backward
+
+
+def _like(like: Array, y: Array, quantizer: Quantizer, method: str) -> Array:
+    """Check that `method` returned an array of the shape of `like`, and give it that dtype too."""
+    if getattr(y, "shape", None) != like.shape or isinstance(y, (Variable, Operand)):
+        found = y.shape if cuda.is_array(y) or isinstance(y, np.generic) else type(y).__name__
+        raise ValueError(
+            f"{type(quantizer).__name__}.{method} must return an array of shape {like.shape}, got {found}"
+        )
+    return y.astype(like.dtype, copy=False)
 
 
 class Quantize(Function):
@@ -191,9 +211,8 @@ class Quantize(Function):
     def forward(self, inputs: Arrays) -> Arrays:
         floating(x=inputs[0])
         self.retain_inputs(())
-        if any(self.needs_grad):
-            self._gradients = self.quantizer._backward(inputs[0])
-        return (self.quantizer._checked(inputs[0]),)
+        y, self._backward = forward_of(self.quantizer, inputs[0], None, any(self.needs_grad))
+        return (y,)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
-        return self._gradients(grad_outputs[0])
+        return self._backward(grad_outputs[0])

@@ -79,19 +79,13 @@ class BlockFormat(Quantizer):
         order = MemoryOrder(x)  # no position matters, so the layout can stay
         return order.restore(formats.round_to(x.transpose(order.axes), format, blocks, 0), x.dtype)
 
-    def _rounder(self, like: Array) -> Callable[[Array, Array], None]:
-        """Return `quantize` for a loop: it takes x and out, dense float32 or float64 shaped as `like`."""
-        format, kernel = self._current(), backend(like).round_blocks
+    def make_rounder(self, like: Array) -> Callable[[Array, Array], None]:
+        format = formats.for_dtype(self._current(), like.dtype)
         rows, columns, height, width = self._blocks(like.shape).simplified()
-        shape = 1, rows, columns
+        kernel, shape = backend(like).round_blocks, (-1, rows, columns)
         return lambda x, out: kernel(
             x.reshape(shape), height, width, format, _key(format), out.reshape(shape)
         )
-
-    def _quantize_each(self, x: Array) -> Array:
-        """Quantise each slice along axis 0 as if it were alone, in one pass."""
-        format = self._current()
-        return formats.round_to(x, format, self._blocks(x.shape[1:]), _key(format), len(x))
 
     def _to_codes(self, x: Array) -> dict[str, np.ndarray]:
         """Return host arrays that hold x as evaluation rounds it: 'codes' below 2**bits, and any scales."""
@@ -227,7 +221,7 @@ class MX(BlockFormat):
         format: 'e5m2' or 'e4m3' (FP8), 'e3m2' or 'e2m3' (FP6), 'e2m1' (FP4), or 'int8' (up to ±127/64).
     """
 
-    _channel_axis = -1
+    channels_at = -1
 
     def __init__(self, format: str, block: int = 32) -> None:
         self.format, self.block = choice("format", format, _MX_ELEMENTS), integer("block", block, 1)

@@ -11,7 +11,8 @@ from minilow.quantizers.signs import Sign
 from minilow.quantizers.weights import XNOR, DoReFa
 from minilow.utils.arguments import choice
 
-SLOTS = ("input", "weight", "output", "grad_output", "grad_input", "grad_weight")
+FORWARD_SLOTS = ("input", "weight", "output")
+SLOTS = (*FORWARD_SLOTS, "grad_output", "grad_input", "grad_weight")
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,7 +8,8 @@ from typing import Any
 from minilow.cuda import Array, get_array_module
 from minilow.kernels import BitMatrix, binarizers, pack
 from minilow.kernels.bits import apply_mask, compare
-from minilow.quantizers.base import Backward, Quantized, Quantizer, move_axis, straight_through
+from minilow.kernels.layout import move_axis
+from minilow.quantizers.base import Backward, Quantizer, holds, straight_through
 from minilow.utils.arguments import choice, real
 
 Surrogate = str | Callable[[Array], Array]
@@ -20,6 +21,7 @@ _DEFAULT_CLIPS = {"exp": 4, "gaussian": 1, "sech2": 4}
 class _TwoLevel(Quantizer):
     bits = 1
     bounds = (-1.0, 1.0)
+    granularity = "element"
     _low: int  # the value of a negative input
     _zeros: tuple[int, ...]
 
@@ -51,20 +53,18 @@ class _TwoLevel(Quantizer):
         )
 
     def encode(self, x: Array) -> BitMatrix | None:
-        return pack(x, zero=self.zero, signed=self._low < 0) if self.bits == 1 else None
+        if self.bits != 1 or not holds(self, "encode"):
+            return None
+        return pack(x, zero=self.zero, signed=self._low < 0)
 
-    def _backward(self, x: Array) -> Backward:
-        if self.surrogate != "identity":
-            return super()._backward(x)
-        return straight_through if self._low else _halved
-
-    def _operand(self, x: Array, axis: int, packed: bool, needs_grad: bool) -> Quantized:
-        if not (packed and needs_grad and self.surrogate == "clip" and self.bits == 1):
-            return super()._operand(x, axis, packed, needs_grad)
-        # Two bits per element, from one pass, are all that backward needs.
-        bits, mask = compare(move_axis(x, axis, -1), None, self.zero != 1, self._low < 0, with_mask=True)
-        outer = straight_through if self._low else _halved
-        return Quantized(bits, lambda g: outer(apply_mask(mask, g)))
+    def quantize_with_backward(self, x: Array, axis: int | None) -> tuple[Any, Backward]:
+        sloped = straight_through if self._low else _halved
+        if self.surrogate == "clip" and self.bits == 1 and axis is not None:
+            # Two bits per element, from one pass, are all that backward needs.
+            bits, mask = compare(move_axis(x, axis, -1), None, self.zero != 1, self._low < 0, with_mask=True)
+            return bits, lambda g: sloped(move_axis(apply_mask(mask, move_axis(g, axis, -1)), -1, axis))
+        value, backward = super().quantize_with_backward(x, axis)
+        return value, sloped if self.surrogate == "identity" else backward
 
 
 def _halved(g: Array) -> tuple[Any, ...]:

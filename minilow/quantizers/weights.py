@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from minilow.cuda import Array, get_array_module
 from minilow.kernels import BitMatrix, binarizers, pack
-from minilow.quantizers.base import Backward, Quantized, Quantizer, straight_through
+from minilow.kernels.bits import compare
+from minilow.kernels.layout import vector, working
+from minilow.quantizers.base import Backward, Quantizer, holds, straight_through
 from minilow.utils.arguments import choice, integer
 from minilow.utils.arrays import widen
 
@@ -38,16 +42,13 @@ class XNOR(Quantizer):
     """
 
     bits = 1
+    granularity = "channel"
 
     def quantize(self, x: Array) -> Array:
         return _scaled_signs(x, per_row=x.ndim > 0)
 
     def encode(self, x: Array) -> BitMatrix | None:
-        return _scaled_bits(x, per_row=True)
-
-    def _operand(self, x: Array, axis: int, packed: bool, needs_grad: bool) -> Quantized:
-        # A scale that varies along the contracted axis cannot be taken out of the sum.
-        return super()._operand(x, axis, packed and axis % x.ndim != 0, needs_grad)
+        return _scaled_bits(x, per_row=True) if holds(self, "encode") else None
 
 
 class DoReFa(Quantizer):
@@ -78,17 +79,21 @@ class DoReFa(Quantizer):
         return (g * (1 - t * t) / _nonzero(abs(t).max())).astype(g.dtype)
 
     def encode(self, x: Array) -> BitMatrix | None:
-        return _scaled_bits(x, per_row=False) if self.bits == 1 else None
+        return _scaled_bits(x, per_row=False) if self.bits == 1 and holds(self, "encode") else None
 
-    def _backward(self, x: Array) -> Backward:
-        return straight_through if self.bits == 1 else super()._backward(x)
+    def quantize_with_backward(self, x: Array, axis: int | None) -> tuple[Any, Backward]:
+        value, backward = super().quantize_with_backward(x, axis)
+        return value, straight_through if self.bits == 1 else backward
 
 
 class DoReFaActivation(Quantizer):
     """The activations of DoReFa-Net: x clamped to [0, 1] and rounded to a multiple of 1/(2^bits − 1).
 
     Ties go to even, and NaN stays NaN. There is no sign bit. The gradient is g where 0 ≤ x ≤ 1, else 0.
+    With one bit it is [x > ½], and runs on the bit kernels.
     """
+
+    granularity = "element"
 
     def __init__(self, bits: int) -> None:
         self.bits = integer("bits", bits, 1, MAX_BITS)
@@ -101,6 +106,12 @@ class DoReFaActivation(Quantizer):
 
     def gradient(self, x: Array, g: Array) -> Array:
         return get_array_module(x).where((x >= 0) & (x <= 1), g, 0).astype(g.dtype, copy=False)
+
+    def encode(self, x: Array) -> BitMatrix | None:
+        if self.bits != 1 or not holds(self, "encode"):
+            return None
+        x = working(x)
+        return compare(x, vector(0.5, x.shape[-1], x), True, False)[0]
 
 
 class Ternary(Quantizer):

@@ -12,7 +12,7 @@ import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, Variable, cuda, optimizers, serializers
-from minilow.kernels import products
+from minilow.kernels import table
 from tests.support.cases import as_tuple
 from tests.support.families import NATIVE, using
 
@@ -130,10 +130,10 @@ def test_dtypes(device, cell, dtype, tolerance):
 
 
 def test_binary_layers_multiply_no_floats(monkeypatch):
-    used, kernel_for = set(), products.kernel_for
-    monkeypatch.setattr(products, "kernel_for", lambda *args: used.add(name := kernel_for(*args)) or name)
+    used, plan = set(), table.plan
+    monkeypatch.setattr(table, "plan", lambda *args: used.add((found := plan(*args)).kernel) or found)
     results(L.RNN.forward, L.RNN(64, 64, precision=Precision.binary()), normal(4, 16, 64), None)
-    assert used == {"sum table"}  # backward; forward is bits by bits, which does not ask
+    assert used == {"popcount", "sum table"}  # forward, and backward
 
 
 @pytest.mark.skipif(not NATIVE, reason="only the compiled kernels share the GPU's exp and tanh")

@@ -7,19 +7,20 @@ import numpy as np
 from minilow.cuda import Array
 
 
-def _to_words(bits: Array) -> Array:
+def to_words(bits: Array) -> Array:
     """(..., K) booleans to (..., ⌈K/32⌉) words. Only the CPU comes here: the GPU has every bit kernel."""
     padded = np.zeros((*bits.shape[:-1], -(-bits.shape[-1] // 32) * 32), bool)
     padded[..., : bits.shape[-1]] = bits
     return np.packbits(padded, axis=-1, bitorder="little").view("<u4")
 
 
-def _to_bits(words: Array) -> Array:
+def to_bits(words: Array) -> Array:
+    """(..., W) words to (..., 32·W) zeros and ones."""
     return np.unpackbits(np.ascontiguousarray(words, "<u4").view(np.uint8), axis=-1, bitorder="little")
 
 
 def _to_values(words: Array, signed: bool, length: int) -> Array:
-    bits = _to_bits(words)[..., :length].astype(np.float32)
+    bits = to_bits(words)[..., :length].astype(np.float32)
     return 2 * bits - 1 if signed else bits
 
 
@@ -30,10 +31,10 @@ def pack(x: Array, threshold: Array, strict: bool, words: Array, taint: Array, m
     becomes NaN for a row that holds one, else 1. mask, like words or None, gets the bits of |x| ≤ 1.
     """
     threshold = 0 if threshold is None else threshold
-    words[...] = _to_words(x > threshold if strict else x >= threshold)
+    words[...] = to_words(x > threshold if strict else x >= threshold)
     taint[...] = np.where(np.isnan(x).any(axis=-1), np.nan, 1)
     if mask is not None:
-        mask[...] = _to_words(abs(x) <= 1)
+        mask[...] = to_words(abs(x) <= 1)
 
 
 def unpack(words: Array, signed: bool, factor: Array, out: Array) -> None:
@@ -43,12 +44,12 @@ def unpack(words: Array, signed: bool, factor: Array, out: Array) -> None:
 
 def mask_gradient(mask: Array, g: Array) -> None:
     """Zero, in place, the elements of g (R, K) whose bit in mask (R, W) is 0."""
-    g[_to_bits(mask)[:, : g.shape[1]] == 0] = 0
+    g[to_bits(mask)[:, : g.shape[1]] == 0] = 0
 
 
 def transpose_bits(words: Array, out: Array) -> None:
     """Repack words (B, R, W) along R: out is (B, ⌈R/32⌉, 32·W), with word j of column k at [j, k]."""
-    out[...] = _to_words(_to_bits(words).swapaxes(1, 2)).swapaxes(1, 2)
+    out[...] = to_words(to_bits(words).swapaxes(1, 2)).swapaxes(1, 2)
 
 
 def arrange(words: Array) -> Array:
@@ -81,7 +82,7 @@ def dot_bits(
     contiguous; or, if out is None, the bits of y ≥ threshold (B, N) go to out_words (B, M, ⌈N/32⌉). Unused
     bits, which are 0, may stand anywhere in a row.
     """
-    x, y = _to_bits(a).astype(np.float64), _to_bits(b).astype(np.float64)
+    x, y = to_bits(a).astype(np.float64), to_bits(b).astype(np.float64)
     # A signed value is 2·bit − 1.
     total = (1 + a_signed) * (1 + b_signed) * (x @ y.swapaxes(1, 2)) + a_signed * b_signed * length
     total -= (1 + a_signed) * b_signed * x.sum(axis=2)[:, :, None]
@@ -92,7 +93,7 @@ def dot_bits(
     if bias is not None:
         result += bias[:, None, :]
     if out is None:
-        out_words[...] = _to_words(result >= threshold[:, None, :])
+        out_words[...] = to_words(result >= threshold[:, None, :])
     else:
         out[...] = result
 

@@ -1,0 +1,131 @@
+"""What a record is, and the pieces that many records share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minilow.inference.graph import FLOATS, MAX_ELEMENTS, FrozenStep, Spec, leaves, require
+from minilow.inference.lengths import broadcast
+from minilow.quantizers import stored
+from minilow.utils.arguments import choice, real
+
+
+def by_function(step: FrozenStep, function: Any) -> Callable[..., Any]:
+    """Return the Function, made with the step's settings, as a function of arrays."""
+
+    def run(*arrays: np.ndarray) -> Any:
+        y = function(**step.settings)(*arrays)  # an instance keeps arrays, so none is shared between calls
+        return [part.array for part in y] if type(y) is tuple else y.array
+
+    return run
+
+
+def elementwise(step: FrozenStep, *inputs: Spec) -> Any:
+    """The shape rule of operands that broadcast, under settings that are numbers or None."""
+    for name, value in step.settings.items():
+        if value is not None:
+            real(name, value)
+    return broadcast(*(x.shape for x in inputs))
+
+
+class Work(NamedTuple):
+    """What `summary` shows of a product. `weights` says which inputs are stored at `bits[1]`."""
+
+    kernel: str = ""
+    bits: tuple[int, ...] = ()
+    weights: tuple[int, ...] = ()
+    macs: int = 0  # for the whole batch
+    over_time: bool = False  # whether the rows are those of every time step and sample
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """All that the frozen side knows of one operation. The defaults suit an elementwise one.
+
+    Attributes:
+        name: Its name in a file, which never changes; None if it is only ever lowered to other records.
+        function: The Function whose calls become this record's steps, if there is one.
+        settings: The names that a step must have. By default, that Function's attributes and arguments.
+        shape: From (step, *input specs) to the output's Spec or a list of them; or to a shape alone, and then
+            the Function is tried on single elements for its dtype. Lengths may be `Length`s. It checks all
+            that a file could get wrong, allocates little and calls no kernel.
+        onnx: The operator that takes the same inputs and settings; or a function of (writer, step, *input
+            names) that adds nodes and returns the names of the outputs; or None if ONNX lacks it.
+        monotone: Whether each output rises or falls with its own element of an input, so that a later sign
+            can become a threshold on that; or a function of (step, the input's position) that says so.
+        separable: From (step, *input specs) to whether samples are treated alone, if they stay on axis 0.
+        run: From (step, *input specs) to a function of the input values. By default the Function runs.
+        run_on_constants: From (step, the first input's spec, the other inputs' arrays) to a quicker function
+            of the first input alone, or to None.
+        lower: From (builder, traced call, input values) to the first output value, having added the steps. By
+            default that is one step, with the Function's settings.
+        work: From a traced call to its Work, if `summary` always gives it a row.
+        arrays: The names of the arrays that a step may hold, or None to leave that check to `shape`.
+        reads_bits: Whether an input may be packed.
+    """
+
+    name: str | None
+    function: Any = None
+    settings: Collection[str] = ()
+    shape: Callable[..., Any] = elementwise
+    onnx: str | Callable[..., Any] | None = None
+    monotone: bool | Callable[[FrozenStep, int], bool] = False
+    separable: Callable[..., bool] = lambda step, *inputs: True
+    run: Callable[..., Callable[..., Any]] | None = None
+    run_on_constants: Callable[..., Callable[..., Any] | None] | None = None
+    lower: Callable[..., int] | None = None
+    work: Callable[..., Work] | None = None
+    arrays: Collection[str] | None = ()
+    reads_bits: bool = False
+
+    def infer(self, step: FrozenStep, *inputs: Spec) -> list[Spec]:
+        """Return the specs of the outputs."""
+        result = self.shape(step, *inputs)
+        if type(result) is tuple:
+            with np.errstate(all="ignore"):
+                y = by_function(step, self.function)(
+                    *(np.zeros((1,) * len(x.shape), x.dtype) for x in inputs)
+                )
+            result = Spec(result, y.dtype.name)
+        return [result] if isinstance(result, Spec) else result
+
+    def prepare(self, step: FrozenStep, *inputs: Spec) -> Callable[..., Any]:
+        """Return the step as a function of its input values."""
+        return self.run(step, *inputs) if self.run else by_function(step, self.function)
+
+
+def float_dtype(*specs: Spec) -> str:
+    """Return the floating-point dtype that the specs must share."""
+    dtypes = [x.dtype for x in specs]
+    require(len(set(dtypes)) == 1, f"the inputs must share a dtype, got {dtypes}")
+    return choice("the inputs' dtype", dtypes[0], FLOATS)
+
+
+def in_first_input(step: FrozenStep, position: int) -> bool:
+    return position == 0
+
+
+def never(step: FrozenStep, *inputs: Spec) -> bool:
+    return False
+
+
+def off_batch_axis(step: FrozenStep, x: Spec, *others: Spec) -> bool:
+    return step.settings["axis"] % len(x.shape) != 0
+
+
+def quantizer_of(description: Any, x: Spec | None = None, axis: int = -1) -> Any:
+    """Return the described quantiser or None, having checked that it can take `x` with channels on `axis`."""
+    quantizer = stored.rebuild(description)
+    sizes = [n for n in leaves(list((description or {}).values())) if isinstance(n, int)]
+    require(max(sizes, default=0) <= MAX_ELEMENTS, f"{description} passes the limit of {MAX_ELEMENTS}")
+    if x is not None:
+        float_dtype(x)
+        for channels in {n for test in stored.comparisons(quantizer) for n in test.threshold.shape}:
+            require(
+                len(x.shape) > 1 and x.shape[axis] == channels, f"{x.shape} must have {channels} channels"
+            )
+    return quantizer

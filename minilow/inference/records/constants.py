@@ -1,0 +1,117 @@
+"""The records of constants, among them weights that are stored at the width of their quantiser."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from minilow.inference.graph import (
+    FLOATS,
+    MAX_CONSTANT,
+    FrozenStep,
+    Spec,
+    checked_array,
+    checked_shape,
+    require,
+)
+from minilow.inference.records.base import Record, quantizer_of
+from minilow.quantizers import slots, stored
+from minilow.utils.arguments import choice, integer
+
+MAX_TABLE_BITS = 16
+MAX_CODE_BITS = 32
+
+
+def pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:
+    """Return unsigned integers as a stream of `bits` bits each, lowest bit first."""
+    octets = codes.astype("<u4").reshape(-1, 1).view(np.uint8)
+    return np.packbits(np.unpackbits(octets, axis=1, count=bits, bitorder="little"), bitorder="little")
+
+
+def unpack_codes(stream: np.ndarray, bits: int, shape: Any) -> np.ndarray:
+    digits = np.unpackbits(stream, count=math.prod(shape) * bits, bitorder="little").reshape(-1, bits)
+    octets = np.zeros((len(digits), 1 if bits <= 8 else 2 if bits <= 16 else 4), np.uint8)
+    octets[:, : -(-bits // 8)] = np.packbits(digits, axis=1, bitorder="little")
+    return octets.view(f"<u{octets.shape[1]}").reshape(shape)
+
+
+def stored_weight(builder: Any, W: int, quantizer: Any, axis: int) -> int:
+    """Return the value of the constant W, quantised and stored at that width."""
+    if (key := (W, id(quantizer), axis)) not in builder.shared:
+        op, settings, arrays = _smallest(quantizer, builder.constants[W], axis)
+        builder.shared[key] = builder.add(op, (), settings, arrays)
+    return builder.shared[key]
+
+
+def _smallest(quantizer: Any, W: np.ndarray, axis: int) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """Return the op, settings and arrays of the smallest step that gives exactly the quantised `W`."""
+    values = slots.rounded(quantizer, W, axis)
+    settings: dict[str, Any] = {"shape": list(W.shape), "dtype": W.dtype.name}
+    if quantizer.bits < MAX_CODE_BITS and (arrays := stored.to_codes(quantizer, W, axis)):
+        settings |= {"quantizer": stored.describe(quantizer), "axis": axis}
+        return "CodedWeight", settings, arrays | {"codes": pack_codes(arrays["codes"], quantizer.bits)}
+    for rows in (1, len(W)):
+        found = [np.unique(row, return_inverse=True) for row in values.reshape(rows, -1)]
+        bits = max(1, (max(len(levels) for levels, _ in found) - 1).bit_length())
+        small = rows * 2**bits * W.itemsize + W.size * bits / 8 < W.nbytes
+        if small and bits <= min(quantizer.bits, MAX_TABLE_BITS):
+            table = np.stack([np.pad(levels, (0, 2**bits - len(levels))) for levels, _ in found])
+            stream = pack_codes(np.stack([indices for _, indices in found]), bits)
+            return "TableWeight", settings | {"bits": bits}, {"codes": stream, "table": table}
+    return "Constant", {}, {"value": values}
+
+
+def _constant(step: FrozenStep) -> Spec:
+    value = step.arrays["value"]
+    return Spec(checked_shape(value.shape, MAX_CONSTANT), value.dtype.name)
+
+
+def _codes(step: FrozenStep, bits: int) -> Spec:
+    shape = checked_shape(step.settings["shape"], MAX_CONSTANT)
+    checked_array(step, "codes", "uint8", (-(-math.prod(shape) * bits // 8),))
+    return Spec(shape, choice("dtype", step.settings["dtype"], FLOATS))
+
+
+def _table_weight(step: FrozenStep) -> Spec:
+    bits = integer("bits", step.settings["bits"], 1, MAX_TABLE_BITS)
+    spec = _codes(step, bits)
+    rows = 1 if len(step.arrays["table"]) == 1 else spec.shape[0]
+    checked_array(step, "table", spec.dtype, (rows, 2**bits))
+    return spec
+
+
+def _look_up(step: FrozenStep) -> np.ndarray:
+    table, shape = step.arrays["table"], step.settings["shape"]
+    codes = unpack_codes(step.arrays["codes"], step.settings["bits"], shape)
+    return np.take_along_axis(table, codes.reshape(len(table), -1), axis=1).reshape(shape)
+
+
+def _coded_weight(step: FrozenStep) -> Spec:
+    spec = _codes(step, integer("bits", quantizer_of(step.settings["quantizer"]).bits, 1, MAX_CODE_BITS))
+    integer("axis", step.settings["axis"], -len(spec.shape), len(spec.shape) - 1)
+    require(_decode(step).shape == spec.shape, "the scales do not fit the codes")
+    return spec
+
+
+def _decode(step: FrozenStep) -> np.ndarray:
+    quantizer = quantizer_of(step.settings["quantizer"])
+    codes = unpack_codes(step.arrays["codes"], quantizer.bits, step.settings["shape"])
+    with np.errstate(all="ignore"):
+        values = stored.from_codes(quantizer, step.arrays | {"codes": codes}, step.settings["axis"])
+        return np.ascontiguousarray(values, step.settings["dtype"])
+
+
+def _record(name: str, settings: tuple[str, ...], arrays: Any, shape: Any, value: Any) -> Record:
+    def onnx(out: Any, step: FrozenStep) -> str:
+        return out.constant(value(step))
+
+    return Record(name, None, settings, shape, onnx, run=lambda step: lambda: value(step), arrays=arrays)
+
+
+RECORDS = [
+    CONSTANT := _record("Constant", (), ("value",), _constant, lambda step: step.arrays["value"]),
+    _record("TableWeight", ("shape", "dtype", "bits"), ("codes", "table"), _table_weight, _look_up),
+    _record("CodedWeight", ("shape", "dtype", "quantizer", "axis"), None, _coded_weight, _decode),
+]

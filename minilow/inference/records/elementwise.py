@@ -1,0 +1,150 @@
+"""The records of arithmetic, activations and quantisers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minilow import operators
+from minilow.configuration import using_config
+from minilow.functions import activations, arithmetic
+from minilow.functions.binarization import BinarizeActivation
+from minilow.functions.scaled_linear import mean
+from minilow.inference.graph import DTYPES, FrozenStep, Spec, require
+from minilow.inference.records.base import Record, float_dtype, in_first_input, never, quantizer_of
+from minilow.quantizers import slots, stored
+from minilow.quantizers.base import Quantize, value_of
+from minilow.utils.arguments import choice, integer
+
+
+def _softplus_onnx(out: Any, step: FrozenStep, x: str) -> str:
+    beta = float(step.settings["beta"])
+    return out.node("Div", out.node("Softplus", out.node("Mul", x, beta)), beta)
+
+
+def _clip_onnx(out: Any, step: FrozenStep, x: str) -> str:
+    bounds = (step.settings[name] for name in ("x_min", "x_max"))
+    return out.node("Clip", x, *("" if bound is None else float(bound) for bound in bounds))
+
+
+def _center_onnx(out: Any, step: FrozenStep, x: str) -> str:
+    return out.node("Sub", x, out.cast(out.node("ReduceMean", out.cast(x, "float64"), keepdims=0), "float32"))
+
+
+def _binarize_shape(step: FrozenStep, x: Spec, scale: Spec, threshold: Spec) -> Spec:
+    channels = (x.shape[1], *[1] * (len(x.shape) - 2))
+    fits = math.prod(threshold.shape) == 1 or threshold.shape in (channels[:1], channels, (1, *channels))
+    require(fits and math.prod(scale.shape) == 1, "there must be one scale, and a threshold for each channel")
+    return Spec(x.shape, float_dtype(x, scale, threshold))
+
+
+def _binarize_onnx(out: Any, step: FrozenStep, x: str, scale: str, threshold: str) -> str:
+    spread = [-1, *[1] * (len(out.input(step).shape) - 2)]
+    scale = out.node("Reshape", scale, [1])
+    limit = out.node("Mul", out.node("Reshape", threshold, spread), scale)
+    return out.node("Where", out.node("Greater", x, limit), scale, 0.0)
+
+
+def _channel_axis(step: FrozenStep) -> int:
+    """A quantiser that was called on its own has no axis, and any channels of its own are on axis 1."""
+    return 1 if step.settings["axis"] is None else step.settings["axis"]
+
+
+def _quantize_shape(step: FrozenStep, x: Spec) -> Spec:
+    require(step.settings["quantizer"], "the quantiser is missing")
+    if step.settings["axis"] is not None:
+        integer("axis", step.settings["axis"], -len(x.shape), len(x.shape) - 1)
+    quantizer_of(step.settings["quantizer"], x, _channel_axis(step))
+    return x
+
+
+def _quantize_run(step: FrozenStep, x: Spec) -> Callable[..., Any]:
+    quantizer, axis = quantizer_of(step.settings["quantizer"]), step.settings["axis"]
+
+    def run(x: np.ndarray) -> np.ndarray:
+        with using_config("train", False):
+            return np.asarray(value_of(quantizer, x) if axis is None else slots.rounded(quantizer, x, axis))
+
+    return run
+
+
+def _quantize_lower(builder: Any, call: Any, inputs: list[int]) -> int:
+    quantizer = call.function.quantizer
+    y = builder.add("Quantize", inputs[:1], {"quantizer": stored.describe(quantizer), "axis": None})
+    builder.repeaters[y] = stored.repeater(quantizer)
+    return y
+
+
+def _quantize_onnx(out: Any, step: FrozenStep, x: str) -> str:
+    return out.quantized(step.settings["quantizer"], x, step.inputs[0], _channel_axis(step))
+
+
+def _reads_no_scale(step: FrozenStep, *ignored: Any) -> bool:
+    return slots.is_elementwise(quantizer_of(step.settings["quantizer"]))
+
+
+RECORDS = [
+    Record("Add", operators.Add, onnx="Add", monotone=True),
+    Record("Subtract", operators.Subtract, onnx="Sub", monotone=True),
+    Record("Multiply", operators.Multiply, onnx="Mul", monotone=True),
+    Record("Divide", operators.Divide, onnx="Div", monotone=in_first_input),
+    Record("Power", operators.Power, onnx="Pow"),
+    Record("Negative", operators.Negative, onnx="Neg", monotone=True),
+    Record("Absolute", operators.Absolute, onnx="Abs"),
+    Record("Maximum", arithmetic.Maximum, onnx="Max", monotone=True),
+    Record("Minimum", arithmetic.Minimum, onnx="Min", monotone=True),
+    Record("Where", arithmetic.Where, onnx="Where"),
+    Record("Exp", arithmetic.Exp, onnx="Exp"),
+    Record("Log", arithmetic.Log, onnx="Log"),
+    Record("Sqrt", arithmetic.Sqrt, onnx="Sqrt"),
+    Record("Square", arithmetic.Square, onnx=lambda out, step, x: out.node("Mul", x, x)),
+    Record("Sin", arithmetic.Sin, onnx="Sin"),
+    Record("Cos", arithmetic.Cos, onnx="Cos"),
+    Record("Clip", arithmetic.Clip, ("x_min", "x_max"), onnx=_clip_onnx, monotone=True),
+    Record("ReLU", activations.ReLU, onnx="Relu", monotone=True),
+    Record("Sigmoid", activations.Sigmoid, onnx="Sigmoid", monotone=True),
+    Record("Tanh", activations.Tanh, onnx="Tanh", monotone=True),
+    Record("Softplus", activations.Softplus, ("beta",), onnx=_softplus_onnx),
+    Record(
+        "ELU", activations.ELU, ("alpha",), onnx="Elu", monotone=lambda step, _: step.settings["alpha"] >= 0
+    ),
+    Record(
+        "LeakyReLU",
+        activations.LeakyReLU,
+        ("slope",),
+        onnx=lambda out, step, x: out.node("LeakyRelu", x, alpha=step.settings["slope"]),
+        monotone=lambda step, _: step.settings["slope"] >= 0,
+    ),
+    Record(
+        "Cast",
+        arithmetic.Cast,
+        ("typ",),
+        lambda step, x: Spec(x.shape, choice("typ", step.settings["typ"], DTYPES)),
+        lambda out, step, x: out.cast(x, step.settings["typ"]),
+        monotone=lambda step, _: step.settings["typ"] != "bool",
+    ),
+    Record(
+        "Center",
+        shape=lambda step, x: Spec(x.shape, float_dtype(x)),
+        onnx=_center_onnx,
+        separable=never,
+        run=lambda step, x: lambda x: np.asarray(x - mean(x)),
+    ),
+    Record(
+        "BinarizeActivation", BinarizeActivation, (), _binarize_shape, _binarize_onnx, monotone=in_first_input
+    ),
+    Record(
+        "Quantize",
+        Quantize,
+        ("quantizer", "axis"),
+        _quantize_shape,
+        _quantize_onnx,
+        monotone=_reads_no_scale,
+        separable=_reads_no_scale,
+        run=_quantize_run,
+        lower=_quantize_lower,
+    ),
+]

@@ -1,0 +1,162 @@
+"""The records of softmax, embeddings, normalisation and pooling."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from minilow.functions.activations import LogSoftmax, Softmax
+from minilow.functions.batch_normalization import FixedBatchNormalization, feature_axes
+from minilow.functions.embedding import EmbedID
+from minilow.functions.layer_normalization import LayerNormalization
+from minilow.functions.pooling import AveragePooling2D, MaxPooling2D
+from minilow.inference.graph import FrozenStep, Spec, flag, require, window_counts, window_of
+from minilow.inference.lengths import Shape, is_known, may_equal
+from minilow.inference.records.base import Record, Work, float_dtype, in_first_input, off_batch_axis
+from minilow.kernels.dispatch import cpu
+from minilow.utils.arguments import integer, real
+
+
+def _embedding_shape(step: FrozenStep, x: Spec, W: Spec) -> Shape:
+    if step.settings["ignore_label"] is not None:
+        integer("ignore_label", step.settings["ignore_label"])
+    return (*x.shape, *W.shape[1:])
+
+
+def _embedding_onnx(out: Any, step: FrozenStep, x: str, W: str) -> str:
+    ids, ignored = out.cast(x, "int64"), step.settings["ignore_label"]
+    if ignored is None:
+        return out.node("Gather", W, ids)
+    used = out.node("Not", out.node("Equal", ids, np.int64(ignored)))
+    rows = out.node("Gather", W, out.node("Mul", ids, out.cast(used, "int64")))
+    return out.node("Mul", rows, out.node("Unsqueeze", out.cast(used, "float32"), [-1]))
+
+
+def _layer_norm_shape(step: FrozenStep, x: Spec, gamma: Spec, beta: Spec) -> Shape:
+    real("eps", step.settings["eps"], 0)
+    fits = may_equal(gamma.shape, x.shape[-1:]) and may_equal(beta.shape, x.shape[-1:])
+    require(fits, f"gamma and beta must have shape {x.shape[-1:]}")
+    return x.shape
+
+
+def _layer_norm_onnx(out: Any, step: FrozenStep, *inputs: str) -> str:
+    return out.node("LayerNormalization", *inputs, epsilon=float(step.settings["eps"]))
+
+
+def _batch_norm_shape(step: FrozenStep, x: Spec, gamma: Spec, beta: Spec, mean: Spec, var: Spec) -> Spec:
+    real("eps", step.settings["eps"], 0)
+    features = tuple(x.shape[i] for i in feature_axes(len(x.shape), len(gamma.shape), step.settings["axis"]))
+    for vector in (gamma, beta, mean, var):
+        require(
+            may_equal(vector.shape, features),
+            f"the statistics must have shape {features}, got {vector.shape}",
+        )
+        float_dtype(vector)
+    return Spec(x.shape, float_dtype(x))
+
+
+def _batch_norm_run(step: FrozenStep, x: Spec, gamma: Any, beta: Any, mean: Any, var: Any) -> Any:
+    """Work the coefficients out once, if it has the usual form."""
+    ndim = len(x.shape)
+    if (
+        x.dtype != "float32"
+        or ndim not in (2, 4)
+        or feature_axes(ndim, gamma.ndim, step.settings["axis"]) != [1]
+    ):
+        return None
+    with np.errstate(all="ignore"):
+        slope = gamma * (1 / np.sqrt(var.astype(np.float64) + step.settings["eps"]))
+        mean, slope, beta = (vector.astype(np.float32) for vector in (mean, slope, beta))
+    blend = cpu().kernels.blend
+
+    def on_rows(x: np.ndarray) -> np.ndarray:
+        y = np.empty(x.shape, x.dtype)
+        blend(np.ascontiguousarray(x), mean, slope, beta, None, None, y)
+        return y
+
+    def on_images(x: np.ndarray) -> np.ndarray:
+        x = x.transpose(0, 2, 3, 1)
+        return on_rows(x.reshape(-1, len(mean))).reshape(x.shape).transpose(0, 3, 1, 2)
+
+    return on_rows if ndim == 2 else on_images
+
+
+def _batch_norm_onnx(out: Any, step: FrozenStep, x: str, *vectors: str) -> str:
+    shape, eps = out.input(step).shape, float(step.settings["eps"])
+    axes = feature_axes(len(shape), len(out.input(step, 1).shape), step.settings["axis"])
+    if axes == [1]:
+        return out.node("BatchNormalization", x, *vectors, epsilon=eps)
+    spread = [n if i in axes else 1 for i, n in enumerate(shape)]
+    gamma, beta, mean, var = (out.node("Reshape", vector, spread) for vector in vectors)
+    slope = out.node("Div", gamma, out.node("Sqrt", out.node("Add", var, eps)))
+    return out.node("Add", out.node("Mul", out.node("Sub", x, mean), slope), beta)
+
+
+def _pooling_shape(step: FrozenStep, x: Spec) -> list[Spec]:
+    y = Spec((*x.shape[:2], *window_counts(step, x)), float_dtype(x))
+    return (
+        [y, Spec(y.shape, "int32")]
+        if "return_indices" in step.settings and flag(step, "return_indices")
+        else [y]
+    )
+
+
+def max_pooling_onnx(out: Any, step: FrozenStep, x: str) -> str:
+    require(len(step.outputs) == 1, "ONNX counts a pooling's indices differently")
+    x, geometry = out.padded(step, x, -np.inf, implicit=True)
+    return out.node("MaxPool", x, **geometry)
+
+
+def _max_pooling_lower(builder: Any, call: Any, inputs: list[int]) -> int:
+    y = builder.add_call(MAX_POOLING, call, inputs)
+    if not window_of(builder.steps[-1], Spec(call.inputs[0].array.shape, "")).has_empty_window:
+        builder.repeaters[y] = builder.repeaters.get(inputs[0])
+    return y
+
+
+def _average_pooling_onnx(out: Any, step: FrozenStep, x: str) -> str:
+    x, geometry = out.padded(step, x, 0.0, implicit=True)
+    return out.node("AveragePool", x, count_include_pad=1, **geometry)
+
+
+WINDOW = ("ksize", "stride", "pad")
+RECORDS = [
+    Record("Softmax", Softmax, ("axis",), onnx="Softmax", separable=off_batch_axis),
+    Record("LogSoftmax", LogSoftmax, ("axis",), onnx="LogSoftmax", separable=off_batch_axis),
+    Record(
+        "EmbedID",
+        EmbedID,
+        ("ignore_label",),
+        _embedding_shape,
+        _embedding_onnx,
+        separable=lambda step, x, W: is_known(W.shape),  # or it picks samples
+    ),
+    Record("LayerNormalization", LayerNormalization, ("eps",), _layer_norm_shape, _layer_norm_onnx),
+    Record(
+        "FixedBatchNormalization",
+        FixedBatchNormalization,
+        ("eps", "axis"),
+        _batch_norm_shape,
+        _batch_norm_onnx,
+        monotone=in_first_input,
+        run_on_constants=_batch_norm_run,
+    ),
+    Record(
+        "AveragePooling2D",
+        AveragePooling2D,
+        WINDOW,
+        _pooling_shape,
+        _average_pooling_onnx,
+        work=lambda _: Work(),
+    ),
+    MAX_POOLING := Record(
+        "MaxPooling2D",
+        MaxPooling2D,
+        (*WINDOW, "cover_all", "return_indices"),
+        _pooling_shape,
+        max_pooling_onnx,
+        lower=_max_pooling_lower,
+        work=lambda _: Work(),
+    ),
+]

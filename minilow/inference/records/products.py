@@ -1,0 +1,213 @@
+"""The records of products and convolutions, and how a traced one becomes packed steps where it can."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minilow import operators
+from minilow.configuration import using_config
+from minilow.functions import products
+from minilow.functions.convolution import Convolution2D
+from minilow.functions.scaled_linear import ScaledLinear, divisor, mean
+from minilow.inference.graph import FrozenStep, Spec, flag, require
+from minilow.inference.lengths import Shape, broadcast, may_equal
+from minilow.inference.records.base import Record, Work, float_dtype, quantizer_of
+from minilow.inference.records.constants import stored_weight
+from minilow.inference.records.packed import GEOMETRY, convolved, store_bits
+from minilow.kernels.convolution import Convolution
+from minilow.kernels.reference.bits import to_bits
+from minilow.quantizers import slots, stored
+from minilow.quantizers.precision import Precision
+
+_OPERANDS = ("input", "weight")
+
+
+def _matmul_shape(a: Shape, b: Shape) -> Shape:
+    fits = a and b and may_equal(a[-1:], b[-2:][:1])
+    require(fits, f"a and b must have shapes (..., M, K) and (..., K, N), got {a} and {b}")
+    return (*broadcast(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:])
+
+
+def _dense_shape(step: FrozenStep, x: Spec, W: Spec, transposed: bool) -> Shape:
+    require(min(len(x.shape), len(W.shape)) > 1, "the operands must have two axes or more")
+    return _matmul_shape(x.shape, (*W.shape[:-2], W.shape[-1], W.shape[-2]) if transposed else W.shape)
+
+
+def _linear_shape(step: FrozenStep, x: Spec, W: Spec, b: Spec | None = None) -> Shape:
+    require(len(W.shape) == 2, f"the weight must have two axes, got shape {W.shape}")
+    return _dense_shape(step, x, W, True)
+
+
+def _dense_onnx(out: Any, step: FrozenStep, x: str, W: str, b: str = "") -> str:
+    *lead, rows, columns = range(len(out.input(step, 1).shape))
+    if step.settings.get("transb", True):
+        W = out.node("Transpose", W, perm=[*lead, columns, rows])
+    y = out.node("MatMul", x, W)
+    return out.node("Add", y, b) if b else y
+
+
+def _convolution_shape(step: FrozenStep, x: Spec, W: Spec, b: Spec | None = None) -> Shape:
+    outputs, depth, height, width = W.shape
+    return convolved(step, x, outputs, depth, (height, width))
+
+
+def _convolution_onnx(out: Any, step: FrozenStep, x: str, *weights: str) -> str:
+    return out.convolved(step, out.input(step, 1).shape[2:], x, *weights)
+
+
+def _product(name: str, function: Any, geometry: tuple[str, ...], shape: Any, onnx: Any) -> Record:
+    """Return the record of a Product, whose arguments after the precision are `geometry`."""
+
+    def maker(step: FrozenStep) -> Callable[[], Any]:
+        quantizers = {slot: quantizer_of(step.settings[slot]) for slot in _OPERANDS}
+        precision = Precision(**quantizers, accumulate=step.settings["accumulate"])
+        return lambda: function(precision, *(step.settings[name] for name in geometry))
+
+    def checked(step: FrozenStep, x: Spec, W: Spec, *bias: Spec) -> Spec:
+        for slot, operand, axis in zip(_OPERANDS, (x, W), maker(step)().axes):
+            quantizer_of(step.settings[slot], operand, axis)
+        for b in bias:
+            require(float_dtype(b) and may_equal(b.shape, W.shape[:1]), f"b must have shape {W.shape[:1]}")
+        fast = step.settings["accumulate"] == "fast"
+        require(fast or "float64" not in (x.dtype, W.dtype), "the ordered engine takes no float64")
+        return Spec(shape(step, x, W, *bias), x.dtype)
+
+    def run(step: FrozenStep, *inputs: Spec) -> Callable[..., Any]:
+        make = maker(step)
+
+        def multiply(*arrays: np.ndarray) -> np.ndarray:
+            with using_config("train", False), using_config("enable_backprop", False):
+                return make().apply(*arrays).array
+
+        return multiply
+
+    def quantized_onnx(out: Any, step: FrozenStep, x: str, W: str, *bias: str) -> str:
+        operands = zip(_OPERANDS, (x, W), step.inputs, maker(step)().axes)
+        return onnx(
+            out, step, *(out.quantized(step.settings[slot], *rest) for slot, *rest in operands), *bias
+        )
+
+    def separable(step: FrozenStep, *inputs: Spec) -> bool:
+        return all(slots.is_elementwise(quantizer_of(step.settings[slot])) for slot in _OPERANDS)
+
+    def lower(builder: Any, call: Any, inputs: list[int]) -> int:
+        traced, x = call.function, call.inputs[0].array
+        settings = {setting: getattr(traced, setting) for setting in geometry}
+        return _lower(builder, name, settings, traced, inputs[: 3 if traced.has_bias else 2], x)
+
+    settings = (*_OPERANDS, "accumulate", *geometry)
+    return Record(
+        name, function, settings, checked, quantized_onnx, False, separable, run, lower=lower, work=_work
+    )
+
+
+def _work(call: Any) -> Work:
+    function, (x, W, y) = call.function, (value.array for value in (*call.inputs[:2], call.outputs[0]))
+    bits = tuple(8 * x.itemsize if q is None else q.bits for q in function.quantizers)
+    terms = W[0].size if isinstance(function, Convolution2D) else x.shape[-1]
+    return Work(function.product.kernel, bits, (1,), y.size * terms)
+
+
+def _lower(builder: Any, op: str, settings: Any, function: Any, inputs: list[int], x: np.ndarray) -> int:
+    """Add a product; `x` stands for its input's shape and dtype."""
+    (input_quantizer, weight_quantizer), axis = function.quantizers, function.axes[1]
+    accumulate, W, convolves = (
+        function.precision.accumulate,
+        builder.constants.get(inputs[1]),
+        "pad" in settings,
+    )
+    w, dtype = None, x.dtype
+    if W is not None and weight_quantizer is not None:
+        require(not np.isnan(W).any(), "its weights hold NaN, so training has diverged")
+        packs = max(x.itemsize, W.itemsize) < 8 and accumulate == "fast" and (convolves or W.ndim == 2)
+        if packs and all(b in builder.constants for b in inputs[2:]):
+            w = slots.operand(weight_quantizer, W, axis, np.float32, True, False).value
+            w = Convolution.usable(w) if convolves else w
+    if w is not None and w.kind == "bits":
+        y, dtype = (
+            _lower_to_bits(builder, function, inputs, x, w, settings if convolves else {}),
+            np.dtype("f"),
+        )
+    else:
+        if W is not None and weight_quantizer is not None:
+            inputs = [inputs[0], stored_weight(builder, inputs[1], weight_quantizer, axis), *inputs[2:]]
+            weight_quantizer = None
+        described = {"input": stored.describe(input_quantizer), "weight": stored.describe(weight_quantizer)}
+        y = builder.add(op, inputs, settings | described | {"accumulate": accumulate})
+    if getattr(function, "alpha", 1) != 1:
+        y = builder.add("Multiply", [y, builder.constant(np.array(function.alpha, dtype))])
+    return builder.cast(y, dtype, x.dtype)
+
+
+def _lower_to_bits(
+    builder: Any, function: Any, inputs: list[int], x: np.ndarray, w: Any, geometry: Any
+) -> int:
+    source, quantizer, axis = inputs[0], function.quantizers[0], function.axes[0] % x.ndim
+    arrays = {"bias": builder.constants[inputs[2]].astype(np.float32)} if inputs[2:] else {}
+    if w.scale is not None:
+        arrays["scale"] = np.broadcast_to(w.scale.ravel(), w.shape[:1]).copy()
+    elif quantizer is None:
+        quantizer = builder.repeaters.get(source)  # sums of signs are the same integers on every kernel
+    tests = stored.comparisons(quantizer, x.dtype)
+    if len(tests) == 1:
+        (test,) = tests
+        if test.scale is not None:
+            arrays["input_scale"] = test.scale.astype(np.float32)
+        threshold = np.broadcast_to(test.threshold, x.shape[axis]).astype(np.float32)
+        threshold = np.nextafter(threshold, np.float32(np.inf)) if test.strict else threshold
+        if (key := (source, axis, test.low, threshold.tobytes())) not in builder.shared:
+            levels = {"threshold": threshold, "flip": np.zeros(len(threshold), bool)}
+            builder.shared[key] = builder.add(
+                "Pack", [source], {"axis": axis, "signed": test.low < 0}, levels
+            )
+        source = builder.shared[key]
+    elif quantizer is not None:
+        source = builder.add("Quantize", [source], {"quantizer": stored.describe(quantizer), "axis": axis})
+    settings = geometry | {"signed": bool(w.signed), "output": "float32"}
+    y = builder.add("BitConvolution" if geometry else "BitLinear", [source], settings, arrays)
+    store_bits(builder.steps[-1], to_bits(w.words)[..., : w.length])
+    return y
+
+
+def _scaled_linear_lower(builder: Any, call: Any, inputs: list[int]) -> int:
+    """Spell the layer out, rounding for rounding, around a plain binary product."""
+    function, x, constant = call.function, call.inputs[0].array, builder.constant
+    require(all(value in builder.constants for value in inputs[1:]), "its parameters must be constants")
+    dtype = np.dtype(function.product.dtype)
+    W, sa, sw, za, zw, _, *bias = (builder.constants[value].astype(dtype) for value in inputs[1:])
+    q = builder.cast(inputs[0], x.dtype, dtype)
+    if function.elastic:
+        q, w = builder.add("Divide", [builder.add("Center", [q]), constant(divisor(sa))]), W - mean(W)
+    else:
+        q, w = builder.add("Subtract", [q, constant(za)]), W - zw
+    inside, outside = (bias, []) if function.bias_inside else ([], bias)
+    y = _lower(builder, "Linear", {}, function, [q, *map(constant, (w, *inside))], x.astype(dtype))
+    y = builder.add("Multiply", [y, constant(sw * sa)])
+    for b in outside:
+        y = builder.add("Add", [y, constant(b)])
+    return builder.cast(y, dtype, x.dtype)
+
+
+RECORDS = [
+    Record(
+        "MatMul",
+        operators.MatMul,
+        (),
+        lambda _, a, b: Spec(_matmul_shape(a.shape, b.shape), float_dtype(a, b)),
+        "MatMul",
+    ),
+    _product("Linear", products.Linear, (), _linear_shape, _dense_onnx),
+    _product("Convolution2D", Convolution2D, GEOMETRY, _convolution_shape, _convolution_onnx),
+    _MATRIX := _product(
+        "MatrixProduct",
+        products.MatrixProduct,
+        ("transb",),
+        lambda step, a, b: _dense_shape(step, a, b, flag(step, "transb")),
+        _dense_onnx,
+    ),
+    Record(None, products.ScaledProduct, lower=_MATRIX.lower, work=_work),
+    Record(None, ScaledLinear, lower=_scaled_linear_lower, work=_work),
+]

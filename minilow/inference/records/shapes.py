@@ -1,0 +1,270 @@
+"""The records of operations that rearrange, join, pick and reduce."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minilow import operators
+from minilow.functions import reductions, shapes
+from minilow.inference.graph import MAX_ELEMENTS, FrozenStep, Spec, checked_shape, flag, require
+from minilow.inference.lengths import Length, Shape, broadcast, may_equal, quotient, sliced
+from minilow.inference.records.base import Record, off_batch_axis
+from minilow.inference.tracing import same
+from minilow.utils.arguments import integer
+
+_END = 2**62  # beyond any axis
+
+
+def _reduction(name: str, function: type, operator: str) -> Record:
+    def shape(step: FrozenStep, x: Spec) -> Shape:
+        axes, keep = [integer("axis", i, 0) for i in step.settings["axis"]], flag(step, "keepdims")
+        return tuple(1 if i in axes else n for i, n in enumerate(x.shape) if keep or i not in axes)
+
+    def onnx(out: Any, step: FrozenStep, x: str) -> str:
+        axes, keep = step.settings["axis"], step.settings["keepdims"]
+        return out.node(operator, x, axes, keepdims=keep, noop_with_empty_axes=1)
+
+    return Record(name, function, ("axis", "keepdims"), shape, onnx)
+
+
+def _argmax_shape(step: FrozenStep, x: Spec) -> Shape:
+    axis = step.settings["axis"]
+    return () if axis is None else x.shape[: integer("axis", axis, 0)] + x.shape[axis + 1 :]
+
+
+def _argmax_onnx(out: Any, step: FrozenStep, x: str) -> str:
+    axis = step.settings["axis"]
+    x = out.node("Reshape", x, [-1]) if axis is None else x
+    return out.cast(out.node("ArgMax", x, axis=axis or 0, keepdims=0), "int32")
+
+
+def _transpose_shape(step: FrozenStep, x: Spec) -> Shape:
+    axes = step.settings["axes"]
+    return x.shape[::-1] if axes is None else tuple(x.shape[integer("axes", i)] for i in axes)
+
+
+def _transpose_onnx(out: Any, step: FrozenStep, x: str) -> str:
+    axes = step.settings["axes"]
+    return out.node("Transpose", x, **({"perm": [i % len(axes) for i in axes]} if axes else {}))
+
+
+def _split_shape(step: FrozenStep, x: Spec) -> list[Spec]:
+    axis = integer("axis", step.settings["axis"], 0, len(x.shape) - 1)
+    require(len(step.settings["indices"]) == len(step.outputs) - 1, "there must be an output for each piece")
+    cuts = itertools.pairwise([0, *step.settings["indices"], None])
+    lengths = [sliced(x.shape[axis], slice(*cut)) for cut in cuts]
+    return [Spec((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype) for n in lengths]
+
+
+def _split_onnx(out: Any, step: FrozenStep, x: str) -> list[str]:
+    cuts = itertools.pairwise([0, *step.settings["indices"], _END])
+    return [out.node("Slice", x, [start], [stop], [step.settings["axis"]]) for start, stop in cuts]
+
+
+def _concat_shape(step: FrozenStep, *inputs: Spec) -> Shape:
+    axis = integer("axis", step.settings["axis"], 0)
+    first, *others = [x.shape[:axis] + x.shape[axis + 1 :] for x in inputs]
+    require(all(may_equal(first, other) for other in others), f"the inputs may differ along axis {axis} only")
+    return (*first[:axis], sum(x.shape[axis] for x in inputs), *first[axis:])
+
+
+def _pad_shape(step: FrozenStep, x: Spec) -> Spec:
+    widths = [integer("pad_width", a, 0) + integer("pad_width", b, 0) for a, b in step.settings["pad_width"]]
+    values = np.asarray(step.settings["constant_values"])
+    require(values.dtype.kind in "biuf", "constant_values must be numbers")
+    np.pad(np.zeros((1,) * len(x.shape), x.dtype), 0, constant_values=values)
+    return Spec(tuple(n + width for n, width in zip(x.shape, widths, strict=True)), x.dtype)
+
+
+def _pad_onnx(out: Any, step: FrozenStep, x: str) -> str:
+    value = np.array(step.settings["constant_values"], out.input(step).dtype)
+    require(value.ndim == 0, "it may pad with one value only")
+    return out.node("Pad", x, np.array(step.settings["pad_width"], np.int64).T.ravel(), value)
+
+
+# The lengths at a Reshape's or BroadcastTo's `batch_axes` are per sample. A second input gives the batch.
+
+
+def _target(step: FrozenStep, like: Any) -> Shape:
+    axes = step.settings["batch_axes"]
+    return tuple(n * like.shape[0] if i in axes else n for i, n in enumerate(step.settings["shape"]))
+
+
+def _checked_target(step: FrozenStep, like: Spec | None) -> Shape:
+    shape, axes = step.settings["shape"], step.settings["batch_axes"]
+    checked_shape([1 if type(n) is int and n == -1 else n for n in shape], MAX_ELEMENTS)
+    require(all(shape[integer("batch_axes", i, 0)] > 0 for i in axes), "batch_axes must name given lengths")
+    require(bool(axes) == (like is not None), "batch_axes and a second input must come together")
+    return _target(step, like)
+
+
+def _reshape_shape(step: FrozenStep, x: Spec, like: Spec | None = None) -> Spec:
+    shape = _checked_target(step, like)
+    rest = quotient(math.prod(x.shape), math.prod(n for n in shape if n != -1))
+    require(
+        shape.count(-1) == 1 or may_equal((shape.count(-1), rest), (0, 1)), f"{x.shape} does not fit {shape}"
+    )
+    return Spec(tuple(rest if n == -1 else n for n in shape), x.dtype)
+
+
+def _broadcast_shape(step: FrozenStep, x: Spec, like: Spec | None = None) -> Spec:
+    shape = _checked_target(step, like)
+    require(may_equal(broadcast(x.shape, shape), shape), f"{x.shape} does not broadcast to {shape}")
+    return Spec(shape, x.dtype)
+
+
+def _to_shape(name: str, function: type, shape: Any, operator: str, change: Callable[..., Any]) -> Record:
+    def run(step: FrozenStep, *inputs: Spec) -> Callable[..., Any]:
+        fixed = tuple(step.settings["shape"])
+        return lambda x, like=None: change(x, fixed if like is None else _target(step, like))
+
+    def onnx(out: Any, step: FrozenStep, x: str, like: str = "") -> str:
+        lengths: Any = step.settings["shape"]
+        if like:
+            per_sample = [i in step.settings["batch_axes"] for i in range(len(lengths))]
+            factors = out.node("Where", np.array(per_sample), out.node("Shape", like, end=1), [1])
+            lengths = out.node("Mul", factors, lengths)
+        return out.node(operator, x, lengths)
+
+    def lower(builder: Any, call: Any, inputs: list[int]) -> int:
+        y = builder.to_shape(name, inputs[0], call.outputs[0].array.shape, call.twin.outputs[0].array.shape)
+        builder.repeaters[y] = builder.repeaters.get(inputs[0])
+        return y
+
+    return Record(name, function, ("shape", "batch_axes"), shape, onnx, run=run, lower=lower)
+
+
+def _index(step: FrozenStep) -> tuple[Any, ...]:
+    """Return GetItem's index: a list stands for a slice, and a string for '...' or an array of the step."""
+    named = {"...": ..., **step.arrays}
+    return tuple(
+        slice(*part) if isinstance(part, list) else named[part] if isinstance(part, str) else part
+        for part in step.settings["index"]
+    )
+
+
+def _axes_taken(part: Any) -> int:
+    """Return how many axes a part of an index reads. A mask reads as many as it has."""
+    if part is None or part is ...:
+        return 0
+    return np.ndim(part) if np.asarray(part).dtype == bool else 1
+
+
+def _get_item_shape(step: FrozenStep, x: Spec) -> Spec:
+    """NumPy's rule: integers and arrays pick elements together."""
+    index, lengths = _index(step), list(x.shape)
+    spare = len(lengths) - sum(map(_axes_taken, index))
+    require(
+        spare >= 0 and sum(part is ... for part in index) < 2, f"the index does not fit the shape {x.shape}"
+    )
+    kept: list[Any] = []
+    picks, places = [], []
+    for place, part in enumerate(index):
+        taken = tuple(lengths.pop(0) for _ in range(spare if part is ... else _axes_taken(part)))
+        if part is None or part is ... or isinstance(part, slice):
+            kept += [1] if part is None else taken if part is ... else [sliced(taken[0], part)]
+        else:
+            picks.append(_picked(np.asarray(part), taken))
+            places.append((place, len(kept)))
+    # The picks stand where their indices did; or first, if something else parts those.
+    together = places and places[-1][0] - places[0][0] == len(places) - 1
+    at = places[0][1] if together else 0
+    return Spec((*kept[:at], *broadcast(*picks), *kept[at:], *lengths), x.dtype)
+
+
+def _picked(part: np.ndarray, lengths: Shape) -> Shape:
+    if part.dtype == bool:
+        require(may_equal(part.shape, lengths), f"a mask must have shape {lengths}, got {part.shape}")
+        return (int(part.sum()),)
+    require(part.dtype.kind in "iu", f"an index must be whole numbers, got {part.dtype}")
+    (n,) = lengths
+    require(
+        isinstance(n, Length) or ((-n <= part) & (part < n)).all(), f"an index lies outside a length of {n}"
+    )
+    return part.shape
+
+
+def _get_item_run(step: FrozenStep, x: Spec) -> Callable[..., Any]:
+    index = _index(step)
+    return lambda x: np.asarray(x[index])
+
+
+def _get_item_onnx(out: Any, step: FrozenStep, x: str) -> str:
+    index, axis = _index(step), 0
+    picks = [np.asarray(part) for part in index if isinstance(part, (int, np.ndarray))]
+    plain = all(pick.dtype != bool for pick in picks) and (len(picks) == 1 or not step.arrays)
+    require(plain, "it may hold one integer array, and slices")
+    for part in index:
+        if part is ...:
+            axis += len(out.input(step).shape) - sum(map(_axes_taken, index))
+        elif part is None:
+            x, axis = out.node("Unsqueeze", x, [axis]), axis + 1
+        elif not isinstance(part, slice):
+            x, axis = out.node("Gather", x, np.asarray(part, np.int64), axis=axis), axis + np.ndim(part)
+        else:
+            if part != slice(None):
+                first, last = (0, _END) if (part.step or 1) > 0 else (_END, -_END)
+                start, stop = (b if a is None else a for a, b in ((part.start, first), (part.stop, last)))
+                x = out.node("Slice", x, [start], [stop], [axis], [part.step or 1])
+            axis += 1
+    return x
+
+
+def _stored_index(function: operators.GetItem) -> tuple[list[Any], dict[str, np.ndarray]]:
+    index: list[Any] = []
+    arrays = {}
+    for i, part in enumerate(function.index):
+        if isinstance(part, (list, tuple, np.ndarray)):
+            arrays[f"index{i}"], part = np.array(part), f"index{i}"
+        index.append(
+            [part.start, part.stop, part.step] if isinstance(part, slice) else "..." if part is ... else part
+        )
+    return index, arrays
+
+
+def _get_item_lower(builder: Any, call: Any, inputs: list[int]) -> int:
+    (index, arrays), (twin, twin_arrays) = _stored_index(call.function), _stored_index(call.twin.function)
+    require(
+        index == twin and all(same(arrays[name], twin_arrays[name]) for name in arrays),
+        "its index changes with the data or the batch size",
+    )
+    return builder.add("GetItem", inputs, {"index": index}, arrays)
+
+
+RECORDS = [
+    _reduction("Sum", reductions.Sum, "ReduceSum"),
+    _reduction("Mean", reductions.Mean, "ReduceMean"),
+    _reduction("Max", reductions.Max, "ReduceMax"),
+    _reduction("Min", reductions.Min, "ReduceMin"),
+    _reduction("LogSumExp", reductions.LogSumExp, "ReduceLogSumExp"),
+    Record("ArgMax", reductions.ArgMax, ("axis",), _argmax_shape, _argmax_onnx),
+    Record("Transpose", operators.Transpose, ("axes",), _transpose_shape, _transpose_onnx),
+    Record(
+        "SplitAxis",
+        shapes.SplitAxis,
+        ("indices", "axis"),
+        _split_shape,
+        _split_onnx,
+        separable=off_batch_axis,
+    ),
+    Record("Concat", shapes.Concat, ("axis",), _concat_shape, "Concat", separable=off_batch_axis),
+    Record("Pad", shapes.Pad, ("pad_width", "constant_values"), _pad_shape, _pad_onnx),
+    RESHAPE := _to_shape("Reshape", operators.Reshape, _reshape_shape, "Reshape", np.ndarray.reshape),
+    _to_shape("BroadcastTo", shapes.BroadcastTo, _broadcast_shape, "Expand", np.broadcast_to),
+    Record(
+        "GetItem",
+        operators.GetItem,
+        ("index",),
+        _get_item_shape,
+        _get_item_onnx,
+        separable=lambda step, x: step.settings["index"][:1] == [[None, None, None]],
+        run=_get_item_run,
+        lower=_get_item_lower,
+        arrays=None,
+    ),
+]

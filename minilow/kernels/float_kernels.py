@@ -1,0 +1,111 @@
+"""The product, the convolution and its adjoints on floats. Any other kind of operand is unpacked."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from minilow.cuda import Array, get_array_module
+from minilow.kernels.dispatch import backend
+from minilow.kernels.layout import channels_first, channels_last, dense
+from minilow.kernels.operand import Engine, FloatMatrix, Operand, Plan
+
+if TYPE_CHECKING:
+    from minilow.kernels.convolution import Convolution
+
+
+def product(a: Operand, b: Operand, engine: Engine, bias: Array = None) -> Plan:
+    """BLAS, or under the other engines minilow's own kernel. The last axis of `out` must be contiguous."""
+    right, xp = b.unpack(), get_array_module(b.like)
+
+    def run(a: Operand, out: Array = None) -> Array:
+        left = a.unpack()
+        out = xp.empty((*left.shape[:2], right.shape[1]), left.dtype) if out is None else out
+        if engine != "blas":
+            backend(out).dot_ordered(left, right, False, out)
+        elif not out.flags.c_contiguous:
+            out[...] = left @ right.swapaxes(1, 2)
+        elif len(out) == 1:  # CuPy's batched product would copy a transposed operand
+            xp.matmul(left[0], right[0].T, out=out[0])
+        else:
+            xp.matmul(left, right.swapaxes(1, 2), out=out)
+        if bias is not None:
+            out += bias
+        return out
+
+    return Plan("blas" if engine == "blas" else "fma", run)
+
+
+def convolution(x: Operand, w: Operand, conv: Convolution, engine: Engine, bias: Array = None) -> Plan:
+    """cuDNN, or else the product of the unfolded windows with the weights."""
+    if not conv.cudnn:
+        return conv.finished(_unfolded(w, conv, engine), w, bias)
+
+    def run(x: Operand) -> Array:
+        y = conv.cudnn.forward(_nchw(x), _nchw(w), conv.window, conv.groups)
+        return _unfolded(w, conv, engine).run(x) if y is None else channels_last(y)
+
+    return conv.finished(Plan("cudnn", run), w, bias)
+
+
+def _unfolded(w: Operand, conv: Convolution, engine: Engine) -> Plan:
+    window, like, outputs = conv.window, w.like, w.shape[0]
+    xp, taps, matrix = get_array_module(like), window.table("taps", like), conv.weight_matrix(w)
+    kernel, multiply = conv.plan_product(FloatMatrix(like), matrix, engine)
+    scratch = window.out_pixels * (conv.groups * matrix.shape[2] + outputs)
+
+    def run(x: Operand) -> Array:
+        y = xp.empty((x.shape[0], *window.out_size, outputs), like.dtype)
+        for tile in conv.tiles(y, scratch):
+            multiply(FloatMatrix(conv.unfold(conv.images(x, tile), taps)), conv.grouped(y[tile]))
+        return y
+
+    return Plan(kernel, run)
+
+
+def input_gradient(g: Operand, w: Operand, conv: Convolution, engine: Engine) -> Plan:
+    """cuDNN, or else each window's product with the weights, folded back into the image."""
+    window, groups, depth, xp = conv.window, conv.groups, w.shape[3], get_array_module(g.like)
+
+    def run(gradient: Operand) -> Array:
+        g = gradient.unpack()
+        if conv.cudnn:
+            shape = (len(g), groups * depth, *window.size)
+            if (
+                gx := conv.cudnn.backward_data(channels_first(g), _nchw(w), shape, window, groups)
+            ) is not None:
+                return channels_last(gx)
+        gx, matrix = xp.empty((len(g), *window.size, groups * depth), g.dtype), conv.weight_matrix(w)
+        for tile in conv.tiles(g, window.out_pixels * window.tap_count * groups * depth):
+            columns = conv.matmul(conv.grouped(dense(g[tile])), matrix, engine)
+            columns = dense(columns).reshape(-1, window.out_pixels, window.tap_count, depth)
+            images = xp.empty((len(columns), window.pixels, depth), g.dtype)
+            backend(g).fold(columns, window.table("inverse", g), images)
+            conv.grouped(gx[tile])[...] = images.reshape(groups, -1, depth)
+        return gx
+
+    return Plan("cudnn" if conv.cudnn else "fold", run)
+
+
+def weight_gradient(g: Operand, x: Operand, conv: Convolution, engine: Engine) -> Plan:
+    """cuDNN, or else the product of g with the unfolded windows."""
+    window, groups, depth = conv.window, conv.groups, x.shape[3] // conv.groups
+
+    def run(gradient: Operand) -> Array:
+        g = gradient.unpack()
+        if conv.cudnn:
+            shape = (g.shape[3], depth, *window.ksize)
+            if (
+                gw := conv.cudnn.backward_filter(channels_first(g), _nchw(x), shape, window, groups)
+            ) is not None:
+                return channels_last(gw)
+        gw = get_array_module(g).zeros((g.shape[3], *window.ksize, depth), g.dtype)
+        for tile in conv.tiles(g, window.out_pixels * window.tap_count * groups * depth):
+            columns = FloatMatrix(conv.unfold(conv.images(x, tile), window.table("taps", g)))
+            gw += conv.matmul(conv.grouped(dense(g[tile])).swapaxes(1, 2), columns, engine).reshape(gw.shape)
+        return gw
+
+    return Plan("cudnn" if conv.cudnn else "unfold", run)
+
+
+def _nchw(operand: Operand) -> Array:
+    return channels_first(operand.unpack())

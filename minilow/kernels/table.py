@@ -1,0 +1,36 @@
+"""The one table that picks a kernel from the kinds of two operands, for training and for frozen models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from minilow.kernels import bit_convolution, bit_products, float_kernels
+from minilow.kernels.operand import Operand, Plan
+
+# A planner takes both operands and the job's arguments. It returns None for shapes on which it does not pay.
+KERNELS: dict[tuple[str, str, str], Callable[..., Plan | None]] = {
+    # a·bᵀ for stacks (B, M, K) and (B, N, K), given (engine, bias). The plan runs (a, out=None).
+    ("product", "bits", "bits"): bit_products.popcount,
+    ("product", "floats", "bits"): bit_products.sum_table,
+    ("product", "bits", "floats"): bit_products.mirrored_sum_table,
+    ("product", "floats", "floats"): float_kernels.product,
+    # x by w, given (convolution, engine, bias).
+    ("convolution", "bits", "bits"): bit_convolution.popcount,
+    ("convolution", "floats", "bits"): bit_convolution.scattered,
+    ("convolution", "floats", "floats"): float_kernels.convolution,
+    # g by w, and g by x, given (convolution, engine).
+    ("input gradient", "floats", "bits"): bit_convolution.input_gradient,
+    ("input gradient", "floats", "floats"): float_kernels.input_gradient,
+    ("weight gradient", "floats", "bits"): bit_convolution.weight_gradient,
+    ("weight gradient", "floats", "floats"): float_kernels.weight_gradient,
+}
+
+
+def plan(job: str, a: Operand, b: Operand, *arguments: Any) -> Plan:
+    """Return the plan of the first row that takes these operands. A kernel for floats unpacks any kind."""
+    for first, second in ((a.kind, b.kind), ("floats", b.kind), (a.kind, "floats"), ("floats", "floats")):
+        planner = KERNELS.get((job, first, second))
+        if planner and (found := planner(a, b, *arguments)):
+            return found
+    raise ValueError(f"job must be one of {sorted({row[0] for row in KERNELS})}, got {job!r}")

@@ -1,0 +1,99 @@
+"""How a layer applies the quantiser in a slot of its Precision, to arrays whose channels are on some axis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from minilow.cuda import Array
+from minilow.function import Arrays
+from minilow.kernels.layout import move_axis, moved_axes, working
+from minilow.kernels.operand import FloatMatrix, Operand
+from minilow.link import Link
+from minilow.quantizers.base import (
+    Backward,
+    Quantizer,
+    forward_of,
+    holds,
+    parameters_of,
+    straight_through,
+    value_of,
+)
+from minilow.variable import Parameter, Variable
+
+
+class Quantized(NamedTuple):
+    """An operand that is ready to multiply, with its contracted axis last.
+
+    `backward` takes the gradient of `value`, which it may overwrite. It returns that of the array that was
+    quantised, and then those of the quantiser's parameters. It holds only the arrays that it needs.
+    """
+
+    value: Operand
+    backward: Backward
+
+
+def active(quantizer: Quantizer | None) -> Quantizer | None:
+    """Return the quantiser, unless it is switched off."""
+    return None if quantizer is None or quantizer.is_identity else quantizer
+
+
+def is_link(quantizer: Quantizer | None) -> bool:
+    """Return whether the quantiser has state, so that each layer needs its own copy."""
+    return isinstance(quantizer, Link)
+
+
+def is_elementwise(quantizer: Quantizer | None) -> bool:
+    """Return whether each value and gradient depends on its own element alone."""
+    return quantizer is None or (quantizer.granularity == "element" and holds(quantizer, "granularity"))
+
+
+def rounder_for(quantizer: Quantizer, like: Array) -> Callable[[Array, Array], None] | None:
+    """Return `quantizer.make_rounder(like)`, or None if that would bypass an override."""
+    return quantizer.make_rounder(like) if holds(quantizer, "make_rounder") else None
+
+
+def place(quantizer: Quantizer, axis: int) -> int:
+    """Return where the quantiser sees the channels that a layer has on `axis`."""
+    return axis if quantizer.channels_at is None else quantizer.channels_at
+
+
+def parameters(quantizer: Quantizer | None, x: Array, axis: int) -> tuple[Parameter, ...]:
+    """Return the parameters of an active quantiser, ready for `x`."""
+    return () if quantizer is None else parameters_of(quantizer, move_axis(x, axis, place(quantizer, axis)))
+
+
+def rounded(quantizer: Quantizer, x: Array, axis: int) -> Array:
+    """Return the quantised values of `x`, in its own shape."""
+    at = place(quantizer, axis)
+    return move_axis(value_of(quantizer, move_axis(x, axis, at)), at, axis)
+
+
+def applied(quantizer: Quantizer, x: Variable, axis: int) -> Variable:
+    """Call the quantiser on a layer's output."""
+    at = place(quantizer, axis)
+    if at % x.ndim == axis % x.ndim:
+        return quantizer(x)
+    return quantizer(x.transpose(moved_axes(x.ndim, axis, at))).transpose(moved_axes(x.ndim, at, axis))
+
+
+def operand(
+    quantizer: Quantizer | None, x: Array, axis: int, dtype: Any, packed: bool, needs_grad: bool
+) -> Quantized:
+    """Quantise `x`, contracted along `axis`: encoded if `packed` allows it, else to floats of `dtype`."""
+    value, inner, at = x, straight_through, axis
+    if quantizer is not None:
+        at = place(quantizer, axis)
+        value, inner = forward_of(
+            quantizer, move_axis(x, axis, at), at % x.ndim if packed else None, needs_grad
+        )
+    if not isinstance(value, Operand):
+        value = FloatMatrix(working(move_axis(value, at, -1)).astype(dtype, copy=False))
+    if axis == -1 and (at == -1 or inner is straight_through):
+        return Quantized(value, inner)
+
+    def backward(g: Array) -> Arrays:
+        gx, *others = inner(move_axis(g, -1, at))
+        return (move_axis(gx, at, axis), *others)
+
+    return Quantized(value, backward)

@@ -1,0 +1,131 @@
+"""The built-in quantisers as data, which is all that a frozen model can hold of them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minilow.kernels.layout import move_axis
+from minilow.quantizers.activation import ActivationBinarizer
+from minilow.quantizers.base import Quantizer
+from minilow.quantizers.formats import BFP, MX, BlockFormat, Float
+from minilow.quantizers.signs import Sign, Step
+from minilow.quantizers.slots import place
+from minilow.quantizers.weights import XNOR, DoReFa, DoReFaActivation, Integer, Ternary
+from minilow.utils.arguments import choice
+
+# The name in a file, which never changes; the class; and the attributes that decide its values.
+_STORED: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "Sign": (Sign, ("zero",)),
+    "Step": (Step, ("zero",)),
+    "ActivationBinarizer": (ActivationBinarizer, ("rho", "tau")),
+    "XNOR": (XNOR, ()),
+    "DoReFa": (DoReFa, ("bits",)),
+    "DoReFaActivation": (DoReFaActivation, ("bits",)),
+    "Ternary": (Ternary, ()),
+    "Integer": (Integer, ("bits", "scaling")),
+    "BFP": (BFP, ("mant_bits", "blocks", "tile", "rounding", "eps")),
+    "Float": (Float, ("format", "rounding", "scaling", "daz")),
+    "MX": (MX, ("format", "block")),
+}
+_DECIDING = ("quantize", "encode", "make_rounder", "channels_at")
+
+
+def _stored_name(quantizer: Quantizer) -> str | None:
+    """Return the name of the built-in quantiser that evaluates as this one does, if there is one."""
+    for name, (kind, _) in _STORED.items():
+        helpers = [x for x in dir(kind) if x.startswith("_") and not x.startswith("__") and x != "_settings"]
+        if isinstance(quantizer, kind) and vars(quantizer).keys().isdisjoint(_DECIDING):
+            members = (*_DECIDING, "bits", *helpers)
+            if all(getattr(type(quantizer), x) is getattr(kind, x) for x in members):
+                return name
+    return None
+
+
+def describe(quantizer: Any) -> dict[str, Any] | None:
+    """Return what `rebuild` needs to evaluate a quantiser, or None for None."""
+    if quantizer is None:
+        return None
+    name = _stored_name(quantizer)
+    if name is None:
+        raise ValueError(
+            f"its quantiser, {type(quantizer).__name__}, has a forward pass of its own, "
+            "and a frozen model holds no code"
+        )
+    if isinstance(quantizer, ActivationBinarizer):
+        return {"name": name, "rho": quantizer.rho.array.item(), "tau": quantizer.tau.array.tolist()}
+    return {"name": name} | {setting: getattr(quantizer, setting) for setting in _STORED[name][1]}
+
+
+def rebuild(description: dict[str, Any] | None) -> Any:
+    """Undo `describe`."""
+    if description is None:
+        return None
+    settings = dict(description)
+    kind = _STORED[choice("the quantiser", settings.pop("name", None), _STORED)][0]
+    if kind is not ActivationBinarizer:
+        return kind(**settings)
+    binarizer = ActivationBinarizer(len(settings["tau"]))
+    binarizer.rho.array = np.array([float(settings["rho"])])
+    binarizer.tau.array = np.array([float(value) for value in settings["tau"]])
+    binarizer.initialized = True
+    return binarizer
+
+
+class Comparison(NamedTuple):
+    """scale·(1 if x > threshold else low), with ≥ unless `strict`. `threshold` is 0-d, or one per channel."""
+
+    threshold: np.ndarray
+    strict: bool
+    low: int
+    scale: np.ndarray | None = None
+
+
+def comparisons(quantizer: Any, dtype: Any = np.float32) -> list[Comparison]:
+    """Return the comparisons whose sum the quantiser is, on inputs of `dtype`; none if it is no such sum."""
+    if _stored_name(quantizer) is None:
+        return []
+    if isinstance(quantizer, ActivationBinarizer):
+        scale, _, threshold = quantizer._levels(np.empty(0, dtype))
+        return [Comparison(threshold, True, 0, scale.reshape(()))]
+    if isinstance(quantizer, (Sign, Step)) and quantizer.bits == 1:
+        return [Comparison(np.array(0, dtype), quantizer.zero != 1, quantizer._low)]
+    if isinstance(quantizer, Sign):
+        return [Comparison(np.array(0, dtype), strict, -1, np.array(0.5, dtype)) for strict in (False, True)]
+    return [Comparison(np.array(0.5, dtype), True, 0)] if grid_steps(quantizer) == 1 else []
+
+
+def grid_steps(quantizer: Any) -> int | None:
+    """Return n if the quantiser clamps to [0, 1] and rounds to a multiple of 1/n."""
+    return 2**quantizer.bits - 1 if isinstance(quantizer, DoReFaActivation) else None
+
+
+def repeater(quantizer: Any) -> Quantizer | None:
+    """For a quantiser whose values are ±1, or 0 and 1, return one that leaves those as they are."""
+    tests = comparisons(quantizer)
+    if len(tests) != 1 or tests[0].scale is not None:
+        return None
+    return Sign() if tests[0].low else Step()
+
+
+def to_codes(quantizer: Any, x: np.ndarray, axis: int) -> dict[str, np.ndarray] | None:
+    """Return the 'codes' of x and its blocks' scales, or None if its values have no such form."""
+    if not isinstance(quantizer, BlockFormat) or _stored_name(quantizer) is None:
+        return None
+    at = place(quantizer, axis)
+    try:
+        arrays = quantizer._to_codes(move_axis(x, axis, at))
+    except ValueError:  # an infinity, or a float64 that float32 scales cannot give back
+        return None
+    return arrays | {"codes": move_axis(arrays["codes"], at, axis)}
+
+
+def from_codes(quantizer: Any, arrays: dict[str, np.ndarray], axis: int) -> np.ndarray:
+    """Undo `to_codes`, giving float32."""
+    if not isinstance(quantizer, BlockFormat):
+        raise ValueError(f"{quantizer!r} has no codes")
+    at = place(quantizer, axis)
+    return move_axis(
+        quantizer._from_codes(arrays | {"codes": move_axis(arrays["codes"], axis, at)}), at, axis
+    )
