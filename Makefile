@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := setup.py pyproject.toml $(wildcard minilow/kernels/cpu/*.* minilow/kernels/formulas/*.h)
 
-.PHONY: mnist test test-native test-gpu lint bench bench-gpu clean
+.PHONY: mnist test test-native test-gpu lint docs bench bench-gpu clean
 
 mnist: $(VENV)/built $(VENV)/extra-plot  ## train the binary MLP; ARGS="--download" uses the full data set
 	$(BIN)/python examples/mnist_bnn.py $(ARGS)
@@ -19,6 +19,9 @@ lint: $(VENV)/built $(VENV)/extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy minilow
+
+docs: $(VENV)/built $(VENV)/extra-docs  ## the manual and the API reference, in build/docs
+	$(BIN)/python -m mkdocs build --strict
 
 bench: $(VENV)/built $(VENV)/extra-bench  ## rewrites the figures and the chart of docs/benchmarks.md
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(or $(ARGS),--write)
