@@ -60,6 +60,7 @@ nav:
   - API reference:  # docs/hooks.py writes a page for each public module, and each needs its line here
       - reference/index.md
       - reference/minilow.md
+      - reference/minilow.function_hooks.md
       - reference/minilow.functions.md
       - reference/minilow.links.md
       - reference/minilow.quantizers.md

@@ -1,7 +1,5 @@
 """Modes of the current thread."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Arrays on the CPU (NumPy) and on a GPU (CuPy). CuPy is imported only when a GPU is asked for."""
 
-from __future__ import annotations
-
 import contextlib
 import numbers
 import re

@@ -1,7 +1,5 @@
 """Ready-made function hooks."""
 
-from __future__ import annotations
-
 import sys
 import time
 from typing import IO, Any

@@ -1,7 +1,5 @@
 """Hooks that watch links and functions as they run."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass

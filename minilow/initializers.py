@@ -3,8 +3,6 @@
 For a shape (out, in, *kernel), fan_in is in·∏kernel and fan_out is out·∏kernel.
 """
 
-from __future__ import annotations
-
 import math
 import numbers
 from typing import Any

@@ -1,7 +1,5 @@
 """The functions behind a Variable's own operators and methods."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Changes to the gradients before an update: `optimizer.add_hook(WeightDecay(1e-4))`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

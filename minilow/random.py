@@ -1,7 +1,5 @@
 """The one source of randomness: initial weights, shuffling, dropout and stochastic rounding."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from minilow.utils.arguments import integer

@@ -1,7 +1,5 @@
 """Keeps the module paths of release 0.1.0 that began with an underscore importable."""
 
-from __future__ import annotations
-
 import importlib.util
 import sys
 from types import ModuleType

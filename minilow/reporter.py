@@ -1,7 +1,5 @@
 """How a model hands values, such as its loss, to whoever is training or evaluating it."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Iterator, Mapping

@@ -1,17 +1,24 @@
-"""Imports point downwards only, and `import minilow` loads no extra."""
+"""The package's three rules, its naming, and that `import minilow` loads no extra."""
 
 import ast
+import collections
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-PACKAGE = Path(__file__).parents[1] / "minilow"
+import minilow
+
+ROOT = Path(__file__).parents[1]
+FILES = sorted((ROOT / "minilow").rglob("*.py"))
+TREES = {path: ast.parse(path.read_text(encoding="utf-8")) for path in FILES}
+CORE = {"configuration", "function", "graph", "hooks", "link", "operators", "reporter", "variable"}
 LAYERS = [
     {"cuda", "random", "utils"},
     {"kernels"},
-    {"configuration", "function", "graph", "hooks", "link", "operators", "reporter", "variable"},
+    CORE,
     {"function_hooks", "gradient_check", "initializers", "quantizers"},
     {"functions"},
     {"links"},
@@ -20,31 +27,127 @@ LAYERS = [
     {"__init__", "__main__", "released_paths"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+NAMED_TUPLE = {"_replace", "_asdict", "_fields"}
+
+every_file = pytest.mark.parametrize("path", FILES, ids=lambda path: str(path.relative_to(ROOT)))
 
 
-def imported_parts(path):
-    """Yield the top-level parts of minilow that a file imports, anywhere in it."""
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            assert not getattr(node, "level", 0), "imports are absolute"
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for alias in node.names:
-                top, part, *_ = f"{prefix}{alias.name}.__init__".split(".")
-                if top == "minilow":
-                    yield part if part in LEVEL else "__init__"
+def module_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts)
 
 
-@pytest.mark.parametrize("path", sorted(PACKAGE.rglob("*.py")), ids=lambda p: str(p.relative_to(PACKAGE)))
+def part_of(module):
+    return module.split(".")[1]
+
+
+def package_of(module):
+    """The autograd's modules count as one package, and each other top-level module as its own."""
+    return "core" if part_of(module) in CORE else part_of(module)
+
+
+def imports(node, at_run_time=False):
+    """Yield (module, name) for all that is imported from minilow. A package is its `__init__`."""
+    if at_run_time and isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+        return
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        assert not getattr(node, "level", 0), "imports are absolute"
+        for alias in node.names:
+            parts = [
+                *(node.module.split(".") if isinstance(node, ast.ImportFrom) else ()),
+                *alias.name.split("."),
+            ]
+            places = [(*stem, *end) for stem in (parts, parts[:-1]) for end in ((), ("__init__",))]
+            if parts[0] == "minilow":
+                yield (
+                    next(".".join(p) for p in places if ROOT.joinpath(*p).with_suffix(".py") in TREES),
+                    parts[-1],
+                )
+    for child in ast.iter_child_nodes(node):
+        yield from imports(child, at_run_time)
+
+
+@every_file
 def test_imports_point_downwards(path):
-    own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-    parts = set(imported_parts(path))
+    own, parts = part_of(module_of(path)), {part_of(module) for module, _ in imports(TREES[path])}
     assert {part for part in parts if LEVEL[part] > LEVEL[own]} == set()
-    if own in LAYERS[2]:
+    if own in CORE:
         assert "kernels" not in parts, "the autograd core knows no kernel"
+
+
+def test_the_only_cycle_is_variable_function_and_their_operators():
+    one = dict.fromkeys(("minilow.function", "minilow.operators"), "minilow.variable")
+    needs = collections.defaultdict(set)
+    for path, tree in TREES.items():
+        own = one.get(module_of(path), module_of(path))
+        needs[own] |= {one.get(module, module) for module, _ in imports(tree, at_run_time=True)} - {own}
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) == len(FILES) - 2
+
+
+def is_private(name):
+    return isinstance(name, str) and name.startswith("_") and not name.startswith("__") and name != "_"
+
+
+def defined_in(tree):
+    """Yield the names that a file gives to methods, class attributes and attributes of `self`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            if isinstance(node, ast.Name):
+                yield node.id
+            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
+                yield node.attr
+
+
+def used_in(tree):
+    """Yield the attributes that a file names, also in a string that it gives to `getattr` and the like."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            yield node.attr
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("attr", "using_config")):
+            yield from (argument.value for argument in node.args if isinstance(argument, ast.Constant))
+
+
+DEFINED = collections.defaultdict(set)
+for _path, _tree in TREES.items():
+    DEFINED[package_of(module_of(_path))].update(defined_in(_tree))
+
+
+@every_file
+def test_no_package_reads_a_private_attribute_of_another(path):
+    package = package_of(module_of(path))
+    foreign = set(used_in(TREES[path])) - DEFINED[package] - NAMED_TUPLE
+    foreign |= {name for module, name in imports(TREES[path]) if package_of(module) != package}
+    assert set(filter(is_private, foreign)) == set()
+
+
+@every_file
+def test_only_the_quantizers_ask_which_class_one_has(path):
+    """Elsewhere such a class is only made, or named in an annotation; its name is never compared."""
+    classes = {*minilow.quantizers.__all__, "ActivationBinarizer", "BlockFormat"}
+    asked = []
+    for node in ast.walk(TREES[path]):
+        is_test = isinstance(node, ast.Call) and ast.unparse(node.func) in ("isinstance", "issubclass")
+        if is_test or isinstance(node, ast.Compare | ast.MatchClass):
+            words = {getattr(x, field, None) for x in ast.walk(node) for field in ("id", "attr", "value")}
+            if words & classes or (is_test and "quantizer" in ast.unparse(node.args[0])):
+                asked.append(ast.unparse(node))
+    assert package_of(module_of(path)) == "quantizers" or asked == []
+
+
+def test_no_module_has_a_private_name_and_no_two_classes_share_one():
+    assert [path.name for path in FILES if is_private(path.name)] == []
+    places = collections.defaultdict(list)
+    for path, tree in TREES.items():
+        for node in tree.body:
+            if isinstance(node, ast.ClassDef):
+                places[node.name].append(part_of(module_of(path)))
+    # As in Chainer, a link may have the name of the function that it calls.
+    assert {name for name, parts in places.items() if parts[1:] and parts != ["functions", "links"]} == set()
 
 
 def test_importing_is_quiet_and_loads_no_extra():
     extras = {"cupy", "matplotlib", "mpi4py", "onnx", "onnxruntime", "PIL", "torch"}
     code = f"import sys, minilow; sys.exit(', '.join({extras} & set(sys.modules)) or 0)"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=PACKAGE.parent)
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")

@@ -1,7 +1,5 @@
 """Fetching one checked file from a list of mirrors."""
 
-from __future__ import annotations
-
 import http.client
 import io
 import sys

@@ -1,7 +1,5 @@
 """Reading IDX files of bytes, the format of MNIST."""
 
-from __future__ import annotations
-
 import gzip
 import hashlib
 import io

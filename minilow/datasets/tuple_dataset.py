@@ -1,7 +1,5 @@
 """Several data sets read side by side."""
 
-from __future__ import annotations
-
 from typing import Any
 
 

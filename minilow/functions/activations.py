@@ -1,7 +1,5 @@
 """Activation functions. None of them overflows on finite input, and NaN gives NaN."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from minilow import cuda
@@ -12,8 +10,6 @@ from minilow.functions.elementwise import Elementwise
 from minilow.utils.arguments import floating, integer, real
 from minilow.utils.arrays import widen
 from minilow.variable import Variable
-
-__all__ = ["elu", "leaky_relu", "log_softmax", "relu", "sigmoid", "softmax", "softplus", "tanh"]
 
 
 def sigmoid_array(xp: Any, x: Array) -> Array:

@@ -1,7 +1,5 @@
 """Elementwise arithmetic. Operands broadcast as in NumPy, the dtype is kept, and NaN gives NaN."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator
@@ -17,23 +15,6 @@ from minilow.operators import Absolute, Pairwise
 from minilow.utils.arguments import real
 from minilow.utils.arrays import sum_to
 from minilow.variable import Variable, as_variable
-
-__all__ = [
-    "absolute",
-    "add",
-    "cast",
-    "clip",
-    "cos",
-    "exp",
-    "identity",
-    "log",
-    "maximum",
-    "minimum",
-    "sin",
-    "sqrt",
-    "square",
-    "where",
-]
 
 
 def add(*xs: Any) -> Variable:

@@ -1,7 +1,5 @@
 """Batch normalisation, with the batch's statistics or with fixed ones."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -14,8 +12,6 @@ from minilow.kernels import normalization
 from minilow.kernels.layout import dense
 from minilow.utils.arguments import floating, integer, real
 from minilow.variable import Variable
-
-__all__ = ["batch_normalization", "fixed_batch_normalization"]
 
 
 def feature_axes(ndim: int, feature_ndim: int, axis: Any) -> list[int]:

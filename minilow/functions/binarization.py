@@ -1,15 +1,11 @@
 """The binariser with a scale and a threshold per channel."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from minilow.function import Arrays, Function
 from minilow.kernels import binarizers
 from minilow.utils.arguments import floating
 from minilow.variable import Variable
-
-__all__ = ["binarize_activation"]
 
 
 class BinarizeActivation(Function):

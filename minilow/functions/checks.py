@@ -1,7 +1,5 @@
 """Checks of axes, labels and ids that several functions share."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

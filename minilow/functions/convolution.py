@@ -1,7 +1,5 @@
 """Two-dimensional convolution at any precision."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from minilow import cuda
@@ -16,8 +14,6 @@ from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Sign
 from minilow.utils.arguments import choice, integer
 from minilow.variable import Variable
-
-__all__ = ["convolution_2d", "integer_convolution_2d"]
 
 
 class Convolution2D(Product):

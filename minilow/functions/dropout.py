@@ -1,7 +1,5 @@
 """Dropout."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from minilow import random
@@ -11,8 +9,6 @@ from minilow.function import Arrays, Function
 from minilow.kernels import noise
 from minilow.utils.arguments import floating, real
 from minilow.variable import as_variable
-
-__all__ = ["dropout"]
 
 
 class Dropout(Function):

@@ -1,7 +1,5 @@
 """Looking up vectors by integer id."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from minilow import cuda
@@ -10,8 +8,6 @@ from minilow.functions.checks import checked_ids
 from minilow.utils.arguments import floating, integer
 from minilow.utils.arrays import widen
 from minilow.variable import Variable
-
-__all__ = ["embed_id"]
 
 
 class EmbedID(Function):

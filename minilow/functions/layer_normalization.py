@@ -1,7 +1,5 @@
 """Layer normalisation (Ba, Kiros and Hinton, 2016)."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from minilow import cuda
@@ -9,8 +7,6 @@ from minilow.function import Arrays, Function
 from minilow.utils.arguments import floating, real
 from minilow.utils.arrays import sum_to, widen
 from minilow.variable import Variable
-
-__all__ = ["layer_normalization"]
 
 
 class LayerNormalization(Function):

@@ -1,7 +1,5 @@
 """Losses and accuracy. float16 is computed in float32, and a NaN prediction makes the loss NaN."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -15,14 +13,6 @@ from minilow.functions.checks import checked_ids, integers
 from minilow.utils.arguments import choice, floating, integer
 from minilow.utils.arrays import widen
 from minilow.variable import Variable
-
-__all__ = [
-    "accuracy",
-    "mean_absolute_error",
-    "mean_squared_error",
-    "sigmoid_cross_entropy",
-    "softmax_cross_entropy",
-]
 
 
 class LabelLoss(Function):

@@ -1,7 +1,5 @@
 """Max and average pooling."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -12,8 +10,6 @@ from minilow.kernels import pooling
 from minilow.kernels.window import Window
 from minilow.utils.arguments import floating
 from minilow.variable import Variable
-
-__all__ = ["average_pooling_2d", "max_pooling_2d"]
 
 
 def _window(x: Array, ksize: Any, stride: Any, pad: Any, cover_all: bool) -> Window:

@@ -1,7 +1,5 @@
 """Linear layers and matrix products at any precision."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from typing import Any
@@ -20,8 +18,6 @@ from minilow.quantizers.signs import Sign, Step
 from minilow.utils.arguments import choice, integer, real
 from minilow.utils.arrays import broadcasts_to
 from minilow.variable import Variable, as_variable
-
-__all__ = ["addmm", "bgemm", "linear", "matmul"]
 
 
 class Linear(Product):

@@ -1,7 +1,5 @@
 """What every low-precision layer does: quantise the operands, multiply, pass surrogate gradients."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """One layer and direction of a recurrent network, over a whole batch of sequences."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Reductions over one axis, a tuple of axes or all of them (None). float16 is summed in float32."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -14,8 +12,6 @@ from minilow.functions.checks import axis_index, axis_tuple
 from minilow.utils.arguments import floating
 from minilow.utils.arrays import widen
 from minilow.variable import Variable, as_variable
-
-__all__ = ["argmax", "logsumexp", "max", "mean", "min", "sum"]
 
 
 class Reduction(Function):

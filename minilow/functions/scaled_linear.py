@@ -1,7 +1,5 @@
 """The binary product with learned scales that the four layers of BGEMM-CUDA share."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Functions that rearrange, join and split arrays of any dtype. Results may be views of their input."""
 
-from __future__ import annotations
-
 import itertools
 import numbers
 from collections.abc import Iterable, Sequence
@@ -12,26 +10,11 @@ import numpy as np
 from minilow import cuda
 from minilow.function import Arrays, Function
 from minilow.functions.checks import axis_index, axis_tuple
-from minilow.operators import Reshape, Transpose, get_item
+from minilow.operators import Reshape, Transpose
+from minilow.operators import get_item as get_item
 from minilow.utils.arguments import choice, integer
 from minilow.utils.arrays import broadcasts_to, sum_to
 from minilow.variable import Variable, as_variable
-
-__all__ = [
-    "broadcast_to",
-    "concat",
-    "expand_dims",
-    "flatten",
-    "get_item",
-    "pad",
-    "reshape",
-    "separate",
-    "split_axis",
-    "squeeze",
-    "stack",
-    "swapaxes",
-    "transpose",
-]
 
 
 def _integers(name: str, values: Any, low: int | None = None) -> tuple[int, ...]:

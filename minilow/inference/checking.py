@@ -1,7 +1,5 @@
 """The check of a whole graph against its steps' records, which also gives every value's shape."""
 
-from __future__ import annotations
-
 from minilow.inference.graph import (
     DTYPES,
     MAX_CONSTANT,

@@ -1,7 +1,5 @@
 """The file of a frozen model: an .npz archive of a version, the graph as JSON, and the steps' arrays."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

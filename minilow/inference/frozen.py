@@ -1,7 +1,5 @@
 """Freezing, running, saving and loading."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """A frozen model as data: a list of steps that read and write numbered values."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field

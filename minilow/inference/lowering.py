@@ -4,8 +4,6 @@ A model's own Python sees the batch size as a plain int, as in `x.reshape(len(x)
 which of its numbers follow the batch, and whether any depend on the data.
 """
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A frozen graph in ONNX's standard operators. Packed bits become floats that are ±1, or 0 and 1."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A table of a model's layers."""
 
-from __future__ import annotations
-
 import io
 import math
 from typing import Any

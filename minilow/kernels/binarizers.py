@@ -1,7 +1,5 @@
 """Binarisers that return floats, and their gradients, for arrays of any layout and float dtype."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from minilow.cuda import Array, get_array_module

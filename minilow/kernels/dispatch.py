@@ -4,8 +4,6 @@ The GPU is asked for every kernel of `reference` on float32, except `dot_real` a
 real × bits unpacks and calls cuBLAS. float64 runs the reference code on either device.
 """
 
-from __future__ import annotations
-
 import functools
 import importlib
 import os

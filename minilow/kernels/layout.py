@@ -1,7 +1,5 @@
 """Views that present an array of any strides in the dense form that a kernel wants."""
 
-from __future__ import annotations
-
 import functools
 import math
 

@@ -1,7 +1,5 @@
 """Random numbers that are the same on every device and at any thread count."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from minilow.cuda import Array, get_array_module

@@ -1,7 +1,5 @@
 """The passes of batch normalisation, on dense (samples, features) matrices."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Convolution with the summation order of the ordered engine, on float32 operands."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from minilow.cuda import Array, get_array_module

@@ -1,7 +1,5 @@
 """Matrix products of operands of any kind, with any leading axes."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The one table that picks a kernel from the kinds of two operands, for training and for frozen models."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

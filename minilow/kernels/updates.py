@@ -1,7 +1,5 @@
 """Fused optimiser steps."""
 
-from __future__ import annotations
-
 import math
 
 from minilow.cuda import Array

@@ -1,7 +1,5 @@
 """Batch normalisation with a trained scale and shift, and running statistics for evaluation."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -12,8 +10,6 @@ from minilow.functions.batch_normalization import batch_normalization, feature_a
 from minilow.link import Link
 from minilow.utils.arguments import integer, real
 from minilow.variable import Parameter, Variable, as_variable
-
-__all__ = ["BatchNormalization"]
 
 
 class BatchNormalization(Link):

@@ -1,14 +1,10 @@
 """Dense and convolutional layers in block floating point."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from minilow.links.convolution import Convolution2D
 from minilow.links.linear import Linear
 from minilow.quantizers.precision import Precision
-
-__all__ = ["BFPConvolution2D", "BFPLinear"]
 
 
 class _Preset:

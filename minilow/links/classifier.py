@@ -1,7 +1,5 @@
 """A predictor together with its loss."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +7,6 @@ from minilow.functions.losses import accuracy, softmax_cross_entropy
 from minilow.link import Chain
 from minilow.reporter import report
 from minilow.variable import Variable
-
-__all__ = ["Classifier"]
 
 
 class Classifier(Chain):

@@ -1,7 +1,5 @@
 """Convolutional layers."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from minilow.functions import convolution
@@ -11,8 +9,6 @@ from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Surrogate
 from minilow.utils.arguments import choice, integer, pair
 from minilow.variable import Variable, as_variable
-
-__all__ = ["BinaryConvolution2D", "Convolution2D", "IntegerConvolution2D"]
 
 
 class Convolution2D(WeightedLink):

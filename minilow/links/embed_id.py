@@ -1,7 +1,5 @@
 """A trained table of vectors."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from minilow.functions.embedding import embed_id
@@ -9,8 +7,6 @@ from minilow.initializers import Normal
 from minilow.link import Link
 from minilow.utils.arguments import integer
 from minilow.variable import Parameter, Variable
-
-__all__ = ["EmbedID"]
 
 
 class EmbedID(Link):

@@ -1,15 +1,11 @@
 """Layer normalisation with a trained scale and shift."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from minilow.functions.layer_normalization import layer_normalization
 from minilow.link import Link
 from minilow.utils.arguments import integer, real
 from minilow.variable import Parameter, Variable, as_variable
-
-__all__ = ["LayerNormalization"]
 
 
 class LayerNormalization(Link):

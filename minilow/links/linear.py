@@ -1,7 +1,5 @@
 """Dense layers."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from minilow.functions.products import flattened, linear
@@ -10,8 +8,6 @@ from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Sign, Surrogate
 from minilow.utils.arguments import integer
 from minilow.variable import Variable
-
-__all__ = ["BinaryLinear", "Linear"]
 
 
 def binary_precision(binarize_input: bool, surrogate: Surrogate, clip: float | None) -> Precision:

@@ -1,7 +1,5 @@
 """What all layers with a Precision share, and `set_precision`, which changes it in a finished model."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import math

@@ -19,8 +19,6 @@ from minilow.quantizers.slots import is_link
 from minilow.utils.arguments import choice, floating, integer, real
 from minilow.variable import Parameter, Variable, as_variable
 
-__all__ = ["BFPLSTM", "RNN", "BFPLSTMCell"]
-
 
 def _states(state: Any, cell: str, shape: tuple[int, ...], x: Variable) -> list[Variable]:
     """Return [h] or [h, c], checked, with zeros for None."""

@@ -1,7 +1,5 @@
 """The binary dense layers of BGEMM-CUDA, whose scales are set from data and then trained."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -15,8 +13,6 @@ from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Sign, Surrogate
 from minilow.utils.arguments import choice, floating, integer
 from minilow.variable import Parameter, Variable, as_variable
-
-__all__ = ["BGEMMLinear", "BNNLinear", "BiRealLinear", "ElasticLinear"]
 
 
 class _ScaledLinear(Link):

@@ -1,7 +1,5 @@
 """Weights kept in block floating point, with a wider copy for the updates."""
 
-from __future__ import annotations
-
 from minilow.configuration import using_config
 from minilow.optimizers.optimizer import GradientMethod, Wrapper
 from minilow.optimizers.update_rule import Shapes, UpdateRule, apply_bounds

@@ -1,7 +1,5 @@
 """The binary optimiser, which flips weights and keeps no latent ones."""
 
-from __future__ import annotations
-
 from minilow.kernels.binarizers import binarize
 from minilow.link import Link
 from minilow.optimizers.optimizer import GradientMethod, Wrapper

@@ -1,7 +1,5 @@
 """The processes that train one model together."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Loss scaling, which keeps small gradients from underflowing in narrow formats."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable, Iterator
 

@@ -1,7 +1,5 @@
 """The course of one update: the base classes of optimisers, and of wrappers around them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, TypeVar
 

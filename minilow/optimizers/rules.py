@@ -1,7 +1,5 @@
 """SGD, momentum and Adam. State and arithmetic are float32 for a float16 parameter."""
 
-from __future__ import annotations
-
 import math
 
 from minilow.kernels.updates import adam

@@ -1,7 +1,5 @@
 """Floating-point, block floating-point and microscaling formats."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

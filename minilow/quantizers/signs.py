@@ -1,7 +1,5 @@
 """The sign and step functions, with their surrogate gradients."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

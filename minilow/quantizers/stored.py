@@ -1,7 +1,5 @@
 """The built-in quantisers as data, which is all that a frozen model can hold of them."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Quantisers with a scale that is read off the tensor. Scales are constants in backward."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """When to run an extension, and when to stop."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

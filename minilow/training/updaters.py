@@ -1,7 +1,5 @@
 """One iteration of training."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

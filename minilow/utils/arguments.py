@@ -1,7 +1,5 @@
 """Argument checks whose errors name the argument, what was expected and what came."""
 
-from __future__ import annotations
-
 import importlib
 import math
 import numbers

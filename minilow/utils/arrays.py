@@ -1,7 +1,5 @@
 """Small array helpers that work on NumPy and CuPy alike."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

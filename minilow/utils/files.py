@@ -1,7 +1,5 @@
 """Atomic writing, and .npz files that are never pickled or unpickled."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import math

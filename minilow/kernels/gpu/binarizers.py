@@ -1,7 +1,5 @@
 """Binarisers that return floats, and their gradients. `reference.binarizers` defines each function."""
 
-from __future__ import annotations
-
 from minilow.cuda import Array
 from minilow.kernels.gpu.launcher import Kernel, contiguous
 from minilow.kernels.gpu.passes import sum_channels

@@ -1,7 +1,5 @@
 """Packing, and the binary GEMM. `reference.bits` defines each function."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any, NamedTuple
 

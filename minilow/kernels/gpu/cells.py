@@ -1,7 +1,5 @@
 """The gate arithmetic of one time step. `reference.cells` defines each function."""
 
-from __future__ import annotations
-
 from minilow.cuda import Array
 from minilow.kernels.gpu.launcher import Kernel, contiguous
 

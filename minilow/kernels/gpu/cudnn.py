@@ -4,8 +4,6 @@ Arrays are NCHW-shaped, with any strides. Each function returns None if cuDNN ha
 its arguments. Only the GEMM-like algorithms are permitted: FFT and Winograd would spoil exact integer sums.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

@@ -1,7 +1,5 @@
 """Rounding to number formats. `reference.formats` defines it."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from minilow.cuda import Array, get_array_module

@@ -1,7 +1,5 @@
 """The matrix product with a fixed order of summation. `reference.ordered` defines it."""
 
-from __future__ import annotations
-
 from minilow.cuda import Array
 from minilow.kernels.gpu.launcher import Kernel
 

@@ -1,7 +1,5 @@
 """Batch normalisation, Adam and the generator. `reference.passes` defines each function."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from minilow.cuda import Array, get_array_module

@@ -1,7 +1,5 @@
 """Sliding windows over channels-last images. `reference.windows` defines each function."""
 
-from __future__ import annotations
-
 from minilow.cuda import Array
 from minilow.kernels.gpu.launcher import Kernel, contiguous
 

@@ -1,7 +1,5 @@
 """Binarisers that return floats, and their gradients."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from minilow.cuda import Array, get_array_module

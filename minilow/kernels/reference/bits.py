@@ -1,7 +1,5 @@
 """Packing, and products of packed bits. A bit stands for ±1 if `signed`, else for 0 or 1."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from minilow.cuda import Array

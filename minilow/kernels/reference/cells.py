@@ -1,7 +1,5 @@
 """The gate arithmetic of one time step of a recurrent cell, on (B, H) states and (B, gates·H) products."""
 
-from __future__ import annotations
-
 from minilow.cuda import Array, get_array_module
 
 GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}

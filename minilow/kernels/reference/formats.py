@@ -1,7 +1,5 @@
 """Rounding to floating-point, block floating-point and MX formats."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The matrix product with a fixed order of summation."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from minilow.cuda import Array

@@ -1,7 +1,5 @@
 """Fused passes of batch normalisation and the optimiser, and the counter-based generator."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from minilow.cuda import Array, get_array_module

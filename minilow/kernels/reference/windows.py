@@ -3,8 +3,6 @@
 The geometry is an int32 table: taps[p, t] is the pixel that tap t of window p reads, or -1 in the padding.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from minilow.cuda import Array, get_array_module

@@ -1,7 +1,5 @@
 """What the extensions have in common: priorities, the output folder and running means."""
 
-from __future__ import annotations
-
 import numbers
 import os
 from collections.abc import Iterable, Mapping

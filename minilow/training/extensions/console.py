@@ -1,7 +1,5 @@
 """The table and the progress bar."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable
 from typing import IO, Any

@@ -1,7 +1,5 @@
 """How fast binary weights change."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The JSON log."""
 
-from __future__ import annotations
-
 import json
 import math
 import os

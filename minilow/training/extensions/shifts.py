@@ -1,7 +1,5 @@
 """Schedules of an optimiser's hyperparameter."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
