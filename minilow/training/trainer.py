@@ -15,7 +15,7 @@ from minilow.link import Serializer
 from minilow.training.extensions.base import READER
 from minilow.training.extensions.snapshots import Snapshot, snapshot
 from minilow.training.interrupt import DeferredInterrupt, Interrupted
-from minilow.training.triggers import Interval, Length, Trigger, get_trigger, serialize_if_stateful
+from minilow.training.triggers import Duration, Interval, Trigger, get_trigger, serialize_if_stateful
 from minilow.training.updaters import StandardUpdater
 from minilow.utils.arguments import real
 
@@ -73,7 +73,7 @@ class Trainer:
         if trigger is None:
             self._stop_trigger: Trigger = lambda trainer: False
         else:
-            self._stop_trigger = trigger if callable(trigger) else Length("stop_trigger", trigger)
+            self._stop_trigger = trigger if callable(trigger) else Duration("stop_trigger", trigger)
 
     @property
     def elapsed_time(self) -> float:

@@ -11,7 +11,7 @@ Trigger = Callable[[Any], bool]
 _SLACK = 1e-9  # 0.3 epochs are three periods of 0.1, whatever the rounding
 
 
-class Length:
+class Duration:
     """A number of epochs or iterations. As a stop trigger, it fires once training has come that far."""
 
     def __init__(self, name: str, pair: Any) -> None:
@@ -28,7 +28,7 @@ class Length:
         return self.position(trainer.updater) >= self.period - _SLACK
 
 
-class Interval(Length):
+class Interval(Duration):
     """Fires when a multiple of the period has been reached since the last call."""
 
     def __init__(self, name: str, pair: Any) -> None:

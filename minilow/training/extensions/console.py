@@ -6,7 +6,7 @@ from typing import IO, Any
 
 from minilow.training.extensions.base import READER, is_leader, key_list
 from minilow.training.extensions.log import LogReport
-from minilow.training.triggers import Length
+from minilow.training.triggers import Duration
 from minilow.utils.arguments import integer
 
 
@@ -75,7 +75,7 @@ class ProgressBar:
         bar_length: int = 50,
         out: IO[str] | None = None,
     ) -> None:
-        self._length = None if training_length is None else Length("training_length", training_length)
+        self._length = None if training_length is None else Duration("training_length", training_length)
         self._update_interval = integer("update_interval", update_interval, 1)
         self._bar_length = integer("bar_length", bar_length, 1)
         self._out = out
@@ -87,7 +87,7 @@ class ProgressBar:
             return
         from tqdm import tqdm
 
-        if self._length is None and isinstance(trainer.stop_trigger, Length):
+        if self._length is None and isinstance(trainer.stop_trigger, Duration):
             self._length = trainer.stop_trigger
         layout = "{desc}, {elapsed}"
         if self._length is not None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from minilow.link import Serializer
 from minilow.serializers import serialize_json
-from minilow.training.triggers import Length
+from minilow.training.triggers import Duration
 from minilow.utils.arguments import real
 
 
@@ -101,7 +101,7 @@ class CosineShift(_Shift):
 
     def _value(self, trainer: Any, init: float) -> float:
         length = trainer.stop_trigger
-        if not isinstance(length, Length):
+        if not isinstance(length, Duration):
             raise ValueError("CosineShift needs a stop_trigger of the form (n, 'epoch') or (n, 'iteration')")
         share = min(self._state[length.unit] / length.period, 1) if length.period else 0
         return self._target + (init - self._target) * (1 + math.cos(math.pi * share)) / 2
