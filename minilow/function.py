@@ -88,10 +88,10 @@ class Function:
     def _record(
         self, inputs: list[variable.Variable], arrays: Arrays, outputs: list[variable.Variable]
     ) -> None:
-        sources = []
+        sources: list[Node | None] = []
+        self._sources = sources
         for x in inputs:
             sources.append((x._node or x._graph_node()) if x.requires_grad else None)
-        self._sources = sources
         if len(outputs) > 1:
             self._output_count = len(outputs)
         kept = self._kept_inputs

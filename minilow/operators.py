@@ -1,4 +1,4 @@
-"""The functions behind a Variable's own operators and methods."""
+"""The bases of elementwise functions, and the functions behind a Variable's own operators and methods."""
 
 from typing import Any
 
@@ -9,6 +9,32 @@ from minilow.cuda import Array
 from minilow.function import Arrays, Function
 from minilow.utils.arguments import floating
 from minilow.utils.arrays import batches_fit, sum_to
+
+
+class Elementwise(Function):
+    """y = f(x) for floating-point x. Backward keeps one array: x, or y if `uses_output` is set."""
+
+    uses_output = False
+
+    def compute(self, xp: Any, x: Array) -> Array:
+        raise NotImplementedError
+
+    def gradient(self, xp: Any, kept: Array, g: Array) -> Array:
+        """Return g·f'(x), given x or y."""
+        raise NotImplementedError
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        (x,) = inputs
+        if x.dtype.kind != "f":
+            floating(x=x)
+        if self.uses_output:
+            self._kept_inputs, self._kept_outputs = (), (0,)
+        return (self.compute(np if self._device == cuda.CPU else cuda.get_array_module(x), x),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        (kept,) = self.output_data or inputs
+        xp = np if self._device == cuda.CPU else cuda.get_array_module(kept)
+        return (self.gradient(xp, kept, grad_outputs[0]),)
 
 
 class Pairwise(Function):

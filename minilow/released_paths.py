@@ -6,21 +6,22 @@ from types import ModuleType
 from typing import Any
 
 # The modules that changed by more than the loss of their underscore.
-_RENAMED = {
-    "minilow.functions._product": "quantized_product",
-    "minilow.functions._steps": "time_steps",
-    "minilow.inference._builtins": "records",
-    "minilow.inference._formats": "records.constants",
-    "minilow.inference._packed": "records.packed",
-    "minilow.inference._recurrent": "records.recurrent",
-    "minilow.inference._check": "checking",
-    "minilow.inference._file": "files",
-    "minilow.inference._fold": "folding",
-    "minilow.inference._lower": "lowering",
-    "minilow.inference._onnx": "onnx_export",
-    "minilow.inference._trace": "tracing",
-    "minilow.optimizers._state": "update_rule",
-    "minilow.training.extensions._snapshot": "snapshots",
+_MOVED = {
+    "functions._elementwise": "operators",
+    "functions._product": "functions.quantized_product",
+    "functions._steps": "functions.time_steps",
+    "inference._builtins": "inference.records",
+    "inference._check": "inference.checking",
+    "inference._file": "inference.files",
+    "inference._fold": "inference.folding",
+    "inference._formats": "inference.records.constants",
+    "inference._lower": "inference.lowering",
+    "inference._onnx": "inference.onnx_export",
+    "inference._packed": "inference.records.packed",
+    "inference._recurrent": "inference.records.recurrent",
+    "inference._trace": "inference.tracing",
+    "optimizers._state": "optimizers.update_rule",
+    "training.extensions._snapshot": "training.extensions.snapshots",
 }
 
 
@@ -28,13 +29,11 @@ class ReleasedPaths:
     """An import hook that answers such a path with the module as it is called now."""
 
     def find_spec(self: Any, path: str, *ignored: Any) -> Any:
-        package, _, name = path.rpartition(".")
-        if not package.startswith("minilow.") or not name.startswith("_"):
+        top, _, old = path.partition(".")
+        if top != "minilow" or "._" not in old:
             return None
-        current = f"{package}.{_RENAMED.get(path, name[1:])}"
-        return importlib.util.find_spec(current) and importlib.util.spec_from_loader(
-            path, self, origin=current
-        )
+        now = f"minilow.{_MOVED.get(old, old.replace('._', '.'))}"
+        return importlib.util.find_spec(now) and importlib.util.spec_from_loader(path, self, origin=now)
 
     def create_module(self, spec: Any) -> None:
         return None

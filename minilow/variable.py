@@ -81,11 +81,13 @@ class Variable:
             value = np.asarray(value)
         if not cuda.is_array(value):
             raise TypeError(f"{name} must be a NumPy or CuPy array, got {type(value).__name__}")
-        if value.shape != self.shape:
-            raise ValueError(f"{name} must have the variable's shape, {self.shape}, got {value.shape}")
-        if value.dtype != self.dtype:
-            raise TypeError(f"{name} must have the variable's dtype, {self.dtype}, got {value.dtype}")
-        cuda.common_device(name, (self._array, value))
+        array = self._values()
+        if value.shape != array.shape:
+            raise ValueError(f"{name} must have the variable's shape, {array.shape}, got {value.shape}")
+        if value.dtype != array.dtype:
+            raise TypeError(f"{name} must have the variable's dtype, {array.dtype}, got {value.dtype}")
+        if not type(value) is type(array) is np.ndarray:
+            cuda.common_device(name, (array, value))
         return value
 
     def swap_arrays(self, array: Array, grad: Array) -> None:

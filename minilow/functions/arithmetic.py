@@ -10,8 +10,7 @@ import numpy as np
 from minilow import cuda
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
-from minilow.functions.elementwise import Elementwise
-from minilow.operators import Absolute, Pairwise
+from minilow.operators import Absolute, Elementwise, Pairwise
 from minilow.utils.arguments import real
 from minilow.utils.arrays import sum_to
 from minilow.variable import Variable, as_variable

@@ -82,10 +82,10 @@ class Broadcasting(products.Form):
 def flattened(x: Any, n_batch_axes: int) -> Variable:
     """Return `x` with all the axes after the first `n_batch_axes` made into one."""
     x = as_variable(x)
-    if x.ndim <= integer("n_batch_axes", n_batch_axes, 1):
-        raise ValueError(f"x must have more than n_batch_axes={n_batch_axes} axes, got shape {x.shape}")
-    if x.ndim == n_batch_axes + 1:
+    if x.ndim == integer("n_batch_axes", n_batch_axes, 1) + 1:
         return x
+    if x.ndim <= n_batch_axes:
+        raise ValueError(f"x must have more than n_batch_axes={n_batch_axes} axes, got shape {x.shape}")
     return x.reshape(-1 if x.size else len(x), *x.shape[1:n_batch_axes], math.prod(x.shape[n_batch_axes:]))
 
 

@@ -199,9 +199,9 @@ class RecurrentProduct(QuantizedProduct):
         if slot == "grad_weight":
             return super().round(slot, g, axis)
         per_step = self.gradient_slots[slot]
-        return (
-            g if per_step.quantizer is None else per_step(g, self.rows, slot == "grad_output").value.unpack()
-        )
+        if per_step.quantizer is None:
+            return g
+        return per_step(g, self.rows, keep=slot == "grad_output").value.unpack()
 
     def forward_rows(self, x: Array, rows: slice | None = None) -> Array:
         """Return the product for the `rows` of one step, or by default for all of them."""

@@ -69,11 +69,8 @@ def is_separable(graph: Graph, specs: Specs) -> bool:
     batched = set(range(len(graph.inputs)))
     for step in graph.steps:
         if batched.intersection(step.inputs):
-            shapes = [specs[value].shape for value in step.outputs]
-            if not (
-                all(map(_is_batch, shapes))
-                and OPERATIONS[step.op].separable(step, *(specs[value] for value in step.inputs))
-            ):
+            inputs, shapes = [specs[x] for x in step.inputs], [specs[y].shape for y in step.outputs]
+            if not (all(map(_is_batch, shapes)) and OPERATIONS[step.op].separable(step, *inputs)):
                 return False
             batched.update(step.outputs)
     return batched.issuperset(leaves(graph.outputs))

@@ -135,8 +135,9 @@ def freeze(model: Link, example: Any) -> FrozenModel:
             all the other axes.
 
     A copy of the model is traced, so Python control flow is fixed as it went for the example. A ValueError
-    names what cannot be frozen: a Function or input quantiser of your own, a layer that has never run, or a
-    value or branch that was seen to depend on the data outside minilow's functions.
+    names what cannot be frozen: a Function of your own, an input quantiser with a forward pass of your own,
+    a layer that has never run, or a value or branch that was seen to depend on the data outside minilow's
+    functions.
     """
     twin, arrays = tracing.stand_in(model, example).to_cpu(), tracing.example_arrays(example)
     if len({len(x) for x in arrays}) > 1:

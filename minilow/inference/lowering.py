@@ -128,9 +128,8 @@ class Builder:
 
     def add_call(self, record: Record, call: Call, inputs: list[int]) -> int:
         """Add one step, whose settings are the attributes of the traced Function."""
-        settings, twin = (
-            {name: getattr(c.function, name) for name in record.settings} for c in (call, call.twin)
-        )
+        settings = {name: getattr(call.function, name) for name in record.settings}
+        twin = {name: getattr(call.twin.function, name) for name in record.settings}
         require(
             json.dumps(_plain(settings)) == json.dumps(_plain(twin)),
             f"its arguments, {settings}, change with the data or the batch size",

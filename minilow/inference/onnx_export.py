@@ -74,9 +74,7 @@ class OnnxWriter:
         )
 
     def info(self, name: str, value: int) -> Any:
-        shape = [
-            str(n) if n == BATCH else None if isinstance(n, Length) else n for n in self.specs[value].shape
-        ]
+        shape = [{BATCH: "batch"}.get(n) if isinstance(n, Length) else n for n in self.specs[value].shape]
         return self.onnx.helper.make_tensor_value_info(name, self.code(self.specs[value].dtype), shape)
 
     def code(self, dtype: str) -> int:
@@ -110,9 +108,9 @@ class OnnxWriter:
     def write(self, step: FrozenStep, *inputs: str) -> Any:
         form: Any = OPERATIONS[step.op].onnx
         require(form, "it has no form in standard operators")
-        return (
-            self.node(form, *inputs, **step.settings) if isinstance(form, str) else form(self, step, *inputs)
-        )
+        if callable(form):
+            return form(self, step, *inputs)
+        return self.node(form, *inputs, **step.settings)
 
     def quantized(self, description: Any, x: str, value: int, axis: int) -> str:
         """Apply a described quantiser, or None, to the `value` named x, whose channels are on `axis`."""
@@ -126,17 +124,12 @@ class OnnxWriter:
         for threshold, strict, low, scale in stored.comparisons(quantizer):
             limit = self.along(threshold, value, axis) if threshold.ndim else threshold
             high = np.float32(1 if scale is None else scale)
-            terms.append(
-                self.node(
-                    "Where", self.node("Greater" if strict else "GreaterOrEqual", x, limit), high, low * high
-                )
-            )
+            above = self.node("Greater" if strict else "GreaterOrEqual", x, limit)
+            terms.append(self.node("Where", above, high, low * high))
         require(terms, f"its activations are {description['name']}, which ONNX lacks")
         return terms[0] if len(terms) == 1 else self.node("Sum", *terms)
 
-    def padded(
-        self, step: FrozenStep, x: str, value: float, implicit: bool, ksize: Any = None
-    ) -> tuple[str, Any]:
+    def padded(self, step: FrozenStep, x: str, value: float, implicit: bool, ksize: Any = None) -> Any:
         """Return x and a window's attributes. The operator pads by itself if `implicit` and it can."""
         require(is_known(self.input(step).shape[2:]), "its images must keep their size in any batch")
         window = window_of(step, self.input(step), ksize)

@@ -32,12 +32,8 @@ def summary(model: Link, example: Any) -> None:
     counted: set[Value] = set()
     with tracing.evaluating():
         calls, links = tracing.trace(twin, arrays).calls, dict(twin.namedlinks())
-    works = [(call, _work(call)) for call in calls]
-    rows = [
-        _row(call, work or Work(), links, len(arrays[0]), counted)
-        for call, work in works
-        if work or call.layer
-    ]
+    shown = [call for call in calls if call.layer or _work(call)]
+    rows = [_row(call, _work(call) or Work(), links, len(arrays[0]), counted) for call in shown]
     total = ["total", *[""] * 5, *(sum(row[i] or 0 for row in rows) for i in (6, 7, 8)), ""]
     cells = [[f"{x:,}" if isinstance(x, int) else x for x in row] for row in (_HEADINGS, *rows, total)]
     widths = [max(map(len, column)) for column in zip(*cells)]

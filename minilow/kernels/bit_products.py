@@ -45,12 +45,14 @@ def popcount(
     kernels, xp, (stack, count, length) = backend(a._taint), cuda.get_array_module(a.words), b.shape
     layout = ("panels", cpu().family) if xp is np else "panels"
     panels, factor = b._memo(layout, lambda: kernels.arrange(b._dense())), b._factor()
-    dot, empty, signs, (offset, kind) = kernels.dot_bits, xp.empty, (a.signed, b.signed), border
+    dot, empty, (offset, kind) = kernels.dot_bits, xp.empty, border
+    a_signed, b_signed = a.signed, b.signed
     bias = None if bias is None else dense(bias).reshape(stack, count)
 
     def to_floats(a: BitMatrix, out: Array = None) -> Array:
         out = empty((stack, a.words.shape[1], count), _FLOAT) if out is None else out
-        dot(a._dense(), panels, length, *signs, a._factor(), factor, offset, kind, bias, None, out, None)
+        words, scale = a._dense(), a._factor()
+        dot(words, panels, length, a_signed, b_signed, scale, factor, offset, kind, bias, None, out, None)
         return out
 
     if threshold is None:
@@ -59,7 +61,21 @@ def popcount(
 
     def to_bits(a: BitMatrix, out: Array = None) -> BitMatrix:
         out = empty((stack, a.words.shape[1], width), _WORD) if out is None else out
-        dot(a.words, panels, length, *signs, a._taint, factor, offset, kind, None, limit, None, out)
+        dot(
+            a.words,
+            panels,
+            length,
+            a_signed,
+            b_signed,
+            a._taint,
+            factor,
+            offset,
+            kind,
+            None,
+            limit,
+            None,
+            out,
+        )
         return BitMatrix(out, count, signed, None, a._taint)
 
     return Plan("popcount", to_bits)

@@ -114,9 +114,11 @@ class BitMatrix(Operand):
         if rows == self._taint.shape:
             return self
         if self.scale is not None:
-            return self._memo(rows, lambda: self.map_rows(lambda x: x.reshape(*rows, x.shape[-1])))
-        words, taint = self.words.reshape(*rows, self.words.shape[-1]), self._taint.reshape(rows)
-        return self._memo(rows, lambda: BitMatrix(words, self.length, self.signed, None, taint))
+            return self._memo(rows, lambda: Operand.reshape_rows(self, *rows))
+        if rows not in self._derived:  # kept, with the layouts that are worked out from it
+            words = self.words.reshape(*rows, self.words.shape[-1])
+            self._derived[rows] = BitMatrix(words, self.length, self.signed, None, self._taint.reshape(rows))
+        return self._derived[rows]
 
     def merged(self, *rows: int) -> BitMatrix:
         """`flattened` for popcount alone: each piece of a row starts a new word, so nothing is repacked."""
@@ -236,8 +238,7 @@ class Threshold(NamedTuple):
                 words ^= repeated(rows)
             if ndim == 3:
                 return BitMatrix(words, length, signed, None, taint)
-            return BitMatrix(
-                words.reshape(*x.shape[:-1], width), length, signed, None, taint.reshape(x.shape[:-1])
-            )
+            leading = x.shape[:-1]
+            return BitMatrix(words.reshape(*leading, width), length, signed, None, taint.reshape(leading))
 
         return run

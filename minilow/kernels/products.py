@@ -46,9 +46,8 @@ def dot(a: BitMatrix | Array, b: BitMatrix | Array) -> Array:
     if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-1] or not batches_fit(a.shape, b.shape):
         raise ValueError(f"a and b must have shapes (..., M, K) and (..., N, K), got {a.shape} and {b.shape}")
     dtype = np.result_type(*([x.dtype for x in arrays.values()] or [np.float32]))
-    a, b = (
-        x if isinstance(x, Operand) else FloatMatrix(x if dtype.itemsize > 4 else working(x)) for x in (a, b)
-    )
+    floats = {name: FloatMatrix(x if dtype.itemsize > 4 else working(x)) for name, x in arrays.items()}
+    a, b = floats.get("a", a), floats.get("b", b)
     cuda.common_device("dot", (a.like, b.like))
     if dtype.itemsize > 4:
         return a.unpack().astype(dtype, copy=False) @ b.unpack().astype(dtype, copy=False).swapaxes(-1, -2)

@@ -7,7 +7,7 @@ from minilow.kernels import bit_convolution, bit_products, float_kernels
 from minilow.kernels.operand import Operand, Plan
 
 # A planner takes both operands and the job's arguments. It returns None for shapes on which it does not pay.
-KERNELS: dict[tuple[str, str, str], Callable[..., Plan | None]] = {
+KERNELS: dict[tuple[str, str, str], Callable[..., Any]] = {
     # a·bᵀ for stacks (B, M, K) and (B, N, K), given (engine, bias). The plan runs (a, out=None).
     ("product", "bits", "bits"): bit_products.popcount,
     ("product", "floats", "bits"): bit_products.sum_table,
@@ -27,8 +27,8 @@ KERNELS: dict[tuple[str, str, str], Callable[..., Plan | None]] = {
 
 def plan(job: str, a: Operand, b: Operand, *arguments: Any) -> Plan:
     """Return the plan of the first row that takes these operands. A kernel for floats unpacks any kind."""
-    for first, second in ((a.kind, b.kind), ("floats", b.kind), (a.kind, "floats"), ("floats", "floats")):
-        planner = KERNELS.get((job, first, second))
-        if planner and (found := planner(a, b, *arguments)):
+    first, second = a.kind, b.kind
+    for row in ((job, first, second), (job, "floats", second), (job, first, "floats")):
+        if row in KERNELS and (found := KERNELS[row](a, b, *arguments)):
             return found
-    raise ValueError(f"job must be one of {sorted({row[0] for row in KERNELS})}, got {job!r}")
+    return KERNELS[job, "floats", "floats"](a, b, *arguments)

@@ -67,7 +67,8 @@ class BinaryLinear(Linear):
 
     Args:
         binarize_input: False keeps x real, as a network's first layer should.
-        surrogate, clip: The gradient of both signs; see `Q.Sign`.
+        surrogate: The gradient of both signs; see `Q.Sign`.
+        clip: Limits the surrogate's argument.
     """
 
     _uniform_start = True

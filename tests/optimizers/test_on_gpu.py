@@ -25,7 +25,7 @@ HOOKS = {
 def build(name, dtype=np.float32):
     model = Link()
     model.W = Parameter(np.linspace(-1, 1, 35).astype(dtype).reshape(5, 7))
-    model.W.bounds, model.W._binary = (-1, 1), True
+    model.W.bounds, model.W.is_binary_weight = (-1, 1), True
     model.scale = Parameter(np.array(0.5, dtype))
     optimizer = OPTIMIZERS[name]().setup(model)
     for hook in HOOKS.values():

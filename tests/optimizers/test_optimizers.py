@@ -16,7 +16,7 @@ DTYPES = [np.float16, np.float32, np.float64]
 def holder(values, dtype=np.float32, binary=False):
     link = minilow.Link()
     link.W = minilow.Parameter(np.array(values, dtype))
-    link.W._binary = binary
+    link.W.is_binary_weight = binary
     return link
 
 

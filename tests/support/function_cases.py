@@ -196,6 +196,9 @@ SHAPES = [
     case(shapes.squeeze, THIN, np.squeeze, -2),
     *elementwise(shapes.broadcast_to, np.broadcast_to, (2, 3, 4)),
     Case("concat", floats((2, 1), (2, 0), (2, 3)), lambda *xs: shapes.concat(xs), lambda *xs: np.hstack(xs)),
+    Case(
+        "concat", floats((1, 2), (3, 2)), lambda *xs: shapes.concat(xs, 0), lambda *xs: np.vstack(xs), "rows"
+    ),
     *binary("stack", lambda a, b: shapes.stack([a, b], -1), lambda a, b: np.stack([a, b], -1))[::2],
     case(shapes.split_axis, CUBE, np.split, 2, -1),
     case(shapes.split_axis, CUBE, np.split, [1, 1, -1], 2),

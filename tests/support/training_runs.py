@@ -24,7 +24,29 @@ def _scaled():
     return optimizer
 
 
+class LionRule(minilow.UpdateRule):
+    def init_state(self, param):
+        self.state["m"] = param.xp.zeros_like(param.array)
+
+    def update_core(self, param):
+        m = self.state["m"]
+        param.array -= self.hyperparam.lr * param.xp.sign(0.9 * m + 0.1 * param.grad)
+        m += 0.01 * (param.grad - m)
+
+
+class Lion(minilow.GradientMethod):
+    """An optimiser as a user would write it."""
+
+    def __init__(self):
+        super().__init__()
+        self.hyperparam.lr = 0.01
+
+    def create_update_rule(self):
+        return LionRule(self.hyperparam)
+
+
 OPTIMIZERS = {
+    "lion": Lion,
     "sgd": lambda: optimizers.SGD(0.1),
     "momentum": lambda: optimizers.MomentumSGD(0.1),
     "adam": lambda: optimizers.Adam(0.01),
@@ -45,7 +67,7 @@ class Net(minilow.Link):
         self.stateful = stateful
         self.W = minilow.Parameter(_normal, (None, 8))
         self.V = minilow.Parameter(_normal, (8, 2))
-        self.V._binary = True
+        self.V.is_binary_weight = True
         self.scale = minilow.Parameter(1.0, ())
         self.add_persistent("ready", False)
         self.add_persistent("mean", None)

@@ -24,6 +24,10 @@ def _embedding_shape(step: FrozenStep, x: Spec, W: Spec) -> Shape:
     return (*x.shape, *W.shape[1:])
 
 
+def _fixed_table(step: FrozenStep, x: Spec, W: Spec) -> bool:
+    return is_known(W.shape)  # or it picks samples
+
+
 def _embedding_onnx(out: Any, step: FrozenStep, x: str, W: str) -> str:
     ids, ignored = out.cast(x, "int64"), step.settings["ignore_label"]
     if ignored is None:
@@ -48,22 +52,15 @@ def _batch_norm_shape(step: FrozenStep, x: Spec, gamma: Spec, beta: Spec, mean: 
     real("eps", step.settings["eps"], 0)
     features = tuple(x.shape[i] for i in feature_axes(len(x.shape), len(gamma.shape), step.settings["axis"]))
     for vector in (gamma, beta, mean, var):
-        require(
-            may_equal(vector.shape, features),
-            f"the statistics must have shape {features}, got {vector.shape}",
-        )
+        require(may_equal(vector.shape, features), f"a vector must have shape {features}, got {vector.shape}")
         float_dtype(vector)
     return Spec(x.shape, float_dtype(x))
 
 
 def _batch_norm_run(step: FrozenStep, x: Spec, gamma: Any, beta: Any, mean: Any, var: Any) -> Any:
     """Work the coefficients out once, if it has the usual form."""
-    ndim = len(x.shape)
-    if (
-        x.dtype != "float32"
-        or ndim not in (2, 4)
-        or feature_axes(ndim, gamma.ndim, step.settings["axis"]) != [1]
-    ):
+    ndim, axes = len(x.shape), feature_axes(len(x.shape), gamma.ndim, step.settings["axis"])
+    if x.dtype != "float32" or ndim not in (2, 4) or axes != [1]:
         return None
     with np.errstate(all="ignore"):
         slope = gamma * (1 / np.sqrt(var.astype(np.float64) + step.settings["eps"]))
@@ -95,11 +92,8 @@ def _batch_norm_onnx(out: Any, step: FrozenStep, x: str, *vectors: str) -> str:
 
 def _pooling_shape(step: FrozenStep, x: Spec) -> list[Spec]:
     y = Spec((*x.shape[:2], *window_counts(step, x)), float_dtype(x))
-    return (
-        [y, Spec(y.shape, "int32")]
-        if "return_indices" in step.settings and flag(step, "return_indices")
-        else [y]
-    )
+    with_indices = "return_indices" in step.settings and flag(step, "return_indices")
+    return [y, Spec(y.shape, "int32")] if with_indices else [y]
 
 
 def max_pooling_onnx(out: Any, step: FrozenStep, x: str) -> str:
@@ -115,23 +109,20 @@ def _max_pooling_lower(builder: Any, call: Any, inputs: list[int]) -> int:
     return y
 
 
-def _average_pooling_onnx(out: Any, step: FrozenStep, x: str) -> str:
+def _average_onnx(out: Any, step: FrozenStep, x: str) -> str:
     x, geometry = out.padded(step, x, 0.0, implicit=True)
     return out.node("AveragePool", x, count_include_pad=1, **geometry)
+
+
+def _no_macs(call: Any) -> Work:
+    return Work()
 
 
 WINDOW = ("ksize", "stride", "pad")
 RECORDS = [
     Record("Softmax", Softmax, ("axis",), onnx="Softmax", separable=off_batch_axis),
     Record("LogSoftmax", LogSoftmax, ("axis",), onnx="LogSoftmax", separable=off_batch_axis),
-    Record(
-        "EmbedID",
-        EmbedID,
-        ("ignore_label",),
-        _embedding_shape,
-        _embedding_onnx,
-        separable=lambda step, x, W: is_known(W.shape),  # or it picks samples
-    ),
+    Record("EmbedID", EmbedID, ("ignore_label",), _embedding_shape, _embedding_onnx, separable=_fixed_table),
     Record("LayerNormalization", LayerNormalization, ("eps",), _layer_norm_shape, _layer_norm_onnx),
     Record(
         "FixedBatchNormalization",
@@ -142,14 +133,7 @@ RECORDS = [
         monotone=in_first_input,
         run_on_constants=_batch_norm_run,
     ),
-    Record(
-        "AveragePooling2D",
-        AveragePooling2D,
-        WINDOW,
-        _pooling_shape,
-        _average_pooling_onnx,
-        work=lambda _: Work(),
-    ),
+    Record("AveragePooling2D", AveragePooling2D, WINDOW, _pooling_shape, _average_onnx, work=_no_macs),
     MAX_POOLING := Record(
         "MaxPooling2D",
         MaxPooling2D,
@@ -157,6 +141,6 @@ RECORDS = [
         _pooling_shape,
         max_pooling_onnx,
         lower=_max_pooling_lower,
-        work=lambda _: Work(),
+        work=_no_macs,
     ),
 ]

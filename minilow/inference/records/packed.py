@@ -36,6 +36,7 @@ from minilow.utils.arguments import choice, integer
 
 GEOMETRY = ("stride", "pad", "cover_all", "dilate", "groups", "pad_value")
 MAX_LENGTH = 2**24 - 1  # float32 holds every sum of so many bits
+_TEST = ("threshold", "flip")  # the arrays that turn a value into a bit
 
 
 def store_bits(step: FrozenStep, bits: np.ndarray) -> None:
@@ -73,7 +74,8 @@ def _real(x: Spec) -> None:
 def _pack_spec(step: FrozenStep, x: Spec) -> Spec:
     _real(x)
     axis = step.settings["axis"]
-    fits = len(x.shape) > 1 and type(axis) is int and axis in (len(x.shape) - 1, *[1] * (len(x.shape) == 4))
+    allowed = (1, 3) if len(x.shape) == 4 else (len(x.shape) - 1,)
+    fits = type(axis) is int and axis > 0 and axis in allowed
     require(fits, f"axis must be the last one or an image's channels, got {axis!r} for shape {x.shape}")
     if axis == 1:
         _fixed_images(x)
@@ -162,18 +164,16 @@ def _dense_spec(step: FrozenStep, x: Spec) -> Spec:
 
 def _dense_run(step: FrozenStep, spec: Spec) -> Callable[..., Any]:
     multiply, scale = plan_of(step, spec).run, step.arrays.get("input_scale")
-    real, to_bits, flattens = (
-        spec.packed_axis is None,
-        "threshold" in step.arrays,
-        len(step.settings["shape"]) == 4,
-    )
+    real, to_bits = spec.packed_axis is None, "threshold" in step.arrays
+    flattens = len(step.settings["shape"]) == 4
     if len(spec.shape) == 2 and spec.dtype == "float32":
         return lambda x: multiply(FloatMatrix(x[None]))[0]
     if len(spec.shape) == 2 and not real and scale is None:
         return multiply if to_bits else lambda x: multiply(x)[0]
 
     def run(x: Any) -> Any:
-        x = FloatMatrix(working(x)) if real else x if scale is None else x.scaled(scale)
+        x = FloatMatrix(working(x)) if real else x
+        x = x if scale is None else x.scaled(scale)
         rows = x.shape[:1] if flattens else x.shape[-len(spec.shape) : -1]
         y = multiply(x.merged(1, *rows) if flattens else x.reshape_rows(1, math.prod(rows)))
         if to_bits:
@@ -235,14 +235,11 @@ def _pooling_onnx(out: Any, step: FrozenStep, x: str) -> str:
 
 
 def _product(name: str, geometry: tuple[str, ...], shape: Any, run: Any) -> Record:
-    settings, arrays = (
-        ("shape", "signed", "output", *geometry),
-        ("weight", "input_scale", "scale", "bias", *_TEST),
-    )
+    settings = ("shape", "signed", "output", *geometry)
+    arrays = ("weight", "input_scale", "scale", "bias", *_TEST)
     return Record(name, None, settings, shape, _product_onnx, run=run, arrays=arrays, reads_bits=True)
 
 
-_TEST = ("threshold", "flip")
 RECORDS = [
     PACK := Record("Pack", None, ("axis", "signed"), _pack_spec, _pack_onnx, run=_pack_run, arrays=_TEST),
     BIT_LINEAR := _product("BitLinear", (), _dense_spec, _dense_run),

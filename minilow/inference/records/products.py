@@ -25,20 +25,21 @@ from minilow.quantizers.precision import Precision
 _OPERANDS = ("input", "weight")
 
 
-def _matmul_shape(a: Shape, b: Shape) -> Shape:
+def _product_shape(a: Shape, b: Shape) -> Shape:
     fits = a and b and may_equal(a[-1:], b[-2:][:1])
     require(fits, f"a and b must have shapes (..., M, K) and (..., K, N), got {a} and {b}")
     return (*broadcast(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:])
 
 
-def _dense_shape(step: FrozenStep, x: Spec, W: Spec, transposed: bool) -> Shape:
-    require(min(len(x.shape), len(W.shape)) > 1, "the operands must have two axes or more")
-    return _matmul_shape(x.shape, (*W.shape[:-2], W.shape[-1], W.shape[-2]) if transposed else W.shape)
+def _matmul_shape(step: FrozenStep, a: Spec, b: Spec) -> Spec:
+    return Spec(_product_shape(a.shape, b.shape), float_dtype(a, b))
 
 
-def _linear_shape(step: FrozenStep, x: Spec, W: Spec, b: Spec | None = None) -> Shape:
-    require(len(W.shape) == 2, f"the weight must have two axes, got shape {W.shape}")
-    return _dense_shape(step, x, W, True)
+def _dense_shape(step: FrozenStep, x: Spec, W: Spec, b: Spec | None = None) -> Shape:
+    """A Linear step has no `transb`: its weight is always one matrix, transposed."""
+    linear, (*stack, rows, columns) = "transb" not in step.settings, W.shape
+    require(len(x.shape) > 1 and not (stack if linear else b), f"{x.shape} and {W.shape} do not fit")
+    return _product_shape(x.shape, (*stack, columns, rows) if linear or flag(step, "transb") else W.shape)
 
 
 def _dense_onnx(out: Any, step: FrozenStep, x: str, W: str, b: str = "") -> str:
@@ -84,11 +85,10 @@ def _product(name: str, function: Any, geometry: tuple[str, ...], shape: Any, on
 
         return multiply
 
-    def quantized_onnx(out: Any, step: FrozenStep, x: str, W: str, *bias: str) -> str:
-        operands = zip(_OPERANDS, (x, W), step.inputs, maker(step)().axes)
-        return onnx(
-            out, step, *(out.quantized(step.settings[slot], *rest) for slot, *rest in operands), *bias
-        )
+    def write(out: Any, step: FrozenStep, x: str, W: str, *bias: str) -> str:
+        x_axis, W_axis, _ = maker(step)().axes
+        x = out.quantized(step.settings["input"], x, step.inputs[0], x_axis)
+        return onnx(out, step, x, out.quantized(step.settings["weight"], W, step.inputs[1], W_axis), *bias)
 
     def separable(step: FrozenStep, *inputs: Spec) -> bool:
         return all(slots.is_elementwise(quantizer_of(step.settings[slot])) for slot in _OPERANDS)
@@ -98,9 +98,9 @@ def _product(name: str, function: Any, geometry: tuple[str, ...], shape: Any, on
         settings = {setting: getattr(traced, setting) for setting in geometry}
         return _lower(builder, name, settings, traced, inputs[: 3 if traced.has_bias else 2], x)
 
-    settings = (*_OPERANDS, "accumulate", *geometry)
+    names = (*_OPERANDS, "accumulate", *geometry)
     return Record(
-        name, function, settings, checked, quantized_onnx, False, separable, run, lower=lower, work=_work
+        name, function, names, checked, write, separable=separable, run=run, lower=lower, work=_work
     )
 
 
@@ -114,11 +114,8 @@ def _work(call: Any) -> Work:
 def _lower(builder: Any, op: str, settings: Any, function: Any, inputs: list[int], x: np.ndarray) -> int:
     """Add a product; `x` stands for its input's shape and dtype."""
     (input_quantizer, weight_quantizer), axis = function.quantizers, function.axes[1]
-    accumulate, W, convolves = (
-        function.precision.accumulate,
-        builder.constants.get(inputs[1]),
-        "pad" in settings,
-    )
+    accumulate, convolves = function.precision.accumulate, isinstance(function, Convolution2D)
+    W = builder.constants.get(inputs[1])
     w, dtype = None, x.dtype
     if W is not None and weight_quantizer is not None:
         require(not np.isnan(W).any(), "its weights hold NaN, so training has diverged")
@@ -127,10 +124,7 @@ def _lower(builder: Any, op: str, settings: Any, function: Any, inputs: list[int
             w = slots.operand(weight_quantizer, W, axis, np.float32, True, False).value
             w = Convolution.usable(w) if convolves else w
     if w is not None and w.kind == "bits":
-        y, dtype = (
-            _lower_to_bits(builder, function, inputs, x, w, settings if convolves else {}),
-            np.dtype("f"),
-        )
+        y, dtype = _packed(builder, function, inputs, x, w, settings if convolves else {}), np.dtype("f4")
     else:
         if W is not None and weight_quantizer is not None:
             inputs = [inputs[0], stored_weight(builder, inputs[1], weight_quantizer, axis), *inputs[2:]]
@@ -142,9 +136,8 @@ def _lower(builder: Any, op: str, settings: Any, function: Any, inputs: list[int
     return builder.cast(y, dtype, x.dtype)
 
 
-def _lower_to_bits(
-    builder: Any, function: Any, inputs: list[int], x: np.ndarray, w: Any, geometry: Any
-) -> int:
+def _packed(builder: Any, function: Any, inputs: list[int], x: np.ndarray, w: Any, geometry: Any) -> int:
+    """Add a product with the weight bits `w`, and a Pack if the input's quantiser is one comparison."""
     source, quantizer, axis = inputs[0], function.quantizers[0], function.axes[0] % x.ndim
     arrays = {"bias": builder.constants[inputs[2]].astype(np.float32)} if inputs[2:] else {}
     if w.scale is not None:
@@ -159,10 +152,8 @@ def _lower_to_bits(
         threshold = np.broadcast_to(test.threshold, x.shape[axis]).astype(np.float32)
         threshold = np.nextafter(threshold, np.float32(np.inf)) if test.strict else threshold
         if (key := (source, axis, test.low, threshold.tobytes())) not in builder.shared:
-            levels = {"threshold": threshold, "flip": np.zeros(len(threshold), bool)}
-            builder.shared[key] = builder.add(
-                "Pack", [source], {"axis": axis, "signed": test.low < 0}, levels
-            )
+            levels, signed = {"threshold": threshold, "flip": np.zeros(len(threshold), bool)}, test.low < 0
+            builder.shared[key] = builder.add("Pack", [source], {"axis": axis, "signed": signed}, levels)
         source = builder.shared[key]
     elif quantizer is not None:
         source = builder.add("Quantize", [source], {"quantizer": stored.describe(quantizer), "axis": axis})
@@ -192,22 +183,10 @@ def _scaled_linear_lower(builder: Any, call: Any, inputs: list[int]) -> int:
 
 
 RECORDS = [
-    Record(
-        "MatMul",
-        operators.MatMul,
-        (),
-        lambda _, a, b: Spec(_matmul_shape(a.shape, b.shape), float_dtype(a, b)),
-        "MatMul",
-    ),
-    _product("Linear", products.Linear, (), _linear_shape, _dense_onnx),
+    Record("MatMul", operators.MatMul, (), _matmul_shape, "MatMul"),
+    _product("Linear", products.Linear, (), _dense_shape, _dense_onnx),
     _product("Convolution2D", Convolution2D, GEOMETRY, _convolution_shape, _convolution_onnx),
-    _MATRIX := _product(
-        "MatrixProduct",
-        products.MatrixProduct,
-        ("transb",),
-        lambda step, a, b: _dense_shape(step, a, b, flag(step, "transb")),
-        _dense_onnx,
-    ),
+    _MATRIX := _product("MatrixProduct", products.MatrixProduct, ("transb",), _dense_shape, _dense_onnx),
     Record(None, products.ScaledProduct, lower=_MATRIX.lower, work=_work),
     Record(None, ScaledLinear, lower=_scaled_linear_lower, work=_work),
 ]

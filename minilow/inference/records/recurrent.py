@@ -74,10 +74,8 @@ def _lower(builder: Any, call: Any, inputs: list[int]) -> int:
     function = call.function
     operands, precisions = inputs[: function.sides[0].weight], []
     for precision, weight, bias in function.sides:
-        W, quantizers = (
-            inputs[weight],
-            {slot: slots.active(getattr(precision, slot)) for slot in FORWARD_SLOTS},
-        )
+        W = inputs[weight]
+        quantizers = {slot: slots.active(getattr(precision, slot)) for slot in FORWARD_SLOTS}
         if (quantizer := quantizers["weight"]) is not None and W in builder.constants:
             # Taking the signs again changes nothing, and keeps the layer on the bit kernels.
             W, quantizers["weight"] = stored_weight(builder, W, quantizer, -1), stored.repeater(quantizer)

@@ -89,47 +89,66 @@ inline float* sum_strip(const float* x, Index row_stride, Index column_stride, I
     return sums;
 }
 
+// For one real row and one word: the four sums of each pair of columns, and the 16 of each group's first two pairs.
+struct RowTables {
+    float pairs[16][4], quads[GROUPS][16];
+};
+
 template <int V>
-ALWAYS_INLINE void pick_sums(const float (*pairs)[4], Index W, const Word* columns, Index word_stride, Index count,
+ALWAYS_INLINE void pick_sums(const RowTables* tables, Index W, const Word* columns, Index word_stride, Index count,
                              const float* factor, float* out, Index out_stride) {
-    Floats total[V] = {}, entry[V];
-    for (Index k = 0; k < W; k++, pairs += 16) {
+    Floats total[V] = {};
+    for (Index k = 0; k < W; k++, tables++) {
         Words bits[V];
         UNROLL for (int v = 0; v < V; v++)
             bits[v] = load_first<Words>(columns + k * word_stride + v * LANES, count - v * LANES);
-        UNROLL for (int pair = 0; pair < 16; pair++) {
-            const int size = pair < 12 ? 3 : 2, place = pair % size;  // of this pair's group
+        UNROLL for (int group = 0; group < GROUPS; group++) {
+            const float (*pairs)[4] = tables->pairs + first_bit(group) / 2;
             UNROLL for (int v = 0; v < V; v++) {
-                Floats sum = pick(pairs[pair], bits[v]);
-                if (place) sum += entry[v];
-                if (place == size - 1) sum += total[v];
-                PIN(sum);
-                (place == size - 1 ? total[v] : entry[v]) = sum;
-                bits[v] >>= 2;
+#ifdef WIDE_PICK
+                Floats sum = pick_of_16(tables->quads[group], bits[v]);
+#else
+                Floats sum = pick(pairs[0], bits[v]) + pick(pairs[1], bits[v] >> 2);
+#endif
+                if (group_bits(group) == 6) sum += pick(pairs[2], bits[v] >> 4);
+                total[v] += sum;
+                bits[v] >>= group_bits(group);
+                PIN(total[v]);
             }
         }
     }
     float results[V * LANES];
-    UNROLL for (int v = 0; v < V; v++) store(results + v * LANES, total[v]);
-    for (Index n = 0; n < std::min<Index>(count, V * LANES); n++) out[n * out_stride] = results[n] * factor[n];
+    UNROLL for (int v = 0; v < V; v++) {
+        const Floats scaled = total[v] * load_first(factor + v * LANES, count - v * LANES);
+        store_first((out_stride == 1 ? out : results) + v * LANES, scaled, count - v * LANES);
+    }
+    for (Index n = 0; out_stride != 1 && n < std::min<Index>(count, V * LANES); n++) out[n * out_stride] = results[n];
 }
 
-// One real row: vectors run along the bit rows, and each pair of bits picks from four sums.
+// One real row: vectors run along the bit rows, and a few bits at a time pick from the row's tables.
 inline void dot_row(const float* x, Index stride, Index K, bool is_signed, const Word* columns, Index word_stride,
                     Index count, const float* factor, float* out, Index out_stride) {
     const Index W = word_count(K);
     const float low = is_signed ? -1 : 0;
-    auto* pairs = static_cast<float (*)[4]>(scratch(W * 16 * sizeof(float[4])));
+    auto* tables = static_cast<RowTables*>(scratch(W * sizeof(RowTables)));
     typedef float Four __attribute__((vector_size(16)));
     for (Index k = 0; k < 32 * W; k += 2) {
         const float a = k < K ? x[k * stride] : 0, b = k + 1 < K ? x[(k + 1) * stride] : 0;
-        store(pairs[k / 2], Four{low, 1, low, 1} * a + Four{low, low, 1, 1} * b);
+        store(tables[k / 32].pairs[k % 32 / 2], Four{low, 1, low, 1} * a + Four{low, low, 1, 1} * b);
     }
+#ifdef WIDE_PICK
+    const Words lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    for (Index k = 0; k < W; k++)
+        UNROLL for (int group = 0; group < GROUPS; group++) {
+            const float (*pairs)[4] = tables[k].pairs + first_bit(group) / 2;
+            store(tables[k].quads[group], pick(pairs[0], lanes) + pick(pairs[1], lanes >> 2));
+        }
+#endif
     Index n = 0;
     for (; n + 4 * LANES <= count; n += 4 * LANES)
-        pick_sums<4>(pairs, W, columns + n, word_stride, 4 * LANES, factor + n, out + n * out_stride, out_stride);
+        pick_sums<4>(tables, W, columns + n, word_stride, 4 * LANES, factor + n, out + n * out_stride, out_stride);
     for (; n < count; n += LANES)
-        pick_sums<1>(pairs, W, columns + n, word_stride, count - n, factor + n, out + n * out_stride, out_stride);
+        pick_sums<1>(tables, W, columns + n, word_stride, count - n, factor + n, out + n * out_stride, out_stride);
 }
 
 inline void write_strip(const float* sums, Index rows, Index count, const float* factor, float* out,

@@ -18,6 +18,11 @@ ALWAYS_INLINE Floats pick(const float* four, Words index) {
     return _mm512_permutexvar_ps(__m512i(index), _mm512_broadcast_f32x4(load<__m128>(four)));
 }
 
+#define WIDE_PICK
+ALWAYS_INLINE Floats pick_of_16(const float* sixteen, Words index) {
+    return _mm512_permutexvar_ps(__m512i(index), load<__m512>(sixteen));
+}
+
 ALWAYS_INLINE void load_columns(const float* p, Index stride, Floats (&out)[4]) {
     __m512 rows[4];
     UNROLL for (int r = 0; r < 4; r++) {

@@ -1,5 +1,7 @@
 """The CUDA kernels, for float32, under the names and signatures of `reference`. CuPy is not imported."""
 
+# ruff: noqa: F401
+
 from minilow import cuda
 from minilow.kernels.gpu import cudnn
 from minilow.kernels.gpu.binarizers import abs_sums, binarize, surrogate, threshold_gradient
@@ -17,34 +19,6 @@ from minilow.kernels.gpu.formats import round_blocks
 from minilow.kernels.gpu.ordered import dot_ordered
 from minilow.kernels.gpu.passes import adam, blend, column_sums, uniform
 from minilow.kernels.gpu.windows import fold, max_pool, max_unpool, unfold, unfold_bits
-
-__all__ = [
-    "abs_sums",
-    "adam",
-    "arrange",
-    "binarize",
-    "blend",
-    "cell_backward",
-    "cell_forward",
-    "column_sums",
-    "describe",
-    "dot_bits",
-    "dot_ordered",
-    "fold",
-    "gemm_kernel",
-    "mask_gradient",
-    "max_pool",
-    "max_unpool",
-    "pack",
-    "round_blocks",
-    "surrogate",
-    "threshold_gradient",
-    "transpose_bits",
-    "unfold",
-    "unfold_bits",
-    "uniform",
-    "unpack",
-]
 
 
 def describe() -> str:

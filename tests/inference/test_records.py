@@ -1,0 +1,135 @@
+"""Every operation has one record, and its shape rule holds at every batch size."""
+
+import numpy as np
+import pytest
+
+import minilow
+import minilow.functions as F
+import minilow.links as L
+from minilow import Sequential, cuda, inference
+from minilow.function import traced_by
+from minilow.inference import checking, records
+from minilow.inference.graph import FrozenStep, Spec, leaves
+from minilow.inference.lengths import BATCH, UNKNOWN, Length, sliced
+from minilow.inference.records.base import Record
+from minilow.operators import Elementwise
+from tests.functions.test_on_gpu import CASES
+from tests.inference import models
+from tests.inference.models import evaluate, normal, ops, reloaded
+
+PUBLIC = [case for case in CASES if case.name in F.__all__]
+
+
+def at(shape, batch):
+    return tuple(n.factor * batch + n.offset if isinstance(n, Length) and n.symbol else n for n in shape)
+
+
+def has_an_empty_value(case):
+    """No frozen value may be empty."""
+    inputs = case.inputs(np.float32)
+    return not all(x.size for x in (*inputs, *case.forward(*map(minilow.Variable, inputs))))
+
+
+@pytest.mark.parametrize("name", F.__all__)
+def test_a_public_function_freezes_or_is_listed_as_training_only(name):
+    cases = [case for case in PUBLIC if case.name == name and not has_an_empty_value(case)]
+    assert cases
+    for case in cases:
+        # The case's first input is the one sample of a batch, and the others are constants.
+        first, *others = case.inputs(np.float32)
+        model, used = Sequential(lambda x, case=case, others=others: case.call(x[0], *others)), []
+        with traced_by(lambda function, *_, used=used: used.append(type(function))):
+            expected = evaluate(model, first[None])
+        reasons = [records.TRAINING_ONLY[kind] for kind in used if kind in records.TRAINING_ONLY]
+        if reasons:
+            with pytest.raises(ValueError, match=reasons[0]):
+                inference.freeze(model, first[None])
+        else:
+            frozen = reloaded(inference.freeze(model, first[None]))
+            for y, wanted in zip(leaves(frozen(first[None])), leaves(expected), strict=True):
+                np.testing.assert_array_equal(y, wanted, strict=True)
+
+
+def test_no_function_has_two_records_and_no_name_does():
+    every = [record for module in records._MODULES for record in module.RECORDS]
+    assert len(records.OPERATIONS) == sum(record.name is not None for record in every)
+    assert len(records.BY_FUNCTION) == sum(record.function is not None for record in every)
+    assert not records.BY_FUNCTION.keys() & records.TRAINING_ONLY.keys()
+
+
+class Softsign(Elementwise):
+    def compute(self, xp, x):
+        return x / (1 + abs(x))
+
+    def gradient(self, xp, x, g):
+        return g / (1 + abs(x)) ** 2
+
+
+def test_an_activation_is_one_class_and_one_record(device, monkeypatch, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    record = Record("Softsign", Softsign, onnx="Softsign", monotone=True)
+    monkeypatch.setitem(records.OPERATIONS, record.name, record)
+    monkeypatch.setitem(records.BY_FUNCTION, record.function, record)
+    x = normal(5, 8)
+    model = Sequential(L.BinaryLinear(8, 8), Softsign(), L.BinaryLinear(8, 3), Softsign())
+    expected, frozen = evaluate(model, x), reloaded(inference.freeze(model, x))
+    assert ops(frozen) == ["Pack", "BitLinear", "BitLinear", "Softsign"]  # the first became a threshold
+    np.testing.assert_array_equal(frozen(x), expected)
+    inference.export_onnx(model, x, path := tmp_path / "model.onnx")
+    np.testing.assert_allclose(onnxruntime.InferenceSession(path).run(None, {"input": x})[0], expected, 1e-6)
+    np.testing.assert_allclose(
+        cuda.to_cpu(evaluate(model.to_device(device), cuda.to_device(device, x))), expected, 1e-6
+    )
+    minilow.gradient_check.check_backward(Softsign(), x.astype(float), np.ones(x.shape))
+
+
+@pytest.mark.parametrize("name", models.MODELS)
+def test_shapes_for_any_batch_are_those_of_each(name):
+    model, x = models.build(name)
+    frozen = inference.freeze(model, x)
+    for batch in (1, 4):
+        each = checking.infer(frozen._graph, batch)
+        assert {value: at(y.shape, batch) for value, y in frozen._any_batch.items()} == {
+            value: y.shape for value, y in each.items()
+        }
+        shapes = [each[value].shape for value in leaves(frozen._graph.outputs)]
+        assert [y.shape for y in leaves(frozen(x[:batch]))] == shapes
+
+
+def test_a_length_that_only_the_call_decides_is_checked_then():
+    frozen = inference.freeze(Sequential(lambda x: x[:3] + x), normal(2, 4))
+    assert frozen(normal(3, 4)).shape == (3, 4)
+    with pytest.raises(ValueError, match=r"step 1 \(Add\).*\(3, 4\), \(4, 4\)"):
+        frozen(normal(4, 4))
+
+
+def test_lengths_and_their_slices():
+    assert [repr(n) for n in (2 * BATCH + BATCH - 1, (4 * BATCH + 3) // 2, BATCH * BATCH, BATCH // 2)] == [
+        *("3·batch-1", "2·batch+1", "?", "?")
+    ]
+    ends = [None, *range(-4, 5)]
+    for length in (BATCH, 2 * BATCH + 1):
+        for part in [slice(a, b, step) for a in ends for b in ends for step in (None, -1, 2, -3)]:
+            n = sliced(length, part)
+            counts = [len(range(at([length], batch)[0])[part]) for batch in range(1, 12)]
+            assert n == UNKNOWN or not counts[0] or counts == [at([n], batch)[0] for batch in range(1, 12)]
+
+
+def test_the_rule_of_an_index_is_numpys():
+    rng, shape, compared = np.random.default_rng(0), (3, 4, 3, 2), 0
+    arrays = {"list": np.array([0, 2]), "grid": np.array([[1], [-1]]), "row": np.ones(3, bool)}
+    arrays |= {"mask": np.eye(4, 3, dtype=bool), "far": np.array([3])}
+    parts = [0, -2, 3, None, "...", True, [None, None, None], [1, None, 2], [None, 0, -1], *arrays]
+    for _ in range(3000):
+        index = [parts[i] for i in rng.integers(len(parts), size=rng.integers(5))]
+        step = FrozenStep("GetItem", [0], [1], {"index": index}, arrays)
+        record, x = records.OPERATIONS["GetItem"], Spec(shape, "float32")
+        try:
+            expected = record.prepare(step, x)(np.zeros(shape)).shape
+        except IndexError:
+            with pytest.raises(ValueError):
+                record.infer(step, x)
+        else:
+            compared += 1
+            assert record.infer(step, x)[0].shape == expected, index
+    assert compared > 1000
