@@ -224,5 +224,11 @@ def traced_by(record: Callable[..., None]) -> contextlib.AbstractContextManager[
     return using_config("_tracer", record)
 
 
+def read_by_python(x: variable.Variable) -> None:
+    """Tell a tracer that the values of `x` have left the Functions: it is called with no function."""
+    if config._tracer is not None:
+        config._tracer(None, [x], [])
+
+
 def _only(kept: Collection[int], arrays: Sequence[Array]) -> Arrays:
     return tuple([x if i in kept else None for i, x in enumerate(arrays)])

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import difflib
+import itertools
 import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
@@ -11,10 +13,12 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from minilow import cuda, hooks
+from minilow.utils import mistakes
 from minilow.utils.arguments import choice, integer
 from minilow.variable import Parameter
 
 LinkT = TypeVar("LinkT", bound="Link")
+_LAYER_SETTINGS = ("precision", "quantize_input", "quantize_weight", "input_quantizer", "weight_quantizer")
 
 
 class Serializer(Protocol):
@@ -41,15 +45,20 @@ class Link:
     name: str | None = None
     _device = cuda.CPU
     _local_link_hooks: dict[str, hooks.LinkHook] | None = None
+    _members_checked = False
     _persistent: tuple[str, ...] = ()
     _switches: tuple[str, ...] = ()  # flags that are saved only when false, so that Chainer's files fit
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, (Parameter, Link)):
             value.name = name
+        elif name not in self.__dict__ and _is_misspelt(self, name):
+            mistakes.warn_of_unknown(self, name, _settings_of(self))
         super().__setattr__(name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._members_checked:
+            warn_of_unregistered(self)
         if self._local_link_hooks or hooks.entered.link_hooks:
             return hooks.call_link(self, self.forward, args, kwargs)
         return self.forward(*args, **kwargs)
@@ -267,6 +276,43 @@ class Link:
 
     def _printed_children(self) -> list[tuple[str, Any]]:
         return self._members(Link)
+
+
+def _settings_of(link: Link) -> list[str]:
+    return [
+        x
+        for x in dir(link)
+        if x[0] != "_" and not hasattr(Link, x) and not callable(getattr(type(link), x, None))
+    ]
+
+
+def _is_misspelt(link: Link, name: str) -> bool:
+    """Return whether a user sets what a built-in link lacks, under a name that looks like a setting's."""
+    if name[0] == "_" or hasattr(type(link), name) or not type(link).__module__.startswith("minilow."):
+        return False
+    settings = [*_settings_of(link), *_LAYER_SETTINGS] if mistakes.set_from_outside(link) else []
+    return bool(difflib.get_close_matches(name, settings, 1, 0.8))
+
+
+def warn_of_unregistered(link: Link) -> None:
+    """Warn, once, of links and parameters that `link` holds only in a plain list, tuple or dict."""
+    if link._members_checked:
+        return
+    link._members_checked = True
+    for name, value in vars(link).items():
+        if isinstance(value, (list, tuple, dict)) and _holds_unregistered(value, depth=3):
+            mistakes.warn(
+                f"{type(link).__name__}.{name} is a plain {type(value).__name__}, so the links or parameters "
+                "in it are neither trained nor saved: put links in a minilow.ChainList, or make each an "
+                "attribute"
+            )
+
+
+def _holds_unregistered(value: Any, depth: int) -> bool:
+    if not isinstance(value, (list, tuple, dict)):
+        return isinstance(value, (Link, Parameter)) and value.name is None  # registering gives a name
+    items = itertools.islice(value.values() if isinstance(value, dict) else value, 100 if depth else 0)
+    return any(_holds_unregistered(item, depth - 1) for item in items)
 
 
 def persistent_names(link: Link) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """The bases of elementwise functions, and the functions behind a Variable's own operators and methods."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,8 +8,13 @@ import numpy as np
 from minilow import cuda
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
-from minilow.utils.arguments import floating
+from minilow.utils.arguments import choice, floating, real
 from minilow.utils.arrays import batches_fit, sum_to
+
+RELATIONS = (
+    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
+    *("logical_and", "logical_or", "logical_xor"),
+)
 
 
 class Elementwise(Function):
@@ -133,6 +139,56 @@ class Absolute(Function):
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         return (grad_outputs[0] * cuda.get_array_module(*inputs).sign(inputs[0]),)
+
+
+class Clip(Elementwise):
+    def __init__(self, x_min: float | None, x_max: float | None) -> None:
+        self.x_min = x_min
+        self.x_max = x_max
+
+    def compute(self, xp: Any, x: Array) -> Array:
+        # Not xp.clip, which need not keep NaN on a GPU.
+        y = x if self.x_min is None else xp.maximum(x, self.x_min)
+        return y if self.x_max is None else xp.minimum(y, self.x_max)
+
+    def gradient(self, xp: Any, x: Array, g: Array) -> Array:
+        return g * (self.compute(xp, x) == x)
+
+
+def clip(x: Any, x_min: float | None, x_max: float | None) -> Any:
+    """Check the bounds, and apply Clip."""
+    if x_min is None and x_max is None:
+        raise ValueError("x_min or x_max must be a number, got None for both")
+    low = None if x_min is None or x_min == -math.inf else real("x_min", x_min)
+    high = None if x_max is None or x_max == math.inf else real("x_max", x_max, low)
+    return Clip(low, high)(x)
+
+
+class Cast(Function):
+    def __init__(self, typ: str) -> None:
+        self.typ = typ
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs(())
+        self._dtype = inputs[0].dtype
+        return (inputs[0].astype(self.typ),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        return (grad_outputs[0].astype(self._dtype),)
+
+
+class Compare(Function):
+    """The boolean result of a NumPy function named in RELATIONS. The logical ones take masks alone."""
+
+    def __init__(self, relation: str) -> None:
+        self.relation = choice("relation", relation, RELATIONS)
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        a, b = inputs
+        if self.relation.startswith("logical") and not a.dtype == b.dtype == bool:
+            raise TypeError(f"&, |, ^ and ~ need boolean operands, got {a.dtype} and {b.dtype}")
+        self.needs_grad = (False, False)  # a constant: it must not keep the graph of its operands alive
+        return (getattr(cuda.get_array_module(a), self.relation)(a, b),)
 
 
 class MatMul(Pairwise):

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from minilow import cuda, graph
+from minilow.array_methods import ArrayMethods
 from minilow.cuda import Array
+from minilow.utils.arguments import unpacked
 
 
-class Variable:
+class Variable(ArrayMethods):
     """An array with a gradient and a record of the function that made it.
+
+    It has an array's operators and everyday methods. Comparisons are elementwise and give boolean Variables,
+    which NumPy's functions accept. As a condition, `a == b` between two Variables asks whether they are one
+    object, so that `in` and dictionaries work.
 
     Args:
         data: A NumPy or CuPy array, which is not copied, or None.
@@ -24,9 +30,6 @@ class Variable:
     Attributes:
         grad_loss_scale: The factor that `backward(loss_scale=)` left in `grad`, or None.
     """
-
-    __array_ufunc__ = None  # makes `array + variable` call __radd__
-    __array_priority__ = 200  # the same for CuPy
 
     name: str | None = None
     _array: Array = None
@@ -199,18 +202,6 @@ class Variable:
         """Return the only element as a Python number."""
         return self._values().item()
 
-    def reshape(self, *shape: Any) -> Variable:
-        """Return the same elements in another shape."""
-        return operators.Reshape(_unpacked(shape))(self)
-
-    def transpose(self, *axes: Any) -> Variable:
-        """Permute the axes; with no argument, reverse them."""
-        return operators.Transpose(None if axes in ((), (None,)) else _unpacked(axes))(self)
-
-    @property
-    def T(self) -> Variable:
-        return self.transpose()
-
     def __getstate__(self) -> dict[str, Any]:
         # A copy is a new leaf: sharing the node would send its gradient to the original.
         return {**self.__dict__, "_node": None}
@@ -223,74 +214,6 @@ class Variable:
 
     def __len__(self) -> int:
         return len(self._values())
-
-    def __iter__(self) -> Iterator[Variable]:
-        return (self[i] for i in range(len(self)))
-
-    def __bool__(self) -> bool:
-        raise TypeError("a Variable has no truth value: test its array")
-
-    def __array__(self, *args: Any, **kwargs: Any) -> Array:
-        raise TypeError("expected an array, got a Variable: pass its .array, or use minilow.functions")
-
-    def __getitem__(self, index: Any) -> Variable:
-        return operators.get_item(self, index)
-
-    def __neg__(self) -> Variable:
-        return operators.Negative()(self)
-
-    def __abs__(self) -> Variable:
-        return operators.Absolute()(self)
-
-    def __add__(self, other: Any) -> Variable:
-        return operators.Add()(self, self._operand(other))
-
-    def __radd__(self, other: Any) -> Variable:
-        return operators.Add()(self._operand(other), self)
-
-    def __sub__(self, other: Any) -> Variable:
-        return operators.Subtract()(self, self._operand(other))
-
-    def __rsub__(self, other: Any) -> Variable:
-        return operators.Subtract()(self._operand(other), self)
-
-    def __mul__(self, other: Any) -> Variable:
-        return operators.Multiply()(self, self._operand(other))
-
-    def __rmul__(self, other: Any) -> Variable:
-        return operators.Multiply()(self._operand(other), self)
-
-    def __truediv__(self, other: Any) -> Variable:
-        return operators.Divide()(self, self._operand(other))
-
-    def __rtruediv__(self, other: Any) -> Variable:
-        return operators.Divide()(self._operand(other), self)
-
-    def __pow__(self, other: Any) -> Variable:
-        return operators.Power()(self, self._operand(other))
-
-    def __rpow__(self, other: Any) -> Variable:
-        return operators.Power()(self._operand(other), self)
-
-    def __matmul__(self, other: Any) -> Variable:
-        return operators.MatMul()(self, self._operand(other))
-
-    def __rmatmul__(self, other: Any) -> Variable:
-        return operators.MatMul()(self._operand(other), self)
-
-    def _operand(self, other: Any) -> Any:
-        """Give a constant this variable's dtype, so that arithmetic keeps it."""
-        if isinstance(other, Variable):
-            return other
-        is_number = isinstance(other, (numbers.Real, np.bool_))
-        if not is_number and not cuda.is_array(other):
-            raise TypeError(
-                f"the operand must be a Variable, an array or a number, got {type(other).__name__}"
-            )
-        if self.dtype.kind != "f" and (np.asarray(other) if is_number else other).dtype.kind == "f":
-            raise TypeError(f"a floating-point operand needs a floating-point Variable, got {self.dtype}")
-        with self._on_its_device():
-            return self.xp.full((), other, self.dtype) if is_number else other.astype(self.dtype, copy=False)
 
 
 class Parameter(Variable):
@@ -324,7 +247,7 @@ class Parameter(Variable):
             raise TypeError(f"initializer must be an array, a number or a callable, got {initializer!r}")
         super().__init__(initializer if given and shape is None else None, name=name)
         self.initializer = None if self._array is not None else initializer
-        self._pattern = None if shape is None else _unpacked((shape,))
+        self._pattern = None if shape is None else unpacked((shape,))
         if self._pattern is not None and None not in self._pattern:
             self.initialize(self._pattern)
 
@@ -453,14 +376,3 @@ def _owner(array: Array) -> Array:
 
 def _is_writable(array: Array) -> bool:
     return 0 not in array.strides and (cuda.on_gpu(array) or array.flags.writeable)
-
-
-def _unpacked(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Accept both f(2, 3) and f((2, 3))."""
-    return (
-        tuple(arguments[0]) if len(arguments) == 1 and isinstance(arguments[0], (tuple, list)) else arguments
-    )
-
-
-# Last, because operators are Functions, and Functions return Variables.
-from minilow import operators  # noqa: E402

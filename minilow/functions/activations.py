@@ -5,9 +5,8 @@ from typing import Any
 from minilow import cuda
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
-from minilow.functions.checks import axis_index
 from minilow.operators import Elementwise
-from minilow.utils.arguments import floating, integer, real
+from minilow.utils.arguments import axis_index, floating, integer, real
 from minilow.utils.arrays import widen
 from minilow.variable import Variable
 

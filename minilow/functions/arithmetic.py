@@ -1,17 +1,15 @@
 """Elementwise arithmetic. Operands broadcast as in NumPy, the dtype is kept, and NaN gives NaN."""
 
 import functools
-import math
 import operator
 from typing import Any
 
 import numpy as np
 
-from minilow import cuda
+from minilow import cuda, operators
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
 from minilow.operators import Absolute, Elementwise, Pairwise
-from minilow.utils.arguments import real
 from minilow.utils.arrays import sum_to
 from minilow.variable import Variable, as_variable
 
@@ -110,27 +108,9 @@ def cos(x: Any) -> Variable:
     return Cos()(x)
 
 
-class Clip(Elementwise):
-    def __init__(self, x_min: float | None, x_max: float | None) -> None:
-        self.x_min = x_min
-        self.x_max = x_max
-
-    def compute(self, xp: Any, x: Array) -> Array:
-        # Not xp.clip, which need not keep NaN on a GPU.
-        y = x if self.x_min is None else xp.maximum(x, self.x_min)
-        return y if self.x_max is None else xp.minimum(y, self.x_max)
-
-    def gradient(self, xp: Any, x: Array, g: Array) -> Array:
-        return g * (self.compute(xp, x) == x)
-
-
 def clip(x: Any, x_min: float | None, x_max: float | None) -> Variable:
     """Limit x to [x_min, x_max]; None leaves that side open. The gradient passes at the bounds too."""
-    if x_min is None and x_max is None:
-        raise ValueError("x_min or x_max must be a number, got None for both")
-    low = None if x_min is None or x_min == -math.inf else real("x_min", x_min)
-    high = None if x_max is None or x_max == math.inf else real("x_max", x_max, low)
-    return Clip(low, high)(x)
+    return operators.clip(x, x_min, x_max)
 
 
 class Maximum(Pairwise):
@@ -189,25 +169,12 @@ def where(condition: Any, x: Any, y: Any) -> Variable:
     return Where()(condition, x, y)
 
 
-class Cast(Function):
-    def __init__(self, typ: str) -> None:
-        self.typ = typ
-
-    def forward(self, inputs: Arrays) -> Arrays:
-        self.retain_inputs(())
-        self._dtype = inputs[0].dtype
-        return (inputs[0].astype(self.typ),)
-
-    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
-        return (grad_outputs[0].astype(self._dtype),)
-
-
 def cast(x: Any, typ: Any) -> Variable:
     """Convert x to the dtype `typ`, as `astype` does. Only floating-point dtypes pass a gradient."""
     x, dtype = as_variable(x), np.dtype(typ)
     if typ is None or dtype.kind not in "biuf":
         raise TypeError(f"typ must be a boolean, integer or floating-point dtype, got {typ!r}")
-    return x if x.dtype == dtype else Cast(dtype.name)(x)
+    return x.astype(dtype, copy=False)
 
 
 class Identity(Function):

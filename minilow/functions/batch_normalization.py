@@ -10,6 +10,7 @@ from minilow.cuda import Array
 from minilow.function import Arrays, Function
 from minilow.kernels import normalization
 from minilow.kernels.layout import dense
+from minilow.utils import mistakes
 from minilow.utils.arguments import floating, integer, real
 from minilow.variable import Variable
 
@@ -84,6 +85,11 @@ class BatchNormalization(_Normalization):
         cuda.common_device(self.label, [x, *(v for v in running.values() if v is not None)])
         if not len(x):
             raise ValueError(f"x must hold at least one sample, got shape {inputs[0].shape}")
+        if len(x) == 1:
+            mistakes.warn(
+                "in training mode, batch normalisation of one sample gives a constant and spoils the running "
+                'statistics: use a larger batch, or evaluate under using_config("train", False)'
+            )
         mean, var = normalization.moments(x)
         for average, value in zip(running.values(), (mean, var * (len(x) / max(len(x) - 1, 1)))):
             if average is not None:

@@ -1,4 +1,4 @@
-"""Checks of axes, labels and ids that several functions share."""
+"""Checks of labels and ids that several functions share."""
 
 from typing import Any
 
@@ -6,24 +6,6 @@ import numpy as np
 
 from minilow import cuda
 from minilow.cuda import Array
-from minilow.utils.arguments import integer
-
-
-def axis_index(axis: Any, ndim: int, name: str = "axis") -> int:
-    """Return one of `ndim` axes, counted from the front."""
-    if not -ndim <= integer(name, axis) < ndim:
-        raise ValueError(f"{name} must name one of {ndim} axes, got {axis}")
-    return int(axis) % ndim
-
-
-def axis_tuple(axis: Any, ndim: int) -> tuple[int, ...]:
-    """Return one axis, several, or all (None), sorted and counted from the front."""
-    if axis is None:
-        return tuple(range(ndim))
-    axes = [axis_index(a, ndim) for a in (axis if isinstance(axis, (tuple, list)) else (axis,))]
-    if len(set(axes)) < len(axes):
-        raise ValueError(f"axis must not name an axis twice, got {axis}")
-    return tuple(sorted(axes))
 
 
 def integers(name: str, array: Array) -> Array:

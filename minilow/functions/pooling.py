@@ -8,6 +8,7 @@ from minilow.cuda import Array
 from minilow.function import Arrays, Function
 from minilow.kernels import pooling
 from minilow.kernels.window import Window
+from minilow.utils import mistakes
 from minilow.utils.arguments import floating
 from minilow.variable import Variable
 
@@ -60,7 +61,14 @@ def max_pooling_2d(
     element, row by row, gets the gradient; a NaN wins. `return_indices` adds that element's int32 place in
     its window as a second result.
     """
-    return MaxPooling2D(ksize, stride, pad, cover_all, return_indices)(x)
+    function = MaxPooling2D(ksize, stride, pad, cover_all, return_indices)
+    y = function(x)
+    if (pad or stride) and function._window.has_empty_window:
+        mistakes.warn(
+            "a window of max_pooling_2d holds only padding, so it gives -inf: pass cover_all=False, and keep "
+            "pad below ksize"
+        )
+    return y
 
 
 def average_pooling_2d(x: Any, ksize: Any, stride: Any = None, pad: Any = 0) -> Variable:

@@ -9,11 +9,10 @@ import numpy as np
 
 from minilow import cuda
 from minilow.function import Arrays, Function
-from minilow.functions.checks import axis_index, axis_tuple
 from minilow.operators import Reshape, Transpose
 from minilow.operators import get_item as get_item
-from minilow.utils.arguments import choice, integer
-from minilow.utils.arrays import broadcasts_to, sum_to
+from minilow.utils.arguments import axis_index, choice, integer
+from minilow.utils.arrays import broadcasts_to, open_shape, sum_to
 from minilow.variable import Variable, as_variable
 
 
@@ -31,26 +30,17 @@ def flatten(x: Any) -> Variable:
     return Reshape((-1,))(x)
 
 
-def _open_shape(x: Variable) -> list[int]:
-    """Return the shape with -1 for the batch axis, so that a traced Reshape fits any batch size."""
-    return [-1, *x.shape[1:]] if x.ndim and x.size else list(x.shape)
-
-
 def expand_dims(x: Any, axis: int) -> Variable:
     """Insert an axis of length 1, which is `axis` of the result."""
     x = as_variable(x)
-    shape = _open_shape(x)
+    shape = open_shape(x.shape)
     shape.insert(axis_index(axis, x.ndim + 1), 1)
-    return Reshape(tuple(shape))(x)
+    return x.reshape(shape)
 
 
 def squeeze(x: Any, axis: Any = None) -> Variable:
     """Remove the given axes, which have length 1; by default, all such axes."""
-    x = as_variable(x)
-    axes = [i for i, n in enumerate(x.shape) if n == 1] if axis is None else axis_tuple(axis, x.ndim)
-    if any(x.shape[i] != 1 for i in axes):
-        raise ValueError(f"axis must name axes of length 1, got {axis} for shape {x.shape}")
-    return Reshape(tuple(n for i, n in enumerate(_open_shape(x)) if i not in axes))(x)
+    return as_variable(x).squeeze(axis)
 
 
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Variable:
@@ -60,11 +50,7 @@ def transpose(x: Any, axes: Sequence[int] | None = None) -> Variable:
 
 def swapaxes(x: Any, axis1: int, axis2: int) -> Variable:
     """Exchange two axes."""
-    x = as_variable(x)
-    axes = list(range(x.ndim))
-    i, j = axis_index(axis1, x.ndim, "axis1"), axis_index(axis2, x.ndim, "axis2")
-    axes[i], axes[j] = j, i
-    return Transpose(tuple(axes))(x)
+    return as_variable(x).swapaxes(axis1, axis2)
 
 
 class BroadcastTo(Function):

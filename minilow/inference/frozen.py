@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference import files, tracing
+from minilow import cuda
+from minilow.inference import files, tracing, verification
 from minilow.inference.checking import infer, is_separable
 from minilow.inference.folding import fold
 from minilow.inference.graph import Graph, Spec, leaves, mapped, require
@@ -15,6 +16,7 @@ from minilow.inference.lowering import lower
 from minilow.inference.program import build
 from minilow.kernels.dispatch import cpu
 from minilow.link import Link
+from minilow.utils import mistakes
 from minilow.utils.files import file_name
 
 PIECE_BYTES = 1 << 20  # of the largest value, for each thread, when a batch goes through in pieces
@@ -42,8 +44,8 @@ class FrozenModel:
             *range(len(graph.inputs)),
             *(y for step in graph.steps if step.inputs for y in step.outputs),
         ]
-        largest = max(_bytes(self._specs[value]) for value in computed)
-        self._piece = max(1, PIECE_BYTES // largest)
+        self._sample_bytes = max(_bytes(self._specs[value]) for value in computed)
+        self._piece = max(1, PIECE_BYTES // self._sample_bytes)
         self._programs: dict[str, Callable[..., Any]] = {}  # by kernel family, which decides the layouts
 
     def __call__(self, *inputs: np.ndarray) -> Any:
@@ -113,16 +115,6 @@ def _bytes(x: Spec) -> int:
     return math.prod(x.shape) * (np.dtype(x.dtype).itemsize if x.packed_axis is None else 1)
 
 
-def _other_data(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return three samples like those of `x` but not equal to them. Integers stay within the range of x."""
-    shape = (3, *x.shape[1:])
-    if x.dtype.kind == "f":
-        return (x[np.arange(3) % len(x)] + rng.standard_normal(shape)).astype(x.dtype)
-    if x.dtype == bool:
-        return rng.random(shape) < 0.5
-    return rng.integers(x.min(), x.max(), shape, x.dtype, endpoint=True)
-
-
 def freeze(model: Link, example: Any) -> FrozenModel:
     """Return `model`, as it runs in evaluation mode, in a form that is small, fast and needs no model class.
 
@@ -134,38 +126,45 @@ def freeze(model: Link, example: Any) -> FrozenModel:
         example: A batch of inputs, or a tuple of them, with the samples on axis 0. It fixes the dtypes and
             all the other axes.
 
-    A copy of the model is traced, so Python control flow is fixed as it went for the example. A ValueError
-    names what cannot be frozen: a Function of your own, an input quantiser with a forward pass of your own,
-    a layer that has never run, or a value or branch that was seen to depend on the data outside minilow's
-    functions.
+    A copy of the model is traced, and the result is compared with evaluation on other inputs. A ValueError
+    names what cannot be frozen: a Function of your own, an input quantiser with a forward pass of your own, a
+    layer that has never run, or a value or branch that was seen to depend on the data outside minilow's
+    functions. A warning says if a sample's output depends on its batch, or if float64 slows the model down.
     """
-    twin, arrays = tracing.stand_in(model, example).to_cpu(), tracing.example_arrays(example)
-    if len({len(x) for x in arrays}) > 1:
-        raise ValueError(
-            f"example must have one batch size on axis 0, got shapes {[x.shape for x in arrays]}"
-        )
-    with tracing.evaluating():
-        traces, rng = [], np.random.default_rng(0)
-        for batch in ([x[np.arange(2) % len(x)] for x in arrays], [_other_data(x, rng) for x in arrays]):
-            try:
-                traces.append(tracing.trace(twin, batch))
-            except ValueError as error:
-                shapes = ", ".join(str(x.shape) for x in batch)
-                raise ValueError(
-                    f"cannot freeze the model, which must take any batch size on axis 0; on {shapes}: {error}"
-                ) from error
-        before, after = tracing.named_state(model), tracing.named_state(twin)
-        if changed := [path for path in after if not tracing.same(before.get(path), after[path])]:
+    with tracing.standing_in(model, example, cuda.CPU) as stand_in:
+        arrays = tracing.example_arrays(example)
+        if len({len(x) for x in arrays}) > 1:
+            raise ValueError(
+                f"example must have one batch size on axis 0, got shapes {[x.shape for x in arrays]}"
+            )
+        rng = np.random.default_rng(0)
+        first = _traced(stand_in, [x[np.arange(2) % len(x)] for x in arrays])
+        second = _traced(stand_in, [verification.other_data(x, 3, rng) for x in arrays])
+        if changed := stand_in.changed():
             raise ValueError(
                 f"cannot freeze the model: running it sets {', '.join(changed[:4])}, as in a layer that "
                 "has never run; train it, load its weights or call it once first"
             )
-        graph = lower(*traces)
+        graph, warnings = lower(first, second)
         try:
             fold(graph)
-            return FrozenModel(graph)
+            frozen = FrozenModel(graph)
+            verification.verify(frozen, stand_in, (first, second), arrays, rng)
         except ValueError as error:
             raise ValueError(f"cannot freeze the model: {error}") from None
+    for message in warnings:
+        mistakes.warn(message)
+    return frozen
+
+
+def _traced(stand_in: tracing.StandIn, batch: list[np.ndarray]) -> tracing.Trace:
+    try:
+        return stand_in.trace(batch)
+    except ValueError as error:
+        shapes = ", ".join(str(x.shape) for x in batch)
+        raise ValueError(
+            f"cannot freeze the model, which must take any batch size on axis 0; on {shapes}: {error}"
+        ) from error
 
 
 def load(path: Any) -> FrozenModel:

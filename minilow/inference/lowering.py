@@ -13,6 +13,7 @@ from minilow.inference.graph import FrozenStep, Graph, Spec, leaves, mapped, nee
 from minilow.inference.records import BY_FUNCTION, TRAINING_ONLY
 from minilow.inference.records.base import Record
 from minilow.inference.tracing import Call, Trace, Value, same
+from minilow.quantizers import stored
 
 _NO_CODE = "a frozen model holds no code, so it can use only the built-in operations of inference"
 _UNTRACEABLE = (
@@ -21,25 +22,27 @@ _UNTRACEABLE = (
 )
 
 
-def lower(first: Trace, second: Trace) -> Graph:
-    """Return the graph of two traces that agree in everything but their batch size."""
+def lower(first: Trace, second: Trace) -> tuple[Graph, list[str]]:
+    """Return the graph of two traces that differ only in batch size, and any warnings."""
     calls, others = needed(first.calls, first.outputs), needed(second.calls, second.outputs)
-    wiring = [
-        [(type(call.function), [x.varies for x in call.inputs]) for call in run] for run in (calls, others)
-    ]
     require(
-        wiring[0] == wiring[1] and mapped(bool, first.outputs) == mapped(bool, second.outputs),
+        list(map(wiring, calls)) == list(map(wiring, others))
+        and mapped(bool, first.outputs) == mapped(bool, second.outputs),
         "cannot freeze the model: its Python control flow changes with the data or the batch size",
     )
+    for path in first.escapes + second.escapes:
+        raise ValueError(
+            f"cannot freeze the model: in {path}, Python control flow or NumPy reads a comparison of the "
+            "data; multiply by the mask, or use F.where"
+        )
     builder = Builder(first, second)
     for call, other in zip(calls, others):
-        builder.layer, call.twin = call.layer, other
+        builder.current, call.twin = call, other
         try:
             builder.call(call)
         except ValueError as error:
-            where = f" in {call.layer}" if call.layer else ""
-            raise ValueError(f"cannot freeze {call.function.label}{where}: {error}") from None
-    builder.layer = ""
+            raise ValueError(f"cannot freeze {call}: {error}") from None
+    builder.current = None
     pairs = zip(leaves(first.outputs), leaves(second.outputs))
     numbers = {y: builder.value(y, other, "cannot freeze the model: an output") for y, other in pairs}
     inputs = [Spec(x.array.shape[1:], x.array.dtype.name) for x in first.inputs]
@@ -48,7 +51,12 @@ def lower(first: Trace, second: Trace) -> Graph:
     read = set(leaves([graph.outputs, *(step.inputs for step in graph.steps)]))
     for number in range(len(inputs)):
         require(number in read, f"cannot freeze the model: no Function carries input {number} to an output")
-    return graph
+    return graph, list(builder.warnings.values())
+
+
+def wiring(call: Call) -> tuple[type, list[bool]]:
+    """Return what a call has in common with its twin in any other trace."""
+    return type(call.function), [x.varies for x in call.inputs]
 
 
 def _plain(settings: Any) -> Any:
@@ -68,7 +76,9 @@ class Builder:
     def __init__(self, first: Trace, second: Trace) -> None:
         self.batches = len(first.inputs[0].array), len(second.inputs[0].array)
         self.numbers = {x: i for trace in (first, second) for i, x in enumerate(trace.inputs)}
-        self.count, self.layer = len(first.inputs), ""
+        self.count = len(first.inputs)
+        self.current: Call | None = None
+        self.warnings: dict[str, str] = {}  # the first of each kind
         self.steps: list[FrozenStep] = []
         self.constants: dict[int, np.ndarray] = {}
         self.repeaters: dict[int, Any] = {}
@@ -78,10 +88,22 @@ class Builder:
         """Append a step and return the number of its first output."""
         numbers = list(range(self.count, self.count + outputs))
         self.count += outputs
-        self.steps.append(
-            FrozenStep(op, list(inputs), numbers, _plain(settings or {}), arrays or {}, self.layer)
-        )
+        layer = self.current.layer if self.current else ""
+        self.steps.append(FrozenStep(op, list(inputs), numbers, _plain(settings or {}), arrays or {}, layer))
         return numbers[0]
+
+    def describe(self, quantizer: Any) -> Any:
+        """Return the description of a quantiser, or None, that will run on the model's input."""
+        description = stored.describe(quantizer)
+        if description and stored.rebuild(description).granularity == "tensor":
+            self.mixes_samples(f"{quantizer!r} takes one scale from several samples; give each its own")
+        return description
+
+    def mixes_samples(self, reason: str) -> None:
+        message = (
+            f"the frozen model's output for a sample depends on the rest of its batch: in {self.current}, "
+        )
+        self.warnings.setdefault("batch", f"{message}{reason}, or always call it on one sample")
 
     def constant(self, array: Any) -> int:
         number = self.add("Constant", (), arrays={"value": np.array(array, order="C")})
@@ -122,9 +144,17 @@ class Builder:
         kind = type(call.function)
         require(kind in BY_FUNCTION, TRAINING_ONLY.get(kind, _NO_CODE))
         record, inputs = BY_FUNCTION[kind], [self.value(*pair) for pair in zip(call.inputs, call.twin.inputs)]
+        wide = any(x.varies and x.array.dtype == np.float64 for x in call.inputs)
+        if wide and any(x.path and x.array.dtype == np.float32 for x in call.inputs):
+            self.warnings.setdefault(
+                "float64",
+                f"{call} has float32 parameters but gets float64, which makes the frozen model many times "
+                "slower: convert the example, and later inputs, with astype(numpy.float32)",
+            )
         y = record.lower(self, call, inputs) if record.lower else self.add_call(record, call, inputs)
+        call.numbers = list(range(y, y + len(call.outputs)))
         for outputs in (call.outputs, call.twin.outputs):
-            self.numbers.update({value: y + i for i, value in enumerate(outputs)})
+            self.numbers.update(zip(outputs, call.numbers))
 
     def add_call(self, record: Record, call: Call, inputs: list[int]) -> int:
         """Add one step, whose settings are the attributes of the traced Function."""

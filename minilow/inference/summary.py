@@ -12,6 +12,7 @@ from minilow.inference.records.base import Work
 from minilow.inference.tracing import Call, Value
 from minilow.kernels import info
 from minilow.link import Link
+from minilow.utils import mistakes
 
 _HEADINGS = (
     *("layer", "kind", "input", "output", "input bits", "weight bits"),
@@ -28,10 +29,10 @@ def summary(model: Link, example: Any) -> None:
     of the file that `inference.freeze` would save, or why there is none. `example` is a batch, or a tuple of
     them. `model` is left unchanged, even if it has never run.
     """
-    twin, arrays = tracing.stand_in(model, example), tracing.example_arrays(example)
+    with tracing.standing_in(model, example) as stand_in:
+        twin, arrays = stand_in.model, tracing.example_arrays(example)
+        calls, links = stand_in.trace([x.copy() for x in arrays]).calls, dict(twin.namedlinks())
     counted: set[Value] = set()
-    with tracing.evaluating():
-        calls, links = tracing.trace(twin, arrays).calls, dict(twin.namedlinks())
     shown = [call for call in calls if call.layer or _work(call)]
     rows = [_row(call, _work(call) or Work(), links, len(arrays[0]), counted) for call in shown]
     total = ["total", *[""] * 5, *(sum(row[i] or 0 for row in rows) for i in (6, 7, 8)), ""]
@@ -43,7 +44,8 @@ def summary(model: Link, example: Any) -> None:
     place = f"GPU {model.device}" if model.device >= 0 else f"the CPU's {info()['isa']} kernels"
     print(f"{twin.count_params():,} parameters, on {place}")
     try:
-        freeze(twin, example).save(file := io.BytesIO())
+        with mistakes.quiet():
+            freeze(twin, example).save(file := io.BytesIO())
         print(f"frozen file: {file.getbuffer().nbytes:,} bytes")
     except (ValueError, TypeError) as error:
         print(f"no frozen file: {error}")

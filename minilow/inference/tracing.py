@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import weakref
+import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,15 +17,20 @@ from minilow.configuration import no_backprop_mode, using_config
 from minilow.cuda import Array
 from minilow.function import traced_by
 from minilow.functions.arithmetic import Identity
+from minilow.hooks import LinkCall, LinkHook
 from minilow.inference.graph import DTYPES, mapped
 from minilow.link import Link, persistent_names
 from minilow.links.classifier import Classifier
+from minilow.utils import mistakes
 from minilow.variable import Variable, as_variable
 
 
 @dataclass(eq=False)
 class Value:
-    """An array that the model used. It `varies` if Functions made it from the input; else it is constant."""
+    """An array that the model used. It `varies` if Functions made it from the input; else it is constant.
+
+    Unless the trace keeps them, the `array` of one that varies has its shape and dtype, but takes no memory.
+    """
 
     array: Array
     varies: bool = False
@@ -35,12 +42,18 @@ class Call:
     function: Any
     inputs: list[Value]
     outputs: list[Value]
+    caller: str  # the path of the link that made the call
     twin: Any = None  # the same call in the other trace
+    numbers: list[int] = field(default_factory=list)  # of its outputs in the graph
 
     @property
     def layer(self) -> str:
         """The path of the link whose parameters the call reads, if any."""
         return next((x.path.rpartition("/")[0] or "/" for x in self.inputs if x.path), "")
+
+    def __str__(self) -> str:
+        place = self.layer or self.caller
+        return self.function.label if place == "/" and not self.layer else f"{self.function.label} in {place}"
 
 
 @dataclass
@@ -48,28 +61,131 @@ class Trace:
     inputs: list[Value]
     calls: list[Call]
     outputs: Any  # what the model returned, with a Value for each Variable
+    escapes: list[str]  # the links in which Python read a mask that varies
+
+
+class StandIn(LinkHook):
+    """A copy of a model that tracing may change. As a hook, it follows the links that run.
+
+    A link that is reached through a closure or a global is not part of the copy. From its first call until
+    the end of the `with` block, it holds a copy of its own attributes instead.
+    """
+
+    name = "minilow.StandIn"
+
+    def __init__(self, model: Link, example: Any, device: int | None) -> None:
+        if not isinstance(model, Link):
+            raise TypeError(
+                f"model must be a Link, got {type(model).__name__}: wrap a function in minilow.Sequential"
+            )
+        if isinstance(model, Classifier) and not isinstance(example, tuple):
+            raise ValueError(
+                "model is a Classifier, which takes labels and gives a loss: pass model.predictor"
+            )
+        self.model = model.copy("copy") if device is None else model.copy("copy").to_device(device)
+        self.paths = {id(link): path for path, link in self.model.namedlinks()}
+        self.copies = [("", model, self.model)]  # each with a name and its original
+        self.running: list[str] = []
+        self.watch: Any = None  # called with the path and the result of each link
+
+    def forward_preprocess(self, args: LinkCall) -> None:
+        link = args.link
+        if id(link) not in self.paths:
+            original, name = object.__new__(type(link)), f"<{type(link).__name__}>"
+            original.__dict__, link.__dict__ = (
+                vars(link),
+                vars(link.copy("copy").to_device(self.model.device)),
+            )
+            self.copies.append((name, original, link))
+            self.paths |= {id(below): name + path.rstrip("/") for path, below in link.namedlinks()}
+        self.running.append(self.paths[id(link)])
+
+    def forward_postprocess(self, args: LinkCall) -> None:
+        path = self.running.pop()
+        if self.watch:
+            self.watch(path, args.out)
+
+    def deleted(self, owner: Any) -> None:
+        for _, original, link in self.copies[1:]:
+            link.__dict__ = vars(original)
+
+    def changed(self) -> list[str]:
+        """Return the paths of the parameters and persistent values that running has set."""
+        states = [(name, named_state(original), named_state(twin)) for name, original, twin in self.copies]
+        return [
+            name + path for name, old, new in states for path in new if not same(old.get(path), new[path])
+        ]
+
+    def __call__(self, *inputs: Any) -> Any:
+        self.running = ["/"]
+        return mapped(_checked_output, self.model(*inputs))
+
+    def trace(self, arrays: list[np.ndarray], keep: bool = False) -> Trace:
+        """Call the model on arrays that it may change. What comes from constants alone is a constant."""
+        # By array, not by Variable, so that passing on `h.array` keeps the thread.
+        seen: dict[int, tuple[weakref.ref[Array], int, Value]] = {}
+        calls, escapes = [], []
+
+        def note(array: Array, varies: bool) -> Value:
+            shape_alone = np.broadcast_to(np.zeros((), array.dtype), array.shape)
+            value = Value(shape_alone if varies and not keep else array.copy(order="K"), varies)
+            seen[id(array)] = weakref.ref(array), _checksum(array), value
+            return value
+
+        def look_up(array: Array) -> Value:
+            # An array that was changed in place no longer is what its Function made.
+            reference, checksum, value = seen.get(id(array), (lambda: None, 0, None))
+            return (
+                value
+                if value and reference() is array and checksum == _checksum(array)
+                else note(array, False)
+            )
+
+        def record(function: Any, inputs: list[Variable], outputs: list[Variable]) -> None:
+            values = [look_up(x.array) for x in inputs]
+            if type(function) is Identity or not any(x.varies for x in values):
+                return
+            if function is None:
+                escapes.append(self.running[-1])
+            else:
+                results = [note(y.array, True) for y in outputs]
+                calls.append(Call(copy.copy(function), values, results, self.running[-1]))
+
+        variables = [as_variable(cuda.to_device(self.model.device, x)) for x in arrays]
+        inputs = [note(x.array, True) for x in variables]
+        with traced_by(record):
+            outputs = mapped(look_up, self(*variables))
+        for path, array in named_state(self.model).items():
+            if id(array) in seen and seen[id(array)][0]() is array:
+                seen[id(array)][2].path = path
+        return Trace(inputs, calls, outputs, escapes)
 
 
 @contextlib.contextmanager
-def evaluating() -> Iterator[None]:
-    """Enter evaluation mode, and put the random state back afterwards."""
+def standing_in(model: Link, example: Any, device: int | None = None) -> Iterator[StandIn]:
+    """Yield a StandIn in evaluation mode, with no warnings, and put the random state back afterwards."""
     state = random.get_state()
     try:
-        with using_config("train", False), no_backprop_mode(), np.errstate(all="ignore"):
-            yield
+        with (
+            using_config("train", False),
+            no_backprop_mode(),
+            np.errstate(all="ignore"),
+            mistakes.quiet(),
+            StandIn(model, example, device) as stand_in,
+        ):
+            yield stand_in
     finally:
         random.set_state(state)
 
 
-def stand_in(model: Link, example: Any) -> Link:
-    """Return a copy of `model` that tracing may change."""
-    if not isinstance(model, Link):
-        raise TypeError(
-            f"model must be a Link, got {type(model).__name__}: wrap a function in minilow.Sequential"
-        )
-    if isinstance(model, Classifier) and not isinstance(example, tuple):
-        raise ValueError("model is a Classifier, which takes labels and gives a loss: pass model.predictor")
-    return model.copy("copy")
+def _checked_output(y: Any) -> Array:
+    if not isinstance(y, (Variable, np.generic)) and not cuda.is_array(y):
+        raise TypeError(f"model must return a Variable or a tuple of them, got {type(y).__name__}")
+    return as_variable(y).array
+
+
+def _checksum(array: Array) -> int:
+    return zlib.crc32(cuda.to_cpu(array).ravel(order="K"))
 
 
 def example_arrays(example: Any) -> list[np.ndarray]:
@@ -99,40 +215,3 @@ def same(a: Any, b: Any) -> bool:
     """Return whether two arrays or plain values are equal, counting NaN as equal to itself."""
     a, b = (cuda.to_cpu(x) if cuda.is_array(x) else np.asarray(x) for x in (a, b))
     return a.dtype == b.dtype and np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
-
-
-def trace(model: Link, arrays: list[np.ndarray]) -> Trace:
-    """Call `model` and record it. What is computed from constants alone is itself a constant."""
-    # By array, not by Variable, so that passing on `h.array` keeps the thread. Entries keep arrays alive.
-    seen: dict[int, tuple[Array, Value]] = {}
-    records: list[tuple[Any, list[tuple[int, Value]], list[Value]]] = []
-
-    def computed(array: Array) -> Value:
-        seen[id(array)] = array, Value(array.copy(order="K"), varies=True)
-        return seen[id(array)][1]
-
-    def look_up(array: Array) -> Value:
-        # An array that was changed in place no longer is what its Function made.
-        if id(array) not in seen or not same(array, seen[id(array)][1].array):
-            seen[id(array)] = array, Value(array.copy(order="K"))
-        return seen[id(array)][1]
-
-    def record(function: Any, inputs: list[Variable], outputs: list[Variable]) -> None:
-        values = [(id(x.array), look_up(x.array)) for x in inputs]
-        if type(function) is not Identity and any(x.varies for _, x in values):
-            records.append((copy.copy(function), values, [computed(y.array) for y in outputs]))
-
-    def result(y: Any) -> Value:
-        if not isinstance(y, Variable) and not cuda.is_array(y):
-            raise TypeError(f"model must return a Variable or a tuple of them, got {type(y).__name__}")
-        return look_up(as_variable(y).array)
-
-    variables = [as_variable(cuda.to_device(model.device, x.copy())) for x in arrays]
-    inputs = [computed(x.array) for x in variables]
-    with traced_by(record):
-        outputs = mapped(result, model(*variables))
-    paths = {id(array): path for path, array in named_state(model).items()}
-    for _, values, _ in records:
-        for key, value in values:
-            value.path = paths.get(key, "")
-    return Trace(inputs, [Call(f, [x for _, x in values], ys) for f, values, ys in records], outputs)

@@ -67,7 +67,7 @@ class Convolution2D(WeightedLink):
             raise ValueError(f"x must have shape (B, C, H, W), got {x.shape}")
         self._complete(self._per_group("the channels of x", x.shape[1]))
         geometry = self.stride, self.pad, self.cover_all, self.dilate, self.groups, self.pad_value
-        function = convolution.Convolution2D(self._current_precision(), *geometry, self.use_cudnn)
+        function = convolution.Convolution2D(self._precision_for(x), *geometry, self.use_cudnn)
         return function.apply(x, self.W, self.b)
 
     def _settings(self) -> dict[str, Any]:

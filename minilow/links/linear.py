@@ -54,7 +54,7 @@ class Linear(WeightedLink):
     def forward(self, x: Any, n_batch_axes: int = 1) -> Variable:
         x = flattened(x, n_batch_axes)
         self._complete(x.shape[-1])
-        return linear(x, self.W, self.b, n_batch_axes, precision=self._current_precision())
+        return linear(x, self.W, self.b, n_batch_axes, precision=self._precision_for(x))
 
     def _settings(self) -> dict[str, Any]:
         return {"in_size": self.in_size, "out_size": self.out_size, **self._common_settings()}

@@ -6,12 +6,18 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from minilow import initializers
 from minilow.link import Link
+from minilow.quantizers import stored
 from minilow.quantizers.base import Quantizer
 from minilow.quantizers.precision import FORWARD_SLOTS, Precision, checked
-from minilow.quantizers.slots import is_link
-from minilow.variable import Parameter
+from minilow.quantizers.slots import active, is_link
+from minilow.utils import mistakes
+from minilow.variable import Parameter, Variable
+
+MIN_TELLING_SIZE = 16  # fewer inputs may all be positive by chance
 
 
 def mark_weight(weight: Parameter, quantizer: Quantizer | None) -> None:
@@ -20,17 +26,39 @@ def mark_weight(weight: Parameter, quantizer: Quantizer | None) -> None:
     weight.is_binary_weight = quantizer is not None and quantizer.bits == 1
 
 
+def warn_of_float64(x: Variable, weight: Parameter) -> None:
+    if x.dtype == np.float64 and weight.dtype != np.float64:
+        mistakes.warn(
+            f"its weights are {weight.dtype} but its input is float64, which keeps it off the bit kernels "
+            "and is many times slower: convert the input with astype(numpy.float32)"
+        )
+
+
 class QuantizedLink(Link):
     """A layer whose products follow a Precision.
 
     Attributes:
         quantize_input, quantize_weight: While one is false, that operand is left as it is. Both are saved.
+        input_quantizer, weight_quantizer, output_quantizer: Setting one changes that slot of `precision`.
     """
 
     quantize_input = True
     quantize_weight = True
     _switches = ("quantize_input", "quantize_weight")
     _precision: Precision | None = None
+    _batches_to_check = 0
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        slot = name.removesuffix("_quantizer")
+        # A subclass with its own forward pass may keep a quantiser under such a name.
+        if slot != name and slot in FORWARD_SLOTS and (_is_built_in(self) or mistakes.set_from_outside(self)):
+            precision = dataclasses.replace(self._precision or Precision(), **{slot: value})
+            vars(self)[name] = value  # so that it is not copied
+            self.precision = precision
+            return
+        if name in ("_precision", "quantize_input", "quantize_weight"):
+            self._batches_to_check = 4
+        super().__setattr__(name, value)
 
     def _weights(self) -> Iterable[Parameter]:
         raise NotImplementedError
@@ -47,26 +75,54 @@ class QuantizedLink(Link):
         for slot in FORWARD_SLOTS:
             name = f"{slot}_quantizer"
             quantizer: Any = getattr(precision, slot, None)
-            current = vars(self).pop(name, None)
-            if is_link(quantizer):
-                owned[slot] = (
-                    current if quantizer is current else copy.deepcopy(quantizer).to_device(self.device)
+            if quantizer is not vars(self).get(name):
+                vars(self).pop(name, None)
+                quantizer = (
+                    copy.deepcopy(quantizer).to_device(self.device) if is_link(quantizer) else quantizer
                 )
-                setattr(self, name, owned[slot])
+            if is_link(quantizer):
+                owned[slot] = quantizer
+                Link.__setattr__(self, name, quantizer)
         self._precision = precision and dataclasses.replace(precision, **owned)
         for weight in self._weights():
             mark_weight(weight, precision.weight if precision else None)
 
-    def _current_precision(self) -> Precision | None:
-        """Return the precision with the switches applied."""
+    def _precision_for(self, x: Variable) -> Precision | None:
+        """Return the precision with the switches applied. The first batches are checked for mistakes."""
         precision = self._precision
-        if precision is None or (self.quantize_input and self.quantize_weight):
-            return precision
-        return dataclasses.replace(
-            precision,
-            input=precision.input if self.quantize_input else None,
-            weight=precision.weight if self.quantize_weight else None,
+        if precision is not None and not (self.quantize_input and self.quantize_weight):
+            precision = dataclasses.replace(
+                precision,
+                input=precision.input if self.quantize_input else None,
+                weight=precision.weight if self.quantize_weight else None,
+            )
+        if self._batches_to_check and precision is not None:
+            self._batches_to_check = self._batches_to_check - 1 if self._must_look_again(x, precision) else 0
+        return precision
+
+    def _must_look_again(self, x: Variable, precision: Precision) -> bool:
+        """Warn of what is wrong with this input, and return whether it is too small or plain to tell."""
+        quantizers = active(precision.input), active(precision.weight)
+        if any(quantizer is not None and quantizer.bits == 1 for quantizer in quantizers):
+            warn_of_float64(x, next(iter(self._weights())))
+        tests = [] if is_link(quantizers[0]) else stored.comparisons(quantizers[0])
+        if len(tests) != 1 or tests[0].threshold or not x.size:
+            return not x.size
+        least = float(x.array.min())
+        if not (least > 0 or (least == 0 and not tests[0].strict)):
+            return False
+        if x.size < MIN_TELLING_SIZE or least == float(x.array.max()):
+            return True
+        mistakes.warn(
+            "no input is negative, so all their signs are +1 and the layer sees nothing: remove the ReLU "
+            "before it, centre the data, or keep the input real (binarize_input=False, or exclude= in "
+            "set_precision)"
         )
+        return False
+
+
+def _is_built_in(layer: Link) -> bool:
+    return type(layer).forward.__module__.startswith("minilow.")
 
 
 class WeightedLink(QuantizedLink):

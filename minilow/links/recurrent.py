@@ -92,7 +92,7 @@ class RNNCell(QuantizedLink):
             raise ValueError(
                 f"x must have in_size={self.in_size} features on its last axis, got {x.shape[1]}"
             )
-        precision = self._current_precision()
+        precision = self._precision_for(x)
         slots = [slot for slot in FORWARD_SLOTS if is_link(getattr(precision, slot, None))]
         twins = {slot: getattr(self, f"hidden_{slot}_quantizer") for slot in slots}
         hidden = dataclasses.replace(precision, **twins) if precision and twins else precision
@@ -145,11 +145,19 @@ class RNN(Link):
 
     Attributes:
         cells: `cells[layer·D + direction]` holds Wx, Wh, bx and bh; the forward direction comes first.
+        precision, quantize_input, quantize_weight: Setting one sets it in every cell.
     """
 
     precision = _of_the_cells("precision")
     quantize_input = _of_the_cells("quantize_input")
     quantize_weight = _of_the_cells("quantize_weight")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in (f"{slot}_quantizer" for slot in FORWARD_SLOTS):
+            for cell in self.cells:
+                setattr(cell, name, copy.deepcopy(value))
+        else:
+            super().__setattr__(name, value)
 
     def __init__(
         self,

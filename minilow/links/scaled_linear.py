@@ -8,7 +8,7 @@ import numpy as np
 from minilow import cuda, initializers
 from minilow.functions.scaled_linear import ScaledLinear, mean
 from minilow.link import Link
-from minilow.links.quantized import mark_weight
+from minilow.links.quantized import mark_weight, warn_of_float64
 from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Sign, Surrogate
 from minilow.utils.arguments import choice, floating, integer
@@ -77,6 +77,8 @@ class _ScaledLinear(Link):
             self._create(x.shape[-1])
         if not x.ndim or x.shape[-1] != self.W.shape[1]:
             raise ValueError(f"x must have shape (..., {self._settings()['in_size'] or 'K'}), got {x.shape}")
+        if x.dtype.itemsize > 4:
+            warn_of_float64(x, self.W)
         if not self.initialized:
             cuda.common_device(type(self).__name__, (x.array, self.W.array))
             self._start(x.array)

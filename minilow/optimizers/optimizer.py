@@ -1,14 +1,16 @@
 """The course of one update: the base classes of optimisers, and of wrappers around them."""
 
+import numbers
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from minilow import serializers
 from minilow.cuda import using_device
-from minilow.link import Link, Serializer
+from minilow.link import Link, Serializer, warn_of_unregistered
 from minilow.optimizers.group import Group
 from minilow.optimizers.loss_scaling import LossScaler, unscaled
 from minilow.optimizers.update_rule import Hyperparameter, Shapes, UpdateHooks, UpdateRule
+from minilow.utils import mistakes
 from minilow.utils.arguments import integer, real
 from minilow.variable import Parameter, Variable
 
@@ -77,12 +79,20 @@ class GradientMethod:
         if "_shared" in vars(self) and name in vars(self.hyperparam):
             setattr(self.hyperparam, name, value)
         else:
+            if (
+                isinstance(value, numbers.Real)
+                and not hasattr(self, name)
+                and mistakes.set_from_outside(self)
+            ):
+                mistakes.warn_of_unknown(self, name, self.hyperparam.get_dict())
             super().__setattr__(name, value)
 
     def setup(self: OptimizerT, link: Link) -> OptimizerT:
         """Start afresh on the parameters of `link`, present and future; return the optimiser."""
         if not isinstance(link, Link):
             raise TypeError(f"link must be a Link, got {type(link).__name__}")
+        for each in link.links():
+            warn_of_unregistered(each)
         if next(link.params(), None) is None:
             raise ValueError(f"link must have parameters to train; this {type(link).__name__} has none")
         (self._shared.wrapper or self)._check_target(link)

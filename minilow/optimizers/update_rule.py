@@ -11,6 +11,7 @@ import numpy as np
 from minilow import cuda, serializers
 from minilow.cuda import Array
 from minilow.link import Serializer
+from minilow.utils import mistakes
 from minilow.utils.arguments import choice, real
 from minilow.variable import Parameter
 
@@ -114,6 +115,11 @@ class UpdateRule:
         self._started = False
         self._late: tuple[str, ...] = ()  # entries that `init_state` did not make
         self._saved_shapes: Shapes | None = None  # from the optimiser, which knows the parameter
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in vars(self) and mistakes.set_from_outside(self) and name in self.hyperparam.get_dict():
+            mistakes.warn(f"setting {name} on an update rule has no effect: set its hyperparam.{name}")
+        super().__setattr__(name, value)
 
     def init_state(self, param: Parameter) -> None:
         """Give every entry of `state` its first value. By default there are none.

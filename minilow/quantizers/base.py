@@ -118,7 +118,9 @@ class Quantizer:
 
     def _settings(self) -> dict[str, Any]:
         """Return what printing the quantiser shows between its brackets."""
-        return {k: v for k, v in vars(self).items() if k[0] != "_" and k not in ("bits", "name")}
+        return {
+            k: v for k, v in vars(self).items() if k[0] != "_" and k not in ("bits", "name", "granularity")
+        }
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self._settings().items())})"

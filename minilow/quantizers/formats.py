@@ -135,6 +135,7 @@ class BFP(BlockFormat):
         self.rounding = choice("rounding", rounding, ("rne", "stochastic"))
         self.eps = real("eps", eps, 0, 2**15)
         self.bits = self.mant_bits + 1
+        self.granularity = "channel" if blocks == "sample" else "tensor"
 
     def _format(self) -> Format:
         m, rounding = self.mant_bits, ROUNDINGS.index(self.rounding)
@@ -189,6 +190,7 @@ class Float(BlockFormat):
         self.scaling = choice("scaling", scaling, (None, "tensor", "channel"))
         self.daz = bool(choice("daz", daz, (False, True)))
         self.bits = 1 + sum(self._layout()[:2])
+        self.granularity = "tensor" if scaling == "tensor" else "channel"
 
     def _layout(self) -> tuple[int, int, float, int]:
         if isinstance(self.format, str):
@@ -219,6 +221,7 @@ class MX(BlockFormat):
         format: 'e5m2' or 'e4m3' (FP8), 'e3m2' or 'e2m3' (FP6), 'e2m1' (FP4), or 'int8' (up to ±127/64).
     """
 
+    granularity = "channel"
     channels_at = -1
 
     def __init__(self, format: str, block: int = 32) -> None:

@@ -138,7 +138,7 @@ class Integer(Quantizer):
 
     def __init__(self, bits: int, scaling: str = "tensor") -> None:
         self.bits = integer("bits", bits, 2, MAX_BITS)
-        self.scaling = choice("scaling", scaling, ("tensor", "channel"))
+        self.granularity = self.scaling = choice("scaling", scaling, ("tensor", "channel"))
 
     def _settings(self) -> dict[str, int | str]:
         return {"bits": self.bits, "scaling": self.scaling}

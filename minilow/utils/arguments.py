@@ -43,6 +43,30 @@ def pair(name: str, value: Any, low: int) -> tuple[int, int]:
     return integer(name, values[0], low), integer(name, values[1], low)
 
 
+def axis_index(axis: Any, ndim: int, name: str = "axis") -> int:
+    """Return one of `ndim` axes, counted from the front."""
+    if not -ndim <= integer(name, axis) < ndim:
+        raise ValueError(f"{name} must name one of {ndim} axes, got {axis}")
+    return int(axis) % ndim
+
+
+def axis_tuple(axis: Any, ndim: int) -> tuple[int, ...]:
+    """Return one axis, several, or all (None), sorted and counted from the front."""
+    if axis is None:
+        return tuple(range(ndim))
+    axes = [axis_index(a, ndim) for a in (axis if isinstance(axis, (tuple, list)) else (axis,))]
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"axis must not name an axis twice, got {axis}")
+    return tuple(sorted(axes))
+
+
+def unpacked(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Accept both f(2, 3) and f((2, 3))."""
+    return (
+        tuple(arguments[0]) if len(arguments) == 1 and isinstance(arguments[0], (tuple, list)) else arguments
+    )
+
+
 def choice(name: str, value: T, options: Collection[Any]) -> T:
     """Return `value` if it is one of `options`."""
     if value not in list(options):

@@ -15,6 +15,11 @@ def batches_fit(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
     return all(m == n or 1 in (m, n) for m, n in zip(a[-3::-1], b[-3::-1]))
 
 
+def open_shape(shape: tuple[int, ...]) -> list[int]:
+    """Return the shape with -1 for the batch axis, so that a traced Reshape fits any batch size."""
+    return [-1, *shape[1:]] if shape and 0 not in shape else list(shape)
+
+
 def sum_to(g: Any, shape: tuple[int, ...]) -> Any:
     """Sum `g` over the axes along which an array of `shape` was broadcast to it."""
     if g.shape == shape:

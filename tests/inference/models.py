@@ -118,6 +118,14 @@ def elementwise(x):
     )
 
 
+def masked(x):
+    inside, large = (x > -1) & ~(x >= 0.5), (x.max(axis=1, keepdims=True) <= 1) | (x == 0)
+    counts = (inside ^ large).sum(axis=2, keepdims=True) + (x < x.mean(axis=2, keepdims=True)).any(
+        2, keepdims=True
+    )
+    return F.where(inside, x, -x) * (x != 0) / (counts + 1) + (1 - large) * x.std(axis=1, keepdims=True)
+
+
 def rearranged(x):
     a, b = F.split_axis(F.pad(x, [(0, 0), (1, 0), (0, 2), (1, 1)], "constant", constant_values=2), [1], 1)
     pooled = F.average_pooling_2d(b, 3, 2, 1)[:, [2, 0], ::-1, 1:] + a[..., None, -1, 1:5]
@@ -231,6 +239,7 @@ OTHERS = {
         (5, 7),
     ),
     "layer norm": (lambda: Sequential(dense(12), L.LayerNormalization(), F.dropout, L.Linear(3)), VECTOR),
+    "masks": (lambda: Sequential(masked), (4, 5)),
     "elementwise": (lambda: Sequential(elementwise), (4, 5)),
     "rearranged": (lambda: Sequential(rearranged), IMAGE),
 }

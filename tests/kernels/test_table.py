@@ -10,7 +10,7 @@ import minilow.quantizers as Q
 from minilow import Precision, Variable, inference, kernels
 from minilow.kernels import table
 from minilow.kernels.operand import Operand, Plan
-from tests.inference.models import evaluate, normal
+from tests.inference.models import evaluate, normal, reloaded
 
 
 class Bytes(Operand):
@@ -86,7 +86,7 @@ def test_frozen_models_take_their_kernels_from_the_same_table(monkeypatch):
         table, "plan", lambda job, a, b, *rest: asked.append((job, a.kind, b.kind)) or plan(job, a, b, *rest)
     )
     expected, trained = evaluate(model, x), list(asked)
-    frozen = inference.freeze(model, x)
+    frozen = reloaded(inference.freeze(model, x))  # which has not run yet, so has no plans
     asked.clear()
     np.testing.assert_array_equal(frozen(x), expected)
     assert asked == trained == [("convolution", "bits", "bits"), ("product", "bits", "bits")]

@@ -66,6 +66,7 @@ class Record:
         work: From a traced call to its Work, if `summary` always gives it a row.
         arrays: The names of the arrays that a step may hold, or None to leave that check to `shape`.
         reads_bits: Whether an input may be packed.
+        rounds_inside: Whether it may quantise its own float sums, so that a rounding can change it by much.
     """
 
     name: str | None
@@ -81,6 +82,7 @@ class Record:
     work: Callable[..., Work] | None = None
     arrays: Collection[str] | None = ()
     reads_bits: bool = False
+    rounds_inside: bool = False
 
     def infer(self, step: FrozenStep, *inputs: Spec) -> list[Spec]:
         """Return the specs of the outputs."""

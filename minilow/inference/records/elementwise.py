@@ -14,10 +14,15 @@ from minilow.functions import activations, arithmetic
 from minilow.functions.binarization import BinarizeActivation
 from minilow.functions.scaled_linear import mean
 from minilow.inference.graph import DTYPES, FrozenStep, Spec, require
+from minilow.inference.lengths import Shape, broadcast
 from minilow.inference.records.base import Record, float_dtype, in_first_input, never, quantizer_of
 from minilow.quantizers import slots, stored
 from minilow.quantizers.base import Quantize, value_of
 from minilow.utils.arguments import choice, integer
+
+_LOGICAL = {"logical_and": "And", "logical_or": "Or", "logical_xor": "Xor"}
+_ORDERS = {"equal": "Equal", "not_equal": "Equal", "less": "Less", "less_equal": "LessOrEqual"}
+_ORDERS |= {"greater": "Greater", "greater_equal": "GreaterOrEqual"}
 
 
 def _softplus_onnx(out: Any, step: FrozenStep, x: str) -> str:
@@ -28,6 +33,20 @@ def _softplus_onnx(out: Any, step: FrozenStep, x: str) -> str:
 def _clip_onnx(out: Any, step: FrozenStep, x: str) -> str:
     bounds = (step.settings[name] for name in ("x_min", "x_max"))
     return out.node("Clip", x, *("" if bound is None else float(bound) for bound in bounds))
+
+
+def _compare_shape(step: FrozenStep, a: Spec, b: Spec) -> Shape:
+    return broadcast(a.shape, b.shape)
+
+
+def _compare_onnx(out: Any, step: FrozenStep, a: str, b: str) -> str:
+    relation, dtypes = step.settings["relation"], [out.input(step, i).dtype for i in range(2)]
+    if relation in _LOGICAL:
+        return out.node(_LOGICAL[relation], a, b)
+    # Runtimes compare operands of one type, and few of the narrow ones.
+    common = "int64" if np.result_type(*dtypes).kind in "biu" else np.result_type(*dtypes, "f4").name
+    y = out.node(_ORDERS[relation], out.cast(a, common), out.cast(b, common))
+    return out.node("Not", y) if relation == "not_equal" else y
 
 
 def _center_onnx(out: Any, step: FrozenStep, x: str) -> str:
@@ -73,7 +92,7 @@ def _quantize_run(step: FrozenStep, x: Spec) -> Callable[..., Any]:
 
 def _quantize_lower(builder: Any, call: Any, inputs: list[int]) -> int:
     quantizer = call.function.quantizer
-    y = builder.add("Quantize", inputs[:1], {"quantizer": stored.describe(quantizer), "axis": None})
+    y = builder.add("Quantize", inputs[:1], {"quantizer": builder.describe(quantizer), "axis": None})
     builder.repeaters[y] = stored.repeater(quantizer)
     return y
 
@@ -97,13 +116,14 @@ RECORDS = [
     Record("Maximum", arithmetic.Maximum, onnx="Max", monotone=True),
     Record("Minimum", arithmetic.Minimum, onnx="Min", monotone=True),
     Record("Where", arithmetic.Where, onnx="Where"),
+    Record("Compare", operators.Compare, ("relation",), _compare_shape, _compare_onnx),
     Record("Exp", arithmetic.Exp, onnx="Exp"),
     Record("Log", arithmetic.Log, onnx="Log"),
     Record("Sqrt", arithmetic.Sqrt, onnx="Sqrt"),
     Record("Square", arithmetic.Square, onnx=lambda out, step, x: out.node("Mul", x, x)),
     Record("Sin", arithmetic.Sin, onnx="Sin"),
     Record("Cos", arithmetic.Cos, onnx="Cos"),
-    Record("Clip", arithmetic.Clip, ("x_min", "x_max"), onnx=_clip_onnx, monotone=True),
+    Record("Clip", operators.Clip, ("x_min", "x_max"), onnx=_clip_onnx, monotone=True),
     Record("ReLU", activations.ReLU, onnx="Relu", monotone=True),
     Record("Sigmoid", activations.Sigmoid, onnx="Sigmoid", monotone=True),
     Record("Tanh", activations.Tanh, onnx="Tanh", monotone=True),
@@ -120,7 +140,7 @@ RECORDS = [
     ),
     Record(
         "Cast",
-        arithmetic.Cast,
+        operators.Cast,
         ("typ",),
         lambda step, x: Spec(x.shape, choice("typ", step.settings["typ"], DTYPES)),
         lambda out, step, x: out.cast(x, step.settings["typ"]),

@@ -129,7 +129,7 @@ def _lower(builder: Any, op: str, settings: Any, function: Any, inputs: list[int
         if W is not None and weight_quantizer is not None:
             inputs = [inputs[0], stored_weight(builder, inputs[1], weight_quantizer, axis), *inputs[2:]]
             weight_quantizer = None
-        described = {"input": stored.describe(input_quantizer), "weight": stored.describe(weight_quantizer)}
+        described = {"input": builder.describe(input_quantizer), "weight": builder.describe(weight_quantizer)}
         y = builder.add(op, inputs, settings | described | {"accumulate": accumulate})
     if getattr(function, "alpha", 1) != 1:
         y = builder.add("Multiply", [y, builder.constant(np.array(function.alpha, dtype))])
@@ -156,7 +156,7 @@ def _packed(builder: Any, function: Any, inputs: list[int], x: np.ndarray, w: An
             builder.shared[key] = builder.add("Pack", [source], {"axis": axis, "signed": signed}, levels)
         source = builder.shared[key]
     elif quantizer is not None:
-        source = builder.add("Quantize", [source], {"quantizer": stored.describe(quantizer), "axis": axis})
+        source = builder.add("Quantize", [source], {"quantizer": builder.describe(quantizer), "axis": axis})
     settings = geometry | {"signed": bool(w.signed), "output": "float32"}
     y = builder.add("BitConvolution" if geometry else "BitLinear", [source], settings, arrays)
     store_bits(builder.steps[-1], to_bits(w.words)[..., : w.length])
@@ -171,11 +171,19 @@ def _scaled_linear_lower(builder: Any, call: Any, inputs: list[int]) -> int:
     W, sa, sw, za, zw, _, *bias = (builder.constants[value].astype(dtype) for value in inputs[1:])
     q = builder.cast(inputs[0], x.dtype, dtype)
     if function.elastic:
+        builder.mixes_samples("the input is centred on the whole batch; use BiRealLinear")
         q, w = builder.add("Divide", [builder.add("Center", [q]), constant(divisor(sa))]), W - mean(W)
     else:
         q, w = builder.add("Subtract", [q, constant(za)]), W - zw
     inside, outside = (bias, []) if function.bias_inside else ([], bias)
-    y = _lower(builder, "Linear", {}, function, [q, *map(constant, (w, *inside))], x.astype(dtype))
+    y = _lower(
+        builder,
+        "Linear",
+        {},
+        function,
+        [q, *map(constant, (w, *inside))],
+        np.broadcast_to(dtype.type(0), x.shape),
+    )
     y = builder.add("Multiply", [y, constant(sw * sa)])
     for b in outside:
         y = builder.add("Add", [y, constant(b)])

@@ -80,7 +80,7 @@ def _lower(builder: Any, call: Any, inputs: list[int]) -> int:
             # Taking the signs again changes nothing, and keeps the layer on the bit kernels.
             W, quantizers["weight"] = stored_weight(builder, W, quantizer, -1), stored.repeater(quantizer)
         operands += [W] if bias is None else [W, inputs[bias]]
-        described = {slot: stored.describe(quantizer) for slot, quantizer in quantizers.items()}
+        described = {slot: builder.describe(quantizer) for slot, quantizer in quantizers.items()}
         precisions.append(described | {"accumulate": precision.accumulate})
     settings = {"cell": CELLS[function.cell], "reverse": function.reverse, "biased": bias is not None}
     return builder.add(
@@ -99,5 +99,15 @@ def _work(call: Any) -> Work:
 
 _SETTINGS = ("cell", "reverse", "biased", "precisions")
 RECORDS = [
-    Record("Recurrence", Recurrence, _SETTINGS, _shape, separable=never, run=_run, lower=_lower, work=_work)
+    Record(
+        "Recurrence",
+        Recurrence,
+        _SETTINGS,
+        _shape,
+        separable=never,
+        run=_run,
+        lower=_lower,
+        work=_work,
+        rounds_inside=True,
+    )
 ]

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from minilow import operators
-from minilow.functions import reductions, shapes
+from minilow import operators, reductions
+from minilow.functions import shapes
+from minilow.functions.reductions import LogSumExp
 from minilow.inference.graph import MAX_ELEMENTS, FrozenStep, Spec, checked_shape, flag, require
 from minilow.inference.lengths import Length, Shape, broadcast, may_equal, quotient, sliced
 from minilow.inference.records.base import Record, off_batch_axis
@@ -241,7 +242,7 @@ RECORDS = [
     _reduction("Mean", reductions.Mean, "ReduceMean"),
     _reduction("Max", reductions.Max, "ReduceMax"),
     _reduction("Min", reductions.Min, "ReduceMin"),
-    _reduction("LogSumExp", reductions.LogSumExp, "ReduceLogSumExp"),
+    _reduction("LogSumExp", LogSumExp, "ReduceLogSumExp"),
     Record("ArgMax", reductions.ArgMax, ("axis",), _argmax_shape, _argmax_onnx),
     Record("Transpose", operators.Transpose, ("axes",), _transpose_shape, _transpose_onnx),
     Record(

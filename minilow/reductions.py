@@ -1,0 +1,91 @@
+"""The Functions behind a Variable's reducing methods. float16 is summed in float32."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from minilow import cuda
+from minilow.cuda import Array
+from minilow.function import Arrays, Function
+from minilow.utils.arrays import widen
+
+
+class Reduction(Function):
+    """A reduction over a sorted tuple of non-negative axes."""
+
+    uses_values = True  # whether the gradient depends on x and y
+
+    def __init__(self, axis: tuple[int, ...], keepdims: bool) -> None:
+        self.axis = axis
+        self.keepdims = keepdims
+
+    def compute(self, xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
+        """Return the result with the reduced axes kept."""
+        raise NotImplementedError
+
+    def gradient(self, xp: Any, x: Array, y: Array, g: Array) -> Array:
+        """Return what broadcasts to the gradient of x, given y and g with the reduced axes kept."""
+        raise NotImplementedError
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        (x,) = inputs
+        axes = tuple(self.axis)
+        y = self.compute(cuda.get_array_module(x), x, axes).astype(x.dtype, copy=False)
+        self._shape, self._reduced_shape = x.shape, y.shape
+        self.retain_inputs((0,) if self.uses_values else ())
+        self.retain_outputs((0,) if self.uses_values else ())
+        return (y if self.keepdims else y.squeeze(axes),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        g = grad_outputs[0].reshape(self._reduced_shape)
+        y = self.output_data[0].reshape(self._reduced_shape) if self.uses_values else None
+        xp = cuda.get_array_module(g)
+        gx = xp.empty(self._shape, g.dtype)
+        gx[...] = self.gradient(xp, inputs[0], y, g)
+        return (gx,)
+
+
+class Sum(Reduction):
+    uses_values = False
+
+    def compute(self, xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
+        return widen(x).sum(axis=axes, keepdims=True)
+
+    def gradient(self, xp: Any, x: Array, y: Array, g: Array) -> Array:
+        return g
+
+
+class Mean(Reduction):
+    uses_values = False
+
+    def compute(self, xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
+        self._count = math.prod(x.shape[axis] for axis in axes)
+        return widen(x).sum(axis=axes, keepdims=True) / self._count
+
+    def gradient(self, xp: Any, x: Array, y: Array, g: Array) -> Array:
+        return widen(g) / self._count
+
+
+class Max(Reduction):
+    def compute(self, xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
+        return x.max(axis=axes, keepdims=True)
+
+    def gradient(self, xp: Any, x: Array, y: Array, g: Array) -> Array:
+        return g * (x == y)
+
+
+class Min(Reduction):
+    def compute(self, xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
+        return x.min(axis=axes, keepdims=True)
+
+    def gradient(self, xp: Any, x: Array, y: Array, g: Array) -> Array:
+        return g * (x == y)
+
+
+class ArgMax(Function):
+    def __init__(self, axis: int | None) -> None:
+        self.axis = axis
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (inputs[0].argmax(axis=self.axis).astype(np.int32),)

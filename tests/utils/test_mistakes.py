@@ -1,0 +1,174 @@
+"""A mistake that still runs gets one warning, at the user's line, with the layer and the cure."""
+
+import re
+import warnings
+
+import numpy as np
+import pytest
+
+import minilow
+import minilow.functions as F
+import minilow.links as L
+import minilow.quantizers as Q
+from minilow import Precision, Sequential, inference, optimizers
+from tests.inference.models import evaluate, normal
+
+X, IMAGES = normal(8, 6), normal(2, 3, 5, 5)
+
+
+def thrice(model, x):
+    for _ in range(3):
+        model(x)
+
+
+def binarised(*layers):
+    minilow.set_precision(model := Sequential(*layers), Precision.binary())
+    return model
+
+
+def switched_on_later():
+    layer = L.BinaryLinear(6, 2)
+    layer.quantize_input = False
+    for _ in range(3):
+        thrice(layer, abs(X))
+    layer.quantize_input = True
+    thrice(layer, abs(X))
+
+
+def after_a_dummy_batch():
+    (layer := L.BinaryLinear(2))(np.zeros_like(X))
+    thrice(layer, abs(X))
+
+
+class Blocks(minilow.Chain):
+    def __init__(self, container, register=False):
+        super().__init__(head=L.Linear(6, 6))
+        self.blocks = container(block := L.Linear(6, 6))
+        if register:
+            self.add_link("block", block)
+
+    def forward(self, x):
+        return self.head(x)
+
+
+def trained(model):
+    optimizer = optimizers.SGD().setup(model)
+    thrice(lambda x: optimizer.update(lambda: F.sum(model(x))), X)
+
+
+def assign(owner, name, value):
+    for _ in range(3):
+        setattr(owner, name, value)
+
+
+def frozen_under(quantizer, x=X):
+    inference.freeze(Sequential(L.Linear(6, 2, precision=Precision(input=quantizer))), x)
+
+
+MISTAKES = {
+    "relu": (
+        lambda: thrice(binarised(L.Linear(9), F.relu, L.Linear(2)), X),
+        "Linear /1: no input is neg.*ReLU",
+    ),
+    "pixels": (lambda: thrice(L.BinaryLinear(6, 2), abs(X)), "BinaryLinear /: .*binarize_input=False"),
+    "convolution": (lambda: thrice(Sequential(binarised(L.Convolution2D(4, 3))), abs(IMAGES)), "2D /0/0: no"),
+    "recurrent": (lambda: thrice(L.RNN(6, 2, precision=Precision.binary()), abs(X)[None]), "RNN /: no input"),
+    "switched on later": (switched_on_later, "no input is negative"),
+    "after a dummy batch": (after_a_dummy_batch, "no input is negative"),
+    "one sample": (lambda: thrice(Sequential(L.BatchNormalization()), X[:1]), 'Normalization /0: .*"train"'),
+    "one pixel": (lambda: thrice(L.BatchNormalization(), IMAGES[:1, :, :1, :1]), "one sample"),
+    "list": (lambda: trained(Blocks(lambda link: [link])), "Blocks.blocks is a plain list.*ChainList"),
+    "nested": (lambda: thrice(Sequential(Blocks(lambda link: {"a": (link,)})), X), "plain dict.*ChainList"),
+    "parameters": (lambda: trained(Blocks(lambda link: [minilow.Parameter(0, 2)])), "make each an attribute"),
+    "rate": (
+        lambda: assign(optimizers.Adam(), "learning_rate", 0.1),
+        "Adam has no setting learning_rate.*alpha",
+    ),
+    "wrapped": (lambda: assign(optimizers.Bop(), "treshold", 0.1), "did you mean threshold"),
+    "rule": (
+        lambda: assign(optimizers.SGD().setup(L.Linear(2, 2)).target.W.update_rule, "lr", 1),
+        "hyperparam.lr",
+    ),
+    "switch": (lambda: assign(L.Linear(2), "quantise_weights", False), "did you mean quantize_weight"),
+    "no precision": (lambda: assign(Sequential(), "precision", Precision()), "Sequential has no setting"),
+    "float64": (lambda: thrice(Sequential(L.BinaryLinear(2)), X.astype(float)), "/0: .*float64.*astype"),
+    "float64, scaled": (lambda: thrice(L.BiRealLinear(6, 2), X.astype(float)), "float64"),
+    "float64 example": (lambda: frozen_under(Q.Sign(), X.astype(float)), "Linear in /0 has float32.*astype"),
+    "padding": (lambda: thrice(lambda x: F.max_pooling_2d(x, 2, pad=1), IMAGES), "cover_all=False"),
+    "stride": (
+        lambda: thrice(Sequential(lambda x: F.max_pooling_2d(x, 1, 3)), IMAGES),
+        "Sequential /: a win",
+    ),
+    "shared scale": (lambda: frozen_under(Q.Integer(8)), "depends on the rest of its batch: in Linear in /0"),
+    "shared exponent": (lambda: frozen_under(Q.BFP(4, "tile")), "batch.*BFP"),
+    "shared mean": (lambda: inference.freeze(*(lambda m: (m, m(X).array))(L.ElasticLinear(6, 6))), "batch"),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_one_warning_at_the_users_line(name):
+    run, message = MISTAKES[name]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run()
+    assert [(each.category, each.filename) for each in caught] == [(UserWarning, __file__)]
+    assert re.search(message, str(caught[0].message))
+
+
+class OwnQuantizer(L.Linear):
+    def __init__(self):
+        super().__init__(6, 2)
+        self.weight_quantizer = Q.Sign()
+
+    def forward(self, x):
+        return F.linear(x, self.weight_quantizer(self.W))
+
+
+class Counting(optimizers.Adam):
+    def __init__(self):
+        super().__init__()
+        self.steps = 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_correct_program_is_warned_of_nothing():
+    thrice(L.BinaryLinear(6, 2, binarize_input=False), abs(X))
+    thrice(L.Linear(6, 2, precision=Precision(Q.Step(), Q.Sign())), np.maximum(X, 0))
+    thrice(L.BinaryLinear(2, 2), abs(X[:1, :2]))
+    thrice(L.Linear(6, 2), X.astype(float))
+    thrice(L.BatchNormalization(), IMAGES[:1])
+    evaluate(L.BatchNormalization(6), X[:1])
+    trained(Blocks(lambda link: [link], register=True))
+    assign(Counting(), "steps", 3)
+    assign(L.Linear(2), "note", "anything")
+    assert OwnQuantizer().precision is None
+    F.max_pooling_2d(IMAGES, 2, pad=1, cover_all=False)
+    inference.freeze(L.BinaryLinear(6, 2), X)
+    minilow.summary(L.Linear(6, 2, precision=Precision(Q.Integer(8))), X)
+    for quantizer in (Q.Integer(8, "channel"), Q.BFP(4), Q.MX("e2m1"), Q.Float("e4m3"), Q.XNOR(), Q.Sign()):
+        frozen_under(quantizer)
+
+
+def test_the_checks_stop_after_the_first_batches(emulated):
+    layer, zeros = L.BinaryLinear(6, 2).to_gpu(), emulated.xp.zeros((8, 6), np.float32)
+    for _ in range(4):
+        layer(zeros)
+    with emulated.no_sync():
+        assert layer(zeros).shape == (8, 2)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("make", [Q.Sign, L.ActivationBinarizer, lambda: None])
+def test_assigning_a_quantizer_works(make):
+    layer = L.Linear(6, 2, precision=Precision(Q.Step(), Q.XNOR()))
+    twin = L.Linear(6, 2, initialW=layer.W.array, precision=Precision(make(), Q.Sign()))
+    layer.input_quantizer, layer.weight_quantizer = (quantizer := make()), Q.Sign()
+    assert layer.precision.input is layer.input_quantizer is quantizer and layer.W.bounds == (-1, 1)
+    np.testing.assert_array_equal(layer(X).array, twin(X).array)
+    assert dict(layer.namedparams()).keys() == dict(twin.namedparams()).keys()
+    rnn = L.RNN(6, 2, 2)
+    rnn.input_quantizer = make()
+    assert [type(cell.precision.input) for cell in rnn.cells] == [type(quantizer)] * 2
+    assert rnn(X[None])[0].shape == (1, 8, 2)
+    with pytest.raises(TypeError, match="input must be a quantiser"):
+        layer.input_quantizer = "sign"
