@@ -173,13 +173,19 @@ class HeUniform(_Scaled):
 
 
 class Orthogonal(_Scaled):
-    """`scale` times a random matrix (out, everything else) with orthonormal rows, or columns if tall."""
+    """`scale` times a random matrix (out, everything else) with orthonormal rows, or columns if tall.
 
-    def __init__(self, scale: float = 1.1, dtype: Any = None) -> None:
+    `mode` refuses other shapes: 'projection' a tall one, 'embedding' a wide one, 'basis' both, 'auto' none.
+    """
+
+    def __init__(self, scale: float = 1.1, dtype: Any = None, mode: str = "auto") -> None:
         super().__init__(scale, dtype)
+        self.mode = choice("mode", mode, ("auto", "projection", "embedding", "basis"))
 
     def _values(self, shape: _Shape) -> Any:
         rows, columns = math.prod(shape[:1]), math.prod(shape[1:])
+        if rows != columns and self.mode not in ("auto", "embedding" if rows > columns else "projection"):
+            raise ValueError(f"mode {self.mode!r} does not allow {rows} outputs from {columns} inputs")
         q, r = np.linalg.qr(_normal(1, (max(rows, columns), min(rows, columns))))
         q *= np.copysign(self.scale, np.diag(r))  # QR's own choice of signs is not uniform
         return (q if rows > columns else q.T).reshape(shape)

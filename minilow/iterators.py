@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda, random
-from minilow.link import Serializer
-from minilow.utils.arguments import integer
+from minilow.link import Serializer, is_loading
+from minilow.serializers import is_stored, serialize_count
+from minilow.utils.arguments import integer, real
 
 __all__ = ["SerialIterator", "concat_examples"]
 
@@ -113,10 +114,24 @@ class SerialIterator:
     def serialize(self, serializer: Serializer) -> None:
         """Save or load the position and the order."""
         self.current_position = serializer("current_position", self.current_position)
-        self.epoch = serializer("epoch", self.epoch)
-        self.is_new_epoch = serializer("is_new_epoch", self.is_new_epoch)
+        self.epoch = serialize_count(serializer, "epoch", self.epoch)
+        self.is_new_epoch = bool(serializer("is_new_epoch", self.is_new_epoch))
         self._previous_epoch_detail = serializer("previous_epoch_detail", self._previous_epoch_detail)
-        self._order = serializer("order", self._order)
+        from_chainer = getattr(serializer, "from_chainer", False)  # it saves no order without shuffling
+        if not from_chainer or self.order_sampler is not None or is_stored(serializer, "order"):
+            self._order = serializer("order", self._order)
+        if is_loading(serializer):
+            self._check_loaded()
+
+    def _check_loaded(self) -> None:
+        integer("current_position", self.current_position, 0, max(self._epoch_size - 1, 0))
+        real("previous_epoch_detail", self._previous_epoch_detail, -1, 2**41)
+        order, size = self._order, len(self.dataset)
+        if self.order_sampler not in (None, _shuffled):
+            if ((order < -size) | (order >= size)).any():
+                raise ValueError(f"order must index {size} examples, got {order.min()} to {order.max()}")
+        elif not np.array_equal(np.sort(order), np.arange(len(order))):
+            raise ValueError(f"order must name each of {len(order)} examples once, got {order}")
 
 
 def _shuffled(order: np.ndarray, position: int) -> np.ndarray:

@@ -31,6 +31,14 @@ class Serializer(Protocol):
         """
 
 
+def is_loading(serializer: Serializer) -> bool:
+    """Return whether `serializer` loads; otherwise the object must stay as it is.
+
+    While it loads, `serialize` may raise for a value that it cannot use: the whole load is then undone.
+    """
+    return getattr(serializer, "loads", False)
+
+
 class Link:
     """A building block of a model. Calling it runs `forward`.
 
@@ -155,6 +163,15 @@ class Link:
             param.update_enabled = False
 
     @property
+    def update_enabled(self) -> bool:
+        """Whether optimisers may change any of the parameters. Setting it sets them all."""
+        return any(param.update_enabled for param in self.params())
+
+    @update_enabled.setter
+    def update_enabled(self, value: bool) -> None:
+        (self.enable_update if value else self.disable_update)()
+
+    @property
     def xp(self) -> Any:
         """`numpy` or `cupy`, whichever holds the link's arrays."""
         return np if self._device == cuda.CPU else cuda.load_cupy()
@@ -242,14 +259,20 @@ class Link:
             loaded = serializer(name, param.array, shape=param._pattern)
             if param.array is None and loaded is not None:
                 param.array = cuda.to_device(param._device, loaded.astype(param.initial_dtype()))
+            elif loaded is None and is_loading(serializer):  # a failed load is being undone
+                param.array = None
         for name in self._persistent:
             value = getattr(self, name)
             loaded = serializer(name, value, shape=self._persistent_shape(name))
             setattr(self, name, cuda.to_device(self._device, loaded) if value is None else loaded)
-        for name, child in self._members(Link):
+        for name, child in self._saved_children(serializer):
             child.serialize(serializer[name])
         for name in self._switches:
             setattr(self, name, bool(serializer(name, bool(getattr(self, name)), default=True)))
+
+    def _saved_children(self, serializer: Serializer) -> list[tuple[str, Link]]:
+        """Return the children under the names that they have in the serializer's file."""
+        return self._members(Link)
 
     def _persistent_shape(self, name: str) -> tuple[int | None, ...] | None:
         """Return the shape that a file must give a persistent value that is still None."""
@@ -272,6 +295,14 @@ class Link:
 def persistent_names(link: Link) -> tuple[str, ...]:
     """Return the names of the link's own attributes that are saved but not trained."""
     return link._persistent
+
+
+def saved_params(link: Link, serializer: Serializer, path: str = "") -> Iterator[tuple[str, Parameter]]:
+    """Yield what `namedparams` does, under the paths of the serializer's file."""
+    for name, param in link._members(Parameter):
+        yield f"{path}/{name}", param
+    for name, child in link._saved_children(serializer):
+        yield from saved_params(child, serializer, f"{path}/{name}")
 
 
 def _assigned(target: Any, source: Any, device: int) -> Any:
@@ -313,7 +344,7 @@ class ChainList(Link):
             raise TypeError(f"link must be a Link, got {type(item).__name__}")
 
     def _numbered(self) -> list[tuple[str, Link]]:
-        # Only links are counted, as in Chainer, so that its files fit.
+        # Only links are counted, as in Chainer.
         return [(str(i), link) for i, link in enumerate(x for x in self._items if isinstance(x, Link))]
 
     def _members(self, kind: type) -> list[tuple[str, Any]]:
@@ -378,6 +409,16 @@ class Sequential(ChainList):
         if not isinstance(other, Sequential):
             return NotImplemented
         return Sequential(*self, *other)
+
+    def _saved_children(self, serializer: Serializer) -> list[tuple[str, Link]]:
+        if not getattr(serializer, "from_chainer", False):
+            return super()._saved_children(serializer)
+        # Chainer files every link it appends at 1 + the first link's position among all layers, functions
+        # included. So the links from that place on are numbered backwards.
+        kept = next((i + 1 for i, layer in enumerate(self._items) if isinstance(layer, Link)), 0)
+        links = [link for _, link in self._numbered()]
+        numbered = [(str(i), link) for i, link in enumerate(links[:kept] + links[kept:][::-1])]
+        return numbered + super()._saved_children(serializer)[len(links) :]
 
     def _printed_children(self) -> list[tuple[str, Any]]:
         return [(str(i), layer) for i, layer in enumerate(self._items)]

@@ -38,6 +38,8 @@ def get_state() -> np.ndarray:
 def set_state(words: np.ndarray) -> None:
     """Restore what `get_state` returned."""
     state_high, state_low, inc_high, inc_low, has_uint32, uinteger = map(int, words)
+    if inc_low % 2 == 0:  # PCG64 never has one, and might then repeat a single number for ever
+        raise ValueError(f"the random state must have an odd increment, got {inc_low}")
     _generator.bit_generator.state = {
         "bit_generator": "PCG64",
         "state": {"state": state_high * _WORD + state_low, "inc": inc_high * _WORD + inc_low},

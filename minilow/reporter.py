@@ -32,7 +32,10 @@ def report(values: Mapping[str, Any], observer: Link | None = None) -> None:
         raise KeyError(f"observer must be a link of the model in use, got {type(observer).__name__}")
     prefix = "" if observer is None else f"{_listener.names[id(observer)]}/"
     for key, value in values.items():
-        observation[prefix + key] = wrap(value.array) if isinstance(value, Variable) else value
+        if isinstance(value, Variable):
+            value, count = wrap(value.array), value.label_count
+            value.label_count = count
+        observation[prefix + key] = value
 
 
 def observer_names(targets: Mapping[str, Link], prefix: str = "") -> dict[int, str]:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from minilow import cuda
+from minilow import cuda, random
 from minilow.cuda import using_device
-from minilow.link import Serializer
+from minilow.link import Serializer, is_loading
+from minilow.utils.arguments import count
 from minilow.utils.files import file_name, read_npz, write_npz
 
 __all__ = ["load_npz", "save_npz"]
@@ -42,8 +44,8 @@ def load_npz(
 ) -> None:
     """Load a file of `save_npz`, or weights saved by Chainer, into `obj`, on the device where `obj` is.
 
-    The whole file is checked first. If it does not fit, a ValueError names every missing, unexpected and
-    misshapen entry, and nothing has changed. Nothing is ever unpickled.
+    If the file does not fit, a ValueError names it and every missing, unexpected and misshapen entry, or
+    else the first value that cannot be used, and nothing has changed. Nothing is ever unpickled.
 
     Args:
         file: A path or a binary file object.
@@ -54,13 +56,17 @@ def load_npz(
     """
     serialize = _serialize_method(obj)
     ignored = _name_filter(ignore_names)
-    entries = _read_entries(file)
+    entries, from_chainer = _read_entries(file)
     prefix = _join("", os.fspath(path))
     if prefix and not any(key.startswith(prefix) for key in entries):
         raise ValueError(f"{file_name(file)} has nothing under path {path!r}; it has {_listed([*entries])}")
 
-    checker = _Checker(entries, prefix, ignored)
-    serialize(checker)
+    refusal = f"{file_name(file)} does not fit this {type(obj).__name__}; nothing was loaded"
+    checker = _Checker(entries, prefix, ignored, from_chainer)
+    try:
+        serialize(checker)
+    except ValueError as error:
+        raise ValueError(f"{refusal}\n  {error}") from error
     unexpected = [key for key in entries if key.startswith(prefix) and key not in checker.seen]
     faults = {
         "misshapen": checker.misshapen,
@@ -69,10 +75,27 @@ def load_npz(
     }
     if any(faults.values()):
         lines = "".join(f"\n  {kind}: {', '.join(names)}" for kind, names in faults.items() if names)
-        raise ValueError(
-            f"{file_name(file)} does not fit this {type(obj).__name__}; nothing was loaded{lines}"
-        )
-    serialize(_Loader(entries, prefix, ignored))
+        raise ValueError(refusal + lines)
+
+    loader = _Loader(entries, prefix, ignored, from_chainer)
+    with _undone_on_failure(serialize):
+        try:
+            with np.errstate(over="raise"):  # a number too large for the dtype that it is loaded into
+                serialize(loader)
+        except Exception as error:  # a user's own `serialize` may fail in any way
+            raise ValueError(f"{refusal}\n  unusable, at or before {loader.last[0]}: {error}") from error
+
+
+@contextlib.contextmanager
+def _undone_on_failure(serialize: Callable[[Any], None]) -> Iterator[None]:
+    state, keeper = random.get_state(), _Keeper({}, "")
+    serialize(keeper)
+    try:
+        yield
+    except BaseException:
+        serialize(_Restorer(keeper.entries, ""))
+        random.set_state(state)
+        raise
 
 
 def collect(serialize: Callable[[Any], None]) -> dict[str, Any]:
@@ -87,15 +110,30 @@ def is_saving(serializer: Serializer) -> bool:
     return not isinstance(serializer, (_Checker, _Loader))
 
 
-def is_loading(serializer: Serializer) -> bool:
-    """Return whether `serializer` loads; otherwise the object must stay as it is."""
-    return isinstance(serializer, _Loader)
+def is_stored(serializer: Any, key: str) -> bool:
+    """Return whether the file that is being checked or loaded has the entry `key`, and it is not ignored."""
+    key = serializer.prefix + key
+    return key in serializer.entries and not serializer.ignored(key)
 
 
-def serialize_json(serializer: Serializer, key: str, value: Any) -> Any:
-    """Save or load lists and dicts whose structure is not known beforehand. Floats stay exact."""
+def serialize_count(serializer: Serializer, key: str, value: int) -> int:
+    """Save or load a number of steps or epochs."""
+    loaded = serializer(key, value)
+    return count(key, loaded) if is_loading(serializer) else value
+
+
+def serialize_json(serializer: Serializer, key: str, value: Any, check: Callable[[Any], Any]) -> Any:
+    """Save or load lists and dicts whose size is not known beforehand. Floats stay exact.
+
+    A loaded value is refused unless `check` returns true for it.
+    """
     text = serializer(key, json.dumps(value))
-    return json.loads(text) if is_loading(serializer) else value
+    if not is_loading(serializer):
+        return value
+    loaded = json.loads(text)
+    if not check(loaded):
+        raise ValueError(f"{key} has another structure than the one that is saved: {text[:200]}")
+    return loaded
 
 
 def serialize_per_process(
@@ -108,12 +146,12 @@ def serialize_per_process(
     """Save or load state that differs between `size` processes. To save, all of them must call this."""
     if isinstance(serializer, _Checker):
         saved = serializer.entries.get(f"{serializer.prefix}processes", 1)
-        if saved != size:
+        if not np.array_equal(saved, size):
             raise ValueError(f"the file was saved by {saved} process(es) and cannot resume on {size}")
     serializer("processes", size, default=1)
     if size == 1:
         serialize(serializer)
-    elif is_saving(serializer):
+    elif is_saving(serializer) and not isinstance(serializer, _Keeper):
         for other, entries in enumerate(gather(collect(serialize))):
             for key, value in entries.items():
                 serializer[f"rank{other}"](key, value)
@@ -143,16 +181,18 @@ def _name_filter(ignore_names: Any) -> Callable[[str], bool]:
     return lambda key: any(rule(key) if callable(rule) else rule == key for rule in rules)
 
 
-def _read_entries(file: Any) -> dict[str, Any]:
+def _read_entries(file: Any) -> tuple[dict[str, Any], bool]:
+    """Return the entries, and whether Chainer wrote them: its files have no version."""
     entries = read_npz(file, allow_none=True)
-    version = np.asarray(entries.pop(_VERSION_KEY, _VERSION))  # Chainer's files have none
+    from_chainer = _VERSION_KEY not in entries
+    version = np.asarray(entries.pop(_VERSION_KEY, _VERSION))
     if version.shape != () or version.dtype.kind not in "iu" or not 1 <= version <= _VERSION:
         raise ValueError(
             f"{file_name(file)} has format version {version}, but this minilow reads up to {_VERSION}: "
             "upgrade minilow"
         )
     nones = np.ravel(entries.pop(_NONE_KEY, ()))
-    return {**entries, **dict.fromkeys(map(str, nones))}
+    return {**entries, **dict.fromkeys(map(str, nones))}, from_chainer
 
 
 def _join(prefix: str, key: str) -> str:
@@ -166,10 +206,13 @@ def _listed(names: list[str]) -> str:
 class _Visitor:
     """A position in the tree of a file's entries."""
 
-    def __init__(self, entries: dict[str, Any], prefix: str, ignored: Any = None) -> None:
+    def __init__(
+        self, entries: dict[str, Any], prefix: str, ignored: Any = None, from_chainer: bool = False
+    ) -> None:
         self.entries = entries
         self.prefix = prefix
-        self.ignored = ignored
+        self.ignored = ignored or (lambda key: False)
+        self.from_chainer = from_chainer
 
     def __getitem__(self, key: str) -> Any:
         child = copy.copy(self)
@@ -191,8 +234,8 @@ class _Saver(_Visitor):
 class _Checker(_Visitor):
     """Compares a file with an object, and hands every value back as it came."""
 
-    def __init__(self, entries: dict[str, Any], prefix: str, ignored: Any) -> None:
-        super().__init__(entries, prefix, ignored)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self.seen: set[str] = set()
         self.missing: list[str] = []
         self.misshapen: list[str] = []
@@ -234,17 +277,46 @@ def _misfit(stored: Any, value: Any, shape: Any) -> str | None:
 
 
 class _Loader(_Visitor):
+    loads = True
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.last = [self.prefix]  # the entry last read, by this loader or a child
+
     def __call__(self, key: str, value: Any, *, shape: Any = None, default: Any = None) -> Any:
-        key = self.prefix + key.lstrip("/")
+        key = self.last[0] = self.prefix + key.lstrip("/")
         if self.ignored(key) or (key not in self.entries and default is None):
             return value
         stored = self.entries[key] if key in self.entries else np.array(default)
+        if misfit := _misfit(stored, value, shape):  # with a lazy shape that the file itself has just set
+            raise ValueError(misfit)
         if value is None:
             return stored
         if cuda.is_array(value):
-            with using_device(cuda.device_of(value)):
-                value[...] = cuda.to_device(cuda.device_of(value), stored.astype(value.dtype, copy=False))
-            return value
+            return _filled(value, stored)
         if isinstance(value, (list, tuple)):
             return type(value)(stored.tolist())
         return stored[()] if isinstance(value, np.generic) else stored.item()
+
+
+def _filled(array: Any, stored: np.ndarray) -> Any:
+    with using_device(cuda.device_of(array)):
+        array[...] = cuda.to_device(cuda.device_of(array), stored.astype(array.dtype, copy=False))
+    return array
+
+
+class _Keeper(_Visitor):
+    """Saves this process's values as they are, for `_Restorer` to put back."""
+
+    def __call__(self, key: str, value: Any, *, shape: Any = None, default: Any = None) -> Any:
+        kept = cuda.to_cpu(value) if cuda.on_gpu(value) else copy.copy(value)
+        self.entries[self.prefix + key.lstrip("/")] = kept
+        return value
+
+
+class _Restorer(_Loader):
+    def __call__(self, key: str, value: Any, *, shape: Any = None, default: Any = None) -> Any:
+        kept = self.entries.get(self.prefix + key.lstrip("/"), value)
+        if kept is not value and cuda.is_array(value) and cuda.is_array(kept):
+            return value if not cuda.on_gpu(value) and not value.flags.writeable else _filled(value, kept)
+        return kept

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import types
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ class Variable:
 
     Attributes:
         grad_loss_scale: The factor that `backward(loss_scale=)` left in `grad`, or None.
+        label_count: For a loss or accuracy that is a mean over labels, how many of them counted; else None.
+        ignored_label: For such a loss, the label that does not count.
     """
 
     __array_ufunc__ = None  # makes `array + variable` call __radd__
@@ -33,6 +36,8 @@ class Variable:
     _grad: Array = None
     _node: graph.Node | None = None
     grad_loss_scale: float | None = None
+    label_count: Any = None
+    ignored_label: int | None = None
 
     def __init__(
         self,
@@ -305,13 +310,11 @@ class Parameter(Variable):
 
     Attributes:
         update_rule: The optimiser's state for this parameter, or None before `setup`.
-        update_enabled: Optimisers change the parameter only while this is true.
         default_dtype: The dtype of an array made by an initializer that names none.
     """
 
     update_rule: Any = None
     _bounds: tuple[float, float] | None = None
-    update_enabled = True
     default_dtype: Any = np.float32
     _binary = False
     _device = cuda.CPU  # where a lazily shaped array will be made
@@ -323,10 +326,22 @@ class Parameter(Variable):
         ):
             raise TypeError(f"initializer must be an array, a number or a callable, got {initializer!r}")
         super().__init__(initializer if given and shape is None else None, name=name)
+        self.update_switch = types.SimpleNamespace(on=True)  # shared with every update rule that it gets
         self.initializer = None if self._array is not None else initializer
         self._pattern = None if shape is None else _unpacked((shape,))
         if self._pattern is not None and None not in self._pattern:
             self.initialize(self._pattern)
+
+    @property
+    def update_enabled(self) -> bool:
+        """Whether optimisers change the parameter. It is `update_rule.enabled`, but exists before `setup`."""
+        return self.update_switch.on and (self.update_rule is None or self.update_rule.enabled)
+
+    @update_enabled.setter
+    def update_enabled(self, value: bool) -> None:
+        self.update_switch.on = bool(value)
+        if value and self.update_rule is not None:
+            self.update_rule.enabled = True
 
     @property
     def bounds(self) -> tuple[float, float] | None:

@@ -157,6 +157,32 @@ def test_uneven_ranks_with_state_stay_equal_and_resume_exactly(tmp_path):
     assert single.get_extension("validation")()["validation/main/loss"] == pytest.approx(logged, rel=1e-6)
 
 
+def halves(folder):
+    def build():
+        link = minilow.Link()
+        link.W = minilow.Parameter(np.full(1, 0.75, np.float16))
+        optimizer = distributed.DataParallel(optimizers.SGD(1e-4)).setup(link)
+        optimizer.loss_scaling(scale=8)
+        return optimizer
+
+    def descend(optimizer):
+        for _ in range(50):
+            optimizer.update(lambda: optimizer.target.W * (2 * world().rank))
+        return optimizer.target.W.item()
+
+    first, second, path = build(), build(), f"{folder}/optimizer{world().rank}"
+    descend(first)
+    serializers.save_npz(path, first)
+    serializers.load_npz(path, second)
+    second.target.copyparams(first.target)
+    keep(folder, [descend(first), descend(second)])
+
+
+def test_float16_steps_add_up_and_resume_on_every_rank(tmp_path):
+    results, _ = results_of(tmp_path, 2, runs.command("halves", str(tmp_path)))
+    assert results == [[float(np.float16(0.74))] * 2] * 2
+
+
 def troubled(folder, fault):
     def act(trainer):
         if fault == "raise":

@@ -84,11 +84,21 @@ class BatchNormalization(_Normalization):
         cuda.common_device(self.label, [x, *(v for v in running.values() if v is not None)])
         if not len(x):
             raise ValueError(f"x must hold at least one sample, got shape {inputs[0].shape}")
-        mean, var = normalization.moments(x)
-        for average, value in zip(running.values(), (mean, var * (len(x) / max(len(x) - 1, 1)))):
-            if average is not None:
-                average[...] = self.decay * average + (1 - self.decay) * value.reshape(average.shape)
-        return self._normalize(inputs, x, mean, var)
+        with np.errstate(over="ignore", invalid="ignore"):  # an overflow shows in the output
+            mean, var = normalization.moments(x)
+            self._average(mean, var * (len(x) / max(len(x) - 1, 1)))
+            return self._normalize(inputs, x, mean, var)
+
+    def _average(self, mean: Array, var: Array) -> None:
+        """Update the running statistics of the features for which both stay finite."""
+        xp, finite, updates = cuda.get_array_module(mean), None, []
+        for old, value in ((self.running_mean, mean), (self.running_var, var)):
+            if old is not None:
+                new = (self.decay * old + (1 - self.decay) * value.reshape(old.shape)).astype(old.dtype)
+                finite = xp.isfinite(new) if finite is None else finite & xp.isfinite(new)
+                updates.append((old, new))
+        for old, new in updates:
+            old[...] = xp.where(finite, new, old)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         x, g = self._x, self._matrix(grad_outputs[0])
@@ -130,7 +140,8 @@ def batch_normalization(
 
     gamma and beta have the shape of the axes that follow axis 0, usually (C,), and the statistics run over
     all other axes; or over `axis`, if it is given. A constant feature gives beta. `running_mean` and
-    `running_var` are updated in place, to decay·old + (1 − decay)·new, with the unbiased variance.
+    `running_var` are updated in place, to decay·old + (1 − decay)·new, with the unbiased variance. A
+    feature for which either would become infinite or NaN keeps its old values.
     """
     for name, average in (("running_mean", running_mean), ("running_var", running_var)):
         if average is not None and not cuda.is_array(average):

@@ -15,7 +15,19 @@ from minilow.utils.arrays import widen
 from minilow.variable import Variable
 
 
-class LabelLoss(Function):
+class LabelMean(Function):
+    """A function whose result may be a mean over labels, and then says over how many."""
+
+    ignore_label: int | None = -1
+    _count: Array = None
+
+    def apply(self, *inputs: Any) -> Variable:
+        result = self(*inputs)
+        result.label_count, result.ignored_label = self._count, self.ignore_label
+        return result
+
+
+class LabelLoss(LabelMean):
     """A loss with one term for each label, where some labels may be ignored."""
 
     def __init__(self, normalize: bool, reduce: str) -> None:
@@ -28,7 +40,8 @@ class LabelLoss(Function):
         terms = xp.where(weights == 0, terms.dtype.type(0), terms) * weights
         self._slopes = weights
         if self.reduce == "mean":
-            count = xp.maximum(self._used.sum(), 1) if self.normalize else max(len(x) if x.ndim else 1, 1)
+            self._count = self._used.sum() if self.normalize else None
+            count = xp.maximum(self._count, 1) if self.normalize else max(len(x) if x.ndim else 1, 1)
             terms, self._slopes = terms.sum() / count, weights / count
         return terms.astype(x.dtype, copy=False)
 
@@ -102,7 +115,7 @@ def softmax_cross_entropy(
     function = SoftmaxCrossEntropy(
         bool(normalize), bool(cache_score), _ignored(ignore_label), choice("reduce", reduce, ("mean", "no"))
     )
-    return function(x, t) if class_weight is None else function(x, t, class_weight)
+    return function.apply(x, t) if class_weight is None else function.apply(x, t, class_weight)
 
 
 class SigmoidCrossEntropy(LabelLoss):
@@ -128,7 +141,7 @@ def sigmoid_cross_entropy(x: Any, t: Any, normalize: bool = True, reduce: str = 
     t holds integers in the shape of x. `normalize`, `reduce` and other labels are treated as in
     `softmax_cross_entropy`.
     """
-    return SigmoidCrossEntropy(bool(normalize), choice("reduce", reduce, ("mean", "no")))(x, t)
+    return SigmoidCrossEntropy(bool(normalize), choice("reduce", reduce, ("mean", "no"))).apply(x, t)
 
 
 class MeanError(Function):
@@ -163,7 +176,7 @@ def mean_absolute_error(x0: Any, x1: Any) -> Variable:
     return MeanError(1)(x0, x1)
 
 
-class Accuracy(Function):
+class Accuracy(LabelMean):
     def __init__(self, ignore_label: int | None) -> None:
         self.ignore_label = ignore_label
 
@@ -176,9 +189,11 @@ class Accuracy(Function):
         t = integers("t", t)
         hits = y.argmax(axis=1) == t
         if self.ignore_label is None:
+            self._count = t.size
             return ((hits.sum() / max(t.size, 1)).astype(y.dtype),)
         used = t != self.ignore_label
-        return (((hits & used).sum() / cuda.get_array_module(y).maximum(used.sum(), 1)).astype(y.dtype),)
+        self._count = used.sum()
+        return (((hits & used).sum() / cuda.get_array_module(y).maximum(self._count, 1)).astype(y.dtype),)
 
 
 def accuracy(y: Any, t: Any, ignore_label: int | None = None) -> Variable:
@@ -186,4 +201,4 @@ def accuracy(y: Any, t: Any, ignore_label: int | None = None) -> Variable:
 
     Labels equal to `ignore_label` do not count; with none left, the result is 0. It has no gradient.
     """
-    return Accuracy(_ignored(ignore_label))(y, t)
+    return Accuracy(_ignored(ignore_label)).apply(y, t)

@@ -7,15 +7,16 @@ import numpy as np
 from minilow import cuda, initializers
 from minilow.configuration import config
 from minilow.functions.batch_normalization import batch_normalization, feature_axes, fixed_batch_normalization
-from minilow.link import Link
-from minilow.utils.arguments import integer, real
+from minilow.link import Link, Serializer, is_loading
+from minilow.utils.arguments import count, floating, integer, real
+from minilow.utils.arrays import widen
 from minilow.variable import Parameter, Variable, as_variable
 
 
 class BatchNormalization(Link):
     """Normalises by the batch's statistics in training, and by `avg_mean` and `avg_var` in evaluation.
 
-    See `F.batch_normalization`. Evaluation changes nothing.
+    See `F.batch_normalization`. Evaluation changes nothing. With a float16 `dtype`, the averages are float32.
 
     Args:
         size: The shape of gamma and beta, usually the number of channels. None takes it from the first input.
@@ -61,19 +62,24 @@ class BatchNormalization(Link):
         parameter.default_dtype = self._dtype
         return parameter
 
+    def _has_lazy_parameter(self) -> bool:
+        return any(param is not None and param.array is None for param in (self.gamma, self.beta))
+
     def _create(self, shape: tuple[int, ...]) -> None:
         for parameter in self.params():
             if parameter.array is None:
                 parameter.initialize(shape)
         for name, (initial, default) in self._initial_averages.items():
-            average = self._parameter(initial, default)
-            average.initialize(shape)
-            setattr(self, name, cuda.to_device(self.device, average.array))
+            if getattr(self, name) is None:
+                average = self._parameter(initial, default)
+                average.default_dtype = np.promote_types(self._dtype, np.float32)
+                average.initialize(shape)
+                setattr(self, name, cuda.to_device(self.device, widen(average.array)))
 
     def forward(self, x: Any, *, finetune: bool = False) -> Variable:
         """With `finetune`, the averages become plain means over the batches since `start_finetuning`."""
         x = as_variable(x)
-        if self.avg_mean is None:
+        if self.avg_mean is None or self.avg_var is None or self._has_lazy_parameter():
             if x.ndim < 2:
                 raise ValueError(f"x must have shape (batch, C, ...), got {x.shape}")
             self._create(tuple(x.shape[i] for i in feature_axes(x.ndim, 1, self.axis)))
@@ -89,6 +95,21 @@ class BatchNormalization(Link):
     def start_finetuning(self) -> None:
         """Restart the count of batches behind `finetune=True`."""
         self.N = 0
+
+    def serialize(self, serializer: Serializer) -> None:
+        super().serialize(serializer)
+        if not is_loading(serializer):
+            return
+        count("N", self.N)
+        averages = {name: x for name in self._initial_averages if (x := getattr(self, name)) is not None}
+        for name, average in averages.items():
+            floating(**{name: average})
+            setattr(self, name, widen(average))
+        shapes = [x.shape for x in (*self.params(include_uninit=False), *averages.values())]
+        if len(set(shapes)) > 1:
+            raise ValueError(f"gamma, beta, avg_mean and avg_var must have one shape, got {shapes}")
+        if self.avg_var is not None and (self.avg_var < 0).any():
+            raise ValueError(f"avg_var must not be negative, got {self.avg_var.min()}")
 
     def _settings(self) -> dict[str, Any]:
         shape = None if self.avg_mean is None else self.avg_mean.shape

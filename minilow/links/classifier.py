@@ -15,7 +15,7 @@ class Classifier(Chain):
     Args:
         predictor: The model. It gets every argument but the labels.
         lossfun: Computes the loss from (prediction, labels).
-        accfun: Computes the accuracy from the same.
+        accfun: Computes the accuracy from the same. The default leaves out the labels that the loss ignores.
         label_key: The position of the labels among the arguments, or their keyword.
 
     Attributes:
@@ -59,6 +59,10 @@ class Classifier(Chain):
         self.loss = self.lossfun(self.y, t)
         report({"loss": self.loss}, self)
         if self.compute_accuracy:
-            self.accuracy = self.accfun(self.y, t)
+            if self.accfun is accuracy:
+                ignored = getattr(self.loss, "ignored_label", None)  # arithmetic on the loss drops it
+                self.accuracy = accuracy(self.y, t, -1 if ignored is None else ignored)
+            else:
+                self.accuracy = self.accfun(self.y, t)
             report({"accuracy": self.accuracy}, self)
         return self.loss

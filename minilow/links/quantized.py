@@ -13,6 +13,16 @@ from minilow.quantizers.precision import FORWARD_SLOTS, Precision, checked
 from minilow.quantizers.slots import is_link
 from minilow.variable import Parameter
 
+UNSET = -0.0  # in a bias that waits for its layer's input size: unlike 0.0, it is not what anyone writes
+
+
+def start_bias(bias: Parameter, fan_in: int) -> None:
+    """Draw the bias uniformly in ±1/√fan_in, apart from the elements that were written meanwhile."""
+    written, xp = bias.array, bias.xp
+    bias.initializer = initializers.Uniform(fan_in**-0.5, bias.dtype)
+    bias.initialize(bias.shape)
+    bias.array = xp.where((written == 0) & xp.signbit(written), bias.array, written)
+
 
 def mark_weight(weight: Parameter, quantizer: Quantizer | None) -> None:
     """Tell optimisers how `weight` is quantised: its clipping range, and whether it is binary."""
@@ -93,7 +103,7 @@ class WeightedLink(QuantizedLink):
         self.b = None
         self._bias_waits = initial_bias is None and self._uniform_start
         if not nobias:
-            zeros = initializers.Zero(self.W.initial_dtype())
+            zeros = initializers.Constant(UNSET if self._bias_waits else 0.0, self.W.initial_dtype())
             self.b = Parameter(zeros if initial_bias is None else initial_bias, shape[:1])
         elif initial_bias is not None:
             raise ValueError("initial_bias must be None when nobias is true")
@@ -108,8 +118,7 @@ class WeightedLink(QuantizedLink):
 
     def _start_bias(self) -> None:
         if self.b is not None and self._bias_waits:
-            self.b.initializer = initializers.Uniform(math.prod(self.W.shape[1:]) ** -0.5, self.b.dtype)
-            self.b.initialize(self.b.shape)
+            start_bias(self.b, math.prod(self.W.shape[1:]))
 
     def _weights(self) -> Iterable[Parameter]:
         return (self.W,)

@@ -8,7 +8,7 @@ import numpy as np
 from minilow import cuda, initializers
 from minilow.functions.scaled_linear import ScaledLinear, mean
 from minilow.link import Link
-from minilow.links.quantized import mark_weight
+from minilow.links.quantized import UNSET, mark_weight, start_bias
 from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Sign, Surrogate
 from minilow.utils.arguments import choice, floating, integer
@@ -39,7 +39,7 @@ class _ScaledLinear(Link):
         sign = Sign(self._surrogate if surrogate is None else surrogate, clip)
         self._signs: Any = Precision(input=sign, weight=Sign("identity"))
         self.W = Parameter(initializers.LeCunUniform(math.sqrt(1 / 3)), (out_size, None))
-        self.b = None if nobias else Parameter(0.0, (out_size,))
+        self.b = None if nobias else Parameter(UNSET, (out_size,))
         self.sa, self.sw = Parameter(1.0, ()), Parameter(1.0, (out_size,))
         mark_weight(self.W, self._signs.weight)
         for name, value in (("za", 0), ("zw", 0), ("gamma", 1)):
@@ -52,8 +52,12 @@ class _ScaledLinear(Link):
     def _create(self, in_size: int) -> None:
         self.W.initialize((self.out_size, in_size))
         if self.b is not None:
-            self.b.initializer = initializers.Uniform(in_size**-0.5)
-            self.b.initialize(self.b.shape)
+            start_bias(self.b, in_size)
+
+    @property
+    def weight_center(self) -> Any:
+        """What is subtracted from W before its sign is taken."""
+        return mean(self.W.array) if self._elastic else self.zw
 
     def _start(self, x: Any) -> None:
         """Set the scales and centres from the first batch that is neither all zeros nor broken."""

@@ -1,21 +1,32 @@
 """The binary optimiser, which flips weights and keeps no latent ones."""
 
+from collections.abc import Callable
+from typing import Any
+
+from minilow.configuration import using_config
+from minilow.cuda import Array
 from minilow.kernels.binarizers import binarize
 from minilow.link import Link
-from minilow.optimizers.optimizer import GradientMethod, Wrapper
+from minilow.optimizers.optimizer import GradientMethod, Wrapper, target_of
 from minilow.optimizers.rules import Adam
-from minilow.optimizers.update_rule import Shapes, UpdateRule, apply_bounds
-from minilow.utils.arrays import widen
-from minilow.variable import Parameter
+from minilow.optimizers.update_rule import Held, Shapes, UpdateRule, apply_bounds
+from minilow.quantizers import slots
+from minilow.variable import Parameter, Variable
+
+_LEAST = 2.0**-24  # the least positive float16
 
 
 class Bop(Wrapper):
-    """Bop (Helwegen et al. 2019). For each binary weight W, with w = +1 where W ≥ 0 and −1 elsewhere:
+    """Bop (Helwegen et al. 2019). For each binary weight W, with w = ±1 as its layer binarises it:
 
         m = (1 − gamma)·m + gamma·g, from m = 0;        W = −w where w·m > threshold, else w
 
-    So W is ±1 from the first step on, and a tie flips nothing. A NaN in W or g makes W NaN, so that it
+    So W is ±1 from the first step on, and a tie flips nothing. If the quantiser reads a scale off W, as
+    `Q.XNOR` does, W keeps its magnitudes and only changes sign. A NaN in W or g makes W NaN, so that it
     shows in the loss. A model with no binary weight is refused.
+
+    While a layer's `quantize_weight` is off, `others` trains its weight. At each such handover, in either
+    direction, the optimiser that takes over starts afresh.
 
     Args:
         threshold: How strong the averaged gradient must be to flip a weight.
@@ -28,6 +39,7 @@ class Bop(Wrapper):
         self, threshold: float = 1e-8, gamma: float = 1e-4, others: GradientMethod | None = None
     ) -> None:
         super().__init__("others", Adam() if others is None else others, threshold=threshold, gamma=gamma)
+        self._layers: dict[Parameter, Link] = {}
 
     @property
     def others(self) -> GradientMethod:
@@ -42,18 +54,66 @@ class Bop(Wrapper):
             )
         super()._check_target(link)
 
-    def _state_shapes(self, param: Parameter, rule: UpdateRule) -> Shapes:
-        return (
-            {"average": param.known_shape} if param.is_binary_weight else super()._state_shapes(param, rule)
-        )
+    def update(self, lossfun: Callable[..., Variable] | None = None, *args: Any, **kwds: Any) -> None:
+        self._layers = {}
+        for link in target_of(self).links():
+            for value in vars(link).values():
+                # A tied weight is trained as a real one while any of its layers is switched off.
+                if (
+                    isinstance(value, Parameter)
+                    and value.is_binary_weight
+                    and _is_on(self._layers.get(value))
+                ):
+                    self._layers[value] = link
+        super().update(lossfun, *args, **kwds)
+
+    def _state_shapes(self, param: Parameter, rule: UpdateRule, held: Held) -> Shapes:
+        own = {"average": param.known_shape} if param.is_binary_weight or held("average") else {}
+        others = super()._state_shapes(param, rule, held)
+        return own | others if not own or any(map(held, others)) else own
 
     def _step(self, param: Parameter, rule: UpdateRule) -> None:
-        if not param.is_binary_weight:
+        layer = self._layers.get(param)
+        if not (param.is_binary_weight and _is_on(layer)):
+            if rule.state.pop("average", None) is not None:
+                rule.t = 1  # Adam's bias correction counts its own steps
             super()._step(param, rule)
             return
+        if "average" not in rule.state:
+            for name in super()._state_shapes(param, rule, rule.state.__contains__):
+                rule.state.pop(name, None)
+            rule._started = False
         hp, weights, m = rule.hyperparam, param.array, rule._array("average", param)
         m *= 1 - hp.gamma
-        m += hp.gamma * widen(param.grad)
-        signs = binarize(weights, 0, False, -1, 1)
-        weights[...] = signs * binarize(signs * m, hp.threshold, True, 1, -1)
+        m += hp.gamma * param.grad
+        signs, magnitudes = _split(weights, layer)
+        flips = binarize(signs * m, hp.threshold, True, 1, -1)
+        if magnitudes is not None:  # a zero needs some size to get to the other side
+            flips *= param.xp.where((magnitudes == 0) & (flips < 0), _LEAST, magnitudes)
+        param.xp.multiply(signs, flips, out=weights)
         apply_bounds(param)
+
+
+def _quantizer(layer: Link | None) -> Any:
+    return getattr(getattr(layer, "precision", None), "weight", None)
+
+
+def _is_on(layer: Link | None) -> bool:
+    return getattr(layer, "quantize_weight", True) and not getattr(_quantizer(layer), "is_identity", False)
+
+
+def _split(weights: Array, layer: Any) -> tuple[Array, Array]:
+    """Return the signs that the layer gives its weights, and the magnitudes if its output depends on them."""
+    quantizer = _quantizer(layer)
+    if quantizer is None or weights.ndim < 2:
+        centered = weights - layer.weight_center if hasattr(layer, "weight_center") else weights
+        return binarize(centered, 0, False, -1, 1), None
+    if slots.is_elementwise(quantizer) and hasattr(quantizer, "zero"):  # a sign or a step: one pass less
+        return binarize(weights, 0, quantizer.zero != 1, -1, 1), None
+    with using_config("train", False):  # nothing is drawn or set from data
+        values = slots.rounded(quantizer, weights, 1)
+        signs = binarize(values, 0, True, -1, 1)
+        if slots.is_elementwise(quantizer):
+            return signs, None
+        signs_suffice = (slots.rounded(quantizer, signs, 1) == values).all()
+    return signs, abs(weights) * ~signs_suffice + signs_suffice

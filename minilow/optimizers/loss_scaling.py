@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from minilow.link import Serializer
-from minilow.utils.arrays import widen
+from minilow.serializers import serialize_count
+from minilow.utils.arguments import real
 from minilow.variable import Parameter, Variable
 
 _LARGEST = 2.0**15  # the largest power of two in float16
@@ -45,31 +46,19 @@ class LossScaler:
 
     def serialize(self, serializer: Serializer) -> None:
         if self._interval is not None:
-            self.scale = serializer("scale", self.scale)
-            self._overflowed = serializer("overflowed", self._overflowed)
-            self._good_steps = serializer("good_steps", self._good_steps)
-
-
-@contextlib.contextmanager
-def in_float32(params: Iterable[Parameter]) -> Iterator[None]:
-    """Give float16 parameters a float32 array and gradient for the block, and round them back after it."""
-    narrow = [(param, param.array) for param in params if param.dtype == np.float16]
-    for param, array in narrow:
-        param.swap_arrays(widen(array), widen(param.grad))
-    try:
-        yield
-    finally:
-        for param, array in narrow:
-            array[...] = param.array
-            param.swap_arrays(array, None if param.grad is None else param.grad.astype(np.float16))
+            self.scale = real("scale", serializer("scale", self.scale), 1, _LARGEST)
+            self._overflowed = bool(serializer("overflowed", self._overflowed))
+            self._good_steps = serialize_count(serializer, "good_steps", self._good_steps)
 
 
 @contextlib.contextmanager
 def unscaled(params: Iterable[Parameter]) -> Iterator[None]:
     """Divide out the factor that `backward(loss_scale=)` left in the gradients, without underflow."""
-    scaled = [param for param in params if param.grad_loss_scale is not None and param.grad is not None]
-    with in_float32(scaled):
-        for param in scaled:
-            param.grad /= param.grad_loss_scale
-            param.grad_loss_scale = None
+    with contextlib.ExitStack() as stack:
+        for param in params:
+            if param.grad_loss_scale is not None and param.grad is not None:
+                if param.dtype == np.float16:
+                    stack.enter_context(param.update_rule._in_float32(param))
+                param.grad /= param.grad_loss_scale
+                param.grad_loss_scale = None
         yield

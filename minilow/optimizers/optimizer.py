@@ -1,14 +1,17 @@
 """The course of one update: the base classes of optimisers, and of wrappers around them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
 from minilow import serializers
 from minilow.cuda import using_device
-from minilow.link import Link, Serializer
+from minilow.link import Link, Serializer, saved_params
 from minilow.optimizers.group import Group
 from minilow.optimizers.loss_scaling import LossScaler, unscaled
-from minilow.optimizers.update_rule import Hyperparameter, Shapes, UpdateHooks, UpdateRule
+from minilow.optimizers.update_rule import Held, Hyperparameter, Shapes, UpdateHooks, UpdateRule
 from minilow.utils.arguments import integer, real
 from minilow.variable import Parameter, Variable
 
@@ -110,7 +113,7 @@ class GradientMethod:
             del loss  # frees the activations before the step
         with using_device(target.device), shared.group.step(target):
             present = list(target.params(include_uninit=False))
-            params = [p for p in present if self._rule(p).enabled and p.update_enabled and outer._updates(p)]
+            params = [p for p in present if self._rule(p).enabled and outer._updates(p)]
             for param in params:
                 if param.grad is None:
                     param.zerograd()
@@ -121,8 +124,13 @@ class GradientMethod:
                 self._call_hooks("pre", params)
                 shared.t += 1
                 for param in params:
-                    param.update_rule.t += 1
-                    outer._step(param, param.update_rule)
+                    rule = param.update_rule
+                    rule.t += 1
+                    if param.dtype == np.float16:
+                        with rule._in_float32(param):
+                            outer._step(param, rule)
+                    else:
+                        outer._step(param, rule)
                 self._call_hooks("post", params)
 
     def _call_hooks(self, timing: str, params: list[Parameter]) -> None:
@@ -150,6 +158,11 @@ class GradientMethod:
         """Add one to `epoch`."""
         self.epoch += 1
 
+    def use_fp32_update(self, flag: bool = True) -> None:
+        """Do nothing: a float16 parameter is always updated through a float32 copy. False raises."""
+        if not flag:
+            raise ValueError("flag must be true: float16 parameters are always updated in float32")
+
     def loss_scaling(self, interval: int = 1000, scale: float | None = None) -> None:
         """Multiply the loss by a factor for backward, and divide the gradients by it before hooks and update.
 
@@ -169,17 +182,26 @@ class GradientMethod:
 
     def serialize(self, serializer: Serializer) -> None:
         """Save or load step counts, per-parameter state, the loss scale and the state of `minilow.random`."""
-        target, outer = target_of(self), self._shared.wrapper or self
-        self.t = serializer("t", self.t)
-        self.epoch = serializer("epoch", self.epoch)
+        target = target_of(self)
+        self.t = serializers.serialize_count(serializer, "t", self.t)
+        self.epoch = serializers.serialize_count(serializer, "epoch", self.epoch)
         self._shared.scaler.serialize(serializer["loss_scaling"])
         self._shared.group.serialize(serializer)
-        for path, param in target.namedparams():
-            rule = self._rule(param)
-            rule._saved_shapes = outer._state_shapes(param, rule)
-            rule.serialize(serializer[path])
-            if serializers.is_loading(serializer):
-                rule.to_device(param.device)
+        for path, param in saved_params(target, serializer):
+            self._serialize_rule(serializer[path], param)
+
+    def _serialize_rule(self, serializer: Serializer, param: Parameter) -> None:
+        rule, outer = self._rule(param), self._shared.wrapper or self
+        shapes = present = outer._state_shapes(param, rule, rule.state.__contains__)
+        if not serializers.is_saving(serializer) and serializers.is_stored(serializer, "t"):
+            shapes = outer._state_shapes(param, rule, functools.partial(serializers.is_stored, serializer))
+        rule._saved_shapes = shapes
+        rule.serialize(serializer)
+        rule._serialize_copy(serializer, param.known_shape)
+        if serializers.is_loading(serializer):
+            for name in present.keys() - shapes.keys():
+                rule.state.pop(name, None)
+            rule.to_device(param.device)
 
     def _rule(self, param: Parameter) -> UpdateRule:
         rule = self._shared.rules.get(param)
@@ -190,7 +212,7 @@ class GradientMethod:
                     "create_update_rule must return an UpdateRule whose __init__ calls super().__init__, "
                     f"got {rule!r}"
                 )
-            self._shared.rules[param] = rule
+            self._shared.rules[param], rule._switch = rule, param.update_switch
         if param.update_rule is not rule:  # it is new, or another optimiser has had the parameter meanwhile
             rule.to_device(param.device)
             param.update_rule = rule
@@ -205,8 +227,8 @@ class GradientMethod:
         """Return whether this step treats `param`."""
         return True
 
-    def _state_shapes(self, param: Parameter, rule: UpdateRule) -> Shapes:
-        """Return the entries of `rule.state` that are saved."""
+    def _state_shapes(self, param: Parameter, rule: UpdateRule, held: Held) -> Shapes:
+        """Return the entries of `rule.state` that are saved; `held` tells which optional ones there are."""
         return rule._state_shapes(param)
 
     def _step(self, param: Parameter, rule: UpdateRule) -> None:
@@ -275,8 +297,8 @@ class Wrapper(GradientMethod):
     def _updates(self, param: Parameter) -> bool:
         return self._inner._updates(param)
 
-    def _state_shapes(self, param: Parameter, rule: UpdateRule) -> Shapes:
-        return self._inner._state_shapes(param, rule)
+    def _state_shapes(self, param: Parameter, rule: UpdateRule, held: Held) -> Shapes:
+        return self._inner._state_shapes(param, rule, held)
 
     def _step(self, param: Parameter, rule: UpdateRule) -> None:
         self._inner._step(param, rule)

@@ -3,6 +3,7 @@
 import math
 
 from minilow.kernels.updates import adam
+from minilow.link import Serializer, is_loading
 from minilow.optimizers.optimizer import GradientMethod
 from minilow.optimizers.update_rule import Hyperparameter, UpdateRule
 from minilow.utils.arrays import widen
@@ -66,6 +67,11 @@ class AdamRule(UpdateRule):
             decay=hp.eta * hp.weight_decay_rate,
             bounds=param.bounds,
         )
+
+    def serialize(self, serializer: Serializer) -> None:
+        super().serialize(serializer)
+        if is_loading(serializer) and "v" in self.state and (self.state["v"] < 0).any():
+            raise ValueError(f"Adam's v must not be negative, got {self.state['v'].min()}")
 
 
 class Adam(GradientMethod):

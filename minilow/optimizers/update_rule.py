@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,12 @@ from minilow import cuda, serializers
 from minilow.cuda import Array
 from minilow.link import Serializer
 from minilow.utils.arguments import choice, real
+from minilow.utils.arrays import widen
 from minilow.variable import Parameter
 
 Shapes = dict[str, Any]  # of state entries by name, with None for a length that is not known yet
+Held = Callable[[str], bool]  # whether the state that is being saved or loaded has an entry of this name
+_COPY = "float32_copy"
 
 
 class Hyperparameter:
@@ -92,12 +97,13 @@ class UpdateRule:
     """How one parameter is updated, and what is remembered for it: its `update_rule`.
 
     A subclass defines `update_core`, or its `_cpu` and `_gpu` forms, and `init_state` if it has state.
+    They see a float16 parameter as float32: the rule keeps such a copy, so that small steps add up.
 
     Args:
         parent_hyperparam: The optimiser's `hyperparam`.
 
     Attributes:
-        enabled: The parameter is updated only while this is true.
+        enabled: The parameter is updated only while this is true. `Link.disable_update` sets it too.
         hyperparam: Values set here replace the optimiser's, for this parameter alone.
         state: Arrays and numbers by name. They are saved, and moved with the parameter.
         t: The number of updates that this parameter has had, the current one included.
@@ -106,7 +112,9 @@ class UpdateRule:
     _applies_bounds = False  # whether `update_core` clips, in the same pass
 
     def __init__(self, parent_hyperparam: Hyperparameter | None = None) -> None:
-        self.enabled = True
+        self._enabled = True
+        self._switch = types.SimpleNamespace(on=True)  # becomes the parameter's `update_switch`
+        self._float32: Array = None
         self.hyperparam = Hyperparameter(parent_hyperparam)
         self.state: dict[str, Any] = {}
         self.t = 0
@@ -114,6 +122,17 @@ class UpdateRule:
         self._started = False
         self._late: tuple[str, ...] = ()  # entries that `init_state` did not make
         self._saved_shapes: Shapes | None = None  # from the optimiser, which knows the parameter
+
+    @property
+    def enabled(self) -> bool:
+        return self._enabled and self._switch.on
+
+    @enabled.setter
+    def enabled(self, value: bool) -> None:
+        # Switching off concerns this rule alone: as in Chainer, another optimiser's starts enabled.
+        self._enabled = bool(value)
+        if value and "_switch" in vars(self):
+            self._switch.on = True
 
     def init_state(self, param: Parameter) -> None:
         """Give every entry of `state` its first value. By default there are none.
@@ -135,11 +154,13 @@ class UpdateRule:
 
     def update(self, param: Parameter) -> None:
         """Take one step without an optimiser, hooks included. An optimiser calls `update_core`, not this."""
+        self._switch = param.update_switch
         if self.enabled:
             with cuda.using_device(param.device):
                 self._call_hooks("pre", param)
                 self.t += 1
-                self._step(param)
+                with self._in_float32(param):
+                    self._step(param)
                 self._call_hooks("post", param)
 
     def add_hook(self, hook: Callable[..., None], name: str | None = None, timing: str = "auto") -> None:
@@ -153,10 +174,12 @@ class UpdateRule:
     def to_device(self, device: int) -> None:
         """Move the state to the CPU (-1) or a GPU."""
         self.state |= {name: cuda.to_device(device, x) for name, x in self.state.items() if cuda.is_array(x)}
+        if self._float32 is not None:
+            self._float32 = cuda.to_device(device, self._float32)
 
     def serialize(self, serializer: Serializer) -> None:
         """Save or load `t` and `state`."""
-        self.t = serializer("t", self.t)
+        self.t = serializers.serialize_count(serializer, "t", self.t)
         shapes = dict.fromkeys(self.state) if self._saved_shapes is None else self._saved_shapes
         for name, shape in shapes.items():
             held = self.state.get(name) if serializers.is_saving(serializer) else None
@@ -165,8 +188,40 @@ class UpdateRule:
                 self._started = False
                 if loaded is not None:
                     self.state[name] = np.array(loaded, order="C")
-                elif self.t == 0:
+                elif self.t == 0 or serializers.is_stored(serializer, name):
                     self.state.pop(name, None)
+        if self._saved_shapes is None:  # otherwise the optimiser does it, whatever a subclass overrides
+            self._serialize_copy(serializer, None)
+
+    def _serialize_copy(self, serializer: Serializer, shape: Any) -> None:
+        if serializers.is_saving(serializer):
+            if self._float32 is not None:
+                serializer(_COPY, self._float32)
+        elif serializers.is_stored(serializer, "t"):
+            loaded = (
+                serializer(_COPY, None, shape=shape) if serializers.is_stored(serializer, _COPY) else None
+            )
+            if serializers.is_loading(serializer):
+                self._float32 = None if loaded is None else np.array(loaded, np.float32, order="C")
+
+    @contextlib.contextmanager
+    def _in_float32(self, param: Parameter) -> Iterator[None]:
+        """For the block, give a float16 parameter its float32 copy and gradient; then round them back."""
+        array, grad = param.array, param.grad
+        if array is None or array.dtype != np.float16:
+            yield
+            return
+        values = widen(array)
+        if self._float32 is not None and self._float32.shape == array.shape:
+            # An element that its copy no longer rounds to was loaded or edited meanwhile.
+            kept = cuda.to_device(param.device, self._float32)
+            values = param.xp.where(kept.astype(np.float16) == array, kept, values)
+        param.swap_arrays(values, None if grad is None else widen(grad))
+        try:
+            yield
+        finally:
+            self._float32 = array[...] = param.array
+            param.swap_arrays(array, None if param.grad is None else param.grad.astype(np.float16))
 
     def _call_hooks(self, timing: str, param: Parameter) -> None:
         for hook in self._hooks.at(timing):
@@ -187,8 +242,12 @@ class UpdateRule:
         before = dict(self.state)
         self.init_state(param)
         for name, value in before.items():
-            number = isinstance(self.state.get(name), (int, float)) and cuda.is_array(value)
-            self.state[name] = value.item() if number else value  # a file holds only arrays
+            fresh: Any = self.state.get(name)
+            if cuda.is_array(value) and isinstance(fresh, (int, float)):
+                value = value.item()  # a file holds only arrays
+            elif cuda.is_array(value) and cuda.is_array(fresh) and fresh.dtype.kind == "f":
+                value = value.astype(np.promote_types(value.dtype, fresh.dtype), copy=False)
+            self.state[name] = value
         self._started = True
 
     def _state_shapes(self, param: Parameter) -> Shapes:

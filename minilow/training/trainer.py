@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from minilow import reporter
 from minilow.cuda import using_device
-from minilow.link import Serializer
+from minilow.link import Serializer, is_loading
 from minilow.training.extensions.base import READER
 from minilow.training.extensions.snapshots import Snapshot, snapshot
 from minilow.training.interrupt import DeferredInterrupt, Interrupted
@@ -209,11 +209,13 @@ class Trainer:
         self.updater.serialize(serializer["updater"])
         self.updater.process_group.serialize_own(serializer, self._serialize_own)
         elapsed = self.elapsed_time
-        self._earlier_time += serializer("elapsed_time", elapsed) - elapsed
+        self._earlier_time += real("elapsed_time", serializer("elapsed_time", elapsed), 0, 2**40) - elapsed
 
     def _serialize_own(self, serializer: Serializer) -> None:
         serialize_if_stateful(serializer["stop_trigger"], self.stop_trigger)
         for name, entry in self._entries.items():
             serialize_if_stateful(serializer["extensions"][name], entry.extension)
+            if is_loading(serializer) and hasattr(entry.extension, "_check_loaded"):
+                entry.extension._check_loaded(self)
             if not isinstance(entry.trigger, Interval):  # asked at every iteration, it needs no memory
                 serialize_if_stateful(serializer["extension_triggers"][name], entry.trigger)

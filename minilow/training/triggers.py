@@ -48,7 +48,8 @@ class Interval(Duration):
         return math.floor(position / self.period + _SLACK)
 
     def serialize(self, serializer: Serializer) -> None:
-        self._previous = serializer(f"previous_{self.unit}", self._previous, default=-1.0)
+        key = f"previous_{self.unit}"
+        self._previous = real(key, serializer(key, self._previous, default=-1.0), -1, 2**41)
 
 
 def get_trigger(name: str, trigger: Any) -> Trigger:

@@ -8,6 +8,7 @@ from minilow.iterators import concat_examples
 from minilow.link import Serializer
 from minilow.optimizers.group import Group, serialize_random_state
 from minilow.optimizers.optimizer import GradientMethod, target_of
+from minilow.serializers import serialize_count
 
 __all__ = ["StandardUpdater"]
 
@@ -117,7 +118,7 @@ class StandardUpdater:
 
     def serialize(self, serializer: Serializer) -> None:
         """Save or load the models, optimisers, iterators and random state."""
-        self.iteration = serializer("iteration", self.iteration)
+        self.iteration = serialize_count(serializer, "iteration", self.iteration)
         for name, optimizer in self._optimizers.items():
             optimizer.target.serialize(serializer[f"model:{name}"])
             optimizer.serialize(serializer[f"optimizer:{name}"])

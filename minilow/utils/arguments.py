@@ -18,6 +18,11 @@ def integer(name: str, value: Any, low: int | None = None, high: int | None = No
     return int(value)
 
 
+def count(name: str, value: Any) -> int:
+    """Return a number of steps or epochs, up to 2⁴⁰: a thousand a second for 35 years."""
+    return integer(name, value, 0, 2**40)
+
+
 def real(name: str, value: Any, low: float | None = None, high: float | None = None) -> float:
     """Return `value` as a finite float within the closed range from `low` to `high`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):

@@ -43,9 +43,14 @@ class Means:
     def __init__(self) -> None:
         self._sums: dict[str, list[Any]] = {}
 
-    def add(self, observation: Mapping[str, Any], weight: int = 1) -> None:
-        """Count the scalars of `observation`; anything else is passed over."""
+    def add(self, observation: Mapping[str, Any], batch_size: int | None = None) -> None:
+        """Count the scalars of `observation`; anything else is passed over.
+
+        Given `batch_size`, each has the weight of the labels or examples behind it.
+        """
         for key, value in observation.items():
+            labels = value.label_count if isinstance(value, Variable) else None
+            weight = 1 if batch_size is None else batch_size if labels is None else _float64(labels)
             value = value.array if isinstance(value, Variable) else value
             if isinstance(value, (numbers.Real, np.bool_)) or (cuda.is_array(value) and value.size == 1):
                 sums = self._sums.setdefault(key, [0.0, 0])
@@ -53,18 +58,30 @@ class Means:
                 sums[1] += weight
 
     def _on_host(self) -> dict[str, list[Any]]:
-        return {key: [float(total), weight] for key, (total, weight) in self._sums.items()}
+        return {key: [float(total), float(weight)] for key, (total, weight) in self._sums.items()}
 
     def result(self, group: Group) -> dict[str, float]:
         """Return the means over all processes."""
         parts = group.gather("averaging metrics", self._on_host())
         sums = {key: [part[key] for part in parts if key in part] for each in parts for key in each}
         return {
-            key: sum(total for total, _ in pairs) / sum(n for _, n in pairs) for key, pairs in sums.items()
+            key: sum(total for total, _ in pairs) / (sum(n for _, n in pairs) or 1)
+            for key, pairs in sums.items()
         }
 
     def serialize(self, serializer: Serializer) -> None:
-        self._sums = serialize_json(serializer, "sums", self._on_host())
+        self._sums = serialize_json(serializer, "sums", self._on_host(), _are_sums)
+
+
+def is_point(value: Any) -> bool:
+    """Return whether a value read from JSON is a list of two numbers that floats can hold."""
+    if not isinstance(value, list) or len(value) != 2:
+        return False
+    return all(isinstance(n, float) or (isinstance(n, int) and abs(n) < 2**63) for n in value)
+
+
+def _are_sums(sums: Any) -> bool:
+    return isinstance(sums, dict) and all(is_point(pair) and 0 < pair[1] <= 2**53 for pair in sums.values())
 
 
 def _float64(value: Any) -> Any:

@@ -18,9 +18,9 @@ from minilow.training.updaters import as_arguments, by_name
 class Evaluator:
     """Reports the means, over a data set, of what the model reports: 'validation/main/loss' and so on.
 
-    Batches count by their length, so a short last one does not bias the mean. The model runs with
-    `config.train` false and builds no graph; the random state is put back. Call it with no argument to get
-    the means without a trainer.
+    Batches count by their length, or for a cross entropy or accuracy by the labels that are not ignored, so
+    the batch size does not bias the mean. The model runs with `config.train` false and builds no graph; the
+    random state is put back. Call it with no argument to get the means without a trainer.
 
     Args:
         iterator: Batches that do not repeat, or a dict of iterators that has one named 'main'.

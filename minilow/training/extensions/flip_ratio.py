@@ -50,15 +50,27 @@ class FlipRatio:
     def serialize(self, serializer: Serializer) -> None:
         # One entry of bits, because the layers are not known before training starts.
         bits = np.concatenate([np.zeros(0, bool), *cuda.to_cpu(list(self._signs.values()))])
-        sizes = serializers.serialize_json(serializer, "sizes", {k: v.size for k, v in self._signs.items()})
+        sizes = {key: signs.size for key, signs in self._signs.items()}
+        sizes = serializers.serialize_json(serializer, "sizes", sizes, _are_sizes)
         packed = serializer(
             "signs", np.packbits(bits) if serializers.is_saving(serializer) else None, shape=(None,)
         )
         if serializers.is_loading(serializer) and packed is not None:
+            if len(packed) != (needed := -(-sum(sizes.values()) // 8)):
+                raise ValueError(f"signs must have {needed} bytes, got {len(packed)}")
             parts = np.split(np.unpackbits(packed).astype(bool), np.cumsum(list(sizes.values()), dtype=int))
             self._signs = dict(zip(sizes, parts))
         if self._plot is not None:
             self._plot.serialize(serializer["plot"])
+
+    def _check_loaded(self, trainer: Any) -> None:
+        for key, signs in _signs(_binary_layers(trainer)).items():
+            if key in self._signs and self._signs[key].size != signs.size:
+                raise ValueError(f"{key} must have {signs.size} signs, got {self._signs[key].size}")
+
+
+def _are_sizes(sizes: Any) -> bool:
+    return isinstance(sizes, dict) and all(isinstance(n, int) and n >= 0 for n in sizes.values())
 
 
 def _binary_layers(trainer: Any) -> dict[str, list[Parameter]]:

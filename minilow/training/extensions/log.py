@@ -70,8 +70,15 @@ class LogReport:
             file.write(json.dumps(entries, indent=4).encode() + b"\n")
 
     def serialize(self, serializer: Serializer) -> None:
-        self.log = serialize_json(serializer, "log", self.log)
+        self.log = serialize_json(serializer, "log", self.log, self._is_log)
         self._periods.serialize(serializer)
+
+    def _is_log(self, log: Any) -> bool:
+        if not isinstance(log, list) or not all(isinstance(entry, dict) for entry in log):
+            return False
+        if log and self._filename is not None:
+            self._filename.format(**log[-1])  # `initialize` will need its fields
+        return True
 
 
 def _finite(value: Any) -> Any:

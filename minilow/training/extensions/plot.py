@@ -7,7 +7,7 @@ from typing import Any
 
 from minilow.link import Serializer
 from minilow.serializers import serialize_json
-from minilow.training.extensions.base import Periods, is_leader, key_list, output_path
+from minilow.training.extensions.base import Periods, is_leader, is_point, key_list, output_path
 from minilow.utils.arguments import choice, import_extra
 from minilow.utils.files import atomic_write
 
@@ -85,5 +85,11 @@ class PlotReport:
             figure.savefig(file, format=self._format)
 
     def serialize(self, serializer: Serializer) -> None:
-        self._curves = serialize_json(serializer, "curves", self._curves)
+        self._curves = serialize_json(serializer, "curves", self._curves, _are_curves)
         self._periods.serialize(serializer)
+
+
+def _are_curves(curves: Any) -> bool:
+    return isinstance(curves, dict) and all(
+        isinstance(points, list) and all(map(is_point, points)) for points in curves.values()
+    )

@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 from minilow.link import Serializer
+from minilow.optimizers.update_rule import Hyperparameter
 from minilow.serializers import serialize_json
 from minilow.training.triggers import Duration
-from minilow.utils.arguments import real
+from minilow.utils.arguments import count, real
 
 
 class _Shift:
@@ -34,7 +35,27 @@ class _Shift:
         raise NotImplementedError
 
     def serialize(self, serializer: Serializer) -> None:
-        self._state = serialize_json(serializer, "state", self._state)
+        self._state = serialize_json(serializer, "state", self._state, self._is_state)
+
+    def _is_state(self, state: Any) -> bool:
+        if not isinstance(state, dict) or state.keys() != self._state.keys():
+            return False
+        for key in state.keys() & {"calls", "iteration"}:
+            count(key, state[key])
+        real("epoch", state.get("epoch", 0), 0)
+        return state["init"] is None or math.isfinite(real("init", state["init"]))
+
+    def _check_loaded(self, trainer: Any) -> None:
+        """Raise if the optimiser would refuse the values that the loaded state leads to."""
+        optimizer, init = self._optimizer or trainer.updater.get_optimizer("main"), self._state["init"]
+        hyperparam = getattr(optimizer, "hyperparam", None)
+        if (
+            init is not None
+            and isinstance(hyperparam, Hyperparameter)
+            and self._attr in hyperparam.get_dict()
+        ):
+            value = self._value(trainer, init) if "calls" in self._state else init
+            setattr(Hyperparameter(hyperparam), self._attr, value)
 
 
 class ExponentialShift(_Shift):

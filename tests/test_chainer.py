@@ -1,0 +1,109 @@
+"""Files that Chainer 7.8.1 wrote, and names that follow its source."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import minilow.functions as F
+import minilow.links as L
+from minilow import Chain, ChainList, Sequential, initializers, optimizers
+from minilow.iterators import SerialIterator
+from minilow.serializers import load_npz, save_npz
+
+FILES = Path(__file__).parent / "fixtures" / "chainer"
+EXPECTED = dict(np.load(FILES / "expected.npz"))
+MODELS = {
+    "mlp": lambda: Sequential(L.Linear(4, 8), F.relu, L.Linear(8, 8), F.relu, L.Linear(8, 3)),
+    "repeat": lambda: Sequential(L.Linear(4, 4), F.tanh).repeat(3),
+}
+
+
+def unversioned(entries):
+    np.savez(file := io.BytesIO(), **entries)
+    return file
+
+
+@pytest.mark.parametrize("path", ["", "updater/model:main/"])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_sequential_gives_chainers_outputs_and_keeps_them_when_saved_again(name, path):
+    entries = {path + key: array for key, array in np.load(FILES / f"{name}.npz").items()}
+    load_npz(unversioned(entries) if path else FILES / f"{name}.npz", model := MODELS[name](), path=path)
+    save_npz(file := io.BytesIO(), model)
+    load_npz(file, again := MODELS[name]())
+    for each in (model, again):
+        np.testing.assert_allclose(each(EXPECTED["x"]).array, EXPECTED[name], atol=1e-6)
+
+
+def sequential(layout):
+    return Sequential(*(L.Linear(1, 1, nobias=True) if kind == "L" else F.relu for kind in layout))
+
+
+def numbered(count, prefix=""):
+    return {f"{prefix}{i}/W": np.full((1, 1), i, np.float32) for i in range(count)}
+
+
+def values(model):
+    return [param.item() for param in model.params()]
+
+
+@pytest.mark.parametrize(
+    "layout, numbers",
+    [
+        ("ff", []),
+        ("LL", [0, 1]),
+        ("LLLL", [0, 3, 2, 1]),
+        ("LfLfLfL", [0, 3, 2, 1]),
+        ("fLLfLL", [0, 1, 3, 2]),
+        ("ffLLLLL", [0, 1, 2, 4, 3]),
+        ("fffLLL", [0, 1, 2]),
+    ],
+)
+def test_chainers_numbering_applies_to_its_files_alone(layout, numbers):
+    load_npz(unversioned(numbered(len(numbers))), model := sequential(layout))
+    assert values(model) == numbers
+    save_npz(file := io.BytesIO(), numbered(len(numbers)))
+    load_npz(file, model)
+    assert values(model) == sorted(numbers)
+
+
+def test_nesting_and_a_path_into_it():
+    model = Chain(a=Sequential(*(sequential("LLL") for _ in range(3))), b=ChainList(*sequential("LLL")))
+    entries = numbered(3, "b/")
+    for i in range(3):
+        entries |= {key: W + 10 * i for key, W in numbered(3, f"a/{i}/").items()}
+    load_npz(file := unversioned(entries), model)
+    assert values(model) == [0, 2, 1, 20, 22, 21, 10, 12, 11, 0, 1, 2]
+    load_npz(file, part := sequential("LfLL"), path="a/1")
+    assert values(part) == [10, 12, 11]
+
+
+def test_an_optimisers_file_is_numbered_likewise():
+    entries = {"t": 1, "epoch": 0}
+    for key, v in numbered(4).items():
+        entries |= {f"{key}/t": 1, f"{key}/v": v}
+    load_npz(unversioned(entries), optimizers.MomentumSGD().setup(model := sequential("LLLL")))
+    assert [param.update_rule.state["v"].item() for param in model.params()] == [0, 3, 2, 1]
+
+
+def test_an_iterator_that_does_not_shuffle_has_no_order():
+    entries = {"current_position": 2, "epoch": 1, "is_new_epoch": False, "previous_epoch_detail": 1.0}
+    load_npz(unversioned(entries), iterator := SerialIterator(range(5), 2, shuffle=False))
+    assert next(iterator) == [2, 3]
+    with pytest.raises(ValueError, match="missing: order"):
+        load_npz(unversioned(entries), SerialIterator(range(5), 2))
+
+
+@pytest.mark.parametrize(
+    "mode, allowed", [("auto", {2, 3, 4}), ("projection", {2, 3}), ("embedding", {3, 4}), ("basis", {3})]
+)
+def test_orthogonal_modes(mode, allowed):
+    for rows in (2, 3, 4):
+        W, initializer = np.empty((rows, 3)), initializers.Orthogonal(1, None, mode)
+        if rows in allowed:
+            initializer(W)
+            np.testing.assert_allclose(np.linalg.svd(W)[1], 1)
+        else:
+            with pytest.raises(ValueError, match=mode):
+                initializer(W)
