@@ -1,6 +1,7 @@
 """Builds the native kernels. If that fails, minilow still installs and runs on its NumPy kernels."""
 
 import os
+import sys
 from glob import glob
 
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
@@ -16,6 +17,11 @@ FLAGS = [
     "-Wno-psabi",
 ]
 
+REQUIRED = os.environ.get("MINILOW_REQUIRE_NATIVE") == "1"
+
+if REQUIRED and sys.platform == "win32":
+    sys.exit("MSVC cannot build minilow's kernels: install inside WSL 2, or unset MINILOW_REQUIRE_NATIVE")
+
 native = Pybind11Extension(
     "minilow.kernels._native",
     sorted(glob("minilow/kernels/cpu/*.cpp")),
@@ -23,8 +29,8 @@ native = Pybind11Extension(
     cxx_std=17,
     extra_compile_args=FLAGS,
     extra_link_args=["-pthread"],
-    optional=os.environ.get("MINILOW_REQUIRE_NATIVE") != "1",
+    optional=not REQUIRED,
 )
 
 with ParallelCompile():
-    setup(ext_modules=[native])
+    setup(ext_modules=[] if sys.platform == "win32" else [native])  # they need GCC's vector extensions

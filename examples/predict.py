@@ -9,7 +9,7 @@ import numpy as np
 import minilow
 
 try:
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageFilter, ImageOps
 except ImportError:
     sys.exit("error: predict.py needs Pillow: install minilow's 'plot' extra")
 
@@ -25,11 +25,57 @@ def read_ink(path):
         # Behind what is transparent goes the paper or else whichever of black and white shows more.
         paper = np.median(rim(grey)) if np.median(rim(alpha)) > 0.5 else None
         layers = [grey * alpha + shade * (1 - alpha) for shade in ([0, 1] if paper is None else [paper])]
-    ink = max((layer - np.median(rim(layer)) for layer in layers), key=np.ptp)
-    ink = ink if ink.max() >= -ink.min() else -ink
+    ink = without_paper(without_border(max(layers, key=np.ptp)))
     if not ink.max() > 0:
         raise ValueError("the image is blank")
-    return ink.clip(0) / ink.max()
+    ink = without_specks(ink.clip(0))
+    return ink / ink.max()
+
+
+def without_border(pixels):
+    """Cut off each side's outer lines that differ, all along, from a line further in."""
+    contrast = np.ptp(pixels)
+    for _ in range(4):
+        depth = max(2, len(pixels) // 10)
+        if len(pixels) > 16:
+            frame = np.flatnonzero(
+                (abs(pixels[:depth] - pixels[depth]) > 0.15 * contrast).mean(axis=1) > 0.85
+            )
+            pixels = pixels[frame[-1] + 1 + depth // 16 :] if frame.size else pixels  # and its blurred edge
+        pixels = np.rot90(pixels)
+    return pixels
+
+
+def without_paper(pixels):
+    """Return how far each pixel stands out from the paper around it, whichever of the two is darker."""
+    ink = pixels - np.median(rim(pixels))
+    if np.quantile(abs(rim(ink)), 0.85) <= 0.05 * np.ptp(ink):  # the light is even
+        return ink if (ink**3).sum() >= 0 else -ink
+    small = Image.fromarray(pixels).resize((32, 32), Image.Resampling.BOX)
+    dark = ((np.asarray(small) - np.asarray(small.filter(ImageFilter.MedianFilter(19)))) ** 3).sum() < 0
+    pixels = pixels if dark else -pixels
+    # Ink has paper between it and every corner. Shade has not: towards some corner it gets no lighter.
+    paper = np.inf
+    for axes in ((), 0, 1, (0, 1)):
+        lightest = np.maximum.accumulate(np.maximum.accumulate(np.flip(pixels, axes), 0), 1)
+        paper = np.minimum(paper, np.flip(lightest, axes))
+    ink = paper - pixels
+    ink -= np.quantile(ink, 0.4)  # the grain lifts the lightest pixel above the paper
+    return ink / paper.clip(paper.max() / 4) if dark and paper.max() > 0 else ink
+
+
+def without_specks(ink):
+    """Keep the heaviest band of rows, and of columns, and others with enough ink for their distance."""
+    for _ in range(4):
+        mass = np.where(ink > 0.2 * ink.max(), ink, 0).sum(axis=1)
+        bands = np.flatnonzero(np.diff(mass > 0, prepend=False, append=False)).reshape(-1, 2)
+        weights = np.add.reduceat(mass, bands[:, 0])
+        start, stop = bands[weights.argmax()]
+        gaps = np.maximum(bands[:, 0] - stop, start - bands[:, 1])
+        size = max(stop - start, np.count_nonzero((ink[start:stop] > 0.2 * ink.max()).any(axis=0)))
+        kept = bands[weights >= weights.max() * np.minimum(gaps / size, 0.5)]
+        ink = np.rot90(ink[max(kept[0, 0] - 1, 0) : kept[-1, 1] + 1])
+    return ink
 
 
 def rim(pixels):
@@ -54,6 +100,8 @@ def main():
     parser.add_argument("model", metavar="MODEL")
     parser.add_argument("images", metavar="IMAGE", nargs="+")
     args = parser.parse_args()
+    if hasattr(sys.stdout, "reconfigure"):  # a file's name may have letters that the console's codec lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         model = minilow.inference.load(args.model)
     except (OSError, ValueError) as error:

@@ -1,20 +1,23 @@
 """Arrays on the CPU (NumPy) and on a GPU (CuPy). CuPy is imported only when a GPU is asked for."""
 
 import contextlib
+import functools
 import numbers
 import re
 import sys
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
 from minilow.utils.arguments import import_extra
+from minilow.utils.arrays import plain
 
 __all__ = ["get_array_module", "to_cpu", "to_gpu"]
 
 Array: TypeAlias = Any  # a NumPy or CuPy array
 CPU = -1  # the device number of the host, as in Chainer
+CallableT = TypeVar("CallableT", bound=Callable[..., Any])
 
 
 def on_gpu(value: object) -> bool:
@@ -56,6 +59,31 @@ def common_device(owner: str, arrays: Sequence[Array]) -> int:
 def using_device(number: int) -> contextlib.AbstractContextManager[Any]:
     """Make GPU `number` the current one inside a `with` block; for the CPU (-1), do nothing."""
     return contextlib.nullcontext() if number < 0 else sys.modules["cupy"].cuda.Device(number)
+
+
+def on_device_of_arguments(function: CallableT) -> CallableT:
+    """Decorate a function to run with the GPU of its first GPU array, Variable or operand as the current one.
+
+    CuPy works on the current device. Functions, links and optimisers select theirs; this is for the rest.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if "cupy" in sys.modules:
+            for value in (*args, *kwargs.values()):
+                value = value[0] if type(value) in (list, tuple) and value else value
+                if on_gpu(array := getattr(value, "array", getattr(value, "like", value))):
+                    with array.device:
+                        return function(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return cast(CallableT, call)
+
+
+def assign(target: Array, source: Array) -> None:
+    """Write the values of `source` into `target`, wherever each of them is."""
+    with using_device(device := device_of(target)):
+        target[...] = to_device(device, source)
 
 
 def load_cupy() -> Any:
@@ -124,7 +152,7 @@ def to_gpu(array: Array, device: Any = None) -> Array:
         return array
     cupy = sys.modules["cupy"]
     with cupy.cuda.Device(number):
-        return array.copy() if on_gpu(array) else cupy.asarray(_host_array(array))
+        return array.copy() if on_gpu(array) else cupy.asarray(plain(_host_array(array)))
 
 
 def _host_array(array: Any) -> np.ndarray:

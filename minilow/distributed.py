@@ -5,6 +5,8 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import importlib
+import pickle
 import sys
 import time
 from collections.abc import Iterator
@@ -21,6 +23,8 @@ from minilow.utils.arguments import import_extra
 from minilow.variable import Parameter
 
 __all__ = ["DataParallel", "scatter_dataset"]
+
+_MOST_PER_MESSAGE = 2**30  # before MPI 4, and so in Open MPI, a message's count has 32 bits
 
 
 class DataParallel(Wrapper):
@@ -73,7 +77,8 @@ def scatter_dataset(dataset: Any, comm: Any = None) -> Any:
     shares = [range(rank, total, comm.size) for rank in range(comm.size)]
     indices = shares[comm.rank]
     if None in lengths:
-        dataset = comm.scatter([[dataset[i] for i in share] for share in shares] if comm.rank == 0 else None)
+        parts = [[dataset[i] for i in share] for share in shares] if comm.rank == 0 else None
+        dataset = _of_any_size(comm).scatter(parts)
         indices = range(len(dataset))
     return _Share(dataset, indices, len(shares[0]) - len(indices), group)
 
@@ -104,6 +109,12 @@ def _communicator(comm: Any) -> Any:
         _abort_on_uncaught_exception(mpi)
         atexit.register(_announce_exit, mpi, comm)
     return comm
+
+
+def _of_any_size(comm: Any) -> Any:
+    """Return `comm` with pickling collectives that take more than 2 GiB, at the price of more messages."""
+    pkl5 = importlib.import_module("mpi4py.util.pkl5")
+    return pkl5.Intracomm(comm) if isinstance(comm, sys.modules["mpi4py.MPI"].Intracomm) else comm
 
 
 @functools.cache
@@ -142,14 +153,15 @@ class _Ranks(Group):
         self._known: list[Any] | None = None
 
     def gather(self, purpose: str, value: Any) -> list[Any]:
-        purposes, values = zip(*self._comm.allgather((purpose, value)))
+        small = len(pickle.dumps(value)) * self.size < _MOST_PER_MESSAGE
+        purposes, boxes = zip(*self._comm.allgather((purpose, [value] if small else [])))
         for rank, other in enumerate(purposes):
             if other != purpose:
                 raise RuntimeError(
                     f"rank {self.rank} is {purpose} while rank {rank} is {other}: "
                     "all ranks must take the same steps and have the same evaluators, logs and snapshots"
                 )
-        return list(values)
+        return [box[0] for box in boxes] if all(boxes) else _of_any_size(self._comm).allgather(value)
 
     def start(self, link: Link) -> None:
         self._known = None
@@ -195,12 +207,12 @@ class _Ranks(Group):
         device = max(map(cuda.device_of, arrays))
         flat = [cuda.to_device(device, array).reshape(-1).astype(dtype, copy=False) for array in arrays]
         buffer = cuda.to_cpu(xp.concatenate(flat))
-        self._comm.Allreduce(mpi.IN_PLACE, buffer)
+        for start in range(0, buffer.size, _MOST_PER_MESSAGE):
+            self._comm.Allreduce(mpi.IN_PLACE, buffer[start : start + _MOST_PER_MESSAGE])
         buffer /= self.size
         buffer, start = cuda.to_device(device, buffer), 0
         for array in arrays:
-            mean = buffer[start : start + array.size].reshape(array.shape)
-            array[...] = cuda.to_device(cuda.device_of(array), mean)
+            cuda.assign(array, buffer[start : start + array.size].reshape(array.shape))
             start += array.size
 
     def _broadcast(self, link: Link, keep_averaged: bool) -> None:
@@ -210,18 +222,19 @@ class _Ranks(Group):
         slots += [(f"{type(owner).__name__}.{name}", owner, name, v) for owner, name, v in _persistents(link)]
         layouts = self.gather("comparing models", [(label, _shape(value)) for label, _, _, value in slots])
         _check_layouts(layouts)
+        comm = _of_any_size(self._comm)
         for (_, owner, name, value), *views in zip(slots, *layouts):
             holders = [rank for rank, (_, shape) in enumerate(views) if shape is not None]
             if not holders:
                 continue
             on_host = cuda.to_cpu(value) if cuda.is_array(value) else value
-            agreed = self._comm.bcast(on_host if self.rank == holders[0] else None, root=holders[0])
+            agreed = comm.bcast(on_host if self.rank == holders[0] else None, root=holders[0])
             if not cuda.is_array(agreed):
                 setattr(owner, name, agreed)
             elif not cuda.is_array(value):
                 setattr(owner, name, cuda.to_device(owner.device, agreed))
             elif isinstance(owner, Parameter) or not (keep_averaged and _is_averaged(value)):
-                value[...] = cuda.to_device(cuda.device_of(value), agreed)
+                cuda.assign(value, agreed)
 
     def serialize(self, serializer: Serializer) -> None:
         self._common = serializer("random_state", self._common)

@@ -25,6 +25,7 @@ def _host(value: Any) -> np.ndarray:
     return cuda.to_cpu(getattr(value, "array", value)).astype(np.float64)
 
 
+@cuda.on_device_of_arguments
 def numerical_grad(
     f: Callable[[], Any], inputs: Sequence[Array], grad_outputs: Sequence[Array], eps: float = 1e-3
 ) -> list[Array]:
@@ -61,6 +62,7 @@ def numerical_grad(
     return gradients
 
 
+@cuda.on_device_of_arguments
 def check_backward(
     func: Callable[..., Any],
     x_data: Any,

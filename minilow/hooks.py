@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from minilow.cuda import Array
+from minilow.cuda import Array, using_device
 
 HookT = TypeVar("HookT", bound="Hook")
 
@@ -89,14 +89,15 @@ class LinkHook(Hook):
 
 
 def call_link(link: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Return `forward(*args, **kwargs)`, called between the hooks that watch `link`."""
+    """Return `forward(*args, **kwargs)`, called on the device of `link`, between the hooks that watch it."""
     hooks = (entered.link_hooks | link.local_link_hooks).values()
     before = LinkCall(link, "forward", args, kwargs)
-    for hook in hooks:
-        hook.forward_preprocess(before)
-    after = LinkCall(link, "forward", args, kwargs, forward(*args, **kwargs))
-    for hook in hooks:
-        hook.forward_postprocess(after)
+    with using_device(link._device):
+        for hook in hooks:
+            hook.forward_preprocess(before)
+        after = LinkCall(link, "forward", args, kwargs, forward(*args, **kwargs))
+        for hook in hooks:
+            hook.forward_postprocess(after)
     return after.out
 
 

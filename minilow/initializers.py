@@ -45,7 +45,7 @@ class Initializer:
             raise TypeError(f"array must be a NumPy or CuPy array, got {type(array).__name__}")
         if self.dtype is not None and array.dtype != self.dtype:
             raise TypeError(f"array must have dtype {np.dtype(self.dtype)}, got {array.dtype}")
-        array[...] = cuda.to_device(cuda.device_of(array), np.asarray(self._values(array.shape), array.dtype))
+        cuda.assign(array, np.asarray(self._values(array.shape), array.dtype))
 
     def _values(self, shape: _Shape) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define __call__")

@@ -150,6 +150,7 @@ def concat_examples(batch: Sequence[Any], device: Any = None, padding: Any = Non
     return fields if isinstance(first, dict) else tuple(fields.values())
 
 
+@cuda.on_device_of_arguments
 def _stack(items: Sequence[Any], device: Any, padding: Any) -> cuda.Array:
     xp = cuda.get_array_module(items[0])
     if padding is not None:

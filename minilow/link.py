@@ -12,6 +12,7 @@ import numpy as np
 
 from minilow import cuda, hooks
 from minilow.utils.arguments import choice, integer
+from minilow.utils.arrays import plain
 from minilow.variable import Parameter
 
 LinkT = TypeVar("LinkT", bound="Link")
@@ -47,11 +48,16 @@ class Link:
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, (Parameter, Link)):
             value.name = name
+        elif name in self._persistent:
+            value = plain(value, writable=True)
         super().__setattr__(name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._local_link_hooks or hooks.entered.link_hooks:
             return hooks.call_link(self, self.forward, args, kwargs)
+        if self._device >= 0:
+            with cuda.using_device(self._device):
+                return self.forward(*args, **kwargs)
         return self.forward(*args, **kwargs)
 
     def _no_forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -96,8 +102,10 @@ class Link:
 
     def register_persistent(self, name: str) -> None:
         """Make the existing attribute `name` persistent."""
-        getattr(self, name)
+        value = getattr(self, name)
         self._persistent = tuple(sorted({*self._persistent, name}))
+        if plain(value, writable=True) is not value:
+            setattr(self, name, value)
 
     def _members(self, kind: type) -> list[tuple[str, Any]]:
         """Return the link's own parameters or children, in the order of their names."""
@@ -279,8 +287,9 @@ def _assigned(target: Any, source: Any, device: int) -> Any:
     if not cuda.is_array(source):
         return target if source is None else copy.deepcopy(source)
     if target is None:
-        return cuda.to_device(device, source).copy()
-    target[...] = cuda.to_device(cuda.device_of(target), source)
+        with cuda.using_device(device):
+            return cuda.to_device(device, source).copy()
+    cuda.assign(target, source)
     return target
 
 

@@ -8,7 +8,7 @@ from minilow import cuda
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
 from minilow.utils.arguments import floating
-from minilow.utils.arrays import batches_fit, sum_to
+from minilow.utils.arrays import batches_fit, check_host_indices, sum_to
 
 
 class Elementwise(Function):
@@ -196,6 +196,8 @@ class GetItem(Function):
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs(())
         self._shape = inputs[0].shape
+        if type(inputs[0]) is not np.ndarray and cuda.on_gpu(inputs[0]):
+            check_host_indices(self.index, self._shape)  # CuPy would wrap them round
         return (inputs[0][self.index],)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from minilow.cuda import on_device_of_arguments, using_device
 from minilow.utils.arguments import real
 from minilow.utils.arrays import widen
 from minilow.variable import Parameter
@@ -21,6 +22,7 @@ class WeightDecay:
     def __init__(self, rate: float) -> None:
         self.rate = real("rate", rate, 0)
 
+    @on_device_of_arguments
     def __call__(self, rule: Any, param: Parameter) -> None:
         if (g := param.grad) is not None:
             g += self.rate * widen(param.array)
@@ -45,8 +47,9 @@ class GradientClipping:
         if not params:
             return
         xp = params[0].xp
-        norm = xp.sqrt(sum(xp.square(param.grad, dtype=np.float64).sum() for param in params))
-        rate = self.threshold / xp.maximum(norm, self.threshold)
-        for param in params:
-            g = param.grad
-            g *= rate.astype(np.promote_types(g.dtype, np.float32))
+        with using_device(params[0].device):
+            norm = xp.sqrt(sum(xp.square(param.grad, dtype=np.float64).sum() for param in params))
+            rate = self.threshold / xp.maximum(norm, self.threshold)
+            for param in params:
+                g = param.grad
+                g *= rate.astype(np.promote_types(g.dtype, np.float32))

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda
-from minilow.cuda import using_device
 from minilow.link import Serializer
 from minilow.utils.files import file_name, read_npz, write_npz
 
@@ -242,8 +241,7 @@ class _Loader(_Visitor):
         if value is None:
             return stored
         if cuda.is_array(value):
-            with using_device(cuda.device_of(value)):
-                value[...] = cuda.to_device(cuda.device_of(value), stored.astype(value.dtype, copy=False))
+            cuda.assign(value, stored.astype(value.dtype, copy=False))
             return value
         if isinstance(value, (list, tuple)):
             return type(value)(stored.tolist())

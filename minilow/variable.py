@@ -10,13 +10,14 @@ import numpy as np
 
 from minilow import cuda, graph
 from minilow.cuda import Array
+from minilow.utils.arrays import plain
 
 
 class Variable:
     """An array with a gradient and a record of the function that made it.
 
     Args:
-        data: A NumPy or CuPy array, which is not copied, or None.
+        data: A NumPy or CuPy array, or None. It is copied only if it is byte-swapped or unaligned.
         name: A label for printing.
         grad: The initial gradient, with the shape and dtype of `data`.
         requires_grad: Whether backward computes this gradient. By default, true for floating-point data.
@@ -32,6 +33,7 @@ class Variable:
     _array: Array = None
     _grad: Array = None
     _node: graph.Node | None = None
+    _changes_in_place = False  # then read-only arrays are copied too
     grad_loss_scale: float | None = None
 
     def __init__(
@@ -61,8 +63,8 @@ class Variable:
             value = np.asarray(value)
         if value is not None and not cuda.is_array(value):
             raise TypeError(f"data must be a NumPy or CuPy array, got {type(value).__name__}")
-        old, self._array = self._array, value
-        if old is not None and (value is None or (old.shape, old.dtype) != (value.shape, value.dtype)):
+        old, self._array = self._array, plain(value, self._changes_in_place)
+        if old is not None and (value is None or (old.shape, old.dtype) != (self.shape, self.dtype)):
             self._node = self._grad = None
 
     data = array
@@ -81,6 +83,7 @@ class Variable:
             value = np.asarray(value)
         if not cuda.is_array(value):
             raise TypeError(f"{name} must be a NumPy or CuPy array, got {type(value).__name__}")
+        value = plain(value, self._changes_in_place)
         array = self._values()
         if value.shape != array.shape:
             raise ValueError(f"{name} must have the variable's shape, {array.shape}, got {value.shape}")
@@ -314,6 +317,7 @@ class Parameter(Variable):
     update_enabled = True
     default_dtype: Any = np.float32
     _binary = False
+    _changes_in_place = True
     _device = cuda.CPU  # where a lazily shaped array will be made
 
     def __init__(self, initializer: Any = None, shape: Any = None, name: str | None = None) -> None:
@@ -392,7 +396,9 @@ def as_variable(value: Any) -> Variable:
     """Return a Variable as it is, and an array as a Variable that needs no gradient."""
     if isinstance(value, Variable):
         return value
-    if not cuda.is_array(value) and not isinstance(value, np.generic):
+    if isinstance(value, np.ndarray):
+        return wrap(plain(value))
+    if not cuda.on_gpu(value) and not isinstance(value, np.generic):
         raise TypeError(f"expected a Variable or a NumPy or CuPy array, got {type(value).__name__}")
     return wrap(np.asarray(value) if isinstance(value, np.generic) else value)
 

@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import json
 import os
@@ -5,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -19,12 +21,24 @@ from tests.support import training_runs as runs
 MPIEXEC = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or shutil.which("mpiexec")
 
 
-def mpiexec(ranks, command):
+@contextlib.contextmanager
+def started(ranks, command, **variables):
     if MPIEXEC is None or importlib.util.find_spec("mpi4py") is None:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("mpi4py or mpiexec is missing")
-    environment = {**runs.CHILD["env"], "MPIEXEC_TIMEOUT": "120"}
-    options = {**runs.CHILD, "env": environment, "stdin": subprocess.DEVNULL, "capture_output": True}
-    return subprocess.run([MPIEXEC, "-n", str(ranks), *command], timeout=100, **options)
+    environment = {**runs.CHILD["env"], "MPIEXEC_TIMEOUT": "120", **variables}
+    options = {**runs.CHILD, "env": environment, "stdin": subprocess.DEVNULL}
+    pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([MPIEXEC, "-n", str(ranks), *command], **pipes, **options) as job:
+        try:
+            yield job
+        finally:
+            job.kill()
+
+
+def mpiexec(ranks, command):
+    with started(ranks, command) as job:
+        printed = job.communicate(timeout=100)
+    return subprocess.CompletedProcess(command, job.returncode, *printed)
 
 
 def world():
@@ -177,6 +191,73 @@ def test_trouble_on_one_rank_ends_the_job(tmp_path, fault, words):
     job = mpiexec(2, runs.command("troubled", str(tmp_path), fault))
     assert job.returncode != 0 and words in job.stderr
     assert (tmp_path / "snapshot_iter_2").exists() == (fault == "interrupt")
+
+
+def terminated(folder, who):
+    def act(trainer):
+        if trainer.updater.iteration == 2 and who == "one rank":
+            os.kill(os.getpid(), signal.SIGTERM)
+        elif trainer.updater.iteration == 2:
+            print("ready", flush=True)
+            time.sleep(90 if who == "stuck" else 0)
+        time.sleep(0.01)
+
+    trainer = runs.build(folder, stop=(3000, "iteration"), mpi=True)
+    if world().rank == 1:
+        trainer.extend(act)
+    trainer.run()
+
+
+@pytest.mark.parametrize("who", ["one rank", "launcher", "stuck"])
+def test_sigterm_leaves_a_snapshot_unless_a_rank_is_stuck(tmp_path, who):
+    patience = "0.5" if who == "stuck" else "60"
+    with started(2, runs.command("terminated", str(tmp_path), who), MINILOW_STOP_TIMEOUT=patience) as job:
+        if who != "one rank":
+            assert job.stdout.readline() == "ready\n"
+            job.terminate()
+        errors = job.communicate(timeout=60)[1]
+    snapshots = list(tmp_path.glob("snapshot_iter_*"))
+    if who == "stuck":
+        assert job.returncode != 0 and "did not all stop within 0.5 s" in errors and not snapshots
+    else:
+        assert job.returncode == 143 and f"--resume {snapshots[0]}" in errors and "Traceback" not in errors
+
+
+def in_pieces(folder):
+    """With the limits lowered, small messages take the way of those above 2 GiB."""
+    from mpi4py.util import pkl5
+
+    distributed._MOST_PER_MESSAGE = pkl5._bigmpi.blocksize = 64
+    sizes, split = [], type(pkl5._bigmpi).__call__
+    type(pkl5._bigmpi).__call__ = lambda self, buffer: sizes.append(len(buffer)) or split(self, buffer)
+    rank, results = world().rank, {}
+    share = distributed.scatter_dataset(None if rank else ["a" * 999, "b" * 999])
+    results["scatter"] = share[0] == "ab"[rank] * 999 and max(sizes) > 999
+    results["gather"] = (
+        share.process_group.gather("", "c" * 1999 * rank) == ["", "c" * 1999] and max(sizes) > 1999
+    )
+    link = minilow.Link()
+    link.w = minilow.Parameter(float(rank), (999,))
+    optimizer = distributed.DataParallel(optimizers.SGD(1)).setup(link)
+    link.w.grad = np.full(999, 4 * rank, np.float32)
+    optimizer.update()
+    results["broadcast and all-reduce"] = set(link.w.array.tolist()) == {-2} and max(sizes) > 3995
+    keep(folder, results)
+
+
+def test_every_collective_can_go_in_pieces(tmp_path):
+    for results in results_of(tmp_path, 2, runs.command("in_pieces", str(tmp_path)))[0]:
+        assert results == dict.fromkeys(["scatter", "gather", "broadcast and all-reduce"], True)
+
+
+def without_a_folder(folder):
+    with pytest.raises(OSError, match="cannot write"):
+        runs.build(os.devnull, mpi=True).run()
+    keep(folder, "refused")
+
+
+def test_every_rank_hears_of_a_bad_folder(tmp_path):
+    assert results_of(tmp_path, 2, runs.command("without_a_folder", str(tmp_path)))[0] == ["refused"] * 2
 
 
 def test_missing_extra(monkeypatch):

@@ -82,7 +82,7 @@ def load(source: Source, root: str | os.PathLike[str] | None, download: bool) ->
         found[folder] = files
         if len(files) == len(FILES):
             return _read_files(files)
-        for archive in _entries(folder, f"{source.name}.npz"):
+        for archive in filter(Path.is_file, _entries(folder, f"{source.name}.npz")):
             return read_archive(archive)
 
     folder = max(found, key=lambda f: len(found[f])) if any(found.values()) else base / source.name
@@ -108,9 +108,16 @@ def _spelling(name: str) -> str:
 
 
 def _entries(folder: Path, name: str) -> list[Path]:
-    """Return what `folder` holds under any spelling of `name`, with the uncompressed before its '.gz'."""
+    """Return what `folder` holds under any spelling of `name`, the likeliest first."""
     entries = folder.iterdir() if folder.is_dir() else ()
-    return sorted(entry for entry in entries if _spelling(entry.name) == _spelling(name))
+    # macOS keeps the attributes of a file in another, whose name has '._' in front.
+    found = (e for e in entries if _spelling(e.name) == _spelling(name) and not e.name.startswith("._"))
+    return sorted(found, key=lambda entry: (_may_be_litter(entry), entry))  # uncompressed before '.gz'
+
+
+def _may_be_litter(entry: Path) -> bool:
+    """Return whether it is hidden, set aside with a mark in front, or the stub of a failed copy."""
+    return not entry.name[0].isalnum() or not entry.exists() or (entry.is_file() and not entry.stat().st_size)
 
 
 def _idx_files(folder: Path) -> dict[str, Path]:

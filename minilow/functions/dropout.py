@@ -4,7 +4,7 @@ from typing import Any
 
 from minilow import random
 from minilow.configuration import config
-from minilow.cuda import Array
+from minilow.cuda import Array, on_device_of_arguments
 from minilow.function import Arrays, Function
 from minilow.kernels import noise
 from minilow.utils.arguments import floating, real
@@ -30,6 +30,7 @@ class Dropout(Function):
         return self._apply(grad_outputs[0], inputs[1]), None
 
 
+@on_device_of_arguments
 def dropout(x: Any, ratio: float = 0.5, *, mask: Array = None, return_mask: bool = False) -> Any:
     """In training, zero each element with probability `ratio` and divide the rest by 1 − ratio.
 

@@ -15,6 +15,7 @@ from minilow.inference.lowering import lower
 from minilow.inference.program import build
 from minilow.kernels.dispatch import cpu
 from minilow.link import Link
+from minilow.utils.arrays import plain
 from minilow.utils.files import file_name
 
 PIECE_BYTES = 1 << 20  # of the largest value, for each thread, when a batch goes through in pieces
@@ -80,13 +81,13 @@ class FrozenModel:
         for x, shape, dtype in zip(inputs, self.input_shapes, self.input_dtypes):
             if not isinstance(x, np.ndarray):
                 raise TypeError(f"x must be a NumPy array, got {type(x).__module__}.{type(x).__name__}")
-            if x.dtype != dtype:
+            if x.dtype.newbyteorder("=") != dtype:
                 raise TypeError(f"x must be {dtype}, as the example was, got {x.dtype}: use astype")
             if not x.ndim or x.shape[1:] != shape:
                 raise ValueError(f"x must have shape {_batched(shape)}, got {x.shape}")
             if len(x) != len(inputs[0]):
                 raise ValueError(f"the inputs must have one batch size, got {len(inputs[0])} and {len(x)}")
-        return tuple(np.require(x, requirements=["A", "E"]) for x in inputs)
+        return tuple(plain(np.asarray(x)) for x in inputs)
 
     def save(self, path: Any) -> None:
         """Write the model, atomically, to exactly this path, or to a binary file object."""

@@ -82,7 +82,7 @@ def example_arrays(example: Any) -> list[np.ndarray]:
             raise TypeError(f"example must be an array of real numbers or a tuple of them, got {found}")
         if not x.ndim or not x.size:
             raise ValueError(f"example must be a batch of one sample or more, got shape {x.shape}")
-        arrays.append(cuda.to_cpu(x))
+        arrays.append(cuda.to_cpu(x).astype(x.dtype.name, copy=False))  # in native byte order
     return arrays
 
 

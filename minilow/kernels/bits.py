@@ -15,7 +15,7 @@ from minilow.kernels.dispatch import backend
 from minilow.kernels.layout import dense, working
 from minilow.kernels.operand import Operand
 from minilow.kernels.reference.bits import to_words
-from minilow.utils.arrays import broadcasts_to
+from minilow.utils.arrays import broadcasts_to, plain
 
 
 def word_count(length: int) -> int:
@@ -39,13 +39,15 @@ class BitMatrix(Operand):
     def __init__(
         self, words: Array, length: int, signed: bool = True, scale: Array = None, _taint: Array = None
     ) -> None:
+        words = plain(words) if _taint is None else words
         self.words, self.length, self.signed, self.scale = words, length, signed, scale
         # No bit can hold a NaN, so each row has a factor that is NaN if the row had one, else 1.
-        self._taint = self._checked_ones() if _taint is None else _taint
+        self._taint = self._checked_ones(words) if _taint is None else _taint
         self._derived: dict[Any, Any] = {}
 
-    def _checked_ones(self) -> Array:
-        words, length = self.words, self.length
+    @cuda.on_device_of_arguments
+    def _checked_ones(self, words: Array) -> Array:
+        length = self.length
         if not cuda.is_array(words) or words.dtype != np.uint32:
             raise TypeError(f"words must be a uint32 array, got {getattr(words, 'dtype', type(words))}")
         if words.ndim < 2 or length < 0 or words.shape[-1] != word_count(length):
@@ -65,6 +67,7 @@ class BitMatrix(Operand):
     def __repr__(self) -> str:
         return f"BitMatrix(shape={self.shape}, signed={self.signed}, scaled={self.scale is not None})"
 
+    @cuda.on_device_of_arguments
     def scaled(self, scale: Array) -> BitMatrix:
         """Return the same bits times `scale`: a number, or an array that broadcasts to (..., rows)."""
         xp, rows = cuda.get_array_module(self.words), self._taint.shape
@@ -77,6 +80,7 @@ class BitMatrix(Operand):
         scale = scale if self.scale is None else scale * self.scale
         return BitMatrix(self.words, self.length, self.signed, scale, self._taint)
 
+    @cuda.on_device_of_arguments
     def unpack(self) -> Array:
         """Return the values as float32. A row that held a NaN is all NaN."""
         rows = self._taint.size
@@ -167,6 +171,7 @@ class BitMatrix(Operand):
         return BitMatrix(words, rows, self.signed, None, taint)
 
 
+@cuda.on_device_of_arguments
 def pack(x: Array, *, zero: int = 1, signed: bool = True) -> BitMatrix:
     """Return the signs of `x`, a float array of shape (..., rows, K) with any strides, packed along K.
 

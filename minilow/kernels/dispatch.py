@@ -7,6 +7,7 @@ real × bits unpacks and calls cuBLAS. float64 runs the reference code on either
 import functools
 import importlib
 import os
+import sys
 import warnings
 from typing import Any
 
@@ -14,10 +15,15 @@ import numpy as np
 
 from minilow import cuda
 from minilow.cuda import Array
-from minilow.kernels import reference
+from minilow.kernels import cores, reference
 from minilow.utils.arguments import choice, integer
 
 MAX_THREADS = 1024
+_ADVICE = "install GCC or Clang, then reinstall minilow"
+_WINDOWS_ADVICE = (
+    "MSVC, which Python uses on Windows, cannot build them: for full speed install minilow inside WSL 2 "
+    "(wsl --install), or set MINILOW_ISA=reference to stay on these without this warning"
+)
 
 
 class _State:
@@ -29,9 +35,10 @@ class _State:
         except ImportError as error:
             self.native = None
             if not os.environ.get("MINILOW_ISA"):
+                advice = _WINDOWS_ADVICE if sys.platform == "win32" else _ADVICE
                 warnings.warn(
                     f"minilow's native kernels are not built ({error}), so it runs on its slow NumPy "
-                    "reference kernels; install GCC or Clang, then reinstall minilow",
+                    f"reference kernels; {advice}",
                     stacklevel=2,
                 )
         self.families = [*(self.native.families() if self.native else []), "reference"]
@@ -64,7 +71,7 @@ def _default_threads() -> int:
     text = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if text.isdecimal() and int(text) > 0:
         return min(int(text), MAX_THREADS)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores.available(), MAX_THREADS)
 
 
 def backend(x: Array) -> Any:
@@ -88,7 +95,7 @@ def info() -> dict[str, Any]:
 def set_num_threads(n: int) -> None:
     """Set the number of threads of the native kernels, whose results do not depend on it.
 
-    The default is MINILOW_NUM_THREADS, else OMP_NUM_THREADS, else the cores that the process may use.
-    NumPy's BLAS keeps its own setting.
+    The default is MINILOW_NUM_THREADS, else OMP_NUM_THREADS, else the cores that the affinity and the cgroup
+    quota allow, shared between the ranks on this host. NumPy's BLAS keeps its own setting.
     """
     cpu().set_threads(integer("n", n, 1, MAX_THREADS))

@@ -31,6 +31,7 @@ def has_pool(like: Array) -> bool:
     return not cuda.on_gpu(like) and cpu().family not in ("portable", "reference")
 
 
+@cuda.on_device_of_arguments
 def dot(a: BitMatrix | Array, b: BitMatrix | Array) -> Array:
     """Return a·bᵀ, of shape (..., M, N), for a (..., M, K) and b (..., N, K); leading axes broadcast.
 

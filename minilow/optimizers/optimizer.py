@@ -108,7 +108,9 @@ class GradientMethod:
             target.cleargrads()
             shared.scaler.backward(loss)
             del loss  # frees the activations before the step
-        with using_device(target.device), shared.group.step(target):
+        # A chain of links that were moved beforehand does not know their device.
+        device = target.device if target.device >= 0 else next(iter(shared.rules), target).device
+        with using_device(device), shared.group.step(target):
             present = list(target.params(include_uninit=False))
             params = [p for p in present if self._rule(p).enabled and p.update_enabled and outer._updates(p)]
             for param in params:

@@ -6,18 +6,23 @@ import contextlib
 import os
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable
+from signal import SIGTERM
 from typing import Any, NamedTuple
 
 from minilow import reporter
 from minilow.cuda import using_device
 from minilow.link import Serializer
-from minilow.training.extensions.base import READER
+from minilow.training.extensions.base import READER, is_leader
 from minilow.training.extensions.snapshots import Snapshot, snapshot
-from minilow.training.interrupt import DeferredInterrupt, Interrupted
+from minilow.training.interrupt import TERMINATED, DeferredInterrupt, Interrupted
 from minilow.training.triggers import Duration, Interval, Trigger, get_trigger, serialize_if_stateful
 from minilow.training.updaters import StandardUpdater
 from minilow.utils.arguments import real
+from minilow.utils.files import prepare_folder
+
+_DEFAULT_OUT = "result"
 
 
 class _Entry(NamedTuple):
@@ -31,12 +36,13 @@ class Trainer:
     """Runs an updater until the stop trigger fires, and after each iteration the extensions that are due.
 
     Ctrl-C lets the iteration finish, takes a snapshot, says how to resume and raises KeyboardInterrupt.
+    SIGTERM does the same, but raises SystemExit with status 143.
 
     Args:
         updater: A `StandardUpdater`.
         stop_trigger: (n, 'epoch') or (n, 'iteration'), counted from the very start even after resuming; or a
             function of the trainer; or None to go on for ever.
-        out: The folder for logs, plots and snapshots. It is made when the first is written.
+        out: The folder for logs, plots and snapshots. It is made and checked when the run starts.
         extensions: Extensions to add with their default settings.
 
     Attributes:
@@ -47,7 +53,7 @@ class Trainer:
         self,
         updater: StandardUpdater,
         stop_trigger: Any = None,
-        out: str | os.PathLike[str] = "result",
+        out: str | os.PathLike[str] = _DEFAULT_OUT,
         extensions: Iterable[Any] | None = None,
     ) -> None:
         if not isinstance(updater, StandardUpdater):
@@ -126,12 +132,14 @@ class Trainer:
         """Train. If that fails, a line on stderr says after which iteration, unless the argument is false."""
         if self._done:
             raise RuntimeError("a trainer runs only once: to go on, load its snapshot into a new one")
+        self._prepare_folder()
         for each in self._snapshots():
             each.load_newest(self)
         self._done, self._started_at = True, time.monotonic()
         entries = sorted(self._entries.values(), key=lambda entry: -entry.priority)
         targets = {name: optimizer.target for name, optimizer in self.updater.get_all_optimizers().items()}
-        with using_device(targets["main"].device), DeferredInterrupt() as interrupt:
+        group = self.updater.process_group
+        with using_device(targets["main"].device), DeferredInterrupt(group.size > 1) as interrupt:
             with contextlib.ExitStack() as cleanup:
                 cleanup.callback(self._stop_clock)
                 cleanup.callback(self.updater.finalize)
@@ -141,7 +149,7 @@ class Trainer:
                     if hasattr(entry.extension, "finalize"):
                         cleanup.callback(entry.extension.finalize)
                 try:
-                    interrupted = self._loop(entries, reporter.observer_names(targets), interrupt)
+                    signals = self._loop(entries, reporter.observer_names(targets), interrupt)
                 except Exception as error:
                     if show_loop_exception_msg:
                         print(f"Training failed after iteration {self.updater.iteration}.", file=sys.stderr)
@@ -149,13 +157,29 @@ class Trainer:
                         if hasattr(entry.extension, "on_error"):
                             entry.extension.on_error(self, error, error.__traceback__)
                     raise
-                path = self._last_snapshot() if interrupted else None
-            if interrupted:
+                path = self._last_snapshot() if signals else None
+            if signals:
                 self._say_how_to_resume(path)
-                raise Interrupted
+                group.gather("stopping", None)  # a rank that ended sooner would have mpiexec kill the writer
+                raise SystemExit(TERMINATED) if SIGTERM in signals else Interrupted
 
-    def _loop(self, entries: list[_Entry], names: dict[int, str], interrupt: DeferredInterrupt) -> bool:
-        """Train to the end, and return whether Ctrl-C ended it early."""
+    def _prepare_folder(self) -> None:
+        """Make the output folder; if it cannot be written, raise on every rank."""
+        error = None
+        try:
+            if is_leader(self):
+                prepare_folder(self.out)
+        except OSError as caught:
+            error = caught
+        if error := self.updater.process_group.gather("making the output folder", error)[0]:
+            writers = (getattr(entry.extension, "writes_files", False) for entry in self._entries.values())
+            if self.out != _DEFAULT_OUT or any(writers):
+                raise error
+            # A run that names no folder and logs nothing may well be started in a read-only one.
+            warnings.warn(f"an interrupted run will leave no snapshot: {error.strerror}", stacklevel=3)
+
+    def _loop(self, entries: list[_Entry], names: dict[int, str], interrupt: DeferredInterrupt) -> set[int]:
+        """Train to the end, and return the signals, on any rank, that ended it early."""
         updater = self.updater
         with reporter.listening(names) as self.observation:
             for entry in entries:
@@ -163,11 +187,13 @@ class Trainer:
                     entry.extension(self)
         while True:
             votes = updater.process_group.gather(
-                "training", (bool(self.stop_trigger(self)), interrupt.requested)
+                "training", (bool(self.stop_trigger(self)), tuple(interrupt.received))
             )
-            finished, interrupted = map(any, zip(*votes))
-            if finished or interrupted:
-                return not finished
+            finished, signals = map(any, zip(*votes))
+            if finished or signals:
+                received = {number for _, numbers in votes for number in numbers}
+                # Ctrl-C has nothing left to stop after the last iteration, but SIGTERM ends the program.
+                return received if SIGTERM in received or not finished else set()
             with reporter.listening(names) as self.observation:
                 updater.update()
                 if updater.iteration == 1:

@@ -15,6 +15,22 @@ def batches_fit(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
     return all(m == n or 1 in (m, n) for m, n in zip(a[-3::-1], b[-3::-1]))
 
 
+def check_host_indices(index: tuple[Any, ...], shape: tuple[int, ...]) -> None:
+    """Raise IndexError, as NumPy does, if an integer of `index` that is on the host is out of range."""
+    parts = [np.asarray(p) if isinstance(p, (int, np.generic, list, tuple, range)) else p for p in index]
+    # A mask stands for as many axes as it has, and `...` for all that the other parts leave.
+    widths = [
+        p.ndim if getattr(p, "dtype", None) == np.bool_ else p is not None and p is not ... for p in parts
+    ]
+    axis, left = 0, len(shape) - sum(widths)
+    for part, width in zip(parts, widths):
+        if left >= 0 and isinstance(part, np.ndarray) and part.dtype.kind in "iu" and part.size:
+            for n in (int(part.min()), int(part.max())):
+                if axis < len(shape) and not -shape[axis] <= n < shape[axis]:
+                    raise IndexError(f"index {n} is out of bounds for axis {axis} with size {shape[axis]}")
+        axis += left if part is ... else width
+
+
 def sum_to(g: Any, shape: tuple[int, ...]) -> Any:
     """Sum `g` over the axes along which an array of `shape` was broadcast to it."""
     if g.shape == shape:
@@ -22,6 +38,15 @@ def sum_to(g: Any, shape: tuple[int, ...]) -> Any:
     lead = g.ndim - len(shape)
     axes = (*range(lead), *(lead + i for i, n in enumerate(shape) if n == 1))
     return widen(g).sum(axis=axes).reshape(shape).astype(g.dtype, copy=False)
+
+
+def plain(x: Any, writable: bool = False) -> Any:
+    """Return `x`, or a copy of a NumPy array that is byte-swapped, unaligned or, on request, read-only."""
+    if isinstance(x, np.ndarray) and not (
+        x.dtype.isnative and (x.flags.behaved if writable else x.flags.aligned)
+    ):
+        return x.astype(x.dtype.newbyteorder("="))
+    return x
 
 
 def widen(x: Any) -> Any:

@@ -75,7 +75,8 @@ def im2col_gpu(
     out_w: int | None = None,
 ) -> cuda.Array:
     """`im2col_cpu` for a CuPy array, with zero padding."""
-    return im2col_cpu(img, kh, kw, sy, sx, ph, pw, 0, cover_all, dy, dx, out_h, out_w)
+    with cuda.using_device(cuda.device_of(img)):
+        return im2col_cpu(img, kh, kw, sy, sx, ph, pw, 0, cover_all, dy, dx, out_h, out_w)
 
 
 def col2im_cpu(
@@ -91,4 +92,9 @@ def col2im_cpu(
     return padded[..., ph : ph + h, pw : pw + w]
 
 
-col2im_gpu = col2im_cpu
+def col2im_gpu(
+    col: cuda.Array, sy: int, sx: int, ph: int, pw: int, h: int, w: int, dy: int = 1, dx: int = 1
+) -> cuda.Array:
+    """`col2im_cpu` for a CuPy array."""
+    with cuda.using_device(cuda.device_of(col)):
+        return col2im_cpu(col, sy, sx, ph, pw, h, w, dy, dx)

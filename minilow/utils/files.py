@@ -21,6 +21,7 @@ _REASONS = {
     errno.EFBIG: "the file would pass the size limit of the disk or the process",
     errno.EROFS: "the folder is read-only; choose another one",
     errno.EACCES: "the folder is read-only for this user; choose another one",
+    errno.EEXIST: "a file is in the way of the folder; choose another one",
     errno.ENOENT: "its folder does not exist",
 }
 # How the pickle of numpy.asarray(None) ends, in protocols 2 to 5.
@@ -52,7 +53,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
                 yield file
             return
         folder = os.path.dirname(target)
-        temporary = os.path.join(folder, f".minilow-{os.getpid()}-{secrets.token_hex(4)}.tmp")
+        temporary = _temporary(folder)
         try:
             with open(temporary, "xb") as file:
                 yield file
@@ -68,6 +69,19 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
             raise
     with contextlib.suppress(OSError):  # not every system can sync a folder
         _sync(folder, os.O_RDONLY)
+
+
+def prepare_folder(folder: str | os.PathLike[str]) -> None:
+    """Make `folder` if need be, and check that a file can be written in it."""
+    with explain_write_errors(folder):
+        os.makedirs(folder or ".", exist_ok=True)
+        with open(probe := _temporary(folder), "xb"):
+            pass
+        os.remove(probe)
+
+
+def _temporary(folder: str | os.PathLike[str]) -> str:
+    return os.path.join(folder, f".minilow-{os.getpid()}-{secrets.token_hex(4)}.tmp")
 
 
 def _sync(path: str, flags: int) -> None:

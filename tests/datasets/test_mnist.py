@@ -295,3 +295,27 @@ def test_formats(tmp_path, ndim, rgb, shape):
 def test_bad_arguments_are_refused_before_any_download(name, value):
     with pytest.raises((TypeError, ValueError), match=name):
         get_mnist(**{name: value})
+
+
+@pytest.mark.parametrize(
+    "litter", ["._{}", ".{}", "_{}", "~${}", "{}.part", "{}:Zone.Identifier", "__MACOSX/._{}"]
+)
+@pytest.mark.parametrize("kind", ["idx", "gz", "npz"])
+def test_litter_beside_good_files_is_passed_over(tmp_path, kind, litter):
+    if kind == "npz":
+        write_archive(tmp_path / "mnist.npz")
+    else:
+        write(tmp_path, spell=lambda name: name + ".gz" * (kind == "gz"), pack=gzip.compress)
+    for path in list(tmp_path.iterdir()):
+        (other := tmp_path / litter.format(path.name)).parent.mkdir(exist_ok=True)
+        other.write_bytes(b"\0\5\x16\7\0\2\0\0Mac OS X")
+        if kind == "gz":
+            path.with_suffix("").touch()  # from an unpacking that failed
+    for root in (tmp_path, None):
+        assert_holds(get_mnist(root=root, download=False), DIGITS)
+
+
+def test_litter_alone_is_not_a_data_set(tmp_path):
+    write(tmp_path, spell=lambda name: f"._{name}")
+    with pytest.raises(FileNotFoundError, match="found neither"):
+        get_mnist(download=False)

@@ -1,5 +1,6 @@
 """examples/predict.py, on real digits saved as people have them."""
 
+import io
 import sys
 
 import numpy as np
@@ -39,7 +40,36 @@ def deep(digit):
     return Image.fromarray(20_000 + 100 * np.asarray(dark(digit), np.uint16))
 
 
+def framed(image, width=1, shade=0):
+    return Image.fromarray(np.pad(image, width, constant_values=shade))
+
+
+def specked(image):
+    pixels = np.array(image)
+    pixels[8:11, 9:12] = pixels[-9:-5, 200:204] = 0
+    return Image.fromarray(pixels)
+
+
+def lit(image, light):
+    """`light` is a function of the place across and down the page, each from 0 to 1."""
+    places = np.meshgrid(*(np.linspace(0, 1, side) for side in image.size))
+    return Image.fromarray((np.asarray(image) * light(*places)).astype(np.uint8))
+
+
+def pencil(digit):
+    return on_paper(digit).point(lambda v: 230 - 0.35 * v)
+
+
 FORMS = {
+    "border.png": lambda d, path: framed(dark(d)).save(path),
+    "small with a border.png": lambda d, path: framed(d.point(lambda v: 255 - v)).save(path),
+    "scanner's lid.png": lambda d, path: framed(dark(d), ((0, 9), (14, 0)), 20).save(path),
+    "white border.png": lambda d, path: framed(on_paper(d), 3, 255).save(path),
+    "specks.png": lambda d, path: specked(pencil(d)).save(path),
+    "falling light.png": lambda d, path: lit(dark(d), lambda x, y: 1 - x / 2).save(path),
+    "lamp.png": lambda d, path: lit(pencil(d), lambda x, y: 1 - (x - 0.5) ** 2 - (y - 0.5) ** 2).save(path),
+    "shadow.png": lambda d, path: lit(dark(d), lambda x, y: 1 - 0.4 * (x > 0.7)).save(path),
+    "bad scan.jpg": lambda d, path: framed(lit(specked(dark(d)), lambda x, y: 0.5 + y / 2)).save(path),
     "plain.png": lambda d, path: d.save(path),
     "small.bmp": lambda d, path: d.resize((20, 20), Image.Resampling.LANCZOS).save(path),
     "large.png": lambda d, path: on_paper(d, (500, 700), 400, (0, 290)).save(path),
@@ -100,3 +130,13 @@ def test_bad_files_are_named_and_the_rest_go_on(digits, tmp_path, monkeypatch, c
     assert "cannot load 7.png" in run(monkeypatch, "7.png", "7.png")
     inference.freeze(L.Linear(3, 2), np.ones((1, 3), np.float32)).save("other.npz")
     assert "must take 28×28" in run(monkeypatch, "other.npz", "7.png")
+
+
+def test_a_name_that_the_console_cannot_show_is_escaped(digits, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    digits[0][7].save("七é.png")
+    monkeypatch.setattr(
+        sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
+    )
+    assert run(monkeypatch, digits[1], "七é.png") == 0
+    assert console.buffer.getvalue().decode("cp1252").strip() == r"\u4e03é.png: 7"

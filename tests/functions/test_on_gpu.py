@@ -114,3 +114,36 @@ def test_gradient_check(gpu):
     gradient_check.check_backward(F.tanh, x, g)
     with pytest.raises(AssertionError):
         gradient_check.check_backward(Q.Sign("identity"), x, g)
+
+
+MASK = np.arange(12).reshape(3, 4) < 2
+INDICES = [
+    np.s_[[0, 99]],
+    np.s_[[-4]],
+    np.s_[[2, -3]],
+    np.s_[np.uint8([[3]])],
+    np.s_[Variable(np.int32([3]))],
+    np.s_[:, [3]],
+    np.s_[:, [4]],
+    np.s_[..., [4]],
+    np.s_[..., [5]],
+    np.s_[None, ..., [4], :],
+    np.s_[None, :, (3, 0)],
+    np.s_[[0], 4],
+    np.s_[np.array(3)],
+    np.s_[MASK, [4]],
+    np.s_[MASK, [5]],
+    np.s_[[0], [0], [0], [0]],
+]
+
+
+@pytest.mark.parametrize("index", INDICES, ids=str)
+def test_an_index_from_the_host_is_checked_as_on_the_cpu(gpu, index):
+    x = np.arange(60, dtype=np.float32).reshape(3, 4, 5)
+    try:
+        expected = Variable(x)[index].array
+    except IndexError:
+        with pytest.raises(IndexError):
+            Variable(cuda.to_gpu(x))[index]
+    else:
+        assert_same(Variable(cuda.to_gpu(x))[index].array, expected)

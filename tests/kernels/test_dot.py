@@ -141,3 +141,17 @@ def test_without_native_kernels_it_warns_once():
     result = python(f"{block}\n{SHOW}\n{SHOW}", MINILOW_NUM_THREADS="1")
     assert result.stdout == "reference 1\n" * 2
     assert result.stderr.count("slow NumPy") == 1
+
+
+def test_on_windows_the_advice_is_not_to_install_a_compiler():
+    block = (
+        "import sys; sys.modules['minilow.kernels._native'] = None; import minilow; sys.platform = 'win32'"
+    )
+    advice = python(f"{block}\n{SHOW}").stderr
+    assert "WSL 2" in advice and "MINILOW_ISA=reference" in advice and "GCC" not in advice
+    assert python(f"{block}\n{SHOW}", MINILOW_ISA="reference").stderr == ""
+
+
+def test_ranks_on_one_host_share_its_cores():
+    alone = int(python(SHOW).stdout.split()[1])
+    assert int(python(SHOW, MPI_LOCALNRANKS="2").stdout.split()[1]) == max(1, alone // 2)

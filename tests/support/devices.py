@@ -95,7 +95,13 @@ class CudnnShim:
         library = _shim_library()
         monkeypatch.setattr(cudnn, "_library", lambda: library)
         self._dll = library._dll
-        for name in ("refused_algorithms", "refuses_nhwc", "convolutions", "nhwc_convolutions"):
+        for name in (
+            "refused_algorithms",
+            "refuses_nhwc",
+            "first_workspace_mib",
+            "convolutions",
+            "nhwc_convolutions",
+        ):
             self[name] = 0
 
     def __getitem__(self, name):

@@ -4,7 +4,7 @@ import operator
 
 import numpy as np
 
-from minilow import random
+from minilow import cuda, random
 from minilow.functions import activations, arithmetic, losses, reductions, shapes
 from minilow.functions.dropout import dropout
 from minilow.functions.embedding import embed_id
@@ -220,7 +220,7 @@ LOSSES = [
     Case(
         "softmax_cross_entropy",
         labelled((7, 3), (7,), -1, 3),
-        lambda x, t: losses.softmax_cross_entropy(x, t, class_weight=x.xp.arange(1, 4)),
+        lambda x, t: losses.softmax_cross_entropy(x, t, class_weight=weights_beside(x.array)),
         lambda x, t: softmax_cross_entropy(x, t, np.arange(1, 4)),
         "class_weight",
     ),
@@ -242,5 +242,11 @@ LAYERS = [
     case(layer_normalization, floats((2, 3, 4), (4,), (4,)), normalized, eps=0.1),
     *elementwise(dropout, dropped, 0.25),
 ]
+
+
+@cuda.on_device_of_arguments
+def weights_beside(x):
+    return cuda.get_array_module(x).arange(1, 4)
+
 
 CASES = [*ARITHMETIC, *OPERATORS, *ACTIVATIONS, *REDUCTIONS, *SHAPES, *LOSSES, *LAYERS]

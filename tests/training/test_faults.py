@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import resource
 import signal
@@ -76,6 +77,102 @@ def test_ctrl_c_can_be_caught_and_a_second_one_is_immediate(tmp_path, presses, f
         trainer.run()
     assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
     assert os.listdir(tmp_path) == files
+
+
+def terminated(out):
+    def wait(trainer):
+        print(flush=True)
+        sys.stdin.readline()
+
+    trainer = runs.build(out)
+    trainer.extend(wait, trigger=(7, "iteration"))
+    trainer.run()
+
+
+def test_sigterm_leaves_a_snapshot(tmp_path):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(runs.command("terminated", str(tmp_path)), **pipes, **runs.CHILD) as child:
+        assert child.stdout.readline() == "\n"
+        child.terminate()
+        errors = child.communicate("\n", timeout=100)[1]
+    path = tmp_path / "snapshot_iter_7"
+    assert child.returncode == 143 and f"--resume {path}" in errors and "Traceback" not in errors
+    assert runs.finished(runs.build(tmp_path, seed=3), path) == runs.finished(runs.build(tmp_path))
+
+
+@pytest.mark.parametrize("first", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stop", [1, 5])
+def test_sigterm_may_follow_a_signal_or_come_in_the_last_iteration(tmp_path, first, stop):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    trainer = runs.build(tmp_path, stop=(stop, "iteration"))
+    trainer.extend(lambda trainer: [signal.raise_signal(number) for number in (first, signal.SIGTERM)])
+    with pytest.raises(SystemExit) as caught:
+        trainer.run()
+    signal.signal(signal.SIGINT, previous)
+    assert caught.value.code == 143 and not isinstance(caught.value, KeyboardInterrupt)
+    assert os.listdir(tmp_path) == ["snapshot_iter_1"] and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+
+
+def test_a_programs_own_sigterm_handler_stays(tmp_path):
+    seen, trainer = [], runs.build(tmp_path, stop=(2, "iteration"))
+    trainer.extend(lambda trainer: signal.raise_signal(signal.SIGTERM))
+    previous = signal.signal(signal.SIGTERM, lambda *_: seen.append(trainer.updater.iteration))
+    try:
+        trainer.run()
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert seen == [1, 2]
+
+
+def forking(out):
+    def stop_a_worker(trainer):
+        worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(20,))
+        worker.start()
+        worker.terminate()
+        worker.join()
+        assert worker.exitcode == -signal.SIGTERM
+
+    trainer = runs.build(out)
+    trainer.extend(stop_a_worker)
+    trainer.run()
+
+
+def test_sigterm_still_ends_a_forked_worker(tmp_path):
+    subprocess.run(runs.command("forking", str(tmp_path)), check=True, timeout=100, **runs.CHILD)
+
+
+def test_the_folder_is_made_before_the_first_iteration(tmp_path):
+    trainer, seen = runs.build(tmp_path / "a/b", stop=(1, "iteration")), []
+    trainer.extend(lambda trainer: seen.append(os.listdir(trainer.out)), call_before_training=True)
+    trainer.run()
+    assert seen[0] == []
+    (tmp_path / "file").touch()
+    trainer = runs.build(tmp_path / "file")
+    with pytest.raises(OSError, match=r"cannot write .*file: a file is in the way"):
+        trainer.run()
+    assert trainer.updater.iteration == 0
+
+
+def in_a_read_only_folder(folder, out, logs):
+    trainer = runs.build(out)
+    trainer = trainer if logs else Trainer(trainer.updater, (1, "iteration"), out)
+    os.chdir(folder)
+    if os.geteuid() == 0:  # root may write anywhere
+        os.seteuid(65534)
+    try:
+        trainer.run()
+    except OSError as error:
+        print(error, file=sys.stderr)
+    return trainer.updater.iteration
+
+
+@pytest.mark.parametrize("out, logs, iterations", [(".", 0, 0), ("result", 1, 0), ("result", 0, 1)])
+def test_a_read_only_folder_stops_at_once_a_run_that_wants_one(tmp_path, out, logs, iterations):
+    tmp_path.chmod(0o555)
+    command = runs.command("in_a_read_only_folder", str(tmp_path), out, logs)
+    child = subprocess.run(command, capture_output=True, **runs.CHILD)
+    tmp_path.chmod(0o755)
+    assert f"cannot write {out}: the folder is read-only" in child.stderr and int(child.stdout) == iterations
 
 
 def hindered(out, fault):

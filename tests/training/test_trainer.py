@@ -83,7 +83,7 @@ def test_converter_loss_func_and_another_thread(tmp_path):
     thread = threading.Thread(target=Trainer(updater, (3, "epoch"), tmp_path / "unused").run)
     thread.start()
     thread.join()
-    assert link.w.item() == -6 and not os.listdir(tmp_path)
+    assert link.w.item() == -6 and not os.listdir(tmp_path / "unused")
 
 
 @pytest.mark.parametrize(

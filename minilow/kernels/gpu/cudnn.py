@@ -1,7 +1,8 @@
 """Convolution by cuDNN 9, through ctypes, because CuPy no longer binds it.
 
 Arrays are NCHW-shaped, with any strides. Each function returns None if cuDNN has no permitted algorithm for
-its arguments. Only the GEMM-like algorithms are permitted: FFT and Winograd would spoil exact integer sums.
+its arguments whose workspace fits. Only the GEMM-like algorithms are permitted: FFT and Winograd would spoil
+exact integer sums.
 """
 
 import contextlib
@@ -33,6 +34,7 @@ _FMA_MATH = 3  # the default would round float32 operands to TF32
 _ALGORITHMS = (1, 0)  # backward, 0 is not deterministic
 _NOT_SUPPORTED = range(3000, 4000)
 _MOST_ELEMENTS = 2**31 - 1
+_MOST_WORKSPACE = 2**30  # bytes
 
 # The descriptors of each operation: two inputs and an output.
 _OPERATIONS = {
@@ -201,9 +203,11 @@ def _run(
         if data_type == _FLOAT:
             library.call("SetConvolutionMathType", conv, _FMA_MATH)
         for algorithm in _ALGORITHMS:
-            with contextlib.suppress(_NotSupported):
+            with contextlib.suppress(_NotSupported, MemoryError):  # CuPy's OutOfMemoryError is one
                 problem = (a_desc, b_desc, conv, out_desc, algorithm)
                 library.call(f"GetConvolution{operation}WorkspaceSize", handle, *problem, byref(size))
+                if size.value > _MOST_WORKSPACE:
+                    continue
                 workspace = cupy.empty(size.value, "uint8")
                 inputs = (byref(one), a_desc, a.data.ptr, b_desc, b.data.ptr)
                 method = (conv, algorithm, workspace.data.ptr, size)

@@ -40,6 +40,7 @@ class LogReport:
         self._periods = Periods(None if keys is None else key_list(keys), trigger)
         self._postprocess = postprocess
         self._filename = filename or log_name
+        self.writes_files = self._filename is not None
         self.log: list[dict[str, Any]] = []
 
     def initialize(self, trainer: Any) -> None:

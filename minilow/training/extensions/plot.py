@@ -26,6 +26,8 @@ class PlotReport:
         file_name: Another name for `filename`.
     """
 
+    writes_files = True
+
     def __init__(
         self,
         y_keys: str | Iterable[str],

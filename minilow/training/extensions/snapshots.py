@@ -56,6 +56,7 @@ class Snapshot:
     trigger = (1, "epoch")
     priority = LAST
     default_name = "snapshot"
+    writes_files = True
 
     def __init__(
         self, savefun: Any, filename: str, target: Any, condition: Any, n_retains: int, autoload: bool

@@ -74,6 +74,26 @@ def test_other_algorithms_and_layouts_are_tried_in_turn(shim):
     assert [result is None for result in by_cudnn(*arrays)] == [True] * 3
 
 
+@pytest.mark.parametrize("mib, free", [(4096, 2**40), (8, 2**20)], ids=["above the cap", "out of memory"])
+def test_a_workspace_that_does_not_fit_gives_way_to_the_next_algorithm(
+    shim, emulated, monkeypatch, mib, free
+):
+    def empty(shape, dtype, allocate=emulated.xp.empty):
+        assert np.prod(shape) <= 2**30
+        if np.prod(shape) > free:
+            raise MemoryError
+        return allocate(shape, dtype)
+
+    arrays = [upload(array) for array in operands()]
+    first = by_cudnn(*arrays)
+    monkeypatch.setattr(emulated.xp, "empty", empty)
+    shim["first_workspace_mib"] = mib
+    for got, expected in zip(by_cudnn(*arrays), first):
+        np.testing.assert_array_equal(got.get(), expected.get())
+    shim["refused_algorithms"] = 0b01
+    assert [result is None for result in by_cudnn(*arrays)] == [True] * 3
+
+
 def test_empty_and_wrong_operands(shim):
     x, W, _ = map(upload, operands())
     assert cudnn.forward(x[:0], W, WINDOW, 1) is None

@@ -279,6 +279,7 @@ class Ufunc:
     def at(self, a, indices, b):
         if self.__name__ != "add" or a.dtype.kind == "b" or (a.dtype.kind != "f" and a.itemsize < 4):
             raise TypeError(f"{self.__name__}.at does not support {a.dtype}")
+        check_device(a)
         with _indexing(indices) as parts:
             self._ufunc.at(a._host, parts, _operand(b, []))
 

@@ -8,6 +8,7 @@
 
 extern "C" {
 int refused_algorithms, refuses_nhwc;  // set by tests; the first has a bit for each algorithm
+int first_workspace_mib;               // set by tests: what algorithm 1 asks for, if not 0
 int convolutions, nhwc_convolutions;   // read by tests
 }
 
@@ -80,7 +81,7 @@ struct Problem {
             return CUDNN_STATUS_BAD_PARAM;
         if (refused_algorithms >> algorithm & 1 || (refuses_nhwc && nhwc()))
             return CUDNN_STATUS_NOT_SUPPORTED;
-        *bytes = workspace_bytes;
+        *bytes = algorithm == 1 && first_workspace_mib ? size_t(first_workspace_mib) << 20 : workspace_bytes;
         return CUDNN_STATUS_SUCCESS;
     }
 
