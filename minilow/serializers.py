@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda, random
-from minilow.cuda import using_device
 from minilow.link import Serializer, is_loading
 from minilow.utils.arguments import count
 from minilow.utils.files import file_name, read_npz, write_npz
@@ -300,8 +299,7 @@ class _Loader(_Visitor):
 
 
 def _filled(array: Any, stored: np.ndarray) -> Any:
-    with using_device(cuda.device_of(array)):
-        array[...] = cuda.to_device(cuda.device_of(array), stored.astype(array.dtype, copy=False))
+    cuda.assign(array, stored.astype(array.dtype, copy=False))
     return array
 
 

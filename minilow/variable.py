@@ -13,6 +13,7 @@ from minilow import cuda, graph
 from minilow.array_methods import ArrayMethods
 from minilow.cuda import Array
 from minilow.utils.arguments import unpacked
+from minilow.utils.arrays import plain
 
 
 class Variable(ArrayMethods):
@@ -23,7 +24,7 @@ class Variable(ArrayMethods):
     object, so that `in` and dictionaries work.
 
     Args:
-        data: A NumPy or CuPy array, which is not copied, or None.
+        data: A NumPy or CuPy array, or None. It is copied only if it is byte-swapped or unaligned.
         name: A label for printing.
         grad: The initial gradient, with the shape and dtype of `data`.
         requires_grad: Whether backward computes this gradient. By default, true for floating-point data.
@@ -38,6 +39,7 @@ class Variable(ArrayMethods):
     _array: Array = None
     _grad: Array = None
     _node: graph.Node | None = None
+    _changes_in_place = False  # then read-only arrays are copied too
     grad_loss_scale: float | None = None
     label_count: Any = None
     ignored_label: int | None = None
@@ -69,8 +71,8 @@ class Variable(ArrayMethods):
             value = np.asarray(value)
         if value is not None and not cuda.is_array(value):
             raise TypeError(f"data must be a NumPy or CuPy array, got {type(value).__name__}")
-        old, self._array = self._array, value
-        if old is not None and (value is None or (old.shape, old.dtype) != (value.shape, value.dtype)):
+        old, self._array = self._array, plain(value, self._changes_in_place)
+        if old is not None and (value is None or (old.shape, old.dtype) != (self.shape, self.dtype)):
             self._node = self._grad = None
 
     data = array
@@ -89,6 +91,7 @@ class Variable(ArrayMethods):
             value = np.asarray(value)
         if not cuda.is_array(value):
             raise TypeError(f"{name} must be a NumPy or CuPy array, got {type(value).__name__}")
+        value = plain(value, self._changes_in_place)
         array = self._values()
         if value.shape != array.shape:
             raise ValueError(f"{name} must have the variable's shape, {array.shape}, got {value.shape}")
@@ -240,6 +243,7 @@ class Parameter(Variable):
     _bounds: tuple[float, float] | None = None
     default_dtype: Any = np.float32
     _binary = False
+    _changes_in_place = True
     _device = cuda.CPU  # where a lazily shaped array will be made
 
     def __init__(self, initializer: Any = None, shape: Any = None, name: str | None = None) -> None:
@@ -330,7 +334,9 @@ def as_variable(value: Any) -> Variable:
     """Return a Variable as it is, and an array as a Variable that needs no gradient."""
     if isinstance(value, Variable):
         return value
-    if not cuda.is_array(value) and not isinstance(value, np.generic):
+    if isinstance(value, np.ndarray):
+        return wrap(plain(value))
+    if not cuda.on_gpu(value) and not isinstance(value, np.generic):
         raise TypeError(f"expected a Variable or a NumPy or CuPy array, got {type(value).__name__}")
     return wrap(np.asarray(value) if isinstance(value, np.generic) else value)
 
