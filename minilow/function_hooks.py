@@ -25,20 +25,19 @@ class TimerHook(FunctionHook):
 
     def __init__(self) -> None:
         self.call_history: list[tuple[str, float]] = []
-        self._running: list[tuple[Any, float]] = []  # (function, start), the outermost first
+        self._running: list[tuple[Any, float, float]] = []  # (function, start, the total until then)
         self._total = 0.0
 
     def _start(self, function: Any, in_data: Arrays, out_grad: Arrays = ()) -> None:
-        self._running.append((function, _now(in_data + out_grad)))
+        self._running.append((function, _now(in_data + out_grad), self._total))
 
     def _stop(self, function: Any, in_data: Arrays, out_grad: Arrays = ()) -> None:
-        started, start = self._running.pop()
+        started, start, earlier = self._running.pop()
         while started is not function:  # that one raised, so it never stopped
-            started, start = self._running.pop()
+            started, start, earlier = self._running.pop()
         seconds = _now(in_data + out_grad) - start
         self.call_history.append((function.label, seconds))
-        if not self._running:  # a Function that another one calls is in that one's time already
-            self._total += seconds
+        self._total = earlier + seconds  # which includes the Functions that this one called
 
     forward_preprocess = backward_preprocess = _start
     forward_postprocess = backward_postprocess = _stop

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import difflib
+import io
 import itertools
 import textwrap
 from collections.abc import Callable, Iterator
@@ -233,6 +234,8 @@ class Link:
         if mode == "share":
             values = (getattr(link, name) for link in self.links() for name in link._persistent)
             replacements.update({id(value): value for value in values if cuda.is_array(value)})
+        for hook in (hook for link in self.links() for hook in (link._local_link_hooks or {}).values()):
+            replacements |= {id(file): file for file in vars(hook).values() if isinstance(file, io.IOBase)}
         twin = copy.deepcopy(self, replacements)
         twin.name = None
         if mode == "init":

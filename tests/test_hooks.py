@@ -125,3 +125,19 @@ def test_the_timers_report(unit, times):
     timer.print_report(unit, file := io.StringIO())
     rows = [line.split() for line in file.getvalue().splitlines()]
     assert rows == [["FunctionName", "ElapsedTime", "Occurrence"], ["A", times[0], "2"], ["B", times[1], "1"]]
+
+
+def test_the_timer_goes_on_after_a_function_that_raised():
+    with TimerHook() as timer:
+        with pytest.raises(ValueError):
+            F.reshape(X, (7, 7))
+        F.tanh(F.relu(X))
+    assert timer.total_time() == pytest.approx(sum(seconds for _, seconds in timer.call_history))
+
+
+def test_a_hook_may_hold_an_open_file(tmp_path):
+    with open(tmp_path / "log", "w") as file:
+        layer = L.Linear(3, 2).add_hook(hook := minilow.LinkHook())
+        hook.file = file
+        assert layer.copy("copy").local_link_hooks["LinkHook"].file is file
+        assert inference.freeze(layer, X)(X).shape == (2, 2)

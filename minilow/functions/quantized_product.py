@@ -10,8 +10,8 @@ from minilow.kernels.layout import move_axis, working
 from minilow.kernels.operand import Engine
 from minilow.kernels.products import Form, bias_gradient, engine_for
 from minilow.quantizers import slots
+from minilow.quantizers.base import Quantized, active
 from minilow.quantizers.precision import Precision, checked
-from minilow.quantizers.slots import Quantized, active
 from minilow.utils.arguments import floating
 from minilow.variable import Variable, as_variable
 

@@ -15,6 +15,7 @@ from minilow.kernels.layout import dense
 from minilow.kernels.products import bias_gradient
 from minilow.kernels.reference.cells import CELLS, GRU, LSTM
 from minilow.quantizers import slots
+from minilow.quantizers.base import active
 from minilow.quantizers.precision import FORWARD_SLOTS, Precision
 from minilow.variable import Parameter, Variable
 
@@ -31,7 +32,7 @@ class Side(NamedTuple):
         precision, W = self.precision or FULL, self.W.array
         found: list[Parameter] = []
         for slot, width in zip(FORWARD_SLOTS, (W.shape[1], None, W.shape[0])):
-            if (quantizer := slots.active(getattr(precision, slot))) is not None:
+            if (quantizer := active(getattr(precision, slot))) is not None:
                 seen = W if width is None else self.W.xp.zeros((0, width), W.dtype)
                 found += slots.parameters(quantizer, seen, -1)
         return found

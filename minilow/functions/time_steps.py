@@ -19,9 +19,8 @@ from minilow.kernels.dispatch import cpu
 from minilow.kernels.layout import dense
 from minilow.kernels.operand import Engine, FloatMatrix, Operand
 from minilow.quantizers import slots
-from minilow.quantizers.base import Backward, Quantizer, backward_of, straight_through
+from minilow.quantizers.base import Backward, Quantized, Quantizer, active, backward_of, straight_through
 from minilow.quantizers.precision import Precision
-from minilow.quantizers.slots import Quantized, active
 
 # With fewer sequences than this, the vectors of minilow's float kernel are mostly empty, and BLAS is faster.
 MIN_POOL_BATCH = 12
@@ -65,7 +64,8 @@ def _joined(parts: Sequence[Operand]) -> Operand:
 
 
 def _summed(gradients: Sequence[Sequence[Array]]) -> list[Array]:
-    return [sum(parts[1:], parts[0]) for parts in zip(*gradients)]
+    columns = ([g for g in column if g is not None] for column in zip(*gradients))
+    return [sum(parts[1:], parts[0]) if parts else None for parts in columns]
 
 
 class PerTimeStep:

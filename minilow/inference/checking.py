@@ -58,7 +58,7 @@ def _outputs(step: FrozenStep, specs: Specs, batch: int | Length) -> Specs:
     results = record.infer(step, *inputs)
     fresh = {value for value in step.outputs if type(value) is int and value not in specs}
     require(len(fresh) == len(step.outputs) == len(results), f"it must make {len(results)} new values")
-    if isinstance(batch, int):
+    if isinstance(batch, int) and batch:
         for y in results:
             checked_shape(y.shape, MAX_ELEMENTS * batch if inputs else MAX_CONSTANT)
     return dict(zip(step.outputs, results))

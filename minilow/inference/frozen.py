@@ -72,9 +72,9 @@ class FrozenModel:
 
     def _no_samples(self, value: int) -> np.ndarray:
         shape, dtype, _ = self._any_batch[value]
+        shape = infer(self._graph, 0, self._specs)[value].shape if UNKNOWN in shape else shape
         lengths = [n.offset if isinstance(n, Length) else n for n in shape]
-        empty = UNKNOWN not in shape and min(lengths, default=1) == 0
-        require(empty, "x must hold a sample, because an output has no batch axis")
+        require(min(lengths, default=1) == 0, "x must hold a sample, because an output has no batch axis")
         return np.empty(lengths, dtype)
 
     def _checked(self, inputs: Any) -> tuple[np.ndarray, ...]:

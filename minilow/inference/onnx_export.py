@@ -131,10 +131,12 @@ class OnnxWriter:
 
     def padded(self, step: FrozenStep, x: str, value: float, implicit: bool, ksize: Any = None) -> Any:
         """Return x and a window's attributes. The operator pads by itself if `implicit` and it can."""
-        require(is_known(self.input(step).shape[2:]), "its images must keep their size in any batch")
         window = window_of(step, self.input(step), ksize)
         axes = zip(window.size, window.ksize, window.stride, window.pad, window.dilate, window.out_size)
         ends = [max((n - 1) * s + d * (k - 1) + 1 - size - p, 0) for size, k, s, p, d, n in axes]
+        if not is_known(self.input(step).shape[2:]):  # then only the most padding suits every size
+            covers = step.settings.get("cover_all", False)
+            ends = [p + s - 1 if covers else p for p, s in zip(window.pad, window.stride)]
         pads = [*window.pad, *ends]
         if not implicit or max(pads) >= min(window.ksize):
             x, pads = self.node("Pad", x, [0, 0, *window.pad, 0, 0, *ends], value), [0] * 4

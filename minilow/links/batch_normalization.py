@@ -108,8 +108,8 @@ class BatchNormalization(Link):
         shapes = [x.shape for x in (*self.params(include_uninit=False), *averages.values())]
         if len(set(shapes)) > 1:
             raise ValueError(f"gamma, beta, avg_mean and avg_var must have one shape, got {shapes}")
-        if self.avg_var is not None and (self.avg_var < 0).any():
-            raise ValueError(f"avg_var must not be negative, got {self.avg_var.min()}")
+        if self.avg_var is not None and ((var := cuda.to_cpu(self.avg_var)) < 0).any():
+            raise ValueError(f"avg_var must not be negative, got {var.min()}")
 
     def _settings(self) -> dict[str, Any]:
         shape = None if self.avg_mean is None else self.avg_mean.shape

@@ -11,9 +11,9 @@ import numpy as np
 from minilow import initializers
 from minilow.link import Link
 from minilow.quantizers import stored
-from minilow.quantizers.base import Quantizer
+from minilow.quantizers.base import Quantizer, active
 from minilow.quantizers.precision import FORWARD_SLOTS, Precision, checked
-from minilow.quantizers.slots import active, is_link
+from minilow.quantizers.slots import is_link
 from minilow.utils import mistakes
 from minilow.variable import Parameter, Variable
 

@@ -11,6 +11,7 @@ from minilow.optimizers.optimizer import GradientMethod, Wrapper, target_of
 from minilow.optimizers.rules import Adam
 from minilow.optimizers.update_rule import Held, Shapes, UpdateRule, apply_bounds
 from minilow.quantizers import slots
+from minilow.quantizers.base import active
 from minilow.variable import Parameter, Variable
 
 _LEAST = 2.0**-24  # the least positive float16
@@ -99,7 +100,7 @@ def _quantizer(layer: Link | None) -> Any:
 
 
 def _is_on(layer: Link | None) -> bool:
-    return getattr(layer, "quantize_weight", True) and not getattr(_quantizer(layer), "is_identity", False)
+    return getattr(layer, "quantize_weight", True) and active(_quantizer(layer)) is _quantizer(layer)
 
 
 def _split(weights: Array, layer: Any) -> tuple[Array, Array]:

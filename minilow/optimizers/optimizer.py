@@ -218,16 +218,20 @@ class GradientMethod:
     def _rule(self, param: Parameter) -> UpdateRule:
         rule = self._shared.rules.get(param)
         if rule is None:
-            rule = self.create_update_rule()
-            if not isinstance(rule, UpdateRule) or "_hooks" not in vars(rule):
-                raise TypeError(
-                    "create_update_rule must return an UpdateRule whose __init__ calls super().__init__, "
-                    f"got {rule!r}"
-                )
-            self._shared.rules[param], rule._switch = rule, param.update_switch
+            rule = self._adopted(param, self.create_update_rule(), "create_update_rule must return")
+        elif param.update_rule and not getattr(param.update_rule, "_owned", False):  # the user assigned it
+            rule = self._adopted(param, param.update_rule, "update_rule must be")
         if param.update_rule is not rule:  # it is new, or another optimiser has had the parameter meanwhile
             rule.to_device(param.device)
             param.update_rule = rule
+        return rule
+
+    def _adopted(self, param: Parameter, rule: Any, demand: str) -> UpdateRule:
+        if not isinstance(rule, UpdateRule) or "_hooks" not in vars(rule):
+            raise TypeError(f"{demand} an UpdateRule whose __init__ calls super().__init__, got {rule!r}")
+        if type(rule).update is not UpdateRule.update:
+            mistakes.warn(f"an optimiser never calls {type(rule).__name__}.update: override update_core")
+        self._shared.rules[param], rule._switch, rule._owned = rule, param.update_switch, True
         return rule
 
     # A wrapper changes the next four.
@@ -246,6 +250,9 @@ class GradientMethod:
     def _step(self, param: Parameter, rule: UpdateRule) -> None:
         """Update `param.array` from `param.grad`, and apply the bounds."""
         rule._step(param)
+
+
+Optimizer = GradientMethod  # its name in release 0.1.0
 
 
 def target_of(optimizer: GradientMethod) -> Link:

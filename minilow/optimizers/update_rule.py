@@ -13,6 +13,7 @@ import numpy as np
 from minilow import cuda, serializers
 from minilow.cuda import Array
 from minilow.link import Serializer
+from minilow.optimizers.loss_scaling import unscaled
 from minilow.utils import mistakes
 from minilow.utils.arguments import choice, real
 from minilow.utils.arrays import widen
@@ -121,7 +122,8 @@ class UpdateRule:
         self.t = 0
         self._hooks = UpdateHooks()
         self._started = False
-        self._late: tuple[str, ...] = ()  # entries that `init_state` did not make
+        self._owned = False  # by an optimiser
+        self._made: tuple[str, ...] = ()  # the entries that this rule has put into `state`
         self._saved_shapes: Shapes | None = None  # from the optimiser, which knows the parameter
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -162,11 +164,10 @@ class UpdateRule:
         """Take one step without an optimiser, hooks included. An optimiser calls `update_core`, not this."""
         self._switch = param.update_switch
         if self.enabled:
-            with cuda.using_device(param.device):
+            with cuda.using_device(param.device), self._in_float32(param), unscaled([param]):
                 self._call_hooks("pre", param)
                 self.t += 1
-                with self._in_float32(param):
-                    self._step(param)
+                self._step(param)
                 self._call_hooks("post", param)
 
     def add_hook(self, hook: Callable[..., None], name: str | None = None, timing: str = "auto") -> None:
@@ -239,7 +240,7 @@ class UpdateRule:
         count = len(self.state)
         self.update_core(param)
         if len(self.state) > count:
-            self._late += tuple(self.state)[count:]
+            self._made += tuple(self.state)[count:]
         if not self._applies_bounds:
             apply_bounds(param)
 
@@ -247,6 +248,7 @@ class UpdateRule:
         """Run `init_state`, and keep the entries that were there before, such as loaded ones."""
         before = dict(self.state)
         self.init_state(param)
+        self._made += tuple(self.state)[len(before) :]
         for name, value in before.items():
             fresh: Any = self.state.get(name)
             if cuda.is_array(value) and isinstance(fresh, (int, float)):
@@ -260,11 +262,12 @@ class UpdateRule:
         """Return the entries that a file holds for `param`, found by starting a copy of this rule."""
         shape = param.known_shape
         trial = tuple(2 if n is None else n for n in ((None,) if shape is None else shape))
-        twin, stand_in = copy.copy(self), Parameter(np.zeros(trial, np.float32), name=param.name)
-        twin.state, stand_in.grad = {}, stand_in.array
+        twin, stand_in = copy.copy(self), copy.copy(param)
+        stand_in.swap_arrays(*[np.zeros(trial, np.float32)] * 2)
+        twin.state = {}
         twin.init_state(stand_in)
         alike = {name: shape for name, value in twin.state.items() if np.shape(value) == trial}
-        return dict.fromkeys([*twin.state, *self._late]) | alike
+        return dict.fromkeys([*twin.state, *self._made]) | alike
 
     def _array(self, name: str, param: Parameter) -> Array:
         """Return a C-contiguous state array, zeros at first; float32 for a float16 parameter."""

@@ -14,7 +14,7 @@ from minilow.kernels import BitMatrix, binarizers
 from minilow.kernels.bits import compare
 from minilow.kernels.layout import dense
 from minilow.link import Link
-from minilow.quantizers.base import Backward, Quantizer, holds, value_of
+from minilow.quantizers.base import Backward, Quantizer, may_encode, value_of
 from minilow.utils.arguments import integer
 from minilow.variable import Parameter
 
@@ -84,7 +84,7 @@ class ActivationBinarizer(Quantizer, Link):
         return binarizers.binarize(x, threshold, True, 0, s, axis=1)
 
     def encode(self, x: Array) -> BitMatrix | None:
-        if not holds(self, "encode"):
+        if not may_encode(self):
             return None
         s, _, threshold = self._levels(x)
         return compare(x, dense(threshold), True, False)[0].scaled(s)
@@ -103,6 +103,7 @@ class ActivationBinarizer(Quantizer, Link):
 
         def backward(g: Array) -> Arrays:
             gx, gs, gt = binarizers.threshold_gradient(x, g, threshold, s)
-            return gx, (gs * s).astype(self.rho.dtype), (gt * t * (1 - t)).astype(self.tau.dtype)
+            found = {self.rho: gs * s, self.tau: gt * t * (1 - t)}  # a subclass may have more parameters
+            return gx, *(found[p].astype(p.dtype) if p in found else None for p in self.params())
 
         return backward

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,17 @@ _STANDS_FOR = {
     "make_rounder": ("quantize", "encode", "quantize_with_backward", "prepare_parameters"),
     "granularity": ("quantize", "gradient", "prepare_parameters"),
 }
+
+
+class Quantized(NamedTuple):
+    """An operand that is ready to multiply, with its contracted axis last.
+
+    `backward` takes the gradient of `value`, which it may overwrite. It returns that of the array that was
+    quantised, and then those of the quantiser's parameters. It holds only the arrays that it needs.
+    """
+
+    value: Operand
+    backward: Backward
 
 
 def straight_through(g: Array, /) -> Arrays:
@@ -108,13 +120,11 @@ class Quantizer:
         return None
 
     def __call__(self, x: Variable | Array) -> Variable:
-        if isinstance(self, Link):
-            return hooks.call_link(self, self._applied, (x,), {})
-        return self._applied(x)
+        def forward(x: Any) -> Variable:
+            x = as_variable(x)
+            return x if active(self) is None else Quantize(self)(x, *parameters_of(self, x.array))
 
-    def _applied(self, x: Variable | Array) -> Variable:
-        x = as_variable(x)
-        return x if self.is_identity else Quantize(self)(x, *parameters_of(self, x.array))
+        return hooks.call_link(self, forward, (x,), {}) if isinstance(self, Link) else forward(x)
 
     def _settings(self) -> dict[str, Any]:
         """Return what printing the quantiser shows between its brackets."""
@@ -126,17 +136,35 @@ class Quantizer:
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self._settings().items())})"
 
 
+def active(quantizer: Quantizer | None) -> Quantizer | None:
+    """Return the quantiser, unless it is switched off. A subclass's own method `is_identity` is no switch."""
+    return None if quantizer is None or (off := quantizer.is_identity) and not callable(off) else quantizer
+
+
 def holds(quantizer: Quantizer, shortcut: str) -> bool:
     """Return whether a shortcut was defined after all that it stands for, or together with it."""
-    methods = _STANDS_FOR[shortcut]
-    for owner in (quantizer, *type(quantizer).__mro__):
+    methods, kind = _STANDS_FOR[shortcut], type(quantizer)
+    for owner in (quantizer, *kind.__mro__):
         names = owner.__dict__
         if shortcut in names:
             break
         for method in methods:
             if method in names:
                 return False
-    return True
+    # Its class may also have a sibling, later among the bases, that overrides one of them.
+    return (
+        owner is kind
+        or owner is quantizer
+        or all(getattr(owner, name, None) in (None, getattr(kind, name)) for name in methods)
+    )
+
+
+def may_encode(quantizer: Quantizer) -> bool:
+    """In a built-in `encode`, return whether it still gives `quantize`, or an override of that asks."""
+    if holds(quantizer, "encode"):
+        return True
+    caller = sys._getframe(2)
+    return caller.f_code.co_name == "quantize" and any(x is quantizer for x in caller.f_locals.values())
 
 
 def parameters_of(quantizer: Quantizer, x: Array) -> tuple[Parameter, ...]:

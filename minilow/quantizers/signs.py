@@ -7,7 +7,7 @@ from minilow.cuda import Array, get_array_module
 from minilow.kernels import BitMatrix, binarizers, pack
 from minilow.kernels.bits import apply_mask, compare
 from minilow.kernels.layout import move_axis
-from minilow.quantizers.base import Backward, Quantizer, holds, straight_through
+from minilow.quantizers.base import Backward, Quantizer, may_encode, straight_through
 from minilow.utils.arguments import choice, real
 
 Surrogate = str | Callable[[Array], Array]
@@ -51,7 +51,7 @@ class _TwoLevel(Quantizer):
         )
 
     def encode(self, x: Array) -> BitMatrix | None:
-        if self.bits != 1 or not holds(self, "encode"):
+        if self.bits != 1 or not may_encode(self):
             return None
         return pack(x, zero=self.zero, signed=self._low < 0)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from minilow.cuda import Array
 from minilow.function import Arrays
@@ -11,7 +11,7 @@ from minilow.kernels.layout import move_axis, moved_axes, working
 from minilow.kernels.operand import FloatMatrix, Operand
 from minilow.link import Link
 from minilow.quantizers.base import (
-    Backward,
+    Quantized,
     Quantizer,
     forward_of,
     holds,
@@ -20,22 +20,6 @@ from minilow.quantizers.base import (
     value_of,
 )
 from minilow.variable import Parameter, Variable
-
-
-class Quantized(NamedTuple):
-    """An operand that is ready to multiply, with its contracted axis last.
-
-    `backward` takes the gradient of `value`, which it may overwrite. It returns that of the array that was
-    quantised, and then those of the quantiser's parameters. It holds only the arrays that it needs.
-    """
-
-    value: Operand
-    backward: Backward
-
-
-def active(quantizer: Quantizer | None) -> Quantizer | None:
-    """Return the quantiser, unless it is switched off."""
-    return None if quantizer is None or quantizer.is_identity else quantizer
 
 
 def is_link(quantizer: Quantizer | None) -> bool:

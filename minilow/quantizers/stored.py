@@ -28,12 +28,13 @@ _STORED: dict[str, tuple[Any, tuple[str, ...]]] = {
     "MX": (MX, ("format", "block")),
 }
 _DECIDING = ("quantize", "encode", "make_rounder", "channels_at")
+_HARMLESS = ("_settings", "_restart")
 
 
 def _stored_name(quantizer: Quantizer) -> str | None:
     """Return the name of the built-in quantiser that evaluates as this one does, if there is one."""
     for name, (kind, _) in _STORED.items():
-        helpers = [x for x in dir(kind) if x.startswith("_") and not x.startswith("__") and x != "_settings"]
+        helpers = [x for x in dir(kind) if x[0] == "_" != x[1] and x not in _HARMLESS]
         if isinstance(quantizer, kind) and vars(quantizer).keys().isdisjoint(_DECIDING):
             members = (*_DECIDING, "bits", *helpers)
             if all(getattr(type(quantizer), x) is getattr(kind, x) for x in members):

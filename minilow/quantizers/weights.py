@@ -8,7 +8,7 @@ from minilow.cuda import Array, get_array_module
 from minilow.kernels import BitMatrix, binarizers, pack
 from minilow.kernels.bits import compare
 from minilow.kernels.layout import vector, working
-from minilow.quantizers.base import Backward, Quantizer, holds, straight_through
+from minilow.quantizers.base import Backward, Quantizer, may_encode, straight_through
 from minilow.utils.arguments import choice, integer
 from minilow.utils.arrays import widen
 
@@ -46,7 +46,7 @@ class XNOR(Quantizer):
         return _scaled_signs(x, per_row=x.ndim > 0)
 
     def encode(self, x: Array) -> BitMatrix | None:
-        return _scaled_bits(x, per_row=True) if holds(self, "encode") else None
+        return _scaled_bits(x, per_row=True) if may_encode(self) else None
 
 
 class DoReFa(Quantizer):
@@ -77,7 +77,7 @@ class DoReFa(Quantizer):
         return (g * (1 - t * t) / _nonzero(abs(t).max())).astype(g.dtype)
 
     def encode(self, x: Array) -> BitMatrix | None:
-        return _scaled_bits(x, per_row=False) if self.bits == 1 and holds(self, "encode") else None
+        return _scaled_bits(x, per_row=False) if self.bits == 1 and may_encode(self) else None
 
     def quantize_with_backward(self, x: Array, axis: int | None) -> tuple[Any, Backward]:
         value, backward = super().quantize_with_backward(x, axis)
@@ -106,7 +106,7 @@ class DoReFaActivation(Quantizer):
         return get_array_module(x).where((x >= 0) & (x <= 1), g, 0).astype(g.dtype, copy=False)
 
     def encode(self, x: Array) -> BitMatrix | None:
-        if self.bits != 1 or not holds(self, "encode"):
+        if self.bits != 1 or not may_encode(self):
             return None
         x = working(x)
         return compare(x, vector(0.5, x.shape[-1], x), True, False)[0]

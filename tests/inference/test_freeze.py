@@ -207,6 +207,7 @@ def test_an_empty_batch_gives_empty_outputs():
         frozen = inference.freeze(model, x)
         full, empty = (list(leaves(frozen(batch))) for batch in (x, x[:0]))
         assert_same(tuple(empty), tuple(y.take([], y.shape.index(len(x))) for y in full))
+    assert inference.freeze(Sequential(lambda x: x[:2]), x)(x[:0]).shape == (0, *x.shape[1:])
     with pytest.raises(ValueError, match="must hold a sample"):
         inference.freeze(Sequential(F.sum), x)(x[:0])
 

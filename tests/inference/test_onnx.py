@@ -76,3 +76,16 @@ def test_what_onnx_lacks_is_named(tmp_path):
         with pytest.raises(ValueError, match=message):
             inference.export_onnx(*arguments, tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("cover_all", [False, True])
+def test_the_batch_as_an_axis_of_an_image(cover_all, export):
+    def pool(x):
+        return F.max_pooling_2d(x, 3, 2, 1, cover_all=cover_all)
+
+    model, x = Sequential(lambda x: x[None, None], L.Convolution2D(1, 2, 3, 2, 1), pool), normal(9, 6)
+    run = export(model, x)
+    for count in range(1, 10):
+        np.testing.assert_allclose(
+            run(input=x[:count])[0], evaluate(model, x[:count]), atol=1e-5, strict=True
+        )

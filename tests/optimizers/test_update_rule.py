@@ -130,3 +130,47 @@ def test_another_optimisers_state_is_refused():
 def test_what_a_subclass_lacks_is_named(members, error, message):
     with pytest.raises(error, match=message):
         train(fresh(type("Mine", (minilow.GradientMethod,), members)), 1)
+
+
+def method_for(rule):
+    return type("Method", (minilow.GradientMethod,), {"create_update_rule": lambda _: rule()})()
+
+
+def test_state_that_depends_on_the_kind_of_parameter_is_resumed():
+    class BinaryMomentum(minilow.UpdateRule):
+        def init_state(self, param):
+            if param.is_binary_weight and param.bounds:
+                self.state["m"] = np.zeros_like(param.array)
+
+        def update_core(self, param):
+            m = self.state.get("m", np.zeros_like(param.array))
+            m += param.grad
+            param.array -= 0.01 * m
+
+    first, second = (fresh(lambda: method_for(BinaryMomentum)) for _ in range(2))
+    train(first, 2)
+    for saved, loaded in ((first.target, second.target), (first, second)):
+        serializers.save_npz(file := io.BytesIO(), saved)
+        serializers.load_npz(io.BytesIO(file.getvalue()), loaded)
+    np.testing.assert_array_equal(train(second, 2), train(first, 2))
+
+
+def test_a_rule_assigned_to_a_parameter_is_the_one_that_runs():
+    layer = L.Linear(5, 2)
+    optimizer, before = optimizers.SGD(1).setup(layer), layer.W.array.copy()
+    rule = layer.W.update_rule = optimizers.SGD(0).create_update_rule()
+    train(optimizer, 2)
+    assert layer.W.update_rule is rule and rule.t == 2 and layer.b.array.all()
+    np.testing.assert_array_equal(layer.W.array, before)
+
+
+def test_an_override_of_update_is_not_passed_over_in_silence():
+    with pytest.warns(UserWarning, match="never calls Own.update: override update_core"):
+        fresh(lambda: method_for(type("Own", (minilow.UpdateRule,), {"update": lambda *_: None})))
+
+
+def test_a_rule_on_its_own_divides_the_loss_scale_out():
+    param = minilow.Parameter(np.ones(2, np.float32))
+    F.sum(param).backward(loss_scale=128)
+    optimizers.SGD(0.5).create_update_rule().update(param)
+    assert param.array.tolist() == [0.5, 0.5]

@@ -212,3 +212,40 @@ def test_one_bit_dorefa_activations_run_on_bits(dtype, device, capsys):
     np.testing.assert_array_equal(minilow.cuda.to_cpu(y.array), expected)
     minilow.summary(layer, x[:1])
     assert "popcount" in capsys.readouterr().out
+
+
+@every_use
+def test_an_override_may_call_its_parents_encode(use):
+    class Unpacked(Q.Sign):
+        def quantize(self, x):
+            return 2 * super().encode(x).unpack()
+
+    np.testing.assert_allclose(run(use, Unpacked())[0], run(use, mixed(Doubled, Q.Sign()))[0], atol=1e-4)
+
+
+@every_use
+def test_a_siblings_encode_does_not_hide_an_override(use):
+    class Packed(Q.Sign):
+        def encode(self, x):
+            return kernels.pack(x)
+
+    twice = mixed(Doubled, Q.Sign())
+    both = type("Both", (Packed, type("Twice", (Q.Sign,), {"quantize": lambda _, x: twice.quantize(x)})), {})
+    np.testing.assert_allclose(run(use, both())[0], run(use, twice)[0], atol=1e-4)
+
+
+@every_use
+def test_a_method_called_is_identity_is_no_switch(use):
+    class Asks(Q.Sign):
+        def is_identity(self):
+            return False
+
+    np.testing.assert_array_equal(run(use, Asks())[0], run(use, Q.Sign())[0])
+
+
+@every_use
+def test_a_binarizers_subclass_may_add_a_parameter(use):
+    extended = L.ActivationBinarizer()
+    extended.alpha = minilow.Parameter(1.0, (1,))
+    for got, expected in zip(run(use, extended), run(use, L.ActivationBinarizer())):
+        np.testing.assert_array_equal(got, expected)

@@ -15,7 +15,8 @@ from minilow.inference.lengths import quotient
 from minilow.inference.records.base import Record, Work, float_dtype, never, quantizer_of
 from minilow.inference.records.constants import stored_weight
 from minilow.kernels.reference.cells import CELLS, GATES
-from minilow.quantizers import slots, stored
+from minilow.quantizers import stored
+from minilow.quantizers.base import active
 from minilow.quantizers.precision import FORWARD_SLOTS, Precision
 from minilow.utils.arguments import choice
 from minilow.variable import as_variable
@@ -75,7 +76,7 @@ def _lower(builder: Any, call: Any, inputs: list[int]) -> int:
     operands, precisions = inputs[: function.sides[0].weight], []
     for precision, weight, bias in function.sides:
         W = inputs[weight]
-        quantizers = {slot: slots.active(getattr(precision, slot)) for slot in FORWARD_SLOTS}
+        quantizers = {slot: active(getattr(precision, slot)) for slot in FORWARD_SLOTS}
         if (quantizer := quantizers["weight"]) is not None and W in builder.constants:
             # Taking the signs again changes nothing, and keeps the layer on the bit kernels.
             W, quantizers["weight"] = stored_weight(builder, W, quantizer, -1), stored.repeater(quantizer)
@@ -91,7 +92,7 @@ def _lower(builder: Any, call: Any, inputs: list[int]) -> int:
 def _work(call: Any) -> Work:
     function, x = call.function, call.inputs[0].array
     precision, weights = function.sides[0].precision, tuple(side.weight for side in function.sides)
-    quantizers = map(slots.active, (precision.input, precision.weight))
+    quantizers = map(active, (precision.input, precision.weight))
     bits = tuple(8 * x.itemsize if q is None else q.bits for q in quantizers)
     macs = len(x) * sum(call.inputs[at].array.size for at in weights)
     return Work(function.products[0].kernel, bits, weights, macs, over_time=True)
