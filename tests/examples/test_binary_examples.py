@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 def python(tmp_path):
     def run(*arguments, launcher=(), ok=True):
         variables = {"MINILOW_DATA": str(tmp_path / "no-data"), "PYTHONPATH": str(ROOT)}
-        command = [*launcher, sys.executable, *map(str, arguments)]
+        command = [*launcher, sys.executable, "-Werror::UserWarning", *map(str, arguments)]
         result = subprocess.run(
             command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True
         )

@@ -3,6 +3,7 @@
 import io
 
 import numpy as np
+import pytest
 
 import minilow
 import minilow.functions as F
@@ -286,3 +287,9 @@ def build(name, batch=7):
     x = normal(batch, *shape)
     x[abs(x) < 0.1] = 0
     return trained(make(), x), x
+
+
+# Some of these models make such mistakes on purpose, to be frozen all the same.
+on_purpose = pytest.mark.filterwarnings(
+    "ignore:.*(depends on the rest of its batch|gets float64|holds only padding|no input is negative)"
+)

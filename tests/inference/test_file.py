@@ -18,8 +18,9 @@ from minilow import Precision, Sequential, inference
 from minilow.inference.graph import leaves
 from minilow.kernels import dispatch
 from tests.inference import models
-from tests.inference.models import build, evaluate, normal, saved
+from tests.inference.models import build, evaluate, normal, on_purpose, saved
 
+pytestmark = on_purpose
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "frozen_v1.npz"
 
 

@@ -17,8 +17,10 @@ from minilow.inference.checking import OPERATIONS
 from minilow.inference.graph import leaves
 from minilow.kernels import convolution
 from tests.inference import models
-from tests.inference.models import Lambda, build, evaluate, normal, ops, reloaded, saved
+from tests.inference.models import Lambda, build, evaluate, normal, on_purpose, ops, reloaded, saved
 from tests.support import families
+
+pytestmark = on_purpose
 
 
 def assert_same(actual, expected):

@@ -8,8 +8,9 @@ import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, Sequential, inference
 from tests.inference import models
-from tests.inference.models import Lambda, build, evaluate, normal
+from tests.inference.models import Lambda, build, evaluate, normal, on_purpose
 
+pytestmark = on_purpose
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 

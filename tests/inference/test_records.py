@@ -15,8 +15,9 @@ from minilow.inference.records.base import Record
 from minilow.operators import Elementwise
 from tests.functions.test_on_gpu import CASES
 from tests.inference import models
-from tests.inference.models import evaluate, normal, ops, reloaded
+from tests.inference.models import evaluate, normal, on_purpose, ops, reloaded
 
+pytestmark = on_purpose
 PUBLIC = [case for case in CASES if case.name in F.__all__]
 
 

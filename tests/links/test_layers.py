@@ -89,7 +89,8 @@ def test_batch_normalization_keeps_running_statistics_and_evaluation_changes_not
 def test_batch_normalization_without_parameters_and_in_float64():
     link = L.BatchNormalization(dtype=np.float64, use_gamma=False, use_beta=False)
     assert not list(link.params())
-    assert link(np.ones((1, 2))).array.tolist() == [[0, 0]]
+    with pytest.warns(UserWarning, match="of one sample"):
+        assert link(np.ones((1, 2))).array.tolist() == [[0, 0]]
     assert link.avg_var.dtype == np.float64
 
 

@@ -10,9 +10,10 @@ import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, Sequential, Variable, inference, kernels
-from tests.inference.models import evaluate, normal, ops, saved
+from tests.inference.models import evaluate, normal, on_purpose, ops, saved
 from tests.support.release import QUANTIZERS
 
+pytestmark = on_purpose
 every_built_in = pytest.mark.parametrize("quantizer", QUANTIZERS, ids=repr)
 USES = {
     "alone": lambda q, x: q(x),
