@@ -1,34 +1,77 @@
-"""Peak memory of a CNN training step, and how its time and memory grow with the batch."""
+"""Peak memory of a CNN training step, and how time and memory grow with the batch and with the image."""
 
 import resource
 import subprocess
 import sys
+from functools import partial
 
+import numpy as np
+import torch
+
+import minilow.functions as F
+import minilow.links as L
+import minilow.quantizers as Q
 from benchmarks import steps
-from benchmarks.common import measure, ratio
+from benchmarks.common import measure, normal, ratio
+from benchmarks.operations import our_pass, torch_pass
+from minilow import Precision, Sequential, inference
+
+SIDE, SMALL_SIDE = 2048, 648  # ten times the pixels
+CONVOLUTIONS = {
+    "float convolution": {},
+    "binary weights": {"precision": Precision(weight=Q.Sign())},
+    "binary convolution": {"precision": Precision.binary()},
+    "grouped convolution": {"groups": 3},
+    "ordered convolution": {"precision": Precision(accumulate="ordered")},
+}
+POOLINGS = {
+    "max pooling": (F.max_pooling_2d, torch.nn.functional.max_pool2d),
+    "average pooling": (F.average_pooling_2d, torch.nn.functional.avg_pool2d),
+}
+PASSES = ("forward", "forward and backward", "frozen")
+
+
+def image_call(library, name, passes, side):
+    """Return a call on one image of 3 channels: a 3×3 convolution to 12, or a 2×2 pooling."""
+    x = normal(1, 3, side, side)
+    if name in POOLINGS:
+        ours, theirs = (
+            partial(pool, **{key: 2}) for pool, key in zip(POOLINGS[name], ("ksize", "kernel_size"))
+        )
+        arrays, layer, shape = [x], ours, (1, 3, side // 2, side // 2)
+    else:
+        options = CONVOLUTIONS[name]
+        groups = options.get("groups", 1)
+        arrays, shape = [x, normal(12, 3 // groups, 3, 3)], (1, 12, side, side)
+        ours = partial(F.convolution_2d, pad=1, **options)
+        theirs = partial(torch.nn.functional.conv2d, padding=1, groups=groups)
+        layer = L.Convolution2D(3, 12, 3, pad=1, nobias=True, initialW=arrays[1], **options)
+    g = normal(*shape) if passes == "forward and backward" else None
+    if library == "torch":
+        return torch_pass(theirs, arrays, g)
+    return (
+        partial(inference.freeze(Sequential(layer), x), x)
+        if passes == "frozen"
+        else our_pass(ours, arrays, g)
+    )
 
 
 def peak_so_far():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def step_memory(library, times):
-    """Return by how many bytes three steps raise the peak resident size of a fresh process."""
+def in_fresh_process(*arguments):
+    """Return the number that `main` prints."""
     # Linux hands a process's peak on through exec, so a small shell stands between.
-    command = [
-        "sh",
-        "-c",
-        '"$0" -m benchmarks.memory "$1" "$2"; exit $?',
-        sys.executable,
-        library,
-        str(times),
-    ]
+    command = ["sh", "-c", '"$0" -m benchmarks.memory "$@"; exit $?', sys.executable, *map(str, arguments)]
     return int(subprocess.run(command, check=True, capture_output=True).stdout)
 
 
 def rows():
     """Yield (name, measured, target) for the table."""
-    ours, tenfold, theirs = step_memory("minilow", 1), step_memory("minilow", 10), step_memory("torch", 1)
+    ours, tenfold, theirs = (
+        in_fresh_process(*run) for run in (("minilow", 1), ("minilow", 10), ("torch", 1))
+    )
     sizes = f"{ours / 1e6:.0f} MB against {theirs / 1e6:.0f} MB"
     yield "peak memory, as a share of PyTorch float32's", f"{ours / theirs:.2f} ({sizes})", "≤ 0.5"
     yield "peak memory at ten times the batch", f"{tenfold / ours:.1f}×", "≤ 11×"

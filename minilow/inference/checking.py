@@ -1,9 +1,13 @@
 """The check of a whole graph against its steps' records, which also gives every value's shape."""
 
+import math
+
 from minilow.inference.graph import (
     DTYPES,
+    LARGE,
     MAX_CONSTANT,
     MAX_ELEMENTS,
+    MAX_GROWTH,
     FrozenStep,
     Graph,
     Spec,
@@ -38,7 +42,21 @@ def infer(graph: Graph, batch: int | Length = BATCH, earlier: Specs | None = Non
             raise ValueError(f"step {number} ({f'{step.op} {step.layer}'.strip()}): {reason}") from None
     for value in leaves(graph.outputs):
         require(_known(value, specs) and specs[value].dtype in DTYPES, f"the output {value!r} is no array")
+    if isinstance(batch, int):
+        _check_growth(graph, specs, batch)
     return specs
+
+
+def _check_growth(graph: Graph, specs: Specs, batch: int) -> None:
+    """A small file with a small input and output must not make a vast value between them."""
+    constants = (step.outputs[0] for step in graph.steps if not step.inputs)
+    ends = {*range(len(graph.inputs)), *constants, *leaves(graph.outputs)}
+    limit = max(LARGE * batch, MAX_GROWTH * sum(math.prod(specs[value].shape) for value in ends))
+    shape = max((y.shape for y in specs.values()), key=math.prod)
+    require(
+        math.prod(shape) <= limit,
+        f"the shape {shape} passes the limit of {limit} elements for inputs, outputs and constants so small",
+    )
 
 
 def _known(value: object, specs: Specs) -> bool:

@@ -11,7 +11,10 @@ from minilow.inference.lengths import Shape, least
 from minilow.kernels.window import Window
 from minilow.utils.arrays import window_count
 
-MAX_ELEMENTS = 2**26  # of one computed value or table of windows, for each sample
+MAX_ELEMENTS = 2**30  # of one input or computed value, for each sample
+# A value above LARGE elements may be at most MAX_GROWTH times the inputs, outputs and constants together.
+LARGE, MAX_GROWTH = 2**26, 256
+MAX_READS = 2**36  # windows × taps of one convolution or pooling
 MAX_CONSTANT = 2**28  # elements of one weight
 MAX_AXES = 16
 FLOATS = ("float16", "float32", "float64")
@@ -125,11 +128,11 @@ def window_of(step: FrozenStep, x: Spec, ksize: Any = None) -> Window:
         settings.get("dilate", 1),
         "cover_all" in settings and flag(step, "cover_all"),
     )
-    table = max(window.pixels, window.out_pixels) * window.tap_count
-    unfolded = window.out_pixels * window.tap_count * least(x.shape[1]) // 4
+    numbers = max(window.tap_count, *window.stride, *window.pad, *window.dilate)
+    require(numbers <= MAX_ELEMENTS, f"ksize, stride, pad or dilate passes the limit of {MAX_ELEMENTS}")
     require(
-        max(table, unfolded, *window.stride, *window.pad, *window.dilate) <= MAX_ELEMENTS,
-        f"{window} passes the limit of {MAX_ELEMENTS} elements",
+        window.out_pixels * window.tap_count <= MAX_READS,
+        f"{window.out_size} windows of {window.ksize} pass the limit of {MAX_READS} taps in all",
     )
     return window
 

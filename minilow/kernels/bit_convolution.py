@@ -14,12 +14,15 @@ from minilow.kernels.bits import BitMatrix, Threshold, compare, word_count
 from minilow.kernels.dispatch import backend
 from minilow.kernels.layout import dense
 from minilow.kernels.operand import Engine, Operand, Plan
+from minilow.kernels.tiles import ALL, Tile, Tiles
+from minilow.kernels.window import Window
 
 if TYPE_CHECKING:
     from minilow.kernels.convolution import Convolution
 
 MIN_PACKED_CHANNELS = 16  # with fewer, the weight gradient would mostly sum the unused bits of each word
 MIN_SCATTER_CHANNELS = 8
+_FLOAT, _WORD = np.dtype(np.float32), np.dtype(np.uint32)
 
 
 def popcount(
@@ -36,22 +39,28 @@ def popcount(
     # Unfolding pads with 0 bits, which stand for -1 or 0. The padding takes no scale, so under one its share
     # is added afterwards.
     counts_padding = x.scale is None
-    border = _border(w, conv, x.signed + (conv.pad_value if counts_padding else 0))
+    missing = x.signed + (conv.pad_value if counts_padding else 0) if window.reads_padding else 0
+    lacking = missing * _tap_sums(w) if missing else None
     fused = threshold if conv.groups == 1 else None  # a group's bits need not start a word
-    multiply = bit_products.popcount(x, matrix, engine, bias, fused, border).run
-    scratch = window.out_pixels * matrix.words.shape[2]
+    tiles, size, width = Tiles(window, matrix.words.shape[2], w.words), window.out_size, word_count(outputs)
+
+    def multiplier(part: Window) -> Any:
+        return bit_products.popcount(x, matrix, engine, bias, fused, _border(lacking, part, conv.groups)).run
+
+    whole = multiplier(window) if tiles.whole else None
 
     def to_floats(x: BitMatrix) -> Array:
-        y = xp.empty((len(x.words), *window.out_size, outputs), np.float32)
-        for tile in conv.tiles(y, scratch):
-            multiply(unfold(x, tile), conv.grouped(y[tile]))
+        y = xp.empty((len(x.words), *size, outputs), _FLOAT)
+        for tile in tiles.of(len(y)):
+            (whole or multiplier(tile.window))(unfold(x, tile), conv.grouped(y[tile.windows]))
         return y
 
     def to_bits(x: BitMatrix) -> BitMatrix:
-        rows = (len(x.words), *window.out_size)
-        words, taint = xp.empty((*rows, word_count(outputs)), np.uint32), xp.empty(rows, np.float32)
-        for tile in conv.tiles(words, scratch):
-            multiply(unfold(x, tile, taint[tile]), conv.grouped(words[tile]))
+        rows = (len(x.words), *size)
+        words, taint = xp.empty((*rows, width), _WORD), xp.empty(rows, _FLOAT)
+        for tile in tiles.of(rows[0]):
+            columns = unfold(x, tile, taint[tile.windows])
+            (whole or multiplier(tile.window))(columns, words[tile.windows].reshape(1, -1, width))
         return BitMatrix(words, outputs, signed, None, taint)
 
     if threshold is None:
@@ -62,41 +71,43 @@ def popcount(
     return Plan("popcount", to_bits if fused else lambda x: pack(to_floats(x)))
 
 
-def _border(w: BitMatrix, conv: Convolution, missing: int) -> tuple[Array, Array]:
-    """Return the integer that each kind of window lacks per output channel, and each window's kind."""
-    if not missing or not conv.window.reads_padding:
+def _tap_sums(w: BitMatrix) -> Array:
+    """Return the sum of the unscaled weights over the channels, as int32 (taps, O)."""
+    ones = cuda.get_array_module(w.words).bitwise_count(w.words).sum(axis=3, dtype=np.int32)
+    return (2 * ones - w.length if w.signed else ones).reshape(len(ones), -1).T
+
+
+def _border(lacking: Array, window: Window, groups: int) -> tuple[Array, Array]:
+    """From what each tap lacks in the padding, return what each kind of window does, and each one's kind."""
+    if lacking is None:
         return None, None
-    xp = cuda.get_array_module(w.words)
-    ones = xp.bitwise_count(w.words).sum(axis=3, dtype=np.int32).reshape(w.shape[0], -1)
-    sums = missing * (2 * ones - w.length if w.signed else ones)
-    borders = conv.window.table("borders", sums).astype(np.int32)
-    offset = (borders[:, None, :] * sums).sum(axis=2, dtype=np.int32)
-    offset = offset.reshape(len(borders), conv.groups, -1).swapaxes(0, 1).copy(order="C")
-    return offset, conv.window.table("border_kind", sums)
+    patterns, kind, _ = window.borders(lacking)
+    offset = patterns.astype(np.int32) @ lacking
+    return offset.reshape(len(offset), groups, -1).swapaxes(0, 1).copy(order="C"), kind
 
 
 def _unfolder(conv: Convolution, like: BitMatrix) -> Any:
     """Return a function from a tile of images to `merged` bits: (groups, B·windows, taps·channels)."""
-    window, groups, xp = conv.window, conv.groups, cuda.get_array_module(like.words)
-    kernel, taps, pixels = backend(like._taint).unfold_bits, window.table("taps", like._taint), window.pixels
-    length, width = window.tap_count * like.length // groups, word_count(like.length // groups)
+    groups, taps, empty = conv.groups, conv.window.tap_count, cuda.get_array_module(like.words).empty
+    kernel, depth = backend(like._taint).unfold_bits, like.length // groups
+    width = word_count(depth)
 
-    def unfold(x: BitMatrix, tile: slice, out_taint: Array = None) -> BitMatrix:
-        words, taint, scale = x._dense()[tile], x._taint[tile], x.scale
+    def unfold(x: BitMatrix, tile: Tile, out_taint: Array = None) -> BitMatrix:
+        words, taint, scale, (_, pixels, window) = x.words, x._taint, x.scale, tile
+        if pixels is not ALL:
+            words, taint = words[pixels], taint[pixels]
         if groups > 1:
-            levels = conv.grouped(BitMatrix(words, x.length, True, None, taint).unpack())
-            regrouped = compare(levels, None, False, x.signed)[0]
+            levels = conv.by_group(BitMatrix(words, x.length, True, None, taint).unpack())
+            regrouped = compare(levels.reshape(-1, *window.size, depth), None, False, x.signed)[0]
             words, taint = regrouped.words, regrouped._taint
-        words, taint = words.reshape(-1, pixels, width), taint.reshape(-1, pixels)
-        out = xp.empty((len(words), *taps.shape, width), np.uint32)
-        out_taint = (
-            xp.empty(out.shape[:2], np.float32) if out_taint is None else out_taint.reshape(out.shape[:2])
-        )
-        kernel(words, taint, taps, out, out_taint)
+        rows = len(words), window.out_pixels
+        out = empty((*rows, taps, width), _WORD)
+        out_taint = empty(rows, _FLOAT) if out_taint is None else out_taint.reshape(rows)
+        kernel(words, taint, window.axes, out, out_taint)
         if scale is not None:
-            scale = scale.reshape(1, 1) if scale.size == 1 else scale[tile, 0, 0].repeat(len(taps))[None]
-        columns = out.reshape(groups, -1, taps.shape[1] * width)
-        return BitMatrix(columns, length, x.signed, scale, out_taint.reshape(groups, -1))
+            scale = scale.reshape(1, 1) if scale.size == 1 else scale[pixels[0], 0, 0].repeat(rows[1])[None]
+        columns = out.reshape(groups, -1, taps * width)
+        return BitMatrix(columns, taps * depth, x.signed, scale, out_taint.reshape(groups, -1))
 
     return unfold
 
@@ -110,10 +121,10 @@ def scattered(x: Operand, w: BitMatrix, conv: Convolution, engine: Engine, bias:
         return None
     # Reversed taps make this the same scatter as the input gradient.
     columns = w.reshape_rows(outputs, window.tap_count).words[:, ::-1].transpose(2, 1, 0).copy(order="C")
-    taps, factor = window.table("reversed", columns), _output_factor(w)
+    factor = _output_factor(w)
 
     def run(x: Operand) -> Array:
-        y = _scatter(x, columns, w.signed, taps, window.out_size, conv)
+        y = _scatter(x, columns, w.signed, window.transposed, conv)
         if factor is not None:
             y *= factor
         return y
@@ -131,11 +142,10 @@ def input_gradient(g: Operand, w: BitMatrix, conv: Convolution, engine: Engine) 
         return None
     columns = word_columns(_whole_words(w.merged(1, outputs)).transposed()[0])
     columns = columns.reshape(columns.shape[1], window.tap_count, -1)[:, :, :depth]
-    taps, factor = window.table("taps", columns), _output_factor(w)
+    factor = _output_factor(w)
 
     def run(g: Operand) -> Array:
-        g = g if factor is None else g.map_rows(lambda values: values * factor)
-        return _scatter(g, columns, w.signed, taps, window.size, conv)
+        return _scatter(g, columns, w.signed, window, conv, factor)
 
     return Plan("sum table", run)
 
@@ -146,14 +156,19 @@ def _output_factor(w: BitMatrix) -> Array:
     return factor if w.scale is not None or np.isnan(factor).any() else None
 
 
-def _scatter(x: Operand, columns: Array, signed: bool, taps: Array, size: Any, conv: Convolution) -> Array:
-    out = np.empty((x.shape[0], *size, columns.shape[2]), np.float32)
+def _scatter(
+    x: Operand, columns: Array, signed: bool, window: Window, conv: Convolution, factor: Array = None
+) -> Array:
+    """Add the products of x·factor, which has a row for each window, to the pixels that the taps read."""
     # Tiles only bound the copy of an input that is not yet channels-last floats.
-    ready = x.kind == "floats" and x.like.flags.c_contiguous
-    for tile in conv.tiles(out, 0 if ready else len(taps) * x.shape[3]):
-        images = conv.images(x, tile)
-        target = out[tile].reshape(len(images), -1, out.shape[3])
-        backend(out).scatter_real(images.reshape(len(images), len(taps), -1), columns, signed, taps, target)
+    ready = x.kind == "floats" and x.like.flags.c_contiguous and factor is None
+    count, *_, depth = x.shape
+    tiles = Tiles(window, 0 if ready else depth, columns)
+    out = (np.empty if tiles.whole else np.zeros)((count, *window.size, columns.shape[2]), _FLOAT)
+    for windows, pixels, part in tiles.of(count):
+        rows = conv.images(x, windows)
+        rows = dense(rows if factor is None else rows * factor).reshape(len(rows), -1, depth)
+        backend(out).scatter_real(rows, columns, signed, part.axes, not tiles.whole, out[pixels])
     return out
 
 
@@ -167,12 +182,12 @@ def weight_gradient(g: Operand, x: BitMatrix, conv: Convolution, engine: Engine)
     def run(gradient: Operand) -> Array:
         g = gradient.unpack()
         gw = np.zeros((g.shape[3], *window.ksize, depth), g.dtype)
-        for tile in conv.tiles(g, window.out_pixels * window.tap_count * conv.groups * 2 * word_count(depth)):
-            part = dense(g[tile])
+        for tile in Tiles(window, window.tap_count * conv.groups * 2 * word_count(depth), g).of(len(g)):
+            part = dense(g[tile.windows])
             if x.scale is not None:
-                part = part * (x.scale if x.scale.size == 1 else x.scale[tile])[..., None]
-            if x.signed and window.reads_padding:
-                gw += conv.border_sums(part, engine)  # the padding is read as -1
+                part = part * (x.scale if x.scale.size == 1 else x.scale[tile.pixels[0]])[..., None]
+            if x.signed and tile.window.reads_padding:
+                gw += conv.border_sums(part, tile.window, engine)  # the padding is read as -1
             sums = conv.matmul(
                 conv.grouped(part).swapaxes(1, 2), _whole_words(unfold(unscaled, tile)), engine
             )

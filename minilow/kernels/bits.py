@@ -230,7 +230,7 @@ class Threshold(NamedTuple):
         """Return the test as a function of float32 arrays with `ndim` axes and their channels last."""
         values, signed, length = self.values.astype(np.float32), self.signed, len(self.values)
         kernel, width, flips = backend(values).pack, word_count(length), to_words(self.flip)
-        # Repeated, so that NumPy's inner loop is a long one.
+        # Repeated, so that NumPy's inner loop is a long one; but what is kept stays small.
         repeated = functools.lru_cache(1)(lambda rows: np.tile(flips, (rows, 1))) if flips.any() else None
 
         def run(x: np.ndarray) -> BitMatrix:
@@ -240,7 +240,7 @@ class Threshold(NamedTuple):
             words, taint = np.empty((count, rows, width), np.uint32), np.empty((count, rows), np.float32)
             kernel(stack, values, False, words, taint, None)
             if repeated:
-                words ^= repeated(rows)
+                words ^= repeated(rows if rows * width <= 16384 else 1)
             if ndim == 3:
                 return BitMatrix(words, length, signed, None, taint)
             leading = x.shape[:-1]

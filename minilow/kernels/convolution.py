@@ -1,17 +1,15 @@
 """Convolution and its two adjoints on channels-last operands of any kind, and what their kernels share.
 
-x is (B, H, W, C), w is (O, kh, kw, C / groups), and y and g are (B, Ho, Wo, O). Images are unfolded a few at
-a time, so scratch memory does not grow with the batch, and groups are the batch axis of one product.
+x is (B, H, W, C), w is (O, kh, kw, C / groups), and y and g are (B, Ho, Wo, O). Windows are unfolded a tile
+at a time, and groups are the batch axis of one product.
 """
 
 from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
 
 from minilow import cuda
 from minilow.cuda import Array
@@ -19,10 +17,8 @@ from minilow.kernels import products, table
 from minilow.kernels.dispatch import backend
 from minilow.kernels.layout import dense
 from minilow.kernels.operand import Engine, FloatMatrix, Operand, Plan
+from minilow.kernels.tiles import ALL, Tiles
 from minilow.kernels.window import Window
-
-TILE_BYTES = {"cpu": 2 << 20, "gpu": 256 << 20}
-_WHOLE = slice(None)
 
 
 class Convolution(products.Form):
@@ -54,48 +50,50 @@ class Convolution(products.Form):
     def weight_gradient(self, g: Array, x: Operand, engine: Engine) -> Array:
         gw = table.plan("weight gradient", FloatMatrix(g), x, self, engine).run(FloatMatrix(g))
         if self.pad_value:
-            gw += self.pad_value * self.border_sums(g, engine)
+            gw += self.pad_value * self.border_sums(g, self.window, engine)
         return gw
 
     def finished(self, plan: Plan, w: Operand, bias: Array = None) -> Plan:
         """Make a plan that pads with 0 also add `bias`, and then the share of `pad_value`."""
-        addends = [] if bias is None else [bias]
+        if bias is None and not self.pad_value:
+            return plan
+        shares: Any = tuple
         if self.pad_value:
             tap_sums = w.unpack().sum(axis=3).reshape(w.shape[0], -1).T
-            per_kind = self.window.table("borders", tap_sums).astype(tap_sums.dtype) @ tap_sums
-            per_window = per_kind[self.window.table("border_kind", tap_sums)]
-            addends.append(self.pad_value * per_window.reshape(*self.window.out_size, -1))
+            tiles = Tiles(self.window, self.window.tap_count + w.shape[0], tap_sums)
+
+            def each_share() -> Iterator[tuple[Any, Array]]:
+                for part in tiles.parts():
+                    patterns, kind, _ = part.window.borders(tap_sums)
+                    share = self.pad_value * (patterns.astype(tap_sums.dtype, copy=False) @ tap_sums)
+                    yield ALL + part.windows, share[kind].reshape(*part.window.out_size, -1)
+
+            shares = list(each_share()).copy if tiles.whole else each_share
 
         def run(x: Operand) -> Array:
             y = plan.run(x)
-            for addend in addends:
-                y += addend
+            if bias is not None:
+                y += bias
+            for windows, share in shares():
+                y[windows] += share
             return y
 
-        return Plan(plan.kernel, run) if addends else plan
+        return Plan(plan.kernel, run)
 
-    def border_sums(self, g: Array, engine: Engine) -> Array:
+    def border_sums(self, g: Array, window: Window, engine: Engine) -> Array:
         """Return, as (O, kh, kw, 1), the sum of g over the windows in which each tap reads padding."""
-        window, xp, (count, *_, channels) = self.window, cuda.get_array_module(g), g.shape
-        edge = window.table("edge", g)
-        # With the images as its taps, a fold sums each window at the edge over the batch.
-        images = dense(g).reshape(count, window.out_pixels, channels).swapaxes(0, 1)[None]
-        totals = xp.empty((1, len(edge), channels), g.dtype)
-        backend(g).fold(images, edge.repeat(count).reshape(len(edge), count), totals)
-        borders = FloatMatrix(window.table("edge_borders", g).astype(g.dtype, copy=False))
-        return products.matmul(totals[0].T, borders, engine).reshape(-1, *window.ksize, 1)
+        sums: Array = 0
+        for part in Tiles(window, window.tap_count, g).parts():
+            patterns, kind, edge = part.window.borders(g)
+            columns = part.window.out_size[1]
+            totals = dense(g[ALL + part.windows][:, edge // columns, edge % columns]).sum(axis=0)
+            at_edge = FloatMatrix(patterns[kind[edge]].astype(g.dtype, copy=False))
+            sums = sums + products.matmul(totals.T, at_edge, engine)
+        return sums.reshape(-1, *window.ksize, 1)
 
-    def tiles(self, images: Array, scratch: int) -> Sequence[slice]:
-        """Cut a batch into runs of images, each of which needs `scratch` elements."""
-        count, limit = len(images), TILE_BYTES["cpu" if isinstance(images, np.ndarray) else "gpu"]
-        tiles = min(count, -(-4 * scratch * count // limit))
-        if tiles <= 1:
-            return (_WHOLE,) if count else ()
-        return [slice(count * i // tiles, count * (i + 1) // tiles) for i in range(tiles)]
-
-    def images(self, x: Operand, tile: slice) -> Array:
-        """Return a tile of x as dense floats."""
-        return dense((x if tile is _WHOLE else x.map_rows(lambda array: array[tile])).unpack())
+    def images(self, x: Operand, index: tuple[slice, ...]) -> Array:
+        """Return a tile of x as floats."""
+        return (x if index is ALL else x.map_rows(lambda array: array[index])).unpack()
 
     def grouped(self, images: Array) -> Array:
         """View dense (B, H, W, C) as (groups, B·H·W, C / groups)."""
@@ -103,13 +101,21 @@ class Convolution(products.Form):
             return images.reshape(1, -1, images.shape[3])
         return images.reshape(-1, self.groups, images.shape[3] // self.groups).swapaxes(0, 1)
 
-    def unfold(self, images: Array, taps: Array, channels: slice = _WHOLE) -> Array:
+    def by_group(self, images: Array) -> Array:
+        """View (B, H, W, C) as (groups, B, H, W, C / groups)."""
+        return images.reshape(*images.shape[:3], self.groups, -1).transpose(3, 0, 1, 2, 4)
+
+    def unfold(self, images: Array, window: Window, channels: slice | None = None) -> Array:
         """Return (groups, B·windows, taps·channels) floats, from some channels of each group."""
-        grouped = self.grouped(images)[:, :, channels]
-        grouped = grouped.reshape(self.groups * len(images), -1, grouped.shape[2])
-        out = cuda.get_array_module(images).empty((len(grouped), *taps.shape, grouped.shape[2]), images.dtype)
-        backend(images).unfold(grouped, taps, out)
-        return out.reshape(self.groups, len(images) * len(taps), -1)
+        if self.groups > 1 or channels:
+            images = self.by_group(images)[..., channels or slice(None)]
+            images = images.reshape(-1, *images.shape[2:])
+        shape = len(images), window.out_pixels, window.tap_count, images.shape[3]
+        if images.strides[3] != images.itemsize and window.pixels < shape[1] * shape[2]:
+            images = dense(images)  # pixels that are read several times have their channels gathered once
+        out = cuda.get_array_module(images).empty(shape, images.dtype)
+        backend(images).unfold(images, window.axes, out)
+        return out.reshape(self.groups, -1, shape[2] * shape[3])
 
     def weight_matrix(self, w: Operand) -> Operand:
         """Return w as (groups, O / groups, taps·channels)."""

@@ -8,6 +8,7 @@ from minilow.cuda import Array, get_array_module
 from minilow.kernels.dispatch import backend
 from minilow.kernels.layout import channels_first, channels_last, dense
 from minilow.kernels.operand import Engine, FloatMatrix, Operand, Plan
+from minilow.kernels.tiles import Tiles
 
 if TYPE_CHECKING:
     from minilow.kernels.convolution import Convolution
@@ -49,14 +50,14 @@ def convolution(x: Operand, w: Operand, conv: Convolution, engine: Engine, bias:
 
 def _unfolded(w: Operand, conv: Convolution, engine: Engine) -> Plan:
     window, like, outputs = conv.window, w.like, w.shape[0]
-    xp, taps, matrix = get_array_module(like), window.table("taps", like), conv.weight_matrix(w)
+    xp, matrix = get_array_module(like), conv.weight_matrix(w)
     kernel, multiply = conv.plan_product(FloatMatrix(like), matrix, engine)
-    scratch = window.out_pixels * (conv.groups * matrix.shape[2] + outputs)
+    tiles = Tiles(window, conv.groups * matrix.shape[2] + outputs, like)
 
     def run(x: Operand) -> Array:
         y = xp.empty((x.shape[0], *window.out_size, outputs), like.dtype)
-        for tile in conv.tiles(y, scratch):
-            multiply(FloatMatrix(conv.unfold(conv.images(x, tile), taps)), conv.grouped(y[tile]))
+        for windows, pixels, part in tiles.of(len(y)):
+            multiply(FloatMatrix(conv.unfold(conv.images(x, pixels), part)), conv.grouped(y[windows]))
         return y
 
     return Plan(kernel, run)
@@ -74,13 +75,14 @@ def input_gradient(g: Operand, w: Operand, conv: Convolution, engine: Engine) ->
                 gx := conv.cudnn.backward_data(channels_first(g), _nchw(w), shape, window, groups)
             ) is not None:
                 return channels_last(gx)
-        gx, matrix = xp.empty((len(g), *window.size, groups * depth), g.dtype), conv.weight_matrix(w)
-        for tile in conv.tiles(g, window.out_pixels * window.tap_count * groups * depth):
-            columns = conv.matmul(conv.grouped(dense(g[tile])), matrix, engine)
-            columns = dense(columns).reshape(-1, window.out_pixels, window.tap_count, depth)
-            images = xp.empty((len(columns), window.pixels, depth), g.dtype)
-            backend(g).fold(columns, window.table("inverse", g), images)
-            conv.grouped(gx[tile])[...] = images.reshape(groups, -1, depth)
+        gx, matrix = xp.zeros((len(g), *window.size, groups * depth), g.dtype), conv.weight_matrix(w)
+        for windows, pixels, part in Tiles(window, window.tap_count * groups * depth, g).of(len(g)):
+            columns = dense(conv.matmul(conv.grouped(dense(g[windows])), matrix, engine))
+            target = conv.by_group(gx[pixels])
+            images = target.reshape(-1, *part.size, depth)
+            backend(g).fold(columns.reshape(-1, part.out_pixels, part.tap_count, depth), part.axes, images)
+            if groups > 1:  # `images` may be a copy
+                target[...] = images.reshape(target.shape)
         return gx
 
     return Plan("cudnn" if conv.cudnn else "fold", run)
@@ -99,9 +101,10 @@ def weight_gradient(g: Operand, x: Operand, conv: Convolution, engine: Engine) -
             ) is not None:
                 return channels_last(gw)
         gw = get_array_module(g).zeros((g.shape[3], *window.ksize, depth), g.dtype)
-        for tile in conv.tiles(g, window.out_pixels * window.tap_count * groups * depth):
-            columns = FloatMatrix(conv.unfold(conv.images(x, tile), window.table("taps", g)))
-            gw += conv.matmul(conv.grouped(dense(g[tile])).swapaxes(1, 2), columns, engine).reshape(gw.shape)
+        for windows, pixels, part in Tiles(window, window.tap_count * groups * depth, g).of(len(g)):
+            rows = conv.grouped(dense(g[windows])).swapaxes(1, 2)
+            columns = FloatMatrix(conv.unfold(conv.images(x, pixels), part))
+            gw += conv.matmul(rows, columns, engine).reshape(gw.shape)
         return gw
 
     return Plan("cudnn" if conv.cudnn else "unfold", run)

@@ -7,6 +7,8 @@ from minilow.kernels.convolution import Convolution
 from minilow.kernels.dispatch import backend
 from minilow.kernels.layout import dense
 from minilow.kernels.operand import Engine, Operand
+from minilow.kernels.tiles import Tiles
+from minilow.kernels.window import Window
 
 BLOCK = 64  # channels
 
@@ -19,14 +21,15 @@ class OrderedConvolution(Convolution):
         y = get_array_module(x.like).zeros((x.shape[0], *self.window.out_size, w.shape[0]), np.float32)
         if bias is not None:
             y[...] = bias
-        self._accumulate(x.unpack(), "taps", self._split(w.unpack()), y)
+        self._accumulate(x.unpack(), self.window, self._split(w.unpack()), y)
         return y, "fma"
 
     def input_gradient(self, g: Array, w: Operand, engine: Engine) -> Array:
         """From 0: block of output channels, output row, kernel column, channel in the block."""
         gx = get_array_module(g).zeros((len(g), *self.window.size, self.groups * w.shape[3]), np.float32)
         # A later output row reads a pixel through an earlier kernel row.
-        self._accumulate(g, "upside_down", self._split(w.unpack()[:, ::-1]).swapaxes(1, 3), gx)
+        upside_down = Window(self.window.transposed.vertical, self.window.horizontal.transposed())
+        self._accumulate(g, upside_down, self._split(w.unpack()[:, ::-1]).swapaxes(1, 3), gx)
         return gx
 
     def weight_gradient(self, g: Array, x: Operand, engine: Engine) -> Array:
@@ -34,22 +37,20 @@ class OrderedConvolution(Convolution):
         window = self.window
         gw = get_array_module(g).zeros((g.shape[3], *window.ksize, x.shape[3] // self.groups), np.float32)
         sums = gw.reshape(self.groups, len(gw) // self.groups, -1)
-        for tile in self.tiles(g, window.out_pixels * window.tap_count * x.shape[3]):
-            columns = self.unfold(self.images(x, tile), window.table("taps", g)).swapaxes(1, 2)
-            backend(g).dot_ordered(self.grouped(dense(g[tile])).swapaxes(1, 2), columns, True, sums)
+        for windows, pixels, part in Tiles(window, window.tap_count * x.shape[3], g).of(len(g)):
+            columns = self.unfold(self.images(x, pixels), part).swapaxes(1, 2)
+            backend(g).dot_ordered(self.grouped(dense(g[windows])).swapaxes(1, 2), columns, True, sums)
         return gw
 
     def _split(self, w: Array) -> Array:
         return w.reshape(self.groups, len(w) // self.groups, self.window.tap_count, w.shape[3])
 
-    def _accumulate(self, source: Array, table: str, weights: Array, out: Array) -> None:
+    def _accumulate(self, source: Array, window: Window, weights: Array, out: Array) -> None:
         """Add the windows of `source` times weights (groups, N, taps, K) to `out`."""
-        taps = self.window.table(table, source)
         blocks = [slice(start, start + BLOCK) for start in range(0, weights.shape[3], BLOCK)]
         matrices = [weights[..., block].reshape(*weights.shape[:2], -1) for block in blocks]
-        for tile in self.tiles(source, taps.size * self.groups * min(BLOCK, weights.shape[3])):
-            images = dense(source[tile])
+        tiles = Tiles(window, window.tap_count * self.groups * min(BLOCK, weights.shape[3]), out)
+        for windows, pixels, part in tiles.of(len(out)):
             for block, matrix in zip(blocks, matrices):
-                backend(out).dot_ordered(
-                    self.unfold(images, taps, block), matrix, True, self.grouped(out[tile])
-                )
+                columns = self.unfold(source[pixels], part, block)
+                backend(out).dot_ordered(columns, matrix, True, self.grouped(out[windows]))

@@ -1,10 +1,10 @@
-"""The geometry of a sliding window, as index tables that every convolution and pooling kernel shares."""
+"""The geometry of a sliding window: a few integers for each axis, from which kernels work every place out."""
 
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
-from typing import Any
+import threading
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,18 +14,59 @@ from minilow.utils.arguments import pair
 from minilow.utils.arrays import window_count
 
 Pair = tuple[int, int]
+BORDER_CACHE_BYTES = 4 << 20
 
 
-@dataclass(frozen=True)
+class Axis(NamedTuple):
+    """Tap t of window o reads pixel (o·stride + t·dilate − pad) / spread.
+
+    If that is no whole number from 0 to size − 1, it reads padding. There are `count` windows of `ksize`
+    taps. Only a transposed axis has a `spread` above 1 or a negative `dilate`.
+    """
+
+    size: int
+    ksize: int
+    stride: int
+    pad: int
+    dilate: int
+    count: int  # type: ignore[assignment]
+    spread: int = 1
+
+    def transposed(self) -> Axis:
+        """Return the axis in which pixels and windows change places."""
+        return Axis(self.count, self.ksize, self.spread, -self.pad, -self.dilate, self.size, self.stride)
+
+    def mirrored(self) -> Axis:
+        """Return the axis with its taps in reverse order."""
+        return self._replace(pad=self.pad - (self.ksize - 1) * self.dilate, dilate=-self.dilate)
+
+    def ends(self, start: int, stop: int) -> Pair:
+        """Return the first and the last pixel that a run of windows reaches, as if the image had no edges."""
+        reach = (self.ksize - 1) * self.dilate
+        first, last = start * self.stride + min(reach, 0), (stop - 1) * self.stride + max(reach, 0)
+        return (first - self.pad) // self.spread, (last - self.pad) // self.spread
+
+    def cropped(self, windows: slice) -> tuple[slice, Axis]:
+        """Return the pixels that some windows need, at least one, and the axis of just those."""
+        first, last = (min(max(n, 0), self.size - 1) for n in self.ends(windows.start, windows.stop))
+        pad = self.pad - windows.start * self.stride + first * self.spread
+        count = windows.stop - windows.start
+        return slice(first, last + 1), self._replace(size=last + 1 - first, pad=pad, count=count)
+
+
 class Window:
-    """A kernel of `ksize` sliding over images of `size`. Pixels, windows and taps are numbered row by row."""
+    """A kernel of `ksize` sliding over images of `size`. Pixels, windows and taps are numbered row by row.
 
-    size: Pair
-    ksize: Pair
-    stride: Pair
-    pad: Pair
-    dilate: Pair
-    out_size: Pair
+    Attributes:
+        axes: The vertical and the horizontal Axis as plain tuples, which is how kernels take a window.
+    """
+
+    def __init__(self, vertical: Axis, horizontal: Axis) -> None:
+        self.vertical, self.horizontal = vertical, horizontal
+        self.axes = tuple(vertical), tuple(horizontal)
+        self.size, self.ksize, self.stride, self.pad, self.dilate, self.out_size, _ = zip(*self.axes)
+        self.pixels, self.out_pixels = vertical.size * horizontal.size, vertical.count * horizontal.count
+        self.tap_count = vertical.ksize * horizontal.ksize
 
     @staticmethod
     def make(
@@ -33,30 +74,16 @@ class Window:
     ) -> Window:
         """Check the arguments, each an integer or a pair, and work out the output size."""
         ksize, stride = pair("ksize", ksize, 1), pair("stride", stride, 1)
-        pad, dilate = pair("pad", pad, 0), pair("dilate", dilate, 1)
-        rows, columns = (window_count(*axis, cover_all) for axis in zip(size, ksize, stride, pad, dilate))
-        if min(rows, columns, *size) < 1:
-            raise ValueError(
-                f"x must be at least as large as the window: got images of {size} "
-                f"for ksize={ksize}, pad={pad} and dilate={dilate}"
-            )
-        return Window(size, ksize, stride, pad, dilate, (rows, columns))
+        return _window(size, ksize, stride, pair("pad", pad, 0), pair("dilate", dilate, 1), cover_all)
 
-    @property
-    def pixels(self) -> int:
-        return self.size[0] * self.size[1]
+    @functools.cached_property
+    def transposed(self) -> Window:
+        """The window that leads from each pixel to the windows that read it, with the taps reversed."""
+        return Window(self.vertical.transposed().mirrored(), self.horizontal.transposed().mirrored())
 
-    @property
-    def out_pixels(self) -> int:
-        return self.out_size[0] * self.out_size[1]
-
-    @property
-    def tap_count(self) -> int:
-        return self.ksize[0] * self.ksize[1]
-
-    @property
+    @functools.cached_property
     def reads_padding(self) -> bool:
-        return len(_host_tables(self)["edge"]) > 0
+        return any(a.pad > 0 or a.ends(0, a.count)[1] >= a.size for a in (self.vertical, self.horizontal))
 
     @property
     def has_empty_window(self) -> bool:
@@ -64,52 +91,48 @@ class Window:
         axes = zip(self.size, self.ksize, self.stride, self.pad, self.out_size)
         return any(pad >= k or (count - 1) * stride - pad >= size for size, k, stride, pad, count in axes)
 
-    def table(self, name: str, like: Array) -> Array:
-        """Return a table on the device of `like`. All are made, and uploaded, at the first call.
+    def borders(self, like: Array) -> tuple[Array, ...]:
+        """Return, on the device of `like`, the ways in which windows read padding. Ask only a tile's window.
 
-        taps         (windows, taps): the pixel that each tap reads, or -1
-        inverse      (pixels, taps): the window in which each tap reads the pixel, or -1
-        reversed     `inverse` with the taps in reverse order
-        upside_down  `inverse` with only the kernel's rows in reverse order
-        borders      (kinds, taps), float32: each pattern of taps in the padding, 1 where they are
-        border_kind  (windows,): which of those patterns each window has
-        edge         the windows that read any padding
-        edge_borders (those windows, taps), float32: their patterns
+        They are each kind's pattern (kinds, taps), in float32 with 1 at the taps in the padding; the kind of
+        each window; and the windows that read any padding.
         """
-        return _tables(self, cuda.device_of(like), cuda.get_array_module(like))[name]
+        key = self.axes, cuda.device_of(like), cuda.get_array_module(like)
+        return _borders.get(key) or _remember(key, *(cuda.to_device(key[1], x) for x in _find_borders(self)))
 
 
-@functools.lru_cache(maxsize=256)
-def _tables(window: Window, device: int, xp: Any) -> dict[str, Array]:
-    return {name: cuda.to_device(device, table) for name, table in _host_tables(window).items()}
+@functools.lru_cache(256)  # of about 2 kB each
+def _window(size: Pair, ksize: Pair, stride: Pair, pad: Pair, dilate: Pair, cover_all: bool) -> Window:
+    axes = [Axis(*axis, window_count(*axis, cover_all)) for axis in zip(size, ksize, stride, pad, dilate)]
+    if min(axes[0].count, axes[1].count, *size) < 1:
+        raise ValueError(
+            f"x must be at least as large as the window: got images of {size} "
+            f"for ksize={ksize}, pad={pad} and dilate={dilate}"
+        )
+    return Window(*axes)
 
 
-@functools.lru_cache(maxsize=256)
-def _host_tables(window: Window) -> dict[str, np.ndarray]:
-    places, patterns, kinds = [], [], []
-    for size, k, stride, pad, dilate, count in zip(*vars(window).values()):
-        place = np.arange(count)[:, None] * stride + np.arange(k) * dilate - pad
-        outside = (place < 0) | (place >= size)
-        pattern, kind = np.unique(outside, axis=0, return_inverse=True)
-        places.append(np.where(outside, -1, place))
+_borders: dict[Any, tuple[Array, ...]] = {}
+_lock = threading.Lock()
+
+
+def _remember(key: Any, *tables: Array) -> tuple[Array, ...]:
+    with _lock:
+        _borders[key] = tables
+        while sum(x.nbytes + 8192 for kept in _borders.values() for x in kept) > BORDER_CACHE_BYTES:
+            del _borders[next(iter(_borders))]  # the oldest; the 8192 also bounds their number
+    return tables
+
+
+def _find_borders(window: Window) -> tuple[np.ndarray, ...]:
+    patterns, kinds = [], []
+    for size, k, stride, pad, dilate, count, _ in window.axes:
+        starts, taps = np.arange(count)[:, None] * stride - pad, np.arange(k) * dilate
+        outside = (taps < -starts) | (taps >= size - starts)
+        new = np.r_[True, (outside[1:] != outside[:-1]).any(axis=1)]  # so that few rows are sorted
+        pattern, kind = np.unique(outside[new], axis=0, return_inverse=True)
         patterns.append(pattern)
-        kinds.append(kind.reshape(-1))
-    row, column = places[0][:, None, :, None], places[1][None, :, None, :]
-    taps = np.where((row < 0) | (column < 0), -1, row * window.size[1] + column).reshape(
-        window.out_pixels, -1
-    )
-    inverse = np.full((window.pixels, window.tap_count), -1, np.int32)
-    p, t = np.nonzero(taps >= 0)
-    inverse[taps[p, t], t] = p
-    borders = patterns[0][:, None, :, None] | patterns[1][None, :, None, :]
-    edge = np.flatnonzero((taps < 0).any(axis=1))
-    return {
-        "taps": taps.astype(np.int32),
-        "inverse": inverse,
-        "reversed": inverse[:, ::-1].copy(),
-        "upside_down": inverse.reshape(-1, *window.ksize)[:, ::-1].reshape(inverse.shape).copy(),
-        "edge": edge.astype(np.int32),
-        "edge_borders": (taps[edge] < 0).astype(np.float32),
-        "borders": borders.reshape(-1, window.tap_count).astype(np.float32),
-        "border_kind": (kinds[0][:, None] * len(patterns[1]) + kinds[1]).reshape(-1).astype(np.int32),
-    }
+        kinds.append(kind.reshape(-1).astype(np.int32)[new.cumsum() - 1])
+    both = (patterns[0][:, None, :, None] | patterns[1][None, :, None, :]).reshape(-1, window.tap_count)
+    kind = (kinds[0][:, None] * len(patterns[1]) + kinds[1]).reshape(-1)
+    return both.astype(np.float32), kind, np.flatnonzero(both.max(axis=1)[kind])

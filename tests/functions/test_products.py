@@ -10,9 +10,8 @@ import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, Variable, kernels
-from minilow.kernels import convolution
 from tests.support import naive
-from tests.support.families import using
+from tests.support.families import use_tiles_of, using
 from tests.support.naive import assert_close, sign
 
 BINARY = Precision.binary()
@@ -97,8 +96,8 @@ def random_convolution(rng):
 
 @pytest.mark.parametrize("precision", [None, Precision(accumulate="ordered")], ids=["fast", "ordered"])
 def test_float_convolution(precision, monkeypatch):
-    monkeypatch.setitem(convolution.TILE_BYTES, "cpu", 20000)
     for seed in range(30):
+        use_tiles_of(monkeypatch, (20000, 2000, 200)[seed % 3])
         rng = np.random.default_rng(seed)
         arrays, geometry = random_convolution(rng)
         geometry["pad_value"] *= precision is None
@@ -113,7 +112,7 @@ def test_float_convolution(precision, monkeypatch):
 
 def test_quantized_convolution(family, monkeypatch):
     for seed in range(120 if family == kernels.info()["available"][0] else 30):
-        monkeypatch.setitem(convolution.TILE_BYTES, "cpu", 2000 if seed % 2 else 1 << 20)
+        use_tiles_of(monkeypatch, (1 << 20, 2000, 1 << 20, 300)[seed % 4])
         rng = np.random.default_rng(seed)
         arrays, geometry = random_convolution(rng)
 
@@ -268,7 +267,7 @@ def test_a_binary_layer_keeps_only_bits_for_backward():
 
 @pytest.mark.parametrize("precision", [None, BINARY, Precision(weight=Q.Sign())], ids=repr)
 def test_scratch_memory_does_not_grow_with_the_batch(precision, monkeypatch):
-    monkeypatch.setitem(convolution.TILE_BYTES, "cpu", 1 << 16)
+    use_tiles_of(monkeypatch, 1 << 16)
     W = Variable(np.ones((32, 32, 3, 3), np.float32))
 
     def overhead(count):

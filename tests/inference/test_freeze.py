@@ -15,10 +15,10 @@ from minilow import Precision, Sequential, Variable, inference
 from minilow.inference import tracing
 from minilow.inference.checking import OPERATIONS
 from minilow.inference.graph import leaves
-from minilow.kernels import convolution
 from tests.inference import models
 from tests.inference.models import Lambda, build, evaluate, normal, on_purpose, ops, reloaded, saved
 from tests.support import families
+from tests.support.families import use_tiles_of
 
 pytestmark = on_purpose
 
@@ -178,7 +178,7 @@ def test_large_batches_in_pieces_and_in_tiles(name, monkeypatch):
     frozen._piece = 1
     assert_same(frozen(x), evaluate(model, x))
     assert frozen(x[:0]).shape == (0, 5)
-    monkeypatch.setitem(convolution.TILE_BYTES, "cpu", 1)
+    use_tiles_of(monkeypatch, 1)
     assert_same(inference.freeze(model, x)(x), evaluate(model, x))
 
 

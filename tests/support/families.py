@@ -3,7 +3,7 @@
 import contextlib
 
 from minilow import kernels
-from minilow.kernels import dispatch
+from minilow.kernels import dispatch, tiles
 
 FAMILIES = kernels.info()["available"]
 NATIVE = [name for name in FAMILIES if name != "reference"]
@@ -19,3 +19,9 @@ def using(family=None, threads=None):
     finally:
         dispatch.cpu().select(before["isa"])
         kernels.set_num_threads(before["threads"])
+
+
+def use_tiles_of(monkeypatch, size):
+    """Make tiles of `size` bytes on every device, within small images too."""
+    monkeypatch.setattr(tiles, "TILE_BYTES", dict.fromkeys(tiles.TILE_BYTES, size))
+    monkeypatch.setattr(tiles, "IMAGE_BYTES", 0)

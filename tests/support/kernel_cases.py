@@ -20,7 +20,7 @@ TOLERANCE = dict.fromkeys(
     ("dot_real", "scatter_real", "column_sums", "abs_sums", "surrogate", "threshold_gradient"), 1e-5
 )
 TOLERANCE |= dict.fromkeys(("cell_forward", "cell_backward"), 1e-6)
-CPU_ONLY = {"dot_real", "scatter_real"}
+CPU_ONLY = {"dot_real", "pool_bits", "scatter_real"}
 
 
 def case(make):
@@ -74,13 +74,24 @@ def words(rng, batch, rows, length):
 
 
 def window(rng):
-    ksize, stride, dilate = (tuple(map(int, rng.integers(1, high, 2))) for high in (4, 3, 3))
-    image = tuple(map(int, rng.integers(5, 10, 2)))
-    return Window.make(image, ksize, stride, tuple(map(int, rng.integers(0, 3, 2))), dilate, flag(rng))
+    """A window over whole images, some of them wide, or over the part of one that a tile takes."""
+    ksize, stride, dilate = (tuple(map(int, rng.integers(1, high, 2))) for high in (5, 4, 3))
+    image = int(rng.integers(7, 10)), int(rng.choice([7, 8, 9, 9, 70]))
+    w = Window.make(image, ksize, stride, tuple(map(int, rng.integers(0, 4, 2))), dilate, flag(rng))
+    if rng.random() < 0.3:
+        return Window(*(a.cropped(slice(a.count // 3, a.count))[1] for a in (w.vertical, w.horizontal)))
+    return w
 
 
-def table(geometry, name):
-    return geometry.table(name, np.empty(0))
+def inset(rng, x):
+    """The same images, perhaps as a view into larger ones."""
+    return np.pad(x, [(0, 0), (1, 0), (2, 1), *[(0, 0)] * (x.ndim - 3)])[:, 1:, 2:-1] if flag(rng) else x
+
+
+def bit_images(rng, w):
+    b, k = rng.integers(1, 3), size(rng, 256, 300)
+    taint = np.where(rng.random((b, *w.size)) < rng.choice([0, 0.05]), np.nan, 1).astype(F32)
+    return words(rng, b, w.pixels, k).reshape(b, *w.size, -1), inset(rng, taint)
 
 
 @case
@@ -139,7 +150,9 @@ def dot_real(rng):
 def scatter_real(rng):
     w, b, c, k = window(rng), rng.integers(1, 4), size(rng, 400), size(rng)
     columns = words(rng, w.tap_count, c, k).transpose(2, 0, 1).copy()
-    return normal(rng, b, w.out_pixels, k), columns, flag(rng), table(w, "taps"), junk(b, w.pixels, c)
+    w, accumulate = w.transposed if flag(rng) else w, flag(rng)
+    out = inset(rng, normal(rng, b, *w.size, c)) if accumulate else junk(b, *w.size, c)
+    return normal(rng, b, w.out_pixels, k), columns, flag(rng), w.axes, accumulate, out
 
 
 @case
@@ -155,16 +168,23 @@ def dot_ordered(rng):
 @case
 def unfold(rng):
     w, b, c = window(rng), rng.integers(1, 3), size(rng)
-    x = any_strides(rng, normal(rng, b, w.pixels, c))
-    return x, table(w, "taps"), junk(b, w.out_pixels, w.tap_count, c)
+    w = Window(w.transposed.vertical, w.horizontal.transposed()) if rng.random() < 0.3 else w
+    x = any_strides(rng, inset(rng, normal(rng, b, *w.size, c)))
+    return x, w.axes, junk(b, w.out_pixels, w.tap_count, c)
 
 
 @case
 def unfold_bits(rng):
-    w, b, k = window(rng), rng.integers(1, 3), size(rng, 256, 300)
-    taint = np.where(rng.random((b, w.pixels)) < rng.choice([0, 0.05]), np.nan, 1).astype(F32)
-    out = junk(b, w.out_pixels, w.tap_count, word_count(k), dtype=U32)
-    return words(rng, b, w.pixels, k), taint, table(w, "taps"), out, junk(b, w.out_pixels)
+    x, taint = bit_images(rng, w := window(rng))
+    out = junk(len(x), w.out_pixels, w.tap_count, x.shape[3], dtype=U32)
+    return inset(rng, x), taint, w.axes, out, junk(len(x), w.out_pixels)
+
+
+@case
+def pool_bits(rng):
+    x, taint = bit_images(rng, w := window(rng))
+    out = junk(len(x), w.out_pixels, x.shape[3], dtype=U32)
+    return x, taint, rng.integers(2**32, size=x.shape[3], dtype=U32), w.axes, out, junk(len(x), w.out_pixels)
 
 
 @case
@@ -172,21 +192,27 @@ def fold(rng):
     w, b, c = window(rng), rng.integers(1, 3), size(rng)
     shape = (b, w.out_pixels, w.tap_count, c)
     columns = normal(rng, *shape) if flag(rng) else np.broadcast_to(normal(rng, b, w.out_pixels, 1, c), shape)
-    return columns, table(w, "inverse"), junk(b, w.pixels, c)
+    return any_strides(rng, columns), w.axes, inset(rng, normal(rng, b, *w.size, c))
+
+
+@case
+def sum_pool(rng):
+    w, b, c = window(rng), rng.integers(1, 3), size(rng)
+    return any_strides(rng, normal(rng, b, *w.size, c)), w.axes, junk(b, w.out_pixels, c)
 
 
 @case
 def max_pool(rng):
     w, b, c = window(rng), rng.integers(1, 3), size(rng)
-    x = np.round(edgy(rng, b, w.pixels, c, nan=flag(rng)))
-    return x, table(w, "taps"), junk(b, w.out_pixels, c), junk(b, w.out_pixels, c, dtype=np.int32)
+    x = any_strides(rng, np.round(edgy(rng, b, *w.size, c, nan=flag(rng))))
+    return x, w.axes, junk(b, w.out_pixels, c), junk(b, w.out_pixels, c, dtype=np.int32)
 
 
 @case
 def max_unpool(rng):
     w, b, c = window(rng), rng.integers(1, 3), size(rng)
     which = rng.integers(0, w.tap_count, (b, w.out_pixels, c), np.int32)
-    return normal(rng, *which.shape), which, table(w, "inverse"), junk(b, w.pixels, c)
+    return any_strides(rng, normal(rng, *which.shape)), which, w.axes, junk(b, *w.size, c)
 
 
 @case

@@ -200,51 +200,60 @@ inline void dot_real(In<3> x, WordsIn<3> columns, bool is_signed, In<2> factor, 
 }
 
 // One table over a pixel's channels serves every tap, and its sums are added straight into the image.
-inline void scatter_real(In<3> x, WordsIn<3> columns, bool is_signed, Table taps, Out<3> out) {
-    const Index B = x.shape[0], P = x.shape[1], K = x.shape[2];
-    const Index T = columns.shape[1], C = columns.shape[2], Q = out.shape[1];
-    expect("x", x, x.shape);
+inline void scatter_real(In<3> x, WordsIn<3> columns, bool is_signed, Axes axes, bool accumulate, Out<4> out) {
+    const Window w(axes, true);
+    const Index B = x.shape[0], P = w.count, K = x.shape[2], T = w.taps, C = columns.shape[2];
+    expect("x", x, {B, P, K});
     expect("columns", columns, {word_count(K), T, C}, ROWS);
-    expect("taps", taps, {P, T});
-    expect_range("taps", taps, -1, Q);
-    expect("out", out, {B, Q, C});
+    expect("out", out, {B, w.v.size, w.h.size, C}, accumulate ? ROWS : DENSE);
+    require(w.v.dilate > 0 && w.h.dilate > 0, "dilate must be positive");
     if (out.size() == 0) return;
     const double cycles = 10.0 * ceil_div(B * P, STRIP) * T * C * word_count(K);
-    const Index images = ceil_div(32 * STRIP, std::max<Index>(P, 1));  // per task: few strips are left part empty
+    const Index images = ceil_div(32 * STRIP, P);  // per task: few strips are left part empty
     const Index groups = ceil_div(B, images), least = std::max<Index>(1, ceil_div(T * C, MAX_BIT_ROWS));
     const Index run = round_up(ceil_div(C, least * parts_for(groups * least, C / 32, cycles)), 16);
     const Index parts = ceil_div(C, run);
     parallel(groups * parts, cycles, [&](Index task) {
         const Index first = task / parts * images, last = std::min(B, first + images);
         const Index left = task % parts * run, count = std::min(run, C - left);
-        for (Index q = first * Q; q < last * Q; q++) std::fill_n(out.data + q * C + left, count, 0.0f);
+        const Axis v = w.v, h = w.h;
+        for (Index q = first * v.size * h.size; !accumulate && q < last * v.size * h.size; q++)
+            std::fill_n(out.data + q * C + left, count, 0.0f);
+        std::vector<Index> across(h.ksize * STRIP);  // for each kernel column, the place of each row of the strip
+        Index i = first, row = 0, column = 0;
         for (Index top = first * P; top < last * P; top += STRIP) {
             const Index rows = std::min(STRIP, last * P - top);
             const float* sums = sum_strip(x.data + top * K, K, 1, rows, K, is_signed, columns.at(0, 0, left),
                                           columns.stride[0], T, columns.stride[1], count);
-            float* image[STRIP];
-            const std::int32_t* targets[STRIP];
-            for (Index r = 0, i = top / P, p = top % P; r < rows; r++) {
-                image[r] = out.at(i, 0, left);
-                targets[r] = taps.at(p);
-                if (++p == P) p = 0, i++;
+            float *image[STRIP], *line[STRIP] = {};
+            Index ys[STRIP];
+            for (Index r = 0; r < rows; r++) {
+                image[r] = out.at(i, 0, 0, left), ys[r] = row;
+                for (Index t = 0; t < h.ksize; t++) across[t * STRIP + r] = place(h, column, t);
+                if (++column == h.count) column = 0, row++;
+                if (row == v.count) row = 0, i++;
             }
             // With taps descending, a pixel gets its terms in the order of their sources, wherever strips end.
-            for (Index t = T - 1; t >= 0; t--)
-                for (Index r = 0; r < rows; r += 4) {
-                    float* pixels[4];
-                    UNROLL for (int j = 0; j < 4; j++) {
-                        const Index q = r + j < rows ? targets[r + j][t] : -1;
-                        pixels[j] = q < 0 ? nullptr : image[r + j] + q * C;
-                    }
-                    for (Index c = 0; c < count; c += LANES) {
-                        Floats block[4];
-                        load_columns(sums + (t * count + c) * STRIP + r, STRIP, block);
-                        UNROLL for (int j = 0; j < 4; j++)
-                            if (float* to = pixels[j])
-                                store_first(to + c, load_first(to + c, count - c) + block[j], count - c);
-                    }
+            for (Index u = v.ksize - 1; u >= 0; u--) {
+                for (Index r = 0; r < rows; r++) {
+                    const Index y = place(v, ys[r], u);
+                    line[r] = y < 0 ? nullptr : image[r] + y * out.stride[1];
                 }
+                for (Index t = h.ksize - 1, pitch = out.stride[2]; t >= 0; t--)
+                    for (Index r = 0; r < rows; r += 4) {
+                        const Index* at = &across[t * STRIP + r];
+                        float* pixels[4];
+                        UNROLL for (int j = 0; j < 4; j++)
+                            pixels[j] = at[j] < 0 || !line[r + j] ? nullptr : line[r + j] + at[j] * pitch;
+                        for (Index c = 0; c < count; c += LANES) {
+                            Floats block[4];
+                            load_columns(sums + ((u * h.ksize + t) * count + c) * STRIP + r, STRIP, block);
+                            UNROLL for (int j = 0; j < 4; j++)
+                                if (float* to = pixels[j])
+                                    store_first(to + c, load_first(to + c, count - c) + block[j], count - c);
+                        }
+                    }
+            }
         }
     });
 }

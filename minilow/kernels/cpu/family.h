@@ -14,6 +14,8 @@ namespace minilow {
 
 using Key = std::uint64_t;
 using FormatFields = std::tuple<int, int, int, int, float, int, bool, float, bool>;  // of formulas/formats.h
+using AxisFields = std::tuple<Index, Index, Index, Index, Index, Index, Index>;       // of formulas/windows.h
+using Axes = std::tuple<AxisFields, AxisFields>;
 template <int N> using MaybeIn = Maybe<const float, N>;
 template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
 
@@ -27,13 +29,15 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(dot_bits, WordsIn<3>, WordsIn<3>, Index, bool, bool, In<2>, In<2>, MaybeInts<3>, MaybeInts<1>,         \
       MaybeIn<2>, MaybeIn<2>, Maybe<float, 3>, Maybe<Word, 3>)                                               \
     X(dot_real, In<3>, WordsIn<3>, bool, In<2>, Out<3>)                                                      \
-    X(scatter_real, In<3>, WordsIn<3>, bool, Table, Out<3>)                                                  \
+    X(scatter_real, In<3>, WordsIn<3>, bool, Axes, bool, Out<4>)                                             \
     X(dot_ordered, In<3>, In<3>, bool, Out<3>)                                                               \
-    X(unfold, In<3>, Table, Out<4>)                                                                          \
-    X(unfold_bits, WordsIn<3>, In<2>, Table, WordsOut<4>, Out<2>)                                            \
-    X(fold, In<4>, Table, Out<3>)                                                                            \
-    X(max_pool, In<3>, Table, Out<3>, View<std::int32_t, 3>)                                                 \
-    X(max_unpool, In<3>, View<const std::int32_t, 3>, Table, Out<3>)                                         \
+    X(unfold, In<4>, Axes, Out<4>)                                                                           \
+    X(unfold_bits, WordsIn<4>, In<3>, Axes, WordsOut<4>, Out<2>)                                             \
+    X(fold, In<4>, Axes, Out<4>)                                                                             \
+    X(pool_bits, WordsIn<4>, In<3>, WordsIn<1>, Axes, WordsOut<3>, Out<2>)                                   \
+    X(sum_pool, In<4>, Axes, Out<3>)                                                                         \
+    X(max_pool, In<4>, Axes, Out<3>, View<std::int32_t, 3>)                                                  \
+    X(max_unpool, In<3>, View<const std::int32_t, 3>, Axes, Out<4>)                                          \
     X(column_sums, In<2>, In<1>, MaybeIn<2>, View<double, 2>)                                                \
     X(blend, In<2>, In<1>, In<1>, In<1>, MaybeIn<2>, MaybeIn<1>, Out<2>)                                     \
     X(adam, Out<1>, In<1>, Out<1>, Out<1>, float, float, float, float, float, float, float)                  \

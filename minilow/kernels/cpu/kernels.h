@@ -14,6 +14,7 @@
 #endif
 
 #include "../formulas/training.h"
+#include "geometry.h"
 #include "sums.h"
 #include "transpose.h"
 // The rest depend on those above, but not on each other.

@@ -29,6 +29,12 @@ void relax(int& turns) {
 #endif
 }
 
+// What a thread keeps of its scratch memory after a job, and what all the pool's threads keep together.
+constexpr Index KEPT_EACH = 1 << 20, KEPT_IN_ALL = 32 << 20;
+thread_local std::unique_ptr<char[]> buffer;
+thread_local Index capacity = -1;
+std::atomic<int> thread_count{1};
+
 struct Job {
     Index count;
     int threads;
@@ -46,6 +52,7 @@ struct Job {
         } catch (...) {
             if (!failed.exchange(true)) error = std::current_exception();
         }
+        if (capacity > std::min(KEPT_EACH, KEPT_IN_ALL / thread_count)) buffer.reset(), capacity = -1;
     }
 };
 
@@ -106,7 +113,6 @@ private:
     std::condition_variable wake;
 };
 
-std::atomic<int> thread_count{1};
 
 // Never destroyed, since detached workers refer to it. A forked child has no workers, so it starts anew.
 Pool* pool = [] {
@@ -132,8 +138,6 @@ void run_tasks(Index count, int threads, void (*task)(const void*, Index), const
 }
 
 void* scratch(Index bytes) {
-    thread_local std::unique_ptr<char[]> buffer;
-    thread_local Index capacity = -1;
     if (bytes > capacity) {
         buffer.reset(new char[bytes + 64]);
         capacity = bytes;

@@ -33,7 +33,7 @@ inline Index parts_for(Index tasks, Index limit, double cycles) {
     return std::max<Index>(1, balanced ? 1 : std::min(limit, threads));
 }
 
-// This thread's buffer of at least `bytes`, aligned to a cache line. It lasts until the thread's next call.
+// This thread's buffer of at least `bytes`, aligned to a cache line. It lasts until the task's end or next call.
 void* scratch(Index bytes);
 
 }  // namespace minilow

@@ -44,7 +44,6 @@ template <int N> using In = View<const float, N>;
 template <int N> using Out = View<float, N>;
 template <int N> using WordsIn = View<const Word, N>;
 template <int N> using WordsOut = View<Word, N>;
-using Table = View<const std::int32_t, 2>;
 
 enum Layout { STRIDED, ROWS, DENSE };  // any strides, a contiguous last axis, or C order
 

@@ -1,141 +1,200 @@
-// Unfolding, folding and pooling of channels-last images, driven by a table of taps.
+// Unfolding, folding and pooling of channels-last images.
 
-// Call body(image, row of the table) for every row of every image.
-template <class Body>
-inline void for_each_window(Index images, Table taps, Index pixels, double cycles, const Body& body) {
-    expect_range("taps", taps, -1, pixels);
-    const Index P = taps.shape[0];
-    parallel_runs(images * P, cycles, [&](Index begin, Index end) {
-        for (Index n = begin, i = begin / P, p = begin % P; n < end; n++) {
-            body(i, p);
-            if (++p == P) p = 0, i++;
-        }
-    });
-}
-
-// With so few channels the loops' overhead would decide, so all of an image's taps form one branch-free run.
-template <Index WIDTH, class T>
-inline void gather_narrow(View<const T, 3> x, Table taps, View<T, 4> out) {
-    if constexpr (WIDTH > 1)
-        if (x.shape[2] != WIDTH) return gather_narrow<WIDTH - 1>(x, taps, out);
-    expect_range("taps", taps, -1, x.shape[1]);
-    const Index count = taps.size(), total = x.shape[0] * count;
-    parallel_runs(total, 2.0 * total, [=](Index begin, Index end) {
-        const Index pitch = x.stride[1];
-        const T zeros[WIDTH] = {};
-        for (Index i = begin / count; i * count < end; i++) {
-            const T* image = x.at(i);
-            const std::int32_t* pixels = taps.data;
-            T* target = out.at(i);
-            const Index first = std::max<Index>(begin - i * count, 0), last = std::min(end - i * count, count);
-            _Pragma("GCC unroll 4") for (Index n = first; n < last; n++)
-                std::memcpy(target + n * WIDTH, pixels[n] < 0 ? zeros : image + pixels[n] * pitch, sizeof zeros);
-        }
-    });
+// Call move(offset, bytes) on overlapping pieces of a fixed size that cover n elements. A short memcpy is slow.
+template <Index N = LANES, class Move>
+ALWAYS_INLINE void in_pieces(Index n, const Move& move) {
+    if constexpr (N > 1)
+        if (n < N) return in_pieces<N / 2>(n, move);
+    for (Index at = 0; N == LANES && at + N < n; at += N) move(at, 4 * N);
+    if (N > 1 && N < LANES) move(0, 4 * N);
+    if (n > 0) move(n - N, 4 * N);
 }
 
 template <class T>
-inline void gather_taps(View<const T, 3> x, Table taps, View<T, 4> out) {
-    const Index count = taps.shape[1], C = x.shape[2], pitch = x.stride[1], step = x.stride[2];
-    if (C == 1 || (1 < C && C <= 4 && step == 1)) return gather_narrow<4>(x, taps, out);
-    for_each_window(x.shape[0], taps, x.shape[1], x.shape[0] * taps.size() * (4 + 0.3 * C), [=](Index i, Index p) {
-        const T* image = x.at(i);
-        const std::int32_t* pixels = taps.at(p);
-        T* __restrict target = out.at(i, p);
-        for (Index t = 0; t < count; t++, target += C) {
-            const Index q = pixels[t];
-            if (q < 0) {
-                std::fill_n(target, C, T(0));
-            } else if (step != 1) {
-                for (Index c = 0; c < C; c++) target[c] = image[q * pitch + c * step];
-            } else {
-                for (Index c = 0; c < C; c += LANES)
-                    store_first(target + c, load_first(image + q * pitch + c, C - c), C - c);
+ALWAYS_INLINE void copy_run(T* to, const T* from, Index n) {
+    in_pieces(n, [=](Index at, Index bytes) __attribute__((always_inline)) { std::memcpy(to + at, from + at, bytes); });
+}
+
+template <class T>
+ALWAYS_INLINE void clear_run(T* to, Index n) {
+    in_pieces(n, [=](Index at, Index bytes) __attribute__((always_inline)) { std::memset(to + at, 0, bytes); });
+}
+
+template <class T>
+inline void gather_taps(View<const T, 4> x, const Window& w, View<T, 4> out) {
+    const Index B = x.shape[0], C = x.shape[3], pitch = x.stride[2], step = C > 1 ? x.stride[3] : 1;
+    expect("x", x, {B, w.v.size, w.h.size, C}, STRIDED);
+    expect("out", out, {B, w.count, w.taps, C});
+    if (out.size() == 0) return;
+    const bool runs = step == 1 && pitch == C && w.h.dilate == 1 && w.h.spread == 1;  // a kernel row is one run
+    const Span whole = within(-w.h.pad, w.h.stride, w.h.count, w.h.size - w.h.ksize + 1);
+    w.each_run(B, 4.0 * B * w.count * w.v.ksize + 0.3 * out.size(), [&](Index i, Index row, Index first, Index end) {
+        const Axis h = w.h;
+        const Index length = h.ksize * C, next = w.taps * C;
+        for (Index u = 0; u < w.v.ksize; u++) {
+            const Index y = place(w.v, row, u);
+            const T* line = x.at(i, std::max<Index>(y, 0));
+            T* to = out.at(i, row * h.count + first) + u * length;
+            for (Index column = first; column < end; column++, to += next) {
+                if (y < 0) {
+                    clear_run(to, length);
+                } else if (runs && whole.begin <= column && column < whole.end) {
+                    const T* from = line + (column * h.stride - h.pad) * C;
+                    // Short runs go together, so that the size of their pieces is chosen once.
+                    const Index count = length > 2 * LANES ? 1 : std::min(end, whole.end) - column, hop = h.stride * C;
+                    in_pieces(length, [=](Index at, Index bytes) __attribute__((always_inline)) {
+                        for (Index n = 0; n < count; n++) std::memcpy(to + n * next + at, from + n * hop + at, bytes);
+                    });
+                    column += count - 1, to += (count - 1) * next;
+                } else {
+                    for (Index t = 0; t < h.ksize; t++) {
+                        const Index at = place(h, column, t);
+                        if (at < 0) clear_run(to + t * C, C);
+                        else if (step == 1) copy_run(to + t * C, line + at * pitch, C);
+                        else for (Index c = 0; c < C; c++) to[t * C + c] = line[at * pitch + c * step];
+                    }
+                }
             }
         }
     });
 }
 
-inline void unfold(In<3> x, Table taps, Out<4> out) {
-    expect("out", out, {x.shape[0], taps.shape[0], taps.shape[1], x.shape[2]});
-    gather_taps(x, taps, out);
-}
+inline void unfold(In<4> x, Axes axes, Out<4> out) { gather_taps(x, Window(axes, true), out); }
 
-inline void unfold_bits(WordsIn<3> words, In<2> taint, Table taps, WordsOut<4> out, Out<2> out_taint) {
-    const Index B = words.shape[0], Q = words.shape[1], P = taps.shape[0], T = taps.shape[1];
-    expect("taint", taint, {B, Q});
-    expect("out", out, {B, P, T, words.shape[2]});
-    expect("out_taint", out_taint, {B, P});
-    gather_taps(words, taps, out);
-    std::fill_n(out_taint.data, B * P, 1.0f);
+inline void multiply_taints(Index B, In<3> taint, const Window& w, Out<2> out) {
+    expect("taint", taint, {B, w.v.size, w.h.size}, STRIDED);
+    expect("out_taint", out, {B, w.count});
+    std::fill_n(out.data, out.size(), 1.0f);
     int tainted = 0;
-    for (Index n = 0; n < B * Q; n++) tainted |= taint.data[n] != 1;
+    const bool flat = taint.stride[1] == w.h.size * taint.stride[2];
+    const Index lines = flat ? 1 : w.v.size, length = w.v.size / lines * w.h.size;
+    for (Index i = 0; i < B; i++)
+        for (Index y = 0; y < lines; y++)
+            for (Index n = 0; n < length; n++) tainted |= *taint.at(i, y, n) != 1;
     if (!tainted) return;
-    for_each_window(B, taps, Q, 2.0 * B * P * T, [=](Index i, Index p) {
-        for (Index t = 0; t < T; t++)
-            if (const Index q = *taps.at(p, t); q >= 0) *out_taint.at(i, p) *= *taint.at(i, q);
+    w.each(B, 2.0 * out.size() * w.taps, [&](Index i, Index p, const Taps& taps) {
+        taps.each([&](Index, Index row, Index column) { *out.at(i, p) *= *taint.at(i, row, column); });
     });
 }
 
-// out[i, q] = the sum over the taps t with a source p of term(i, p, t, first channel, channels left).
-template <class Term>
-inline void sum_taps(Table taps, Index sources, Out<3> out, const Term& term) {
-    const Index T = taps.shape[1], C = out.shape[2];
-    for_each_window(out.shape[0], taps, sources, 0.2 * out.size() * T, [=](Index i, Index q) {
-        float* target = out.at(i, q);
-        bool first = true;
-        for (Index t = 0; t < T; t++) {
-            const Index p = *taps.at(q, t);
-            if (p < 0) continue;
-            for (Index c = 0; c < C; c += LANES) {
-                const Floats before = first ? Floats{} : load_first(target + c, C - c);
-                store_first(target + c, before + term(i, p, t, c, C - c), C - c);
-            }
-            first = false;
+inline void unfold_bits(WordsIn<4> words, In<3> taint, Axes axes, WordsOut<4> out, Out<2> out_taint) {
+    const Window w(axes);
+    multiply_taints(words.shape[0], taint, w, out_taint);
+    gather_taps(words, w, out);
+}
+
+inline void pool_bits(WordsIn<4> words, In<3> taint, WordsIn<1> flips, Axes axes, WordsOut<3> out, Out<2> out_taint) {
+    const Window w(axes);
+    const Index B = words.shape[0], W = words.shape[3];
+    expect("words", words, {B, w.v.size, w.h.size, W});
+    expect("flips", flips, {W});
+    expect("out", out, {B, w.count, W});
+    multiply_taints(B, taint, w, out_taint);
+    w.each(B, 2.0 * out.size() * w.taps, [=](Index i, Index p, const Taps& taps) {
+        for (Index k = 0; k < W; k++) {
+            const Word *image = words.at(i) + k, flip = flips.data[k];
+            Word any = 0;
+            taps.each([&](Index, Index row, Index column) { any |= image[(row * w.h.size + column) * W] ^ flip; });
+            out.at(i, p)[k] = any ^ flip;
         }
-        if (first) std::fill_n(target, C, 0.0f);
     });
 }
 
-inline void fold(In<4> columns, Table taps, Out<3> out) {
-    const Index B = columns.shape[0], P = columns.shape[1], C = columns.shape[3];
-    expect("columns", columns, {B, P, taps.shape[1], C}, ROWS);
-    expect("out", out, {B, taps.shape[0], C});
-    sum_taps(taps, P, out, [=](Index i, Index p, Index t, Index c, Index count) {
-        return load_first(columns.at(i, p, t) + c, count);
+// Many contiguous channels go as `wide` vectors. The others go singly, in a vector too, which needs no branch.
+inline bool is_wide(In<4> x) { return x.shape[3] > 4 && x.stride[3] == 1; }
+
+template <class V = Floats, class T>
+ALWAYS_INLINE V get(bool wide, const T* source, Index count) {
+    return wide ? load_first<V>(source, count) : V(Ints{} + load<std::int32_t>(source));
+}
+
+template <class V, class T>
+ALWAYS_INLINE void put(bool wide, T* target, V v, Index count) {
+    wide ? store_first(target, v, count) : void(*target = v[0]);
+}
+
+inline void sum_pool(In<4> x, Axes axes, Out<3> out) {
+    const Window w(axes);
+    const Index B = x.shape[0], C = x.shape[3];
+    expect("x", x, {B, w.v.size, w.h.size, C}, STRIDED);
+    expect("out", out, {B, w.count, C});
+    specialized(is_wide(x), [&](auto wide) {
+        w.each(B, 0.2 * out.size() * w.taps, [=](Index i, Index p, const Taps& taps) {
+            for (Index c = 0; c < C; c += wide ? LANES : 1) {
+                Floats sum = {};
+                taps.each([&](Index, Index row, Index column) { sum += get(wide, x.at(i, row, column, c), C - c); });
+                put(wide, out.at(i, p) + c, sum, C - c);
+            }
+        });
     });
 }
 
-inline void max_unpool(In<3> g, View<const std::int32_t, 3> which, Table taps, Out<3> out) {
-    expect("g", g, g.shape);
-    expect("which", which, g.shape);
-    expect("out", out, {g.shape[0], taps.shape[0], g.shape[2]});
-    sum_taps(taps, g.shape[1], out, [=](Index i, Index p, Index t, Index c, Index count) {
-        const Ints chosen = load_first<Ints>(which.at(i, p) + c, count) == std::int32_t(t);
-        return Floats(chosen & load_first<Ints>(g.at(i, p) + c, count));
-    });
-}
-
-inline void max_pool(In<3> x, Table taps, Out<3> out, View<std::int32_t, 3> which) {
-    const Index B = x.shape[0], C = x.shape[2], T = taps.shape[1];
-    expect("x", x, x.shape);
-    expect("out", out, {B, taps.shape[0], C});
+inline void max_pool(In<4> x, Axes axes, Out<3> out, View<std::int32_t, 3> which) {
+    const Window w(axes);
+    const Index B = x.shape[0], C = x.shape[3];
+    expect("x", x, {B, w.v.size, w.h.size, C}, STRIDED);
+    expect("out", out, {B, w.count, C});
     expect("which", which, out.shape);
-    for_each_window(B, taps, x.shape[1], 0.4 * out.size() * T, [=](Index i, Index p) {
-        const float* image = x.at(i);
-        const std::int32_t* pixels = taps.at(p);
-        for (Index c = 0; c < C; c += LANES) {
-            Floats best = splat(-INFINITY);
-            Ints winner = {};
-            for (Index t = 0; t < T; t++) {
-                if (pixels[t] < 0) continue;
-                const Floats v = load_first(image + pixels[t] * C + c, C - c);
-                const Ints better = ~(v <= best) & (best == best);
-                best = select(better, v, best);
-                winner = better ? Ints{} + std::int32_t(t) : winner;
+    specialized(is_wide(x), [&](auto wide) {
+        w.each(B, 0.4 * out.size() * w.taps, [=](Index i, Index p, const Taps& taps) {
+            for (Index c = 0; c < C; c += wide ? LANES : 1) {
+                Floats best = splat(-INFINITY);
+                Ints winner = {};
+                taps.each([&](Index t, Index row, Index column) {
+                    const Floats v = get(wide, x.at(i, row, column, c), C - c);
+                    const Ints stays = (v <= best) | (best != best);
+                    best = stays ? best : v;
+                    winner = stays ? winner : Ints{} + std::int32_t(t);
+                });
+                put(wide, out.at(i, p) + c, best, C - c);
+                put(wide, which.at(i, p) + c, winner, C - c);
             }
-            store_first(out.at(i, p) + c, best, C - c);
-            store_first(which.at(i, p) + c, winner, C - c);
-        }
+        });
     });
+}
+
+// Add to the pixel that each tap reads, in the order of the taps: all of columns, or what `which` gives that tap.
+template <bool WIDE, bool CHOSEN>
+inline void add_to_rows(Index begin, Index end, In<4> columns, const std::int32_t* which, Window w, Out<4> out) {
+    const Index C = columns.shape[3], step = WIDE ? 1 : columns.stride[3];
+    for (Index n = begin; n < end; n++) {
+        const Index i = n / w.v.size, y = n % w.v.size;
+        if (CHOSEN) std::fill_n(out.at(i, y), w.h.size * C, 0.0f);
+        each_window_over(w.v, y, [&](Index row, Index u) __attribute__((always_inline)) {
+            for (Index t = 0; t < w.h.ksize; t++) {
+                const Index left = t * w.h.dilate - w.h.pad, tap = u * w.h.ksize + t;
+                const Span inside = within(left, w.h.stride, w.h.count, w.h.size);
+                for (Index column = inside.begin; column < inside.end; column++) {
+                    const Index p = row * w.h.count + column;
+                    const float* from = columns.at(i, p, tap);
+                    float* to = out.at(i, y, left + column * w.h.stride);
+                    for (Index c = 0; c < C; c += WIDE ? LANES : 1) {
+                        Ints value = get<Ints>(WIDE, from + c * step, C - c);
+                        if (CHOSEN) value &= get<Ints>(WIDE, which + (i * w.count + p) * C + c, C - c) == int(tap);
+                        put(WIDE, to + c, get(WIDE, to + c, C - c) + Floats(value), C - c);
+                    }
+                }
+            }
+        });
+    }
+}
+
+template <bool CHOSEN>
+inline void add_to_pixels(In<4> columns, const std::int32_t* which, const Window& w, Out<4> out) {
+    const Index B = columns.shape[0];
+    expect("columns", columns, {B, w.count, w.taps, columns.shape[3]}, STRIDED);
+    expect("out", out, {B, w.v.size, w.h.size, columns.shape[3]}, CHOSEN ? DENSE : ROWS);
+    const auto add = is_wide(columns) ? add_to_rows<true, CHOSEN> : add_to_rows<false, CHOSEN>;
+    const double cycles = 0.3 * B * w.count * w.taps * columns.shape[3];
+    parallel_runs(B * w.v.size, cycles, [&](Index begin, Index end) { add(begin, end, columns, which, w, out); });
+}
+
+inline void fold(In<4> columns, Axes axes, Out<4> out) { add_to_pixels<false>(columns, nullptr, Window(axes), out); }
+
+inline void max_unpool(In<3> g, View<const std::int32_t, 3> which, Axes axes, Out<4> out) {
+    const Window w(axes);
+    expect("which", which, g.shape);
+    const In<4> each_tap = {
+        g.data, {g.shape[0], g.shape[1], w.taps, g.shape[2]}, {g.stride[0], g.stride[1], 0, g.stride[2]}};
+    add_to_pixels<true>(each_tap, which.data, w, out);
 }

@@ -1,83 +1,89 @@
 // Sliding windows over channels-last images. reference/windows.py defines each kernel.
 // Each output element gathers its inputs, so it has one writer and a fixed order of addition.
+#include "../formulas/windows.h"
 
-struct Extent {
-    i64 size;                   // of the output
-    i64 sources, places, taps;  // pixels or windows of the input, rows of the table, and its columns
-    i64 channels;
-};
-
-// The coordinates of element i of (batch, place, channel), or of (batch, place, tap, channel).
+// The coordinates of element i of (batch, row, column, channel), or of (batch, row, column, tap, channel).
 struct Element {
-    i64 batch, place, tap, channel;
+    i64 batch, row, column, tap, channel;
+
+    FORMULA i64 at(Strides step, i64 y, i64 x) const {
+        return batch * step.s0 + y * step.s1 + x * step.s2 + channel * step.s3;
+    }
 };
-FORMULA Element element_at(i64 i, Extent extent, i64 taps = 1) {
-    const i64 row = i / extent.channels, window = row / taps;
-    return {window / extent.places, window % extent.places, row % taps, i % extent.channels};
+FORMULA Element element_at(i64 i, i64 rows, i64 columns, i64 channels, i64 taps = 1) {
+    const i64 cell = i / channels / taps, line = cell / columns;
+    return {line / rows, line % rows, cell % columns, i / channels % taps, i % channels};
 }
 
-KERNEL void unfold(const float* x, Strides step, const int* taps, float* out, Extent extent) {
-    FOR_EACH(i, extent.size) {
-        const Element e = element_at(i, extent, extent.taps);
-        const int pixel = taps[e.place * extent.taps + e.tap];
-        out[i] = pixel < 0 ? 0.0f : x[e.batch * step.s0 + pixel * step.s1 + e.channel * step.s2];
+template <class T> FORMULA T unfolded(const T* x, Strides step, Axis v, Axis h, Element e) {
+    const i64 row = place(v, e.row, e.tap / h.ksize), column = place(h, e.column, e.tap % h.ksize);
+    return row < 0 || column < 0 ? T(0) : x[e.at(step, row, column)];
+}
+
+KERNEL void unfold(const float* x, Strides step, Axis v, Axis h, float* out, i64 size, i64 channels) {
+    FOR_EACH(i, size) out[i] = unfolded(x, step, v, h, element_at(i, v.count, h.count, channels, v.ksize * h.ksize));
+}
+
+KERNEL void unfold_bits(const u32* words, Strides step, const float* taint, Strides taint_step, Axis v, Axis h,
+                        u32* out, float* out_taint, i64 size, i64 channels) {
+    FOR_EACH(i, size) {
+        const Element e = element_at(i, v.count, h.count, channels, v.ksize * h.ksize);
+        out[i] = unfolded(words, step, v, h, e);
+        if (e.tap || e.channel) continue;
+        float product = 1.0f;
+        taps_of(v, h, e.row, e.column).each([&](i64, i64 y, i64 x) { product *= taint[e.at(taint_step, y, x)]; });
+        out_taint[(e.batch * v.count + e.row) * h.count + e.column] = product;
     }
 }
 
-KERNEL void unfold_bits(const u32* words, Strides step, const float* taint, const int* taps, u32* out,
-                        float* out_taint, Extent extent) {
-    FOR_EACH(i, extent.size) {
-        const Element e = element_at(i, extent, extent.taps);
-        const int* window = taps + e.place * extent.taps;
-        const int pixel = window[e.tap];
-        out[i] = pixel < 0 ? 0 : words[e.batch * step.s0 + pixel * step.s1 + e.channel * step.s2];
-        if (e.tap == 0 && e.channel == 0) {
-            float product = 1.0f;
-            for (int t = 0; t < extent.taps; ++t)
-                if (window[t] >= 0) product *= taint[e.batch * extent.sources + window[t]];
-            out_taint[e.batch * extent.places + e.place] = product;
-        }
-    }
-}
-
-KERNEL void fold(const float* columns, Strides step, const int* taps, float* out, Extent extent) {
-    FOR_EACH(i, extent.size) {
-        const Element e = element_at(i, extent);
+KERNEL void sum_pool(const float* x, Strides step, Axis v, Axis h, float* out, i64 size, i64 channels) {
+    FOR_EACH(i, size) {
+        const Element e = element_at(i, v.count, h.count, channels);
         float sum = 0.0f;
-        for (int t = 0; t < extent.taps; ++t) {
-            const int window = taps[e.place * extent.taps + t];
-            if (window >= 0)
-                sum += columns[e.batch * step.s0 + window * step.s1 + t * step.s2 + e.channel * step.s3];
-        }
+        taps_of(v, h, e.row, e.column).each([&](i64, i64 row, i64 column) { sum += x[e.at(step, row, column)]; });
         out[i] = sum;
     }
 }
 
-KERNEL void max_pool(const float* x, Strides step, const int* taps, float* out, int* which, Extent extent) {
-    FOR_EACH(i, extent.size) {
-        const Element e = element_at(i, extent);
+KERNEL void max_pool(const float* x, Strides step, Axis v, Axis h, float* out, int* which, i64 size, i64 channels) {
+    FOR_EACH(i, size) {
+        const Element e = element_at(i, v.count, h.count, channels);
         float best = float_of(0xFF800000u);  // -inf
         int winner = 0;
-        for (int t = 0; t < extent.taps && !is_nan(best); ++t) {
-            const int pixel = taps[e.place * extent.taps + t];
-            if (pixel < 0) continue;
-            const float value = x[e.batch * step.s0 + pixel * step.s1 + e.channel * step.s2];
-            if (!above(best, value, false)) best = value, winner = t;
-        }
+        taps_of(v, h, e.row, e.column).each([&](i64 tap, i64 row, i64 column) {
+            const float value = x[e.at(step, row, column)];
+            if (!is_nan(best) && !above(best, value, false)) best = value, winner = (int)tap;
+        });
         out[i] = best;
         which[i] = winner;
     }
 }
 
-KERNEL void max_unpool(const float* g, const int* which, const int* taps, float* out, Extent extent) {
-    FOR_EACH(i, extent.size) {
-        const Element e = element_at(i, extent);
+// Call visit(window, tap) for all that read the pixel, with the taps in ascending order.
+template <class Visit> FORMULA void each_reader(Axis v, Axis h, Element e, const Visit& visit) {
+    each_window_over(v, e.row, [&](i64 row, i64 u) {
+        each_window_over(h, e.column, [&](i64 column, i64 t) { visit(row * h.count + column, u * h.ksize + t); });
+    });
+}
+
+KERNEL void fold(const float* columns, Strides step, Axis v, Axis h, float* out, Strides out_step, i64 size,
+                 i64 channels) {
+    FOR_EACH(i, size) {
+        const Element e = element_at(i, v.size, h.size, channels);
+        float sum = out[e.at(out_step, e.row, e.column)];
+        each_reader(v, h, e, [&](i64 window, i64 tap) { sum += columns[e.at(step, window, tap)]; });
+        out[e.at(out_step, e.row, e.column)] = sum;
+    }
+}
+
+KERNEL void max_unpool(const float* g, const int* which, Axis v, Axis h, float* out, i64 size, i64 channels) {
+    FOR_EACH(i, size) {
+        const Element e = element_at(i, v.size, h.size, channels);
         float sum = 0.0f;
-        for (int t = 0; t < extent.taps; ++t) {
-            const int window = taps[e.place * extent.taps + t];
-            const i64 at = (e.batch * extent.sources + window) * extent.channels + e.channel;
-            if (window >= 0 && which[at] == t) sum += g[at];
-        }
+        each_reader(v, h, e, [&](i64 window, i64 tap) {
+            const i64 at = (e.batch * v.count * h.count + window) * channels + e.channel;
+            if (which[at] == tap) sum += g[at];
+        });
         out[i] = sum;
     }
 }

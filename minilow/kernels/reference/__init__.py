@@ -20,7 +20,15 @@ from minilow.kernels.reference.cells import cell_backward, cell_forward
 from minilow.kernels.reference.formats import round_blocks
 from minilow.kernels.reference.ordered import dot_ordered
 from minilow.kernels.reference.passes import adam, blend, column_sums, uniform
-from minilow.kernels.reference.windows import fold, max_pool, max_unpool, unfold, unfold_bits
+from minilow.kernels.reference.windows import (
+    fold,
+    max_pool,
+    max_unpool,
+    pool_bits,
+    sum_pool,
+    unfold,
+    unfold_bits,
+)
 
 __all__ = [
     "abs_sums",
@@ -39,8 +47,10 @@ __all__ = [
     "max_pool",
     "max_unpool",
     "pack",
+    "pool_bits",
     "round_blocks",
     "scatter_real",
+    "sum_pool",
     "surrogate",
     "threshold_gradient",
     "transpose_bits",

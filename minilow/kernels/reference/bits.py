@@ -1,8 +1,11 @@
 """Packing, and products of packed bits. A bit stands for ±1 if `signed`, else for 0 or 1."""
 
+from typing import Any
+
 import numpy as np
 
 from minilow.cuda import Array
+from minilow.kernels.reference.windows import each_tap, grid
 
 
 def to_words(bits: Array) -> Array:
@@ -105,12 +108,12 @@ def dot_real(x: Array, columns: Array, signed: bool, factor: Array, out: Array) 
     out[...] = x @ values.swapaxes(1, 2) * factor[:, None, :]
 
 
-def scatter_real(x: Array, columns: Array, signed: bool, taps: Array, out: Array) -> None:
-    """out[i, q, c] = Σ x[i, p]·(bit row t, c) over all p and t with taps[p, t] = q. CPU only.
+def scatter_real(x: Array, columns: Array, signed: bool, axes: Any, accumulate: bool, out: Array) -> None:
+    """`fold` the products of x (B, P, K) with the bit rows in columns (W, T, C) into out. CPU only.
 
-    x is (B, P, K), columns (W, T, C), taps (P, T) with -1 for nowhere, and out (B, Q, C).
+    The sums start from out if `accumulate`, else from 0.
     """
-    out[...] = 0
-    for t, targets in enumerate(taps.T):
-        inside = targets >= 0
-        out[:, targets[inside]] += x[:, inside] @ _to_values(columns[:, t].T, signed, x.shape[2]).T
+    if not accumulate:
+        out[...] = 0
+    for t, windows, pixels in each_tap(axes):
+        out[pixels] += grid(x, axes)[windows] @ _to_values(columns[:, t].T, signed, x.shape[2]).T

@@ -1,53 +1,102 @@
-"""Sliding windows over channels-last images (B, pixels, C).
+"""Sliding windows over channels-last images (B, H, W, C).
 
-The geometry is an int32 table: taps[p, t] is the pixel that tap t of window p reads, or -1 in the padding.
+`axes` is the vertical and the horizontal `window.Axis`. The P windows and the T taps are numbered row by row.
+Only `unfold` and `scatter_real` take transposed axes.
 """
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from minilow.cuda import Array, get_array_module
 
 
-def _gather(x: Array, taps: Array, fill: float) -> Array:
-    xp = get_array_module(x)
-    border = xp.full((len(x), 1, *x.shape[2:]), fill, x.dtype)
-    return xp.concatenate([border, x], axis=1)[:, taps + 1]
+def _along(axis: tuple[int, ...]) -> Iterator[tuple[int, slice, slice]]:
+    size, ksize, stride, pad, dilate, count, spread = axis
+    for tap in range(ksize):
+        pixels, rest = np.divmod(np.arange(count) * stride + tap * dilate - pad, spread)
+        if len(windows := np.flatnonzero((rest == 0) & (pixels >= 0) & (pixels < size))):
+            yield tap, _run(windows), _run(pixels[windows])
 
 
-def unfold(x: Array, taps: Array, out: Array) -> None:
-    """out (B, P, T, C) = x[:, taps], with 0 in the padding. x may have any strides."""
-    out[...] = _gather(x, taps, 0)
+def _run(evenly_spaced: np.ndarray) -> slice:
+    first, second, last = map(int, evenly_spaced[[0, 1 % len(evenly_spaced), -1]])
+    return slice(first, last + 1, second - first or 1)
 
 
-def unfold_bits(words: Array, taint: Array, taps: Array, out: Array, out_taint: Array) -> None:
-    """`unfold` for words (B, Q, W); out_taint (B, P) is the product of taint (B, Q) over each window."""
-    out[...] = _gather(words, taps, 0)
-    out_taint[...] = _gather(taint, taps, 1).prod(axis=2)
+def each_tap(axes: Any) -> Iterator[tuple[int, Any, Any]]:
+    """Yield each tap, with the index of the windows in which it reads a pixel, and of those pixels."""
+    for (u, rows, lines), (t, columns, pixels) in itertools.product(*map(_along, axes)):
+        yield u * axes[1][1] + t, np.s_[:, rows, columns], np.s_[:, lines, pixels]
 
 
-def fold(columns: Array, taps: Array, out: Array) -> None:
-    """out[:, q] = Σ_t columns[:, taps[q, t], t], in the order of t.
+def grid(x: Array, axes: Any) -> Array:
+    """View (B, P, ...) as (B, rows of windows, columns of windows, ...)."""
+    return x.reshape(len(x), axes[0][5], axes[1][5], *x.shape[2:])
 
-    columns (B, P, T, C) has a contiguous last axis and any other strides, 0 included; out is (B, Q, C).
-    """
+
+def unfold(x: Array, axes: Any, out: Array) -> None:
+    """out (B, P, T, C) = what each tap reads, with 0 in the padding. x may have any strides."""
     out[...] = 0
-    for t in range(taps.shape[1]):
-        out += _gather(columns[:, :, t], taps[:, t], 0)
+    for t, windows, pixels in each_tap(axes):
+        grid(out, axes)[(*windows, t)] = x[pixels]
 
 
-def max_pool(x: Array, taps: Array, out: Array, which: Array) -> None:
-    """out (B, P, C) = the largest of x[:, taps], and which (int32) = its tap. Padding reads -inf.
-
-    The first of equal values wins, and so does the first NaN.
-    """
-    windows = _gather(x, taps, -np.inf)
-    out[...] = windows.max(axis=2)
-    which[...] = windows.argmax(axis=2)
+def _multiply_taints(taint: Array, axes: Any, out: Array) -> None:
+    out[...] = 1
+    for _, windows, pixels in each_tap(axes):
+        grid(out, axes)[windows] *= taint[pixels]
 
 
-def max_unpool(g: Array, which: Array, taps: Array, out: Array) -> None:
-    """out[:, q] = Σ_t g[:, p]·[which[:, p] = t] with p = taps[q, t]. g and which are (B, P, C)."""
-    xp = get_array_module(g)
+def unfold_bits(words: Array, taint: Array, axes: Any, out: Array, out_taint: Array) -> None:
+    """`unfold` for words; out_taint (B, P) is the product of taint (B, H, W) over each window."""
+    unfold(words, axes, out)
+    _multiply_taints(taint, axes, out_taint)
+
+
+def pool_bits(words: Array, taint: Array, flips: Array, axes: Any, out: Array, out_taint: Array) -> None:
+    """out (B, P, words) = each window's OR, or its AND at the bits set in flips. CPU only."""
     out[...] = 0
-    for t in range(taps.shape[1]):
-        out += _gather(xp.where(which == t, g, 0), taps[:, t], 0)
+    for _, windows, pixels in each_tap(axes):
+        grid(out, axes)[windows] |= words[pixels] ^ flips
+    out ^= flips
+    _multiply_taints(taint, axes, out_taint)
+
+
+def fold(columns: Array, axes: Any, out: Array) -> None:
+    """Add columns (B, P, T, C) to the pixels of out that the taps read, in the order of the taps.
+
+    columns may have any strides, 0 included. The last axis of out is contiguous.
+    """
+    for t, windows, pixels in each_tap(axes):
+        out[pixels] += grid(columns[:, :, t], axes)[windows]
+
+
+def sum_pool(x: Array, axes: Any, out: Array) -> None:
+    """out (B, P, C) = the sum of each window, in the order of the taps. x may have any strides."""
+    out[...] = 0
+    for _, windows, pixels in each_tap(axes):
+        grid(out, axes)[windows] += x[pixels]
+
+
+def max_pool(x: Array, axes: Any, out: Array, which: Array) -> None:
+    """out (B, P, C) = the largest of each window, and which (int32) = its tap. Padding reads -inf.
+
+    The first of equal values wins, and so does the first NaN. x may have any strides.
+    """
+    xp, best, winner = get_array_module(x), grid(out, axes), grid(which, axes)
+    best[...], winner[...] = -np.inf, 0
+    for t, windows, pixels in each_tap(axes):
+        stays = (x[pixels] <= best[windows]) | xp.isnan(best[windows])
+        best[windows] = xp.where(stays, best[windows], x[pixels])
+        winner[windows] = xp.where(stays, winner[windows], t)
+
+
+def max_unpool(g: Array, which: Array, axes: Any, out: Array) -> None:
+    """out = the `fold` of g (B, P, C), of any strides, with each element at the tap `which` alone."""
+    xp, g, which = get_array_module(g), grid(g, axes), grid(which, axes)
+    out[...] = 0
+    for t, windows, pixels in each_tap(axes):
+        out[pixels] += xp.where(which[windows] == t, g[windows], 0)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from minilow.kernels import reference
+from minilow.kernels.window import Axis, Window
 from tests.support.families import NATIVE, using
 from tests.support.kernel_cases import KERNEL_CASES, assert_matches_reference, run
 
@@ -52,13 +53,21 @@ def test_every_array_is_checked(family, name):
 
 
 @pytest.mark.parametrize("family", NATIVE[:1])
-def test_tables_strides_and_read_only_outputs_are_checked(family):
-    x, out = np.ones((1, 4, 2), np.float32), np.ones((1, 1, 2, 2), np.float32)
+def test_axes_strides_and_read_only_outputs_are_checked(family):
+    x, out = np.ones((1, 1, 2, 2), np.float32), np.ones((1, 1, 2, 2), np.float32)
+    window = Window.make((1, 2), (1, 2), 1, 0)
     with using(family) as native:
-        with pytest.raises(ValueError, match="taps must hold indices from -1 to 3"):
-            native.unfold(x, np.array([[0, 4]], np.int32), out)
+        for wrong in (
+            *({name: 0} for name in set(Axis._fields) - {"pad"}),
+            {"pad": -(2**63)},
+            {"stride": 2**62},
+        ):
+            with pytest.raises(ValueError, match="an axis must"):
+                native.unfold(x, (window.vertical, window.horizontal._replace(**wrong)), out)
+        with pytest.raises(ValueError, match="no transposed axis"):
+            native.sum_pool(x, (window.vertical, window.horizontal.mirrored()), out[:, :, 0])
         with pytest.raises(ValueError, match="out must be contiguous"):
-            native.unfold(x, np.array([[0, 1]], np.int32), out.swapaxes(2, 3))
+            native.unfold(x, window.axes, out.swapaxes(2, 3))
         out.flags.writeable = False
         with pytest.raises(ValueError, match="read-only"):
-            native.unfold(x, np.array([[0, 1]], np.int32), out)
+            native.unfold(x, window.axes, out)

@@ -10,6 +10,7 @@ from minilow import quantizers as Q
 from minilow.kernels.gpu import bits, cudnn
 from tests.support.cases import output_gradients
 from tests.support.devices import CudnnShim, assert_same
+from tests.support.families import use_tiles_of
 
 GEOMETRIES = {
     "same": {"pad": 1},
@@ -68,6 +69,14 @@ def test_without_cudnn(gpu, used, precision, geometry):
     with minilow.using_config("use_cudnn", "never"):
         compare(precision=PRECISIONS[precision](), **GEOMETRIES[geometry])
     assert set(used) == ({"bits"} if precision in ("binary", "scaled") else set())
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_in_tiles_within_an_image(gpu, monkeypatch, precision, geometry):
+    use_tiles_of(monkeypatch, 1000 if precision in ("binary", "scaled") else 7000)
+    with minilow.using_config("use_cudnn", "never"):
+        compare(precision=PRECISIONS[precision](), **GEOMETRIES[geometry])
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES)

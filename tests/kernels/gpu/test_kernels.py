@@ -9,6 +9,7 @@ from minilow import cuda
 from minilow.kernels import gpu as kernels
 from minilow.kernels import reference
 from minilow.kernels.gpu import bits, launcher
+from minilow.kernels.window import Window
 from tests.support import kernel_cases
 from tests.support.devices import upload
 from tests.support.emulator.arrays import Device
@@ -128,8 +129,14 @@ def test_signs_of_zeros_and_subnormals(gpu, rows, strict, expected):
 
 
 def test_pooling_tells_subnormals_apart(gpu):
-    x, taps = np.float32([0, 2e-45, 4e-45, -1e-45]).reshape(1, 4, 1), np.int32([[0, 1, 2, 3], [3, -1, 0, -1]])
-    check("max_pool", x, taps, junk(1, 2, 1), junk(1, 2, 1, dtype=np.int32))
+    x = np.float32([0, 2e-45, 4e-45, -1e-45, -1e-45, 0]).reshape(1, 1, 6, 1)
+    check(
+        "max_pool",
+        x,
+        Window.make((1, 6), (1, 4), 4, 0, 1, True).axes,
+        junk(1, 2, 1),
+        junk(1, 2, 1, dtype=np.int32),
+    )
 
 
 @pytest.mark.parametrize("shape", [(9000, 64), (20000, 1), (9000, 3), (0, 4), (4, 0)])
