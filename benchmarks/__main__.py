@@ -25,7 +25,7 @@ GROUPS = {
     "recurrent": "Recurrent layers",
     "frozen": "Frozen inference",
     "twins": "Binary layers against their float twins",
-    "memory": "The CNN training step's memory and growth",
+    "memory": "Memory and growth: the CNN training step, and one large image",
 }
 THREADS = sorted({1, kernels.info()["threads"]})
 

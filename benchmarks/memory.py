@@ -1,11 +1,16 @@
 """Peak memory of a CNN training step, and how time and memory grow with the batch and with the image."""
 
+import ctypes
+import gc
+import itertools
+import platform
+import re
 import resource
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
-import numpy as np
 import torch
 
 import minilow.functions as F
@@ -49,11 +54,33 @@ def image_call(library, name, passes, side):
     g = normal(*shape) if passes == "forward and backward" else None
     if library == "torch":
         return torch_pass(theirs, arrays, g)
-    return (
-        partial(inference.freeze(Sequential(layer), x), x)
-        if passes == "frozen"
-        else our_pass(ours, arrays, g)
-    )
+    if passes == "frozen":
+        return partial(inference.freeze(Sequential(layer), x), x)
+    return our_pass(ours, arrays, g)
+
+
+def call_memory(call):
+    """Return by how many MB one call raises the resident size, on Linux with glibc."""
+
+    def kilobytes(field):
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    call()  # loads code and starts threads
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse pages that are free but resident
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = kilobytes("VmRSS")
+    call()
+    return (kilobytes("VmHWM") - before) * 1024 / 1e6
+
+
+def image_rows():
+    for name, passes in itertools.product((*CONVOLUTIONS, *POOLINGS), PASSES):
+        calls = [image_call("minilow", name, passes, side) for side in (SMALL_SIDE, SIDE)]
+        small, large, theirs = map(call_memory, (*calls, image_call("torch", name, passes, SIDE)))
+        slower = ratio(*measure(calls, rounds=3)[::-1])
+        measured = f"{large:.0f} MB against {theirs:.0f} MB; {large / small:.1f}×; {slower:.1f}×"
+        yield f"{name}, {passes}", measured, "no more; ≤ 11×; ≤ 12×"
 
 
 def peak_so_far():
@@ -79,6 +106,13 @@ def rows():
         [steps.our_step(steps.network("CNN"), *steps.batch("CNN", n)) for n in (1, 10)], burst=1
     )
     yield "time at ten times the batch", f"{ratio(large, small):.1f}×", "≤ 11×"
+    if platform.libc_ver()[0] == "glibc":
+        yield (
+            "**One 3×2048×2048 image**",
+            "peak against PyTorch's; memory and time at ten times the pixels",
+            "",
+        )
+        yield from image_rows()
 
 
 def main(library, times):

@@ -14,7 +14,7 @@ from minilow.utils.arguments import pair
 from minilow.utils.arrays import window_count
 
 Pair = tuple[int, int]
-BORDER_CACHE_BYTES = 4 << 20
+BORDER_CACHE_BYTES = 8 << 20
 
 
 class Axis(NamedTuple):

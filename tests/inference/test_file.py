@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import minilow
+import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
 from examples import mnist_bnn
@@ -130,6 +131,44 @@ def test_stated_sizes_are_refused_before_anything_is_allocated():
         assert tracemalloc.get_traced_memory()[1] < 2**21
     finally:
         tracemalloc.stop()
+
+
+def resized(model, x, shape):
+    """Return the file of `model`, made to state another shape of input."""
+    graph, arrays = opened(saved(inference.freeze(model, x)))
+    return closed(graph | {"inputs": [{"shape": shape, "dtype": "float32"}]}, arrays)
+
+
+@pytest.mark.parametrize("layer", [L.Convolution2D, L.BinaryConvolution2D])
+def test_the_limits_are_above_real_use(layer):
+    model, x = layer(32, 32, 3, pad=1), normal(1, 32, 4, 4)
+    assert load(resized(model, x, [32, 4096, 4096])).input_shapes == ((32, 4096, 4096),)
+    with pytest.raises(ValueError, match=f"limit of {2**30}"):
+        load(resized(model, x, [32, 8192, 8192]))
+    pooled = Sequential(layer(1, 64, 3, pad=1), lambda h: F.mean(h, axis=(2, 3)))
+    assert load(resized(pooled, x[:, :1], [1, 4096, 4096])).input_shapes == ((1, 4096, 4096),)
+
+
+def test_32_channels_at_1024_by_1024_freeze_and_run():
+    model, x = L.BinaryConvolution2D(1, 32, 3, pad=1), normal(1, 1, 1024, 1024)
+    assert np.array_equal(load(saved(inference.freeze(model, x)))(x), evaluate(model, x))
+
+
+def test_a_tiny_file_cannot_ask_for_vast_values_or_windows():
+    x = normal(1, 1, 2, 2)
+    graph, arrays = opened(saved(inference.freeze(Sequential(lambda h: F.max_pooling_2d(h, 2)), x)))
+    for settings, message in [
+        ({"ksize": 2**16, "pad": 2**15, "stride": 2**16}, "ksize, stride, pad or dilate"),
+        ({"ksize": 2**10, "pad": 2**10, "stride": 1}, "taps in all"),
+    ]:
+        graph["steps"][0]["settings"] |= settings
+        with pytest.raises(ValueError, match=message):
+            load(closed(graph, arrays))
+    model = Sequential(lambda h: F.sum(F.average_pooling_2d(h, 1, 1, 7), axis=(2, 3)))
+    graph, arrays = opened(saved(inference.freeze(model, x)))
+    graph["steps"][0]["settings"]["pad"] = 5000
+    with pytest.raises(ValueError, match="inputs, outputs and constants so small"):
+        load(closed(graph, arrays))
 
 
 def test_truncated_files_and_changed_bytes():
