@@ -42,25 +42,34 @@ def popcount(
     missing = x.signed + (conv.pad_value if counts_padding else 0) if window.reads_padding else 0
     lacking = missing * _tap_sums(w) if missing else None
     fused = threshold if conv.groups == 1 else None  # a group's bits need not start a word
-    tiles, size, width = Tiles(window, matrix.words.shape[2], w.words), window.out_size, word_count(outputs)
+    tiles, (height, breadth) = Tiles(window, matrix.words.shape[2], w.words), window.out_size
+    at_once, single, width = tiles.at_once if conv.groups == 1 else 0, tiles.single, word_count(outputs)
 
     def multiplier(part: Window) -> Any:
         return bit_products.popcount(x, matrix, engine, bias, fused, _border(lacking, part, conv.groups)).run
 
-    whole = multiplier(window) if tiles.whole else None
+    whole: Any = multiplier(window) if tiles.whole else None
 
+    # A single tile skips the loops, because at batch 1 their Python would show.
     def to_floats(x: BitMatrix) -> Array:
-        y = xp.empty((len(x.words), *size, outputs), _FLOAT)
-        for tile in tiles.of(len(y)):
+        count = len(x.words)
+        if 0 < count <= at_once:
+            return whole(unfold(x, single)).reshape(count, height, breadth, outputs)
+        y = xp.empty((count, height, breadth, outputs), _FLOAT)
+        for tile in tiles.of(count):
             (whole or multiplier(tile.window))(unfold(x, tile), conv.grouped(y[tile.windows]))
         return y
 
     def to_bits(x: BitMatrix) -> BitMatrix:
-        rows = (len(x.words), *size)
+        rows = len(x.words), height, breadth
+        if 0 < rows[0] <= at_once:
+            y = whole(unfold(x, single))
+            y.words, y._taint = y.words.reshape(rows[0], height, breadth, width), y._taint.reshape(rows)
+            return y
         words, taint = xp.empty((*rows, width), _WORD), xp.empty(rows, _FLOAT)
         for tile in tiles.of(rows[0]):
-            columns = unfold(x, tile, taint[tile.windows])
-            (whole or multiplier(tile.window))(columns, words[tile.windows].reshape(1, -1, width))
+            y = (whole or multiplier(tile.window))(unfold(x, tile), words[tile.windows].reshape(1, -1, width))
+            taint[tile.windows] = y._taint.reshape(-1, *tile.window.out_size)
         return BitMatrix(words, outputs, signed, None, taint)
 
     if threshold is None:
@@ -90,9 +99,9 @@ def _unfolder(conv: Convolution, like: BitMatrix) -> Any:
     """Return a function from a tile of images to `merged` bits: (groups, B·windows, taps·channels)."""
     groups, taps, empty = conv.groups, conv.window.tap_count, cuda.get_array_module(like.words).empty
     kernel, depth = backend(like._taint).unfold_bits, like.length // groups
-    width = word_count(depth)
+    length, width = taps * depth, taps * word_count(depth)
 
-    def unfold(x: BitMatrix, tile: Tile, out_taint: Array = None) -> BitMatrix:
+    def unfold(x: BitMatrix, tile: Tile) -> BitMatrix:
         words, taint, scale, (_, pixels, window) = x.words, x._taint, x.scale, tile
         if pixels is not ALL:
             words, taint = words[pixels], taint[pixels]
@@ -100,14 +109,14 @@ def _unfolder(conv: Convolution, like: BitMatrix) -> Any:
             levels = conv.by_group(BitMatrix(words, x.length, True, None, taint).unpack())
             regrouped = compare(levels.reshape(-1, *window.size, depth), None, False, x.signed)[0]
             words, taint = regrouped.words, regrouped._taint
-        rows = len(words), window.out_pixels
-        out = empty((*rows, taps, width), _WORD)
-        out_taint = empty(rows, _FLOAT) if out_taint is None else out_taint.reshape(rows)
+        rows = len(words) // groups * window.out_pixels
+        out, out_taint = empty((groups, rows, width), _WORD), empty((groups, rows), _FLOAT)
         kernel(words, taint, window.axes, out, out_taint)
         if scale is not None:
-            scale = scale.reshape(1, 1) if scale.size == 1 else scale[pixels[0], 0, 0].repeat(rows[1])[None]
-        columns = out.reshape(groups, -1, taps * width)
-        return BitMatrix(columns, taps * depth, x.signed, scale, out_taint.reshape(groups, -1))
+            scale = (
+                scale.reshape(1, 1) if scale.size == 1 else scale[pixels[0]].repeat(window.out_pixels)[None]
+            )
+        return BitMatrix(out, length, x.signed, scale, out_taint)
 
     return unfold
 

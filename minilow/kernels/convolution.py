@@ -110,12 +110,13 @@ class Convolution(products.Form):
         if self.groups > 1 or channels:
             images = self.by_group(images)[..., channels or slice(None)]
             images = images.reshape(-1, *images.shape[2:])
-        shape = len(images), window.out_pixels, window.tap_count, images.shape[3]
-        if images.strides[3] != images.itemsize and window.pixels < shape[1] * shape[2]:
+        rows, length = len(images) // self.groups * window.out_pixels, window.tap_count * images.shape[3]
+        scattered = images.shape[3] > 1 and images.strides[3] != images.itemsize
+        if scattered and window.pixels < window.out_pixels * window.tap_count:
             images = dense(images)  # pixels that are read several times have their channels gathered once
-        out = cuda.get_array_module(images).empty(shape, images.dtype)
+        out = cuda.get_array_module(images).empty((self.groups, rows, length), images.dtype)
         backend(images).unfold(images, window.axes, out)
-        return out.reshape(self.groups, -1, shape[2] * shape[3])
+        return out
 
     def weight_matrix(self, w: Operand) -> Operand:
         """Return w as (groups, O / groups, taps·channels)."""

@@ -30,6 +30,8 @@ class Tiles:
 
     Attributes:
         whole: Whether images stay whole, so that every tile has the given window.
+        at_once: The most images that make a single tile.
+        single: That tile.
     """
 
     def __init__(self, window: Window, scratch: int, like: Array) -> None:
@@ -37,21 +39,22 @@ class Tiles:
         self.limit = TILE_BYTES["cpu" if isinstance(like, np.ndarray) else "gpu"]
         self.image_bytes = self.bytes * window.out_pixels
         self.whole = self.image_bytes <= max(self.limit, IMAGE_BYTES)
-        self.single = (Tile(ALL, ALL, window),)
+        self.at_once = max(int(self.whole), self.limit // (self.image_bytes or 1))
+        self.single = Tile(ALL, ALL, window)
 
     def of(self, count: int) -> Iterable[Tile]:
         """Return the tiles of `count` images, in the order of their windows."""
+        if 0 < count <= self.at_once:
+            return (self.single,)
         if not self.whole:
             images = (slice(i, i + 1) for i in range(count))
             return (Tile((i, *a), (i, *b), window) for i in images for a, b, window in self.parts())
-        if count == 1 or 0 < count * self.image_bytes <= self.limit:
-            return self.single
         return [Tile((run,), (run,), self.window) for run in self._cuts(count, self.image_bytes)]
 
     def parts(self) -> Iterator[Tile]:
         """Yield the tiles of one image, with no index for the batch."""
         if self.whole:
-            yield self.single[0]
+            yield self.single
             return
         vertical, horizontal = self.window.vertical, self.window.horizontal
         for rows in self._cuts(vertical.count, self.bytes * horizontal.count):

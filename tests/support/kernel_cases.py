@@ -169,15 +169,16 @@ def dot_ordered(rng):
 def unfold(rng):
     w, b, c = window(rng), rng.integers(1, 3), size(rng)
     w = Window(w.transposed.vertical, w.horizontal.transposed()) if rng.random() < 0.3 else w
-    x = any_strides(rng, inset(rng, normal(rng, b, *w.size, c)))
-    return x, w.axes, junk(b, w.out_pixels, w.tap_count, c)
+    x, g = any_strides(rng, inset(rng, normal(rng, b, *w.size, c))), rng.choice([1, b])
+    return x, w.axes, junk(g, b // g * w.out_pixels, w.tap_count * c)
 
 
 @case
 def unfold_bits(rng):
     x, taint = bit_images(rng, w := window(rng))
-    out = junk(len(x), w.out_pixels, w.tap_count, x.shape[3], dtype=U32)
-    return inset(rng, x), taint, w.axes, out, junk(len(x), w.out_pixels)
+    g = rng.choice([1, len(x)])
+    out = junk(g, len(x) // g * w.out_pixels, w.tap_count * x.shape[3], dtype=U32)
+    return inset(rng, x), taint, w.axes, out, junk(*out.shape[:2])
 
 
 @case

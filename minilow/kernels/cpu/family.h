@@ -31,8 +31,8 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(dot_real, In<3>, WordsIn<3>, bool, In<2>, Out<3>)                                                      \
     X(scatter_real, In<3>, WordsIn<3>, bool, Axes, bool, Out<4>)                                             \
     X(dot_ordered, In<3>, In<3>, bool, Out<3>)                                                               \
-    X(unfold, In<4>, Axes, Out<4>)                                                                           \
-    X(unfold_bits, WordsIn<4>, In<3>, Axes, WordsOut<4>, Out<2>)                                             \
+    X(unfold, In<4>, Axes, Out<3>)                                                                           \
+    X(unfold_bits, WordsIn<4>, In<3>, Axes, WordsOut<3>, Out<2>)                                             \
     X(fold, In<4>, Axes, Out<4>)                                                                             \
     X(pool_bits, WordsIn<4>, In<3>, WordsIn<1>, Axes, WordsOut<3>, Out<2>)                                   \
     X(sum_pool, In<4>, Axes, Out<3>)                                                                         \

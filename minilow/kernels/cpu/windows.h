@@ -21,10 +21,12 @@ ALWAYS_INLINE void clear_run(T* to, Index n) {
 }
 
 template <class T>
-inline void gather_taps(View<const T, 4> x, const Window& w, View<T, 4> out) {
+inline void gather_taps(View<const T, 4> x, const Window& w, View<T, 3> out) {
     const Index B = x.shape[0], C = x.shape[3], pitch = x.stride[2], step = C > 1 ? x.stride[3] : 1;
     expect("x", x, {B, w.v.size, w.h.size, C}, STRIDED);
-    expect("out", out, {B, w.count, w.taps, C});
+    const Index G = out.shape[0];
+    require(G > 0 && B % G == 0, "out must have a first axis that divides the number of images");
+    expect("out", out, {G, B / G * w.count, w.taps * C});
     if (out.size() == 0) return;
     const bool runs = step == 1 && pitch == C && w.h.dilate == 1 && w.h.spread == 1;  // a kernel row is one run
     const Span whole = within(-w.h.pad, w.h.stride, w.h.count, w.h.size - w.h.ksize + 1);
@@ -34,7 +36,7 @@ inline void gather_taps(View<const T, 4> x, const Window& w, View<T, 4> out) {
         for (Index u = 0; u < w.v.ksize; u++) {
             const Index y = place(w.v, row, u);
             const T* line = x.at(i, std::max<Index>(y, 0));
-            T* to = out.at(i, row * h.count + first) + u * length;
+            T* to = out.data + (i * w.count + row * h.count + first) * next + u * length;
             for (Index column = first; column < end; column++, to += next) {
                 if (y < 0) {
                     clear_run(to, length);
@@ -59,28 +61,31 @@ inline void gather_taps(View<const T, 4> x, const Window& w, View<T, 4> out) {
     });
 }
 
-inline void unfold(In<4> x, Axes axes, Out<4> out) { gather_taps(x, Window(axes, true), out); }
+inline void unfold(In<4> x, Axes axes, Out<3> out) { gather_taps(x, Window(axes, true), out); }
 
-inline void multiply_taints(Index B, In<3> taint, const Window& w, Out<2> out) {
+// `result`, which has been checked, has a row for each window.
+inline void multiply_taints(Index B, In<3> taint, const Window& w, WordsOut<3> result, Out<2> out) {
     expect("taint", taint, {B, w.v.size, w.h.size}, STRIDED);
-    expect("out_taint", out, {B, w.count});
+    expect("out_taint", out, {result.shape[0], result.shape[1]});
     std::fill_n(out.data, out.size(), 1.0f);
     int tainted = 0;
     const bool flat = taint.stride[1] == w.h.size * taint.stride[2];
     const Index lines = flat ? 1 : w.v.size, length = w.v.size / lines * w.h.size;
-    for (Index i = 0; i < B; i++)
-        for (Index y = 0; y < lines; y++)
-            for (Index n = 0; n < length; n++) tainted |= *taint.at(i, y, n) != 1;
+    specialized(taint.stride[2] == 1, [&](auto contiguous) {
+        for (Index i = 0; i < B; i++)
+            for (Index y = 0; y < lines; y++)
+                for (Index n = 0; n < length; n++) tainted |= taint.at(i, y)[contiguous ? n : n * taint.stride[2]] != 1;
+    });
     if (!tainted) return;
     w.each(B, 2.0 * out.size() * w.taps, [&](Index i, Index p, const Taps& taps) {
-        taps.each([&](Index, Index row, Index column) { *out.at(i, p) *= *taint.at(i, row, column); });
+        taps.each([&](Index, Index row, Index column) { out.data[i * w.count + p] *= *taint.at(i, row, column); });
     });
 }
 
-inline void unfold_bits(WordsIn<4> words, In<3> taint, Axes axes, WordsOut<4> out, Out<2> out_taint) {
+inline void unfold_bits(WordsIn<4> words, In<3> taint, Axes axes, WordsOut<3> out, Out<2> out_taint) {
     const Window w(axes);
-    multiply_taints(words.shape[0], taint, w, out_taint);
     gather_taps(words, w, out);
+    multiply_taints(words.shape[0], taint, w, out, out_taint);
 }
 
 inline void pool_bits(WordsIn<4> words, In<3> taint, WordsIn<1> flips, Axes axes, WordsOut<3> out, Out<2> out_taint) {
@@ -89,7 +94,7 @@ inline void pool_bits(WordsIn<4> words, In<3> taint, WordsIn<1> flips, Axes axes
     expect("words", words, {B, w.v.size, w.h.size, W});
     expect("flips", flips, {W});
     expect("out", out, {B, w.count, W});
-    multiply_taints(B, taint, w, out_taint);
+    multiply_taints(B, taint, w, out, out_taint);
     w.each(B, 2.0 * out.size() * w.taps, [=](Index i, Index p, const Taps& taps) {
         for (Index k = 0; k < W; k++) {
             const Word *image = words.at(i) + k, flip = flips.data[k];

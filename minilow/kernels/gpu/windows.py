@@ -14,13 +14,13 @@ _max_unpool = Kernel("windows.cu", "max_unpool")
 
 
 def unfold(x: Array, axes: Any, out: Array) -> None:
-    _unfold.over(out.size, x, *axes, out, out.size, out.shape[3])
+    _unfold.over(out.size, x, *axes, out, out.size, x.shape[3])
 
 
 def unfold_bits(words: Array, taint: Array, axes: Any, out: Array, out_taint: Array) -> None:
     if not out.size:
         out_taint.fill(1)  # rows of no bits hold no NaN
-    _unfold_bits.over(out.size, words, taint, *axes, out, out_taint, out.size, out.shape[3])
+    _unfold_bits.over(out.size, words, taint, *axes, out, out_taint, out.size, words.shape[3])
 
 
 def fold(columns: Array, axes: Any, out: Array) -> None:

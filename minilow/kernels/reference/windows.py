@@ -38,20 +38,24 @@ def grid(x: Array, axes: Any) -> Array:
 
 
 def unfold(x: Array, axes: Any, out: Array) -> None:
-    """out (B, P, T, C) = what each tap reads, with 0 in the padding. x may have any strides."""
+    """out (G, B / G·P, T·C) = what each tap reads, with 0 in the padding: a matrix for each run of images.
+
+    x may have any strides.
+    """
     out[...] = 0
+    rows = out.reshape(len(x), axes[0][5], axes[1][5], axes[0][1] * axes[1][1], x.shape[3])
     for t, windows, pixels in each_tap(axes):
-        grid(out, axes)[(*windows, t)] = x[pixels]
+        rows[(*windows, t)] = x[pixels]
 
 
 def _multiply_taints(taint: Array, axes: Any, out: Array) -> None:
     out[...] = 1
     for _, windows, pixels in each_tap(axes):
-        grid(out, axes)[windows] *= taint[pixels]
+        out.reshape(len(taint), axes[0][5], axes[1][5])[windows] *= taint[pixels]
 
 
 def unfold_bits(words: Array, taint: Array, axes: Any, out: Array, out_taint: Array) -> None:
-    """`unfold` for words; out_taint (B, P) is the product of taint (B, H, W) over each window."""
+    """`unfold` for words; out_taint (G, B / G·P) is the product of taint (B, H, W) over each window."""
     unfold(words, axes, out)
     _multiply_taints(taint, axes, out_taint)
 

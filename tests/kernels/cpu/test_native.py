@@ -54,7 +54,7 @@ def test_every_array_is_checked(family, name):
 
 @pytest.mark.parametrize("family", NATIVE[:1])
 def test_axes_strides_and_read_only_outputs_are_checked(family):
-    x, out = np.ones((1, 1, 2, 2), np.float32), np.ones((1, 1, 2, 2), np.float32)
+    x, out = np.ones((1, 1, 2, 2), np.float32), np.ones((1, 1, 4), np.float32)
     window = Window.make((1, 2), (1, 2), 1, 0)
     with using(family) as native:
         for wrong in (
@@ -65,9 +65,9 @@ def test_axes_strides_and_read_only_outputs_are_checked(family):
             with pytest.raises(ValueError, match="an axis must"):
                 native.unfold(x, (window.vertical, window.horizontal._replace(**wrong)), out)
         with pytest.raises(ValueError, match="no transposed axis"):
-            native.sum_pool(x, (window.vertical, window.horizontal.mirrored()), out[:, :, 0])
+            native.sum_pool(x, (window.vertical, window.horizontal.mirrored()), out[:, :, :2])
         with pytest.raises(ValueError, match="out must be contiguous"):
-            native.unfold(x, window.axes, out.swapaxes(2, 3))
+            native.unfold(x, window.axes, out[..., ::-1])
         out.flags.writeable = False
         with pytest.raises(ValueError, match="read-only"):
             native.unfold(x, window.axes, out)
