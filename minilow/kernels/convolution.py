@@ -85,8 +85,8 @@ class Convolution(products.Form):
         sums: Array = 0
         for part in Tiles(window, window.tap_count, g).parts():
             patterns, kind, edge = part.window.borders(g)
-            columns = part.window.out_size[1]
-            totals = dense(g[ALL + part.windows][:, edge // columns, edge % columns]).sum(axis=0)
+            rows = dense(g[ALL + part.windows]).reshape(len(g), len(kind), g.shape[3])
+            totals = rows.take(edge, axis=1).sum(axis=0)
             at_edge = FloatMatrix(patterns[kind[edge]].astype(g.dtype, copy=False))
             sums = sums + products.matmul(totals.T, at_edge, engine)
         return sums.reshape(-1, *window.ksize, 1)

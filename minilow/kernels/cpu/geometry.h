@@ -13,7 +13,8 @@ struct Window {
             require(std::min({a.size, a.ksize, a.stride, a.count, a.spread}) > 0 && a.dilate != 0,
                     "an axis must have a positive size, ksize, stride, count and spread, and a dilate other than 0");
             const double reach = double(a.count) * a.stride + a.ksize * std::abs(double(a.dilate));
-            require(reach + std::abs(double(a.pad)) + double(a.size) * a.spread < 0x1p60, "an axis must end below 2^60");
+            require(reach + std::abs(double(a.pad)) + double(a.size) * a.spread < 0x1p60,
+                    "an axis must end below 2^60");
             require(may_be_transposed || (a.dilate > 0 && a.spread == 1), "this kernel takes no transposed axis");
             return a;
         };
@@ -23,12 +24,12 @@ struct Window {
         count = v.count * h.count, taps = v.ksize * h.ksize;
     }
 
-    // Call body(image, row, first column, end) on short runs of windows that together cover all the images.
+    // Call body(image, row, first column, end) on runs of at most `longest` windows, which cover all the images.
     template <class Body>
-    void each_run(Index images, double cycles, const Body& body) const {
+    void each_run(Index images, Index longest, double cycles, const Body& body) const {
         parallel_runs(images * count, cycles, [&](Index n, Index end) {
             for (Index i = n / count, row = n % count / h.count, column = n % h.count; n < end;) {
-                const Index length = std::min<Index>({h.count - column, end - n, 64});
+                const Index length = std::min({h.count - column, end - n, longest});
                 body(i, row, column, column + length);
                 n += length, column += length;
                 if (column == h.count) column = 0, row++;
@@ -40,7 +41,7 @@ struct Window {
     // Call body(image, window, taps) for every window.
     template <class Body>
     void each(Index images, double cycles, const Body& body) const {
-        each_run(images, cycles, [&](Index i, Index row, Index first, Index end) __attribute__((flatten)) {
+        each_run(images, h.count, cycles, [&](Index i, Index row, Index first, Index end) __attribute__((flatten)) {
             const Window w = *this;  // these copies stay in registers, since no store can alias them
             const Body run = body;
             for (Index column = first; column < end; column++)

@@ -30,7 +30,10 @@ inline void gather_taps(View<const T, 4> x, const Window& w, View<T, 3> out) {
     if (out.size() == 0) return;
     const bool runs = step == 1 && pitch == C && w.h.dilate == 1 && w.h.spread == 1;  // a kernel row is one run
     const Span whole = within(-w.h.pad, w.h.stride, w.h.count, w.h.size - w.h.ksize + 1);
-    w.each_run(B, 4.0 * B * w.count * w.v.ksize + 0.3 * out.size(), [&](Index i, Index row, Index first, Index end) {
+    // Short kernel rows are copied for many windows together, so that the size of their pieces is chosen once.
+    const Index together = w.h.ksize * C > 2 * LANES ? 1 : 64;
+    const double cycles = 4.0 * B * w.count * w.v.ksize + 0.3 * out.size();
+    w.each_run(B, together, cycles, [&](Index i, Index row, Index first, Index end) {
         const Axis h = w.h;
         const Index length = h.ksize * C, next = w.taps * C;
         for (Index u = 0; u < w.v.ksize; u++) {
@@ -42,8 +45,7 @@ inline void gather_taps(View<const T, 4> x, const Window& w, View<T, 3> out) {
                     clear_run(to, length);
                 } else if (runs && whole.begin <= column && column < whole.end) {
                     const T* from = line + (column * h.stride - h.pad) * C;
-                    // Short runs go together, so that the size of their pieces is chosen once.
-                    const Index count = length > 2 * LANES ? 1 : std::min(end, whole.end) - column, hop = h.stride * C;
+                    const Index count = std::min(end, whole.end) - column, hop = h.stride * C;
                     in_pieces(length, [=](Index at, Index bytes) __attribute__((always_inline)) {
                         for (Index n = 0; n < count; n++) std::memcpy(to + n * next + at, from + n * hop + at, bytes);
                     });
@@ -96,12 +98,16 @@ inline void pool_bits(WordsIn<4> words, In<3> taint, WordsIn<1> flips, Axes axes
     expect("out", out, {B, w.count, W});
     multiply_taints(B, taint, w, out, out_taint);
     w.each(B, 2.0 * out.size() * w.taps, [=](Index i, Index p, const Taps& taps) {
-        for (Index k = 0; k < W; k++) {
-            const Word *image = words.at(i) + k, flip = flips.data[k];
-            Word any = 0;
-            taps.each([&](Index, Index row, Index column) { any |= image[(row * w.h.size + column) * W] ^ flip; });
-            out.at(i, p)[k] = any ^ flip;
-        }
+        const auto pool = [&](Index k, auto any) {
+            const Word* image = words.at(i) + k;
+            const auto flip = load<decltype(any)>(flips.data + k);
+            taps.each([&](Index, Index row, Index column) {
+                any |= load<decltype(any)>(image + (row * w.h.size + column) * W) ^ flip;
+            });
+            store(out.at(i, p) + k, any ^ flip);
+        };
+        for (Index k = 0; k + 1 < W; k += 2) pool(k, std::uint64_t(0));
+        if (W % 2) pool(W - 1, Word(0));
     });
 }
 
