@@ -10,7 +10,7 @@ from minilow import cuda
 from minilow.inference import files, tracing, verification
 from minilow.inference.checking import infer, is_separable
 from minilow.inference.folding import fold
-from minilow.inference.graph import Graph, Spec, leaves, mapped, require
+from minilow.inference.graph import MAX_ELEMENTS, Graph, Spec, checked_shape, leaves, mapped, require
 from minilow.inference.lengths import UNKNOWN, Length
 from minilow.inference.lowering import lower
 from minilow.inference.program import build
@@ -138,6 +138,8 @@ def freeze(model: Link, example: Any) -> FrozenModel:
             raise ValueError(
                 f"example must have one batch size on axis 0, got shapes {[x.shape for x in arrays]}"
             )
+        for x in arrays:  # before tracing copies them
+            checked_shape(x.shape[1:], MAX_ELEMENTS)
         rng = np.random.default_rng(0)
         first = _traced(stand_in, [x[np.arange(2) % len(x)] for x in arrays])
         second = _traced(stand_in, [verification.other_data(x, 3, rng) for x in arrays])

@@ -57,14 +57,13 @@ def average_pool(x: Array, window: Window, adjoint: bool = False) -> Array:
 
 def bit_pooler(window: Window, minimum: np.ndarray) -> Callable[[BitMatrix], BitMatrix]:
     """Return, for channels-last bits on the CPU, each window's OR; or its AND in the `minimum` channels."""
-    flips, kernel, size = to_words(minimum), backend(minimum).pool_bits, window.out_size
+    flips, kernel, (height, breadth) = to_words(minimum), backend(minimum).pool_bits, window.out_size
 
     def run(x: BitMatrix) -> BitMatrix:
         rows = len(x.words), window.out_pixels
         words, taint = np.empty((*rows, len(flips)), np.uint32), np.empty(rows, np.float32)
         kernel(x._dense(), x._taint, flips, window.axes, words, taint)
-        return BitMatrix(
-            words.reshape(rows[0], *size, -1), x.length, x.signed, None, taint.reshape(-1, *size)
-        )
+        words, taint = words.reshape(rows[0], height, breadth, -1), taint.reshape(-1, height, breadth)
+        return BitMatrix(words, x.length, x.signed, None, taint)
 
     return run

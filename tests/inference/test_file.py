@@ -145,6 +145,8 @@ def test_the_limits_are_above_real_use(layer):
     assert load(resized(model, x, [32, 4096, 4096])).input_shapes == ((32, 4096, 4096),)
     with pytest.raises(ValueError, match=f"limit of {2**30}"):
         load(resized(model, x, [32, 8192, 8192]))
+    with pytest.raises(ValueError, match=f"limit of {2**30}"):
+        inference.freeze(model, np.broadcast_to(np.float32(0), (1, 32, 2**16, 2**16)))
     pooled = Sequential(layer(1, 64, 3, pad=1), lambda h: F.mean(h, axis=(2, 3)))
     assert load(resized(pooled, x[:, :1], [1, 4096, 4096])).input_shapes == ((1, 4096, 4096),)
 
