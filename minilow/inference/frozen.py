@@ -141,7 +141,7 @@ def freeze(model: Link, example: Any) -> FrozenModel:
         for x in arrays:  # before tracing copies them
             checked_shape(x.shape[1:], MAX_ELEMENTS)
         rng = np.random.default_rng(0)
-        first = _traced(stand_in, [x[np.arange(2) % len(x)] for x in arrays])
+        first = _traced(stand_in, [x.take([0, 1], 0, mode="wrap") for x in arrays])
         second = _traced(stand_in, [verification.other_data(x, 3, rng) for x in arrays])
         if changed := stand_in.changed():
             raise ValueError(

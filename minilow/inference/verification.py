@@ -8,6 +8,7 @@ differs is a fault.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,6 +23,9 @@ from minilow.kernels.operand import Operand
 from minilow.variable import Variable, as_variable
 
 PROBE_BYTES = 1 << 24  # of a probe's largest value, unless one sample takes more
+_VAST = 1 << 26  # bytes of one sample's largest value, above which two probes must do
+_MOST_DRAWN = 1_000_003  # random numbers; a prime, so that their repeats line up with no axis
+_LARGE = np.array([-16, 16], np.float16)  # factors
 _ADVICE = "compute from Variables with minilow.functions, not from their arrays or by Python control flow"
 
 
@@ -32,21 +36,26 @@ def other_data(x: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarra
         return rng.integers(
             0 if x.dtype == bool else x.min(), x.max() or x.dtype == bool, shape, x.dtype, True
         )
-    noise = rng.standard_normal(shape, np.float32).astype(x.dtype, copy=False)
+    drawn = rng.standard_normal(min(math.prod(shape), _MOST_DRAWN), np.float32)
+    noise = np.resize(drawn.astype(x.dtype, copy=False), shape)
     for i, sample in enumerate(noise.reshape(count, -1)):
         sample += x[i % len(x)].ravel()
     return noise
 
 
 def _probes(x: np.ndarray, most: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
-    """Yield the example's last samples, then batches of large, small, negative, sparse and zero ones."""
+    """Yield the example's last samples, then batches of sparse, large, small, negative and zero ones."""
     yield x[-most:]
     if x.dtype.kind == "f":
-        changes: list[Any] = [lambda v: 16 * v, lambda v: abs(v) / 16, lambda v: -abs(v)]
+        changes: list[Any] = [
+            lambda v: v * rng.choice(_LARGE, v.shape),
+            lambda v: abs(v) / 16,
+            lambda v: -abs(v),
+        ]
     else:
         changes = [lambda v: v, lambda v: np.full_like(v, x.max()), lambda v: np.where(v == x.min(), -1, v)]
-    changes += [lambda v: v * rng.integers(0, 2, v.shape, bool), np.zeros_like]
-    for change, count in zip(changes, (4, 1, 5, 4, 1)):
+    changes = [lambda v: v * rng.integers(0, 2, v.shape, bool), *changes, np.zeros_like]
+    for change, count in zip(changes, (4, 4, 1, 5, 1)):
         yield change(other_data(x, min(count, most), rng)).astype(x.dtype, copy=False)
 
 
@@ -55,7 +64,8 @@ def verify(
 ) -> None:
     """Raise a ValueError that names the first layer in which `frozen` is not the model."""
     most = max(1, PROBE_BYTES // frozen._sample_bytes)
-    for probe in zip(*(_probes(x, most, rng) for x in examples)):
+    probes = zip(*(_probes(x, most, rng) for x in examples))
+    for probe in itertools.islice(probes, 2 if frozen._sample_bytes > _VAST else None):
         expected = _attempt(model, *(as_variable(x.copy()) for x in probe))
         if expected is None:  # the model itself refuses such inputs
             continue
