@@ -78,7 +78,7 @@ def image_rows():
     for name, passes in itertools.product((*CONVOLUTIONS, *POOLINGS), PASSES):
         calls = [image_call("minilow", name, passes, side) for side in (SMALL_SIDE, SIDE)]
         small, large, theirs = map(call_memory, (*calls, image_call("torch", name, passes, SIDE)))
-        slower = ratio(*measure(calls, rounds=3)[::-1])
+        slower = ratio(*measure(calls, rounds=7)[::-1])
         measured = f"{large:.0f} MB against {theirs:.0f} MB; {large / small:.1f}×; {slower:.1f}×"
         yield f"{name}, {passes}", measured, "no more; ≤ 11×; ≤ 12×"
 

@@ -82,6 +82,10 @@ class Add(Pairwise):
     def gradient(self, index: int, a: Array, b: Array, g: Array) -> Array:
         return g
 
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        same = self._shapes[0] == self._shapes[1]  # as in a residual connection
+        return grad_outputs * 2 if same else super().backward(inputs, grad_outputs)
+
 
 class Subtract(Pairwise):
     def compute(self, a: Array, b: Array) -> Array:

@@ -115,11 +115,11 @@ class Variable(ArrayMethods):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._values().shape
+        return (self._values() if self._array is None else self._array).shape
 
     @property
     def ndim(self) -> int:
-        return self._values().ndim
+        return (self._values() if self._array is None else self._array).ndim
 
     @property
     def size(self) -> int:
@@ -127,7 +127,7 @@ class Variable(ArrayMethods):
 
     @property
     def dtype(self) -> np.dtype:
-        return self._values().dtype
+        return (self._values() if self._array is None else self._array).dtype
 
     @property
     def xp(self) -> Any:

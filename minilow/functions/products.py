@@ -82,7 +82,9 @@ class Broadcasting(products.Form):
 def flattened(x: Any, n_batch_axes: int) -> Variable:
     """Return `x` with all the axes after the first `n_batch_axes` made into one."""
     x = as_variable(x)
-    if x.ndim == integer("n_batch_axes", n_batch_axes, 1) + 1:
+    if type(n_batch_axes) is not int or n_batch_axes < 1:
+        integer("n_batch_axes", n_batch_axes, 1)
+    if x.ndim == n_batch_axes + 1:
         return x
     if x.ndim <= n_batch_axes:
         raise ValueError(f"x must have more than n_batch_axes={n_batch_axes} axes, got shape {x.shape}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -143,7 +144,8 @@ def active(quantizer: Quantizer | None) -> Quantizer | None:
 
 def holds(quantizer: Quantizer, shortcut: str) -> bool:
     """Return whether a shortcut was defined after all that it stands for, or together with it."""
-    methods, kind = _STANDS_FOR[shortcut], type(quantizer)
+    methods = _STANDS_FOR[shortcut]
+    kind: Any = type(quantizer)
     for owner in (quantizer, *kind.__mro__):
         names = owner.__dict__
         if shortcut in names:
@@ -151,12 +153,13 @@ def holds(quantizer: Quantizer, shortcut: str) -> bool:
         for method in methods:
             if method in names:
                 return False
-    # Its class may also have a sibling, later among the bases, that overrides one of them.
-    return (
-        owner is kind
-        or owner is quantizer
-        or all(getattr(owner, name, None) in (None, getattr(kind, name)) for name in methods)
-    )
+    return owner is kind or owner is quantizer or not _sibling_overrides(kind, owner, methods)
+
+
+@functools.lru_cache(256)
+def _sibling_overrides(kind: type, owner: type, methods: tuple[str, ...]) -> bool:
+    """Return whether a base that comes after `owner` among those of `kind` changes one of its methods."""
+    return any(getattr(owner, name, None) not in (None, getattr(kind, name)) for name in methods)
 
 
 def may_encode(quantizer: Quantizer) -> bool:

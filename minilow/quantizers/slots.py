@@ -44,7 +44,11 @@ def place(quantizer: Quantizer, axis: int) -> int:
 
 def parameters(quantizer: Quantizer | None, x: Array, axis: int) -> tuple[Parameter, ...]:
     """Return the parameters of an active quantiser, ready for `x`."""
-    return () if quantizer is None else parameters_of(quantizer, move_axis(x, axis, place(quantizer, axis)))
+    if quantizer is None:
+        return ()
+    return parameters_of(
+        quantizer, x if quantizer.channels_at is None else move_axis(x, axis, quantizer.channels_at)
+    )
 
 
 def rounded(quantizer: Quantizer, x: Array, axis: int) -> Array:
