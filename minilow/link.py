@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import difflib
 import io
-import itertools
 import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
@@ -64,8 +62,8 @@ class Link:
             value.name = name
         elif name in self._persistent:
             value = plain(value, writable=True)
-        elif name not in self.__dict__ and _is_misspelt(self, name):
-            mistakes.warn_of_unknown(self, name, _settings_of(self))
+        elif name not in self.__dict__:
+            mistakes.warn_if_misspelt(self, name, Link, _LAYER_SETTINGS)
         super().__setattr__(name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -312,41 +310,18 @@ class Link:
         return self._members(Link)
 
 
-def _settings_of(link: Link) -> list[str]:
-    return [
-        x
-        for x in dir(link)
-        if x[0] != "_" and not hasattr(Link, x) and not callable(getattr(type(link), x, None))
-    ]
-
-
-def _is_misspelt(link: Link, name: str) -> bool:
-    """Return whether a user sets what a built-in link lacks, under a name that looks like a setting's."""
-    if name[0] == "_" or hasattr(type(link), name) or not type(link).__module__.startswith("minilow."):
-        return False
-    settings = [*_settings_of(link), *_LAYER_SETTINGS] if mistakes.set_from_outside(link) else []
-    return bool(difflib.get_close_matches(name, settings, 1, 0.8))
-
-
 def warn_of_unregistered(link: Link) -> None:
     """Warn, once, of links and parameters that `link` holds only in a plain list, tuple or dict."""
     if link._members_checked:
         return
     link._members_checked = True
     for name, value in vars(link).items():
-        if isinstance(value, (list, tuple, dict)) and _holds_unregistered(value, depth=3):
+        if mistakes.holds_unnamed(value, (Link, Parameter)):  # registering gives a name
             mistakes.warn(
                 f"{type(link).__name__}.{name} is a plain {type(value).__name__}, so the links or parameters "
                 "in it are neither trained nor saved: put links in a minilow.ChainList, or make each an "
                 "attribute"
             )
-
-
-def _holds_unregistered(value: Any, depth: int) -> bool:
-    if not isinstance(value, (list, tuple, dict)):
-        return isinstance(value, (Link, Parameter)) and value.name is None  # registering gives a name
-    items = itertools.islice(value.values() if isinstance(value, dict) else value, 100 if depth else 0)
-    return any(_holds_unregistered(item, depth - 1) for item in items)
 
 
 def persistent_names(link: Link) -> tuple[str, ...]:
