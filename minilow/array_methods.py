@@ -12,7 +12,7 @@ import numpy as np
 
 from minilow import cuda, operators, reductions, variable
 from minilow.cuda import Array
-from minilow.function import read_by_python
+from minilow.function import is_tracing, read_by_python
 from minilow.utils import mistakes
 from minilow.utils.arguments import axis_index, axis_tuple, unpacked
 from minilow.utils.arrays import open_shape
@@ -21,12 +21,15 @@ if TYPE_CHECKING:
     from minilow.variable import Variable
 
 _RANKS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}  # of the kinds of dtype
+_OF_MASKS: dict[type, str] = {operators.Add: "logical_or", operators.Multiply: "logical_and"}
 
 
 def _arithmetic(kind: type[operators.Pairwise], reflected: bool = False) -> Any:
     def method(self: Variable, other: Any) -> Variable:
         if not (isinstance(other, ArrayMethods) and self.requires_grad and other.requires_grad):
             self, other = _alike(self, other)
+            if self.dtype == bool and kind in _OF_MASKS:
+                return operators.Compare(_OF_MASKS[kind])(self, other)
         return kind()(other, self) if reflected else kind()(self, other)
 
     return method
@@ -46,6 +49,10 @@ def _alike(x: Variable, other: Any) -> tuple[Variable, Any]:
         theirs = (np.asarray(other) if is_number else other).dtype
         if x.dtype == bool:
             x = x.astype(np.float32 if is_number and theirs.kind != "b" else theirs, copy=False)
+        elif theirs.kind == "f" and is_tracing():  # x may stand for an array, which NumPy would widen
+            x = x.astype(np.result_type(x.dtype, other))
+        elif is_number and theirs.kind == "i" and not np.iinfo(x.dtype).min <= other <= np.iinfo(x.dtype).max:
+            x = x.astype(np.int64)
         elif theirs.kind == "f":
             raise TypeError(f"a floating-point operand needs a floating-point Variable, got {x.dtype}")
     with x._on_its_device():
@@ -60,7 +67,7 @@ def _comparison(relation: str) -> Any:
             if isinstance(other, float) or (isinstance(other, int) and self.dtype.kind == "f"):
                 other = np.array(other, np.result_type(self.dtype, other))  # as NumPy reads a Python number
             other = other if cuda.is_array(other) else np.asarray(other)
-            if other.dtype.kind not in "biuf":
+            if other.dtype.kind not in "biuf" or (self.size and not other.size):
                 return NotImplemented
             other = cuda.to_device(cuda.device_of(self._values()), other)
         return operators.Compare(relation)(self, other)
@@ -78,12 +85,14 @@ def _equality(relation: str) -> Any:
         both = isinstance(other, variable.Variable)
         if self._array is None or (instruction == "CONTAINS_OP" and (both or self.size != 1)):
             return NotImplemented
-        if not both:
+        if not both and (instruction == "COMPARE_OP" or self.size == 1):
             return compare(self, other)
-        try:
+        try:  # `list.index` and the like come here too
             result = compare(self, other)
         except (ValueError, TypeError, RuntimeError):  # of other shapes or devices, so they are not equal
             return NotImplemented
+        if result is NotImplemented:
+            return result
         explicit = instruction == "COMPARE_OP" and not isinstance(self, variable.Parameter)
         result._identity = relation, self is other, explicit
         return result
@@ -165,6 +174,14 @@ class ArrayMethods:
             raise TypeError("a Variable has no truth value: test its array")
         return bool(np.asarray(self))
 
+    def __int__(self: Any) -> int:
+        if self._array is None or self.dtype != bool:
+            raise TypeError("only a mask converts to a number: use the Variable's item()")
+        return int(np.asarray(self).item() if self.size == 1 else bool(self))
+
+    def __float__(self) -> float:
+        return float(int(self))
+
     def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> Array:
         if self._array is None or self.dtype != bool:
             raise TypeError("expected an array, got a Variable: pass its .array, or use minilow.functions")
@@ -193,14 +210,16 @@ class ArrayMethods:
         """Return whether no element along `axis` is zero."""
         return (self != 0).min(axis, keepdims=keepdims)
 
-    def var(self: Any, axis: Any = None, *, keepdims: bool = False) -> Variable:
-        """Return the mean of the squared differences from the mean."""
-        centred = self - self.mean(axis, keepdims=True)
-        return (centred * centred).mean(axis, keepdims=keepdims)
+    def var(self: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Variable:
+        """Return the sum of the n squared differences from the mean, divided by n − ddof."""
+        mean = self.mean(axis, keepdims=True)
+        centred, n = self - mean, self.size // (mean.size or 1)
+        variance = (centred * centred).mean(axis, keepdims=keepdims)
+        return variance * (n / (n - ddof) if n > ddof else np.inf) if ddof else variance
 
-    def std(self, axis: Any = None, *, keepdims: bool = False) -> Variable:
+    def std(self, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Variable:
         """Return the square root of `var`."""
-        return self.var(axis, keepdims=keepdims) ** 0.5
+        return self.var(axis, ddof=ddof, keepdims=keepdims) ** 0.5
 
     def argmax(self: Any, axis: int | None = None) -> Variable:
         """Return the int32 position of the first largest value along `axis`, or in the flattened array."""
@@ -208,7 +227,10 @@ class ArrayMethods:
 
     def clip(self: Any, min: float | None = None, max: float | None = None) -> Variable:
         """Limit the values to [min, max], as `F.clip` does; None leaves that side open."""
-        return operators.clip(self, min, max)
+        if self.dtype.kind == "f":
+            return operators.clip(self, min, max)
+        x = self if min is None else self * (self >= min) + (self < min).astype(self.dtype) * min
+        return x if max is None else x * (x <= max) + (x > max).astype(x.dtype) * max
 
     def reshape(self, *shape: Any) -> Variable:
         """Return the same elements in another shape."""

@@ -224,6 +224,11 @@ def traced_by(record: Callable[..., None]) -> contextlib.AbstractContextManager[
     return using_config("_tracer", record)
 
 
+def is_tracing() -> bool:
+    """Return whether this thread is inside `traced_by`."""
+    return config._tracer is not None
+
+
 def read_by_python(x: variable.Variable) -> None:
     """Tell a tracer that the values of `x` have left the Functions: it is called with no function."""
     if config._tracer is not None:

@@ -18,7 +18,8 @@ from minilow.utils.arrays import plain
 from minilow.variable import Parameter
 
 LinkT = TypeVar("LinkT", bound="Link")
-_LAYER_SETTINGS = ("precision", "quantize_input", "quantize_weight", "input_quantizer", "weight_quantizer")
+_LAYER_SETTINGS = ["precision", "quantize_input", "quantize_weight", "input_quantizer", "weight_quantizer"]
+_LAYER_SETTINGS += ["binarize_input", "surrogate", "momentum"]
 
 
 class Serializer(Protocol):
@@ -443,13 +444,15 @@ class Sequential(ChainList):
             return NotImplemented
         return Sequential(*self, *other)
 
-    def _saved_children(self, serializer: Serializer) -> list[tuple[str, Link]]:
+    def _saved_children(self, serializer: Any) -> list[tuple[str, Link]]:
         if not getattr(serializer, "from_chainer", False):
             return super()._saved_children(serializer)
         # Chainer files every link it appends at 1 + the first link's position among all layers, functions
         # included. So the links from that place on are numbered backwards.
         kept = next((i + 1 for i, layer in enumerate(self._items) if isinstance(layer, Link)), 0)
         links = [link for _, link in self._numbered()]
+        if len(links) > kept + 1:
+            serializer.reordered.append(self.name)
         numbered = [(str(i), link) for i, link in enumerate(links[:kept] + links[kept:][::-1])]
         return numbered + super()._saved_children(serializer)[len(links) :]
 

@@ -13,8 +13,9 @@ import numpy as np
 
 from minilow import cuda, random
 from minilow.link import Serializer, is_loading
+from minilow.utils import mistakes
 from minilow.utils.arguments import count
-from minilow.utils.files import file_name, read_npz, write_npz
+from minilow.utils.files import file_name, is_compressed, read_npz, write_npz
 
 __all__ = ["load_npz", "save_npz"]
 
@@ -61,20 +62,18 @@ def load_npz(
         raise ValueError(f"{file_name(file)} has nothing under path {path!r}; it has {_listed([*entries])}")
 
     refusal = f"{file_name(file)} does not fit this {type(obj).__name__}; nothing was loaded"
-    checker = _Checker(entries, prefix, ignored, from_chainer)
-    try:
-        serialize(checker)
-    except ValueError as error:
-        raise ValueError(f"{refusal}\n  {error}") from error
-    unexpected = [key for key in entries if key.startswith(prefix) and key not in checker.seen]
-    faults = {
-        "misshapen": checker.misshapen,
-        "missing": checker.missing if strict else [],
-        "unexpected": [key for key in unexpected if not ignored(key)] if strict else [],
-    }
-    if any(faults.values()):
-        lines = "".join(f"\n  {kind}: {', '.join(names)}" for kind, names in faults.items() if names)
-        raise ValueError(refusal + lines)
+    faults = _faults(serialize, checker := _Checker(entries, prefix, ignored, from_chainer), strict)
+    # A file that was put together with NumPy has no version either, but numbers its layers in order.
+    if checker.reordered and not _faults(serialize, _Checker(entries, prefix, ignored), strict):
+        if faults:
+            faults, from_chainer = "", False
+        elif not is_compressed(file):
+            mistakes.warn(
+                f"{file_name(file)} is taken for Chainer's, which numbers a Sequential's links out of order; "
+                "if you made it with numpy.savez, write it with minilow.serializers.save_npz instead"
+            )
+    if faults:
+        raise ValueError(refusal + faults)
 
     loader = _Loader(entries, prefix, ignored, from_chainer)
     with _undone_on_failure(serialize):
@@ -83,6 +82,23 @@ def load_npz(
                 serialize(loader)
         except Exception as error:  # a user's own `serialize` may fail in any way
             raise ValueError(f"{refusal}\n  unusable, at or before {loader.last[0]}: {error}") from error
+
+
+def _faults(serialize: Callable[[Any], None], checker: _Checker, strict: bool) -> str:
+    """Return a line for each way in which the file does not fit."""
+    try:
+        serialize(checker)
+    except ValueError as error:
+        return f"\n  {error}"
+    unexpected = [
+        key for key in checker.entries if key.startswith(checker.prefix) and key not in checker.seen
+    ]
+    faults = {
+        "misshapen": checker.misshapen,
+        "missing": checker.missing if strict else [],
+        "unexpected": [key for key in unexpected if not checker.ignored(key)] if strict else [],
+    }
+    return "".join(f"\n  {kind}: {', '.join(names)}" for kind, names in faults.items() if names)
 
 
 @contextlib.contextmanager
@@ -212,6 +228,7 @@ class _Visitor:
         self.prefix = prefix
         self.ignored = ignored or (lambda key: False)
         self.from_chainer = from_chainer
+        self.reordered: list[str] = []  # the names of the Sequentials that took Chainer's order
 
     def __getitem__(self, key: str) -> Any:
         child = copy.copy(self)

@@ -32,7 +32,6 @@ class Variable(ArrayMethods):
     Attributes:
         grad_loss_scale: The factor that `backward(loss_scale=)` left in `grad`, or None.
         label_count: For a loss or accuracy that is a mean over labels, how many of them counted; else None.
-        ignored_label: For such a loss, the label that does not count.
     """
 
     name: str | None = None
@@ -42,7 +41,6 @@ class Variable(ArrayMethods):
     _changes_in_place = False  # then read-only arrays are copied too
     grad_loss_scale: float | None = None
     label_count: Any = None
-    ignored_label: int | None = None
 
     def __init__(
         self,

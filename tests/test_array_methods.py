@@ -23,6 +23,7 @@ def test_the_accuracy_of_an_argmax():
     labels = F.argmax(np.eye(3, dtype=np.float32), 1)
     for truth in ([0, 1, 2], np.arange(3), Variable(np.arange(3))):
         assert np.mean(labels == truth) == 1 and np.count_nonzero(truth != labels) == 0
+    assert [int(labels[1] == 1), float(labels[1] == labels[2]), int(labels == labels)] == [1, 0, 1]
     assert type(np.mean(labels == 1)) is np.float64 and np.arange(3)[labels > 0].tolist() == [1, 2]
 
 
@@ -51,6 +52,7 @@ def test_containers_go_by_identity():
     assert (
         [lazy, wide, a, b].index(b) == 3 and {a: 1, b: 2}[b] == 2 and weakref.WeakKeyDictionary({nan: 1})[nan]
     )
+    assert [1, 0.5, np.ones(2), wide, a].index(a) == 4 and [a, 0].count(0) == 1 and a != []
     first, second = Parameter(0, (2,)), Parameter(0, (2,))
     assert first == first and first != second and a != wide and a != None  # noqa: E711
     assert Variable(np.array(2)) in [1, 2] and not (a == b + 1)  # noqa: SIM201
@@ -76,6 +78,9 @@ METHODS = [
     lambda x: x.mean(1),
     lambda x: x.std(axis=1),
     lambda x: x.var(),
+    lambda x: x.std(1, ddof=1),
+    lambda x: x.astype(np.int32).clip(1, 40) / 256,
+    lambda x: (x > 0) * (x < 2) + (x == 3),
     lambda x: x[:, None].squeeze(1).swapaxes(0, 1).flatten().copy(),
     lambda x: x.astype("f").clip(0, 1).ravel(),
     lambda x: ((x > 0) & ~(x > 1) | (x == 2)) ^ (x != 1),

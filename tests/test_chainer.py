@@ -21,7 +21,7 @@ MODELS = {
 
 
 def unversioned(entries):
-    np.savez(file := io.BytesIO(), **entries)
+    np.savez_compressed(file := io.BytesIO(), **entries)
     return file
 
 
@@ -107,3 +107,16 @@ def test_orthogonal_modes(mode, allowed):
         else:
             with pytest.raises(ValueError, match=mode):
                 initializer(W)
+
+
+def test_a_file_from_numpy_that_fits_only_in_order_loads_in_order():
+    source, model = MODELS["mlp"](), MODELS["mlp"]()
+    load_npz(unversioned({path[1:]: param.array for path, param in source.namedparams()}), model)
+    np.testing.assert_array_equal(model(EXPECTED["x"]).array, source(EXPECTED["x"]).array)
+
+
+def test_an_uncompressed_file_that_fits_in_both_orders_is_not_reordered_in_silence(tmp_path):
+    np.savez(path := tmp_path / "weights.npz", **numbered(3))
+    with pytest.warns(UserWarning, match="weights.npz is taken for Chainer's.*save_npz"):
+        load_npz(path, model := sequential("LLL"))
+    assert values(model) == [0, 2, 1]

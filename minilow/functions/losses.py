@@ -1,6 +1,7 @@
 """Losses and accuracy. float16 is computed in float32, and a NaN prediction makes the loss NaN."""
 
 import math
+import threading
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from minilow.utils.arguments import choice, floating, integer
 from minilow.utils.arrays import widen
 from minilow.variable import Variable
 
+latest = threading.local()  # its `ignored_label` is that of this thread's last mean over labels
+
 
 class LabelMean(Function):
     """A function whose result may be a mean over labels, and then says over how many."""
@@ -23,7 +26,7 @@ class LabelMean(Function):
 
     def apply(self, *inputs: Any) -> Variable:
         result = self(*inputs)
-        result.label_count, result.ignored_label = self._count, self.ignore_label
+        result.label_count, latest.ignored_label = self._count, self.ignore_label
         return result
 
 

@@ -86,7 +86,7 @@ class StandIn(LinkHook):
         self.paths = {id(link): path for path, link in self.model.namedlinks()}
         self.copies = [("", model, self.model)]  # each with a name and its original
         self.running: list[str] = []
-        self.watch: Any = None  # called with the path and the result of each link
+        self.watch: Any = None  # called with the path of each link and what it hands to another, or returns
 
     def forward_preprocess(self, args: LinkCall) -> None:
         link = args.link
@@ -98,6 +98,8 @@ class StandIn(LinkHook):
             )
             self.copies.append((name, original, link))
             self.paths |= {id(below): name + path.rstrip("/") for path, below in link.namedlinks()}
+        if self.watch:
+            self.watch(self.running[-1], args.args)
         self.running.append(self.paths[id(link)])
 
     def forward_postprocess(self, args: LinkCall) -> None:
@@ -171,6 +173,7 @@ def standing_in(model: Link, example: Any, device: int | None = None) -> Iterato
             no_backprop_mode(),
             np.errstate(all="ignore"),
             mistakes.quiet(),
+            traced_by(lambda *ignored: None),
             StandIn(model, example, device) as stand_in,
         ):
             yield stand_in

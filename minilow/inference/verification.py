@@ -75,10 +75,7 @@ def verify(
             _compare_folding(graph, frozen._graph, probe)
         plain = _attempt(model, *(x.copy() for x in probe))
         if plain is not None and not _agree(expected, plain):
-            raise ValueError(
-                f"{_first_link_to_differ(model, probe)} gives other results on arrays than on the Variables "
-                "that are traced: treat both alike"
-            )
+            _compare_with_arrays(model, probe)
 
 
 def _attempt(run: Callable[..., Any], *inputs: Any) -> Any:
@@ -121,13 +118,12 @@ def _steps(graph: Graph, values: dict[int, Any]) -> Iterator[FrozenStep]:
 def _compare_steps(graph: Graph, first: Trace, probed: Trace, probe: Any) -> None:
     """Check the graph of the `first` trace, as it is before folding, against the trace of a probe."""
     evaluated: dict[int, Any] = {}
+    where = "on other inputs" if len(probe[0]) > 1 else "on a batch of one, whose axis a bare squeeze drops,"
     for call, other in itertools.zip_longest(
         needed(first.calls, first.outputs), needed(probed.calls, probed.outputs)
     ):
         same_call = call and other and wiring(call) == wiring(other)
-        require(
-            same_call, f"on other inputs its Python control flow differs, from {other or call} on; {_ADVICE}"
-        )
+        require(same_call, f"{where} its Python control flow differs, from {other or call} on; {_ADVICE}")
         evaluated |= {number: (other, y.array) for number, y in zip(call.numbers, other.outputs)}
     values = dict(enumerate(probe))
     for step in _steps(graph, values):
@@ -136,11 +132,11 @@ def _compare_steps(graph: Graph, first: Trace, probed: Trace, probe: Any) -> Non
             terms = np.nan_to_num(call.inputs[0].array.astype(float), posinf=0, neginf=0)
             agrees = _agree(values[number], expected, size=abs(terms).mean() if call.layer else 0)
             excused = OPERATIONS[step.op].rounds_inside and values[number] is not None
-            require(agrees or excused, f"on other inputs {call} differs from evaluation; {_ADVICE}")
+            require(agrees or excused, f"{where} {call} differs from evaluation; {_ADVICE}")
             values[number] = expected.reshape(values[number].shape)
     outputs = [y.array for y in leaves(probed.outputs)]
     agrees = _agree([values[number] for number in leaves(graph.outputs)], outputs)
-    require(agrees, f"on other inputs an output differs from evaluation; {_ADVICE}")
+    require(agrees, f"{where} an output differs from evaluation; {_ADVICE}")
 
 
 def _compare_folding(graph: Graph, folded: Graph, probe: Any) -> None:
@@ -159,14 +155,20 @@ def _compare_folding(graph: Graph, folded: Graph, probe: Any) -> None:
         require(not kept or _agree(y, wanted), f"{step.op} in {step.layer or '/'} differs from evaluation")
 
 
-def _first_link_to_differ(model: StandIn, probe: Any) -> str:
+def _compare_with_arrays(model: StandIn, probe: Any) -> None:
+    """The first value that is not as on Variables may differ by rounding, as NumPy widens to float64."""
     runs: list[list[Any]] = []
     model.watch = lambda path, out: runs[-1].append((path, [getattr(y, "array", y) for y in leaves(out)]))
     for wrap in (Variable, np.asarray):
         runs.append([])
         model(*(wrap(x.copy()) for x in probe))
+    model.watch = None
     for (path, got), (other, expected) in zip(*runs):
         arrays = all(isinstance(y, np.ndarray) for y in (*got, *expected))
-        if path != other or (arrays and not _agree(got, expected)):
-            return f"the link {path}"
-    return "it"
+        if path != other or (arrays and not _agree(got, expected, exactly=True)):
+            require(
+                path == other and _agree(got, expected),
+                f"the link {path} gives other results on arrays than on the Variables that are traced: "
+                "treat both alike",
+            )
+            return

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from minilow.functions.losses import accuracy, softmax_cross_entropy
+from minilow.functions.losses import accuracy, latest, softmax_cross_entropy
 from minilow.link import Chain
 from minilow.reporter import report
 from minilow.variable import Variable
@@ -56,12 +56,12 @@ class Classifier(Chain):
             ) from None
         self.y = self.loss = self.accuracy = None  # so that two graphs are never alive at once
         self.y = self.predictor(*inputs, **kwargs)
+        latest.ignored_label = None
         self.loss = self.lossfun(self.y, t)
         report({"loss": self.loss}, self)
         if self.compute_accuracy:
             if self.accfun is accuracy:
-                ignored = getattr(self.loss, "ignored_label", None)  # arithmetic on the loss drops it
-                self.accuracy = accuracy(self.y, t, -1 if ignored is None else ignored)
+                self.accuracy = accuracy(self.y, t, latest.ignored_label)
             else:
                 self.accuracy = self.accfun(self.y, t)
             report({"accuracy": self.accuracy}, self)

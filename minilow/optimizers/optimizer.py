@@ -1,7 +1,6 @@
 """The course of one update: the base classes of optimisers, and of wrappers around them."""
 
 import functools
-import numbers
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -18,6 +17,7 @@ from minilow.utils.arguments import integer, real
 from minilow.variable import Parameter, Variable
 
 OptimizerT = TypeVar("OptimizerT", bound="GradientMethod")
+_USUAL_SETTINGS = ("lr", "alpha", "learning_rate", "rate", "momentum", "weight_decay", "decay", "epsilon")
 
 
 class Shared:
@@ -82,12 +82,8 @@ class GradientMethod:
         if "_shared" in vars(self) and name in vars(self.hyperparam):
             setattr(self.hyperparam, name, value)
         else:
-            if (
-                isinstance(value, numbers.Real)
-                and not hasattr(self, name)
-                and mistakes.set_from_outside(self)
-            ):
-                mistakes.warn_of_unknown(self, name, self.hyperparam.get_dict())
+            if not hasattr(self, name) and mistakes.set_from_outside(self):
+                mistakes.warn_of_unknown(self, name, self.hyperparam.get_dict(), _USUAL_SETTINGS)
             super().__setattr__(name, value)
 
     def setup(self: OptimizerT, link: Link) -> OptimizerT:

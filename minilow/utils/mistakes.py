@@ -73,17 +73,23 @@ def set_from_outside(owner: Any) -> bool:
     return not in_method and not _module(frame).startswith("minilow.")
 
 
-def warn_of_unknown(owner: Any, name: str, settings: Iterable[str]) -> None:
-    """Say that setting the attribute `name` does nothing, and which of `settings` may have been meant."""
-    close = difflib.get_close_matches(name, settings := sorted(settings), 1, 0.75)
-    advice = f"did you mean {close[0]}?" if close else f"its settings are {', '.join(settings) or 'none'}"
-    warn(f"{type(owner).__name__} has no setting {name}, so setting it has no effect; {advice}")
+def warn_of_unknown(owner: Any, name: str, settings: Iterable[str], elsewhere: Iterable[str]) -> None:
+    """Say that setting the attribute `name` does nothing, if it looks like a setting's name.
+
+    `elsewhere` are the names that such settings have in the owner's relatives, or in other libraries.
+    """
+    known = [*(settings := sorted(settings)), *elsewhere]
+    is_a_note = any(name.endswith(f"_{x}") for x in known)  # such as base_lr or old_precision
+    if name in known or (not is_a_note and difflib.get_close_matches(name, known, 1, 0.75)):
+        close = difflib.get_close_matches(name, settings, 1, 0.75)
+        advice = f"did you mean {close[0]}?" if close else f"its settings are {', '.join(settings) or 'none'}"
+        warn(f"{type(owner).__name__} has no setting {name}, so setting it has no effect; {advice}")
 
 
 def warn_if_misspelt(owner: Any, name: str, base: type, elsewhere: Iterable[str]) -> None:
     """In `__setattr__`, warn if a user sets what a built-in object lacks, under a name like a setting's.
 
-    Its settings are what it adds to `base`. `elsewhere` are those that only its relatives have.
+    Its settings are what it adds to `base`.
     """
     kind = type(owner)
     if name[0] == "_" or hasattr(kind, name) or not kind.__module__.startswith("minilow."):
@@ -91,13 +97,12 @@ def warn_if_misspelt(owner: Any, name: str, base: type, elsewhere: Iterable[str]
     if set_from_outside(owner):
         added = [x for x in dir(owner) if x[0] != "_" and not hasattr(base, x)]
         settings = [x for x in added if not callable(getattr(kind, x, None))]
-        if difflib.get_close_matches(name, [*settings, *elsewhere], 1, 0.8):
-            warn_of_unknown(owner, name, settings)
+        warn_of_unknown(owner, name, settings, elsewhere)
 
 
 def holds_unnamed(value: Any, kinds: tuple[Any, ...], depth: int = 3) -> bool:
-    """Return whether `value` is a list, tuple or dict in which an object of these kinds has no `name`."""
-    if not depth or not isinstance(value, (list, tuple, dict)):
+    """Return whether `value` is a plain container in which an object of these kinds has no `name`."""
+    if not depth or not isinstance(value, (list, tuple, set, dict)):
         return False
     items = itertools.islice(value.values() if isinstance(value, dict) else value, 100)
     return any(x.name is None if isinstance(x, kinds) else holds_unnamed(x, kinds, depth - 1) for x in items)

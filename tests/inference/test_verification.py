@@ -203,3 +203,21 @@ def test_random_graphs_agree_in_every_form(seed, tmp_path):
     np.testing.assert_array_equal(loaded, frozen)
     np.testing.assert_allclose(frozen, expected, rtol=1e-5, atol=1e-5)
     np.testing.assert_allclose(exported, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("scale", [lambda x: x / 127.5 - 1, lambda x: x / 256, lambda x: x * np.float32(0.1)])
+def test_pixels_are_scaled_as_numpy_scales_them(scale):
+    model = Sequential(lambda x: scale(x).astype(np.float32), L.Linear(4, 2))
+    x = np.random.default_rng(0).integers(0, 256, (5, 4), np.uint8)
+    np.testing.assert_allclose(inference.freeze(model, x)(x), model(x).array, atol=1e-5)
+
+
+def test_arithmetic_on_masks_is_exported(tmp_path):
+    model, x = Sequential(lambda x: x * ((x > 0) * (x < 1) + (x < -1))), normal(5, 4)
+    for y in in_every_form(model, x[:1], x, tmp_path):
+        np.testing.assert_array_equal(y, model(x))
+
+
+def test_a_float64_constant_is_no_disagreement_however_its_rounding_grows():
+    model, x = Sequential(lambda x: x / np.sqrt(2), L.Linear(4, 4), lambda x: F.sin(x * 1e4)), normal(9, 4)
+    np.testing.assert_array_equal(inference.freeze(model, x)(x), model(Variable(x)).array)

@@ -22,6 +22,7 @@ def evaluated(model, y, t, batch, device=-1):
         (-1, F.softmax_cross_entropy),
         (-1, lambda y, t: 2 * F.softmax_cross_entropy(y, t)),
         (0, functools.partial(F.softmax_cross_entropy, ignore_label=0)),
+        (0, lambda y, t: 2 * F.softmax_cross_entropy(y, t, ignore_label=0)),
         (9, lambda y, t: F.softmax_cross_entropy(y, t, ignore_label=9)),
     ],
 )
@@ -46,3 +47,8 @@ def test_means_over_padded_sequences_do_not_depend_on_the_batch(batch, normalize
 def test_with_every_label_ignored_the_means_are_zero():
     means = evaluated(L.Classifier(lambda x: x), np.eye(2, dtype=np.float32), np.int32([-1, -1]), 1)
     assert means == {"main/loss": 0, "main/accuracy": 0}
+
+
+def test_a_loss_that_ignores_no_label_leaves_every_label_in_the_accuracy():
+    model = L.Classifier(lambda x: x, lambda y, t: F.sum(y))
+    assert evaluated(model, np.eye(2, dtype=np.float32), np.int32([0, -1]), 2)["main/accuracy"] == 0.5

@@ -90,6 +90,9 @@ MISTAKES = {
         "hyperparam.lr",
     ),
     "switch": (lambda: assign(L.Linear(2), "quantise_weights", False), "did you mean quantize_weight"),
+    "argument": (lambda: assign(L.BinaryLinear(2), "binarize_input", False), "are .*quantize_input"),
+    "momentum": (lambda: assign(L.BatchNormalization(), "momentum", 0.5), "its settings are .*decay"),
+    "set": (lambda: trained(Blocks(lambda link: {link})), "plain set"),
     "no precision": (lambda: assign(Sequential(), "precision", Precision()), "Sequential has no setting"),
     "float64": (lambda: thrice(Sequential(L.BinaryLinear(2)), X.astype(float)), "/0: .*float64.*astype"),
     "float64, scaled": (lambda: thrice(L.BiRealLinear(6, 2), X.astype(float)), "float64"),
@@ -140,7 +143,10 @@ def test_a_correct_program_is_warned_of_nothing():
     evaluate(L.BatchNormalization(6), X[:1])
     trained(Blocks(lambda link: [link], register=True))
     assign(Counting(), "steps", 3)
-    assign(L.Linear(2), "note", "anything")
+    for name in ("base_lr", "initial_alpha", "best_loss"):
+        assign(optimizers.Adam(), name, 0.1)
+    for name in ("note", "old_precision"):
+        assign(L.Linear(2), name, None)
     assert OwnQuantizer().precision is None
     F.max_pooling_2d(IMAGES, 2, pad=1, cover_all=False)
     inference.freeze(L.BinaryLinear(6, 2), X)
