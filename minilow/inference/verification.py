@@ -163,12 +163,14 @@ def _compare_with_arrays(model: StandIn, probe: Any) -> None:
         runs.append([])
         model(*(wrap(x.copy()) for x in probe))
     model.watch = None
+    culprit = "it"
     for (path, got), (other, expected) in zip(*runs):
         arrays = all(isinstance(y, np.ndarray) for y in (*got, *expected))
         if path != other or (arrays and not _agree(got, expected, exactly=True)):
-            require(
-                path == other and _agree(got, expected),
-                f"the link {path} gives other results on arrays than on the Variables that are traced: "
-                "treat both alike",
-            )
-            return
+            if path == other and _agree(got, expected):
+                return
+            culprit = f"the link {path}"
+            break
+    raise ValueError(
+        f"{culprit} gives other results on arrays than on the Variables that are traced: treat both alike"
+    )

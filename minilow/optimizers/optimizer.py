@@ -17,7 +17,7 @@ from minilow.utils.arguments import integer, real
 from minilow.variable import Parameter, Variable
 
 OptimizerT = TypeVar("OptimizerT", bound="GradientMethod")
-_USUAL_SETTINGS = ("lr", "alpha", "learning_rate", "rate", "momentum", "weight_decay", "decay", "epsilon")
+_USUAL_SETTINGS = ("lr", "alpha", "learning_rate", "momentum", "weight_decay", "epsilon")
 
 
 class Shared:

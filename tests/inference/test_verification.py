@@ -221,3 +221,9 @@ def test_arithmetic_on_masks_is_exported(tmp_path):
 def test_a_float64_constant_is_no_disagreement_however_its_rounding_grows():
     model, x = Sequential(lambda x: x / np.sqrt(2), L.Linear(4, 4), lambda x: F.sin(x * 1e4)), normal(9, 4)
     np.testing.assert_array_equal(inference.freeze(model, x)(x), model(Variable(x)).array)
+
+
+def test_a_difference_on_arrays_that_shows_only_in_a_scalar():
+    model = Sequential(lambda x: x.sum() * (1 if isinstance(x, Variable) else 2))
+    with pytest.raises(ValueError, match="gives other results on arrays"):
+        inference.freeze(model, normal(2, 4))

@@ -84,6 +84,8 @@ MISTAKES = {
         lambda: assign(optimizers.Adam(), "learning_rate", 0.1),
         "Adam has no setting learning_rate.*alpha",
     ),
+    "misspelt rate": (lambda: assign(optimizers.Adam(), "learnig_rate", 0.1), "no setting learnig_rate"),
+    "misspelt decay": (lambda: assign(optimizers.AdamW(), "weigth_decay", 0.1), "no setting weigth_decay"),
     "wrapped": (lambda: assign(optimizers.Bop(), "treshold", 0.1), "did you mean threshold"),
     "rule": (
         lambda: assign(optimizers.SGD().setup(L.Linear(2, 2)).target.W.update_rule, "lr", 1),
