@@ -2,6 +2,7 @@
 
 from minilow.kernels.bits import BitMatrix, pack
 from minilow.kernels.dispatch import info, set_num_threads
+from minilow.kernels.integers import IntMatrix
 from minilow.kernels.products import dot
 
-__all__ = ["BitMatrix", "dot", "info", "pack", "set_num_threads"]
+__all__ = ["BitMatrix", "IntMatrix", "dot", "info", "pack", "set_num_threads"]

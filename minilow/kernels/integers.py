@@ -1,0 +1,163 @@
+"""Matrices of integers of up to eight bits, with their scales."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from minilow import cuda
+from minilow.cuda import Array
+from minilow.kernels.operand import FloatMatrix, Operand
+from minilow.utils.arrays import broadcasts_to
+
+Span = tuple[int, int]  # the least and the greatest code that may occur
+
+
+class IntMatrix(Operand):
+    """scale·(codes − zero): a matrix or a stack of them, contracted along its last axis, and read-only.
+
+    Args:
+        codes: int8 or uint8, of shape (..., rows, K) and any strides. It is not copied.
+        scale: None, a number, or an array that broadcasts to (..., rows).
+        zero: Likewise, the code that stands for 0: a whole or half number within the codes' dtype.
+
+    Attributes:
+        scale, zero: None, or float32 with an axis for each of (..., rows), of that length or of 1.
+        span: The least and the greatest code that may occur. Narrow codes are faster on some CPUs.
+        taint: Like `scale`: NaN for a row that held one, which no code can, and else 1.
+    """
+
+    __slots__ = ("_derived", "codes", "scale", "span", "taint", "zero")
+    kind = "integers"
+    # A subclass may also have scales along K: block j is edges[j]:edges[j + 1], under block_scale[..., j].
+    edges: Any = None
+    block_scale: Array = None
+
+    def __init__(self, codes: Array, scale: Array = None, zero: Array = None) -> None:
+        if not cuda.is_array(codes) or codes.dtype not in (np.int8, np.uint8):
+            raise TypeError(
+                f"codes must be an int8 or uint8 array, got {getattr(codes, 'dtype', type(codes))}"
+            )
+        if codes.ndim < 2:
+            raise ValueError(f"codes must have shape (..., rows, K), got {codes.shape}")
+        self.codes, self._derived = codes, {}
+        self.scale, self.zero = self._for_rows("scale", scale), self._for_rows("zero", zero)
+        self.taint, limits = self._for_rows("taint", 1), np.iinfo(codes.dtype)
+        ends = [0, *((int(codes.min()), int(codes.max())) if codes.size else ())]
+        if self.zero is not None and self.zero.size:
+            zero = cuda.to_cpu(self.zero)
+            if not ((zero >= limits.min) & (zero <= limits.max) & (np.rint(2 * zero) == 2 * zero)).all():
+                raise ValueError(f"zero must be whole or half numbers within {codes.dtype}, got {zero}")
+            ends += [math.floor(zero.min()), math.ceil(zero.max())]
+        self.span: Span = min(ends), max(ends)
+
+    @staticmethod
+    def unchecked(codes: Array, span: Span, scale: Array, zero: Array, taint: Array) -> IntMatrix:
+        """Make one from its attributes. `span` must hold 0, the codes and `zero`."""
+        self = object.__new__(IntMatrix)
+        self.codes, self.span, self.scale, self.zero, self.taint = codes, span, scale, zero, taint
+        self._derived = {}
+        return self
+
+    def _for_rows(self, name: str, values: Any) -> Array:
+        if values is None:
+            return None
+        rows = self.codes.shape[:-1]
+        if cuda.is_array(values):
+            cuda.common_device("IntMatrix", (self.codes, values))
+            values = values.astype(np.float32, copy=False)
+        else:
+            values = cuda.to_device(cuda.device_of(self.codes), np.asarray(values, np.float32))
+        if not broadcasts_to(values.shape, rows):
+            raise ValueError(f"{name} must broadcast to the rows, {rows}, got shape {values.shape}")
+        return values.reshape((1,) * (len(rows) - values.ndim) + values.shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
+    @property
+    def like(self) -> Array:
+        return self.taint
+
+    def __repr__(self) -> str:
+        return f"IntMatrix(shape={self.shape}, span={self.span}, scaled={self.scale is not None})"
+
+    def with_scale(self, scale: Array) -> IntMatrix:
+        return self.unchecked(self.codes, self.span, scale, self.zero, self.taint)
+
+    @cuda.on_device_of_arguments
+    def scaled(self, scale: Array) -> IntMatrix:
+        """Return the same codes times `scale`: a number, or an array that broadcasts to (..., rows)."""
+        scale = self._for_rows("scale", scale)
+        return self.with_scale(scale if self.scale is None else scale * self.scale)
+
+    def factor(self) -> Array:
+        """Return what multiplies each row: the scale, or NaN."""
+        return self.taint if self.scale is None else self.scale * self.taint
+
+    @cuda.on_device_of_arguments
+    def unpack(self) -> Array:
+        """Return the values as float32. A row that held a NaN is all NaN."""
+        values = self.codes.astype(np.float32)
+        if self.zero is not None:
+            values -= self.zero[..., None]
+        values *= self.factor()[..., None]
+        return values
+
+    def memo(self, key: Any, make: Callable[[], Any]) -> Any:
+        """Return a layout of these codes, which is worked out once."""
+        if key not in self._derived:
+            self._derived[key] = make()
+        return self._derived[key]
+
+    def _with_rows(self, codes: Array, change: Callable[[Array], Array]) -> IntMatrix:
+        """Return `codes` under this matrix's scale, zero and taint, each of which `change` rearranges."""
+        single = (1,) * (codes.ndim - 1)
+        scale, zero, taint = (
+            x if x is None else x.reshape(single) if x.size == 1 else change(x)
+            for x in (self.scale, self.zero, self.taint)
+        )
+        return self.unchecked(codes, self.span, scale, zero, taint)
+
+    def map_rows(self, change: Callable[[Array], Array]) -> IntMatrix:
+        spread, column = cuda.get_array_module(self.codes).broadcast_to, (*self.shape[:-1], 1)
+        return self._with_rows(change(self.codes), lambda x: change(spread(x[..., None], column))[..., 0])
+
+    def reshape_rows(self, *rows: int) -> IntMatrix:
+        if rows == self.shape[:-1]:
+            return self
+        return self.memo(rows, lambda: Operand.reshape_rows(self, *rows))
+
+    def flattened(self, *rows: int) -> Operand:
+        if any(x is not None and x.size > len(x) for x in (self.scale, self.zero)):
+            return super().flattened(*rows)
+
+        def make() -> IntMatrix:
+            codes = self.codes.reshape(*rows, math.prod(self.shape[1:]))
+            return self._with_rows(codes, lambda x: x.reshape(*rows, -1).max(axis=-1))
+
+        return self.memo(("flattened", rows), make)
+
+    def joined(self, others: Sequence[Any]) -> Operand:
+        parts, xp = [self, *others], cuda.get_array_module(self.codes)
+        if not all(type(x) is IntMatrix and x.zero is None and x.span == self.span for x in parts):
+            return super().joined(others)
+        factors = xp.concatenate([xp.broadcast_to(x.factor(), x.shape[:1]) for x in parts])
+        codes = xp.concatenate([x.codes for x in parts])
+        return self.unchecked(codes, self.span, factors, None, xp.ones(1, np.float32))
+
+    def transposed(self) -> tuple[Operand, Array]:
+        """One scale for all rows stays in the result. A NaN anywhere in a matrix spreads to all of it."""
+        return self.memo("transposed", self._transposed)
+
+    def _transposed(self) -> tuple[Operand, Array]:
+        if self.zero is not None and self.zero.shape[-1] != 1:
+            return FloatMatrix(self.unpack().swapaxes(-1, -2)), None
+        varies = self.scale is not None and self.scale.shape[-1] != 1
+        kept, left_out = (None, self.scale) if varies else (self.scale, None)
+        taint = self.taint.max(axis=-1, keepdims=True) if self.taint.size else self._for_rows("taint", 1)
+        return self.unchecked(self.codes.swapaxes(-1, -2), self.span, kept, self.zero, taint), left_out

@@ -1,0 +1,86 @@
+"""Products of integer codes.
+
+Codes come as uint8 arrays with a `span`: the least and the greatest value that may occur, with 0 between
+them. If the least is negative, the bytes are two's complement.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from minilow.cuda import Array
+from minilow.kernels.reference.bits import to_bits
+from minilow.kernels.reference.windows import unfold
+
+
+def _values(codes: Array, span: tuple[int, int]) -> Array:
+    return (codes.view(np.int8) if span[0] < 0 else codes).astype(np.float64)
+
+
+def widen_bits(words: Array, signed: bool, out: Array) -> None:
+    """out (R, K) = the codes of the bits in words (R, W): ±1 if `signed`, else 0 or 1."""
+    bits = to_bits(words)[:, : out.shape[1]].view(np.int8)
+    out[...] = (2 * bits - 1 if signed else bits).view(np.uint8)
+
+
+def arrange_codes(codes: Array, span: tuple[int, int], edges: Array) -> Array:
+    """Return codes (G, N, K), of any strides, in the layout that `dot_codes` wants for its second operand."""
+    return codes
+
+
+def dot_codes(
+    a: Array,
+    axes: Any,
+    transposed: bool,
+    fill: int,
+    a_span: tuple[int, int],
+    b: Array,
+    b_span: tuple[int, int],
+    a_zero: Array,
+    b_zero: Array,
+    edges: Array,
+    a_blocks: Array,
+    b_blocks: Array,
+    a_factor: Array,
+    b_factor: Array,
+    bias: Array,
+    out: Array,
+) -> None:
+    """Multiply G matrices that are unfolded from the images a (G, B, H, W, C) by b, from `arrange_codes`.
+
+    A matrix A has a row of taps·C values, a − a_zero, for each window of each image; the padding reads
+    `fill`. If `transposed`, those are its columns. A plain matrix is one image under a 1×1 window. With B for
+    b − b_zero, the result is
+
+        out[g, m, n] = (S·a_factor[g, m])·b_factor[g, n] + bias[g, n]      S = Σₖ A[g, m, k]·B[g, n, k]
+
+    S is exact at any length. It is rounded once to float32, and so is each later step. a_zero (1,) and b_zero
+    (G, N) hold whole or half numbers, or are None; where there is padding, a_zero + fill is in the span.
+
+    With `edges`, int64 (J + 1,) rising from 0 to K, S is instead the float32 sum, from 0 and for j ascending,
+    of (Sⱼ·a_blocks[g, m, j])·b_blocks[g, n, j], where Sⱼ has the terms from edges[j] to edges[j + 1].
+    There are then no zeros, b's codes are below 128, and a block has at most 4096 terms.
+
+    The last axes of a and out are contiguous. The float inputs may have any strides, and a length of 1 where
+    they broadcast. Only `bias` may be None.
+    """
+    groups, images, height, width, channels = a.shape
+    windows, length = images * axes[0][5] * axes[1][5], axes[0][1] * axes[1][1] * channels
+    x, y = _values(a, a_span) - (0 if a_zero is None else a_zero), _values(b, b_span)
+    y = y if b_zero is None else y - b_zero[..., None]
+    rows = np.empty((groups, windows, length))
+    unfold(x.reshape(groups * images, height, width, channels) - fill, axes, rows)
+    x, y = (rows.swapaxes(1, 2) if transposed else rows) + fill, y.swapaxes(1, 2)
+    with np.errstate(all="ignore"):
+        if edges is None:
+            total = (x @ y + 0).astype(np.float32)  # adding 0 turns -0.0 into 0
+        else:
+            total = np.zeros(out.shape, np.float32)
+            x_scales = np.broadcast_to(a_blocks, (*x.shape[:2], len(edges) - 1))
+            y_scales = np.broadcast_to(b_blocks, (groups, y.shape[2], len(edges) - 1))
+            for j, block in enumerate(map(slice, edges, edges[1:])):
+                sums = (x[..., block] @ y[:, block]).astype(np.float32)
+                total += sums * x_scales[:, :, None, j] * y_scales[:, None, :, j]
+        out[...] = total * a_factor[:, :, None] * b_factor[:, None, :]
+        if bias is not None:
+            out += bias[:, None, :]
