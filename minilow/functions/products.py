@@ -69,13 +69,13 @@ class Broadcasting(products.Form):
         y, kernel = super().forward(x, w, engine, bias)
         return self._scaled(y), kernel
 
-    def input_gradient(self, g: Array, w: Operand, engine: Engine) -> Array:
+    def input_gradient(self, g: Operand, w: Operand, engine: Engine) -> Array:
         return self._scaled(products.total(super().input_gradient(g, w, engine), self.x_shape, engine))
 
-    def weight_gradient(self, g: Array, x: Operand, engine: Engine) -> Array:
+    def weight_gradient(self, g: Operand, x: Operand, engine: Engine) -> Array:
         if len(self.w_shape) == 2:
             return self._scaled(super().weight_gradient(g, x, engine))
-        each = products.matmul(g.swapaxes(-1, -2), x, engine)
+        each = products.matmul(products.swapped(g), x, engine)
         return self._scaled(products.total(each, self.w_shape, engine))
 
 

@@ -6,11 +6,12 @@ import numpy as np
 
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
+from minilow.functions.sum_gradient import backward_product, nonzero
 from minilow.kernels.layout import move_axis, working
-from minilow.kernels.operand import Engine
+from minilow.kernels.operand import Engine, FloatMatrix, Operand
 from minilow.kernels.products import Form, bias_gradient, engine_for
 from minilow.quantizers import slots
-from minilow.quantizers.base import Quantized, active
+from minilow.quantizers.base import Quantized, Quantizer, active
 from minilow.quantizers.precision import Precision, checked
 from minilow.utils.arguments import floating
 from minilow.variable import Variable, as_variable
@@ -21,7 +22,7 @@ DENSE = Form()
 
 def sum_dtype(precision: Precision, x: Array, W: Array) -> type:
     """Return the dtype in which these operands are multiplied."""
-    if x.dtype.itemsize < 8 and W.dtype.itemsize < 8:
+    if x.dtype.itemsize < 8 and W.dtype.itemsize < 8 or precision.needs_integers:
         return np.float32
     if precision.accumulate == "ordered":
         raise TypeError("accumulate='ordered' is a float32 engine: the operands must not be float64")
@@ -39,10 +40,12 @@ class QuantizedProduct:
     Attributes:
         x, w: After `forward`, the quantised operands. A value that backward does not need is dropped.
         kernel: The name of the kernel that ran forward.
+        scales: Under `grad_sums`, the scales of x and of w that multiply its gradient; else None for each.
     """
 
     x: Any
     w: Any
+    scales: tuple[Array, Array] = None, None
 
     def __init__(
         self,
@@ -59,6 +62,7 @@ class QuantizedProduct:
     def quantize(self, slot: str, x: Array, index: int) -> Quantized:
         """Quantise operand 0, the input, or 1, the weight."""
         quantizer = active(getattr(self.precision, slot))
+        x = x.astype(np.float32) if x.dtype.itemsize == 8 and self.packed else x
         return slots.operand(quantizer, x, self.axes[index], self.dtype, self.packed, self.wanted[index])
 
     def round(self, slot: str, g: Array, axis: int) -> Array:
@@ -76,26 +80,47 @@ class QuantizedProduct:
         x, w = self.form.usable(x), self.form.usable(w)
         self.engine = self.choose_engine(x, w)
         self.x, self.w = x if self.wanted[1] else None, w if self.wanted[0] else None
+        if self.precision.grad_sums is not None and active(self.precision.grad_sums):
+            self.scales = self.form.outer_scales(x, w)
         y, self.kernel = self.form.forward(x, w, self.engine, b)
         return move_axis(y, -1, self.axes[2])
 
-    def incoming(self, g: Array) -> Array:
+    def incoming(self, g: Array) -> Operand:
         """Return the gradient of the result as the backward products take it: rounded, with channels last."""
-        g = self.round("grad_output", g, self.axes[2])
-        return working(move_axis(g, self.axes[2], -1)).astype(self.dtype, copy=False)
+        axis, of_sums = self.axes[2], active(self.precision.grad_sums)
+        if of_sums is None:
+            return self.gradient_operand(active(self.precision.grad_output), g, axis)
+        h, (a, w) = (
+            working(move_axis(self.round("grad_output", g, axis), axis, -1)),
+            map(nonzero, self.scales),
+        )
+        if a is not None or w is not None:
+            a, w = 1 if a is None else a[..., None], 1 if w is None else self.form.along_outputs(w)
+            h = h * (a * w)
+        return self.gradient_operand(of_sums, move_axis(h, -1, axis), axis)
 
-    def input_sums(self, g: Array) -> Array:
+    def gradient_operand(self, quantizer: Quantizer | None, g: Array, axis: int) -> Operand:
+        """Round a gradient. It stays in codes if those are integers: no backward kernel takes it as bits."""
+        if quantizer is None:
+            return FloatMatrix(working(move_axis(g, axis, -1)).astype(self.dtype, copy=False))
+        packed = self.packed and quantizer.bits > 1 and g.dtype.itemsize < 8
+        return slots.operand(quantizer, g, axis, self.dtype, packed, False).value
+
+    def input_sums(self, g: Operand) -> Array:
         """Return the gradient of the quantised x."""
-        return self.form.input_gradient(g, self.w, self.engine)
+        a, w = self.scales
+        return backward_product(self.form.input_gradient, g, self.w, nonzero(a), w, self.engine)
 
     def input_gradients(self, sums: Array, dtype: Any) -> Arrays:
         """From those `sums`, return the gradient of x in `dtype`, and those of its quantiser's parameters."""
         gx, *others = self.input_backward(sums)
         return self.round("grad_input", gx.astype(dtype, copy=False), self.axes[0]), *others
 
-    def weight_gradients(self, g: Array, dtype: Any) -> Arrays:
+    def weight_gradients(self, g: Operand, dtype: Any) -> Arrays:
         """Return the gradient of W in `dtype`, and those of its quantiser's parameters."""
-        gW, *others = self.weight_backward(self.form.weight_gradient(g, self.x, self.engine))
+        a, w = self.scales
+        sums = backward_product(self.form.weight_gradient, g, self.x, nonzero(w), a, self.engine)
+        gW, *others = self.weight_backward(sums)
         return self.round("grad_weight", gW.astype(dtype, copy=False), self.axes[1]), *others
 
 
@@ -152,7 +177,7 @@ class Product(Function):
         product, (gy,), dtypes = self.product, grad_outputs, self._dtypes
         gx, gW = None, None
         of_input, of_weight = ([None] * count for count in self._parameter_counts)
-        g = product.incoming(gy) if any(product.wanted) else None
+        g: Any = product.incoming(gy) if any(product.wanted) else None
         if product.wanted[0]:
             gx, *of_input = product.input_gradients(product.input_sums(g), dtypes[0])
         if product.wanted[1]:

@@ -10,6 +10,7 @@ from minilow.function import Arrays, Function
 from minilow.functions.quantized_product import QuantizedProduct, sum_dtype
 from minilow.kernels.layout import dense
 from minilow.kernels.normalization import column_sums
+from minilow.kernels.operand import FloatMatrix
 from minilow.quantizers.precision import Precision
 
 LEAST_SCALE = 1e-12  # x is divided by no less than this
@@ -65,13 +66,13 @@ class ScaledLinear(Function):
         # Σ_k Fw·σ(w) of the elastic estimator is Σ_batch g·sums, so one pass serves both kinds of layer.
         gb, moment = column_sums(sums, xp.zeros(len(sw), sums.dtype), g)
         h = g * (sw * sa) if self.chain_rule else g
-        fx = product.input_sums(h)
+        fx = product.input_sums(FloatMatrix(h))
         if self.chain_rule:
             gsw, gsa = sa * moment, (sw * moment).sum()
         else:
             gsw = gamma * moment
             gsa = gamma * (moment.sum() - (fx * q * (abs(q) <= 1)).sum(dtype=np.float64))
-        (gx,), (gW,) = product.input_gradients(fx, h.dtype), product.weight_gradients(h, h.dtype)
+        (gx,), (gW,) = product.input_gradients(fx, h.dtype), product.weight_gradients(FloatMatrix(h), h.dtype)
         if self.chain_rule and self.elastic:  # back through q = x/sa
             gx /= divisor(sa)
             gsa = gsa - (gx * q).sum(dtype=np.float64)

@@ -146,10 +146,10 @@ class WeightsFirst(products.Form):
             return super().forward(x, w, engine, bias)
         return self._times(w.unpack(), x.unpack()), "fma"
 
-    def input_gradient(self, g: Array, w: Operand, engine: Engine) -> Array:
+    def input_gradient(self, g: Operand, w: Operand, engine: Engine) -> Array:
         if self.transposed is None:
             self.transposed = dense(w.unpack().T)
-        return self._times(self.transposed, g)
+        return self._times(self.transposed, g.unpack())
 
 
 class RecurrentProduct(QuantizedProduct):
@@ -241,7 +241,7 @@ class RecurrentProduct(QuantizedProduct):
         g = self.round("grad_output", g, -1)
         if not (wanted or slots.is_link(self.input.quantizer)):
             return None
-        gx, *others = self.input_gradients(self.input_sums(g), self.dtype)
+        gx, *others = self.input_gradients(self.input_sums(FloatMatrix(g)), self.dtype)
         self.of_input.append(others)
         return gx
 
@@ -254,7 +254,7 @@ class RecurrentProduct(QuantizedProduct):
             # grad_weight rounds each step's share before they are added.
             for rows in self.schedule.steps if active(self.precision.grad_weight) else [slice(None)]:
                 self.x = x.map_rows(operator.itemgetter(rows))
-                share = self.weight_gradients(g[rows], self.dtype)
+                share = self.weight_gradients(FloatMatrix(g[rows]), self.dtype)
                 totals = _summed([totals, share]) if totals else share
         gW, *of_weight = totals or [None]
         return gW, *_summed(self.of_input), *of_weight, *_summed(self.of_output)

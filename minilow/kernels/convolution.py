@@ -36,22 +36,30 @@ class Convolution(products.Form):
 
     @staticmethod
     def usable(operand: Operand) -> Operand:
-        """A scale that varies from pixel to pixel cannot be taken out of a window's sum."""
-        fits = operand.scale is None or operand.scale.shape[1:] == (1, 1)
+        """A scale that varies from pixel to pixel cannot be taken out of a window's count of bits."""
+        fits = operand.kind != "bits" or operand.scale is None or operand.scale.shape[1:] == (1, 1)
         return operand if fits else FloatMatrix(operand.unpack())
 
     def forward(self, x: Operand, w: Operand, engine: Engine, bias: Array = None) -> tuple[Array, str]:
         kernel, run = table.plan("convolution", x, w, self, engine, bias)
         return run(x), kernel
 
-    def input_gradient(self, g: Array, w: Operand, engine: Engine) -> Array:
-        return table.plan("input gradient", FloatMatrix(g), w, self, engine).run(FloatMatrix(g))
+    def input_gradient(self, g: Operand, w: Operand, engine: Engine) -> Array:
+        return table.plan("input gradient", g, w, self, engine).run(g)
 
-    def weight_gradient(self, g: Array, x: Operand, engine: Engine) -> Array:
-        gw = table.plan("weight gradient", FloatMatrix(g), x, self, engine).run(FloatMatrix(g))
+    def weight_gradient(self, g: Operand, x: Operand, engine: Engine) -> Array:
+        gw = table.plan("weight gradient", g, x, self, engine).run(g)
         if self.pad_value:
-            gw += self.pad_value * self.border_sums(g, self.window, engine)
+            gw += self.pad_value * self.border_sums(g.unpack(), self.window, engine)
         return gw
+
+    def outer_scales(self, x: Operand, w: Operand) -> tuple[Array, Array]:
+        """The padding takes no scale, so x's is not one of these unless that is 0."""
+        a, b = (s if s is not None and s.shape[1:] == (1, 1) else None for s in (x.scale, w.scale))
+        return None if self.pad_value else a, b
+
+    def along_outputs(self, scale: Array) -> Array:
+        return scale.reshape(-1)
 
     def finished(self, plan: Plan, w: Operand, bias: Array = None) -> Plan:
         """Make a plan that pads with 0 also add `bias`, and then the share of `pad_value`."""

@@ -43,7 +43,8 @@ class IntMatrix(Operand):
             )
         if codes.ndim < 2:
             raise ValueError(f"codes must have shape (..., rows, K), got {codes.shape}")
-        self.codes, self._derived = codes, {}
+        self.codes = codes
+        self._derived: dict[Any, Any] = {}
         self.scale, self.zero = self._for_rows("scale", scale), self._for_rows("zero", zero)
         self.taint, limits = self._for_rows("taint", 1), np.iinfo(codes.dtype)
         ends = [0, *((int(codes.min()), int(codes.max())) if codes.size else ())]

@@ -24,17 +24,18 @@ class OrderedConvolution(Convolution):
         self._accumulate(x.unpack(), self.window, self._split(w.unpack()), y)
         return y, "fma"
 
-    def input_gradient(self, g: Array, w: Operand, engine: Engine) -> Array:
+    def input_gradient(self, gradient: Operand, w: Operand, engine: Engine) -> Array:
         """From 0: block of output channels, output row, kernel column, channel in the block."""
+        g = gradient.unpack()
         gx = get_array_module(g).zeros((len(g), *self.window.size, self.groups * w.shape[3]), np.float32)
         # A later output row reads a pixel through an earlier kernel row.
         upside_down = Window(self.window.transposed.vertical, self.window.horizontal.transposed())
         self._accumulate(g, upside_down, self._split(w.unpack()[:, ::-1]).swapaxes(1, 3), gx)
         return gx
 
-    def weight_gradient(self, g: Array, x: Operand, engine: Engine) -> Array:
+    def weight_gradient(self, gradient: Operand, x: Operand, engine: Engine) -> Array:
         """From 0: sample, output row, output column."""
-        window = self.window
+        g, window = gradient.unpack(), self.window
         gw = get_array_module(g).zeros((g.shape[3], *window.ksize, x.shape[3] // self.groups), np.float32)
         sums = gw.reshape(self.groups, len(gw) // self.groups, -1)
         for windows, pixels, part in Tiles(window, window.tap_count * x.shape[3], g).of(len(g)):

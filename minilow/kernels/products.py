@@ -9,6 +9,8 @@ from minilow.cuda import Array
 from minilow.kernels import table
 from minilow.kernels.bits import BitMatrix
 from minilow.kernels.dispatch import cpu
+from minilow.kernels.integer_products import as_integers
+from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import working
 from minilow.kernels.normalization import column_totals
 from minilow.kernels.operand import Engine, FloatMatrix, Operand
@@ -32,18 +34,19 @@ def has_pool(like: Array) -> bool:
 
 
 @cuda.on_device_of_arguments
-def dot(a: BitMatrix | Array, b: BitMatrix | Array) -> Array:
+def dot(a: BitMatrix | IntMatrix | Array, b: BitMatrix | IntMatrix | Array) -> Array:
     """Return a·bᵀ, of shape (..., M, N), for a (..., M, K) and b (..., N, K); leading axes broadcast.
 
-    Each operand is a BitMatrix or a float array of any strides. Bits × bits is float32: an exact integer (up
-    to 2²⁴ in magnitude) times the scales. Otherwise the result has the floats' dtype; float16 is summed in
-    float32, and float64 is multiplied by BLAS.
+    Each operand is a BitMatrix, an IntMatrix or a float array of any strides. Without floats the result is
+    float32: the exact sum of any length, rounded once (which changes nothing up to 2²⁴), times a's scale,
+    times b's. Otherwise it has the floats' dtype; float16 is summed in float32, and float64 is multiplied by
+    BLAS.
     """
     arrays = {name: x for name, x in (("a", a), ("b", b)) if not isinstance(x, Operand)}
     for name, x in arrays.items():
         if not (cuda.is_array(x) and x.dtype.kind == "f"):
             found = getattr(x, "dtype", type(x).__name__)
-            raise TypeError(f"{name} must be a BitMatrix or a float array, got {found}")
+            raise TypeError(f"{name} must be a BitMatrix or a float array, or an IntMatrix, got {found}")
     if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-1] or not batches_fit(a.shape, b.shape):
         raise ValueError(f"a and b must have shapes (..., M, K) and (..., N, K), got {a.shape} and {b.shape}")
     dtype = np.result_type(*([x.dtype for x in arrays.values()] or [np.float32]))
@@ -74,10 +77,21 @@ def _stacked(operand: Operand, batch: tuple[int, ...]) -> Operand:
     return operand.reshape_rows(math.prod(batch), operand.shape[-2])
 
 
-def matmul(g: Array, b: Operand, engine: Engine) -> Array:
-    """Return g·b for floats g (..., M, N) and b (..., N, K): the form of both backward products."""
+def matmul(g: Operand | Array, b: Operand, engine: Engine) -> Array:
+    """Return g·b for g (..., M, N) and b (..., N, K): the form of both backward products."""
+    g = g if isinstance(g, Operand) else FloatMatrix(g)
+    if g.kind == "integers" and b.kind == "bits" and (b.scale is None or b.scale.shape[-1] == 1):
+        b = as_integers(b)  # which transposes for free, and keeps its scale
     transposed, scale = b.transposed()
-    return product(FloatMatrix(g if scale is None else g * scale[..., None, :]), transposed, engine)[0]
+    return product(g if scale is None else FloatMatrix(g.unpack() * scale[..., None, :]), transposed, engine)[
+        0
+    ]
+
+
+def swapped(g: Operand) -> Operand:
+    """Return g with its last two axes swapped, scale and all."""
+    transposed, scale = g.transposed()
+    return transposed if scale is None else FloatMatrix(g.unpack().swapaxes(-1, -2))
 
 
 def total(g: Array, shape: tuple[int, ...], engine: Engine) -> Array:
@@ -108,9 +122,17 @@ class Form:
         """Return the result, and the name of the kernel."""
         return product(x, w, engine, bias)
 
-    def input_gradient(self, g: Array, w: Operand, engine: Engine) -> Array:
+    def input_gradient(self, g: Operand, w: Operand, engine: Engine) -> Array:
         return matmul(g, w, engine)
 
-    def weight_gradient(self, g: Array, x: Operand, engine: Engine) -> Array:
+    def weight_gradient(self, g: Operand, x: Operand, engine: Engine) -> Array:
         rows = math.prod(g.shape[:-1])
-        return matmul(g.reshape(rows, g.shape[-1]).T, x.reshape_rows(rows), engine)
+        return matmul(swapped(g.reshape_rows(rows)), x.reshape_rows(rows), engine)
+
+    def outer_scales(self, x: Operand, w: Operand) -> tuple[Array, Array]:
+        """Return the scales of x's rows and of w's that multiply the finished sums, or None for each."""
+        return x.scale, w.scale
+
+    def along_outputs(self, scale: Array) -> Array:
+        """Make that scale of w broadcast against the result."""
+        return scale[..., None, :]

@@ -112,7 +112,10 @@ class BinaryConvolution2D(Convolution2D):
         binarize_input: bool = True,
         surrogate: Surrogate = "clip",
         clip: float | None = None,
+        gradient_bits: int | None = None,
         **kwargs: Any,
     ) -> None:
         arguments = in_channels, out_channels, ksize, stride, pad, nobias, initialW, initial_bias
-        super().__init__(*arguments, precision=binary_precision(binarize_input, surrogate, clip), **kwargs)
+        super().__init__(
+            *arguments, precision=binary_precision(binarize_input, surrogate, clip, gradient_bits), **kwargs
+        )

@@ -4,15 +4,19 @@ from typing import Any
 
 from minilow.functions.products import flattened, linear
 from minilow.links.quantized import WeightedLink
-from minilow.quantizers.precision import Precision
+from minilow.quantizers.precision import Precision, gradient_quantizer
 from minilow.quantizers.signs import Sign, Surrogate
 from minilow.utils.arguments import integer
 from minilow.variable import Variable
 
 
-def binary_precision(binarize_input: bool, surrogate: Surrogate, clip: float | None) -> Precision:
+def binary_precision(
+    binarize_input: bool, surrogate: Surrogate, clip: float | None, gradient_bits: int | None = None
+) -> Precision:
     sign = Sign(surrogate, clip)
-    return Precision(input=sign if binarize_input else None, weight=sign)
+    return Precision(
+        input=sign if binarize_input else None, weight=sign, grad_sums=gradient_quantizer(gradient_bits)
+    )
 
 
 def weight_shape(in_size: int | None, out_size: int | None) -> tuple[int, int | None]:
@@ -69,6 +73,7 @@ class BinaryLinear(Linear):
         binarize_input: False keeps x real, as a network's first layer should.
         surrogate: The gradient of both signs; see `Q.Sign`.
         clip: Limits the surrogate's argument.
+        gradient_bits: 8 or fewer run both backward products on integers; see `Precision`. None is floats.
     """
 
     _uniform_start = True
@@ -84,6 +89,7 @@ class BinaryLinear(Linear):
         binarize_input: bool = True,
         surrogate: Surrogate = "clip",
         clip: float | None = None,
+        gradient_bits: int | None = None,
     ) -> None:
-        precision = binary_precision(binarize_input, surrogate, clip)
+        precision = binary_precision(binarize_input, surrogate, clip, gradient_bits)
         super().__init__(in_size, out_size, nobias, initialW, initial_bias, precision=precision)

@@ -8,11 +8,11 @@ from minilow.quantizers.activation import ActivationBinarizer
 from minilow.quantizers.base import Quantizer
 from minilow.quantizers.formats import BFP, Float
 from minilow.quantizers.signs import Sign
-from minilow.quantizers.weights import XNOR, DoReFa
-from minilow.utils.arguments import choice
+from minilow.quantizers.weights import MAX_BITS, XNOR, DoReFa, Integer
+from minilow.utils.arguments import choice, integer
 
 FORWARD_SLOTS = ("input", "weight", "output")
-SLOTS = (*FORWARD_SLOTS, "grad_output", "grad_input", "grad_weight")
+SLOTS = (*FORWARD_SLOTS, "grad_output", "grad_input", "grad_weight", "grad_sums")
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,6 +25,13 @@ class Precision:
 
     `accumulate` is 'fast', or 'ordered' for one float32 fused multiply-add per term in a fixed order, which
     gives the same bits on every CPU and GPU.
+
+    `grad_sums` makes both backward products integer ones. With y = a·w·S, for the integer sum S and the
+    scales a of the input's row and w of the weight's channel, it rounds h = a·w·g after `grad_output`. Then
+    gx = (h·W)/a and gW = (hᵀ·X)/w on the codes X and W. An operand without such a scale counts as having 1,
+    and a scale of 0 as the greatest of the others. float64 operands are then rounded to float32 first.
+    `gradient_bits=k` in the presets below is `grad_sums=Q.Integer(k, rounding="stochastic")`, and None or 32
+    leaves the gradient in floats.
     """
 
     input: Quantizer | None = None
@@ -34,31 +41,46 @@ class Precision:
     grad_input: Quantizer | None = None
     grad_weight: Quantizer | None = None
     accumulate: str = "fast"
+    grad_sums: Quantizer | None = None
 
     def __post_init__(self) -> None:
         choice("accumulate", self.accumulate, ("fast", "ordered"))
         for slot in SLOTS:
             if not isinstance(quantizer := getattr(self, slot), Quantizer | None):
                 raise TypeError(f"{slot} must be a quantiser such as Q.Sign(), or None; got {quantizer!r}")
+        if self.grad_sums is not None and self.accumulate == "ordered":
+            raise ValueError(
+                f"grad_sums must be None under accumulate='ordered', got {self.grad_sums!r}: "
+                "integer sums are the same on every machine without it"
+            )
+
+    @property
+    def needs_integers(self) -> bool:
+        """Whether the result depends on the operands' codes, so that float64 is encoded too."""
+        return self.grad_sums is not None
 
     def __repr__(self) -> str:
         settings = (f"{name}={value!r}" for name, value in vars(self).items() if value not in (None, "fast"))
         return f"Precision({', '.join(settings)})"
 
     @staticmethod
-    def binary() -> Precision:
+    def binary(*, gradient_bits: int | None = None) -> Precision:
         """Signs of inputs and weights, with the clipped straight-through gradient."""
-        return Precision(input=Sign(), weight=Sign())
+        return Precision(input=Sign(), weight=Sign(), grad_sums=gradient_quantizer(gradient_bits))
 
     @staticmethod
-    def xnor() -> Precision:
+    def xnor(*, gradient_bits: int | None = None) -> Precision:
         """XNOR weights, and inputs from an ActivationBinarizer."""
-        return Precision(input=ActivationBinarizer(), weight=XNOR())
+        return Precision(
+            input=ActivationBinarizer(), weight=XNOR(), grad_sums=gradient_quantizer(gradient_bits)
+        )
 
     @staticmethod
-    def dorefa() -> Precision:
+    def dorefa(*, gradient_bits: int | None = None) -> Precision:
         """One-bit DoReFa weights, and inputs from an ActivationBinarizer."""
-        return Precision(input=ActivationBinarizer(), weight=DoReFa())
+        return Precision(
+            input=ActivationBinarizer(), weight=DoReFa(), grad_sums=gradient_quantizer(gradient_bits)
+        )
 
     @staticmethod
     def fp8(recipe: str) -> Precision:
@@ -93,6 +115,17 @@ class Precision:
             raise ValueError(f"tile goes with scheme='tiled', got tile={tile!r} with scheme='per_sample'")
         samples = BFP(mant_bits, rounding=rounding)
         return Precision(input=samples, grad_output=samples)
+
+
+def gradient_quantizer(gradient_bits: int | None) -> Quantizer | None:
+    """Return the `grad_sums` that the keyword `gradient_bits` stands for."""
+    if gradient_bits is None or integer("gradient_bits", gradient_bits) == 32:
+        return None
+    if not 2 <= gradient_bits <= MAX_BITS:
+        raise ValueError(
+            f"gradient_bits must be from 2 to {MAX_BITS}, or 32 or None for floats, got {gradient_bits}"
+        )
+    return Integer(gradient_bits, rounding="stochastic")
 
 
 def checked(precision: Precision | None) -> Precision | None:

@@ -122,7 +122,7 @@ def transpose_bits(rng):
 
 @case
 def dot_bits(rng):
-    """`run` passes the second argument through the backend's `arrange`."""
+    """`prepared` passes the second argument through the backend's `arrange`."""
     b, m, n, k = rng.integers(1, 3), size(rng), size(rng), size(rng, 252, 256, 257, 784, 1100)
     operands = words(rng, b, m, k), words(rng, b, n, k), k, flag(rng), flag(rng)
     factors = normal(rng, b, m), normal(rng, b, n)
@@ -136,6 +136,63 @@ def dot_bits(rng):
         normal(rng, b, n) if flag(rng) else None,
         *(floats if rng.random() < 0.7 else bits),
     )
+
+
+@case
+def widen_bits(rng):
+    r, k = size(rng), size(rng)
+    return words(rng, 1, r, k)[0], flag(rng), junk(r, k, dtype=np.uint8)
+
+
+SPANS = (
+    (-128, 127),
+    (-128, 127),
+    (0, 255),
+    (-127, 127),
+    (-8, 7),
+    (0, 15),
+    (-1, 1),
+    (0, 1),
+    (-64, 63),
+    (-21, 21),
+)
+
+
+def codes(rng, span, *shape):
+    """Bytes from the whole span, or from its two ends alone, which overflow soonest."""
+    values = rng.integers(span[0], span[1] + 1, shape) if flag(rng) else rng.choice(span, shape, p=(0.8, 0.2))
+    return (sum(span) - values if flag(rng) else values).astype(np.uint8)
+
+
+@case
+def dot_codes(rng):
+    """`prepared` passes the sixth argument through the backend's `arrange_codes`."""
+    groups, transposed, n = int(rng.integers(1, 3)), flag(rng), size(rng)
+    a_span, b_span = (SPANS[i] for i in rng.integers(len(SPANS), size=2))
+    if flag(rng):
+        w, images, channels = window(rng), int(rng.integers(1, 3)), size(rng) // 2 + 1
+    else:
+        rows, length = size(rng) or 1, size(rng, 300, 1100, 4097)
+        lines, channels = (length or 1, rows) if transposed else (rows, length)
+        w, images = Window.make((1, lines), 1, 1, 0), 1
+    a = codes(rng, a_span, images, *w.size, groups, channels).transpose(3, 0, 1, 2, 4)
+    m, k = (images * w.out_pixels, w.tap_count * channels)[:: -1 if transposed else 1]
+    b = codes(rng, b_span, groups, n, k) if flag(rng) else codes(rng, b_span, groups, k, n).swapaxes(1, 2)
+    zeros, blocks, fill = [None, None], [None] * 3, int(rng.integers(max(a_span[0], -1), 2))
+    if rng.random() < 0.3 and b_span[1] < 128:
+        edges = np.unique(np.r_[np.arange(0, k, rng.choice([3, 24, 32, 700])), rng.integers(k + 1), k])
+        count = len(edges) - 1
+        blocks = edges, any_strides(rng, normal(rng, groups, m, count)), normal(rng, 1, count, n)
+    elif rng.random() < 0.4:
+        if flag(rng):
+            halves = 1 if w.reads_padding else 2
+            zeros[0], fill = (rng.integers(halves * a_span[0], halves * a_span[1], 1) / halves).astype(F32), 0
+        zeros[1] = (
+            (rng.integers(2 * b_span[0], 2 * b_span[1], (groups, n)) / 2).astype(F32) if flag(rng) else None
+        )
+    factors = (normal(rng, *((groups, count) if flag(rng) else (1, 1))) for count in (m, n))
+    bias, out = normal(rng, groups, n) if flag(rng) else None, junk(groups, m, n + 2)[:, :, :n]
+    return a, w.axes, transposed, fill, a_span, b, b_span, *zeros, *blocks, *factors, bias, out
 
 
 @case
@@ -318,14 +375,21 @@ def threshold_gradient(rng):
     return x, g, edgy(rng, c), np.array([1.5], F32), junk(*shape), junk(2, c, dtype="f8")
 
 
+def prepared(backend, name, arguments):
+    """Give the second operand of a product the backend's own layout."""
+    if name == "dot_bits":
+        arguments[1] = backend.arrange(arguments[1])
+    if name == "dot_codes":
+        arguments[5] = backend.arrange_codes(arguments[5], arguments[6], arguments[9])
+    return arguments
+
+
 def run(backend, name, seed, move=lambda array: array):
     """Call a kernel on the arguments of `seed`, each array passed through `move`; return the arrays."""
     made = KERNEL_CASES[name](np.random.default_rng(seed))
     arguments = [move(value) if isinstance(value, np.ndarray) else value for value in made]
     arrays = [value for value, origin in zip(arguments, made) if isinstance(origin, np.ndarray)]
-    if name == "dot_bits":
-        arguments[1] = backend.arrange(arguments[1])
-    getattr(backend, name)(*arguments)
+    getattr(backend, name)(*prepared(backend, name, arguments))
     return arrays
 
 

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "code_blocks.h"
 #include "threads.h"
 #include "view.h"
 
@@ -16,6 +17,7 @@ using Key = std::uint64_t;
 using FormatFields = std::tuple<int, int, int, int, float, int, bool, float, bool>;  // of formulas/formats.h
 using AxisFields = std::tuple<Index, Index, Index, Index, Index, Index, Index>;       // of formulas/windows.h
 using Axes = std::tuple<AxisFields, AxisFields>;
+using SpanFields = std::tuple<int, int>;                                              // of code_layout.h
 template <int N> using MaybeIn = Maybe<const float, N>;
 template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
 
@@ -30,6 +32,10 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
       MaybeIn<2>, MaybeIn<2>, Maybe<float, 3>, Maybe<Word, 3>)                                               \
     X(dot_real, In<3>, WordsIn<3>, bool, In<2>, Out<3>)                                                      \
     X(scatter_real, In<3>, WordsIn<3>, bool, Axes, bool, Out<4>)                                             \
+    X(widen_bits, WordsIn<2>, bool, CodesOut<2>)                                                             \
+    X(arrange_codes_into, CodesIn<3>, SpanFields, Edges, WordsOut<3>)                                        \
+    X(dot_codes, CodesIn<5>, Axes, bool, int, SpanFields, WordsIn<3>, SpanFields, MaybeIn<1>, MaybeIn<2>,    \
+      Edges, MaybeIn<3>, MaybeIn<3>, In<2>, In<2>, MaybeIn<2>, Out<3>)                                       \
     X(dot_ordered, In<3>, In<3>, bool, Out<3>)                                                               \
     X(unfold, In<4>, Axes, Out<3>)                                                                           \
     X(unfold_bits, WordsIn<4>, In<3>, Axes, WordsOut<3>, Out<2>)                                             \

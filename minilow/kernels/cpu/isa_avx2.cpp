@@ -14,7 +14,7 @@ namespace minilow::avx2 {
 
 constexpr const char* NAME = "avx2";
 constexpr int LANES = 8;
-constexpr int ORDERED_ROWS = 6;
+constexpr int ORDERED_ROWS = 6, CODE_ROWS = 4, CODE_STRIPS = 1;
 #include "vectors.h"
 
 ALWAYS_INLINE Word lane_bits(Ints mask) { return _mm256_movemask_ps(__m256(mask)); }
@@ -34,6 +34,10 @@ ALWAYS_INLINE void load_columns(const float* p, Index stride, Floats (&out)[4]) 
     out[2] = _mm256_shuffle_ps(b, d, 0x44);
     out[3] = _mm256_shuffle_ps(b, d, 0xEE);
 }
+
+ALWAYS_INLINE Words widened(const std::uint8_t* p) { return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<long long>(p)))); }
+ALWAYS_INLINE Shorts byte_pairs(Words a, Words b) { return Shorts(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
+ALWAYS_INLINE Ints short_pairs(Shorts a, Shorts b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
 
 ALWAYS_INLINE Bytes load_table(const std::uint8_t* sixteen) {
     return Bytes(_mm256_broadcastsi128_si256(load<__m128i>(sixteen)));

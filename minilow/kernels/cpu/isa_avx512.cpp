@@ -15,15 +15,6 @@ namespace minilow::avx512 {
 
 constexpr const char* NAME = "avx512";
 #include "isa_avx512.h"
-
-ALWAYS_INLINE Bytes load_table(const std::uint8_t* sixteen) {
-    return Bytes(_mm512_broadcast_i32x4(load<__m128i>(sixteen)));
-}
-ALWAYS_INLINE Bytes look_up(Bytes table, Bytes index) {
-    return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
-}
-#define PIN(v) asm("" : "+v"(v))
-
 #include "count_by_table.h"
 #include "kernels.h"
 

@@ -1,7 +1,7 @@
-// The primitives that both AVX-512 families share. Each includes this inside its namespace.
+// The primitives that the AVX-512 families share. Each includes this inside its namespace.
 
 constexpr int LANES = 16;
-constexpr int ORDERED_ROWS = 8;
+constexpr int ORDERED_ROWS = 8, CODE_ROWS = 8, CODE_STRIPS = 2;
 
 // Masked moves of fewer than LANES lanes, which vectors.h uses at the end of a row.
 #define MASKED_MOVES
@@ -37,3 +37,23 @@ ALWAYS_INLINE void load_columns(const float* p, Index stride, Floats (&out)[4]) 
     out[2] = _mm512_shuffle_ps(b, d, 0x44);
     out[3] = _mm512_shuffle_ps(b, d, 0xEE);
 }
+
+ALWAYS_INLINE Words widened(const std::uint8_t* p) { return Words(_mm512_cvtepu8_epi32(load<__m128i>(p))); }
+
+#ifdef QUAD_PRODUCTS
+constexpr bool SIGNED_QUADS = false;
+ALWAYS_INLINE Ints add_quads(Ints sums, Words a, Words b) {
+    return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+}
+#else
+ALWAYS_INLINE Shorts byte_pairs(Words a, Words b) { return Shorts(_mm512_maddubs_epi16(__m512i(a), __m512i(b))); }
+ALWAYS_INLINE Ints short_pairs(Shorts a, Shorts b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+#endif
+
+ALWAYS_INLINE Bytes load_table(const std::uint8_t* sixteen) {
+    return Bytes(_mm512_broadcast_i32x4(load<__m128i>(sixteen)));
+}
+ALWAYS_INLINE Bytes look_up(Bytes table, Bytes index) {
+    return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
+}
+#define PIN(v) asm("" : "+v"(v))

@@ -1,19 +1,20 @@
-// The AVX-512 family for CPUs that also have VPOPCNTDQ, a popcount in every lane.
+// The AVX-512 family for CPUs that also have VNNI and VPOPCNTDQ, a popcount in every lane.
 #if defined(__x86_64__)
 #include <immintrin.h>
 
 #include "family.h"
 
 #if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vpopcntdq,fma,bmi2,popcnt"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vpopcntdq,fma,bmi2,popcnt"))), apply_to = function)
 #else
-#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512vpopcntdq,fma,bmi2,popcnt")
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vpopcntdq,fma,bmi2,popcnt")
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 says so of its own intrinsics
 #endif
 
 namespace minilow::avx512_vpopcnt {
 
 constexpr const char* NAME = "avx512_vpopcnt";
+#define QUAD_PRODUCTS
 #include "isa_avx512.h"
 
 ALWAYS_INLINE Words count_ones(Words v) { return Words(_mm512_popcnt_epi32(__m512i(v))); }

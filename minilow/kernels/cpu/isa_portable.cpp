@@ -5,7 +5,7 @@ namespace minilow::portable {
 
 constexpr const char* NAME = "portable";
 constexpr int LANES = 4;
-constexpr int ORDERED_ROWS = 4;
+constexpr int ORDERED_ROWS = 4, CODE_ROWS = 2, CODE_STRIPS = 1;
 #include "vectors.h"
 
 ALWAYS_INLINE Word lane_bits(Ints mask) {
@@ -28,6 +28,9 @@ ALWAYS_INLINE Floats pick(const float* four, Words index) {
 ALWAYS_INLINE void load_columns(const float* p, Index stride, Floats (&out)[4]) {
     UNROLL for (int c = 0; c < 4; c++) out[c] = Floats{p[c], p[stride + c], p[2 * stride + c], p[3 * stride + c]};
 }
+
+ALWAYS_INLINE Words widened(const std::uint8_t* p) { return Words{p[0], p[1], p[2], p[3]}; }
+#define GENERIC_PAIRS
 
 ALWAYS_INLINE Words count_ones(Words v) {
     v -= (v >> 1) & 0x55555555;

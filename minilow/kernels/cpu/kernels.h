@@ -3,6 +3,9 @@
 //
 //   NAME, LANES
 //   ORDERED_ROWS                           rows of the ordered product's tile, which is two vectors wide
+//   CODE_ROWS, CODE_STRIPS                 the integer product's tile: a divisor of 16 rows, by strips of 16 columns
+//   QUAD_PRODUCTS, optional                chooses multiply_quads.h over multiply_pairs.h; each names its primitives
+//   Words widened(const uint8_t* p)        p[i] in lane i
 //   Word lane_bits(Ints mask)              bit i is set where lane i is true
 //   Floats fused(Floats a, b, c)           a * b + c with one rounding
 //   Floats pick(const float* four, Words i)     four[i & 3] in each lane
@@ -17,10 +20,17 @@
 #include "geometry.h"
 #include "sums.h"
 #include "transpose.h"
+#include "code_layout.h"
+#ifdef QUAD_PRODUCTS
+#include "multiply_quads.h"
+#else
+#include "multiply_pairs.h"
+#endif
 // The rest depend on those above, but not on each other.
 #include "binarizers.h"
 #include "cells.h"
 #include "dot_bits.h"
+#include "dot_codes.h"
 #include "dot_ordered.h"
 #include "dot_real.h"
 #include "formats.h"

@@ -46,6 +46,21 @@ void bind(py::module_& module, const char* name, void (*Family::*kernel)(Args...
                py::call_guard<py::gil_scoped_release>());
 }
 
+// Return a new array of words that starts on a cache line, which fill(view) has written without the GIL.
+template <class Fill>
+py::array filled(Index stack, Index panels, Index size, const Fill& fill) {
+    py::array_t<Word> memory(stack * panels * size + 16);
+    Word* start = memory.mutable_data() + -reinterpret_cast<std::uintptr_t>(memory.data()) % 64 / 4;
+    py::array out = py::array_t<Word>({stack, panels, size}, start, memory);
+    WordsOut<3> view;
+    view_array(out, view);
+    {
+        py::gil_scoped_release release;
+        fill(view);
+    }
+    return out;
+}
+
 }  // namespace
 
 namespace pybind11::detail {
@@ -81,18 +96,12 @@ PYBIND11_MODULE(_native, module) {
     module.def("arrange", [](WordsIn<3> words) {
         const Family* family = current;
         const Index panels = ceil_div(words.shape[1], family->panel_rows);
-        const Index size = family->panel_words(words.shape[2]), count = words.shape[0] * panels * size;
-        // A view of a slightly larger array, so that it starts on a cache line.
-        py::array_t<Word> memory(count + 16);
-        Word* start = memory.mutable_data() + -reinterpret_cast<std::uintptr_t>(memory.data()) % 64 / 4;
-        py::array_t<Word> out({words.shape[0], panels, size}, start, memory);
-        WordsOut<3> view;
-        view_array(out, view);
-        {
-            py::gil_scoped_release release;
-            family->arrange_into(words, view);
-        }
-        return out;
+        return filled(words.shape[0], panels, family->panel_words(words.shape[2]),
+                      [&](WordsOut<3> out) { family->arrange_into(words, out); });
+    });
+    module.def("arrange_codes", [](CodesIn<3> codes, SpanFields span, Edges edges) {
+        return filled(codes.shape[0], ceil_div(codes.shape[1], 16), 16 * CodeBlocks(codes.shape[2], edges).lines,
+                      [&](WordsOut<3> out) { current.load()->arrange_codes_into(codes, span, edges, out); });
     });
     module.def("families", [] {
         py::list names;

@@ -7,6 +7,7 @@
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef std::int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef std::uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef std::int16_t Shorts __attribute__((vector_size(4 * LANES)));
 typedef std::uint16_t Halves __attribute__((vector_size(4 * LANES)));
 typedef std::uint8_t Bytes __attribute__((vector_size(4 * LANES)));
 

@@ -44,6 +44,8 @@ template <int N> using In = View<const float, N>;
 template <int N> using Out = View<float, N>;
 template <int N> using WordsIn = View<const Word, N>;
 template <int N> using WordsOut = View<Word, N>;
+template <int N> using CodesIn = View<const std::uint8_t, N>;
+template <int N> using CodesOut = View<std::uint8_t, N>;
 
 enum Layout { STRIDED, ROWS, DENSE };  // any strides, a contiguous last axis, or C order
 
@@ -74,6 +76,15 @@ void expect(const char* name, const View<T, N>& view, const Index (&shape)[N], L
 template <class T, int N>
 void expect(const char* name, const Maybe<T, N>& view, const Index (&shape)[N], Layout layout = DENSE) {
     if (view) expect(name, static_cast<const View<T, N>&>(view), shape, layout);
+}
+
+// Return the view with this shape, of which it may lack the axes on which its own length is 1.
+template <class V, int N>
+V broadcast(const char* name, V view, const Index (&shape)[N]) {
+    for (int axis = 0; axis < N; axis++)
+        if (view.shape[axis] == 1) view.shape[axis] = shape[axis], view.stride[axis] = 0;
+    expect(name, view, shape, STRIDED);
+    return view;
 }
 
 // Every entry of a dense table of indices must lie in [low, end).

@@ -18,6 +18,7 @@ from minilow.kernels.reference.bits import (
 )
 from minilow.kernels.reference.cells import cell_backward, cell_forward
 from minilow.kernels.reference.formats import round_blocks
+from minilow.kernels.reference.integers import arrange_codes, dot_codes, widen_bits
 from minilow.kernels.reference.ordered import dot_ordered
 from minilow.kernels.reference.passes import adam, blend, column_sums, uniform
 from minilow.kernels.reference.windows import (
@@ -34,12 +35,14 @@ __all__ = [
     "abs_sums",
     "adam",
     "arrange",
+    "arrange_codes",
     "binarize",
     "blend",
     "cell_backward",
     "cell_forward",
     "column_sums",
     "dot_bits",
+    "dot_codes",
     "dot_ordered",
     "dot_real",
     "fold",
@@ -58,4 +61,5 @@ __all__ = [
     "unfold_bits",
     "uniform",
     "unpack",
+    "widen_bits",
 ]

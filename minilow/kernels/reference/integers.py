@@ -24,7 +24,7 @@ def widen_bits(words: Array, signed: bool, out: Array) -> None:
 
 
 def arrange_codes(codes: Array, span: tuple[int, int], edges: Array) -> Array:
-    """Return codes (G, N, K), of any strides, in the layout that `dot_codes` wants for its second operand."""
+    """Return codes (G, N, K), contiguous along N or K, laid out as the second operand of `dot_codes`."""
     return codes
 
 
@@ -58,11 +58,11 @@ def dot_codes(
     (G, N) hold whole or half numbers, or are None; where there is padding, a_zero + fill is in the span.
 
     With `edges`, int64 (J + 1,) rising from 0 to K, S is instead the float32 sum, from 0 and for j ascending,
-    of (Sⱼ·a_blocks[g, m, j])·b_blocks[g, n, j], where Sⱼ has the terms from edges[j] to edges[j + 1].
+    of (Sⱼ·a_blocks[g, m, j])·b_blocks[g, j, n], where Sⱼ has the terms from edges[j] to edges[j + 1].
     There are then no zeros, b's codes are below 128, and a block has at most 4096 terms.
 
-    The last axes of a and out are contiguous. The float inputs may have any strides, and a length of 1 where
-    they broadcast. Only `bias` may be None.
+    The last axes of a, b_blocks and out are contiguous. Otherwise the float inputs may have any strides, and
+    a length of 1 where they broadcast. `bias` may be None.
     """
     groups, images, height, width, channels = a.shape
     windows, length = images * axes[0][5] * axes[1][5], axes[0][1] * axes[1][1] * channels
@@ -77,10 +77,10 @@ def dot_codes(
         else:
             total = np.zeros(out.shape, np.float32)
             x_scales = np.broadcast_to(a_blocks, (*x.shape[:2], len(edges) - 1))
-            y_scales = np.broadcast_to(b_blocks, (groups, y.shape[2], len(edges) - 1))
+            y_scales = np.broadcast_to(b_blocks, (groups, len(edges) - 1, y.shape[2]))
             for j, block in enumerate(map(slice, edges, edges[1:])):
                 sums = (x[..., block] @ y[:, block]).astype(np.float32)
-                total += sums * x_scales[:, :, None, j] * y_scales[:, None, :, j]
+                total += sums * x_scales[:, :, None, j] * y_scales[:, None, j]
         out[...] = total * a_factor[:, :, None] * b_factor[:, None, :]
         if bias is not None:
             out += bias[:, None, :]

@@ -64,6 +64,14 @@ class Replay:
         self.arrange_into(words, panels)
         return panels
 
+    def arrange_codes(self, codes, span, edges):
+        stack, rows, length = codes.shape
+        own = np.r_[np.arange(0, length or 1, 4096 if length <= 4096 else 1024), length]
+        lines = (-(-np.diff(own if edges is None else edges) // 4) + 1).sum()
+        strips = np.full((stack, -(-rows // 16), 16 * lines), 77, np.uint32)
+        self.arrange_codes_into(codes, span, edges, strips)
+        return strips
+
     def close(self):
         if self._process:
             process, self._process = self._process, None

@@ -6,11 +6,11 @@ import pytest
 from minilow.kernels import reference
 from minilow.kernels.window import Axis, Window
 from tests.support.families import NATIVE, using
-from tests.support.kernel_cases import KERNEL_CASES, assert_matches_reference, run
+from tests.support.kernel_cases import KERNEL_CASES, assert_matches_reference, prepared, run
 
 
 def test_every_kernel_has_a_case():
-    assert set(KERNEL_CASES) == set(reference.__all__) - {"arrange"}
+    assert set(KERNEL_CASES) == set(reference.__all__) - {"arrange", "arrange_codes"}
 
 
 @pytest.mark.parametrize("name", KERNEL_CASES)
@@ -37,9 +37,7 @@ def test_families_give_the_same_bits(family, name):
 def test_every_array_is_checked(family, name):
     """A wrong dtype, rank or shape, in any one argument, raises instead of reaching memory."""
     with using(family) as native:
-        arguments = list(KERNEL_CASES[name](np.random.default_rng(1)))
-        if name == "dot_bits":
-            arguments[1] = native.arrange(arguments[1])
+        arguments = prepared(native, name, list(KERNEL_CASES[name](np.random.default_rng(1))))
         for index, array in enumerate(arguments):
             if not isinstance(array, np.ndarray):
                 continue

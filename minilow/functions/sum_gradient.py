@@ -1,0 +1,48 @@
+"""What `Precision.grad_sums` does with the scales, so that both backward products are sums of integers.
+
+A layer computes y = a·w·S from the codes X and W. With h = a·w·g rounded once, gx = (h·W)/a and gW =
+(hᵀ·X)/w.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from minilow import cuda
+from minilow.cuda import Array
+from minilow.kernels.integer_products import as_integers
+from minilow.kernels.integers import IntMatrix
+from minilow.kernels.operand import Engine, Operand
+
+
+def nonzero(scale: Array) -> Array:
+    """Return the scales with the greatest, or else 1, in place of each 0, so that its row gets a gradient."""
+    if scale is None or not scale.size:
+        return None
+    xp, top = cuda.get_array_module(scale), abs(scale).max()
+    return xp.where(scale == 0, top + (top == 0), scale)
+
+
+def _codes(x: Any) -> Operand:
+    """Return x without its scale. A row whose scale is 0 must still add nothing."""
+    x, xp = as_integers(x), cuda.get_array_module(x.scale)
+    if not cuda.on_gpu(x.scale) and x.scale.all():
+        return x.with_scale(None)
+    alive = x.scale != 0
+    zero = None if x.zero is None else xp.where(alive, x.zero, x.zero.dtype.type(0))
+    return IntMatrix.unchecked(x.codes * alive[..., None], x.span, None, zero, x.taint)
+
+
+def backward_product(
+    multiply: Callable[..., Array], h: Any, other: Operand, own: Array, others: Array, engine: Engine
+) -> Array:
+    """Return the gradient of the operand whose scale is `own`. `others` is that of the `other` one.
+
+    A scale is None if it is not in h.
+    """
+    other = other if others is None else _codes(other)
+    if own is not None and own.size == 1 and h.kind == "integers":  # spares a pass over the result
+        h, own = h.scaled(1 / own.reshape(())), None
+    sums = multiply(h, other, engine)
+    if own is not None:
+        sums /= own[..., None]
+    return sums

@@ -1,0 +1,306 @@
+// Integers x integers. K is cut into blocks whose sums fit 32 bits: the caller's, which have scales, or else even ones.
+//
+// b is laid out beforehand in strips of signed bytes, where each block starts with its rows' sums. a is unfolded a
+// piece at a time into the cache, minus a shift that suits the instructions, which those sums make good.
+// The family's Multiplier does the arithmetic, on tiles of CODE_ROWS rows of a by CODE_STRIPS strips of b:
+//   Multiplier(a's span, b's greatest magnitude).shift
+//   prepare(a, words)             may rework the packed piece of a, which has room for PLANES times its size
+//   add(a, b, quads, sums)        adds the products to sums[row][vector]
+
+constexpr Index TILE_WIDTH = CODE_STRIPS * STRIP_ROWS;
+
+inline void arrange_codes_into(CodesIn<3> codes, SpanFields span, Edges edges, WordsOut<3> out) {
+    const Index G = codes.shape[0], N = codes.shape[1], K = codes.shape[2], strips = ceil_div(N, STRIP_ROWS);
+    const CodeBlocks blocks(K, edges);
+    const int shift = CodeSpan(span).signing_shift();
+    const bool by_rows = K < 2 || codes.stride[2] == 1;
+    require(by_rows || N < 2 || codes.stride[1] == 1, "codes must be contiguous along one of their last two axes");
+    expect("out", out, {G, strips, blocks.lines * STRIP_ROWS});
+    const Index width = by_rows ? 1 : 16, across = ceil_div(strips, width), runs = ceil_div(blocks.count, 16);
+    parallel_runs(G * across * runs, 0.2 * codes.size(), [&](Index begin, Index end) {
+        for (Index task = begin; task < end; task++) {
+            const Index g = task / runs / across, strip = task / runs % across * width;
+            const Span rows = {strip * STRIP_ROWS, std::min(N, (strip + width) * STRIP_ROWS)};
+            const CodeLines lines(codes.at(g), by_rows ? N : K, by_rows ? K : N, codes.stride[by_rows ? 1 : 2], shift);
+            for (Index j = task % runs * 16; j < std::min(blocks.count, task % runs * 16 + 16); j++) {
+                Word* start = out.at(g, strip, blocks.line(j) * STRIP_ROWS);
+                const Index quads = blocks.quads(j), pitch = round_up(quads + 1, 16) + 16;
+                const Span part = {blocks.edge(j), blocks.edge(j + 1)};
+                if (by_rows && quads) {
+                    auto* copies = static_cast<Word*>(scratch(STRIP_ROWS * pitch * sizeof(Word)));
+                    lines.copy(rows, part, reinterpret_cast<std::uint8_t*>(copies), pitch * sizeof(Word));
+                    std::fill(copies + (rows.end - rows.begin) * pitch, copies + STRIP_ROWS * pitch, 0);
+                    copy_matrix(copies, 1, pitch, quads, STRIP_ROWS, start + STRIP_ROWS, STRIP_ROWS);
+                } else {
+                    lines.interleave(part, rows, start + STRIP_ROWS, out.shape[2]);
+                }
+                for (Index r = rows.begin; r < rows.end; r += STRIP_ROWS, start += out.shape[2])
+                    for (Index c = 0; c < STRIP_ROWS; c += LANES) {
+                        Ints sums = {};
+                        for (Index q = 1; q <= quads; q++) {
+                            const Words quad = load<Words>(start + q * STRIP_ROWS + c);
+                            sums += neighbour_sums(even_bytes(quad) + odd_bytes(quad));
+                        }
+                        store(start + c, sums);
+                    }
+            }
+        }
+    });
+}
+
+// The sums of R rows of a by S strips of b over one block. b points at the block's own sums.
+template <int R, int S, class Use>
+ALWAYS_INLINE void multiply_tile(const Multiplier& multiplier, Quads a, Quads b, Index quads, const Use& use) {
+    constexpr int V = S * STRIP_ROWS / LANES;
+    Ints sums[R][V];
+    UNROLL for (int v = 0; v < V; v++) {
+        const Ints start = Ints(b.vector(v)) * multiplier.shift;
+        UNROLL for (int r = 0; r < R; r++) sums[r][v] = start;
+    }
+    multiplier.add(a, b.moved(STRIP_ROWS), quads, sums);
+    UNROLL for (int r = 0; r < R; r++)
+        UNROLL for (int v = 0; v < V; v++) use(r, v * LANES, sums[r][v]);
+}
+
+// Call body(R, S, first row) on the tile shapes that cover these rows and columns.
+template <class Body>
+ALWAYS_INLINE void cover_tile(Index rows, Index columns, const Body& body) {
+    specialized(CODE_STRIPS > 1 && columns > STRIP_ROWS, [&](auto wide) __attribute__((always_inline)) {
+        const std::integral_constant<int, wide ? CODE_STRIPS : 1> strips;
+        if (3 * rows > CODE_ROWS) return body(std::integral_constant<int, CODE_ROWS>{}, strips, 0);
+        for (Index r = 0; r < rows; r++) body(std::integral_constant<int, 1>{}, strips, r);
+    });
+}
+
+using TileSums = std::int32_t[CODE_ROWS][TILE_WIDTH];
+
+__attribute__((noinline)) inline void sum_tile(const Multiplier& multiplier, Quads a, Quads b, Index quads, Index rows,
+                                               Index columns, TileSums& out) {
+    cover_tile(rows, columns, [&](auto R, auto S, Index top) __attribute__((always_inline)) {
+        multiply_tile<R, S>(multiplier, a.moved(top * a.across), b, quads,
+                            [&](int r, int c, Ints sums) __attribute__((always_inline)) { store(out[top + r] + c, sums); });
+    });
+}
+
+// One call of dot_codes, checked. The float inputs have their full shapes, with strides of 0 where they broadcast.
+struct CodeProduct {
+    CodesIn<5> a;
+    Window window;
+    bool transposed;
+    int fill;
+    CodeSpan a_span;
+    WordsIn<3> b;
+    CodeSpan b_span;
+    CodeBlocks blocks;
+    double a_zero;
+    MaybeIn<2> b_zero;
+    MaybeIn<3> a_blocks, b_blocks;
+    In<2> a_factor, b_factor;
+    MaybeIn<2> bias;
+    Out<3> out;
+
+    bool shifts_b() const { return b_zero || b_span.signing_shift(); }
+    // Whether a tile's 32-bit sums are the whole result.
+    bool is_plain() const { return blocks.count == 1 && !a_blocks && !a_zero && !shifts_b(); }
+};
+
+// Some rows and columns of one matrix of the result.
+class CodeTask {
+public:
+    CodeTask(const CodeProduct& product, Index g, Span rows, Span columns)
+        : p(product), g(g), top(rows.begin), height(rows.end - top), left(columns.begin), width(columns.end - left),
+          pitch(round_up(width, TILE_WIDTH) + 16), multiplier(p.a_span, p.b_span.signed_peak()) {
+        const Index padded = round_up(height, STRIP_ROWS), piece = padded * row_words(p.blocks.piece_quads());
+        const Index words = 2 * pitch + Multiplier::PLANES * piece, kept = p.is_plain() ? 0 : (padded + 1) * pitch;
+        factors = static_cast<float*>(scratch(words * sizeof(Word) + kept * sizeof(double)));
+        biases = factors + pitch, packed = reinterpret_cast<Word*>(biases + pitch);
+        totals = reinterpret_cast<double*>(factors + words);
+        std::memset(totals, 0, p.a_blocks ? kept * sizeof(float) : kept * sizeof(double));
+        for (Index c = 0; c < pitch; c++) {
+            factors[c] = c < width ? *p.b_factor.at(g, left + c) : 0;
+            biases[c] = c < width && p.bias ? *p.bias.at(g, left + c) : -0.0f;  // which changes no sum
+        }
+    }
+
+    void run() {
+        for (Index first = 0, end; first < p.blocks.count; first = end) {
+            end = p.blocks.end_of_piece(first);
+            const Quads a = pack(first, end);
+            if (!p.a_blocks && !p.is_plain()) add_margins(a, first);
+            // So many columns of b stay in the second-level cache while all the rows pass.
+            const Index lines = p.blocks.line(end) - p.blocks.line(first), run = round_up(49152 / lines + 1, TILE_WIDTH);
+            for (Index begin = 0; begin < width; begin += run)
+                for (Index r = 0; r < height; r += CODE_ROWS)
+                    for (Index c = begin; c < std::min(width, begin + run); c += TILE_WIDTH)
+                        p.a_blocks ? add_blocks(row_of(a, r), r, c, first, end) : add_block(row_of(a, r), r, c, first);
+        }
+        for (Index r = 0; r < height && !p.is_plain(); r++) p.a_blocks ? finish_blocks(r) : finish_totals(r);
+    }
+
+private:
+    const CodeProduct& p;
+    const Index g, top, height, left, width, pitch;
+    Multiplier multiplier;
+    float *factors, *biases;
+    Word* packed;
+    // The sums so far, `pitch` to a row: floats under block scales, else doubles, in which they are exact. Those have a
+    // last column for the sums of a's rows, and a last row for b's.
+    double* totals;
+    Index strip_words = 0;
+
+    // Room for the litter of CodeLines::copy, and no multiple of a page, which would crowd a few cache sets.
+    static Index row_words(Index quads) { return (round_up(quads + 1, 16) + 16) | 16; }
+
+    Quads pack(Index first, Index end) {
+        const CodesIn<4> images = {p.a.at(g), {p.a.shape[1], p.a.shape[2], p.a.shape[3], p.a.shape[4]},
+                                   {p.a.stride[1], p.a.stride[2], p.a.stride[3], p.a.stride[4]}};
+        const CodeLines lines(images, p.window, multiplier.shift, p.fill);
+        const Index words = row_words(p.blocks.quad(end) - p.blocks.quad(first)), padded = round_up(height, STRIP_ROWS);
+        strip_words = STRIP_ROWS * words;
+        // Blocks are copied together until one ends within a quad.
+        for (Index begin = first, j = first + 1; j <= end; j++) {
+            const Span part = {p.blocks.edge(begin), p.blocks.edge(j)};
+            if (part.begin == part.end || (j < end && (part.end - part.begin) % 4 == 0)) continue;
+            const Index at = p.blocks.quad(begin) - p.blocks.quad(first);
+            if (p.transposed) lines.interleave(part, {top, top + height}, packed + at * STRIP_ROWS, strip_words);
+            else lines.copy({top, top + height}, part, reinterpret_cast<std::uint8_t*>(packed + at), words * sizeof(Word));
+            begin = j;
+        }
+        const Index used = p.transposed ? padded : 3 * height > CODE_ROWS ? round_up(height, CODE_ROWS) : height;
+        if (!p.transposed) std::fill(packed + height * words, packed + used * words, 0);
+        multiplier.prepare(packed, used * words);
+        return p.transposed ? Quads{packed, STRIP_ROWS, 1} : Quads{packed, 1, words};
+    }
+
+    Quads row_of(Quads a, Index r) const { return a.moved(r / STRIP_ROWS * strip_words + r % STRIP_ROWS * a.across); }
+
+    Quads column_of_b(Index c, Index block) const {
+        return {p.b.at(g, (left + c) / STRIP_ROWS, p.blocks.line(block) * STRIP_ROWS), STRIP_ROWS, p.b.shape[2]};
+    }
+
+    // Where the finished sums of one row go.
+    struct Row {
+        float factor, *out;
+        const float *factors, *biases;
+        Index width;
+
+        ALWAYS_INLINE void write(Index c, Floats sums) const {
+            store_first(out + c, sums * factor * load(factors + c) + load(biases + c), width - c);
+        }
+    };
+
+    ALWAYS_INLINE Row output(Index r) const {
+        return {*p.a_factor.at(g, top + r), p.out.at(g, top + r, left), factors, biases, width};
+    }
+
+    void add_block(Quads a, Index first_row, Index c, Index block) {
+        const Index rows = std::min<Index>(CODE_ROWS, height - first_row), columns = std::min(TILE_WIDTH, width - c);
+        alignas(64) TileSums sums;
+        sum_tile(multiplier, a, column_of_b(c, block), p.blocks.quads(block), rows, columns, sums);
+        if (p.is_plain()) {
+            for (Index r = 0; r < rows; r++) {
+                const Row row = output(first_row + r);
+                UNROLL for (Index i = 0; i < TILE_WIDTH; i += LANES)
+                    if (i < columns) row.write(c + i, __builtin_convertvector(load<Ints>(sums[r] + i), Floats));
+            }
+            return;
+        }
+        for (Index r = 0; r < rows; r++)
+            for (Index i = 0; i < columns; i += STRIP_ROWS) {
+                double* total = totals + (first_row + r) * pitch + c + i;
+                for (Index k = 0; k < STRIP_ROWS; k++) total[k] += sums[r][i + k];
+            }
+    }
+
+    __attribute__((noinline)) void add_blocks(Quads a, Index first_row, Index c, Index first, Index end) {
+        const Index rows = std::min<Index>(CODE_ROWS, height - first_row), columns = width - c;
+        cover_tile(rows, columns, [&](auto R, auto S, Index offset) __attribute__((always_inline)) {
+            float* const sums = reinterpret_cast<float*>(totals) + (first_row + offset) * pitch + c;
+            const Index next = pitch;
+            Quads x = a.moved(offset * a.across), y = column_of_b(c, first);
+            const float* row_scales[R];
+            for (Index r = 0; r < R; r++) row_scales[r] = p.a_blocks.at(g, top + std::min(first_row + offset + r, height - 1));
+            for (Index j = first; j < end; j++) {
+                const Index quads = p.blocks.quads(j), at = j * p.a_blocks.stride[2];
+                constexpr Index WIDTH = decltype(S)::value * STRIP_ROWS;
+                Floats scales[WIDTH / LANES];
+                UNROLL for (Index i = 0; i < WIDTH; i += LANES)
+                    scales[i / LANES] = load_first(p.b_blocks.at(g, j, left + c) + i, columns - i);
+                multiply_tile<R, S>(multiplier, x, y, quads, [&](int r, int i, Ints block) __attribute__((always_inline)) {
+                    const Floats scaled = __builtin_convertvector(block, Floats) * row_scales[r][at] * scales[i / LANES];
+                    store(sums + r * next + i, load(sums + r * next + i) + scaled);
+                });
+                x = x.moved(quads * x.step), y = y.moved((quads + 1) * STRIP_ROWS);
+            }
+        });
+    }
+
+    void finish_blocks(Index r) const {
+        const Row row = output(r);
+        for (Index c = 0; c < width; c += LANES) row.write(c, load(reinterpret_cast<float*>(totals) + r * pitch + c));
+    }
+
+    // Add up the codes of each row of a and of b, by which the other's zero is multiplied.
+    void add_margins(Quads a, Index block) {
+        double* of_b = totals + round_up(height, STRIP_ROWS) * pitch;
+        for (Index c = 0; p.a_zero && c < width; c++) of_b[c] += std::int32_t(column_of_b(c, block).at[c % STRIP_ROWS]);
+        alignas(64) Word ones[2 * STRIP_ROWS] = {};  // a strip that never moves on, with sums of 0
+        std::fill_n(ones + STRIP_ROWS, STRIP_ROWS, 0x01010101);
+        const Index length = p.blocks.edge(block + 1) - p.blocks.edge(block);
+        for (Index first = 0; p.shifts_b() && first < height; first += CODE_ROWS) {
+            const Index rows = std::min<Index>(CODE_ROWS, height - first);
+            alignas(64) TileSums sums;
+            sum_tile(multiplier, row_of(a, first), {ones, 0, 0}, p.blocks.quads(block), rows, 1, sums);
+            for (Index r = 0; r < rows; r++) totals[(first + r + 1) * pitch - 1] += sums[r][0] + length * (multiplier.shift - p.a_zero);
+        }
+    }
+
+    void finish_totals(Index r) const {
+        double *sums = totals + r * pitch, *of_b = totals + round_up(height, STRIP_ROWS) * pitch;
+        const double of_a = sums[pitch - 1], a_zero = p.a_zero, b_shift = p.b_span.signing_shift();
+        for (Index c = 0; p.b_zero && c < width; c++) sums[c] -= *p.b_zero.at(g, left + c) * of_a;
+        const Row row = output(r);
+        for (Index c = 0; c < width; c += LANES) {
+            float rounded[LANES];
+            for (Index i = 0; i < LANES; i++) rounded[i] = float(sums[c + i] - a_zero * of_b[c + i] + b_shift * of_a + 0.0);
+            row.write(c, load(rounded));
+        }
+    }
+};
+
+inline void dot_codes(CodesIn<5> a, Axes axes, bool transposed, int fill, SpanFields a_span, WordsIn<3> b,
+                      SpanFields b_span, MaybeIn<1> a_zero, MaybeIn<2> b_zero, Edges edges, MaybeIn<3> a_blocks,
+                      MaybeIn<3> b_blocks, In<2> a_factor, In<2> b_factor, MaybeIn<2> bias, Out<3> out) {
+    const Window w(axes);
+    const Index G = a.shape[0], windows = a.shape[1] * w.count, length = w.taps * a.shape[4];
+    const Index M = transposed ? length : windows, K = transposed ? windows : length, N = out.shape[2];
+    const CodeBlocks blocks(K, edges);
+    expect("a", a, {G, a.shape[1], w.v.size, w.h.size, a.shape[4]}, ROWS);
+    expect("b", b, {G, ceil_div(N, STRIP_ROWS), blocks.lines * STRIP_ROWS});
+    expect("a_zero", a_zero, {1});
+    expect("out", out, {G, M, N}, ROWS);
+    const double zero = a_zero ? *a_zero.data : 0;
+    require(std::abs(zero) <= 255 && std::abs(double(fill)) <= 255, "a_zero and fill must be within 255 of 0");
+    const CodeProduct p = {a, w, transposed, int(zero) + fill, CodeSpan(a_span), b, CodeSpan(b_span), blocks, zero,
+                           broadcast("b_zero", b_zero, {G, N}), broadcast("a_blocks", a_blocks, {G, M, blocks.count}),
+                           broadcast("b_blocks", b_blocks, {G, blocks.count, N}), broadcast("a_factor", a_factor, {G, M}),
+                           broadcast("b_factor", b_factor, {G, N}), broadcast("bias", bias, {G, N}), out};
+    expect("b_blocks", p.b_blocks, p.b_blocks.shape, ROWS);
+    require(edges.given == a_blocks.given && edges.given == b_blocks.given, "edges, a_blocks and b_blocks must come together");
+    require(!edges || !(a_zero || p.shifts_b()), "with edges, there must be no zeros, and b's codes must be below 128");
+    if (out.size() == 0) return;
+
+    const double cycles = double(G) * (M + 4) * round_up(N, STRIP_ROWS) * (K + 32) / (6.0 * LANES);
+    // Unfolding across windows pays for long pieces of each. Totals, where there are any, must stay in the cache.
+    const Index most_rows = transposed ? 192 : 64, most_columns = p.is_plain() ? 4096 : transposed ? 256 : 1024;
+    const Index fewest = ceil_div(M, most_rows), even = fewest > 1 ? round_up(fewest, threads_for(cycles)) : 1;
+    const Index height = round_up(ceil_div(M, even), STRIP_ROWS), down = ceil_div(M, height);
+    const Index least = ceil_div(N, most_columns), parts = least * parts_for(G * down * least, N / TILE_WIDTH, cycles);
+    const Index width = round_up(ceil_div(N, parts), TILE_WIDTH), across = ceil_div(N, width);
+    parallel_runs(G * down * across, cycles, [&](Index begin, Index end) {
+        for (Index task = begin; task < end; task++) {
+            const Index top = task % down * height, left = task / down % across * width;
+            CodeTask(p, task / (down * across), {top, std::min(M, top + height)}, {left, std::min(N, left + width)}).run();
+        }
+    });
+}

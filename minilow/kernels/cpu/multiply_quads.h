@@ -1,0 +1,25 @@
+// Multiplies codes with an instruction that adds four products of bytes to each lane. dot_codes.h describes the
+// interface. The family defines:
+//   SIGNED_QUADS                                  whether a's bytes are signed too, as b's always are
+//   Ints add_quads(Ints sums, Words a, Words b)
+
+struct Multiplier {
+    static constexpr int PLANES = 1;
+    int shift;
+
+    Multiplier(CodeSpan a, int) : shift(SIGNED_QUADS ? a.signing_shift() : a.low) {}
+
+    void prepare(Word*, Index) {}
+
+    template <int R, int V>
+    ALWAYS_INLINE void add(Quads a, Quads b, Index count, Ints (&sums)[R][V]) const {
+        for (; count > 0; count--, a.next(), b.next()) {
+            Words right[V];
+            UNROLL for (int v = 0; v < V; v++) right[v] = b.vector(v);
+            UNROLL for (int r = 0; r < R; r++) {
+                const Words left = a.repeated(r);
+                UNROLL for (int v = 0; v < V; v++) sums[r][v] = add_quads(sums[r][v], left, right[v]);
+            }
+        }
+    }
+};

@@ -1,0 +1,180 @@
+"""A convolution and its adjoints on integers, or integers and bits. The kernel unfolds the windows itself."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minilow import cuda
+from minilow.cuda import Array
+from minilow.kernels.dispatch import backend
+from minilow.kernels.integer_products import KERNEL, as_bytes, as_integers, has_kernel, multiplier
+from minilow.kernels.integers import IntMatrix
+from minilow.kernels.layout import dense
+from minilow.kernels.operand import Engine, Operand, Plan
+from minilow.kernels.tiles import Tiles
+from minilow.kernels.window import Axis, Window
+
+if TYPE_CHECKING:
+    from minilow.kernels.convolution import Convolution
+
+_FLOAT = np.dtype(np.float32)
+
+
+def _varies(values: Array, first_axis: int = 0) -> bool:
+    """Return whether a scale, a zero or a taint has several values along the axes from this one on."""
+    return values is not None and math.prod(values.shape[first_axis:]) != 1
+
+
+def _blocks(x: IntMatrix, depth: int) -> tuple[Any, Array]:
+    """Return the edges of the blocks of a pixel's `depth` channels and their scales (B, H, W, J), if any."""
+    if x.edges is None and _varies(x.scale, 1):  # a scale for each pixel
+        return np.array([0, depth]), cuda.get_array_module(x.scale).broadcast_to(x.scale, x.shape[:3])[
+            ..., None
+        ]
+    return x.edges, x.block_scale
+
+
+def _can_pad(x: IntMatrix, window: Window) -> bool:
+    """Return whether the padding can be read as a code, as the CPU does. None lies halfway."""
+    return x.zero is None or not window.reads_padding or cuda.on_gpu(x.zero) or not (x.zero % 1).any()
+
+
+def convolution(x: Operand, w: Operand, conv: Convolution, engine: Engine, bias: Array = None) -> Plan | None:
+    first, w, window = as_integers(x), as_integers(w), conv.window
+    (outputs, *_, depth), taps = w.shape, window.tap_count
+    rows = conv.groups, outputs // conv.groups
+    (of_x, _), (of_w, w_blocks) = _blocks(first, depth), _blocks(w, depth)
+    edges = of_x if of_w is None else of_w
+    if edges is not None:
+        if edges[-1] != depth or not (of_x is None or np.array_equal(of_x, edges)):
+            return None
+        edges = np.append(np.arange(taps)[:, None] * depth + edges[:-1], taps * depth)
+        w_blocks = None if w_blocks is None else w_blocks.reshape(*rows, -1)
+    if _varies(w.zero, 1) or not (has_kernel(first, w, edges) and _can_pad(first, window)):
+        return None
+    codes = IntMatrix.unchecked(w.codes, w.span, None if _varies(w.scale, 1) else w.scale, w.zero, w.taint)
+    multiply = multiplier(codes.flattened(*rows), bias, edges, w_blocks)  # type: ignore[arg-type]
+    # The padding takes no scale, so under one its share is added afterwards.
+    plain = first.scale is None and first.zero is None and first.edges is None and first.span[1] < 128
+    fill = conv.pad_value if plain else 0
+
+    def run(each: Operand) -> Array:
+        return _convolved(first if each is x else as_integers(each), multiply, window, conv, outputs, fill)
+
+    return Plan(KERNEL, run) if plain else conv.finished(Plan(KERNEL, run), w)
+
+
+def _convolved(
+    x: IntMatrix,
+    multiply: Callable[..., None],
+    window: Window,
+    conv: Convolution,
+    outputs: int,
+    fill: int = 0,
+) -> Array:
+    """Return the windows of x times the weights that `multiply` holds, as (B, Ho, Wo, outputs)."""
+    xp, count, scales = cuda.get_array_module(x.taint), x.shape[0], _blocks(x, 0)[1]
+    y, codes = xp.empty((count, *window.out_size, outputs), _FLOAT), as_bytes(x.codes)
+    span = min(x.span[0], fill), max(x.span[1], fill)
+    x = IntMatrix.unchecked(x.codes, span, None if _varies(x.scale, 1) else x.scale, x.zero, x.taint)
+    factor = _window_factors(x, window)
+    # Only the blocks' scales are unfolded in memory, so without them there is one tile.
+    for windows, pixels, part in Tiles(
+        window, 0 if scales is None else window.tap_count * scales.shape[3], y
+    ).of(count):
+        images, blocks = (conv.by_group(codes[pixels]), part.axes, False, fill), None
+        if scales is not None:
+            blocks = xp.empty(
+                (1, len(codes[pixels]) * part.out_pixels, part.tap_count * scales.shape[3]), _FLOAT
+            )
+            backend(y).unfold(scales[pixels], part.axes, blocks)
+        multiply(
+            x,
+            images,
+            blocks,
+            (factor if factor.size == 1 else factor[windows]).reshape(1, -1),
+            conv.grouped(y[windows]),
+        )
+    return y
+
+
+def _window_factors(x: IntMatrix, window: Window) -> Array:
+    """Return one factor for all windows, or (B, Ho, Wo): the image's scale, or NaN if a window reads one."""
+    xp, taint, shape = cuda.get_array_module(x.taint), x.taint, (x.shape[0], *window.out_size)
+    if _varies(taint, 1) and taint.size:
+        marks = xp.empty((shape[0], window.out_pixels, 1), _FLOAT)
+        backend(marks).sum_pool(dense(xp.broadcast_to(taint - 1, x.shape[:3]))[..., None], window.axes, marks)
+        taint = marks.reshape(shape) + 1
+    factor = taint if x.scale is None else taint * x.scale
+    return factor if factor.size == 1 else xp.broadcast_to(factor, shape) if taint.size else taint
+
+
+def _phases(axis: Axis) -> Iterator[tuple[slice, slice, Axis]]:
+    """Split the adjoint of a strided axis into plain convolutions, which multiply no inserted zeros.
+
+    Yield every stride-th pixel, the taps that reach them, and the axis along which they read the windows.
+    """
+    common = math.gcd(axis.stride, axis.dilate)
+    every, dilate = axis.stride // common, axis.dilate // common
+    for last in range(max(axis.ksize - every, 0), axis.ksize):
+        windows, pixel = divmod(last * axis.dilate - axis.pad, axis.stride)
+        if count := len(range(pixel, axis.size, axis.stride)):
+            reads = Axis(axis.count, last // every + 1, 1, windows, dilate, count)
+            yield slice(pixel, None, axis.stride), slice(last, None, -every), reads
+
+
+def input_gradient(g: IntMatrix, w: Operand, conv: Convolution, engine: Engine) -> Plan | None:
+    """The convolution of g with the weights, whose taps are reversed and whose channels change places."""
+    if _varies(w.scale) or _varies(g.scale, 1) or g.edges is not None or g.zero is not None:
+        return None
+    w, window, xp = as_integers(w), conv.window, cuda.get_array_module(g.taint)
+    if w.edges is not None or _varies(w.zero):
+        return None
+    groups, depth = conv.groups, w.shape[3]
+    taps_first = w.codes.reshape(groups, -1, *w.shape[1:]).transpose(0, 2, 3, 1, 4)
+
+    def run(g: IntMatrix) -> Array:
+        gx = None if window.stride == (1, 1) else xp.zeros((g.shape[0], *window.size, groups * depth), _FLOAT)
+        for (lines, down, v), (pixels, across, h) in itertools.product(
+            _phases(window.vertical), _phases(window.horizontal)
+        ):
+            multiply = multiplier(
+                _as_one(w, taps_first[:, down, across].reshape(groups, -1, depth).swapaxes(1, 2))
+            )
+            part = _convolved(g, multiply, Window(v, h), conv, groups * depth)
+            if gx is None:
+                return part
+            gx[:, lines, pixels] = part
+        return gx
+
+    return Plan(KERNEL, run)
+
+
+def _as_one(x: IntMatrix, codes: Array) -> IntMatrix:
+    """Return a stack of x's codes, in any order, under its one scale and zero. A NaN spreads to all."""
+    scale, zero = (each if each is None else each.reshape(1, 1) for each in (x.scale, x.zero))
+    return IntMatrix.unchecked(codes, x.span, scale, zero, x.taint.max().reshape(1, 1))
+
+
+def weight_gradient(g: IntMatrix, x: Operand, conv: Convolution, engine: Engine) -> Plan | None:
+    """One sum over all the windows of the batch. It comes out with the output channels last in memory."""
+    if _varies(g.scale) or _varies(x.scale) or g.edges is not None or g.zero is not None or not g.codes.size:
+        return None
+    x, window = as_integers(x), conv.window
+    if x.edges is not None or not (has_kernel(x, g, None) and _can_pad(x, window)):
+        return None
+    images = conv.by_group(as_bytes(x.codes)), window.axes, True, 0
+
+    def run(g: IntMatrix) -> Array:
+        rows = _as_one(g, conv.grouped(g.codes).swapaxes(1, 2))
+        (groups, outputs, _), depth = rows.shape, images[0].shape[4]
+        sums = cuda.get_array_module(g.taint).empty((groups, window.tap_count * depth, outputs), _FLOAT)
+        multiplier(rows)(x, images, None, _as_one(x, x.codes).factor(), sums)
+        return sums.swapaxes(1, 2).reshape(groups * outputs, *window.ksize, depth)
+
+    return Plan(KERNEL, run)

@@ -1,0 +1,118 @@
+"""The matrix product of integers by integers or bits: exact sums, and then the scales."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minilow import cuda
+from minilow.cuda import Array
+from minilow.kernels.dispatch import backend, cpu
+from minilow.kernels.integers import IntMatrix
+from minilow.kernels.layout import dense
+from minilow.kernels.operand import Engine, Operand, Plan
+
+KERNEL = "int8"
+LONGEST_BLOCK = 4096
+_FLOAT, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)
+
+
+def as_integers(x: Any) -> IntMatrix:
+    """Return bits with a byte for each, or integers as they are."""
+    if x.kind == "integers":
+        return x
+    rows, taint = math.prod(x.shape[:-1]), x.like
+    codes = cuda.get_array_module(taint).empty((rows, x.length), _BYTE)
+    backend(taint).widen_bits(x._dense().reshape(rows, x.words.shape[-1]), x.signed, codes)
+    codes = (codes.view(np.int8) if x.signed else codes).reshape(x.shape)
+    if rows and not cuda.on_gpu(taint) and taint.max() == 1:  # no NaN, so no row needs a mark of its own
+        taint = np.ones((1,) * taint.ndim, _FLOAT)
+    return IntMatrix.unchecked(codes, (-1 if x.signed else 0, 1), x.scale, None, taint)
+
+
+def as_bytes(codes: Array, axes: tuple[int, ...] = (-1,)) -> Array:
+    """View the codes as uint8. They are copied unless they are contiguous along one of `axes`."""
+    contiguous = any(codes.strides[axis] == 1 or codes.shape[axis] == 1 for axis in axes)
+    return (codes if contiguous else codes.copy(order="C")).view(_BYTE)
+
+
+def has_kernel(a: IntMatrix, b: IntMatrix, edges: Any) -> bool:
+    """Return whether `dot_codes` takes these zeros, together with scales for the blocks between `edges`."""
+    if edges is None:
+        return a.zero is None or a.zero.size == 1
+    short = len(edges) < 2 or (edges[1:] - edges[:-1]).max() <= LONGEST_BLOCK
+    return short and a.zero is None and b.zero is None and b.span[1] < 128
+
+
+def multiplier(
+    b: IntMatrix, bias: Array = None, edges: Any = None, b_blocks: Array = None
+) -> Callable[..., None]:
+    """Return `dot_codes` with its second operand, (G, N, K), laid out.
+
+    `edges` is None or a NumPy array, and `b_blocks` None or the scales (G, N, J) of those blocks.
+    """
+    kernels, xp, (stack, count, _) = backend(b.taint), cuda.get_array_module(b.taint), b.shape
+    places, ones = None, None
+    if edges is not None:
+        places, ones = xp.asarray(edges, np.int64), xp.ones((1, 1, 1), _FLOAT)
+        b_blocks = xp.ones((1, 1, count), _FLOAT) if b_blocks is None else dense(b_blocks.swapaxes(1, 2))
+    layout = "panels", cpu().family == "reference", None if edges is None else edges.tobytes()
+    panels = b.memo(layout, lambda: kernels.arrange_codes(as_bytes(b.codes, (-1, -2)), b.span, places))
+    dot, span, zero, factor = kernels.dot_codes, b.span, b.zero, b.factor()
+    bias = None if bias is None else bias.astype(_FLOAT, copy=False).reshape(stack, count)
+
+    def multiply(a: IntMatrix, images: tuple[Any, ...], a_blocks: Array, a_factor: Array, out: Array) -> None:
+        """`images` is the kernel's first four arguments, made from the codes of a."""
+        a_zero = None if a.zero is None else a.zero.reshape(1)
+        a_blocks = ones if a_blocks is None else a_blocks
+        dot(
+            *images,
+            a.span,
+            panels,
+            span,
+            a_zero,
+            zero,
+            places,
+            a_blocks,
+            b_blocks,
+            a_factor,
+            factor,
+            bias,
+            out,
+        )
+
+    return multiply
+
+
+def _as_images(codes: Array) -> tuple[Any, ...]:
+    """Describe a stack of matrices as images of one line, under a window of one pixel."""
+    _, rows, length = codes.shape
+    transposed = codes.strides[1] == 1 != codes.strides[2] and min(rows, length) > 0
+    lines = as_bytes(codes.swapaxes(1, 2) if transposed else codes)
+    count = lines.shape[1]
+    return lines[:, None, None], ((1, 1, 1, 0, 1, 1, 1), (count, 1, 1, 0, 1, count, 1)), transposed, 0
+
+
+def product(a: Operand, b: Any, engine: Engine, bias: Array = None) -> Plan | None:
+    first, second = as_integers(a), b if b.kind == "integers" else b._memo("integers", lambda: as_integers(b))
+    edges = second.edges if first.edges is None else first.edges
+    agree = first.edges is None or second.edges is None or np.array_equal(first.edges, second.edges)
+    if not (agree and has_kernel(first, second, edges)):
+        return None
+    multiply, empty, count = (
+        multiplier(second, bias, edges, second.block_scale),
+        cuda.get_array_module(b.like).empty,
+        b.shape[1],
+    )
+
+    def run(x: Operand, out: Array = None) -> Array:
+        x = first if x is a else as_integers(x)
+        out = empty((*x.shape[:2], count), _FLOAT) if out is None else out
+        if out.size:
+            multiply(x, _as_images(x.codes), x.block_scale, x.factor(), out)
+        return out
+
+    return Plan(KERNEL, run)
