@@ -49,10 +49,12 @@ struct Counter {
         return Bytes((j & 1 ? bytes >> 4 : bytes) & 0x0F0F);
     }
 
-    Index pairs, steps;
+    const Word* a;
+    Index rows, words, pairs, steps;
     std::uint16_t* offsets;  // for each pair of rows and each nibble, where its table is
 
-    Counter(const Word* a, Index rows, Index words) : pairs(ceil_div(rows, 2)), steps(step_count(words)) {
+    Counter(const Word* a, Index rows, Index words)
+        : a(a), rows(rows), words(words), pairs(ceil_div(rows, 2)), steps(step_count(words)) {
         typedef Word Four __attribute__((vector_size(16)));
         const auto spread = [](Word word) { return (Four{word, word, word, word} >> Four{0, 4, 8, 12}) & 0xF000F; };
         offsets = static_cast<std::uint16_t*>(scratch(pairs * 6 * steps * sizeof *offsets));
@@ -64,7 +66,16 @@ struct Counter {
         }
     }
 
-    void count(const Word* panel, std::int32_t (*counts)[COLUMNS]) const {
+    Word start_row(Index r, int, Word weight) const { return -weight * count_row(a + r * words, words); }
+
+    template <class Finish>
+    ALWAYS_INLINE void count(const Word* panel, const Finish& finish) const {
+        Words counts[ROWS][COLUMNS / LANES];
+        count_all(panel, counts);
+        for (Index r = 0; r < rows; r++) finish(r, counts[r]);
+    }
+
+    void count_all(const Word* panel, Words (*counts)[COLUMNS / LANES]) const {
         Partial partial[ROWS];
         Index begin = 0;
         do {
@@ -76,7 +87,7 @@ struct Counter {
                 UNROLL for (int i = 0; i < 4 * VECTORS; i++) {
                     const Words both = Words(partial[r][i / 4][i % 2]);
                     const Words sum = i % 4 < 2 ? both & 0xFFFF : both >> 16;
-                    store(counts[r] + i * LANES, begin ? sum + load<Words>(counts[r] + i * LANES) : sum);
+                    counts[r][i] = begin ? sum + counts[r][i] : sum;
                 }
             begin = end;
         } while (begin < steps);

@@ -2,19 +2,14 @@
 // value is 2 * bit - 1. So the XOR product of two signed rows is K - 2 |a| - 2 |b| + 4 |a & b|.
 //
 // The family's Counter does the counting, on panels of COLUMNS rows of B and blocks of up to ROWS rows of A:
-//   panel_words(W), arrange_word(word k of each column, k, W, panel)     its layout of a panel
-//   Counter(a, rows, W).count(panel, counts)                             counts[row][column]
+//   panel_words(W), arrange_word(word k of each column, k, W, panel)    its layout of a panel
+//   Counter(a, rows, W).count(panel, finish)        calls finish(r, counts), which may lack a term of the row alone
+//   start_row(r, shift, weight)                     first, for each row in order: (that term << shift) - weight |a|
 
 constexpr Index COLUMNS = Counter::COLUMNS;
 
 // A panel starts with the popcount of each of its columns.
 inline Index panel_words(Index words) { return COLUMNS + Counter::panel_words(words); }
-
-inline Word count_row(const Word* row, Index words) {
-    Word ones = 0;
-    for (Index k = 0; k + 1 < words; k += 2) ones += __builtin_popcountll(load<std::uint64_t>(row + k));
-    return ones + (words % 2 ? __builtin_popcount(row[words - 1]) : 0);
-}
 
 inline void arrange_into(WordsIn<3> words, WordsOut<3> out) {
     const Index B = words.shape[0], N = words.shape[1], W = words.shape[2], panels = ceil_div(N, COLUMNS);
@@ -69,51 +64,54 @@ inline void dot_bits(WordsIn<3> a, WordsIn<3> b, Index length, bool a_signed, bo
         const Index i = task / (blocks * parts), part = task % parts, top = task / parts % blocks * height;
         const Index rows = std::min(height, M - top);
         const Counter counter(a.at(i, top), rows, W);
+        const Index kinds = offset_row.size();
         Word row_terms[Counter::ROWS];
         const std::int32_t* row_offsets[Counter::ROWS];
-        for (Index r = 0, p = offset ? top % offset_row.size() : 0; r < rows; r++) {
-            row_terms[r] = constant - a_weight * count_row(a.at(i, top + r), W);
+        for (Index r = 0, p = offset ? top % kinds : 0; r < rows; r++) {
+            row_terms[r] = constant + counter.start_row(r, shift, a_weight);
             row_offsets[r] = offset ? offset.at(i, offset_row.data[p]) : nullptr;
-            if (++p == offset_row.size()) p = 0;
+            if (++p == kinds) p = 0;
         }
-        alignas(64) std::int32_t counts[Counter::ROWS][COLUMNS];
+        Words column_terms[COLUMNS / LANES];
 
-        const auto finish = [&](const Word* panel, Index left, auto whole, auto to_bits) {
-            const Index columns = whole ? COLUMNS : N - left;
+        const auto multiply = [&](const Word* panel, Index left, auto whole, auto to_bits) __attribute__((noinline)) {
+            // Copies stay in registers, since no store can alias them.
+            const Counter local = counter;
+            const Index columns = whole ? COLUMNS : N - left, pitch = to_bits ? out_words.stride[1] : out.stride[1];
             const float *factors = b_factor.at(i, left), *biases = bias ? bias.at(i, left) : nullptr;
-            const float* limits = to_bits ? threshold.at(i, left) : nullptr;
-            Words column_terms[COLUMNS / LANES];
+            const float *limits = to_bits ? threshold.at(i, left) : nullptr, *row_factors = a_factor.at(i, top);
+            float* target = to_bits ? nullptr : out.at(i, top, left);
+            Word* target_words = to_bits ? out_words.at(i, top, left / 32) : nullptr;
+            const Index ahead = left + COLUMNS < N ? COLUMNS : rows * pitch - left;  // to what is written next
+            const int left_shift = shift;
             for (Index c = 0; c < COLUMNS; c += LANES) column_terms[c / LANES] = b_weight * load<Words>(panel + c);
-            for (Index r = 0; r < rows; r++) {
+            local.count(panel + COLUMNS, [&](Index r, const Words* counts) __attribute__((always_inline)) {
                 const Word row_term = row_terms[r];
                 const std::int32_t* offsets = row_offsets[r];
-                const float row_factor = *a_factor.at(i, top + r);
-                float* target = to_bits ? nullptr : out.at(i, top + r, left);
+                const float row_factor = row_factors[r];
                 std::uint64_t bits = 0;
                 UNROLL for (Index c = 0; c < COLUMNS; c += LANES) {
                     const Index lanes = columns - c;
                     if (lanes <= 0) break;
-                    Words sum = (load<Words>(counts[r] + c) << shift) + row_term - column_terms[c / LANES];
+                    Words sum = (counts[c / LANES] << left_shift) + row_term - column_terms[c / LANES];
                     if (offsets) sum += load_first<Words>(offsets + left + c, lanes);
                     Floats y = __builtin_convertvector(Ints(sum), Floats) * row_factor * load_first(factors + c, lanes);
                     if (biases) y += load_first(biases + c, lanes);
                     if (to_bits) bits |= std::uint64_t(lane_bits(y >= load_first(limits + c, lanes))) << c;
-                    else store_first(target + c, y, lanes);
+                    else store_first(target + r * pitch + c, y, lanes), prefetch(target, r * pitch + c + ahead);
                 }
-                if (!to_bits) continue;
+                if (!to_bits) return;
                 bits &= ~std::uint64_t(0) >> (64 - columns);
-                Word* words = out_words.at(i, top + r, left / 32);
+                Word* words = target_words + r * pitch;
                 words[0] = left % 32 ? words[0] | Word(bits) << left % 32 : Word(bits);
                 if (columns > 32) words[1] = Word(bits >> 32);
-            }
+            });
         };
 
         const Index end = std::min(panels, groups * (part + 1) / parts * GROUP);
-        for (Index p = groups * part / parts * GROUP; p < end; p++) {
-            counter.count(b.at(i, p) + COLUMNS, counts);
+        for (Index p = groups * part / parts * GROUP; p < end; p++)
             specialized((p + 1) * COLUMNS <= N, [&](auto whole) {
-                specialized(out_words.given, [&](auto to_bits) { finish(b.at(i, p), p * COLUMNS, whole, to_bits); });
+                specialized(out_words.given, [&](auto to_bits) { multiply(b.at(i, p), p * COLUMNS, whole, to_bits); });
             });
-        }
     });
 }

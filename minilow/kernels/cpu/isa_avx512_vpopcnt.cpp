@@ -18,6 +18,9 @@ constexpr const char* NAME = "avx512_vpopcnt";
 #include "isa_avx512.h"
 
 ALWAYS_INLINE Words count_ones(Words v) { return Words(_mm512_popcnt_epi32(__m512i(v))); }
+ALWAYS_INLINE Words majority_with_not(Words a, Words b, Words c) {
+    return Words(_mm512_ternarylogic_epi32(__m512i(a), __m512i(b), __m512i(c), 0xD4));
+}
 
 #include "count_by_popcount.h"
 #include "kernels.h"

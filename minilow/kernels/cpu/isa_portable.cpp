@@ -40,6 +40,8 @@ ALWAYS_INLINE Words count_ones(Words v) {
     return (v + (v >> 16)) & 63;
 }
 
+ALWAYS_INLINE Words majority_with_not(Words a, Words b, Words c) { return (a & b) | ((a | b) & ~c); }
+
 #include "count_by_popcount.h"
 #include "kernels.h"
 

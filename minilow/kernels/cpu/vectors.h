@@ -47,8 +47,9 @@ ALWAYS_INLINE void store_first(T* target, V v, Index count) {
 }
 
 // The element need not exist.
-ALWAYS_INLINE void prefetch(const float* array, Index element) {
-    __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(array) + element * sizeof(float)));
+template <class T>
+ALWAYS_INLINE void prefetch(const T* array, Index element) {
+    __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(array) + element * sizeof(T)));
 }
 
 ALWAYS_INLINE Floats splat(float x) { return x - Floats{}; }  // subtracting keeps -0.0
@@ -60,10 +61,24 @@ ALWAYS_INLINE Ints lane_mask(Word bits) {
     return (load<Words>(powers) & bits) != 0;
 }
 
+inline Word count_row(const Word* row, Index words) {
+    Word ones = 0;
+    for (Index k = 0; k + 1 < words; k += 2) ones += __builtin_popcountll(load<std::uint64_t>(row + k));
+    return ones + (words % 2 ? __builtin_popcount(row[words - 1]) : 0);
+}
+
 // Call body with `flag` as a compile-time constant, so that the loops inside have no branch.
 template <class Body>
 ALWAYS_INLINE void specialized(bool flag, const Body& body) {
     flag ? body(std::true_type{}) : body(std::false_type{});
+}
+
+// Call body(first element, V) on strips of V vectors that cover `count` elements. Only a lone vector may be partial.
+template <class Body>
+ALWAYS_INLINE void in_strips(Index count, const Body& body) {
+    Index at = 0;
+    for (; at + 4 * LANES <= count; at += 4 * LANES) body(at, std::integral_constant<int, 4>{});
+    for (; at < count; at += LANES) body(at, std::integral_constant<int, 1>{});
 }
 
 // What formulas/common.h asks for.
