@@ -10,6 +10,7 @@ from minilow.cuda import Array
 from minilow.function import Arrays, Function
 from minilow.kernels import normalization
 from minilow.kernels.layout import dense
+from minilow.kernels.memory import recycling
 from minilow.utils import mistakes
 from minilow.utils.arguments import floating, integer, real
 from minilow.variable import Variable
@@ -79,6 +80,7 @@ class BatchNormalization(_Normalization):
             real("decay", decay, 0, 1),
         )
 
+    @recycling
     def forward(self, inputs: Arrays) -> Arrays:
         running = {"running_mean": self.running_mean, "running_var": self.running_var}
         x = self._read(inputs[0], gamma=inputs[1], beta=inputs[2], **running)
@@ -106,6 +108,7 @@ class BatchNormalization(_Normalization):
         for old, new in updates:
             old[...] = xp.where(finite, new, old)
 
+    @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         x, g = self._x, self._matrix(grad_outputs[0])
         gbeta, moment = normalization.column_sums(x, self._mean, g)
@@ -119,10 +122,12 @@ class BatchNormalization(_Normalization):
 
 
 class FixedBatchNormalization(_Normalization):
+    @recycling
     def forward(self, inputs: Arrays) -> Arrays:
         x = self._read(inputs[0], **dict(zip(("gamma", "beta", "mean", "var"), inputs[1:])))
         return self._normalize(inputs, x, inputs[3].ravel(), inputs[4].ravel().astype(np.float64))
 
+    @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         g = self._matrix(grad_outputs[0])
         gbeta, moment = normalization.column_sums(self._x, self._mean, g)

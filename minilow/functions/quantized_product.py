@@ -8,6 +8,7 @@ from minilow.cuda import Array
 from minilow.function import Arrays, Function
 from minilow.functions.sum_gradient import backward_product, nonzero
 from minilow.kernels.layout import move_axis, working
+from minilow.kernels.memory import recycling
 from minilow.kernels.operand import Engine, FloatMatrix, Operand
 from minilow.kernels.products import Form, bias_gradient, engine_for
 from minilow.quantizers import slots
@@ -159,6 +160,7 @@ class Product(Function):
         y = self(*inputs, *of_input, *of_weight)
         return y if self.precision.output is None else slots.applied(self.precision.output, y, self.axes[2])
 
+    @recycling
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs(())
         self._dtypes = [x.dtype for x in inputs]
@@ -173,6 +175,7 @@ class Product(Function):
         self.product = QuantizedProduct(self.precision, dtype, wanted, self._form, self.axes)
         return (self.product.forward(x, W, b).astype(x.dtype, copy=False),)
 
+    @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         product, (gy,), dtypes = self.product, grad_outputs, self._dtypes
         gx, gW = None, None

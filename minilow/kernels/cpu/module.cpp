@@ -4,6 +4,7 @@
 
 #include <atomic>
 
+#include "arena.h"
 #include "family.h"
 
 namespace py = pybind11;
@@ -114,4 +115,5 @@ PYBIND11_MODULE(_native, module) {
         throw py::value_error("name must be a kernel family that this CPU can run, got " + name);
     });
     module.def("set_num_threads", &set_num_threads);
+    bind_arena(module);
 }

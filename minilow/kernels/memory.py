@@ -1,0 +1,37 @@
+"""Recycling the pages of large arrays.
+
+A training step frees all its activations, and malloc then hands their pages back to the system, which must
+clear them again for the next step. That can cost as much as the passes that fill them. So arrays of 128 KiB
+and more come from a region of 128 MiB (`cpu/arena.h`) that keeps its pages, and in which they start on a
+cache line. They are ordinary arrays that own their data; what does not fit is allocated as usual.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from minilow.kernels.dispatch import cpu
+
+Call = TypeVar("Call", bound=Callable[..., Any])
+
+
+def recycling(function: Call) -> Call:
+    """Make the large NumPy arrays that `function` allocates, in the calling thread, come from the region."""
+
+    @functools.wraps(function)
+    def run(*arguments: Any, **options: Any) -> Any:
+        native = cpu().native
+        switched = native is not None and native.use_arena(True)
+        try:
+            return function(*arguments, **options)
+        finally:
+            if switched:
+                native.use_arena(False)
+
+    return cast(Call, run)
+
+
+def release() -> None:
+    """Return the region's idle pages to the system."""
+    if native := cpu().native:
+        native.release_arena()
