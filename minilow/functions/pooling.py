@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import numpy as np
-
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
 from minilow.kernels import pooling
+from minilow.kernels.memory import recycling
 from minilow.kernels.window import Window
 from minilow.utils import mistakes
 from minilow.utils.arguments import floating
@@ -27,27 +26,31 @@ class MaxPooling2D(Function):
         self.ksize, self.stride, self.pad = ksize, stride, pad
         self.cover_all, self.return_indices = bool(cover_all), bool(return_indices)
 
+    @recycling
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs(())
         self._window = _window(inputs[0], self.ksize, self.stride, self.pad, self.cover_all)
-        y, which = pooling.max_pool(inputs[0], self._window)
+        y, choices = pooling.max_pool(inputs[0], self._window, self.return_indices or any(self.needs_grad))
         if any(self.needs_grad):
-            self._which = which.astype(np.uint8 if self._window.tap_count <= 256 else np.int32)
-        return (y, which) if self.return_indices else (y,)
+            self._choices = choices
+        return (y, pooling.indices(choices, self._window)) if self.return_indices else (y,)
 
+    @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
-        return (pooling.max_unpool(grad_outputs[0], self._which, self._window),)
+        return (pooling.max_unpool(grad_outputs[0], self._choices, self._window),)
 
 
 class AveragePooling2D(Function):
     def __init__(self, ksize: Any, stride: Any, pad: Any) -> None:
         self.ksize, self.stride, self.pad = ksize, stride, pad
 
+    @recycling
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs(())
         self._window = _window(inputs[0], self.ksize, self.stride, self.pad, False)
         return (pooling.average_pool(inputs[0], self._window),)
 
+    @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         return (pooling.average_pool(grad_outputs[0], self._window, adjoint=True),)
 

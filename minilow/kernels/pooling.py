@@ -11,6 +11,7 @@ from minilow.kernels.bits import BitMatrix
 from minilow.kernels.dispatch import backend
 from minilow.kernels.layout import channels_first, channels_last, dense, working
 from minilow.kernels.reference.bits import to_words
+from minilow.kernels.reference.windows import chosen_taps
 from minilow.kernels.window import Window
 
 
@@ -23,20 +24,25 @@ def _result(out: Array, size: tuple[int, int], dtype: np.dtype | type) -> Array:
     return channels_first(out.reshape(len(out), *size, out.shape[-1]).astype(dtype, copy=False))
 
 
-def max_pool(x: Array, window: Window) -> tuple[Array, Array]:
-    """Return the maximum of each window, and the int32 tap at which it stands."""
+def max_pool(x: Array, window: Window, with_choices: bool) -> tuple[Array, Array]:
+    """Return the maximum of each window and, on request, the tap at which it stands, as planes of bytes."""
     images, xp, shape = _images(x), get_array_module(x), (len(x), window.out_pixels, x.shape[1])
-    out, which = xp.empty(shape, images.dtype), xp.empty(shape, np.int32)
-    backend(images).max_pool(images, window.axes, out, which)
-    return _result(out, window.out_size, x.dtype), _result(which, window.out_size, np.int32)
+    digits = -(-max(window.tap_count - 1, 1).bit_length() // 8) if with_choices else 0
+    out, choices = xp.empty(shape, images.dtype), xp.empty((digits, *shape), np.uint8)
+    backend(images).max_pool(images, window.axes, out, choices)
+    return _result(out, window.out_size, x.dtype), choices
 
 
-def max_unpool(g: Array, which: Array, window: Window) -> Array:
+def indices(choices: Array, window: Window) -> Array:
+    """Return the choices of `max_pool` as int32, shaped like its maxima."""
+    return _result(chosen_taps(choices), window.out_size, np.int32)
+
+
+def max_unpool(g: Array, choices: Array, window: Window) -> Array:
     """Send each window's gradient to the pixel that `max_pool` chose."""
     rows = _images(g).reshape(len(g), window.out_pixels, g.shape[1])
     out = get_array_module(g).empty((len(g), *window.size, g.shape[1]), rows.dtype)
-    taps = channels_last(which).astype(np.int32, order="C").reshape(rows.shape)
-    backend(rows).max_unpool(rows, taps, window.axes, out)
+    backend(rows).max_unpool(rows, choices, window.axes, out)
     return _result(out, window.size, g.dtype)
 
 

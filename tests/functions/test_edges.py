@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from minilow import Variable, random, using_config
-from minilow.functions import activations, arithmetic, losses, reductions, shapes
+from minilow.functions import activations, arithmetic, losses, pooling, reductions, shapes
 from minilow.functions.dropout import dropout
 from minilow.functions.embedding import embed_id
 from minilow.functions.layer_normalization import layer_normalization
@@ -178,3 +178,15 @@ def test_a_constant_row_normalises_to_beta():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("channels", [1, 70])
+@pytest.mark.parametrize("side", [16, 17])
+def test_max_pooling_tells_apart_more_taps_than_a_byte_can(side, channels):
+    x = Variable(np.random.default_rng(0).standard_normal((2, channels, side, side), np.float32))
+    x.array[0, 0, -1, -1] = 9
+    y, indices = pooling.max_pooling_2d(x, side, return_indices=True)
+    reductions.sum(y).backward()
+    assert indices.dtype == np.int32
+    assert (indices.array[..., 0, 0] == x.array.reshape(2, channels, -1).argmax(axis=2)).all()
+    assert (x.grad == (x.array == y.array)).all()

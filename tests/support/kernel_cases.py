@@ -263,14 +263,15 @@ def sum_pool(rng):
 def max_pool(rng):
     w, b, c = window(rng), rng.integers(1, 3), size(rng)
     x = any_strides(rng, np.round(edgy(rng, b, *w.size, c, nan=flag(rng))))
-    return x, w.axes, junk(b, w.out_pixels, c), junk(b, w.out_pixels, c, dtype=np.int32)
+    return x, w.axes, junk(b, w.out_pixels, c), junk(rng.integers(3), b, w.out_pixels, c, dtype=np.uint8)
 
 
 @case
 def max_unpool(rng):
     w, b, c = window(rng), rng.integers(1, 3), size(rng)
-    which = rng.integers(0, w.tap_count, (b, w.out_pixels, c), np.int32)
-    return any_strides(rng, normal(rng, *which.shape)), which, w.axes, junk(b, *w.size, c)
+    which = rng.integers(0, w.tap_count, (rng.integers(1, 3), b, w.out_pixels, c), np.uint8)
+    which[1:] //= max(w.tap_count - 1, 1)
+    return any_strides(rng, normal(rng, *which.shape[1:])), which, w.axes, junk(b, *w.size, c)
 
 
 @case

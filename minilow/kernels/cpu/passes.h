@@ -7,12 +7,28 @@ inline void column_sums(In<2> x, In<1> center, MaybeIn<2> g, View<double, 2> out
     expect("g", g, {R, C});
     expect("out", out, {2, C});
     specialized(g.given, [&](auto has_g) {
-        sum_in_blocks(R, C, 0.4 * x.size(), out, [&](Index r, float* __restrict first, float* __restrict second) {
-            const float *row = x.at(r), *weights = has_g ? g.at(r) : nullptr, *middle = center.data;
-            for (Index c = 0; c < C; c++) {
-                const float d = row[c] - middle[c], weight = has_g ? weights[c] : d;
-                first[c] += weight, second[c] += weight * d;
-            }
+        sum_in_runs(R, C, 0.4 * x.size(), out, [&](Index top, Index end, float* first, float* second) {
+            const float *values = x.data, *weights = g.data;
+            in_strips(C, [&](Index c, auto vectors) __attribute__((always_inline)) {
+                constexpr int V = decltype(vectors)::value;
+                const Index n = V > 1 ? LANES : C - c;
+                Floats middle[V], sums[V] = {}, moments[V] = {};
+                UNROLL for (int v = 0; v < V; v++) middle[v] = load_first(center.data + c + v * LANES, n);
+                // The strips go down the rows, and meanwhile fetch the next run in the order of memory.
+                Index next = end * C + c * (end - top);
+                for (Index r = top; r < end; r++)
+                    UNROLL for (int v = 0; v < V; v++, next += LANES) {
+                        const Index at = r * C + c + v * LANES;
+                        prefetch(values, next);
+                        if (has_g) prefetch(weights, next);
+                        const Index readable = V > 1 ? LANES : R * C - at;  // spare lanes are dropped below
+                        const Floats d = load_first(values + at, readable) - middle[v];
+                        const Floats weight = has_g ? load_first(weights + at, readable) : d;
+                        sums[v] += weight, moments[v] += weight * d;
+                    }
+                UNROLL for (int v = 0; v < V; v++)
+                    store_first(first + c + v * LANES, sums[v], n), store_first(second + c + v * LANES, moments[v], n);
+            });
         });
     });
 }

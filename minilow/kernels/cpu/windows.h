@@ -140,34 +140,69 @@ inline void sum_pool(In<4> x, Axes axes, Out<3> out) {
     });
 }
 
-inline void max_pool(In<4> x, Axes axes, Out<3> out, View<std::int32_t, 3> which) {
+// A tap's number is kept in bytes, a plane for each digit. These move one digit of `count` channels.
+typedef std::uint8_t Digits __attribute__((vector_size(LANES)));
+
+ALWAYS_INLINE void put_digits(bool wide, std::uint8_t* target, Ints taps, Index count) {
+    if (!wide) return void(*target = taps[0]);
+    const Digits digits = __builtin_convertvector(taps, Digits);
+    if (count >= LANES) return store(target, digits);
+    const auto* bytes = reinterpret_cast<const std::uint8_t*>(&digits);
+    UNROLL for (int piece = LANES / 2; piece > 0; piece /= 2)
+        if (count & piece) std::memcpy(target, bytes, piece), target += piece, bytes += piece;
+}
+
+// `count` may reach to the end of the array, since a partial load is slow and spare lanes do no harm.
+ALWAYS_INLINE Ints get_digits(bool wide, const std::uint8_t* source, Index count) {
+    if (!wide) return Ints{} + *source;
+    std::uint8_t last[LANES];
+    if (__builtin_expect(count < LANES, 0)) store(last, load_first<Digits>(source, count)), source = last;
+    std::int32_t taps[LANES];
+    for (int lane = 0; lane < LANES; lane++) taps[lane] = source[lane];
+    return load<Ints>(taps);
+}
+
+inline void max_pool(In<4> x, Axes axes, Out<3> out, View<std::uint8_t, 4> which) {
     const Window w(axes);
-    const Index B = x.shape[0], C = x.shape[3];
+    const Index B = x.shape[0], C = x.shape[3], digits = which.shape[0];
     expect("x", x, {B, w.v.size, w.h.size, C}, STRIDED);
     expect("out", out, {B, w.count, C});
-    expect("which", which, out.shape);
+    expect("which", which, {std::min<Index>(digits, 4), B, w.count, C});
     specialized(is_wide(x), [&](auto wide) {
         w.each(B, 0.4 * out.size() * w.taps, [=](Index i, Index p, const Taps& taps) {
-            for (Index c = 0; c < C; c += wide ? LANES : 1) {
-                Floats best = splat(-INFINITY);
-                Ints winner = {};
+            const auto pool = [&](Index c, auto vectors) {
+                constexpr int V = decltype(vectors)::value;
+                const Index n = V > 1 ? LANES : wide ? C - c : 1;
+                Floats best[V];
+                Ints winner[V] = {};
+                UNROLL for (int v = 0; v < V; v++) best[v] = splat(-INFINITY);
                 taps.each([&](Index t, Index row, Index column) {
-                    const Floats v = get(wide, x.at(i, row, column, c), C - c);
-                    const Ints stays = (v <= best) | (best != best);
-                    best = stays ? best : v;
-                    winner = stays ? winner : Ints{} + std::int32_t(t);
+                    const float* pixel = x.at(i, row, column, c);
+                    UNROLL for (int v = 0; v < V; v++) {
+                        if (wide) prefetch(pixel, v * LANES + taps.v.stride * x.stride[1]);
+                        const Floats value = get(wide, pixel + v * LANES, n);
+                        const Ints stays = (value <= best[v]) | (best[v] != best[v]);
+                        best[v] = stays ? best[v] : value;
+                        winner[v] = stays ? winner[v] : Ints{} + std::int32_t(t);
+                    }
                 });
-                put(wide, out.at(i, p) + c, best, C - c);
-                put(wide, which.at(i, p) + c, winner, C - c);
-            }
+                UNROLL for (int v = 0; v < V; v++) put(wide, out.at(i, p) + c + v * LANES, best[v], n);
+                for (Index d = 0; d < digits; d++)
+                    UNROLL for (int v = 0; v < V; v++)
+                        put_digits(wide, which.at(d, i, p) + c + v * LANES, winner[v] >> int(8 * d), n);
+            };
+            if (wide) in_strips(C, pool);
+            else for (Index c = 0; c < C; c++) pool(c, std::integral_constant<int, 1>{});
         });
     });
 }
 
+using Choices = View<const std::uint8_t, 4>;
+
 // Add to the pixel that each tap reads, in the order of the taps: all of columns, or what `which` gives that tap.
 template <bool WIDE, bool CHOSEN>
-inline void add_to_rows(Index begin, Index end, In<4> columns, const std::int32_t* which, Window w, Out<4> out) {
-    const Index C = columns.shape[3], step = WIDE ? 1 : columns.stride[3];
+inline void add_to_rows(Index begin, Index end, In<4> columns, Choices which, Window w, Out<4> out) {
+    const Index C = columns.shape[3], step = WIDE ? 1 : columns.stride[3], plane = columns.shape[0] * w.count * C;
     for (Index n = begin; n < end; n++) {
         const Index i = n / w.v.size, y = n % w.v.size;
         if (CHOSEN) std::fill_n(out.at(i, y), w.h.size * C, 0.0f);
@@ -179,11 +214,22 @@ inline void add_to_rows(Index begin, Index end, In<4> columns, const std::int32_
                     const Index p = row * w.h.count + column;
                     const float* from = columns.at(i, p, tap);
                     float* to = out.at(i, y, left + column * w.h.stride);
-                    for (Index c = 0; c < C; c += WIDE ? LANES : 1) {
-                        Ints value = get<Ints>(WIDE, from + c * step, C - c);
-                        if (CHOSEN) value &= get<Ints>(WIDE, which + (i * w.count + p) * C + c, C - c) == int(tap);
-                        put(WIDE, to + c, get(WIDE, to + c, C - c) + Floats(value), C - c);
-                    }
+                    const std::uint8_t* chosen = CHOSEN ? which.at(0, i, p) : nullptr;
+                    const auto add = [&](Index c, Index count) __attribute__((always_inline)) {
+                        Ints value = get<Ints>(WIDE, from + c * step, count);
+                        if (CHOSEN) {
+                            const Index readable = count == LANES ? LANES : which.data + plane - (chosen + c);
+                            Ints taps = get_digits(WIDE, chosen + c, readable);
+                            for (Index d = 1; __builtin_expect(d < which.shape[0], 0); d++)
+                                taps |= get_digits(WIDE, chosen + d * plane + c, readable) << int(8 * d);
+                            value &= taps == int(tap);
+                            if (WIDE) prefetch(to + c, out.stride[1]);
+                        }
+                        put(WIDE, to + c, get(WIDE, to + c, count) + Floats(value), count);
+                    };
+                    Index c = 0;
+                    for (; WIDE && c + LANES <= C; c += LANES) add(c, LANES);
+                    for (; c < C; c += WIDE ? LANES : 1) add(c, WIDE ? C - c : 1);
                 }
             }
         });
@@ -191,7 +237,7 @@ inline void add_to_rows(Index begin, Index end, In<4> columns, const std::int32_
 }
 
 template <bool CHOSEN>
-inline void add_to_pixels(In<4> columns, const std::int32_t* which, const Window& w, Out<4> out) {
+inline void add_to_pixels(In<4> columns, Choices which, const Window& w, Out<4> out) {
     const Index B = columns.shape[0];
     expect("columns", columns, {B, w.count, w.taps, columns.shape[3]}, STRIDED);
     expect("out", out, {B, w.v.size, w.h.size, columns.shape[3]}, CHOSEN ? DENSE : ROWS);
@@ -200,12 +246,12 @@ inline void add_to_pixels(In<4> columns, const std::int32_t* which, const Window
     parallel_runs(B * w.v.size, cycles, [&](Index begin, Index end) { add(begin, end, columns, which, w, out); });
 }
 
-inline void fold(In<4> columns, Axes axes, Out<4> out) { add_to_pixels<false>(columns, nullptr, Window(axes), out); }
+inline void fold(In<4> columns, Axes axes, Out<4> out) { add_to_pixels<false>(columns, {}, Window(axes), out); }
 
-inline void max_unpool(In<3> g, View<const std::int32_t, 3> which, Axes axes, Out<4> out) {
+inline void max_unpool(In<3> g, Choices which, Axes axes, Out<4> out) {
     const Window w(axes);
-    expect("which", which, g.shape);
+    expect("which", which, {std::clamp<Index>(which.shape[0], 1, 4), g.shape[0], g.shape[1], g.shape[2]});
     const In<4> each_tap = {
         g.data, {g.shape[0], g.shape[1], w.taps, g.shape[2]}, {g.stride[0], g.stride[1], 0, g.stride[2]}};
-    add_to_pixels<true>(each_tap, which.data, w, out);
+    add_to_pixels<true>(each_tap, which, w, out);
 }

@@ -45,7 +45,8 @@ KERNEL void sum_pool(const float* x, Strides step, Axis v, Axis h, float* out, i
     }
 }
 
-KERNEL void max_pool(const float* x, Strides step, Axis v, Axis h, float* out, int* which, i64 size, i64 channels) {
+KERNEL void max_pool(const float* x, Strides step, Axis v, Axis h, float* out, u8* which, i64 digits, i64 size,
+                     i64 channels) {
     FOR_EACH(i, size) {
         const Element e = element_at(i, v.count, h.count, channels);
         float best = float_of(0xFF800000u);  // -inf
@@ -55,7 +56,7 @@ KERNEL void max_pool(const float* x, Strides step, Axis v, Axis h, float* out, i
             if (!is_nan(best) && !above(best, value, false)) best = value, winner = (int)tap;
         });
         out[i] = best;
-        which[i] = winner;
+        for (i64 d = 0; d < digits; d++) which[d * size + i] = (u8)(winner >> 8 * d);
     }
 }
 
@@ -76,13 +77,16 @@ KERNEL void fold(const float* columns, Strides step, Axis v, Axis h, float* out,
     }
 }
 
-KERNEL void max_unpool(const float* g, const int* which, Axis v, Axis h, float* out, i64 size, i64 channels) {
+KERNEL void max_unpool(const float* g, const u8* which, i64 digits, i64 plane, Axis v, Axis h, float* out, i64 size,
+                       i64 channels) {
     FOR_EACH(i, size) {
         const Element e = element_at(i, v.size, h.size, channels);
         float sum = 0.0f;
         each_reader(v, h, e, [&](i64 window, i64 tap) {
             const i64 at = (e.batch * v.count * h.count + window) * channels + e.channel;
-            if (which[at] == tap) sum += g[at];
+            i64 chosen = 0;
+            for (i64 d = 0; d < digits; d++) chosen |= (i64)which[d * plane + at] << 8 * d;
+            if (chosen == tap) sum += g[at];
         });
         out[i] = sum;
     }

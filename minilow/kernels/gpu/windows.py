@@ -32,8 +32,8 @@ def sum_pool(x: Array, axes: Any, out: Array) -> None:
 
 
 def max_pool(x: Array, axes: Any, out: Array, which: Array) -> None:
-    _max_pool.over(out.size, x, *axes, out, which, out.size, out.shape[2])
+    _max_pool.over(out.size, x, *axes, out, which, len(which), out.size, out.shape[2])
 
 
 def max_unpool(g: Array, which: Array, axes: Any, out: Array) -> None:
-    _max_unpool.over(out.size, *contiguous(g, which), *axes, out, out.size, out.shape[3])
+    _max_unpool.over(out.size, *contiguous(g, which), len(which), g.size, *axes, out, out.size, out.shape[3])

@@ -86,21 +86,32 @@ def sum_pool(x: Array, axes: Any, out: Array) -> None:
 
 
 def max_pool(x: Array, axes: Any, out: Array, which: Array) -> None:
-    """out (B, P, C) = the largest of each window, and which (int32) = its tap. Padding reads -inf.
+    """out (B, P, C) = the largest of each window, and which (D, B, P, C) = the low D bytes of its tap.
 
-    The first of equal values wins, and so does the first NaN. x may have any strides.
+    Padding reads -inf. The first of equal values wins, and so does the first NaN. x may have any strides.
     """
-    xp, best, winner = get_array_module(x), grid(out, axes), grid(which, axes)
+    xp, best = get_array_module(x), grid(out, axes)
+    winner = xp.empty(best.shape, np.int32)
     best[...], winner[...] = -np.inf, 0
     for t, windows, pixels in each_tap(axes):
         stays = (x[pixels] <= best[windows]) | xp.isnan(best[windows])
         best[windows] = xp.where(stays, best[windows], x[pixels])
         winner[windows] = xp.where(stays, winner[windows], t)
+    for digit, plane in enumerate(which):
+        plane[...] = (winner >> 8 * digit).astype(np.uint8).reshape(out.shape)
+
+
+def chosen_taps(which: Array) -> Array:
+    """Return as int32 the taps whose bytes `max_pool` wrote."""
+    taps = which[-1].astype(np.int32)
+    for plane in which[:-1][::-1]:
+        taps = taps << 8 | plane
+    return taps
 
 
 def max_unpool(g: Array, which: Array, axes: Any, out: Array) -> None:
     """out = the `fold` of g (B, P, C), of any strides, with each element at the tap `which` alone."""
-    xp, g, which = get_array_module(g), grid(g, axes), grid(which, axes)
+    xp, g, which = get_array_module(g), grid(g, axes), grid(chosen_taps(which), axes)
     out[...] = 0
     for t, windows, pixels in each_tap(axes):
         out[pixels] += xp.where(which[windows] == t, g[windows], 0)

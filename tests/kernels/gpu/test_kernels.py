@@ -135,7 +135,7 @@ def test_pooling_tells_subnormals_apart(gpu):
         x,
         Window.make((1, 6), (1, 4), 4, 0, 1, True).axes,
         junk(1, 2, 1),
-        junk(1, 2, 1, dtype=np.int32),
+        junk(1, 1, 2, 1, dtype=np.uint8),
     )
 
 
