@@ -12,6 +12,7 @@ from minilow.kernels.dispatch import cpu
 from minilow.kernels.integer_products import as_integers
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import working
+from minilow.kernels.memory import recycling
 from minilow.kernels.normalization import column_totals
 from minilow.kernels.operand import Engine, FloatMatrix, Operand
 from minilow.utils.arrays import batches_fit, sum_to
@@ -33,6 +34,7 @@ def has_pool(like: Array) -> bool:
     return not cuda.on_gpu(like) and cpu().family not in ("portable", "reference")
 
 
+@recycling
 @cuda.on_device_of_arguments
 def dot(a: BitMatrix | IntMatrix | Array, b: BitMatrix | IntMatrix | Array) -> Array:
     """Return a·bᵀ, of shape (..., M, N), for a (..., M, K) and b (..., N, K); leading axes broadcast.
