@@ -12,6 +12,7 @@ from minilow.inference.records.base import Work
 from minilow.inference.tracing import Call, Value
 from minilow.kernels import info
 from minilow.link import Link
+from minilow.quantizers.learned import let_start
 from minilow.utils import mistakes
 
 _HEADINGS = (
@@ -31,6 +32,7 @@ def summary(model: Link, example: Any) -> None:
     """
     with tracing.standing_in(model, example) as stand_in:
         twin, arrays = stand_in.model, tracing.example_arrays(example)
+        let_start(twin)
         calls, links = stand_in.trace([x.copy() for x in arrays]).calls, dict(twin.namedlinks())
     counted: set[Value] = set()
     shown = [call for call in calls if call.layer or _work(call)]

@@ -13,7 +13,7 @@ from minilow.link import Link
 from minilow.quantizers import stored
 from minilow.quantizers.base import Quantizer, active
 from minilow.quantizers.precision import FORWARD_SLOTS, Precision, checked
-from minilow.quantizers.slots import is_link
+from minilow.quantizers.slots import assign, is_link
 from minilow.utils import mistakes
 from minilow.variable import Parameter, Variable
 
@@ -85,14 +85,16 @@ class QuantizedLink(Link):
         for slot in FORWARD_SLOTS:
             name = f"{slot}_quantizer"
             quantizer: Any = getattr(precision, slot, None)
-            if quantizer is not vars(self).get(name):
-                vars(self).pop(name, None)
-                quantizer = (
-                    copy.deepcopy(quantizer).to_device(self.device) if is_link(quantizer) else quantizer
-                )
             if is_link(quantizer):
-                owned[slot] = quantizer
-                Link.__setattr__(self, name, quantizer)
+                mine = quantizer is vars(self).get(name)
+                owned[slot] = quantizer if mine else copy.deepcopy(quantizer).to_device(self.device)
+                assign(owned[slot], slot)
+        for slot in FORWARD_SLOTS:
+            name = f"{slot}_quantizer"
+            if slot in owned:
+                Link.__setattr__(self, name, owned[slot])
+            elif getattr(precision, slot, None) is not vars(self).get(name):
+                vars(self).pop(name, None)
         self._precision = precision and dataclasses.replace(precision, **owned)
         for weight in self._weights():
             mark_weight(weight, precision.weight if precision else None)

@@ -1,7 +1,9 @@
 """Number formats. By convention, `import minilow.quantizers as Q`."""
 
 from minilow.quantizers.base import Quantizer
+from minilow.quantizers.fixed import Fixed
 from minilow.quantizers.formats import BFP, MX, Float
+from minilow.quantizers.learned import LearnedInteger
 from minilow.quantizers.signs import Sign, Step
 from minilow.quantizers.weights import XNOR, DoReFa, DoReFaActivation, Integer, Ternary
 
@@ -11,8 +13,10 @@ __all__ = [
     "XNOR",
     "DoReFa",
     "DoReFaActivation",
+    "Fixed",
     "Float",
     "Integer",
+    "LearnedInteger",
     "Quantizer",
     "Sign",
     "Step",

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from minilow.quantizers.activation import ActivationBinarizer
 from minilow.quantizers.base import Quantizer
 from minilow.quantizers.formats import BFP, Float
+from minilow.quantizers.learned import LearnedInteger
+from minilow.quantizers.levels import MAX_BITS
 from minilow.quantizers.signs import Sign
-from minilow.quantizers.weights import MAX_BITS, XNOR, DoReFa, Integer
+from minilow.quantizers.weights import XNOR, DoReFa, Integer, Ternary
 from minilow.utils.arguments import choice, integer
 
 FORWARD_SLOTS = ("input", "weight", "output")
@@ -81,6 +83,24 @@ class Precision:
         return Precision(
             input=ActivationBinarizer(), weight=DoReFa(), grad_sums=gradient_quantizer(gradient_bits)
         )
+
+    @staticmethod
+    def integer(weight_bits: int = 8, input_bits: int = 8, *, gradient_bits: int | None = None) -> Precision:
+        """`Q.LearnedInteger` on both operands, to be trained or to go through `minilow.calibrate`.
+
+        Weights have a symmetric range and a step per channel. Inputs have one step, and are unsigned if the
+        first data are never negative.
+        """
+        weight = LearnedInteger(
+            integer("weight_bits", weight_bits, 2, MAX_BITS), "channel", signed=True, narrow=True
+        )
+        inputs = LearnedInteger(integer("input_bits", input_bits, 2, MAX_BITS))
+        return Precision(input=inputs, weight=weight, grad_sums=gradient_quantizer(gradient_bits))
+
+    @staticmethod
+    def bitnet(*, gradient_bits: int | None = None) -> Precision:
+        """BitNet b1.58 (Ma et al. 2024): absmean ternary weights, and 8-bit inputs with a scale per token."""
+        return Precision(Integer(8, "token"), Ternary("absmean"), grad_sums=gradient_quantizer(gradient_bits))
 
     @staticmethod
     def fp8(recipe: str) -> Precision:

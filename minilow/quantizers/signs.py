@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from minilow.cuda import Array, get_array_module
-from minilow.kernels import BitMatrix, binarizers, pack
+from minilow.kernels import BitMatrix, IntMatrix, binarizers, pack, rounding
 from minilow.kernels.bits import apply_mask, compare
 from minilow.kernels.layout import move_axis
 from minilow.quantizers.base import Backward, Quantizer, may_encode, straight_through
+from minilow.quantizers.levels import SIGNS, has_codes
 from minilow.utils.arguments import choice, real
 
 Surrogate = str | Callable[[Array], Array]
@@ -50,7 +51,9 @@ class _TwoLevel(Quantizer):
             x, g, self.surrogate, self.clip or _DEFAULT_CLIPS.get(self.surrogate, 1), slope
         )
 
-    def encode(self, x: Array) -> BitMatrix | None:
+    def encode(self, x: Array) -> BitMatrix | IntMatrix | None:
+        if self.bits == 2 and has_codes(2, x) and may_encode(self):
+            return rounding.to_codes(x, SIGNS)
         if self.bits != 1 or not may_encode(self):
             return None
         return pack(x, zero=self.zero, signed=self._low < 0)
@@ -87,7 +90,7 @@ class Sign(_TwoLevel):
         surrogate: One of those names, or a function from the array x to the slope at each element.
         clip: Limits the argument, not the result: the last three stay at f(clip) for large |x|.
         zero: The value at 0 and −0.0: 1, −1 or 0. With 0 there are three values, so `bits` is 2 and products
-            run on floats.
+            run on the integer kernels.
     """
 
     _low = -1

@@ -19,12 +19,23 @@ from minilow.quantizers.base import (
     straight_through,
     value_of,
 )
+from minilow.quantizers.learned import LearnedInteger
 from minilow.variable import Parameter, Variable
 
 
 def is_link(quantizer: Quantizer | None) -> bool:
     """Return whether the quantiser has state, so that each layer needs its own copy."""
     return isinstance(quantizer, Link)
+
+
+def assign(quantizer: Quantizer, slot: str) -> None:
+    """Tell a layer's own copy of a quantiser which slot it fills."""
+    if isinstance(quantizer, LearnedInteger):
+        if quantizer.scaling == "channel" and slot != "weight":
+            raise ValueError(
+                f"the {slot} must have scaling='tensor', since its axis 0 is the batch; got {quantizer!r}"
+            )
+        quantizer.starts_in_evaluation = slot == "weight"
 
 
 def is_elementwise(quantizer: Quantizer | None) -> bool:

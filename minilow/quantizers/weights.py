@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from minilow.cuda import Array, get_array_module
-from minilow.kernels import BitMatrix, binarizers, pack
+from minilow.kernels import BitMatrix, IntMatrix, binarizers, pack, rounding
 from minilow.kernels.bits import compare
 from minilow.kernels.layout import vector, working
+from minilow.kernels.reference.rounding import Levels
 from minilow.quantizers.base import Backward, Quantizer, may_encode, straight_through
+from minilow.quantizers.levels import MAX_BITS, SIGNS, current, has_codes, span_of
 from minilow.utils.arguments import choice, integer
 from minilow.utils.arrays import widen
-
-MAX_BITS = 24  # float32 holds no more levels
 
 
 def _scaled_signs(x: Array, per_row: bool) -> Array:
@@ -28,8 +28,24 @@ def _round_to_grid(z: Array, bits: int) -> Array:
     return get_array_module(z).rint(z * (2**bits - 1)) / (2**bits - 1)
 
 
+def _grid_codes(z: Array, bits: int) -> IntMatrix:
+    """Return the numerators of `_round_to_grid`, for z clamped to [0, 1]."""
+    return rounding.to_codes(z, Levels(0, 2**bits - 1, gain=2**bits - 1))
+
+
+def _single(value: Array | float, like: IntMatrix) -> Array:
+    """Return one number as the scale or the zero of all the rows."""
+    return vector(value, 1, like.like).reshape((1,) * (like.ndim - 1))
+
+
 def _nonzero(divisor: Array) -> Array:
     return divisor + (divisor == 0)
+
+
+def _squashed(x: Array) -> Array:
+    """Return DoReFa's weights before rounding, from 0 to 1."""
+    t = get_array_module(x).tanh(widen(x))
+    return t / (2 * _nonzero(abs(t).max())) + 0.5 if x.size else t
 
 
 class XNOR(Quantizer):
@@ -55,7 +71,7 @@ class DoReFa(Quantizer):
     With one bit: α·sign(x), with α = mean|x| over the tensor; 0 counts as negative, and the gradient passes
     straight through. With k bits: 2·q(tanh(x)/(2·max|tanh x|) + ½) − 1, where q rounds to a multiple of
     1/(2ᵏ − 1), ties to even; the gradient is that formula's with q as the identity. Zeros stay finite, and a
-    NaN makes the tensor NaN.
+    NaN makes the tensor NaN. Up to 8 bits, products run on the bit or the integer kernels.
     """
 
     def __init__(self, bits: int = 1) -> None:
@@ -67,8 +83,7 @@ class DoReFa(Quantizer):
     def quantize(self, x: Array) -> Array:
         if self.bits == 1 or not x.size:
             return _scaled_signs(x, per_row=False)
-        t = get_array_module(x).tanh(widen(x))
-        return (2 * _round_to_grid(t / (2 * _nonzero(abs(t).max())) + 0.5, self.bits) - 1).astype(x.dtype)
+        return (2 * _round_to_grid(_squashed(x), self.bits) - 1).astype(x.dtype)
 
     def gradient(self, x: Array, g: Array) -> Array:
         if self.bits == 1 or not x.size:
@@ -76,8 +91,13 @@ class DoReFa(Quantizer):
         t = get_array_module(x).tanh(widen(x))
         return (g * (1 - t * t) / _nonzero(abs(t).max())).astype(g.dtype)
 
-    def encode(self, x: Array) -> BitMatrix | None:
-        return _scaled_bits(x, per_row=False) if self.bits == 1 and may_encode(self) else None
+    def encode(self, x: Array) -> BitMatrix | IntMatrix | None:
+        if self.bits == 1:
+            return _scaled_bits(x, per_row=False) if may_encode(self) else None
+        if not (has_codes(self.bits, x) and may_encode(self)):
+            return None
+        n, y = 2**self.bits - 1, _grid_codes(_squashed(x), self.bits)
+        return IntMatrix.unchecked(y.codes, y.span, _single(2 / n, y), _single(n / 2, y), y.taint)
 
     def quantize_with_backward(self, x: Array, axis: int | None) -> tuple[Any, Backward]:
         value, backward = super().quantize_with_backward(x, axis)
@@ -88,7 +108,7 @@ class DoReFaActivation(Quantizer):
     """The activations of DoReFa-Net: x clamped to [0, 1] and rounded to a multiple of 1/(2^bits − 1).
 
     Ties go to even, and NaN stays NaN. There is no sign bit. The gradient is g where 0 ≤ x ≤ 1, else 0.
-    With one bit it is [x > ½], and runs on the bit kernels.
+    With one bit it is [x > ½], and runs on the bit kernels; with up to 8, on the integer ones.
     """
 
     granularity = "element"
@@ -105,47 +125,101 @@ class DoReFaActivation(Quantizer):
     def gradient(self, x: Array, g: Array) -> Array:
         return get_array_module(x).where((x >= 0) & (x <= 1), g, 0).astype(g.dtype, copy=False)
 
-    def encode(self, x: Array) -> BitMatrix | None:
-        if self.bits != 1 or not may_encode(self):
+    def encode(self, x: Array) -> BitMatrix | IntMatrix | None:
+        if not ((self.bits == 1 or has_codes(self.bits, x)) and may_encode(self)):
             return None
+        if self.bits > 1:
+            y = _grid_codes(x, self.bits)
+            return y.with_scale(_single(1 / (2**self.bits - 1), y))
         x = working(x)
         return compare(x, vector(0.5, x.shape[-1], x), True, False)[0]
 
 
 class Ternary(Quantizer):
-    """α·sign(x) where |x| > Δ, else 0, as in Ternary Weight Networks (Li and Liu 2016).
+    """α times −1, 0 or 1, with one α for the tensor. Products run on the integer kernels.
 
-    Δ = 0.7·mean|x|, and α is the mean of the magnitudes above Δ. Zeros give zeros, and a NaN makes the tensor
-    NaN. The gradient passes straight through.
+    Zeros give zeros, and a NaN makes the tensor NaN. The gradient passes straight through.
+
+    Args:
+        method: 'twn' is α·sign(x) where |x| > Δ = 0.7·mean|x|, else 0, and α is the mean of the magnitudes
+            above Δ (Ternary Weight Networks: Li and Liu 2016). 'absmean' is α·clamp(round(x/α), −1, 1), ties
+            to even, with α = mean|x| (BitNet b1.58: Ma et al. 2024).
     """
 
     bits = 2
+    method = "twn"
+
+    def __init__(self, method: str = "twn") -> None:
+        if choice("method", method, ("twn", "absmean")) != "twn":
+            self.method = method
 
     def quantize(self, x: Array) -> Array:
-        xp, size = get_array_module(x), abs(widen(x))
-        kept = size > 0.7 * size.sum(dtype=np.float64) / max(x.size, 1)
-        alpha = (size * kept).sum(dtype=np.float64) / _nonzero(kept.sum())
-        return (alpha.astype(size.dtype) * xp.sign(x) * kept).astype(x.dtype)
+        if self.method == "absmean":
+            return rounding.to_values(x, Levels(-1, 1), binarizers.mean_magnitude(widen(x), per_row=False))
+        alpha, kept = _above_threshold(x)
+        return (alpha * get_array_module(x).sign(x) * kept).astype(x.dtype)
+
+    def encode(self, x: Array) -> IntMatrix | None:
+        if not (has_codes(2, x) and may_encode(self)):
+            return None
+        if self.method == "absmean":
+            return rounding.to_codes(x, Levels(-1, 1), binarizers.mean_magnitude(widen(x), per_row=False))
+        alpha, kept = _above_threshold(x)
+        y = rounding.to_codes(x * kept, SIGNS)
+        return y.with_scale(_single(alpha, y))
+
+
+def _above_threshold(x: Array) -> tuple[Array, Array]:
+    """Return the α of Ternary Weight Networks, and where |x| > Δ."""
+    size = abs(widen(x))
+    kept = size > 0.7 * size.sum(dtype=np.float64) / max(x.size, 1)
+    alpha = (size * kept).sum(dtype=np.float64) / _nonzero(get_array_module(x).count_nonzero(kept))
+    return alpha.astype(size.dtype), kept
 
 
 class Integer(Quantizer):
     """Symmetric integers: s·round(x/s), ties to even, with s = max|x|/(2^(bits − 1) − 1).
 
-    `bits`, at least 2, includes the sign. The maximum is taken over the 'tensor' or over each slice along
-    axis 0 ('channel'), so nothing overflows; zeros give zeros, and a NaN spreads as far as the maximum does.
-    The gradient passes straight through.
+    `bits`, at least 2, includes the sign. Nothing overflows; zeros give zeros, and a NaN or an infinity makes
+    NaN of all that shares its s. The gradient passes straight through. Up to 8 bits, products run on the
+    integer kernels.
+
+    Args:
+        scaling: The maximum is taken over the 'tensor', over each slice along axis 0 ('channel'), or over the
+            last axis alone ('token'), which in a layer is the contracted one.
+        rounding: 'rne', or 'stochastic', which is unbiased, and is 'rne' in evaluation.
     """
 
-    def __init__(self, bits: int, scaling: str = "tensor") -> None:
+    rounding = "rne"
+
+    def __init__(self, bits: int, scaling: str = "tensor", *, rounding: str = "rne") -> None:
         self.bits = integer("bits", bits, 2, MAX_BITS)
-        self.granularity = self.scaling = choice("scaling", scaling, ("tensor", "channel"))
+        self.scaling = choice("scaling", scaling, ("tensor", "channel", "token"))
+        self.granularity = "tensor" if scaling == "tensor" else "channel"  # a token lies within one sample
+        self.rounding = choice("rounding", rounding, ("rne", "stochastic"))
 
     def _settings(self) -> dict[str, int | str]:
-        return {"bits": self.bits, "scaling": self.scaling}
+        random = {"rounding": self.rounding} if self.rounding == "stochastic" else {}
+        return {"bits": self.bits, "scaling": self.scaling, **random}
+
+    @property
+    def channels_at(self) -> int | None:  # type: ignore[override]
+        return -1 if getattr(self, "scaling", None) == "token" else None
+
+    def _grid(self, x: Array) -> tuple[Levels, Array, int]:
+        """Return the levels, the steps, which are 0 for zeros, and the key of the draws."""
+        levels, key = current(span_of(self.bits, signed=True, narrow=True), self.rounding)
+        axes = max(x.ndim - 1, 0) if self.scaling == "token" else self.scaling == "channel"
+        return levels, rounding.peaks(x, axes) / levels.high, key
 
     def quantize(self, x: Array) -> Array:
-        if not x.size:
-            return x
-        values, axes = widen(x), tuple(range(self.scaling == "channel", x.ndim))
-        step = _nonzero(abs(values).max(axis=axes, keepdims=True) / (2 ** (self.bits - 1) - 1))
-        return (step * get_array_module(x).rint(values / step)).astype(x.dtype)
+        levels, step, key = self._grid(x)
+        if not levels.rounding:  # the formula has no clamp, and at 24 bits a quotient may round past the end
+            levels = Levels(-(2**MAX_BITS), 2**MAX_BITS)
+        return rounding.to_values(x, levels, step, key=key)
+
+    def encode(self, x: Array) -> IntMatrix | None:
+        if not (has_codes(self.bits, x) and may_encode(self)):
+            return None
+        levels, step, key = self._grid(x)
+        return rounding.to_codes(x, levels, step, key=key)

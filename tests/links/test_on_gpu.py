@@ -14,6 +14,7 @@ from tests.support.devices import assert_same
 
 ROWS, IMAGES, STEPS = (5, 37), (2, 5, 6, 7), (3, 2, 5)
 LABELS = np.int32([0, 2, 1, 1, 2])
+LEARNED = Precision(Q.LearnedInteger(4, asymmetric=True), Q.LearnedInteger(4, "channel", narrow=True))
 
 # A link or quantiser, and its inputs: an array, or the shape of a random one.
 CASES = [
@@ -52,7 +53,18 @@ CASES = [
     (lambda: Q.DoReFa(3), ROWS),
     (lambda: Q.DoReFaActivation(2), ROWS),
     (lambda: Q.Ternary(), ROWS),
+    (lambda: Q.Ternary("absmean"), ROWS),
     (lambda: Q.Integer(4), ROWS),
+    (lambda: Q.Integer(8, "token", rounding="stochastic"), STEPS),
+    (lambda: Q.Fixed(4, 2, rounding="down"), IMAGES),
+    (lambda: Q.Fixed(3, 2, signed=False, rounding="stochastic", overflow="wrap"), ROWS),
+    (lambda: Q.LearnedInteger(4), IMAGES),
+    (lambda: Q.LearnedInteger(3, "channel", asymmetric=True, power_of_two=True), ROWS),
+    (lambda: L.Linear(37, 6, precision=Precision(Q.Sign(zero=0), Q.Ternary())), ROWS),
+    (lambda: L.Linear(37, 6, precision=Precision(Q.DoReFaActivation(3), Q.DoReFa(2))), ROWS),
+    (lambda: L.Linear(37, 6, precision=Precision.bitnet()), ROWS),
+    (lambda: L.Convolution2D(5, 4, 3, pad=1, precision=LEARNED), IMAGES),
+    (lambda: L.RNN(5, 4, 1, "gru", precision=LEARNED), STEPS),
     (lambda: Q.BFP(4, "tile", 3, "stochastic"), IMAGES),
     (lambda: Q.Float("e4m3", "stochastic", "channel"), IMAGES),
     (lambda: Q.MX("e2m1"), ROWS),

@@ -8,7 +8,7 @@ differently from the reference, and the rest must equal it.
 import numpy as np
 
 from minilow.kernels import reference
-from minilow.kernels.reference import formats
+from minilow.kernels.reference import formats, rounding
 from minilow.kernels.window import Window
 
 F32, U32 = np.float32, np.uint32
@@ -19,6 +19,7 @@ KERNEL_CASES = {}
 TOLERANCE = dict.fromkeys(
     ("dot_real", "scatter_real", "column_sums", "abs_sums", "surrogate", "threshold_gradient"), 1e-5
 )
+TOLERANCE["levels_gradient"] = 1e-5
 TOLERANCE |= dict.fromkeys(("cell_forward", "cell_backward"), 1e-6)
 CPU_ONLY = {"dot_real", "pool_bits", "scatter_real"}
 
@@ -325,6 +326,44 @@ def round_blocks(rng):
                 rounding=int(rng.integers(7)), overflow=int(rng.integers(3)), daz=flag(rng)
             )
     return x, height, width, format, int(rng.integers(2**64, dtype=np.uint64)), junk(*shape)
+
+
+@case
+def row_peaks(rng):
+    r, k = rng.integers(1, 5), size(rng, 4097, 40000)
+    return edgy(rng, r, k, nan=flag(rng)) * F32(rng.choice([1, 1e-41])), junk(r)
+
+
+def levels_and_zeros(rng, bits, count):
+    low = -(2 ** (bits - 1)) * flag(rng)
+    high = low + 2**bits - 1
+    return low, high, rng.integers(low, high + 1, count).astype(F32) if rng.random() < 0.3 else None
+
+
+@case
+def round_to_levels(rng):
+    steps, as_codes = int(rng.integers(1, 4)), flag(rng)
+    shape = steps * int(rng.choice([1, 3])), size(rng, 300, 17000)
+    bits = int(rng.choice([2, 4, 8] if as_codes else [2, 8, 24]))
+    low, high, zero = levels_and_zeros(rng, bits, steps)
+    x = np.where(rng.random(shape) < 0.5, rng.integers(-64, 65, shape) / 8, edgy(rng, *shape)).astype(F32)
+    x *= F32(rng.choice([1, 2 ** (bits - 3)]))
+    if flag(rng):
+        x.flat[rng.integers(x.size, size=2)] = rng.choice([np.nan, np.inf, -np.inf, 3e38], 2)
+    mode = int(rng.choice([0, formats.STOCHASTIC, rng.integers(8), rng.integers(8)]))
+    levels = rounding.Levels(low, high, mode, rng.random() < 0.25, float(rng.choice([1, 1, 3])))
+    step, key = rng.choice([0, 0.25, 0.25, 0.3, 1], steps).astype(F32), int(rng.integers(2**64, dtype="u8"))
+    outputs = (None, junk(*shape, dtype=np.uint8)) if as_codes else (junk(*shape), None)
+    return x, step, zero, levels, key, *outputs, junk(shape[0])
+
+
+@case
+def levels_gradient(rng):
+    r, k = rng.integers(1, 5), size(rng, 4096, 4097, 9000)
+    low, high, zero = levels_and_zeros(rng, int(rng.choice([2, 4])), r)
+    x, step = (2 * normal(rng, r, k)).round(1), rng.choice([0.1, 0.5, 1], r).astype(F32)
+    x[0, 0] = rng.choice([0, 3e38, -3e38])
+    return x, normal(rng, r, k), step, zero, low, high, junk(r, k), junk(r, -(-k // 4096))
 
 
 def cell_shapes(rng):

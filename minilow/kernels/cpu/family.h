@@ -15,6 +15,7 @@ namespace minilow {
 
 using Key = std::uint64_t;
 using FormatFields = std::tuple<int, int, int, int, float, int, bool, float, bool>;  // of formulas/formats.h
+using LevelFields = std::tuple<int, int, int, bool, float>;                           // of formulas/rounding.h
 using AxisFields = std::tuple<Index, Index, Index, Index, Index, Index, Index>;       // of formulas/windows.h
 using Axes = std::tuple<AxisFields, AxisFields>;
 using SpanFields = std::tuple<int, int>;                                              // of code_layout.h
@@ -48,6 +49,10 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(blend, In<2>, In<1>, In<1>, In<1>, MaybeIn<2>, MaybeIn<1>, Out<2>)                                     \
     X(adam, Out<1>, In<1>, Out<1>, Out<1>, float, float, float, float, float, float, float)                  \
     X(round_blocks, In<3>, Index, Index, FormatFields, Key, Out<3>)                                          \
+    X(row_peaks, In<2>, Out<1>)                                                                              \
+    X(round_to_levels, In<2>, In<1>, MaybeIn<1>, LevelFields, Key, Maybe<float, 2>, Maybe<std::uint8_t, 2>,  \
+      Out<1>)                                                                                                \
+    X(levels_gradient, In<2>, In<2>, In<1>, MaybeIn<1>, int, int, Out<2>, Out<2>)                            \
     X(cell_forward, int, Out<2>, In<2>, MaybeIn<1>, MaybeIn<1>, In<2>, Out<2>, Out<2>)                       \
     X(cell_backward, int, In<2>, In<2>, In<2>, In<2>, In<2>, Out<2>, Out<2>, Maybe<float, 2>)                \
     X(uniform, Key, Out<1>)                                                                                  \

@@ -37,6 +37,8 @@
 #include "packing.h"
 #include "passes.h"
 #include "windows.h"
+// This one also depends on binarizers.h and formats.h.
+#include "rounding.h"
 
 #define X(kernel, ...) kernel,
 extern const Family family;

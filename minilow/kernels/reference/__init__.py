@@ -21,6 +21,7 @@ from minilow.kernels.reference.formats import round_blocks
 from minilow.kernels.reference.integers import arrange_codes, dot_codes, widen_bits
 from minilow.kernels.reference.ordered import dot_ordered
 from minilow.kernels.reference.passes import adam, blend, column_sums, uniform
+from minilow.kernels.reference.rounding import levels_gradient, round_to_levels, row_peaks
 from minilow.kernels.reference.windows import (
     fold,
     max_pool,
@@ -46,12 +47,15 @@ __all__ = [
     "dot_ordered",
     "dot_real",
     "fold",
+    "levels_gradient",
     "mask_gradient",
     "max_pool",
     "max_unpool",
     "pack",
     "pool_bits",
     "round_blocks",
+    "round_to_levels",
+    "row_peaks",
     "scatter_real",
     "sum_pool",
     "surrogate",

@@ -1,0 +1,117 @@
+// Rounding to a step times a whole number.
+
+FORMULA float nearest_whole(float x) { return __builtin_rintf(x); }
+FORMULA float whole_below(float x) { return __builtin_floorf(x); }
+#include "../formulas/rounding.h"
+
+// Rows are cut into pieces, so that all the threads can work on a long one.
+constexpr Index ROW_PIECE = 16384;
+
+inline void row_peaks(In<2> x, Out<1> out) {
+    const Index R = x.shape[0], K = x.shape[1], pieces = ceil_div(K, ROW_PIECE);
+    expect("x", x, x.shape);
+    expect("out", out, {R});
+    std::vector<int> peaks(R * pieces);
+    parallel_runs(R * pieces, 0.1 * x.size(), [&](Index begin, Index end) {
+        for (Index n = begin; n < end; n++) {
+            const Index left = n % pieces * ROW_PIECE;
+            peaks[n] = peak_of(x.data, {n / pieces * K + left, 1, std::min(ROW_PIECE, K - left), 0});
+        }
+    });
+    for (Index r = 0; r < R; r++) {
+        int peak = 0;
+        for (Index n = r * pieces; n < (r + 1) * pieces; n++) peak = larger(peak, peaks[n]);
+        out.data[r] = float_of(peak);
+    }
+}
+
+// Round the elements from `at` to `stop`, and return whether any gave NaN. `draws` has the key's first ones.
+template <int ROUNDING, bool WRAPS, class T>
+__attribute__((noinline)) bool round_run(Ladder ladder, float step, Key key, const float* __restrict draws,
+                                         const float* __restrict x, T* __restrict out, Index at, Index stop) {
+    constexpr bool RANDOM = ROUNDING == STOCHASTIC;
+    int top = 0;
+    for (Index count; at < stop; at += count) {
+        const Index phase = at % DRAW_PERIOD;
+        const float shift = uniform_at(key, DRAW_PERIOD + at / DRAW_PERIOD);
+        count = RANDOM ? std::min(stop - at, DRAW_PERIOD - phase) : stop - at;
+        for (Index i = 0; i < count; i++) {
+            const float draw = RANDOM ? difference_of(draws[phase + i], shift) : 0;
+            const float n = level_of(ladder, ROUNDING, WRAPS, x[at + i], draw);
+            top = larger(top, size_of(n));
+            if constexpr (sizeof(T) == 1) out[at + i] = code_of(n);
+            else out[at + i] = (n - ladder.zero) * step;
+        }
+    }
+    return top > INFINITE;
+}
+
+template <class T, bool WRAPS = true>
+inline auto round_run_for(Levels levels) {
+    if constexpr (WRAPS)
+        if (!levels.wraps) return round_run_for<T, false>(levels);
+    if (levels.rounding == RNE) return round_run<RNE, WRAPS, T>;
+    return levels.rounding == STOCHASTIC ? round_run<STOCHASTIC, WRAPS, T> : round_run<OUTWARDS, WRAPS, T>;
+}
+
+inline void round_to_levels(In<2> x, In<1> step, MaybeIn<1> zero, LevelFields fields, Key key, Maybe<float, 2> values,
+                            Maybe<std::uint8_t, 2> codes, Out<1> taint) {
+    const auto [low, high, rounding, wraps, gain] = fields;
+    const Levels levels{low, high, rounding, wraps, gain};
+    const Index R = x.shape[0], K = x.shape[1], S = step.shape[0], pieces = ceil_div(K, ROW_PIECE);
+    expect("x", x, x.shape);
+    expect("step", step, step.shape);
+    expect("zero", zero, step.shape);
+    expect("values", values, x.shape);
+    expect("codes", codes, x.shape);
+    expect("taint", taint, {R});
+    require(values.given != codes.given, "one of values and codes must be given");
+    require(R == 0 || (S > 0 && R % S == 0), "the number of steps must divide that of the rows");
+    require(-(1 << 24) <= low && low <= high && high <= 1 << 24, "the levels must rise, within 2^24 of 0");
+    require(RNE <= rounding && rounding <= OUTWARDS, "levels.rounding must be from 0 to 7");
+    float draws[DRAW_PERIOD];
+    const int drawn = rounding == STOCHASTIC ? int(std::min<Index>(x.size(), DRAW_PERIOD)) : 0;
+    for (int i = 0; i < drawn; i++) draws[i] = uniform_at(key, Word(i));
+    const auto to_codes = round_run_for<std::uint8_t>(levels);
+    const auto to_values = round_run_for<float>(levels);
+    std::vector<char> tainted(R * pieces);
+    parallel_runs(R * pieces, 0.5 * x.size(), [&](Index begin, Index end) {
+        for (Index n = begin; n < end; n++) {
+            const Index row = n / pieces, which = row / (R / S), at = row * K + n % pieces * ROW_PIECE;
+            const Index stop = std::min(at + ROW_PIECE, (row + 1) * K);
+            const float s = step.data[which];
+            const Ladder ladder = ladder_for(levels, s, zero ? zero.data[which] : 0.0f);
+            tainted[n] = codes ? to_codes(ladder, s, key, draws, x.data, codes.data, at, stop)
+                               : to_values(ladder, s, key, draws, x.data, values.data, at, stop);
+        }
+    });
+    std::fill_n(taint.data, R, 1.0f);
+    for (Index n = 0; n < R * pieces; n++)
+        if (tainted[n]) taint.data[n / pieces] = float_of(QUIET_NAN);
+}
+
+inline void levels_gradient(In<2> x, In<2> g, In<1> step, MaybeIn<1> zero, int low, int high, Out<2> gx, Out<2> sums) {
+    const Index R = x.shape[0], K = x.shape[1], chunks = ceil_div(K, CHUNK);
+    expect("x", x, x.shape);
+    expect("g", g, x.shape);
+    expect("step", step, {R});
+    expect("zero", zero, {R});
+    expect("gx", gx, x.shape);
+    expect("sums", sums, {R, chunks});
+    parallel_runs(R * chunks, 0.5 * x.size(), [=](Index begin, Index end) {
+        for (Index n = begin; n < end; n++) {
+            const Index row = n / chunks, left = n % chunks * CHUNK, count = std::min(CHUNK, K - left);
+            const float *values = x.at(row, left), *weights = g.at(row, left);
+            const float s = step.data[row], z = zero ? zero.data[row] : 0.0f, lo = float(low), hi = float(high);
+            float *target = gx.at(row, left), terms[CHUNK];
+            for (Index k = 0; k < count; k++) {
+                const LevelGradient found = level_gradient(values[k], weights[k], s, z, lo, hi);
+                target[k] = found.of_x, terms[k] = found.of_step;
+            }
+            Sum16 sum;
+            for (Index k = 0; k < count; k += 16)
+                UNROLL for (int j = 0; j < 16; j += LANES) sum.parts[j / LANES] += load_first(terms + k + j, count - k - j);
+            sums.data[n] = sum.total();
+        }
+    });
+}

@@ -1,0 +1,35 @@
+"""Rounding to a step times a whole number. `reference.rounding` defines each function."""
+
+import numpy as np
+
+from minilow.cuda import Array
+from minilow.kernels.gpu.launcher import Kernel, contiguous
+from minilow.kernels.reference.binarizers import CHUNK
+from minilow.kernels.reference.rounding import Levels
+
+_row_peaks = Kernel("rounding.cu", "row_peaks")
+_round_to_levels = Kernel("rounding.cu", "round_to_levels")
+_levels_gradient = Kernel("rounding.cu", "levels_gradient")
+
+
+def row_peaks(x: Array, out: Array) -> None:
+    out.fill(0)
+    rows, runs = len(x), -(-x.shape[1] // CHUNK)
+    _row_peaks.over(
+        32 * rows * runs, *contiguous(x), out.view(np.int32), rows * runs, runs, x.shape[1], CHUNK
+    )
+
+
+def round_to_levels(
+    x: Array, step: Array, zero: Array, levels: Levels, key: int, values: Array, codes: Array, taint: Array
+) -> None:
+    taint.fill(1)
+    outputs, sizes = (values, codes, taint.view(np.int32)), (x.size, x.shape[1], x.size // max(len(step), 1))
+    _round_to_levels.over(x.size, *contiguous(x, step, zero), levels, key, *outputs, *sizes)
+
+
+def levels_gradient(
+    x: Array, g: Array, step: Array, zero: Array, low: int, high: int, gx: Array, sums: Array
+) -> None:
+    sizes = sums.size, sums.shape[1], x.shape[1], CHUNK
+    _levels_gradient.over(32 * sums.size, *contiguous(x, g, step, zero), low, high, gx, sums, *sizes)

@@ -1,0 +1,244 @@
+"""Integers under a step that is trained or calibrated."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from minilow import cuda
+from minilow.configuration import config
+from minilow.cuda import Array, get_array_module
+from minilow.function import Arrays
+from minilow.kernels import IntMatrix, rounding
+from minilow.kernels.reference.rounding import Levels
+from minilow.link import Link
+from minilow.quantizers.base import Backward, Quantizer, may_encode, value_of
+from minilow.quantizers.fitting import GREATEST_STEP, KEPT_SHARE, LEAST_STEP, Fit, Sample, sample_of
+from minilow.quantizers.levels import MAX_BITS, has_codes, span_of
+from minilow.utils.arguments import choice, integer
+from minilow.variable import Parameter
+
+_MOST_RHO = 200  # takes any exponent to the greatest step
+
+
+class LearnedInteger(Quantizer, Link):
+    """Integers under a learned step s, after LSQ (Esser et al. 2020). With v = x/s + z:
+
+        y = s·(clamp(round(v), lo, hi) − z)
+
+                  lo ≤ v ≤ hi      outside
+        ∂y/∂x     1                0
+        ∂y/∂s     round(v) − v     the bound that was hit, minus z
+
+    Ties go to even, 0 is exact, and NaN stays NaN. `bits` includes the sign: [lo, hi] is [−2^(bits − 1),
+    2^(bits − 1) − 1] or [0, 2^bits − 1]. Up to 8 bits, products run on the integer kernels.
+
+    The first training batch starts s and z by least squared error, unless it is all zeros or not finite; or
+    `minilow.calibrate` does. Evaluation changes neither. If they have not started by then, a layer's weights
+    start from themselves, and other inputs raise a RuntimeError.
+
+    s is 2^exponent·exp(rho), where `rho` is the one parameter and starts near 0. So s stays positive, an
+    update changes it by the same factor at every width, and weight decay draws it only to about its start.
+
+    Args:
+        scaling: One step for the 'tensor', or for weights one for each slice along axis 0 ('channel').
+        signed: None decides at the start: unsigned if nothing was negative.
+        narrow: Raises a signed lo by one, which makes the range symmetric.
+        asymmetric: Gives each step an integer z from lo to hi, which is not trained. Otherwise z is 0.
+        power_of_two: Rounds log₂ s to a whole number. Its gradient passes straight through.
+
+    Attributes:
+        zero_point: z as int32, with one value or one per channel; None unless `asymmetric`.
+        has_step: Whether s has been set, from data or through `step`.
+        initialized: Whether data have decided all that was left to them. All of these are saved.
+    """
+
+    granularity = "element"
+    starts_in_evaluation = False  # true for weights, whose values need no batch
+
+    def __init__(
+        self,
+        bits: int,
+        scaling: str = "tensor",
+        *,
+        signed: bool | None = None,
+        narrow: bool = False,
+        asymmetric: bool = False,
+        power_of_two: bool = False,
+    ) -> None:
+        self._signed = None if choice("signed", signed, (None, False, True)) is None else bool(signed)
+        self.bits = integer("bits", bits, 1 if self._signed is False else 2, MAX_BITS)
+        self.scaling = choice("scaling", scaling, ("tensor", "channel"))
+        self.narrow = bool(choice("narrow", narrow, (False, True)))
+        self.asymmetric = bool(choice("asymmetric", asymmetric, (False, True)))
+        self.power_of_two = bool(choice("power_of_two", power_of_two, (False, True)))
+        self.rho = Parameter(0.0, (None,) if scaling == "channel" else (1,))
+        self.exponent: Array = None
+        self.zero_point: Array = None
+        self._restart()
+        for name in ("exponent", "has_step", "initialized", "unsigned", *["zero_point"] * self.asymmetric):
+            self.register_persistent(name)
+        if scaling == "channel":
+            self.granularity = "channel"
+
+    def _restart(self) -> None:
+        self.has_step, self.initialized, self.unsigned = False, False, self._signed is False
+        if self.rho.array is not None:
+            self._store(np.ones(len(self.rho)), np.zeros(len(self.rho)))
+
+    def _persistent_shape(self, name: str) -> tuple[int | None, ...] | None:
+        return self.rho.known_shape
+
+    def _settings(self) -> dict[str, Any]:
+        flags = {name: True for name in ("narrow", "asymmetric", "power_of_two") if getattr(self, name)}
+        return {"bits": self.bits, "scaling": self.scaling, "signed": self.signed} | flags
+
+    @property
+    def signed(self) -> bool | None:
+        """Whether there are negative levels. While this is None, and so undecided, there are."""
+        return not self.unsigned if self.initialized else self._signed
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """(lo, hi)."""
+        return span_of(self.bits, not self.unsigned, self.narrow)
+
+    @property
+    def step(self) -> Array:
+        """A float32 copy of s, 0-d or with one value per channel; None until there is one.
+
+        Setting it, to a positive number or to one per channel, keeps the first batch from doing so.
+        """
+        if not self.has_step:
+            return None
+        with cuda.using_device(self.device):
+            return self._steps().reshape(() if self.scaling == "tensor" else -1)
+
+    @step.setter
+    def step(self, value: Any) -> None:
+        steps = cuda.to_cpu(value) if cuda.is_array(value) else np.asarray(value)
+        if steps.dtype.kind not in "fiu":
+            raise TypeError(f"step must be a number or an array of them, got {value!r}")
+        count = steps.size if self.rho.array is None or self._shape_is_open() else len(self.rho)
+        if not steps.size or steps.size not in (1, count) or steps.size != max(steps.shape, default=1):
+            wanted = "one value" if self.scaling == "tensor" else "one value, or one per channel"
+            raise ValueError(f"step must have {wanted} ({count}), got shape {steps.shape}")
+        steps = steps.astype(np.float64).ravel()
+        if not ((steps >= LEAST_STEP) & (steps <= GREATEST_STEP)).all():
+            raise ValueError(f"step must be positive, from 2**-126 to 2**127, got {value!r}")
+        self._store(np.broadcast_to(steps, count))
+        self.has_step = True
+
+    def _shape_is_open(self) -> bool:
+        """Return whether one step stands for channels that have not been seen yet."""
+        return self.scaling == "channel" and len(self.rho) == 1 and not self.initialized
+
+    def _store(self, steps: np.ndarray, zeros: np.ndarray | None = None) -> None:
+        """Take host arrays. A `rho` within ±½ has the digits to give back any float32 step exactly."""
+        steps = steps.astype(np.float32).astype(np.float64)
+        exponent = np.rint(np.log2(steps)).astype(np.int32)
+        if self.rho.array is None or self.rho.shape != steps.shape:
+            self.rho.array = None
+            self.rho.initialize(steps.shape)
+            self.exponent, self.zero_point = None, None
+        cuda.assign(self.rho.array, np.log(np.ldexp(steps, -exponent)).astype(self.rho.dtype))
+        self._assign("exponent", exponent)
+        if self.asymmetric and (zeros is not None or self.zero_point is None):
+            self._assign("zero_point", np.zeros_like(exponent) if zeros is None else zeros.astype(np.int32))
+
+    def _assign(self, name: str, values: np.ndarray) -> None:
+        if getattr(self, name) is None:
+            setattr(self, name, cuda.to_device(self.device, values))
+        else:
+            cuda.assign(getattr(self, name), values)  # in place, as `copy("share")` expects
+
+    def _steps(self) -> Array:
+        """Return s as a vector. Going through float64 gives every device the same bits."""
+        xp = get_array_module(self.rho.array)
+        rho = xp.minimum(self.rho.array.astype(np.float64), _MOST_RHO)
+        factors = xp.exp2(xp.rint(rho / math.log(2))) if self.power_of_two else xp.exp(rho)
+        steps = xp.ldexp(factors, self.exponent)
+        return xp.minimum(xp.maximum(steps, LEAST_STEP), GREATEST_STEP).astype(np.float32)
+
+    def shape_parameters(self, x: Array) -> None:
+        """Give each channel of `x` a step, or check that it has one."""
+        if self.scaling == "tensor":
+            return
+        if x.ndim and len(x) and (self.rho.array is None or (len(x) > 1 and self._shape_is_open())):
+            self._store(np.full(len(x), cuda.to_cpu(self._steps())[0] if self.has_step else 1))
+        if self.rho.array is None or x.shape[:1] != self.rho.shape:
+            channels = "channels" if self.rho.array is None else len(self.rho)
+            raise ValueError(f"x must have shape ({channels}, ...), a slice for each step, got {x.shape}")
+
+    def prepare_parameters(self, x: Array) -> None:
+        self.shape_parameters(x)
+        may_start = config.train or self.starts_in_evaluation
+        if self.initialized or not x.size or (self.has_step and not may_start):
+            return
+        peak = float(abs(x).max())
+        if peak and not may_start:  # zeros are right under any step
+            raise RuntimeError(
+                f"{self!r} has no step yet, and evaluation does not set one: call minilow.calibrate(model, "
+                "batches), train the model, load its trained weights, or set `step`"
+            )
+        if 0 < peak < GREATEST_STEP:
+            self.start(sample_of(x, self.scaling == "channel"), None if self.has_step else "mse")
+
+    def start(self, sample: Sample, method: str | None) -> None:
+        """Decide the sign, z and s from a sample, by a method of `calibrate`. With None, s stays."""
+        self.unsigned = self._signed is False or (self._signed is None and bool(sample.values.min() >= 0))
+        share = KEPT_SHARE if method == "percentile" else 1
+        fit = Fit(sample, self.span, self.asymmetric, self.power_of_two, share)
+        if method == "mse":
+            fit.minimize_error()
+        elif method is None:
+            fit.step = cuda.to_cpu(self._steps())
+            if self.asymmetric:
+                fit.choose_zero()
+        self._store(fit.step, fit.zero)
+        self.has_step = self.initialized = True
+
+    def forward(self, x: Any) -> Any:
+        return self(x)
+
+    def quantize(self, x: Array) -> Array:
+        LearnedInteger.prepare_parameters(self, x)  # for a direct call; an override has run by now
+        return rounding.to_values(x, Levels(*self.span), self._steps(), self.zero_point)
+
+    def encode(self, x: Array) -> IntMatrix | None:
+        if not (has_codes(self.bits, x) and may_encode(self)):
+            return None
+        LearnedInteger.prepare_parameters(self, x)  # for a direct call; an override has run by now
+        return rounding.to_codes(x, Levels(*self.span), self._steps(), self.zero_point)
+
+    def gradient(self, x: Array, g: Array) -> Array:
+        return self._backward(x)(g)[0]
+
+    def parameter_gradients(self, x: Array, g: Array) -> Arrays:
+        return self._backward(x)(g)[1:]
+
+    def quantize_with_backward(self, x: Array, axis: int | None) -> tuple[Any, Backward]:
+        return value_of(self, x, axis), self._backward(x, overwrite=axis is not None)
+
+    def _backward(self, x: Array, overwrite: bool = False) -> Backward:
+        levels, steps, zeros = Levels(*self.span), self._steps(), self.zero_point
+
+        def backward(g: Array) -> Arrays:
+            gx, of_steps = rounding.gradients(x, g, levels, steps, zeros, overwrite)
+            of_rho = (of_steps * steps).astype(self.rho.dtype)
+            return gx, *(of_rho if p is self.rho else None for p in self.params())  # a subclass may have more
+
+        return backward
+
+
+def learned_in(model: Link) -> list[LearnedInteger]:
+    """Return the quantisers with a learned step in and below `model`."""
+    return [link for link in model.links() if isinstance(link, LearnedInteger)]
+
+
+def let_start(model: Link) -> None:
+    """Let the steps of a throwaway model start from the next batch, even in evaluation."""
+    for quantizer in learned_in(model):
+        quantizer.starts_in_evaluation = True

@@ -1,0 +1,243 @@
+"""The learned step: its formula, its start, its training and its state."""
+
+import io
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import minilow
+from minilow import Precision, Variable, cuda, optimizer_hooks, optimizers, serializers
+from minilow import functions as F
+from minilow import links as L
+from minilow import quantizers as Q
+
+F32 = np.float32
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(F32)
+
+
+def evaluate(model, x):
+    with minilow.using_config("train", False):
+        return model(x).array
+
+
+def squared_error(x, step, zero, low, high):
+    return ((step * (np.rint(x / step + zero).clip(low, high) - zero) - x) ** 2).sum(axis=-1)
+
+
+@pytest.mark.parametrize("scaling", ["tensor", "channel"])
+@pytest.mark.parametrize("options", [{}, {"narrow": True}, {"asymmetric": True}, {"power_of_two": True}])
+@pytest.mark.parametrize("order", "CF")
+def test_values_and_gradients_follow_the_formula(scaling, options, order):
+    quantizer, g = Q.LearnedInteger(3, scaling, **options), normal(4, 5, 300, seed=1)
+    y = quantizer(x := Variable(np.asarray(normal(4, 5, 300) + 1, order=order)))
+    y.grad = g.copy()
+    y.backward()
+    s, (low, high) = quantizer.step.reshape(-1, 1, 1), (-3 if "narrow" in options else -4, 3)
+    z = quantizer.zero_point.reshape(-1, 1, 1).astype(F32) if "asymmetric" in options else 0
+    v = x.array / s + z
+    n, inside = np.rint(v).clip(low, high), (low <= v) & (v <= high)
+    assert (
+        quantizer.span == (low, high) and 0.5 < inside.mean() < 1 and np.any(z) == ("asymmetric" in options)
+    )
+    assert (np.frexp(s)[0] == 0.5).all() == ("power_of_two" in options)
+    assert_array_equal(y.array, s * (n - z))
+    assert_array_equal(x.grad, g * inside)
+    assert_array_equal(y.grad, g)
+    of_log_step = (g * s * np.where(inside, n - v, n - z)).reshape(len(s), -1).sum(axis=1)
+    assert_allclose(quantizer.rho.grad, of_log_step, rtol=1e-4, atol=1e-4)
+
+
+def test_ties_ends_and_nan():
+    quantizer = Q.LearnedInteger(3, signed=False)
+    quantizer.step = 0.5
+    y = quantizer(x := Variable(F32([0, 0.25, 0.75, 3.5, 3.6, -0.1, np.inf, np.nan])))
+    y.grad = np.ones(8, F32)
+    y.backward()
+    assert_array_equal(y.array, [0, 0, 1, 3.5, 3.5, 0, 3.5, np.nan])
+    assert x.grad.tolist() == [1, 1, 1, 1, 0, 0, 0, 0] and np.isnan(quantizer.rho.grad)
+
+
+def test_a_layer_gives_the_gradients_of_the_quantisers_alone():
+    layer, x = L.Convolution2D(3, 4, 3, precision=Precision.integer(3, 4)), Variable(normal(2, 3, 6, 5))
+    found = []
+    for run in (
+        layer,
+        lambda x: F.convolution_2d(layer.input_quantizer(x), layer.weight_quantizer(layer.W), layer.b),
+    ):
+        y = run(x)
+        found.append([y, *minilow.grad([y], [x, *layer.params()], [normal(*y.shape, seed=1)])])
+    for ours, theirs in zip(*found):
+        assert_allclose(ours.array, theirs.array, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize(
+    "shape, scaling", [((1, 999), "tensor"), ((1, 30_000), "tensor"), ((9, 50), "channel")]
+)
+def test_it_starts_near_the_least_squared_error(bits, shape, scaling):
+    quantizer, x = Q.LearnedInteger(bits, scaling), 1e-3 * normal(*shape) ** 3
+    error = ((quantizer(x).array - x) ** 2).sum()
+    widest = abs(x).max(axis=1, keepdims=True) / quantizer.span[1]
+    trials = [squared_error(x, widest * F32(k), 0, *quantizer.span) for k in np.linspace(0.01, 1, 200)]
+    assert error <= 1.03 * np.min(trials, axis=0).sum()
+
+
+def test_an_asymmetric_start_is_near_the_best_pair():
+    x = np.maximum(normal(3000), -0.4) ** 3 - 0.5
+    quantizer = Q.LearnedInteger(4, signed=False, asymmetric=True)
+    error, steps = ((quantizer(x).array - x) ** 2).sum(), np.geomspace(0.05, 4, 200)[:, None]
+    assert error <= 1.05 * min(squared_error(x, steps, zero, 0, 15).min() for zero in range(16))
+    assert quantizer(0 * x).array.tolist() == [0] * 3000
+
+
+@pytest.mark.parametrize("x, span", [(abs(normal(9)), (0, 15)), (normal(9), (-8, 7))])
+def test_the_first_usable_batch_decides_once(x, span):
+    quantizer = Q.LearnedInteger(4)
+    for unusable in (0 * x, x[:0], F32([1, np.nan]), F32([1, np.inf])):
+        quantizer(unusable)
+        assert (quantizer.step, quantizer.signed, quantizer.initialized) == (None, None, False)
+    quantizer(x)
+    step = float(quantizer.step)
+    quantizer(-100 * x)
+    assert (quantizer.step, quantizer.span, quantizer.signed) == (step, span, span[0] < 0)
+
+
+def test_a_channel_of_zeros_can_grow_like_the_others():
+    quantizer = Q.LearnedInteger(8, "channel")
+    quantizer(normal(3, 9) * F32([[1], [0], [1]]))
+    assert quantizer.step[1] == pytest.approx(quantizer.step.max(), rel=0.1)
+
+
+def test_a_step_that_is_set_is_exact_and_stays():
+    quantizer, steps = Q.LearnedInteger(4, "channel"), np.exp(20 * normal(500))
+    quantizer.step = steps
+    quantizer(abs(normal(500, 3)))
+    assert_array_equal(quantizer.step, steps)
+    assert quantizer.signed is False
+    quantizer = Q.LearnedInteger(4, "channel", asymmetric=True)
+    quantizer.step = 0.25
+    assert evaluate(quantizer, F32([[-1], [0.3]])).tolist() == [[-1], [0.25]]
+    assert quantizer(F32([[-3], [3]])).array.tolist() == [[-3], [3]]
+    assert quantizer.step.tolist() == [0.25, 0.25]
+
+
+@pytest.mark.parametrize("value", [0, -1, np.nan, np.inf, [1, 2], [], "1", None])
+def test_bad_steps_are_refused(value):
+    quantizer = Q.LearnedInteger(4)
+    with pytest.raises((ValueError, TypeError), match="^step must"):
+        quantizer.step = value
+    assert quantizer.step is None
+
+
+def test_channels_must_be_a_weight_s():
+    quantizer, layer = Q.LearnedInteger(4, "channel"), L.Linear(3, 2, precision=Precision.integer())
+    quantizer(normal(3, 4))
+    with pytest.raises(ValueError, match=r"x must have shape \(3, ...\)"):
+        quantizer(normal(4, 3))
+    with pytest.raises(ValueError, match="the input must have scaling='tensor'"):
+        layer.precision = Precision(input=quantizer)
+    assert layer.input_quantizer is layer.precision.input and layer.weight_quantizer.bits == 8
+
+
+def test_evaluation_starts_weights_and_refuses_inputs(capsys):
+    model, x = minilow.Sequential(L.Linear(None, 4, precision=Precision.integer())), normal(5, 9)
+    minilow.summary(model, x)
+    assert "Linear" in capsys.readouterr().out
+    with pytest.raises(RuntimeError, match="calibrate"):
+        evaluate(model, x)
+    assert model[0].input_quantizer.step is None
+    model[0].quantize_input = False
+    assert_allclose(evaluate(model, x), x @ model[0].W.array.T, atol=0.03)
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize(
+    "make", [lambda: optimizers.Adam(1e-2), lambda: optimizers.SGD(0.5)], ids=["Adam", "SGD"]
+)
+def test_training_mends_a_step_that_clips(bits, make):
+    quantizer, x = Q.LearnedInteger(bits), normal(500)
+    least, optimizer = ((quantizer(x).array - x) ** 2).mean(), make().setup(quantizer)
+    quantizer.step = quantizer.step / 4
+    for _ in range(300):
+        optimizer.update(lambda: F.mean_squared_error(quantizer(x), x))
+    assert ((quantizer(x).array - x) ** 2).mean() < 1.2 * least + 0.01
+
+
+def test_weight_decay_and_wild_updates_leave_a_usable_step():
+    quantizer, x = Q.LearnedInteger(8), 1e-3 * normal(500)
+    optimizer = optimizers.Adam(1e-2).setup(quantizer)
+    optimizer.add_hook(optimizer_hooks.WeightDecay(0.1))
+    quantizer(x)
+    start = quantizer.step
+    for _ in range(200):
+        optimizer.update(lambda: F.mean_squared_error(quantizer(x), x))
+    assert 0.7 < quantizer.step / start < 1.42
+    for quantizer.rho.array[0] in (-1e6, 1e6):
+        assert 0 < quantizer.step < np.inf and np.isfinite(quantizer(x).array).all()
+
+
+class Net(minilow.Chain):
+    def __init__(self):
+        precision = Precision(
+            Q.LearnedInteger(4, asymmetric=True),
+            Q.LearnedInteger(4, "channel", asymmetric=True, power_of_two=True),
+            Q.LearnedInteger(6),
+        )
+        self.rnn = L.RNN(None, 6, 1, "lstm", precision=precision)
+        self.out = L.Linear(None, 3, precision=Precision.integer(4, 4, gradient_bits=8))
+
+    def forward(self, x):
+        return self.out(F.relu(self.rnn(x)[0][-1]))
+
+
+def train(optimizer, steps):
+    for _ in range(steps):
+        optimizer.update(lambda: F.softmax_cross_entropy(optimizer.target(normal(4, 3, 5)), np.arange(3)))
+
+
+def reloaded(source, target):
+    serializers.save_npz(file := io.BytesIO(), source)
+    serializers.load_npz(io.BytesIO(file.getvalue()), target)
+    return target
+
+
+def test_training_resumes_in_a_fresh_lazy_model():
+    first = optimizers.Adam(1e-2).setup(reloaded(Net(), Net()))
+    train(first, 3)
+    second = optimizers.Adam(1e-2).setup(reloaded(first.target, Net()))
+    reloaded(first, second)
+    for optimizer in (first, second):
+        minilow.random.seed(0)
+        train(optimizer, 3)
+    ours, theirs = (serializers.collect(optimizer.target.serialize) for optimizer in (first, second))
+    assert (
+        sum(name.endswith("rho") for name in ours) == 8 and second.target.out.input_quantizer.signed is False
+    )
+    for name, value in ours.items():
+        assert_array_equal(theirs[name], value, err_msg=name)
+        assert not name.endswith("initialized") or value
+
+
+def test_copies_keep_or_forget_the_start():
+    quantizer = Q.LearnedInteger(4, "channel", asymmetric=True)
+    quantizer(abs(normal(3, 9)))
+    fresh = quantizer.copy("init")
+    assert (fresh.step, fresh.signed) == (None, None)
+    fresh.copyparams(quantizer)
+    for twin in (fresh, quantizer.copy("copy"), quantizer.copy("share")):
+        assert_array_equal(twin(normal(3, 9)).array, quantizer(normal(3, 9)).array)
+
+
+@pytest.mark.parametrize("power_of_two", [False, True])
+def test_both_devices_give_the_same_bits(gpu, power_of_two):
+    here, x = Q.LearnedInteger(8, "channel", asymmetric=True, power_of_two=power_of_two), normal(200, 30)
+    there = here.copy("copy").to_gpu()
+    for quantizer, array in ((here, x), (there, cuda.to_gpu(x))):
+        quantizer(array)
+        quantizer.rho.array += quantizer.xp.asarray(normal(200))
+    assert_array_equal(there.step.get(), here.step)
+    assert_array_equal(there(cuda.to_gpu(x)).array.get(), here(x).array)
