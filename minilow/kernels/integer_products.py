@@ -48,7 +48,7 @@ def has_kernel(a: IntMatrix, b: IntMatrix, edges: Any) -> bool:
 
 
 def multiplier(
-    b: IntMatrix, bias: Array = None, edges: Any = None, b_blocks: Array = None
+    b: IntMatrix, bias: Array = None, edges: Any = None, b_blocks: Array = None, wrap: int = 0
 ) -> Callable[..., None]:
     """Return `dot_codes` with its second operand, (G, N, K), laid out.
 
@@ -75,6 +75,7 @@ def multiplier(
             span,
             a_zero,
             zero,
+            wrap,
             places,
             a_blocks,
             b_blocks,

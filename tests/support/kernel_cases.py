@@ -193,7 +193,8 @@ def dot_codes(rng):
         )
     factors = (normal(rng, *((groups, count) if flag(rng) else (1, 1))) for count in (m, n))
     bias, out = normal(rng, groups, n) if flag(rng) else None, junk(groups, m, n + 2)[:, :, :n]
-    return a, w.axes, transposed, fill, a_span, b, b_span, *zeros, *blocks, *factors, bias, out
+    wrap = int(rng.choice([0, 0, 0, 1, 8, 16, 32])) if blocks[0] is None else 0
+    return a, w.axes, transposed, fill, a_span, b, b_span, *zeros, wrap, *blocks, *factors, bias, out
 
 
 @case
@@ -420,7 +421,7 @@ def prepared(backend, name, arguments):
     if name == "dot_bits":
         arguments[1] = backend.arrange(arguments[1])
     if name == "dot_codes":
-        arguments[5] = backend.arrange_codes(arguments[5], arguments[6], arguments[9])
+        arguments[5] = backend.arrange_codes(arguments[5], arguments[6], arguments[10])
     return arguments
 
 

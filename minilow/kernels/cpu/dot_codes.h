@@ -98,6 +98,7 @@ struct CodeProduct {
     In<2> a_factor, b_factor;
     MaybeIn<2> bias;
     Out<3> out;
+    int wrap;  // the bits to which the sums wrap, or 0
 
     bool shifts_b() const { return b_zero || b_span.signing_shift(); }
     // Whether a tile's 32-bit sums are the whole result.
@@ -198,6 +199,9 @@ private:
         alignas(64) TileSums sums;
         sum_tile(multiplier, a, column_of_b(c, block), p.blocks.quads(block), rows, columns, sums);
         if (p.is_plain()) {
+            for (Index r = 0; p.wrap && r < rows; r++)
+                for (Index i = 0; i < columns; i += LANES)
+                    store(sums[r] + i, Ints(load<Words>(sums[r] + i) << (32 - p.wrap)) >> (32 - p.wrap));
             for (Index r = 0; r < rows; r++) {
                 const Row row = output(first_row + r);
                 UNROLL for (Index i = 0; i < TILE_WIDTH; i += LANES)
@@ -258,18 +262,21 @@ private:
     void finish_totals(Index r) const {
         double *sums = totals + r * pitch, *of_b = totals + round_up(height, STRIP_ROWS) * pitch;
         const double of_a = sums[pitch - 1], a_zero = p.a_zero, b_shift = p.b_span.signing_shift();
+        const double period = double(Index(1) << p.wrap);
         for (Index c = 0; p.b_zero && c < width; c++) sums[c] -= *p.b_zero.at(g, left + c) * of_a;
         const Row row = output(r);
         for (Index c = 0; c < width; c += LANES) {
             float rounded[LANES];
-            for (Index i = 0; i < LANES; i++) rounded[i] = float(sums[c + i] - a_zero * of_b[c + i] + b_shift * of_a + 0.0);
+            for (Index i = c; i < c + LANES; i++) sums[i] = sums[i] - a_zero * of_b[i] + b_shift * of_a + 0.0;
+            for (Index i = c; period > 1 && i < c + LANES; i++) sums[i] -= period * __builtin_floor(sums[i] * (1 / period) + 0.5);
+            for (Index i = 0; i < LANES; i++) rounded[i] = float(sums[c + i]);
             row.write(c, load(rounded));
         }
     }
 };
 
 inline void dot_codes(CodesIn<5> a, Axes axes, bool transposed, int fill, SpanFields a_span, WordsIn<3> b,
-                      SpanFields b_span, MaybeIn<1> a_zero, MaybeIn<2> b_zero, Edges edges, MaybeIn<3> a_blocks,
+                      SpanFields b_span, MaybeIn<1> a_zero, MaybeIn<2> b_zero, int wrap, Edges edges, MaybeIn<3> a_blocks,
                       MaybeIn<3> b_blocks, In<2> a_factor, In<2> b_factor, MaybeIn<2> bias, Out<3> out) {
     const Window w(axes);
     const Index G = a.shape[0], windows = a.shape[1] * w.count, length = w.taps * a.shape[4];
@@ -284,7 +291,8 @@ inline void dot_codes(CodesIn<5> a, Axes axes, bool transposed, int fill, SpanFi
     const CodeProduct p = {a, w, transposed, int(zero) + fill, CodeSpan(a_span), b, CodeSpan(b_span), blocks, zero,
                            broadcast("b_zero", b_zero, {G, N}), broadcast("a_blocks", a_blocks, {G, M, blocks.count}),
                            broadcast("b_blocks", b_blocks, {G, blocks.count, N}), broadcast("a_factor", a_factor, {G, M}),
-                           broadcast("b_factor", b_factor, {G, N}), broadcast("bias", bias, {G, N}), out};
+                           broadcast("b_factor", b_factor, {G, N}), broadcast("bias", bias, {G, N}), out, wrap};
+    require(0 <= wrap && wrap <= (edges ? 0 : 32), "wrap must be from 0 to 32, and 0 with edges");
     expect("b_blocks", p.b_blocks, p.b_blocks.shape, ROWS);
     require(edges.given == a_blocks.given && edges.given == b_blocks.given, "edges, a_blocks and b_blocks must come together");
     require(!edges || !(a_zero || p.shifts_b()), "with edges, there must be no zeros, and b's codes must be below 128");

@@ -35,7 +35,7 @@ BLOCK = 256
 _BLOCKS_PER_PROCESSOR = 16
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _BLOCK_LIMIT = 1024
-_STRIDES = np.dtype("i8, i8, i8, i8")
+_STRIDES = np.dtype("i8, i8, i8, i8, i8")
 _SCALARS = {
     "bool": "?",
     "i8": "i1",
@@ -170,13 +170,13 @@ def _check_array(parameter: KernelParameter, value: Any) -> None:
         raise TypeError(f"{parameter.name} must be {parameter.dtype}, got {value.dtype}")
     if not parameter.strided and not value.flags.c_contiguous:
         raise ValueError(f"{parameter.name} must be C-contiguous, got strides {value.strides}")
-    if parameter.strided and value.ndim > 4:
-        raise ValueError(f"{parameter.name} must have at most four axes, got shape {value.shape}")
+    if parameter.strided and value.ndim > 5:
+        raise ValueError(f"{parameter.name} must have at most five axes, got shape {value.shape}")
 
 
 def _strides(array: Any) -> np.ndarray:
     steps = [] if array is None else [stride // array.itemsize for stride in array.strides]
-    return np.array((*steps, 0, 0, 0, 0)[:4], _STRIDES)
+    return np.array((*steps, 0, 0, 0, 0, 0)[:5], _STRIDES)
 
 
 def _by_value(name: str, value: Any, dtype: np.dtype) -> Any:

@@ -16,7 +16,7 @@ typedef unsigned long long u64;
 
 // In elements, for the array parameter before it.
 struct Strides {
-    i64 s0, s1, s2, s3;
+    i64 s0, s1, s2, s3, s4;
 };
 
 #define ALL_LANES 0xFFFFFFFFu

@@ -38,6 +38,7 @@ def dot_codes(
     b_span: tuple[int, int],
     a_zero: Array,
     b_zero: Array,
+    wrap: int,
     edges: Array,
     a_blocks: Array,
     b_blocks: Array,
@@ -56,10 +57,11 @@ def dot_codes(
 
     S is exact at any length. It is rounded once to float32, and so is each later step. a_zero (1,) and b_zero
     (G, N) hold whole or half numbers, or are None; where there is padding, a_zero + fill is in the span.
+    Unless `wrap` is 0, S first wraps to the signed range of that many bits, at most 32.
 
     With `edges`, int64 (J + 1,) rising from 0 to K, S is instead the float32 sum, from 0 and for j ascending,
     of (Sⱼ·a_blocks[g, m, j])·b_blocks[g, j, n], where Sⱼ has the terms from edges[j] to edges[j + 1].
-    There are then no zeros, b's codes are below 128, and a block has at most 4096 terms.
+    Then no zeros or `wrap` are given, b's codes are below 128, and a block has at most 4096 terms.
 
     The last axes of a, b_blocks and out are contiguous. Otherwise the float inputs may have any strides, and
     a length of 1 where they broadcast. `bias` may be None.
@@ -73,7 +75,8 @@ def dot_codes(
     x, y = (rows.swapaxes(1, 2) if transposed else rows) + fill, y.swapaxes(1, 2)
     with np.errstate(all="ignore"):
         if edges is None:
-            total = (x @ y + 0).astype(np.float32)  # adding 0 turns -0.0 into 0
+            total, half = x @ y + 0, 2.0 ** (wrap - 1)  # adding 0 turns -0.0 into 0
+            total = ((total + half) % (2 * half) - half if wrap else total).astype(np.float32)
         else:
             total = np.zeros(out.shape, np.float32)
             x_scales = np.broadcast_to(a_blocks, (*x.shape[:2], len(edges) - 1))

@@ -108,9 +108,15 @@ def test_a_fault_planted_in_a_gemm_is_caught(emulated, monkeypatch, tmp_path, na
         check("dot_bits", *product(a, a, 2048, junk(1, 70, 70)))
 
 
-@pytest.mark.parametrize("name", sorted(set(NAMES) & set(dir(kernels)) - {"arrange", "dot_bits"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(NAMES) & set(dir(kernels)) - {"arrange", "arrange_codes", "dot_bits"})
+)
 def test_kernel_matches_the_reference(gpu, name):
     check_seeds(name, range(12))
+
+
+def test_integer_products_of_many_kinds(gpu):
+    check_seeds("dot_codes", range(12, 60))
 
 
 @pytest.mark.parametrize("name", NAMES)
