@@ -27,6 +27,8 @@ from minilow import (
 from minilow.configuration import config, no_backprop_mode, using_config
 from minilow.function import Function
 from minilow.hooks import FunctionHook, LinkHook
+from minilow.inference.calibration import calibrate
+from minilow.inference.error_report import error_report
 from minilow.inference.summary import summary
 from minilow.link import Chain, ChainList, Link, Sequential
 from minilow.links.quantized import set_precision
@@ -50,10 +52,12 @@ __all__ = [
     "Sequential",
     "UpdateRule",
     "Variable",
+    "calibrate",
     "config",
     "cuda",
     "datasets",
     "distributed",
+    "error_report",
     "function_hooks",
     "functions",
     "grad",

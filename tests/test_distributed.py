@@ -103,6 +103,7 @@ def real_layers(rng):
     minilow.random.seed(world().rank)
     xnor = links.Linear(None, 2, precision=minilow.Precision.xnor())
     layers = links.BinaryLinear(None, 8), links.BatchNormalization(axis=0), links.BGEMMLinear(8, 8), xnor
+    layers += (links.Linear(None, 2, precision=minilow.Precision.integer(4, 4)),)
     model = links.Classifier(minilow.Sequential(*layers))
     optimizer = optimizers.Bop(others=distributed.DataParallel(optimizers.Adam())).setup(model)
     for step in range(4):

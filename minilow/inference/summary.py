@@ -4,11 +4,11 @@ import io
 import math
 from typing import Any
 
-from minilow import links as links_module
 from minilow.inference import tracing
 from minilow.inference.frozen import freeze
 from minilow.inference.records import BY_FUNCTION
 from minilow.inference.records.base import Work
+from minilow.inference.tables import kind_of, print_table
 from minilow.inference.tracing import Call, Value
 from minilow.kernels import info
 from minilow.link import Link
@@ -38,11 +38,7 @@ def summary(model: Link, example: Any) -> None:
     shown = [call for call in calls if call.layer or _work(call)]
     rows = [_row(call, _work(call) or Work(), links, len(arrays[0]), counted) for call in shown]
     total = ["total", *[""] * 5, *(sum(row[i] or 0 for row in rows) for i in (6, 7, 8)), ""]
-    cells = [[f"{x:,}" if isinstance(x, int) else x for x in row] for row in (_HEADINGS, *rows, total)]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    for row in cells:
-        padded = (x.rjust(n) if i in _NUMBERS else x.ljust(n) for i, (x, n) in enumerate(zip(row, widths)))
-        print("  ".join(padded).rstrip())
+    print_table([_HEADINGS, *rows, total], _NUMBERS)
     place = f"GPU {model.device}" if model.device >= 0 else f"the CPU's {info()['isa']} kernels"
     print(f"{twin.count_params():,} parameters, on {place}")
     try:
@@ -59,7 +55,7 @@ def _work(call: Call) -> Work | None:
 
 
 def _row(call: Call, work: Work, links: dict[str, Link], batch: int, counted: set[Value]) -> list[Any]:
-    function, y = call.function, call.outputs[0].array
+    y = call.outputs[0].array
     x = next(value for value in call.inputs if value.varies or work.kernel).array
     widths = {value: 8 * value.array.itemsize for value in call.inputs}
     widths |= {call.inputs[at]: work.bits[1] for at in work.weights}
@@ -72,9 +68,7 @@ def _row(call: Call, work: Work, links: dict[str, Link], batch: int, counted: se
     own = [value for value in widths if value.path and value not in counted]
     counted.update(own)
     size = sum(math.ceil(value.array.size * widths[value] / 8) for value in own)
-    link = links.get(call.layer)
-    # In a link of the user's own, a parameter may serve any operation.
-    kind = type(link).__name__ if type(link).__name__ in links_module.__all__ else function.label
+    kind = kind_of(call, links.get(call.layer))
     return [call.layer, kind, _shape(x, batch), _shape(y, batch), *numbers, size, work.kernel]
 
 

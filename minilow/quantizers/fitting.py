@@ -34,12 +34,21 @@ class Histogram:
         self.bins = self.counts = np.empty(0, np.intp)
         self.sums: Array = np.empty(0)
         self.ends = np.zeros(2, np.float32)  # the least and the greatest value, or 0
+        self.waiting: list[np.ndarray] = []
+        self.waiting_size = 0
 
     def add(self, x: Array) -> None:
-        """Count the finite values of `x`."""
-        flat = cuda.to_cpu(x).ravel(order="K")
+        """Count the finite values of `x`. Small arrays wait for more, since a pass visits every bin."""
+        self.waiting.append(cuda.to_cpu(x).astype(np.float32).ravel(order="K"))
+        self.waiting_size += x.size
+        if self.waiting_size > _BINS // 4:
+            self._count()
+
+    def _count(self) -> None:
+        flat = self.waiting[0] if len(self.waiting) == 1 else np.concatenate([self.ends[:0], *self.waiting])
+        self.waiting, self.waiting_size = [], 0
         for start in range(0, flat.size, _PIECE):
-            values = flat[start : start + _PIECE].astype(np.float32, copy=False)
+            values = flat[start : start + _PIECE]
             self.ends[:] = min(self.ends[0], values.min()), max(self.ends[1], values.max())
             bins = (values.view(np.uint32) >> _DROPPED_BITS).astype(np.intp)
             counts, sums = np.bincount(bins, minlength=_BINS), np.bincount(bins, values, _BINS)
@@ -50,6 +59,7 @@ class Histogram:
 
     def sample(self) -> Sample:
         """Return the mean of each bin, and the two ends with no weight."""
+        self._count()
         values = np.append(self.sums / self.counts, self.ends).astype(np.float32)
         return Sample(values[None], np.append(self.counts, [0, 0]))
 

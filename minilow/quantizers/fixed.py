@@ -70,9 +70,9 @@ class Fixed(Quantizer):
         return rounding.to_codes(x, levels, self._step(x), key=key)
 
     def gradient(self, x: Array, g: Array) -> Array:
-        return g if self.overflow == "wrap" else self.where_in_range(x, g)
+        return g if self.overflow == "wrap" else self._where_in_range(x, g)
 
-    def where_in_range(self, x: Array, g: Array) -> Array:
+    def _where_in_range(self, x: Array, g: Array) -> Array:
         """Return g where x rounds to one of the levels, and 0 where it overflows or is NaN."""
         (low, high), step = self.span, self._step(x)
         wider = Levels(low - 1, high + 1, fixed_rule(self.rounding))

@@ -184,21 +184,29 @@ class LearnedInteger(Quantizer, Link):
                 "batches), train the model, load its trained weights, or set `step`"
             )
         if 0 < peak < GREATEST_STEP:
-            self.start(sample_of(x, self.scaling == "channel"), None if self.has_step else "mse")
+            sample = sample_of(x, self.scaling == "channel")
+            self.start(*self.choose(sample, None if self.has_step else "mse"))
 
-    def start(self, sample: Sample, method: str | None) -> None:
-        """Decide the sign, z and s from a sample, by a method of `calibrate`. With None, s stays."""
-        self.unsigned = self._signed is False or (self._signed is None and bool(sample.values.min() >= 0))
-        share = KEPT_SHARE if method == "percentile" else 1
-        fit = Fit(sample, self.span, self.asymmetric, self.power_of_two, share)
+    def choose(self, sample: Sample, method: str | None) -> tuple[bool, np.ndarray, np.ndarray]:
+        """Return the arguments of `start` for a sample, by a method of `calibrate`. With None, s stays."""
+        unsigned = self._signed is False or (self._signed is None and bool(sample.values.min() >= 0))
+        span, share = (
+            span_of(self.bits, not unsigned, self.narrow),
+            KEPT_SHARE if method == "percentile" else 1,
+        )
+        fit = Fit(sample, span, self.asymmetric, self.power_of_two, share)
         if method == "mse":
             fit.minimize_error()
         elif method is None:
             fit.step = cuda.to_cpu(self._steps())
             if self.asymmetric:
                 fit.choose_zero()
-        self._store(fit.step, fit.zero)
-        self.has_step = self.initialized = True
+        return unsigned, fit.step, fit.zero
+
+    def start(self, unsigned: bool, steps: np.ndarray, zeros: np.ndarray) -> None:
+        """Settle the sign, s and z."""
+        self._store(steps, zeros)
+        self.unsigned, self.has_step, self.initialized = unsigned, True, True
 
     def forward(self, x: Any) -> Any:
         return self(x)
