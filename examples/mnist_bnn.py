@@ -1,23 +1,33 @@
 """Train a binary network on MNIST: every weight, and every activation after the input, is ±1."""
 
 import argparse
+import functools
 import os
 import sys
 
 import minilow
 import minilow.functions as F
 import minilow.links as L
+import minilow.quantizers as Q
 from minilow import datasets, distributed, iterators, optimizers, serializers, training
 from minilow.training import extensions
 
 
-def mlp(unit=1024):
+def reading_pixels(layer):
+    """With integer gradients, give the first layer 8-bit pixels, so that it multiplies integers too."""
+    if layer.precision.grad_sums is not None:
+        layer.input_quantizer = Q.Fixed(8, 7)
+    return layer
+
+
+def mlp(unit=1024, gradient_bits=None):
+    linear = functools.partial(L.BinaryLinear, gradient_bits=gradient_bits)
     # Each binary layer takes the sign of its input, so batch norm is all that stands between two of them.
     return minilow.Sequential(
-        L.BinaryLinear(784, unit, binarize_input=False), L.BatchNormalization(unit),
-        L.BinaryLinear(unit, unit), L.BatchNormalization(unit),
-        L.BinaryLinear(unit, unit), L.BatchNormalization(unit),
-        L.BinaryLinear(unit, 10), L.BatchNormalization(10),
+        reading_pixels(linear(784, unit, binarize_input=False)), L.BatchNormalization(unit),
+        linear(unit, unit), L.BatchNormalization(unit),
+        linear(unit, unit), L.BatchNormalization(unit),
+        linear(unit, 10), L.BatchNormalization(10),
     )  # fmt: skip
 
 
@@ -25,13 +35,14 @@ def pool(x):
     return F.max_pooling_2d(x, 2)
 
 
-def cnn():
+def cnn(gradient_bits=None):
+    convolution = functools.partial(L.BinaryConvolution2D, ksize=3, pad=1, gradient_bits=gradient_bits)
     return minilow.Sequential(
-        L.BinaryConvolution2D(1, 64, 3, pad=1, binarize_input=False), L.BatchNormalization(64),
-        L.BinaryConvolution2D(64, 64, 3, pad=1), pool, L.BatchNormalization(64),
-        L.BinaryConvolution2D(64, 128, 3, pad=1), L.BatchNormalization(128),
-        L.BinaryConvolution2D(128, 128, 3, pad=1), pool, L.BatchNormalization(128),
-        L.BinaryLinear(128 * 7 * 7, 10), L.BatchNormalization(10),
+        reading_pixels(convolution(1, 64, binarize_input=False)), L.BatchNormalization(64),
+        convolution(64, 64), pool, L.BatchNormalization(64),
+        convolution(64, 128), L.BatchNormalization(128),
+        convolution(128, 128), pool, L.BatchNormalization(128),
+        L.BinaryLinear(128 * 7 * 7, 10, gradient_bits=gradient_bits), L.BatchNormalization(10),
     )  # fmt: skip
 
 
@@ -95,13 +106,16 @@ def main():
     parser = make_parser(__doc__, epoch=10, batchsize=None)
     parser.add_argument("--model", choices=("mlp", "cnn"), default="mlp")
     parser.add_argument("--unit", type=positive, default=1024, help="width of the MLP")
+    parser.add_argument(
+        "--gradient-bits", type=int, default=8, help="32 keeps gradients and pixels in floats"
+    )
     parser.add_argument("--resume", metavar="FILE", help="a snapshot to go on from")
     parser.add_argument("--mpi", action="store_true", help="train on all the processes of mpiexec")
     args = parser.parse_args()
     args.batchsize = args.batchsize or {"mlp": 256, "cnn": 64}[args.model]
 
     minilow.random.seed(args.seed)
-    network = mlp(args.unit) if args.model == "mlp" else cnn()
+    network = mlp(args.unit, args.gradient_bits) if args.model == "mlp" else cnn(args.gradient_bits)
     model = L.Classifier(network).to_device(args.gpu)
     optimizer = optimizers.Adam(alpha=3e-3)
     if args.mpi:

@@ -13,7 +13,7 @@ from minilow.kernels.bit_products import tables_pay, word_columns
 from minilow.kernels.bits import BitMatrix, Threshold, compare, word_count
 from minilow.kernels.dispatch import backend
 from minilow.kernels.layout import dense
-from minilow.kernels.operand import Engine, Operand, Plan
+from minilow.kernels.operand import Engine, FloatMatrix, Operand, Plan
 from minilow.kernels.tiles import ALL, Tile, Tiles
 from minilow.kernels.window import Window
 
@@ -183,27 +183,36 @@ def _scatter(
 
 def weight_gradient(g: Operand, x: BitMatrix, conv: Convolution, engine: Engine) -> Plan | None:
     """The product of g with the unfolded bits."""
-    window, depth = conv.window, x.length // conv.groups
-    if depth < MIN_PACKED_CHANNELS or cuda.on_gpu(x.words):
+    if x.length // conv.groups < MIN_PACKED_CHANNELS or cuda.on_gpu(x.words):
         return None
-    unfold, unscaled = _unfolder(conv, x), BitMatrix(x.words, x.length, x.signed, None, x._taint)
 
     def run(gradient: Operand) -> Array:
         g = gradient.unpack()
-        gw = np.zeros((g.shape[3], *window.ksize, depth), g.dtype)
-        for tile in Tiles(window, window.tap_count * conv.groups * 2 * word_count(depth), g).of(len(g)):
+        gw = np.zeros((g.shape[3], *conv.window.ksize, x.length // conv.groups), g.dtype)
+        for tile in Tiles(conv.window, unfolded_words(x, conv), g).of(len(g)):
             part = dense(g[tile.windows])
             if x.scale is not None:
                 part = part * (x.scale if x.scale.size == 1 else x.scale[tile.pixels[0]])[..., None]
-            if x.signed and tile.window.reads_padding:
-                gw += conv.border_sums(part, tile.window, engine)  # the padding is read as -1
-            sums = conv.matmul(
-                conv.grouped(part).swapaxes(1, 2), _whole_words(unfold(unscaled, tile)), engine
-            )
-            gw += sums.reshape(*gw.shape[:3], -1)[..., :depth]
+            add_weight_sums(gw, part, FloatMatrix, x, tile, conv, engine)
         return gw
 
     return Plan("sum table", run)
+
+
+def unfolded_words(x: BitMatrix, conv: Convolution) -> int:
+    """Return the scratch memory that `add_weight_sums` needs for a window."""
+    return conv.window.tap_count * conv.groups * 2 * word_count(x.length // conv.groups)
+
+
+def add_weight_sums(
+    gw: Array, g: Array, as_operand: Any, x: BitMatrix, tile: Tile, conv: Convolution, engine: Engine
+) -> None:
+    """Add to gw the product of a tile's g, floats or codes, with the bits of x. Their scale is left out."""
+    if x.signed and tile.window.reads_padding:
+        gw += conv.border_sums(g, tile.window, engine)  # the padding is read as -1
+    bits = _unfolder(conv, x)(BitMatrix(x.words, x.length, x.signed, None, x._taint), tile)
+    sums = conv.matmul(as_operand(conv.grouped(g).swapaxes(1, 2)), _whole_words(bits), engine)
+    gw += sums.reshape(*gw.shape[:3], -1)[..., : gw.shape[3]]
 
 
 def _whole_words(bits: BitMatrix) -> BitMatrix:

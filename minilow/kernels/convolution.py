@@ -15,7 +15,7 @@ from minilow import cuda
 from minilow.cuda import Array
 from minilow.kernels import products, table
 from minilow.kernels.dispatch import backend
-from minilow.kernels.layout import dense
+from minilow.kernels.layout import dense, working
 from minilow.kernels.operand import Engine, FloatMatrix, Operand, Plan
 from minilow.kernels.tiles import ALL, Tiles
 from minilow.kernels.window import Window
@@ -93,9 +93,9 @@ class Convolution(products.Form):
         sums: Array = 0
         for part in Tiles(window, window.tap_count, g).parts():
             patterns, kind, edge = part.window.borders(g)
-            rows = dense(g[ALL + part.windows]).reshape(len(g), len(kind), g.shape[3])
-            totals = rows.take(edge, axis=1).sum(axis=0)
-            at_edge = FloatMatrix(patterns[kind[edge]].astype(g.dtype, copy=False))
+            rows = g[ALL + part.windows].reshape(len(g), len(kind), g.shape[3])
+            totals = working(rows.take(edge, axis=1)).sum(axis=0)
+            at_edge = FloatMatrix(patterns[kind[edge]].astype(totals.dtype, copy=False))
             sums = sums + products.matmul(totals.T, at_edge, engine)
         return sums.reshape(-1, *window.ksize, 1)
 

@@ -11,8 +11,10 @@ import numpy as np
 
 from minilow import cuda
 from minilow.cuda import Array
+from minilow.kernels.bit_convolution import add_weight_sums, unfolded_words
+from minilow.kernels.bits import BitMatrix, word_count
 from minilow.kernels.dispatch import backend
-from minilow.kernels.integer_products import KERNEL, as_bytes, as_integers, has_kernel, multiplier
+from minilow.kernels.integer_products import KERNEL, as_bytes, as_integers, has_kernel, multiplier, tables_pay
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import dense
 from minilow.kernels.operand import Engine, Operand, Plan
@@ -161,20 +163,41 @@ def _as_one(x: IntMatrix, codes: Array) -> IntMatrix:
     return IntMatrix.unchecked(codes, x.span, scale, zero, x.taint.max().reshape(1, 1))
 
 
-def weight_gradient(g: IntMatrix, x: Operand, conv: Convolution, engine: Engine) -> Plan | None:
-    """One sum over all the windows of the batch. It comes out with the output channels last in memory."""
+def weight_gradient(g: IntMatrix, x: Any, conv: Convolution, engine: Engine) -> Plan | None:
+    """One sum over all the windows of the batch."""
     if _varies(g.scale) or _varies(x.scale) or g.edges is not None or g.zero is not None or not g.codes.size:
         return None
-    x, window = as_integers(x), conv.window
+    window, depth = conv.window, x.shape[3] // conv.groups
+    sizes = g.shape[3] // conv.groups, x, window.tap_count * depth, g.shape[0] * window.out_pixels
+    if isinstance(x, BitMatrix) and 4 * depth > 3 * 32 * word_count(depth) and tables_pay(g, *sizes):
+        return Plan(KERNEL, lambda g: _weight_gradient_by_tables(g, x, conv, engine))
+    x = as_integers(x)
     if x.edges is not None or not (has_kernel(x, g, None) and _can_pad(x, window)):
         return None
     images = conv.by_group(as_bytes(x.codes)), window.axes, True, 0
 
     def run(g: IntMatrix) -> Array:
         rows = _as_one(g, conv.grouped(g.codes).swapaxes(1, 2))
-        (groups, outputs, _), depth = rows.shape, images[0].shape[4]
+        groups, outputs, _ = rows.shape
         sums = cuda.get_array_module(g.taint).empty((groups, window.tap_count * depth, outputs), _FLOAT)
         multiplier(rows)(x, images, None, _as_one(x, x.codes).factor(), sums)
         return sums.swapaxes(1, 2).reshape(groups * outputs, *window.ksize, depth)
 
     return Plan(KERNEL, run)
+
+
+def _weight_gradient_by_tables(g: IntMatrix, x: BitMatrix, conv: Convolution, engine: Engine) -> Array:
+    one = np.ones((1, 1), _FLOAT)
+    # float32 holds the sums of 2^16 windows exactly. With this much scratch, no tile has more.
+    dtype = _FLOAT if math.prod(g.shape[:3]) <= 2**16 else np.float64
+    sums = np.zeros((g.shape[3], *conv.window.ksize, x.length // conv.groups), dtype)
+    for tile in Tiles(conv.window, max(unfolded_words(x, conv), 64), one).of(g.shape[0]):
+        codes = np.ascontiguousarray(g.codes[tile.windows])
+        add_weight_sums(
+            sums, codes, lambda c: IntMatrix.unchecked(c, g.span, None, None, one), x, tile, conv, engine
+        )
+    gw = sums.astype(_FLOAT, copy=False)
+    if x.scale is not None:
+        gw *= x.scale.item()
+    gw *= _as_one(g, g.codes).factor().item()
+    return gw

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,8 @@ import numpy as np
 
 from minilow import cuda
 from minilow.cuda import Array
+from minilow.kernels.bit_products import word_columns
+from minilow.kernels.bits import BitMatrix
 from minilow.kernels.dispatch import backend, cpu
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import dense
@@ -17,6 +20,7 @@ from minilow.kernels.operand import Engine, Operand, Plan
 
 KERNEL = "int8"
 LONGEST_BLOCK = 4096
+_WITH_QUADS = ("avx512_vpopcnt", "avx512_vnni", "neon_dot")  # the families that multiply bytes fastest
 _FLOAT, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)
 
 
@@ -39,12 +43,12 @@ def as_bytes(codes: Array, axes: tuple[int, ...] = (-1,)) -> Array:
     return (codes if contiguous else codes.copy(order="C")).view(_BYTE)
 
 
-def has_kernel(a: IntMatrix, b: IntMatrix, edges: Any) -> bool:
-    """Return whether `dot_codes` takes these zeros, together with scales for the blocks between `edges`."""
+def has_kernel(a: IntMatrix, b: IntMatrix | None, edges: Any) -> bool:
+    """Return whether `dot_codes` takes these zeros, with blocks between `edges`. For bits, b is None."""
     if edges is None:
         return a.zero is None or a.zero.size == 1
     short = len(edges) < 2 or (edges[1:] - edges[:-1]).max() <= LONGEST_BLOCK
-    return short and a.zero is None and b.zero is None and b.span[1] < 128
+    return short and a.zero is None and (b is None or (b.zero is None and b.span[1] < 128))
 
 
 def multiplier(
@@ -95,6 +99,34 @@ def _as_images(codes: Array) -> tuple[Any, ...]:
     lines = as_bytes(codes.swapaxes(1, 2) if transposed else codes)
     count = lines.shape[1]
     return lines[:, None, None], ((1, 1, 1, 0, 1, 1, 1), (count, 1, 1, 0, 1, count, 1)), transposed, 0
+
+
+def tables_pay(codes: IntMatrix, rows: int, bits: BitMatrix, bit_rows: int, length: int) -> bool:
+    """Return whether tables of sums beat bits that are widened to bytes. Both give the same result."""
+    plain = codes.zero is None and codes.edges is None and not cuda.on_gpu(bits.words)
+    full = rows >= 64 or rows % 32 > 24 or rows == 32  # a table has 32 rows
+    return (
+        plain and full and 32 <= length <= 2**23 and bit_rows >= (512 if cpu().family in _WITH_QUADS else 96)
+    )
+
+
+def product_with_bits(a: IntMatrix, b: BitMatrix, engine: Engine, bias: Array = None) -> Plan | None:
+    if not has_kernel(a, None, a.edges):
+        return None
+    widened: Any = functools.cache(lambda: product(a, b, engine, bias))
+    stack, count, length = b.shape
+
+    def run(x: IntMatrix, out: Array = None) -> Array:
+        if not tables_pay(x, x.shape[1], b, count, length):
+            return widened().run(x, out)
+        out = np.empty((stack, x.shape[1], count), _FLOAT) if out is None else out
+        codes = as_bytes(x.codes, (-1, -2))
+        backend(out).dot_codes_by_bits(codes, x.span, word_columns(b), b.signed, x.factor(), b._factor(), out)
+        if bias is not None:
+            out += bias
+        return out
+
+    return Plan(KERNEL, run)
 
 
 def product(a: Operand, b: Any, engine: Engine, bias: Array = None) -> Plan | None:

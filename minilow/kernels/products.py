@@ -9,7 +9,6 @@ from minilow.cuda import Array
 from minilow.kernels import table
 from minilow.kernels.bits import BitMatrix
 from minilow.kernels.dispatch import cpu
-from minilow.kernels.integer_products import as_integers
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import working
 from minilow.kernels.memory import recycling
@@ -82,9 +81,14 @@ def _stacked(operand: Operand, batch: tuple[int, ...]) -> Operand:
 def matmul(g: Operand | Array, b: Operand, engine: Engine) -> Array:
     """Return g·b for g (..., M, N) and b (..., N, K): the form of both backward products."""
     g = g if isinstance(g, Operand) else FloatMatrix(g)
-    if g.kind == "integers" and b.kind == "bits" and (b.scale is None or b.scale.shape[-1] == 1):
-        b = as_integers(b)  # which transposes for free, and keeps its scale
     transposed, scale = b.transposed()
+    if (
+        scale is not None
+        and scale.shape[-1] == 1
+        and g.kind == "integers"
+        and isinstance(transposed, BitMatrix)
+    ):
+        transposed, scale = transposed.scaled(scale), None  # it is the same for every term
     return product(g if scale is None else FloatMatrix(g.unpack() * scale[..., None, :]), transposed, engine)[
         0
     ]

@@ -18,7 +18,7 @@ KERNELS: dict[tuple[str, str, str], Callable[..., Any]] = {
     # a·bᵀ for stacks (B, M, K) and (B, N, K), given (engine, bias). The plan runs (a, out=None).
     ("product", "bits", "bits"): bit_products.popcount,
     ("product", "integers", "integers"): integer_products.product,
-    ("product", "integers", "bits"): integer_products.product,
+    ("product", "integers", "bits"): integer_products.product_with_bits,
     ("product", "bits", "integers"): integer_products.product,
     ("product", "floats", "bits"): bit_products.sum_table,
     ("product", "bits", "floats"): bit_products.mirrored_sum_table,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from minilow import kernels
-from minilow.kernels import IntMatrix, table
+from minilow.kernels import IntMatrix, integer_convolution, table
 from minilow.kernels.convolution import Convolution
 from minilow.kernels.operand import FloatMatrix
 from minilow.kernels.window import Window
@@ -160,6 +160,16 @@ def test_adjoints(seed):
     g = IntMatrix(codes(rng, np.int8, 2, *conv.window.out_size, w_shape[0]), 0.25)
     for job, shape in (("input gradient", w_shape), ("weight gradient", x_shape)):
         check(job, g, any_operand(rng, shape, [None, 2][rng.integers(2)], [None, 5][rng.integers(2)]), conv)
+
+
+@pytest.mark.parametrize(("images", "signed", "groups"), [(2, True, 1), (3, False, 2), (560, True, 1)])
+def test_weight_gradients_by_tables_are_exact(images, signed, groups, monkeypatch):
+    rng, conv = np.random.default_rng(images), Convolution(Window.make((11, 11), 3, 1, 1), groups)
+    x = kernels.pack(rng.standard_normal((images, 11, 11, 60 * groups), F32) + 2, signed=signed).scaled(0.5)
+    g = IntMatrix(rng.integers(250, 256, (images, 11, 11, 32 * groups), np.uint8), 3)
+    found = conv.weight_gradient(g, x, "blas")
+    monkeypatch.setattr(integer_convolution, "tables_pay", lambda *arguments: False)
+    np.testing.assert_array_equal(found, conv.weight_gradient(g, x, "blas"))
 
 
 def test_a_nan_reaches_only_the_windows_that_read_it():

@@ -21,7 +21,7 @@ TOLERANCE = dict.fromkeys(
 )
 TOLERANCE["levels_gradient"] = 1e-5
 TOLERANCE |= dict.fromkeys(("cell_forward", "cell_backward"), 1e-6)
-CPU_ONLY = {"dot_real", "pool_bits", "scatter_real"}
+CPU_ONLY = {"dot_codes_by_bits", "dot_real", "pool_bits", "scatter_real"}
 
 
 def case(make):
@@ -195,6 +195,20 @@ def dot_codes(rng):
     bias, out = normal(rng, groups, n) if flag(rng) else None, junk(groups, m, n + 2)[:, :, :n]
     wrap = int(rng.choice([0, 0, 0, 1, 8, 16, 32])) if blocks[0] is None else 0
     return a, w.axes, transposed, fill, a_span, b, b_span, *zeros, wrap, *blocks, *factors, bias, out
+
+
+@case
+def dot_codes_by_bits(rng):
+    b, m, n, k = int(rng.integers(1, 3)), size(rng), size(rng), size(rng, 256, 257, 600) or 1
+    span = SPANS[rng.integers(len(SPANS))]
+    x = codes(rng, span, b, m, k) if flag(rng) else codes(rng, span, b, k, m).swapaxes(1, 2)
+    if rng.random() < 0.2:
+        x[...] = np.int16(span[rng.integers(2)]).astype(np.uint8)
+    columns, factor = (
+        words(rng, b, n, k).swapaxes(1, 2).copy(),
+        normal(rng, *((b, m) if flag(rng) else (1, 1))),
+    )
+    return x, span, columns, flag(rng), factor, normal(rng, b, n), junk(b, m, n + 2)[:, :, :n]
 
 
 @case

@@ -1,85 +1,30 @@
-// Real x bits, by tables of signed sums.
-//
-// For a strip of 16 real rows and six of their columns, a table holds all 64 sums that six bits can select.
-// A bit row then adds one entry in place of six multiply-adds. A word is cut into groups of 6, 6, 6, 6, 4 and
-// 4 bits. An entry is ((x0 + x1) + (x2 + x3)) + (x4 + x5), each term with its sign, and entries are added in
-// the order of k. The path for a few real rows keeps exactly that order, so a row's result does not depend on
-// the batch around it, the thread count or the family.
+// Real x bits, by the tables of sum_tables.h. The path for a few real rows keeps exactly their order, so a row's
+// result does not depend on the batch around it, the thread count or the family.
 
-constexpr Index STRIP = 16, STRIP_VECTORS = STRIP / LANES;
-constexpr Index MAX_BIT_ROWS = 2560;  // whose sums, 64 bytes each, stay in the second-level cache
-constexpr Index FEW_ROWS = 3;         // up to here, rows go one by one: a strip would be mostly empty
+constexpr Index FEW_ROWS = 3;  // up to here, rows go one by one: a strip would be mostly empty
+using RealTables = SumTables<float, Floats>;
 
-constexpr int GROUPS = 6;
-constexpr int group_bits(int group) { return group < 4 ? 6 : 4; }
-constexpr int first_bit(int group) { return group < 4 ? 6 * group : 4 * group + 8; }
-constexpr int first_entry(int group) { return group < 4 ? 64 * group : 16 * group + 192; }
-
-struct SumTables {
-    Floats entries[first_entry(GROUPS)][STRIP_VECTORS];  // 18 KB, for one word of bits
-
-    // x points at column k of the strip; rows and columns beyond its edges count as 0.
-    void build(const float* x, Index row_stride, Index column_stride, Index rows, Index columns, float low) {
-        alignas(64) float block[32][STRIP];
-        if (rows < STRIP || columns < 32) std::memset(block, 0, sizeof block);
-        copy_matrix(x, column_stride, row_stride, std::min<Index>(columns, 32), rows, block[0], STRIP);
-        // The next block is far apart in memory either way, where the CPU would not look by itself.
-        for (Index i = 0; i < 32; i++) {
-            const Index ahead = column_stride == 1 ? i / 2 * row_stride + 32 + i % 2 * 16 : (32 + i) * column_stride;
-            prefetch(x, ahead);
-        }
-        for (int group = 0; group < 4; group++) fill<6>(block + first_bit(group), low, entries + first_entry(group));
-        for (int group = 4; group < 6; group++) fill<4>(block + first_bit(group), low, entries + first_entry(group));
-    }
-
-    template <int BITS>
-    static ALWAYS_INLINE void fill(const float (*x)[STRIP], float low, Floats (*table)[STRIP_VECTORS]) {
-        Floats pairs[BITS / 2][4][STRIP_VECTORS];
-        UNROLL for (int p = 0; p < BITS / 2; p++)
-            UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
-                const Floats a = load(x[2 * p] + v * LANES), b = load(x[2 * p + 1] + v * LANES);
-                UNROLL for (int i = 0; i < 4; i++) pairs[p][i][v] = (i & 1 ? a : low * a) + (i & 2 ? b : low * b);
-            }
-        for (int i = 0; i < 16; i++) {
-            Floats four[STRIP_VECTORS];
-            UNROLL for (int v = 0; v < STRIP_VECTORS; v++) four[v] = pairs[0][i % 4][v] + pairs[1][i / 4][v];
-            UNROLL for (int j = 0; j < 1 << (BITS - 4); j++)
-                UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
-                    table[16 * j + i][v] = BITS == 4 ? four[v] : four[v] + pairs[BITS / 2 - 1][j][v];
-        }
-    }
-
-    // sums[n] += the entries that words[n] selects.
-    template <bool FIRST>
-    __attribute__((noinline)) void add(const Word* words, Index count, float* sums) const {
-        constexpr int ENTRY_SHIFT = 6;
-        static_assert(sizeof entries[0] == 1 << ENTRY_SHIFT);
-        _Pragma("GCC unroll 2") for (Index n = 0; n < count; n++, sums += STRIP) {
-            const Word word = words[n];
-            Floats total[STRIP_VECTORS];
-            UNROLL for (int v = 0; v < STRIP_VECTORS; v++) total[v] = FIRST ? Floats{} : load(sums + v * LANES);
-            UNROLL for (int group = 0; group < GROUPS; group++) {
-                const int turn = (first_bit(group) - ENTRY_SHIFT) & 31;  // a rotation leaves the byte offset
-                const Word rotated = word >> turn | word << (-turn & 31);
-                const Word offset = rotated & ((1 << group_bits(group)) - 1) << ENTRY_SHIFT;
-                const auto* entry = reinterpret_cast<const Floats*>(reinterpret_cast<const char*>(this) + offset);
-                UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
-                    total[v] += entry[first_entry(group) * STRIP_VECTORS + v];
-            }
-            UNROLL for (int v = 0; v < STRIP_VECTORS; v++) store(sums + v * LANES, total[v]);
-        }
-    }
-};
+// x points at column k of the strip; rows and columns beyond its edges count as 0.
+inline void tabulate(RealTables& tables, const float* x, Index row_stride, Index column_stride, Index rows,
+                     Index columns, float low) {
+    alignas(64) float block[32][STRIP];
+    if (rows < STRIP || columns < 32) std::memset(block, 0, sizeof block);
+    copy_matrix(x, column_stride, row_stride, std::min<Index>(columns, 32), rows, block[0], STRIP);
+    // The next block is far apart in memory either way, where the CPU would not look by itself.
+    for (Index i = 0; i < 32; i++)
+        prefetch(x, column_stride == 1 ? i / 2 * row_stride + 32 + i % 2 * 16 : (32 + i) * column_stride);
+    tables.build(block, low);
+}
 
 // Return sums[segment][n][row] for a strip of x and `count` bit rows from each segment of `columns`.
 inline float* sum_strip(const float* x, Index row_stride, Index column_stride, Index rows, Index K, bool is_signed,
                         const Word* columns, Index word_stride, Index segments, Index segment_stride, Index count) {
     const Index bytes = (segments * count + LANES) * STRIP * sizeof(float);  // spare rows for whole-vector reads
-    auto* tables = static_cast<SumTables*>(scratch(sizeof(SumTables) + bytes));
+    auto* tables = static_cast<RealTables*>(scratch(sizeof(RealTables) + bytes));
     float* sums = reinterpret_cast<float*>(tables + 1);
     if (K == 0) std::memset(sums, 0, bytes);
     for (Index k = 0; k < K; k += 32) {
-        tables->build(x + k * column_stride, row_stride, column_stride, rows, K - k, is_signed ? -1 : 0);
+        tabulate(*tables, x + k * column_stride, row_stride, column_stride, rows, K - k, is_signed ? -1 : 0);
         for (Index s = 0; s < segments; s++) {
             const Word* words = columns + k / 32 * word_stride + s * segment_stride;
             float* target = sums + s * count * STRIP;
@@ -149,28 +94,6 @@ inline void dot_row(const float* x, Index stride, Index K, bool is_signed, const
         pick_sums<4>(tables, W, columns + n, word_stride, 4 * LANES, factor + n, out + n * out_stride, out_stride);
     for (; n < count; n += LANES)
         pick_sums<1>(tables, W, columns + n, word_stride, count - n, factor + n, out + n * out_stride, out_stride);
-}
-
-inline void write_strip(const float* sums, Index rows, Index count, const float* factor, float* out,
-                        Index row_stride, Index column_stride) {
-    if (column_stride == 1) {
-        for (Index r = 0; r < rows; r += 4)
-            for (Index n = 0; n < count; n += LANES) {
-                Floats block[4];
-                load_columns(sums + n * STRIP + r, STRIP, block);
-                const Floats factors = load_first(factor + n, count - n);
-                UNROLL for (int j = 0; j < 4; j++)
-                    if (r + j < rows) store_first(out + (r + j) * row_stride + n, block[j] * factors, count - n);
-            }
-        return;
-    }
-    specialized(row_stride == 1, [&](auto contiguous) {
-        for (Index n = 0; n < count; n++) {
-            float* __restrict target = out + n * column_stride;
-            const float scale = factor[n];
-            for (Index r = 0; r < rows; r++) target[contiguous ? r : r * row_stride] = sums[n * STRIP + r] * scale;
-        }
-    });
 }
 
 inline void dot_real(In<3> x, WordsIn<3> columns, bool is_signed, In<2> factor, Out<3> out) {

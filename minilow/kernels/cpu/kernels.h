@@ -21,6 +21,7 @@
 #include "sums.h"
 #include "transpose.h"
 #include "code_layout.h"
+#include "sum_tables.h"
 #ifdef QUAD_PRODUCTS
 #include "multiply_quads.h"
 #else
@@ -31,6 +32,7 @@
 #include "cells.h"
 #include "dot_bits.h"
 #include "dot_codes.h"
+#include "dot_codes_by_bits.h"
 #include "dot_ordered.h"
 #include "dot_real.h"
 #include "formats.h"

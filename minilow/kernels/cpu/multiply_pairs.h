@@ -14,6 +14,12 @@ ALWAYS_INLINE Shorts byte_pairs(Words a, Words b) {
 ALWAYS_INLINE Ints short_pairs(Shorts a, Shorts b) { return neighbour_sums(a * b); }
 #endif
 
+template <class V>
+ALWAYS_INLINE V pinned(V v) {
+    PIN(v);
+    return v;
+}
+
 struct Multiplier {
     static constexpr int PLANES = 2;
     int shift;
@@ -44,10 +50,7 @@ struct Multiplier {
                 UNROLL for (int v = 0; v < V; v++) right[v] = odd ? odd_bytes(b.vector(v)) : even_bytes(b.vector(v));
                 UNROLL for (int r = 0; r < R; r++) {
                     const Shorts left = Shorts(a.moved(odd * plane).repeated(r));
-                    UNROLL for (int v = 0; v < V; v++) {
-                        sums[r][v] += short_pairs(left, right[v]);
-                        PIN(sums[r][v]);
-                    }
+                    UNROLL for (int v = 0; v < V; v++) sums[r][v] = pinned(sums[r][v] + short_pairs(left, right[v]));
                 }
             }
     }
@@ -55,16 +58,15 @@ struct Multiplier {
     template <int R, int V>
     ALWAYS_INLINE void add_narrow(Quads a, Quads b, Index count, Ints (&sums)[R][V]) const {
         for (; count > 0; count -= run) {
-            Shorts partial[R][V] = {};
+            Shorts partial[R][V];
+            UNROLL for (int r = 0; r < R; r++)
+                UNROLL for (int v = 0; v < V; v++) partial[r][v] = Shorts{};
             for (Index k = std::min(run, count); k > 0; k--, a.next(), b.next()) {
                 Words right[V];
                 UNROLL for (int v = 0; v < V; v++) right[v] = b.vector(v);
                 UNROLL for (int r = 0; r < R; r++) {
                     const Words left = a.repeated(r);
-                    UNROLL for (int v = 0; v < V; v++) {
-                        partial[r][v] += byte_pairs(left, right[v]);
-                        PIN(partial[r][v]);
-                    }
+                    UNROLL for (int v = 0; v < V; v++) partial[r][v] = pinned(partial[r][v] + byte_pairs(left, right[v]));
                 }
             }
             UNROLL for (int r = 0; r < R; r++)

@@ -18,7 +18,7 @@ from minilow.kernels.reference.bits import (
 )
 from minilow.kernels.reference.cells import cell_backward, cell_forward
 from minilow.kernels.reference.formats import round_blocks
-from minilow.kernels.reference.integers import arrange_codes, dot_codes, widen_bits
+from minilow.kernels.reference.integers import arrange_codes, dot_codes, dot_codes_by_bits, widen_bits
 from minilow.kernels.reference.ordered import dot_ordered
 from minilow.kernels.reference.passes import adam, blend, column_sums, uniform
 from minilow.kernels.reference.rounding import levels_gradient, round_to_levels, row_peaks
@@ -44,6 +44,7 @@ __all__ = [
     "column_sums",
     "dot_bits",
     "dot_codes",
+    "dot_codes_by_bits",
     "dot_ordered",
     "dot_real",
     "fold",

@@ -23,6 +23,24 @@ def widen_bits(words: Array, signed: bool, out: Array) -> None:
     out[...] = (2 * bits - 1 if signed else bits).view(np.uint8)
 
 
+def dot_codes_by_bits(
+    x: Array,
+    span: tuple[int, int],
+    columns: Array,
+    signed: bool,
+    a_factor: Array,
+    b_factor: Array,
+    out: Array,
+) -> None:
+    """`dot_real` for codes x (B, M, K), contiguous along M or K, with K from 1 to 2²³. CPU only.
+
+    It gives what `dot_codes` does. a_factor broadcasts to (B, M), and out's last axis is contiguous.
+    """
+    bits = to_bits(columns.swapaxes(1, 2))[..., : x.shape[2]].astype(np.float64)
+    total = _values(x, span) @ (2 * bits - 1 if signed else bits).swapaxes(1, 2) + 0
+    out[...] = total.astype(np.float32) * a_factor[:, :, None] * b_factor[:, None, :]
+
+
 def arrange_codes(codes: Array, span: tuple[int, int], edges: Array) -> Array:
     """Return codes (G, N, K), contiguous along N or K, laid out as the second operand of `dot_codes`."""
     return codes
