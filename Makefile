@@ -23,7 +23,7 @@ lint: $(VENV)/built $(VENV)/extra-lint
 docs: $(VENV)/built $(VENV)/extra-docs  ## the manual and the API reference, in build/docs
 	$(BIN)/python -m mkdocs build --strict
 
-bench: $(VENV)/built $(VENV)/extra-bench  ## rewrites the figures and the chart of docs/benchmarks.md
+bench: $(VENV)/built $(VENV)/extra-bench  ## rewrites this kind of CPU's figures in docs/benchmarks.md
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(or $(ARGS),--write)
 
 # These two install nothing, so they work with no network: they use the first Python that has CuPy.

@@ -2,51 +2,31 @@
 
 import argparse
 import importlib
-import platform
-import re
 import statistics
 import time
-from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
 
 import threadpoolctl
 import torch
 
-from benchmarks import memory
-from benchmarks.common import measure, ratio
+from benchmarks import machine, memory, page
+from benchmarks.common import let_threads_sleep, measure, ratio
+from benchmarks.page import GROUPS
 from minilow import kernels
 
 DOCS = Path(__file__).parents[1] / "docs"
-GROUPS = {
-    "products": "Products",
-    "steps": "Training steps",
-    "operations": "Operations",
-    "recurrent": "Recurrent layers",
-    "frozen": "Frozen inference",
-    "twins": "Binary layers against their float twins",
-    "memory": "Memory and growth: the CNN training step, and one large image",
-}
 THREADS = sorted({1, kernels.info()["threads"]})
-
-
-class Result(NamedTuple):
-    name: str
-    seconds: list[float]  # minilow's, at each of THREADS
-    gain: float  # from the fewest threads to the most
-    peer: str
-    ratios: list[float]
-    target: float | None
+BLAS = threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
 def use_threads(count):
     kernels.set_num_threads(count)
     torch.set_num_threads(count)
-    threadpoolctl.threadpool_limits(count, user_api="blas")
+    BLAS.limit(limits=count)
 
 
-def results(group):
-    """Yield a Result for each workload and peer. The thread counts take turns too."""
+def speed_rows(group):
+    """Yield the rows of each workload. The thread counts take turns too."""
     sources = [importlib.import_module(f"benchmarks.{group}").workloads() for _ in THREADS]
     while True:
         versions = []
@@ -55,73 +35,37 @@ def results(group):
             versions.append(next(source, None))
         if (first := versions[0]) is None:
             return
-        calls = [
-            call for each in versions for call in (each.ours, *(peer for peer, _ in each.peers.values()))
-        ]
+        calls = [call for each in versions for call in (each.ours, *each.peers.values())]
         width = len(calls) // len(THREADS)
 
         def prepare(index, width=width):
-            time.sleep(0.12)  # lets the threads that the last library left spinning fall asleep
+            let_threads_sleep()
             use_threads(THREADS[index // width])
 
-        times = measure(calls, *((5, 0.05) if group == "twins" else ()), prepare=prepare)
-        for index, (peer, (_, target)) in enumerate(first.peers.items(), 1):
-            ratios = [ratio(theirs, ours) for theirs, ours in zip(times[index::width], times[::width])]
-            seconds, gain = [statistics.median(t) for t in times[::width]], ratio(times[0], times[-width])
-            yield Result(first.name, seconds, gain, peer, ratios, target)
+        times = measure(calls, *((5, 0.04) if group == "twins" else ()), prepare=prepare)
+        ratios = {
+            peer: [ratio(theirs, ours) for theirs, ours in zip(times[index::width], times[::width])]
+            for index, peer in enumerate(first.peers, 1)
+        }
+        seconds = [statistics.median(t) for t in times[::width]]
+        yield from page.speed_rows(first.name, seconds, ratio(times[0], times[-width]), ratios)
 
 
-def row(*cells):
-    return f"| {' | '.join(cells)} |"
-
-
-def table(group, collected):
-    """Yield the lines of a group's table, and add its results to `collected`."""
+def table(group):
     if group == "memory":
         use_threads(THREADS[-1])
-        yield from (row("", "measured", "target"), row(*["---"] * 3))
-        yield from (row(*cells) for cells in memory.rows())
-        return
-    counts = " / ".join(map(str, THREADS))
-    yield row("workload", f"ms at {counts} threads", "gain from threads", "peer", "times as fast", "target")
-    yield row(*["---"] * 6)
-    previous = None
-    for result in results(group):
-        name, seconds, gain, peer, ratios, target = result
-        ours = [name, " / ".join(f"{1e3 * s:.3g}" for s in seconds), f"{gain:.2f}"]
-        marked = (f"{r:.2f}" + (" (short)" if target and r < target else "") for r in ratios)
-        yield row(*(ours if name != previous else [""] * 3), peer, " / ".join(marked), f"{target or ''}")
-        previous = name
-        collected.append(result)
+        yield from page.header("", "measured")
+        yield from (page.row(*cells) for cells in memory.rows())
+    else:
+        yield from page.speed_header(THREADS)
+        yield from speed_rows(group)
 
 
-def machine():
-    cpuinfo = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    peers = ", ".join(
-        f"{name} {version(name)}" for name in ("numpy", "torch", "brevitas", "numkong", "onnxruntime")
-    )
-    cpu = model[1] if model else platform.processor() or platform.machine()
-    hardware = f"{cpu}, {THREADS[-1]} cores, `{kernels.info()['isa']}` kernels"
-    return f"{hardware}; Python {platform.python_version()}, {peers}."
-
-
-def chart(collected, path):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 0.3 * len(collected) + 1.2), layout="constrained")
-    axes = figure.subplots()
-    for index, count in enumerate(THREADS):
-        places = [y + 0.4 * index - 0.2 for y in range(len(collected))]
-        bars = axes.barh(places, [r.ratios[index] for r in collected], 0.4, label=f"{count} thread(s)")
-        axes.bar_label(bars, fmt="%.1f", fontsize=6, padding=2)
-    axes.set_yticks(
-        range(len(collected)), [f"{r.name.replace('`', '')} vs {r.peer}" for r in collected], fontsize=8
-    )
-    axes.set(xlabel="times as fast as the peer", ylim=(len(collected) - 0.3, -0.7))
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.legend(loc="upper right", bbox_to_anchor=(1, 0.9))
-    figure.savefig(path, dpi=100)
+def write(tables):
+    path = DOCS / "benchmarks.md"
+    text = page.rewritten(path.read_text(encoding="utf-8"), machine.kind(), tables, not machine.is_forced())
+    path.write_text(text, encoding="utf-8")
+    page.chart(text, DOCS / "benchmarks.png")
 
 
 def main():
@@ -130,27 +74,23 @@ def main():
         "groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}; default: all"
     )
     parser.add_argument(
-        "--write", action="store_true", help="run all, and rewrite docs/benchmarks.md's figures"
+        "--write", action="store_true", help="rewrite those tables of docs/benchmarks.md for this kind of CPU"
     )
     args = parser.parse_args()
     if unknown := set(args.groups) - set(GROUPS):
         parser.error(f"GROUP must be one of {', '.join(GROUPS)}; got {', '.join(unknown)}")
-    if args.write and args.groups:
-        parser.error("--write runs every group, so it takes no GROUP")
 
-    lines, charted = [machine()], []
-    print(lines[0])
+    stamp = machine.stamp(THREADS[-1])
+    print(machine.kind(), stamp, sep="\n")
     for group in args.groups or GROUPS:
-        lines.append(f"\n### {GROUPS[group]}\n")
-        print(lines[-1])
-        for line in table(group, [] if group == "twins" else charted):
+        print(f"\n{GROUPS[group]}\n")
+        lines, start = [], time.perf_counter()
+        for line in table(group):
             lines.append(line)
             print(line, flush=True)
-    if args.write:
-        page, marker = DOCS / "benchmarks.md", "<!-- written by make bench -->"
-        before, _, after = page.read_text(encoding="utf-8").split(marker)
-        page.write_text("\n".join([before + marker, *lines, marker + after]), encoding="utf-8")
-        chart(charted, DOCS / "benchmarks.png")
+        print(f"\n(took {time.perf_counter() - start:.0f} s)")
+        if args.write:
+            write({GROUPS[group]: page.Table(stamp, lines)})
 
 
 if __name__ == "__main__":

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.frozen import NETWORKS, evaluate, session
+from benchmarks.frozen import NETWORKS, evaluate
+from benchmarks.peers import session
 from minilow import datasets, inference, iterators, serializers
 
 

@@ -3,22 +3,18 @@
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 
 @dataclass
 class Workload:
-    """One piece of work, ready to run, for minilow and for each peer.
-
-    `peers` maps a name to (its callable, the least ratio of its time to minilow's that is aimed for, or
-    None).
-    """
+    """One piece of work, ready to run, for minilow and for each peer by name."""
 
     name: str
     ours: Callable[[], object]
-    peers: dict[str, tuple[Callable[[], object], float | None]] = field(default_factory=dict)
+    peers: dict[str, Callable[[], object]]
 
 
 def normal(*shape):
@@ -35,7 +31,7 @@ def check(got, expected, tolerance=1e-4):
     np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * abs(expected).max())
 
 
-def measure(calls, rounds=9, burst=0.12, prepare=None):
+def measure(calls, rounds=7, burst=0.08, prepare=None):
     """Return the seconds of each callable in each round, as an array (calls, rounds).
 
     They take turns, in bursts of about `burst` seconds whose median counts. `prepare(index)` runs before
@@ -59,3 +55,18 @@ def measure(calls, rounds=9, burst=0.12, prepare=None):
 def ratio(numerator, denominator):
     """Return the median of the rounds' ratios, which a machine's slow spells disturb least."""
     return float(np.median(numerator / denominator))
+
+
+def let_threads_sleep():
+    """Wait until the threads that the last library left spinning have stopped, but at most 0.3 s."""
+    for _ in range(25):
+        used = time.process_time()
+        time.sleep(0.012)  # more than a tick of the clock that counts other threads' time
+        if time.process_time() - used < 0.002:
+            return
+
+
+def fastest(calls):
+    """Return the quickest of a peer's ways to do one thing."""
+    times = measure(calls, rounds=3, burst=0.03, prepare=lambda index: let_threads_sleep())
+    return calls[np.median(times, axis=1).argmin()]

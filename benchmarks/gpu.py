@@ -109,7 +109,7 @@ def mlp(sizes: Sizes) -> None:
     model, batch = mnist_bnn.mlp(sizes.units), [array[: sizes.batch] for array in steps.batch("MLP")]
     peers = {}
     if torch := load_torch():
-        twin = steps.torch_twin(model, binary=False).to(TORCH_DEVICE)
+        twin = steps.torch_twin(model, quantized=False).to(TORCH_DEVICE)
         adam = torch.optim.Adam(twin.parameters(), lr=3e-3, fused=True)
         x, t = (torch.from_numpy(array).to(TORCH_DEVICE) for array in (batch[0], batch[1].astype(np.int64)))
 

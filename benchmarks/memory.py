@@ -8,7 +8,7 @@ import re
 import resource
 import subprocess
 import sys
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -20,6 +20,7 @@ from benchmarks import steps
 from benchmarks.common import measure, normal, ratio
 from benchmarks.operations import our_pass, torch_pass
 from minilow import Precision, Sequential, inference
+from minilow.kernels.memory import release
 
 SIDE, SMALL_SIDE = 2048, 648  # ten times the pixels
 CONVOLUTIONS = {
@@ -36,7 +37,7 @@ POOLINGS = {
 PASSES = ("forward", "forward and backward", "frozen")
 
 
-def image_call(library, name, passes, side):
+def image_call(library, name, passes, side, normal):
     """Return a call on one image of 3 channels: a 3×3 convolution to 12, or a 2×2 pooling."""
     x = normal(1, 3, side, side)
     if name in POOLINGS:
@@ -68,6 +69,7 @@ def call_memory(call):
     call()  # loads code and starts threads
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse pages that are free but resident
+    release()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = kilobytes("VmRSS")
     call()
@@ -75,12 +77,13 @@ def call_memory(call):
 
 
 def image_rows():
+    data = cache(normal)  # drawing it takes longer than most calls
     for name, passes in itertools.product((*CONVOLUTIONS, *POOLINGS), PASSES):
-        calls = [image_call("minilow", name, passes, side) for side in (SMALL_SIDE, SIDE)]
-        small, large, theirs = map(call_memory, (*calls, image_call("torch", name, passes, SIDE)))
-        slower = ratio(*measure(calls, rounds=7)[::-1])
+        calls = [image_call("minilow", name, passes, side, data) for side in (SMALL_SIDE, SIDE)]
+        small, large, theirs = map(call_memory, (*calls, image_call("torch", name, passes, SIDE, data)))
+        slower = ratio(*measure(calls, rounds=5, burst=0.05)[::-1])
         measured = f"{large:.0f} MB against {theirs:.0f} MB; {large / small:.1f}×; {slower:.1f}×"
-        yield f"{name}, {passes}", measured, "no more; ≤ 11×; ≤ 12×"
+        yield f"{name}, {passes}", measured
 
 
 def peak_so_far():
@@ -95,23 +98,19 @@ def in_fresh_process(*arguments):
 
 
 def rows():
-    """Yield (name, measured, target) for the table."""
+    """Yield (name, measured) for the table."""
     ours, tenfold, theirs = (
         in_fresh_process(*run) for run in (("minilow", 1), ("minilow", 10), ("torch", 1))
     )
     sizes = f"{ours / 1e6:.0f} MB against {theirs / 1e6:.0f} MB"
-    yield "peak memory, as a share of PyTorch float32's", f"{ours / theirs:.2f} ({sizes})", "≤ 0.5"
-    yield "peak memory at ten times the batch", f"{tenfold / ours:.1f}×", "≤ 11×"
+    yield "peak memory, as a share of PyTorch float32's", f"{ours / theirs:.2f} ({sizes})"
+    yield "peak memory at ten times the batch", f"{tenfold / ours:.1f}×"
     small, large = measure(
-        [steps.our_step(steps.network("CNN"), *steps.batch("CNN", n)) for n in (1, 10)], burst=1
+        [steps.our_step(steps.network("CNN"), *steps.batch("CNN", n)) for n in (1, 10)], rounds=5, burst=0.3
     )
-    yield "time at ten times the batch", f"{ratio(large, small):.1f}×", "≤ 11×"
+    yield "time at ten times the batch", f"{ratio(large, small):.1f}×"
     if platform.libc_ver()[0] == "glibc":
-        yield (
-            "**One 3×2048×2048 image**",
-            "peak against PyTorch's; memory and time at ten times the pixels",
-            "",
-        )
+        yield ("**One 3×2048×2048 image**", "peak against PyTorch's; memory and time at ten times the pixels")
         yield from image_rows()
 
 
@@ -119,7 +118,7 @@ def main(library, times):
     model, (x, t) = steps.network("CNN"), steps.batch("CNN", int(times))
     make = steps.our_step
     if library == "torch":
-        model, make = steps.torch_twin(model, binary=False), steps.torch_step
+        model, make = steps.torch_twin(model, quantized=False), steps.torch_step
     make(model, x[:2], t[:2])()  # loads code and starts threads, which are not the step's memory
     step, before = make(model, x, t), peak_so_far()
     for _ in range(3):

@@ -5,6 +5,7 @@ import torch
 
 import minilow.functions as F
 import minilow.quantizers as Q
+from benchmarks import peers
 from benchmarks.common import Workload, check, normal, sign
 from minilow import Variable
 
@@ -24,9 +25,9 @@ def our_pass(function, arrays, g):
     return run
 
 
-def torch_pass(function, arrays, g):
+def torch_pass(function, arrays, g, result=torch.float32):
     tensors = [torch.from_numpy(x).requires_grad_(g is not None) for x in arrays]
-    g = g if g is None else torch.from_numpy(g)
+    g = g if g is None else torch.from_numpy(g).to(result)
 
     def run():
         y = function(*tensors)
@@ -35,11 +36,17 @@ def torch_pass(function, arrays, g):
     return run
 
 
-def race(name, ours, theirs, arrays, g, target, their_arrays=None):
-    ours, theirs = our_pass(ours, arrays, g), torch_pass(theirs, their_arrays or arrays, g)
-    for got, expected in zip(ours(), theirs(), strict=True):
-        check(got, expected, 1e-3)
-    return Workload(name, ours, {"PyTorch float32": (theirs, target)})
+def race(name, ours, theirs, arrays, g, their_arrays=None, bfloat16=False):
+    ours, others = (
+        our_pass(ours, arrays, g),
+        {"PyTorch float32": torch_pass(theirs, their_arrays or arrays, g)},
+    )
+    if bfloat16:
+        others[peers.BFLOAT16] = torch_pass(peers.autocast(theirs), their_arrays or arrays, g, torch.bfloat16)
+    for call, tolerance in zip(others.values(), (1e-3, 0.02)):
+        for got, expected in zip(ours(), call(), strict=True):
+            check(got, expected.float(), tolerance)
+    return Workload(name, ours, others)
 
 
 def channels_last(x):
@@ -54,8 +61,8 @@ def integer_convolution():
         lambda x, W: torch.nn.functional.conv2d(x, W, padding=1),
         (x, W),
         x[::-1].copy(order="K"),
-        1.2,
         their_arrays=(x, channels_last(sign(W))),
+        bfloat16=peers.has_bfloat16(),
     )
 
 
@@ -79,13 +86,11 @@ class TorchBinarizer(torch.autograd.Function):
 
 def binarizers():
     x = normal(1, 96, 112, 112)
-    yield race("XNOR binariser", Q.XNOR(), lambda W: scaled_signs(W, (1, 2, 3)), [x], None, 4)
-    yield race("DoReFa binariser", Q.DoReFa(), lambda W: scaled_signs(W, (0, 1, 2, 3)), [x], None, 4)
+    yield race("XNOR binariser", Q.XNOR(), lambda W: scaled_signs(W, (1, 2, 3)), [x], None)
+    yield race("DoReFa binariser", Q.DoReFa(), lambda W: scaled_signs(W, (0, 1, 2, 3)), [x], None)
     arrays = x, np.array([1.5], np.float32), abs(normal(1, 96, 1, 1)) / 3
     for passes, g in (("forward", None), ("forward and backward", x[:, ::-1].copy())):
-        yield race(
-            f"activation binariser, {passes}", F.binarize_activation, TorchBinarizer.apply, arrays, g, 4
-        )
+        yield race(f"activation binariser, {passes}", F.binarize_activation, TorchBinarizer.apply, arrays, g)
 
 
 def graph_overhead():
@@ -98,9 +103,7 @@ def graph_overhead():
         return run
 
     arrays = normal(4), normal(1, 4)[0]
-    return race(
-        "graph overhead, 2000 tiny operations", chain(F.tanh), chain(torch.tanh), arrays, normal(4), 0.5
-    )
+    return race("graph overhead, 2000 tiny operations", chain(F.tanh), chain(torch.tanh), arrays, normal(4))
 
 
 def workloads():

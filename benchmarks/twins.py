@@ -38,7 +38,7 @@ def passes(layer, x):
 
 def race(name, binary, twin, x):
     for (kind, ours), theirs in zip(passes(binary, x).items(), passes(twin, x).values()):
-        yield Workload(f"{name}, {kind}", ours, {"float layer": (theirs, 1)})
+        yield Workload(f"{name}, {kind}", ours, {"float layer": theirs})
 
 
 def workloads():
