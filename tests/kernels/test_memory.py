@@ -15,7 +15,7 @@ import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, Sequential, Variable, inference
-from minilow.kernels import tiles, window
+from minilow.kernels import tiles, uploads
 from tests.support import naive
 from tests.support.families import NATIVE, use_tiles_of, using
 
@@ -102,7 +102,7 @@ def test_patches_of_a_large_image():
 )
 def test_a_tiny_file_with_a_large_window_takes_little(make):
     run = reloaded(make(), normal(1, 1, 128, 128))
-    assert traced(run)[2] < window.BORDER_CACHE_BYTES + 4 * tiles.TILE_BYTES["cpu"]
+    assert traced(run)[2] < uploads.CACHE_BYTES + 4 * tiles.TILE_BYTES["cpu"]
 
 
 def test_little_is_kept_of_many_shapes():
@@ -112,7 +112,7 @@ def test_little_is_kept_of_many_shapes():
         for height, width in itertools.product(range(100, 140), range(100, 125)):
             F.max_pooling_2d(layer(np.ones((1, 1, height, width), np.float32)), 2)
 
-    assert traced(run)[1] < window.BORDER_CACHE_BYTES + (1 << 20)
+    assert traced(run)[1] < uploads.CACHE_BYTES + (1 << 20)
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not NATIVE, reason="reads Linux's resident size")

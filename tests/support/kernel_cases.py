@@ -317,8 +317,7 @@ def uniform(rng):
     return int(rng.integers(2**64, dtype=np.uint64)), junk(size(rng, 5000))
 
 
-@case
-def round_blocks(rng):
+def blocks_to_round(rng):
     shape = (2, 1, 70001) if rng.random() < 0.08 else (int(rng.integers(1, 3)), size(rng), size(rng))
     height, width = (int(rng.choice([1, 3, 24, 10**6])) for _ in range(2))
     width = width if shape[2] < 1000 else 10**6
@@ -328,6 +327,12 @@ def round_blocks(rng):
     x = np.ldexp(x.clip(-4, 4), exponents).astype(F32)
     if flag(rng):
         x.flat[rng.integers(x.size, size=2)] = rng.choice([np.nan, np.inf, -np.inf, np.finfo(F32).max], 2)
+    return x, height, width
+
+
+@case
+def round_blocks(rng):
+    x, height, width = blocks_to_round(rng)
     scaling = int(rng.integers(4))
     if scaling == formats.BFP_EXPONENT:
         m, eps = int(rng.choice([1, 4, 7, 16, 24, 30])), float(rng.choice([0, 1e-8, 0.01]))
@@ -340,7 +345,32 @@ def round_blocks(rng):
             format = format._replace(
                 rounding=int(rng.integers(7)), overflow=int(rng.integers(3)), daz=flag(rng)
             )
-    return x, height, width, format, int(rng.integers(2**64, dtype=np.uint64)), junk(*shape)
+    return x, height, width, format, int(rng.integers(2**64, dtype=np.uint64)), junk(*x.shape)
+
+
+@case
+def encode_blocks(rng):
+    x, height, width = blocks_to_round(rng)
+    m, eps, rounding = (
+        int(rng.choice([1, 4, 7])),
+        float(rng.choice([0, 1e-8])),
+        formats.STOCHASTIC * flag(rng),
+    )
+    format = formats.Format(formats.BFP_EXPONENT, rounding, m - 1, -m, 1 - 2.0**-m, eps=eps, half=flag(rng))
+    if rng.random() < 0.3:
+        format = formats.Format(formats.MX_EXPONENT, 0, 6, -6, 127 / 64, half=flag(rng))
+    if flag(rng):
+        x[-1, :3, :24] = 0
+    outputs = junk(*x.shape, dtype=np.uint8), junk(*x.shape[:2], -(-x.shape[2] // width))
+    return x, height, width, format, int(rng.integers(2**64, dtype=np.uint64)), *outputs
+
+
+@case
+def scale_codes(rng):
+    r, k = size(rng), size(rng, 300)
+    edges = np.unique(np.r_[np.arange(0, k, rng.choice([3, 24, 700])), rng.integers(k + 1), k])
+    scales = any_strides(rng, edgy(rng, r, len(edges) - 1, nan=flag(rng)))
+    return rng.integers(256, size=(r, k), dtype=np.uint8), flag(rng), edges, scales, junk(r, k)
 
 
 @case
