@@ -47,7 +47,7 @@ def error_report(model: Link, example: Any) -> list[dict[str, Any]]:
 
     `snr` includes the error of all the layers before, and `snr_alone` shows where it arises; each bit is
     worth about 6 dB, and no error gives infinity. `example` is a batch, or a tuple of them. `model` is left
-    unchanged.
+    unchanged. The layers that take no precision, such as BiRealLinear, have no row, and stay binary in both.
     """
     with tracing.standing_in(model, example) as stand_in, cuda.using_device(model.device):
         arrays = tracing.example_arrays(example)

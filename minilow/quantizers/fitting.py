@@ -84,11 +84,13 @@ class Fit:
     ) -> None:
         self.sample, (self.low, self.high) = sample, span
         self.asymmetric, self.power_of_two = asymmetric, power_of_two
+        if not (self.low or asymmetric):  # a negative value has the same error under every step
+            self.sample = sample._replace(values=sample.values.clip(0))
         if asymmetric:
             below, above = self._reach(-sample.values, share), self._reach(sample.values, share)
             step = (below + above) / (self.high - self.low)
         else:
-            step = self._reach(abs(sample.values) if self.low else sample.values, share) / self.high
+            step = self._reach(abs(self.sample.values), share) / self.high
         step = np.where(step > 0, step, step.max() or 1).clip(LEAST_STEP, GREATEST_STEP)
         self.step = (np.exp2(np.ceil(np.log2(step))) if power_of_two else step).astype(np.float32)
         self.zero = np.zeros_like(self.step)
@@ -143,12 +145,13 @@ class Fit:
         errors, (values, counts) = np.empty(steps.shape), self.sample
         height = max(1, _PIECE // 8 // (steps.shape[1] * values.shape[1]))
         for rows in (slice(top, top + height) for top in range(0, len(values), height)):
-            zero = zeros[rows, :, None]
-            with np.errstate(over="ignore"):  # under a step that the user chose
+            with np.errstate(over="ignore", invalid="ignore"):  # under a step that the user chose
                 v = values[rows, None] / steps[rows, :, None]
-                v -= np.rint(v).clip(self.low - zero, self.high - zero)
-                v = np.minimum(v * v, 1e30)
-            errors[rows] = (v if counts is None else v * counts).sum(axis=2)
+                if self.asymmetric:
+                    v += zeros[rows, :, None]
+                levels = np.rint(v)
+                v -= levels.clip(self.low, self.high, out=levels)
+                errors[rows] = np.einsum("rtn,rtn->rt", v, v if counts is None else v * counts)
         errors *= np.square(steps, dtype=np.float64)
         chosen = np.arange(len(values)), errors.argmin(axis=1)
         self.step, self.zero = steps[chosen], zeros[chosen]

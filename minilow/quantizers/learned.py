@@ -17,7 +17,7 @@ from minilow.link import Link
 from minilow.quantizers.base import Backward, Quantizer, may_encode, value_of
 from minilow.quantizers.fitting import GREATEST_STEP, KEPT_SHARE, LEAST_STEP, Fit, Sample, sample_of
 from minilow.quantizers.levels import MAX_BITS, has_codes, span_of
-from minilow.utils.arguments import choice, integer
+from minilow.utils.arguments import choice, floating, integer
 from minilow.variable import Parameter
 
 _MOST_RHO = 200  # takes any exponent to the greatest step
@@ -35,9 +35,9 @@ class LearnedInteger(Quantizer, Link):
     Ties go to even, 0 is exact, and NaN stays NaN. `bits` includes the sign: [lo, hi] is [−2^(bits − 1),
     2^(bits − 1) − 1] or [0, 2^bits − 1]. Up to 8 bits, products run on the integer kernels.
 
-    The first training batch starts s and z by least squared error, unless it is all zeros or not finite; or
-    `minilow.calibrate` does. Evaluation changes neither. If they have not started by then, a layer's weights
-    start from themselves, and other inputs raise a RuntimeError.
+    The first training batch starts s and z by least squared error, unless it is not finite or would be all
+    zeros under any step; or `minilow.calibrate` does. Evaluation changes neither. If they have not started by
+    then, a layer's weights start from themselves, and other inputs raise a RuntimeError.
 
     s is 2^exponent·exp(rho), where `rho` is the one parameter and starts near 0. So s stays positive, an
     update changes it by the same factor at every width, and weight decay draws it only to about its start.
@@ -177,13 +177,14 @@ class LearnedInteger(Quantizer, Link):
         may_start = config.train or self.starts_in_evaluation
         if self.initialized or not x.size or (self.has_step and not may_start):
             return
+        floating(x=x)
         peak = float(abs(x).max())
         if peak and not may_start:  # zeros are right under any step
             raise RuntimeError(
                 f"{self!r} has no step yet, and evaluation does not set one: call minilow.calibrate(model, "
                 "batches), train the model, load its trained weights, or set `step`"
             )
-        if 0 < peak < GREATEST_STEP:
+        if 0 < peak < GREATEST_STEP and (self.asymmetric or not self.unsigned or x.max() > 0):
             sample = sample_of(x, self.scaling == "channel")
             self.start(*self.choose(sample, None if self.has_step else "mse"))
 
@@ -231,6 +232,7 @@ class LearnedInteger(Quantizer, Link):
         return value_of(self, x, axis), self._backward(x, overwrite=axis is not None)
 
     def _backward(self, x: Array, overwrite: bool = False) -> Backward:
+        self.shape_parameters(x)
         levels, steps, zeros = Levels(*self.span), self._steps(), self.zero_point
 
         def backward(g: Array) -> Arrays:

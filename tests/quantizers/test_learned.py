@@ -106,6 +106,15 @@ def test_the_first_usable_batch_decides_once(x, span):
     assert (quantizer.step, quantizer.span, quantizer.signed) == (step, span, span[0] < 0)
 
 
+def test_a_batch_that_tells_nothing_of_the_step_is_passed_over():
+    quantizer = Q.LearnedInteger(4, signed=False)
+    assert not quantizer(F32([-1, -2])).array.any()
+    with pytest.raises(TypeError, match="x must be float"):
+        quantizer(np.arange(3))
+    assert quantizer.step is None
+    assert quantizer(F32([-1e9, 30])).array.tolist() == [0, 30]
+
+
 def test_a_channel_of_zeros_can_grow_like_the_others():
     quantizer = Q.LearnedInteger(8, "channel")
     quantizer(normal(3, 9) * F32([[1], [0], [1]]))

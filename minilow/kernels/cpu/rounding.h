@@ -1,7 +1,20 @@
 // Rounding to a step times a whole number.
 
-FORMULA float nearest_whole(float x) { return __builtin_rintf(x); }
-FORMULA float whole_below(float x) { return __builtin_floorf(x); }
+// SSE2 cannot round, and calls to the C library would keep the loops from vectorising.
+#if defined(__x86_64__)
+constexpr bool CAN_ROUND = LANES > 4;
+#else
+constexpr bool CAN_ROUND = true;
+#endif
+
+FORMULA float nearest_whole(float x) {
+    if (CAN_ROUND) return __builtin_rintf(x);
+    const float size = magnitude(x), shifter = size < 8388608.0f ? 8388608.0f : 0.0f;  // 2^23
+    return float_of(bits_of((size + shifter) - shifter) | (bits_of(x) & 0x80000000u));
+}
+FORMULA float whole_below(float x) {
+    return CAN_ROUND ? __builtin_floorf(x) : nearest_whole(x) - (nearest_whole(x) > x ? 1.0f : 0.0f);
+}
 #include "../formulas/rounding.h"
 
 // Rows are cut into pieces, so that all the threads can work on a long one.
