@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from minilow.cuda import Array, get_array_module
+from minilow.kernels.block_matrix import BlockMatrix, even_edges
 from minilow.kernels.dispatch import backend
+from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import dense
 from minilow.kernels.reference import formats as reference
 from minilow.kernels.reference.formats import STAY_FINITE, STRETCHED, UNSCALED, Format
@@ -40,6 +43,32 @@ def round_to(x: Array, format: Format, blocks: Blocks, key: int) -> Array:
     out = get_array_module(x).empty(values.shape, values.dtype)
     backend(values).round_blocks(values, height, width, for_dtype(format, x.dtype), key, out)
     return out.astype(x.dtype, copy=False).reshape(x.shape)
+
+
+def encoder(format: Format, blocks: Blocks, like: Array, tiled: bool) -> Callable[..., IntMatrix]:
+    """Return a function `(x, key, *stack)` that rounds a stack of arrays like `like` to integer codes.
+
+    If `tiled`, the matrix of `blocks` has the last axis of `like` as its columns. Otherwise a block is one of
+    its rows, or all of them.
+    """
+    format, shape, xp = for_dtype(format, like.dtype), like.shape, get_array_module(like)
+    rows, columns, height, width = blocks if tiled or blocks.height < 2 else blocks.simplified()
+    height, width = max(min(height, rows), 1), min(width, columns)
+    edges, row_edges = even_edges(columns, width), even_edges(rows, height) if height > 1 else None
+    of_steps = (*shape[:-1], len(edges) - 1) if tiled else (rows, *[1] * (len(shape) - 2))
+    top, one = int(math.ldexp(format.largest, -format.least)), xp.ones(1, np.float32)
+    kernel, matrices, across = backend(one).encode_blocks, (rows, columns), len(edges) - 1
+
+    def encode(x: Array, key: int, *stack: int) -> IntMatrix:
+        count, taint = math.prod(stack), one.reshape((1,) * (len(stack) + len(shape) - 1))
+        codes, steps = xp.empty((count, *matrices), np.uint8), xp.empty((count, rows, across), np.float32)
+        kernel(dense(x).reshape(codes.shape), height, width, format, key, codes, steps)
+        codes, steps = codes.view(np.int8).reshape(stack + shape), steps.reshape(stack + of_steps)
+        if tiled:
+            return BlockMatrix(codes, (-top, top), steps, edges, row_edges, taint)
+        return IntMatrix.unchecked(codes, (-top, top), steps, None, taint)
+
+    return encode
 
 
 def for_dtype(format: Format, dtype: np.dtype) -> Format:

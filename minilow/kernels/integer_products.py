@@ -17,6 +17,7 @@ from minilow.kernels.dispatch import backend, cpu
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import dense
 from minilow.kernels.operand import Engine, Operand, Plan
+from minilow.kernels.uploads import indices
 
 KERNEL = "int8"
 LONGEST_BLOCK = 4096
@@ -61,7 +62,7 @@ def multiplier(
     kernels, xp, (stack, count, _) = backend(b.taint), cuda.get_array_module(b.taint), b.shape
     places, ones = None, None
     if edges is not None:
-        places, ones = xp.asarray(edges, np.int64), xp.ones((1, 1, 1), _FLOAT)
+        places, ones = indices(edges, b.taint), xp.ones((1, 1, 1), _FLOAT)
         b_blocks = xp.ones((1, 1, count), _FLOAT) if b_blocks is None else dense(b_blocks.swapaxes(1, 2))
     layout = "panels", cpu().family == "reference", None if edges is None else edges.tobytes()
     panels = b.memo(layout, lambda: kernels.arrange_codes(as_bytes(b.codes, (-1, -2)), b.span, places))

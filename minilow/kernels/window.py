@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import functools
-import threading
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from minilow import cuda
 from minilow.cuda import Array
+from minilow.kernels.uploads import tables
 from minilow.utils.arguments import pair
 from minilow.utils.arrays import window_count
 
 Pair = tuple[int, int]
-BORDER_CACHE_BYTES = 8 << 20
 
 
 class Axis(NamedTuple):
@@ -97,8 +95,7 @@ class Window:
         They are each kind's pattern (kinds, taps), in float32 with 1 at the taps in the padding; the kind of
         each window; and the windows that read any padding.
         """
-        key = self.axes, cuda.device_of(like), cuda.get_array_module(like)
-        return _borders.get(key) or _remember(key, *(cuda.to_device(key[1], x) for x in _find_borders(self)))
+        return tables(("borders", self.axes), like, lambda: _find_borders(self))
 
 
 @functools.lru_cache(256)  # of about 2 kB each
@@ -110,18 +107,6 @@ def _window(size: Pair, ksize: Pair, stride: Pair, pad: Pair, dilate: Pair, cove
             f"for ksize={ksize}, pad={pad} and dilate={dilate}"
         )
     return Window(*axes)
-
-
-_borders: dict[Any, tuple[Array, ...]] = {}
-_lock = threading.Lock()
-
-
-def _remember(key: Any, *tables: Array) -> tuple[Array, ...]:
-    with _lock:
-        _borders[key] = tables
-        while sum(x.nbytes + 8192 for kept in _borders.values() for x in kept) > BORDER_CACHE_BYTES:
-            del _borders[next(iter(_borders))]  # the oldest; the 8192 also bounds their number
-    return tables
 
 
 def _find_borders(window: Window) -> tuple[np.ndarray, ...]:

@@ -10,12 +10,14 @@ from minilow import cuda, random
 from minilow.configuration import config, using_config
 from minilow.cuda import Array
 from minilow.kernels import formats
+from minilow.kernels.block_matrix import SHORTEST_BLOCK
 from minilow.kernels.dispatch import backend
 from minilow.kernels.formats import Blocks
+from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import MemoryOrder
 from minilow.kernels.reference import formats as kinds
 from minilow.kernels.reference.formats import ROUNDINGS, SATURATE, STOCHASTIC, TO_INFINITY, Format
-from minilow.quantizers.base import Quantizer
+from minilow.quantizers.base import Quantizer, may_encode
 from minilow.utils.arguments import choice, floating, integer, real
 
 MAX_MANT_BITS = 52  # a code with its sign must be exact in float64
@@ -63,6 +65,10 @@ class BlockFormat(Quantizer):
     def _blocks(self, shape: tuple[int, ...]) -> Blocks:
         raise NotImplementedError
 
+    def _codes(self, shape: tuple[int, ...]) -> str | None:
+        """Return whether the values are integers in 'tiles', or under one scale for each of their 'rows'."""
+        return None
+
     def _current(self) -> Format:
         """Return the format, which rounds at random only in training."""
         format = self._format()
@@ -76,6 +82,22 @@ class BlockFormat(Quantizer):
             return formats.round_to(x, format, blocks, _key(format))
         order = MemoryOrder(x)  # no position matters, so the layout can stay
         return order.restore(formats.round_to(x.transpose(order.axes), format, blocks, 0), x.dtype)
+
+    def encode(self, x: Array) -> IntMatrix | None:
+        """Return BFP of up to 7 mantissa bits and MXINT8 as integers, where their blocks allow it."""
+        floating(x=x)
+        encoder = self._encoder(x) if may_encode(self) else None
+        return encoder and encoder(x)
+
+    def _encoder(self, like: Array) -> Any:
+        """Return None, or a function `(x, *stack)` that encodes a stack of arrays like `like`, each alone."""
+        if like.ndim < 2 or like.itemsize > 4 or not (kind := self._codes(like.shape)):
+            return None
+        format, blocks = self._current(), self._blocks(like.shape)
+        if min(blocks.width, blocks.columns) < (SHORTEST_BLOCK if kind == "tiles" else 1):
+            return None
+        encode = formats.encoder(format, blocks, like, kind == "tiles")
+        return lambda x, *stack: encode(x, _key(format), *stack)
 
     def make_rounder(self, like: Array) -> Callable[[Array, Array], None]:
         format = formats.for_dtype(self._current(), like.dtype)
@@ -146,6 +168,12 @@ class BFP(BlockFormat):
         if self.tile:
             return Blocks(rows, columns, self.tile, self.tile)
         return Blocks(rows, columns, 1 if self.blocks == "sample" else rows, columns)
+
+    def _codes(self, shape: tuple[int, ...]) -> str | None:
+        # Tiles over several flattened axes do not follow the contracted one, which a layer may have moved.
+        if self.bits > 8 or (self.tile and len(shape) > 2):
+            return None
+        return "tiles" if self.tile else "rows"
 
 
 class Float(BlockFormat):
@@ -235,3 +263,6 @@ class MX(BlockFormat):
 
     def _blocks(self, shape: tuple[int, ...]) -> Blocks:
         return Blocks(math.prod(shape[:-1]), math.prod(shape[-1:]), 1, self.block)
+
+    def _codes(self, shape: tuple[int, ...]) -> str | None:
+        return "tiles" if self.format == "int8" else None

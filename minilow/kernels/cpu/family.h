@@ -54,6 +54,8 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(round_to_levels, In<2>, In<1>, MaybeIn<1>, LevelFields, Key, Maybe<float, 2>, Maybe<std::uint8_t, 2>,  \
       Out<1>)                                                                                                \
     X(levels_gradient, In<2>, In<2>, In<1>, MaybeIn<1>, int, int, Out<2>, Out<2>)                            \
+    X(encode_blocks, In<3>, Index, Index, FormatFields, Key, CodesOut<3>, Out<3>)                            \
+    X(scale_codes, CodesIn<2>, bool, View<const Index, 1>, In<2>, Out<2>)                                    \
     X(cell_forward, int, Out<2>, In<2>, MaybeIn<1>, MaybeIn<1>, In<2>, Out<2>, Out<2>)                       \
     X(cell_backward, int, In<2>, In<2>, In<2>, In<2>, In<2>, Out<2>, Out<2>, Maybe<float, 2>)                \
     X(uniform, Key, Out<1>)                                                                                  \

@@ -107,3 +107,18 @@ FORMULA float rounded(Grid grid, int scaling, bool stochastic, float x, float dr
     y = size == INFINITE ? grid.infinity : y;
     return float_of((unsigned)(size > INFINITE ? size : y) | sign);
 }
+
+// log2 of the least step that a block of codes may have.
+FORMULA int least_step(Format format) { return format.half ? -24 : -149; }
+
+// What one code of an evenly spaced block stands for.
+FORMULA float step_of(Format format, Grid grid, int peak) {
+    const int n = larger(grid.least, least_step(format));
+    return float_of(grid.poison ? QUIET_NAN : !peak ? 0 : n < -126 ? 1 << (n + 149) : (n + 127) << 23);
+}
+
+// The code of a rounded value.
+FORMULA int code_of(float y, float step) {
+    const float z = ieee_quotient(y, step), shifter = 12582912.0f;
+    return size_of(z) < INFINITE ? (int)bits_of(z + shifter) - (int)bits_of(shifter) : 0;
+}

@@ -17,13 +17,14 @@ KERNEL void round_elements(const float* x, Format format, u64 key, float* out, i
 }
 
 // A warp takes one piece of a block. A block of one piece is scanned and rounded in a single launch, without
-// `peaks`. A larger one needs two: the first, without `out`, fills `peaks`, which starts as zeros.
+// `peaks`. A larger one needs two: the first, without outputs, fills `peaks`, which starts as zeros. The outputs
+// are `out`, or else `codes` and `steps`.
 struct Blocks {
     i64 count, rows, columns, height, width, pieces, piece;
 };
 
 KERNEL void round_blocks(const float* x, Blocks blocks, Format format, u64 key, OPTIONAL int* peaks,
-                         OPTIONAL float* out) {
+                         OPTIONAL float* out, OPTIONAL u8* codes, OPTIONAL float* steps) {
     const i64 down = (blocks.rows + blocks.height - 1) / blocks.height;
     const i64 across = (blocks.columns + blocks.width - 1) / blocks.width;
     FOR_EACH_WARP(task, blocks.count * blocks.pieces) {
@@ -33,20 +34,39 @@ KERNEL void round_blocks(const float* x, Blocks blocks, Format format, u64 key, 
         const i64 begin = task % blocks.pieces * blocks.piece, end = min(begin + blocks.piece, rows * columns);
         const auto index = [&](i64 j) { return first + j + (rows > 1 ? j / columns * (blocks.columns - columns) : 0); };
         int peak = 0;
-        if (peaks && out) {
+        if (peaks && (out || codes)) {
             peak = peaks[n];
         } else {
             for (i64 j = begin + lane(); j < end; j += 32) peak = larger(peak, size_of(x[index(j)]));
             for (int step = 16; step; step /= 2) peak = larger(peak, __shfl_xor_sync(ALL_LANES, peak, step));
         }
-        if (out) {
+        if (out || codes) {
             const Grid grid = grid_for(format, format.scaling, peak);
+            const float step = codes ? step_of(format, grid, peak) : 0.0f;
             for (i64 j = begin + lane(); j < end; j += 32) {
                 const i64 i = index(j);
-                out[i] = rounded_at(format, grid, x[i], key, i);
+                const float y = rounded_at(format, grid, x[i], key, i);
+                if (out) out[i] = y;
+                else codes[i] = (u8)code_of(y, step);
             }
+            for (i64 r = lane(); codes && !begin && r < rows; r += 32)
+                steps[(first / blocks.columns + r) * across + n % across] = step;
         } else if (lane() == 0) {
             atomicMax(peaks + n, peak);
         }
+    }
+}
+
+KERNEL void scale_codes(const u8* codes, bool is_signed, const i64* edges, const float* scales, Strides strides,
+                        float* out, i64 size, i64 length, i64 blocks) {
+    FOR_EACH(i, size) {
+        i64 j = 0;
+        for (i64 end = blocks; end - j > 1;) {
+            const i64 middle = (j + end) / 2;
+            if (edges[middle] <= i % length) j = middle;
+            else end = middle;
+        }
+        const int code = is_signed ? (int)(i8)codes[i] : (int)codes[i];
+        out[i] = ieee_product((float)code, scales[i / length * strides.s0 + j * strides.s1]);
     }
 }

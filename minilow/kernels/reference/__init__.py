@@ -17,7 +17,7 @@ from minilow.kernels.reference.bits import (
     unpack,
 )
 from minilow.kernels.reference.cells import cell_backward, cell_forward
-from minilow.kernels.reference.formats import round_blocks
+from minilow.kernels.reference.formats import encode_blocks, round_blocks, scale_codes
 from minilow.kernels.reference.integers import arrange_codes, dot_codes, dot_codes_by_bits, widen_bits
 from minilow.kernels.reference.ordered import dot_ordered
 from minilow.kernels.reference.passes import adam, blend, column_sums, uniform
@@ -47,6 +47,7 @@ __all__ = [
     "dot_codes_by_bits",
     "dot_ordered",
     "dot_real",
+    "encode_blocks",
     "fold",
     "levels_gradient",
     "mask_gradient",
@@ -57,6 +58,7 @@ __all__ = [
     "round_blocks",
     "round_to_levels",
     "row_peaks",
+    "scale_codes",
     "scatter_real",
     "sum_pool",
     "surrogate",

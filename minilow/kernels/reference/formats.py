@@ -64,6 +64,32 @@ def round_blocks(x: Array, height: int, width: int, format: Format, key: int, ou
             out[...] = xp.where(xp.isfinite(peaks), y, np.nan)
 
 
+def encode_blocks(
+    x: Array, height: int, width: int, format: Format, key: int, codes: Array, steps: Array
+) -> None:
+    """Write what `round_blocks` gives as signed bytes, times each row's `steps` (S, R, ⌈C/width⌉).
+
+    The format is BFP or MX, and has evenly spaced values and at most 127 steps. A block of zeros has a step
+    of 0, and one that is lost has NaN and codes of 0. No step is less than float32's least, or float16's if
+    `half`.
+    """
+    if not x.size:
+        return
+    y, peaks = np.empty_like(x), block_peaks(x, height, width)
+    round_blocks(x, height, width, format, key, y)
+    with np.errstate(all="ignore"):
+        exponents = np.maximum(shared_exponents(peaks, format) + format.least, -24 if format.half else -149)
+        each = np.where(np.isfinite(peaks), np.ldexp(1.0, exponents) * (peaks > 0), np.nan)
+        steps[...] = spread(each, height, 1, steps.shape)
+        codes[...] = np.nan_to_num(np.rint(y / spread(each, height, width, x.shape))).astype(np.int8)
+
+
+def scale_codes(codes: Array, signed: bool, edges: Array, scales: Array, out: Array) -> None:
+    """out (R, K) = the bytes times their blocks' scales (R, J), of any strides. `edges` rise from 0 to K."""
+    with np.errstate(all="ignore"):
+        out[...] = (codes.view(np.int8) if signed else codes) * scales.repeat(np.diff(edges), axis=1)
+
+
 def block_peaks(x: Array, height: int, width: int) -> Array:
     """Return the greatest magnitude in each block, with the shape (S, ⌈R/height⌉, ⌈C/width⌉)."""
     stack, rows, columns = x.shape
