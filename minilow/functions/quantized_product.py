@@ -12,6 +12,7 @@ from minilow.kernels.memory import recycling
 from minilow.kernels.operand import Engine, FloatMatrix, Operand
 from minilow.kernels.products import Form, bias_gradient, engine_for
 from minilow.quantizers import slots
+from minilow.quantizers.accumulator import weights_for
 from minilow.quantizers.base import Quantized, Quantizer, active
 from minilow.quantizers.precision import Precision, checked
 from minilow.utils.arguments import floating
@@ -83,6 +84,7 @@ class QuantizedProduct:
         self.x, self.w = x if self.wanted[1] else None, w if self.wanted[0] else None
         if self.precision.grad_sums is not None and active(self.precision.grad_sums):
             self.scales = self.form.outer_scales(x, w)
+        w = weights_for(self.precision.accumulator, x, w, self.form)
         y, self.kernel = self.form.forward(x, w, self.engine, b)
         return move_axis(y, -1, self.axes[2])
 

@@ -84,7 +84,7 @@ def _convolved(
     y, codes = xp.empty((count, *window.out_size, outputs), _FLOAT), as_bytes(x.codes)
     span = min(x.span[0], fill), max(x.span[1], fill)
     x = IntMatrix.unchecked(x.codes, span, None if _varies(x.scale, 1) else x.scale, x.zero, x.taint)
-    factor = _window_factors(x, window)
+    factor = window_factors(x, window)
     # Only the blocks' scales are unfolded in memory, so without them there is one tile.
     for windows, pixels, part in Tiles(
         window, 0 if scales is None else window.tap_count * scales.shape[3], y
@@ -105,7 +105,7 @@ def _convolved(
     return y
 
 
-def _window_factors(x: IntMatrix, window: Window) -> Array:
+def window_factors(x: IntMatrix, window: Window) -> Array:
     """Return one factor for all windows, or (B, Ho, Wo): the image's scale, or NaN if a window reads one."""
     xp, taint, shape = cuda.get_array_module(x.taint), x.taint, (x.shape[0], *window.out_size)
     if _varies(taint, 1) and taint.size:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from minilow.kernels import (
+    accumulation,
     bit_convolution,
     bit_products,
     float_kernels,
@@ -20,6 +21,8 @@ KERNELS: dict[tuple[str, str, str], Callable[..., Any]] = {
     ("product", "integers", "integers"): integer_products.product,
     ("product", "integers", "bits"): integer_products.product_with_bits,
     ("product", "bits", "integers"): integer_products.product,
+    ("product", "integers", "accumulated"): accumulation.product,
+    ("product", "bits", "accumulated"): accumulation.product,
     ("product", "floats", "bits"): bit_products.sum_table,
     ("product", "bits", "floats"): bit_products.mirrored_sum_table,
     ("product", "floats", "floats"): float_kernels.product,
@@ -28,6 +31,8 @@ KERNELS: dict[tuple[str, str, str], Callable[..., Any]] = {
     ("convolution", "integers", "integers"): integer_convolution.convolution,
     ("convolution", "integers", "bits"): integer_convolution.convolution,
     ("convolution", "bits", "integers"): integer_convolution.convolution,
+    ("convolution", "integers", "accumulated"): accumulation.convolution,
+    ("convolution", "bits", "accumulated"): accumulation.convolution,
     ("convolution", "floats", "bits"): bit_convolution.scattered,
     ("convolution", "floats", "floats"): float_kernels.convolution,
     # g by w, and g by x, given (convolution, engine).

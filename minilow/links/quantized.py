@@ -107,6 +107,7 @@ class QuantizedLink(Link):
                 precision,
                 input=precision.input if self.quantize_input else None,
                 weight=precision.weight if self.quantize_weight else None,
+                accumulate="ordered" if precision.accumulate == "ordered" else "fast",  # no Accumulator
             )
         if self._batches_to_check and precision is not None:
             self._batches_to_check = self._batches_to_check - 1 if self._must_look_again(x, precision) else 0

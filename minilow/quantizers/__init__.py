@@ -1,5 +1,6 @@
 """Number formats. By convention, `import minilow.quantizers as Q`."""
 
+from minilow.quantizers.accumulator import Accumulator
 from minilow.quantizers.base import Quantizer
 from minilow.quantizers.fixed import Fixed
 from minilow.quantizers.formats import BFP, MX, Float
@@ -11,6 +12,7 @@ __all__ = [
     "BFP",
     "MX",
     "XNOR",
+    "Accumulator",
     "DoReFa",
     "DoReFaActivation",
     "Fixed",

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from minilow.quantizers.accumulator import Accumulator
 from minilow.quantizers.activation import ActivationBinarizer
-from minilow.quantizers.base import Quantizer
+from minilow.quantizers.base import Quantizer, active
 from minilow.quantizers.formats import BFP, Float
 from minilow.quantizers.learned import LearnedInteger
 from minilow.quantizers.levels import MAX_BITS
@@ -26,7 +27,7 @@ class Precision:
     quantises the results with `grad_input` and `grad_weight`. The bias and its gradient are never quantised.
 
     `accumulate` is 'fast', or 'ordered' for one float32 fused multiply-add per term in a fixed order, which
-    gives the same bits on every CPU and GPU.
+    gives the same bits on every CPU and GPU; or a `Q.Accumulator`, for integer sums of a narrow width.
 
     `grad_sums` makes both backward products integer ones. With y = a·w·S, for the integer sum S and the
     scales a of the input's row and w of the weight's channel, it rounds h = a·w·g after `grad_output`. Then
@@ -42,11 +43,14 @@ class Precision:
     grad_output: Quantizer | None = None
     grad_input: Quantizer | None = None
     grad_weight: Quantizer | None = None
-    accumulate: str = "fast"
+    accumulate: str | Accumulator = "fast"
     grad_sums: Quantizer | None = None
 
     def __post_init__(self) -> None:
-        choice("accumulate", self.accumulate, ("fast", "ordered"))
+        if not isinstance(self.accumulate, Accumulator) and self.accumulate not in ("fast", "ordered"):
+            raise ValueError(
+                f"accumulate must be one of 'fast', 'ordered' and a Q.Accumulator; got {self.accumulate!r}"
+            )
         for slot in SLOTS:
             if not isinstance(quantizer := getattr(self, slot), Quantizer | None):
                 raise TypeError(f"{slot} must be a quantiser such as Q.Sign(), or None; got {quantizer!r}")
@@ -59,7 +63,14 @@ class Precision:
     @property
     def needs_integers(self) -> bool:
         """Whether the result depends on the operands' codes, so that float64 is encoded too."""
-        return self.grad_sums is not None
+        return self.grad_sums is not None or self.accumulator is not None
+
+    @property
+    def accumulator(self) -> Accumulator | None:
+        """The Accumulator in force. There is none while an operand's quantiser is switched off."""
+        if isinstance(self.accumulate, str):
+            return None
+        return self.accumulate if all(active(q) is q for q in (self.input, self.weight)) else None
 
     def __repr__(self) -> str:
         settings = (f"{name}={value!r}" for name, value in vars(self).items() if value not in (None, "fast"))

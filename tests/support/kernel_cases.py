@@ -212,6 +212,24 @@ def dot_codes_by_bits(rng):
 
 
 @case
+def dot_saturating(rng):
+    groups, n, span = int(rng.integers(1, 3)), size(rng), SPANS[rng.integers(len(SPANS))]
+    bits = int(rng.choice([2, 8, 12, 16, 24, 25, 32]))
+    if flag(rng) and bits < 24:
+        w, images, channels = window(rng), int(rng.integers(1, 3)), size(rng) // 8 + 1
+    else:
+        w, images = Window.make((1, size(rng) // 4 + 1), 1, 1, 0), 1
+        channels = size(rng) if bits < 24 else 2100
+    a = codes(rng, span, images, *w.size, groups, channels).transpose(3, 0, 1, 2, 4)
+    m, k = images * w.out_pixels, w.tap_count * channels
+    b = rng.choice([255, 255, 254, 3, 0, -1, -128], (groups, k, -(-n // 32) * 32 + 1)).astype(F32)[:, :, 1:]
+    zero = rng.integers(*span, 1).astype(F32) if flag(rng) else None
+    factors = (normal(rng, *((groups, count) if flag(rng) else (1, 1))) for count in (m, n))
+    bias, out = normal(rng, groups, n) if flag(rng) else None, junk(groups, m, n + 2)[:, :, :n]
+    return a, w.axes, int(rng.integers(-1, 2)), span, zero, b, bits, *factors, bias, out
+
+
+@case
 def dot_real(rng):
     b, m, n, k = rng.integers(1, 3), size(rng), size(rng, 2600), size(rng)
     columns = words(rng, b, n, k).swapaxes(1, 2).copy()

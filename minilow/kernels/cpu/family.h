@@ -38,6 +38,8 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(dot_codes, CodesIn<5>, Axes, bool, int, SpanFields, WordsIn<3>, SpanFields, MaybeIn<1>, MaybeIn<2>,    \
       int, Edges, MaybeIn<3>, MaybeIn<3>, In<2>, In<2>, MaybeIn<2>, Out<3>)                                  \
     X(dot_codes_by_bits, CodesIn<3>, SpanFields, WordsIn<3>, bool, In<2>, In<2>, Out<3>)                     \
+    X(dot_saturating, CodesIn<5>, Axes, int, SpanFields, MaybeIn<1>, In<3>, int, In<2>, In<2>, MaybeIn<2>,   \
+      Out<3>)                                                                                                \
     X(dot_ordered, In<3>, In<3>, bool, Out<3>)                                                               \
     X(unfold, In<4>, Axes, Out<3>)                                                                           \
     X(unfold_bits, WordsIn<4>, In<3>, Axes, WordsOut<3>, Out<2>)                                             \

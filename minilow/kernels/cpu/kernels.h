@@ -35,6 +35,7 @@
 #include "dot_codes_by_bits.h"
 #include "dot_ordered.h"
 #include "dot_real.h"
+#include "dot_saturating.h"
 #include "formats.h"
 #include "packing.h"
 #include "passes.h"

@@ -95,3 +95,22 @@ KERNEL void __launch_bounds__(THREADS)
         out[g * os.s0 + m * os.s1 + n * os.s2] = bias ? ieee_sum(y, bias[g * cs.s0 + n * cs.s1]) : y;
     }
 }
+
+// A thread adds up one result.
+KERNEL void dot_saturating(const u8* a, Strides as, Images x, Axis v, Axis h, OPTIONAL const float* a_zero, const float* b,
+                           Strides bs, i64 limit, const float* a_factor, Strides afs, const float* b_factor, Strides bfs,
+                           OPTIONAL const float* bias, Strides cs, float* out, Strides os, i64 G, i64 M, i64 N) {
+    const int twice_zero = a_zero ? (int)(2 * *a_zero) : 0;
+    FOR_EACH(i, G * M * N) {
+        const i64 g = i / N / M, m = i / N % M, n = i % N;
+        const float* weight = b + g * bs.s0 + n * bs.s2;
+        i64 sum = 0;
+        for (i64 channel = 0; channel < x.channels; ++channel)
+            for (i64 tap = 0; tap < v.ksize * h.ksize; ++tap, weight += bs.s1) {
+                sum += doubled(a + g * as.s0, as, x, v, h, twice_zero, m, tap, channel) / 2 * (int)*weight;
+                sum = min(max(sum, -limit), limit - 1);
+            }
+        const float y = ieee_product(ieee_product((float)sum, a_factor[g * afs.s0 + m * afs.s1]), b_factor[g * bfs.s0 + n * bfs.s1]);
+        out[g * os.s0 + m * os.s1 + n * os.s2] = bias ? ieee_sum(y, bias[g * cs.s0 + n * cs.s1]) : y;
+    }
+}

@@ -8,6 +8,7 @@ from minilow.kernels.gpu.launcher import Kernel, contiguous
 
 _widen_bits = Kernel("integers.cu", "widen_bits")
 _dot_codes = Kernel("integers.cu", "dot_codes")
+_dot_saturating = Kernel("integers.cu", "dot_saturating")
 _SIDE, _THREADS = 32, 64
 
 
@@ -55,4 +56,29 @@ def dot_codes(
         *(*contiguous(edges), _spread(a_blocks, groups, m, blocks), _spread(b_blocks, groups, blocks, n)),
         *(_spread(a_factor, groups, m), _spread(b_factor, groups, n), _spread(bias, groups, n)),
         *(out, (m, n, k, blocks)),
+    )
+
+
+def dot_saturating(
+    a: Array,
+    axes: Any,
+    fill: int,
+    a_span: tuple[int, int],
+    a_zero: Array,
+    b: Array,
+    bits: int,
+    a_factor: Array,
+    b_factor: Array,
+    bias: Array,
+    out: Array,
+) -> None:
+    (groups, m, n), k = out.shape, axes[0][1] * axes[1][1] * a.shape[4]
+    fits = (len(a), a.shape[1] * axes[0][5] * axes[1][5], *b.shape[:2]) == (groups, m, groups, k)
+    if not (fits and b.shape[2] >= n):
+        raise ValueError(f"a {a.shape} and b {b.shape} must give a result of shape {out.shape}")
+    _dot_saturating.over(
+        out.size,
+        *(a, (a.shape[4], fill, a_span[0] < 0), *axes, *contiguous(a_zero), b, 2 ** (bits - 1)),
+        *(_spread(a_factor, groups, m), _spread(b_factor, groups, n), _spread(bias, groups, n)),
+        *(out, groups, m, n),
     )

@@ -18,7 +18,13 @@ from minilow.kernels.reference.bits import (
 )
 from minilow.kernels.reference.cells import cell_backward, cell_forward
 from minilow.kernels.reference.formats import encode_blocks, round_blocks, scale_codes
-from minilow.kernels.reference.integers import arrange_codes, dot_codes, dot_codes_by_bits, widen_bits
+from minilow.kernels.reference.integers import (
+    arrange_codes,
+    dot_codes,
+    dot_codes_by_bits,
+    dot_saturating,
+    widen_bits,
+)
 from minilow.kernels.reference.ordered import dot_ordered
 from minilow.kernels.reference.passes import adam, blend, column_sums, uniform
 from minilow.kernels.reference.rounding import levels_gradient, round_to_levels, row_peaks
@@ -48,6 +54,7 @@ __all__ = [
     "dot_ordered",
     "dot_real",
     "encode_blocks",
+    "dot_saturating",
     "fold",
     "levels_gradient",
     "mask_gradient",

@@ -12,9 +12,26 @@ from minilow.cuda import Array
 from minilow.kernels.reference.bits import to_bits
 from minilow.kernels.reference.windows import unfold
 
+COLUMN_RUN = 32
+
 
 def _values(codes: Array, span: tuple[int, int]) -> Array:
     return (codes.view(np.int8) if span[0] < 0 else codes).astype(np.float64)
+
+
+def _unfolded(a: Array, axes: Any, fill: int, span: tuple[int, int], zero: Array) -> Array:
+    groups, images, height, width, channels = a.shape
+    x = _values(a, span) - (0 if zero is None else zero)
+    rows = np.empty((groups, images * axes[0][5] * axes[1][5], axes[0][1] * axes[1][1] * channels))
+    unfold(x.reshape(groups * images, height, width, channels) - fill, axes, rows)
+    return rows + fill
+
+
+def _finish(sums: Array, a_factor: Array, b_factor: Array, bias: Array, out: Array) -> None:
+    with np.errstate(all="ignore"):
+        out[...] = sums * a_factor[:, :, None] * b_factor[:, None, :]
+        if bias is not None:
+            out += bias[:, None, :]
 
 
 def widen_bits(words: Array, signed: bool, out: Array) -> None:
@@ -84,13 +101,9 @@ def dot_codes(
     The last axes of a, b_blocks and out are contiguous. Otherwise the float inputs may have any strides, and
     a length of 1 where they broadcast. `bias` may be None.
     """
-    groups, images, height, width, channels = a.shape
-    windows, length = images * axes[0][5] * axes[1][5], axes[0][1] * axes[1][1] * channels
-    x, y = _values(a, a_span) - (0 if a_zero is None else a_zero), _values(b, b_span)
+    x, y = _unfolded(a, axes, fill, a_span, a_zero), _values(b, b_span)
     y = y if b_zero is None else y - b_zero[..., None]
-    rows = np.empty((groups, windows, length))
-    unfold(x.reshape(groups * images, height, width, channels) - fill, axes, rows)
-    x, y = (rows.swapaxes(1, 2) if transposed else rows) + fill, y.swapaxes(1, 2)
+    x, y = x.swapaxes(1, 2) if transposed else x, y.swapaxes(1, 2)
     with np.errstate(all="ignore"):
         if edges is None:
             total, half = x @ y + 0, 2.0 ** (wrap - 1)  # adding 0 turns -0.0 into 0
@@ -98,10 +111,34 @@ def dot_codes(
         else:
             total = np.zeros(out.shape, np.float32)
             x_scales = np.broadcast_to(a_blocks, (*x.shape[:2], len(edges) - 1))
-            y_scales = np.broadcast_to(b_blocks, (groups, len(edges) - 1, y.shape[2]))
+            y_scales = np.broadcast_to(b_blocks, (len(a), len(edges) - 1, y.shape[2]))
             for j, block in enumerate(map(slice, edges, edges[1:])):
                 sums = (x[..., block] @ y[:, block]).astype(np.float32)
                 total += sums * x_scales[:, :, None, j] * y_scales[:, None, j]
-        out[...] = total * a_factor[:, :, None] * b_factor[:, None, :]
-        if bias is not None:
-            out += bias[:, None, :]
+    _finish(total, a_factor, b_factor, bias, out)
+
+
+def dot_saturating(
+    a: Array,
+    axes: Any,
+    fill: int,
+    a_span: tuple[int, int],
+    a_zero: Array,
+    b: Array,
+    bits: int,
+    a_factor: Array,
+    b_factor: Array,
+    bias: Array,
+    out: Array,
+) -> None:
+    """`dot_codes` with each partial sum clamped to the signed range of `bits`, at most 32. a_zero is whole.
+
+    b is float32 (G, K, N rounded up to COLUMN_RUN), and holds whole numbers within 255 of 0. Its rows, and so
+    the terms, go by channel and then by tap.
+    """
+    x, channels, limit = _unfolded(a, axes, fill, a_span, a_zero), a.shape[4], 2 ** (bits - 1)
+    taps, sums = axes[0][1] * axes[1][1], np.zeros(out.shape)
+    for k in range(b.shape[1]):
+        terms = x[:, :, None, k % taps * channels + k // taps] * b[:, None, k, : out.shape[2]]
+        sums = np.clip(sums + terms, -limit, limit - 1)
+    _finish(sums.astype(np.float32), a_factor, b_factor, bias, out)
