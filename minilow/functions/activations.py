@@ -5,6 +5,7 @@ from typing import Any
 from minilow import cuda
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
+from minilow.kernels.memory import recycling
 from minilow.operators import Elementwise
 from minilow.utils.arguments import axis_index, floating, integer, real
 from minilow.utils.arrays import widen
@@ -33,9 +34,11 @@ def log_softmax_array(xp: Any, x: Array, axis: int) -> Array:
 class ReLU(Elementwise):
     uses_output = True
 
+    @recycling
     def compute(self, xp: Any, x: Array) -> Array:
         return xp.maximum(x, 0)
 
+    @recycling
     def gradient(self, xp: Any, y: Array, g: Array) -> Array:
         return g * (y > 0)
 

@@ -120,7 +120,8 @@ inline void bind_arena(pybind11::module_& module) {
     void** api = py::capsule(py::module_::import("numpy._core.multiarray").attr("_ARRAY_API")).get_pointer<void*>();
     const auto set = reinterpret_cast<PyObject* (*)(PyObject*)>(api[304]);
     const auto get = reinterpret_cast<PyObject* (*)()>(api[305]);
-    const py::handle theirs = *static_cast<PyObject**>(api[306]), ours = py::capsule(&recycler, "mem_handler").release();
+    const py::handle theirs = *static_cast<PyObject**>(api[306]);
+    const py::handle ours = py::capsule(&recycler, "mem_handler").release();
     usual = py::reinterpret_borrow<py::capsule>(theirs).get_pointer<Handler>();
 
     // Switch this thread's handler, unless a program has set its own. Returns whether it changed.

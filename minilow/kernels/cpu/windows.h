@@ -20,6 +20,30 @@ ALWAYS_INLINE void clear_run(T* to, Index n) {
     in_pieces(n, [=](Index at, Index bytes) __attribute__((always_inline)) { std::memset(to + at, 0, bytes); });
 }
 
+// Kernel rows of at most two vectors. The lines are padded in a buffer, so that every window is copied alike.
+constexpr Index SHORT_RUN = 64;
+
+template <class T>
+inline void gather_short_rows(View<const T, 4> x, const Window& w, T* out, double cycles) {
+    w.each_run(x.shape[0], SHORT_RUN, cycles, [&](Index i, Index row, Index first, Index end) {
+        const Index C = x.shape[3], length = w.h.ksize * C, hop = w.h.stride * C, next = w.taps * C;
+        const Index count = end - first, left = first * w.h.stride - w.h.pad;
+        const Index pixels = (count - 1) * w.h.stride + w.h.ksize;
+        const Span inside = within(left, 1, pixels, w.h.size);
+        T line[SHORT_RUN * 2 * LANES];
+        clear_run(line, pixels * C);
+        for (Index u = 0; u < w.v.ksize; u++) {
+            const Index y = place(w.v, row, u), filled = (inside.end - inside.begin) * C;
+            if (y < 0) clear_run(line, pixels * C);
+            else if (filled > 0) copy_run(line + inside.begin * C, x.at(i, y, left + inside.begin), filled);
+            T* to = out + (i * w.count + row * w.h.count + first) * next + u * length;
+            in_pieces(length, [&, to](Index at, Index bytes) __attribute__((always_inline)) {
+                for (Index n = 0; n < count; n++) std::memcpy(to + n * next + at, line + n * hop + at, bytes);
+            });
+        }
+    });
+}
+
 template <class T>
 inline void gather_taps(View<const T, 4> x, const Window& w, View<T, 3> out) {
     const Index B = x.shape[0], C = x.shape[3], pitch = x.stride[2], step = C > 1 ? x.stride[3] : 1;
@@ -29,27 +53,21 @@ inline void gather_taps(View<const T, 4> x, const Window& w, View<T, 3> out) {
     expect("out", out, {G, B / G * w.count, w.taps * C});
     if (out.size() == 0) return;
     const bool runs = step == 1 && pitch == C && w.h.dilate == 1 && w.h.spread == 1;  // a kernel row is one run
-    const Span whole = within(-w.h.pad, w.h.stride, w.h.count, w.h.size - w.h.ksize + 1);
-    // Short kernel rows are copied for many windows together, so that the size of their pieces is chosen once.
-    const Index together = w.h.ksize * C > 2 * LANES ? 1 : 64;
     const double cycles = 4.0 * B * w.count * w.v.ksize + 0.3 * out.size();
-    w.each_run(B, together, cycles, [&](Index i, Index row, Index first, Index end) {
+    if (runs && w.h.ksize * C <= 2 * LANES && w.h.stride <= w.h.ksize) return gather_short_rows(x, w, out.data, cycles);
+    const Span whole = within(-w.h.pad, w.h.stride, w.h.count, w.h.size - w.h.ksize + 1);
+    w.each_run(B, w.h.count, cycles, [&](Index i, Index row, Index first, Index end) {
         const Axis h = w.h;
-        const Index length = h.ksize * C, next = w.taps * C;
-        for (Index u = 0; u < w.v.ksize; u++) {
-            const Index y = place(w.v, row, u);
-            const T* line = x.at(i, std::max<Index>(y, 0));
-            T* to = out.data + (i * w.count + row * h.count + first) * next + u * length;
-            for (Index column = first; column < end; column++, to += next) {
+        const Index length = h.ksize * C;
+        T* to = out.data + (i * w.count + row * h.count + first) * w.taps * C;
+        for (Index column = first; column < end; column++)
+            for (Index u = 0; u < w.v.ksize; u++, to += length) {
+                const Index y = place(w.v, row, u);
+                const T* line = x.at(i, std::max<Index>(y, 0));
                 if (y < 0) {
                     clear_run(to, length);
                 } else if (runs && whole.begin <= column && column < whole.end) {
-                    const T* from = line + (column * h.stride - h.pad) * C;
-                    const Index count = std::min(end, whole.end) - column, hop = h.stride * C;
-                    in_pieces(length, [=](Index at, Index bytes) __attribute__((always_inline)) {
-                        for (Index n = 0; n < count; n++) std::memcpy(to + n * next + at, from + n * hop + at, bytes);
-                    });
-                    column += count - 1, to += (count - 1) * next;
+                    copy_run(to, line + (column * h.stride - h.pad) * C, length);
                 } else {
                     for (Index t = 0; t < h.ksize; t++) {
                         const Index at = place(h, column, t);
@@ -59,7 +77,6 @@ inline void gather_taps(View<const T, 4> x, const Window& w, View<T, 3> out) {
                     }
                 }
             }
-        }
     });
 }
 
