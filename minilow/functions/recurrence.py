@@ -12,6 +12,7 @@ from minilow.functions.quantized_product import FULL, sum_dtype
 from minilow.functions.time_steps import RecurrentProduct, Run, Schedule
 from minilow.kernels.dispatch import backend
 from minilow.kernels.layout import dense
+from minilow.kernels.memory import recycling
 from minilow.kernels.products import bias_gradient
 from minilow.kernels.reference.cells import CELLS, GRU, LSTM
 from minilow.quantizers import slots
@@ -73,6 +74,7 @@ class Recurrence(Function):
         runs = self.schedule.runs
         return [run._replace(steps=run.steps[::-1]) for run in runs[::-1]] if backwards else runs
 
+    @recycling
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs(())
         cell, xp, record = self.cell, get_array_module(inputs[0]), any(self.needs_grad)
@@ -99,6 +101,7 @@ class Recurrence(Function):
         self._gates, self._memory, self._batch = gates, memory, len(states[0])
         return tuple(out.astype(inputs[0].dtype, copy=False) for out in (y, *states))
 
+    @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         cell, gates, memory = self.cell, self._gates, self._memory
         xp, needs, retreat = get_array_module(gates), self.needs_grad, backend(gates).cell_backward

@@ -22,7 +22,7 @@ def nonzero(scale: Array) -> Array:
     return xp.where(scale == 0, top + (top == 0), scale)
 
 
-def _codes(x: Any) -> Operand:
+def unscaled(x: Any) -> Operand:
     """Return x without its scale. A row whose scale is 0 must still add nothing."""
     x, xp = as_integers(x), cuda.get_array_module(x.scale)
     if not cuda.on_gpu(x.scale) and x.scale.all():
@@ -39,7 +39,7 @@ def backward_product(
 
     A scale is None if it is not in h.
     """
-    other = other if others is None else _codes(other)
+    other = other if others is None else unscaled(other)
     if own is not None and own.size == 1 and h.kind == "integers":  # spares a pass over the result
         h, own = h.scaled(1 / own.reshape(())), None
     sums = multiply(h, other, engine)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +13,11 @@ from minilow import cuda
 from minilow.cuda import Array
 from minilow.function import Arrays
 from minilow.functions.quantized_product import QuantizedProduct
+from minilow.functions.sum_gradient import unscaled
 from minilow.kernels import products
-from minilow.kernels.dispatch import cpu
+from minilow.kernels.block_matrix import in_runs
+from minilow.kernels.fixed_weights import FixedWeights
+from minilow.kernels.integer_products import as_integers
 from minilow.kernels.layout import dense
 from minilow.kernels.operand import Engine, FloatMatrix, Operand
 from minilow.quantizers import slots
@@ -69,59 +71,67 @@ def _summed(gradients: Sequence[Sequence[Array]]) -> list[Array]:
 
 
 class PerTimeStep:
-    """A quantiser, or None, applied to each step's rows alone. They come all at once or a step at a time."""
+    """A quantiser, or None, applied to each step's rows alone. They come all at once or a step at a time.
+
+    Attributes:
+        even: Whether the rows of each step so far have had the same scale, or none.
+    """
 
     def __init__(
         self, quantizer: Quantizer | None, schedule: Schedule, dtype: Any, packed: bool, needs_grad: bool
     ) -> None:
         self.quantizer: Any = active(quantizer)
         self.schedule, self.dtype, self.packed, self.needs_grad = schedule, dtype, packed, needs_grad
-        self.parts: dict[int, Operand] = {}  # by first row
-        self.rounders: dict[int, Any] = {}  # by number of rows
-        self.store: Array = None  # what those wrote
+        self.steppers: dict[int, Any] = {}  # by number of rows
+        self.even = True
 
-    def __call__(self, x: Array, rows: slice | None, keep: bool = False) -> Quantized:
-        """Quantise the `rows` of one step, or all of them if that is None. `keep` is for `all_steps`."""
-        if rows is not None and keep and self.quantizer is not None:
-            if len(x) not in self.rounders:
-                self.rounders[len(x)] = slots.rounder_for(self.quantizer, x)
-            if rounder := self.rounders[len(x)]:
-                if self.store is None:
-                    self.store = cuda.get_array_module(x).empty((self.schedule.size, x.shape[1]), x.dtype)
-                rounder(x, out := self.store[rows])
-                return Quantized(FloatMatrix(out), self._backward(x))
-        result = self._sequence(x) if rows is None else self._alone(x)
-        if keep:
-            self.parts[0 if rows is None else rows.start] = result.value
-        return result
+    def __call__(self, x: Array, rows: slice | None) -> Quantized:
+        """Quantise the `rows` of one step, or all of them if that is None."""
+        return self._sequence(x) if rows is None else self._step(x)
 
-    def all_steps(self) -> Operand:
-        """Return all the rows that were kept."""
-        return _joined([self.parts[i] for i in sorted(self.parts)]) if self.parts else FloatMatrix(self.store)
+    def _stepper(self, like: Array) -> Any:
+        if len(like) not in self.steppers:
+            found = self.quantizer and slots.stepper(self.quantizer, like, self.dtype, self.packed)
+            self.steppers[len(like)] = found
+        return self.steppers[len(like)]
 
     def _backward(self, x: Array) -> Backward:
         return backward_of(self.quantizer, x) if self.needs_grad else straight_through
 
+    def _noted(self, value: Operand) -> Operand:
+        self.even &= value.scale is None or value.scale.shape[-1] == 1
+        return value
+
+    def _step(self, x: Array) -> Quantized:
+        if stepper := self._stepper(x):
+            return Quantized(self._noted(stepper(x)), self._backward(x))
+        return self._alone(x)
+
     def _alone(self, x: Array) -> Quantized:
         slots.parameters(self.quantizer, x, -1)  # which may start from the first data that they see
-        return slots.operand(self.quantizer, x, -1, self.dtype, self.packed, self.needs_grad)
+        result = slots.operand(self.quantizer, x, -1, self.dtype, self.packed, self.needs_grad)
+        self._noted(result.value)
+        return result
 
     def _sequence(self, x: Array) -> Quantized:
-        runs, steps = self.schedule.runs, self.schedule.steps
-        if slots.is_elementwise(self.quantizer) and not slots.is_link(self.quantizer):
+        runs, steps, elementwise = (
+            self.schedule.runs,
+            self.schedule.steps,
+            slots.is_elementwise(self.quantizer),
+        )
+        if elementwise and not slots.is_link(self.quantizer):
             return self._alone(x)
-        rounders: list[Any] = [slots.rounder_for(self.quantizer, x[run.steps[0]]) for run in runs]
-        if all(rounders):
-            values = dense(x)
-            out = cuda.get_array_module(x).empty_like(values)
-            for rounder, run in zip(rounders, runs):
-                rounder(values[run.rows], out[run.rows])
-            value: Operand = FloatMatrix(out.astype(x.dtype, copy=False).astype(self.dtype, copy=False))
+        steppers = [self._stepper(x[run.steps[0]]) for run in runs]
+        if all(steppers):
+            stacks = (self._noted(each(x[run.rows], len(run.steps))) for each, run in zip(steppers, runs))
+            value = _joined([stack.reshape_rows(stack.shape[0] * stack.shape[1]) for stack in stacks])
             passes = self._backward(x) is straight_through
             backwards: Any = [] if passes else [self._backward(x[rows]) for rows in steps]
         else:
             parts, backwards = zip(*(self._alone(x[rows]) for rows in steps))
             value = _joined(parts)
+            if elementwise and value.kind != parts[-1].kind:  # codes with a zero point do not join
+                value = self._alone(x).value
 
         def backward(g: Array) -> Arrays:
             results = [inner(g[rows]) for inner, rows in zip(backwards, steps)]
@@ -131,32 +141,36 @@ class PerTimeStep:
         return Quantized(value, straight_through if set(backwards) <= {straight_through} else backward)
 
 
-class WeightsFirst(products.Form):
-    """Takes x·wᵀ as a view of w·xᵀ, for which the float kernel packs one step's x and not the weights."""
+class OverSteps(products.Form):
+    """The weight gradient of many steps. Where both operands have a scale per step, each is a block of it."""
 
-    transposed: Array = None
+    def __init__(self, schedule: Schedule) -> None:
+        self.edges = np.array([0, *(rows.stop for rows in schedule.steps)], np.int64)
 
-    def _times(self, w: Array, x: Array) -> Array:
-        out = np.empty((1, len(w), len(x)), np.float32)
-        cpu().kernels.dot_ordered(w[None], x[None], False, out)
-        return out[0].T
+    def weight_gradient(self, g: Any, x: Any, engine: Engine) -> Array:
+        g, x = pair = as_integers(g), as_integers(x)
+        # Tiles start afresh at each step, so their runs of rows serve the other operand too.
+        edges = next((y.row_edges for y in pair if y.row_edges is not None), self.edges)
+        g, x = (y if y.scale is None or y.scale.size == 1 else in_runs(y, edges) for y in pair)
+        if x.span[1] > 127:  # under blocks, only the kernel's first operand may be that large
+            return super().weight_gradient(x, g, engine).T
+        return super().weight_gradient(g, x, engine)
 
-    def forward(self, x: Operand, w: Operand, engine: Engine, bias: Array = None) -> tuple[Array, str]:
-        if bias is not None or x.kind != "floats":
-            return super().forward(x, w, engine, bias)
-        return self._times(w.unpack(), x.unpack()), "fma"
 
-    def input_gradient(self, g: Operand, w: Operand, engine: Engine) -> Array:
-        if self.transposed is None:
-            self.transposed = dense(w.unpack().T)
-        return self._times(self.transposed, g.unpack())
+class Piece(NamedTuple):
+    """What backward needs of the forward product of some rows."""
+
+    x: Operand
+    scale: Array  # of x, under grad_sums
+    input_backward: Backward
+    output_backward: Backward
 
 
 class RecurrentProduct(QuantizedProduct):
     """x·Wᵀ + b as a linear layer would give it if it were called at each time step.
 
-    W is quantised once, and its gradient is one product over all the steps. The rows come a step at a time
-    if `by_step`, else all at once.
+    W is quantised and laid out once, and its gradient is one product over all the steps. The rows come a step
+    at a time if `by_step`, else all at once.
 
     Attributes:
         late_bias: b if the caller is to add it, which spares a pass. It is None if b is already in the
@@ -178,39 +192,55 @@ class RecurrentProduct(QuantizedProduct):
     ) -> None:
         super().__init__(precision, dtype, (record, record))
         self.schedule, self.weight = schedule, super().quantize("weight", W, 1)
-        self.input = PerTimeStep(precision.input, schedule, dtype, self.packed, record)
+        # Against floats, integers would only be unpacked again.
+        self.encodes = self.packed and (self.weight.value.kind != "floats" or precision.needs_integers)
+        binary = self.packed and precision.input is not None and precision.input.bits == 1
+        self.input = PerTimeStep(precision.input, schedule, dtype, self.encodes or binary, record)
         self.output = PerTimeStep(precision.output, schedule, dtype, False, record)
         b = None if b is None else dense(b).astype(dtype, copy=False)
         self.bias, self.late_bias = (None, b) if precision.output is None else (b, None)
         self.rows: slice | None = None  # those being worked on
-        self.backwards: dict[int | None, tuple[Backward, Backward]] = {}  # of input and output, by first row
+        self.pieces: dict[int, Piece] = {}  # by first row
         # BLAS would repack W at every step, and its spinning threads would starve the kernels in between.
         self.pooled = self.packed and products.has_pool(W) and schedule.batch >= MIN_POOL_BATCH
-        if self.pooled and by_step and self.weight.value.kind == "floats":
-            self.form = WeightsFirst()
+        # These precisions need each step's own operands, so even rows that come together are taken apart.
+        self.by_step = by_step or precision.needs_integers or (record and bool(active(precision.grad_weight)))
+        if self.by_step:
+            self.form = FixedWeights()
 
     def quantize(self, slot: str, x: Array, index: int) -> Quantized:
-        return self.weight if index else self.input(x, self.rows, keep=True)
+        return self.weight if index else self.input(x, self.rows)
 
     def choose_engine(self, x: Operand, w: Operand) -> Engine:
-        return "pool" if self.pooled else super().choose_engine(x, w)
+        if self.pooled:
+            return "pool"
+        return super().choose_engine(x, w) if self.ordered or "bits" in (x.kind, w.kind) else "blas"
 
     def round(self, slot: str, g: Array, axis: int) -> Array:
-        if slot == "grad_weight":
+        if slot != "grad_input":  # the others come here only under `by_step`
             return super().round(slot, g, axis)
-        per_step = self.gradient_slots[slot]
-        if per_step.quantizer is None:
-            return g
-        return per_step(g, self.rows, keep=slot == "grad_output").value.unpack()
+        return g if self.grad_input.quantizer is None else self.grad_input(g, self.rows).value.unpack()
+
+    def gradient_operand(self, quantizer: Quantizer | None, g: Array, axis: int) -> Operand:
+        return FloatMatrix(g) if quantizer is None else self.gradient(g, self.rows).value
 
     def forward_rows(self, x: Array, rows: slice | None = None) -> Array:
         """Return the product for the `rows` of one step, or by default for all of them."""
+        if rows is None:
+            x = x.astype(self.dtype) if self.packed and x.itemsize == 8 else x
+            if self.by_step:
+                y = cuda.get_array_module(x).empty((len(x), self.weight.value.shape[0]), self.dtype)
+                for step in self.schedule.steps:
+                    y[step] = self.forward_rows(x[step], step)
+                return y
         self.rows = rows
         y, output_backward = self.forward(x, None, self.bias), straight_through
         if self.output.quantizer is not None:
             value, output_backward = self.output(y, rows)
             y = value.unpack().copy(order="C")  # the gates overwrite it
-        self.backwards[rows and rows.start] = self.input_backward, output_backward
+        self.pieces[rows.start if rows else 0] = Piece(
+            self.x, self.scales[0], self.input_backward, output_backward
+        )
         return y
 
     def for_backward(self, g: Array) -> RecurrentProduct:
@@ -220,28 +250,36 @@ class RecurrentProduct(QuantizedProduct):
         return twin
 
     def _start_backward(self, g: Array) -> None:
-        self.gradient_slots = {
-            slot: PerTimeStep(getattr(self.precision, slot), self.schedule, self.dtype, False, False)
-            for slot in ("grad_output", "grad_input")
-        }
+        last = active(self.precision.grad_sums) or active(self.precision.grad_output)
+        encodes = self.encodes and last is not None and last.bits > 1
+        self.gradient = PerTimeStep(last, self.schedule, self.dtype, encodes, False)
+        self.grad_input = PerTimeStep(self.precision.grad_input, self.schedule, self.dtype, False, False)
         self.g = self.unrounded = g  # after the output's quantiser, and before it
+        self.rounded: dict[int, Operand] = {}  # by first row
         self.of_input: list[Any] = []  # each step's gradients of the quantisers' parameters
         self.of_output: list[Any] = []
+        self.weight_scale = self.scales[1]
+        self.w = self.w if self.weight_scale is None else unscaled(self.w)
 
     def backward_rows(self, rows: slice | None = None, wanted: bool = True) -> Array:
         """Return the gradient of the x that went with `rows`, if it is `wanted`."""
-        self.rows, g = rows, self.g if rows is None else self.g[rows]
-        self.input_backward, output_backward = self.backwards[rows and rows.start]
+        if rows is None and self.by_step:
+            parts = [self.backward_rows(step, wanted) for step in self.schedule.steps]
+            return None if parts[0] is None else cuda.get_array_module(self.g).concatenate(parts)
+        self.rows, g, first = rows, self.g if rows is None else self.g[rows], rows.start if rows else 0
+        _, scale, self.input_backward, output_backward = self.pieces[first]
         if output_backward is not straight_through:
             if self.unrounded is self.g:
                 self.unrounded = cuda.get_array_module(g).empty_like(self.g)
             self.unrounded[rows or ...], *others = output_backward(g.copy())
             g = self.unrounded[rows or ...]
             self.of_output.append(others)
-        g = self.round("grad_output", g, -1)
+        self.scales = scale, self.weight_scale
+        self.rounded[first] = g = self.incoming(g)
         if not (wanted or slots.is_link(self.input.quantizer)):
             return None
-        gx, *others = self.input_gradients(self.input_sums(FloatMatrix(g)), self.dtype)
+        self.scales = scale, None  # self.w has lost its own
+        gx, *others = self.input_gradients(self.input_sums(g), self.dtype)
         self.of_input.append(others)
         return gx
 
@@ -249,12 +287,22 @@ class RecurrentProduct(QuantizedProduct):
         """Return the gradient of W, if it is `wanted`, and those of the three quantisers' parameters."""
         totals: Sequence[Array] = ()
         if wanted or slots.is_link(active(self.precision.weight)):
-            x, incoming = self.input.all_steps(), self.gradient_slots["grad_output"]
-            g = self.unrounded if incoming.quantizer is None else incoming.all_steps().unpack()
-            # grad_weight rounds each step's share before they are added.
-            for rows in self.schedule.steps if active(self.precision.grad_weight) else [slice(None)]:
-                self.x = x.map_rows(operator.itemgetter(rows))
-                share = self.weight_gradients(FloatMatrix(g[rows]), self.dtype)
+            self.scales = None, self.weight_scale
+            for g, x in self._operands():
+                self.x = x
+                share = self.weight_gradients(g, self.dtype)
                 totals = _summed([totals, share]) if totals else share
         gW, *of_weight = totals or [None]
         return gW, *_summed(self.of_input), *of_weight, *_summed(self.of_output)
+
+    def _operands(self) -> Iterable[tuple[Operand, Operand]]:
+        """Return g and x for the weight gradient. They stay in steps if `grad_weight` rounds each share."""
+        gs = [g for _, g in sorted(self.rounded.items())]
+        xs = [p.x if p.scale is None else unscaled(p.x) for _, p in sorted(self.pieces.items())]
+        if active(self.precision.grad_weight):
+            return zip(gs, xs)
+        g, x = FloatMatrix(self.unrounded) if self.gradient.quantizer is None else _joined(gs), _joined(xs)
+        even = self.gradient.even and (self.input.even or bool(active(self.precision.grad_sums)))
+        if even and all(y.kind != "floats" and getattr(y, "zero", None) is None for y in (g, x)):
+            self.form = OverSteps(self.schedule)
+        return [(g, x)]

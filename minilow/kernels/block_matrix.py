@@ -75,18 +75,12 @@ class BlockMatrix(IntMatrix):
         return self._with(change(self.codes), change(self.block_scale), self.edges, None)
 
     def reshape_rows(self, *rows: int) -> IntMatrix:
-        if rows == self.shape[:-1]:
-            return self
-
-        def make() -> IntMatrix:
-            codes, scales = (x.reshape(*rows, x.shape[-1]) for x in (self.codes, self.block_scale))
-            times, rest = divmod(codes.shape[-2], self.shape[-2] or 1)
-            row_edges = None if rest else self.row_edges
-            if row_edges is not None and times != 1:
-                row_edges = _repeated(row_edges, times)
-            return self._with(codes, scales, self.edges, row_edges)
-
-        return self.memo(rows, make)
+        codes = self.codes.reshape(*rows, self.codes.shape[-1])
+        times, rest = divmod(codes.shape[-2], self.codes.shape[-2] or 1)
+        row_edges = None if rest else self.row_edges
+        if row_edges is not None and times != 1:
+            row_edges = _repeated(row_edges, times)
+        return self._with(codes, self.block_scale.reshape(*rows, len(self.edges) - 1), self.edges, row_edges)
 
     def flattened(self, *rows: int) -> Operand:
         def make() -> IntMatrix:
@@ -112,12 +106,26 @@ class BlockMatrix(IntMatrix):
 
     def transposed(self) -> tuple[Operand, Array]:
         """The runs of rows become the blocks. If they are short, the result is floats."""
+        return self.memo("transposed", self._transposed)
+
+    def _transposed(self) -> tuple[Operand, Array]:
         if self.row_edges is None or self.shape[-2] < SHORTEST_BLOCK * max(len(self.row_edges) - 1, 1):
             return FloatMatrix(self.unpack().swapaxes(-1, -2)), None
-        return self.memo("transposed", self._swapped), None
+        return self._swapped(), None
 
     def _swapped(self) -> BlockMatrix:
         block_of = np.arange(len(self.edges) - 1).repeat(self.edges[1:] - self.edges[:-1])
         tiles = self.block_scale.take(indices(self.row_edges[:-1], self.codes), axis=-2)
         scales = tiles.take(indices(block_of, self.codes), axis=-1)
         return self._with(self.codes.swapaxes(-1, -2), scales.swapaxes(-1, -2), self.row_edges, self.edges)
+
+
+def in_runs(x: IntMatrix, row_edges: np.ndarray) -> BlockMatrix:
+    """Return a matrix with no zero, whose scale changes only at `row_edges`, in a form that transposes.
+
+    A NaN anywhere spreads to all of it.
+    """
+    xp, (rows, length) = cuda.get_array_module(x.codes), x.shape
+    factors = xp.broadcast_to(x.factor(), (rows,))
+    scales = xp.where(xp.isnan(factors.max()), factors.max(), factors)[:, None]
+    return BlockMatrix(x.codes, x.span, scales, even_edges(length, length), row_edges, xp.ones(1, np.float32))

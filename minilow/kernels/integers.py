@@ -35,6 +35,7 @@ class IntMatrix(Operand):
     # A subclass may also have scales along K: block j is edges[j]:edges[j + 1], under block_scale[..., j].
     edges: Any = None
     block_scale: Array = None
+    row_edges: Any = None  # likewise of the runs of rows that share those scales
 
     def __init__(self, codes: Array, scale: Array = None, zero: Array = None) -> None:
         if not cuda.is_array(codes) or codes.dtype not in (np.int8, np.uint8):

@@ -1,6 +1,7 @@
 """Matrix products of operands of any kind, with any leading axes."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -78,7 +79,7 @@ def _stacked(operand: Operand, batch: tuple[int, ...]) -> Operand:
     return operand.reshape_rows(math.prod(batch), operand.shape[-2])
 
 
-def matmul(g: Operand | Array, b: Operand, engine: Engine) -> Array:
+def matmul(g: Operand | Array, b: Operand, engine: Engine, multiply: Any = product) -> Array:
     """Return g·b for g (..., M, N) and b (..., N, K): the form of both backward products."""
     g = g if isinstance(g, Operand) else FloatMatrix(g)
     transposed, scale = b.transposed()
@@ -89,9 +90,8 @@ def matmul(g: Operand | Array, b: Operand, engine: Engine) -> Array:
         and isinstance(transposed, BitMatrix)
     ):
         transposed, scale = transposed.scaled(scale), None  # it is the same for every term
-    return product(g if scale is None else FloatMatrix(g.unpack() * scale[..., None, :]), transposed, engine)[
-        0
-    ]
+    g = g if scale is None else FloatMatrix(g.unpack() * scale[..., None, :])
+    return multiply(g, transposed, engine)[0]
 
 
 def swapped(g: Operand) -> Operand:

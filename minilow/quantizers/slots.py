@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from minilow.cuda import Array
+from minilow.cuda import Array, get_array_module
 from minilow.function import Arrays
-from minilow.kernels.layout import move_axis, moved_axes, working
+from minilow.kernels.layout import dense, move_axis, moved_axes, working
 from minilow.kernels.operand import FloatMatrix, Operand
 from minilow.link import Link
 from minilow.quantizers.base import (
@@ -19,6 +19,7 @@ from minilow.quantizers.base import (
     straight_through,
     value_of,
 )
+from minilow.quantizers.formats import BlockFormat
 from minilow.quantizers.learned import LearnedInteger
 from minilow.variable import Parameter, Variable
 
@@ -43,9 +44,23 @@ def is_elementwise(quantizer: Quantizer | None) -> bool:
     return quantizer is None or (quantizer.granularity == "element" and holds(quantizer, "granularity"))
 
 
-def rounder_for(quantizer: Quantizer, like: Array) -> Callable[[Array, Array], None] | None:
-    """Return `quantizer.make_rounder(like)`, or None if that would bypass an override."""
-    return quantizer.make_rounder(like) if holds(quantizer, "make_rounder") else None
+def stepper(quantizer: Quantizer, like: Array, dtype: Any, packed: bool) -> Callable[..., Operand] | None:
+    """Return None, or a function `(x, *stack)` that quantises a stack of matrices like `like`, each alone.
+
+    In x they lie one below the other. The result has the stack's axes, and is as `operand` makes it.
+    """
+    if not holds(quantizer, "make_rounder"):
+        return None
+    if packed and isinstance(quantizer, BlockFormat) and (encoder := quantizer._encoder(like)):
+        return encoder
+    rounder, shape, empty = quantizer.make_rounder(like), like.shape, get_array_module(like).empty
+
+    def rounded(x: Array, *stack: int) -> Operand:
+        values = dense(x)
+        rounder(values, out := empty(x.shape, values.dtype))  # type: ignore[misc]
+        return FloatMatrix(out.astype(x.dtype, copy=False).astype(dtype, copy=False).reshape(stack + shape))
+
+    return None if rounder is None else rounded
 
 
 def place(quantizer: Quantizer, axis: int) -> int:

@@ -1,6 +1,7 @@
 """Recurrent layers against a loop of linear layers, and their edge cases."""
 
 import copy
+import dataclasses
 import gc
 import tracemalloc
 
@@ -27,7 +28,9 @@ def step(cell, x, state):
     """One step from ordinary functions."""
     precision = hidden = cell.precision
     if hasattr(cell, "hidden_input_quantizer"):
-        hidden = Precision(cell.hidden_input_quantizer, precision.weight)
+        hidden = dataclasses.replace(precision, input=cell.hidden_input_quantizer)
+    if hasattr(cell, "hidden_weight_quantizer"):
+        hidden = dataclasses.replace(hidden, weight=cell.hidden_weight_quantizer)
     a = F.linear(x, cell.Wx, cell.bx, precision=precision)
     k = F.linear(state[0], cell.Wh, cell.bh, precision=hidden)
     if cell.cell == "lstm":
@@ -118,6 +121,71 @@ def test_lengths_and_precisions_on_the_gpu(gpu, name):
 def test_a_large_batch_on_every_family(family, name):
     rnn = L.RNN(30, 26, nobias=name == "binary", precision=PRECISIONS[name])
     assert_matches_the_loop(rnn, normal(3, 14, 30), [3] * 13 + [1])
+
+
+TILES, BYTES, ROWS = Q.BFP(5, "tile", 12), Q.Integer(6), Q.Integer(4, "channel")
+# Each precision, and which products are integer ones: those that give y, the gradient of x, and that of W.
+INTEGERS = {
+    "tiled": (Precision(TILES, TILES, grad_output=TILES), "yxW"),
+    "tensor": (Precision.bfp(5, tile=0, rounding="rne"), "yxW"),
+    "samples": (Precision(Q.BFP(5), TILES, grad_output=Q.BFP(5)), "yx"),
+    "mx": (Precision(*[Q.MX("int8", 8)] * 2, grad_output=Q.MX("int8", 8)), "y"),
+    "integer": (Precision(BYTES, Q.Ternary(), grad_output=BYTES), "yxW"),
+    "channels": (Precision(BYTES, ROWS, grad_output=BYTES), "yW"),
+    "unsigned": (Precision(Q.DoReFaActivation(8), Q.DoReFa(3), grad_output=BYTES), "yxW"),
+    "fixed": (Precision(Q.Fixed(6, 4), Q.Fixed(6, 6), grad_output=Q.Fixed(8, 4)), "yxW"),
+    "sums": (Precision(BYTES, ROWS, grad_sums=BYTES), "yxW"),
+    "sums of tokens": (Precision(Q.Integer(6, "token"), ROWS, grad_output=TILES, grad_sums=BYTES), "yxW"),
+    "sums of tiles": (Precision(TILES, TILES, grad_sums=BYTES), "yxW"),
+    "sums of bits": (dataclasses.replace(Precision.xnor(), grad_sums=BYTES), "yxW"),
+    "learned": (dataclasses.replace(Precision.integer(4, 4), grad_sums=BYTES), "yxW"),
+    "zero point": (Precision(Q.LearnedInteger(5, asymmetric=True), Q.Ternary(), grad_output=BYTES), "yx"),
+    "shares": (Precision(TILES, TILES, grad_output=TILES, grad_weight=TILES), "yxW"),
+}
+LENGTHS = [3] * 17 + [0, 2, 1, 2]
+
+
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("name", INTEGERS)
+def test_integers_act_on_each_step_alone(name, cell):
+    rnn = L.RNN(15, 13, 1, cell, bidirectional=True, precision=INTEGERS[name][0])
+    assert_matches_the_loop(rnn, normal(3, 21, 15), LENGTHS)
+
+
+@pytest.mark.parametrize("name", ["tiled", "mx", "unsigned", "sums of tokens", "zero point"])
+def test_integers_on_the_gpu(gpu, name):
+    rnn = L.RNN(9, 8, 1, "gru", precision=INTEGERS[name][0])
+    assert_matches_the_loop(rnn, normal(2, 9, 9), [2] * 8 + [1], device=0)
+
+
+@pytest.mark.parametrize("name", INTEGERS)
+def test_integer_products_are_planned_once_for_all_steps(name, monkeypatch):
+    precision, integers = INTEGERS[name]
+    rnn, x = L.RNN(15, 13, precision=precision), normal(3, 21, 15)
+    rnn(x)
+    used, plan = [], table.plan
+    monkeypatch.setattr(table, "plan", lambda *args: used.append((found := plan(*args)).kernel) or found)
+    results(L.RNN.forward, rnn, x, LENGTHS)
+    planned = "yyxx" + "WW" * (3 if precision.grad_weight else 1)
+    assert [kernel in ("int8", "popcount") for kernel in used] == [each in integers for each in planned]
+
+
+@pytest.mark.parametrize("name", ["tiled", "integer", "fixed", "sums"])
+def test_nan_reaches_the_weights_gradient_through_codes(name):
+    rnn, x = L.RNN(15, 13, precision=INTEGERS[name][0]), normal(3, 21, 15)
+    x[2, 5, 3] = np.nan
+    results(L.RNN.forward, rnn, x, None)
+    assert np.isnan(rnn.cells[0].Wx.grad[:, 3]).all()
+
+
+def test_float64_has_codes_under_grad_sums():
+    rnn = L.RNN(15, 13, precision=INTEGERS["sums"][0])
+    x = normal(3, 21, 15)
+    expected = results(L.RNN.forward, rnn, x, LENGTHS)[0]
+    state = tuple(normal(2, 1, 21, 13).astype(np.float64))
+    y = rnn(x.astype(np.float64), state, LENGTHS)[0]
+    assert y.dtype == np.float64
+    np.testing.assert_array_equal(y.array, expected)
 
 
 @pytest.mark.parametrize("dtype, tolerance", [(np.float16, 1e-2), (np.float64, 1e-12)])
