@@ -4,68 +4,37 @@
 // piece at a time into the cache, minus a shift that suits the instructions, which those sums make good.
 // The family's Multiplier does the arithmetic, on tiles of CODE_ROWS rows of a by CODE_STRIPS strips of b:
 //   Multiplier(a's span, b's greatest magnitude).shift
-//   prepare(a, words)             may rework the packed piece of a, which has room for PLANES times its size
-//   add(a, b, quads, sums)        adds the products to sums[row][vector]
+//   prepare(a, words)                     may rework the packed piece of a, which has room for PLANES times its size
+//   add<is_wide()>(a, b, quads, sums)     adds the products to sums[row][vector]
 
 constexpr Index TILE_WIDTH = CODE_STRIPS * STRIP_ROWS;
 
-inline void arrange_codes_into(CodesIn<3> codes, SpanFields span, Edges edges, WordsOut<3> out) {
-    const Index G = codes.shape[0], N = codes.shape[1], K = codes.shape[2], strips = ceil_div(N, STRIP_ROWS);
-    const CodeBlocks blocks(K, edges);
-    const int shift = CodeSpan(span).signing_shift();
-    const bool by_rows = K < 2 || codes.stride[2] == 1;
-    require(by_rows || N < 2 || codes.stride[1] == 1, "codes must be contiguous along one of their last two axes");
-    expect("out", out, {G, strips, blocks.lines * STRIP_ROWS});
-    const Index width = by_rows ? 1 : 16, across = ceil_div(strips, width), runs = ceil_div(blocks.count, 16);
-    parallel_runs(G * across * runs, 0.2 * codes.size(), [&](Index begin, Index end) {
-        for (Index task = begin; task < end; task++) {
-            const Index g = task / runs / across, strip = task / runs % across * width;
-            const Span rows = {strip * STRIP_ROWS, std::min(N, (strip + width) * STRIP_ROWS)};
-            const CodeLines lines(codes.at(g), by_rows ? N : K, by_rows ? K : N, codes.stride[by_rows ? 1 : 2], shift);
-            for (Index j = task % runs * 16; j < std::min(blocks.count, task % runs * 16 + 16); j++) {
-                Word* start = out.at(g, strip, blocks.line(j) * STRIP_ROWS);
-                const Index quads = blocks.quads(j), pitch = round_up(quads + 1, 16) + 16;
-                const Span part = {blocks.edge(j), blocks.edge(j + 1)};
-                if (by_rows && quads) {
-                    auto* copies = static_cast<Word*>(scratch(STRIP_ROWS * pitch * sizeof(Word)));
-                    lines.copy(rows, part, reinterpret_cast<std::uint8_t*>(copies), pitch * sizeof(Word));
-                    std::fill(copies + (rows.end - rows.begin) * pitch, copies + STRIP_ROWS * pitch, 0);
-                    copy_matrix(copies, 1, pitch, quads, STRIP_ROWS, start + STRIP_ROWS, STRIP_ROWS);
-                } else {
-                    lines.interleave(part, rows, start + STRIP_ROWS, out.shape[2]);
-                }
-                for (Index r = rows.begin; r < rows.end; r += STRIP_ROWS, start += out.shape[2])
-                    for (Index c = 0; c < STRIP_ROWS; c += LANES) {
-                        Ints sums = {};
-                        for (Index q = 1; q <= quads; q++) {
-                            const Words quad = load<Words>(start + q * STRIP_ROWS + c);
-                            sums += neighbour_sums(even_bytes(quad) + odd_bytes(quad));
-                        }
-                        store(start + c, sums);
-                    }
-            }
-        }
-    });
-}
+// How the quads of one block lie in a's rows: in `count` runs of `quads`, which start `jump` words apart.
+struct Runs {
+    Index quads, count = 1, jump = 0;
+};
 
 // The sums of R rows of a by S strips of b over one block. b points at the block's own sums.
 template <int R, int S, class Use>
-ALWAYS_INLINE void multiply_tile(const Multiplier& multiplier, Quads a, Quads b, Index quads, const Use& use) {
+ALWAYS_INLINE void multiply_tile(const Multiplier& multiplier, RowQuads a, StripQuads b, Runs runs, const Use& use) {
     constexpr int V = S * STRIP_ROWS / LANES;
-    Ints sums[R][V];
-    UNROLL for (int v = 0; v < V; v++) {
-        const Ints start = Ints(b.vector(v)) * multiplier.shift;
-        UNROLL for (int r = 0; r < R; r++) sums[r][v] = start;
-    }
-    multiplier.add(a, b.moved(STRIP_ROWS), quads, sums);
-    UNROLL for (int r = 0; r < R; r++)
-        UNROLL for (int v = 0; v < V; v++) use(r, v * LANES, sums[r][v]);
+    specialized(multiplier.is_wide(), [&](auto wide) INLINED {
+        Ints sums[R][V];
+        UNROLL for (int v = 0; v < V; v++) {
+            const Ints start = Ints(b.vector(v)) * multiplier.shift;
+            UNROLL for (int r = 0; r < R; r++) sums[r][v] = start;
+        }
+        for (Index i = 0; i < runs.count; i++)
+            multiplier.add<wide>(a.moved(i * runs.jump), b.moved(STRIP_ROWS + i * runs.quads * b.step), runs.quads, sums);
+        UNROLL for (int r = 0; r < R; r++)
+            UNROLL for (int v = 0; v < V; v++) use(r, v * LANES, sums[r][v]);
+    });
 }
 
 // Call body(R, S, first row) on the tile shapes that cover these rows and columns.
 template <class Body>
 ALWAYS_INLINE void cover_tile(Index rows, Index columns, const Body& body) {
-    specialized(CODE_STRIPS > 1 && columns > STRIP_ROWS, [&](auto wide) __attribute__((always_inline)) {
+    specialized(CODE_STRIPS > 1 && columns > STRIP_ROWS, [&](auto wide) INLINED {
         const std::integral_constant<int, wide ? CODE_STRIPS : 1> strips;
         if (3 * rows > CODE_ROWS) return body(std::integral_constant<int, CODE_ROWS>{}, strips, 0);
         for (Index r = 0; r < rows; r++) body(std::integral_constant<int, 1>{}, strips, r);
@@ -74,11 +43,11 @@ ALWAYS_INLINE void cover_tile(Index rows, Index columns, const Body& body) {
 
 using TileSums = std::int32_t[CODE_ROWS][TILE_WIDTH];
 
-__attribute__((noinline)) inline void sum_tile(const Multiplier& multiplier, Quads a, Quads b, Index quads, Index rows,
+__attribute__((noinline)) inline void sum_tile(const Multiplier& multiplier, RowQuads a, StripQuads b, Runs runs, Index rows,
                                                Index columns, TileSums& out) {
-    cover_tile(rows, columns, [&](auto R, auto S, Index top) __attribute__((always_inline)) {
-        multiply_tile<R, S>(multiplier, a.moved(top * a.across), b, quads,
-                            [&](int r, int c, Ints sums) __attribute__((always_inline)) { store(out[top + r] + c, sums); });
+    cover_tile(rows, columns, [&](auto R, auto S, Index top) INLINED {
+        multiply_tile<R, S>(multiplier, a.moved(0, top), b, runs,
+                            [&](int r, int c, Ints sums) INLINED { store(out[top + r] + c, sums); });
     });
 }
 
@@ -105,14 +74,16 @@ struct CodeProduct {
     bool is_plain() const { return blocks.count == 1 && !a_blocks && !a_zero && !shifts_b(); }
 };
 
+constexpr Index MOST_TASK_ROWS = 192;
+
 // Some rows and columns of one matrix of the result.
 class CodeTask {
 public:
     CodeTask(const CodeProduct& product, Index g, Span rows, Span columns)
         : p(product), g(g), top(rows.begin), height(rows.end - top), left(columns.begin), width(columns.end - left),
           pitch(round_up(width, TILE_WIDTH) + 16), multiplier(p.a_span, p.b_span.signed_peak()) {
-        const Index padded = round_up(height, STRIP_ROWS), piece = padded * row_words(p.blocks.piece_quads());
-        const Index words = 2 * pitch + Multiplier::PLANES * piece, kept = p.is_plain() ? 0 : (padded + 1) * pitch;
+        const Index padded = round_up(height, STRIP_ROWS), piece = padded * row_words(p.blocks.piece_quads()) + 16 * p.window.v.ksize + 16;
+        const Index words = 2 * pitch + Multiplier::PLANES * piece, kept = p.is_plain() ? 0 : (padded + CODE_ROWS) * pitch;
         factors = static_cast<float*>(scratch(words * sizeof(Word) + kept * sizeof(double)));
         biases = factors + pitch, packed = reinterpret_cast<Word*>(biases + pitch);
         totals = reinterpret_cast<double*>(factors + words);
@@ -126,14 +97,14 @@ public:
     void run() {
         for (Index first = 0, end; first < p.blocks.count; first = end) {
             end = p.blocks.end_of_piece(first);
-            const Quads a = pack(first, end);
+            const RowQuads a = pack(first, end);
             if (!p.a_blocks && !p.is_plain()) add_margins(a, first);
             // So many columns of b stay in the second-level cache while all the rows pass.
             const Index lines = p.blocks.line(end) - p.blocks.line(first), run = round_up(49152 / lines + 1, TILE_WIDTH);
             for (Index begin = 0; begin < width; begin += run)
                 for (Index r = 0; r < height; r += CODE_ROWS)
                     for (Index c = begin; c < std::min(width, begin + run); c += TILE_WIDTH)
-                        p.a_blocks ? add_blocks(row_of(a, r), r, c, first, end) : add_block(row_of(a, r), r, c, first);
+                        p.a_blocks ? add_blocks(a.moved(0, r), r, c, first, end) : add_block(a.moved(0, r), r, c, first);
         }
         for (Index r = 0; r < height && !p.is_plain(); r++) p.a_blocks ? finish_blocks(r) : finish_totals(r);
     }
@@ -147,35 +118,43 @@ private:
     // The sums so far, `pitch` to a row: floats under block scales, else doubles, in which they are exact. Those have a
     // last column for the sums of a's rows, and a last row for b's.
     double* totals;
-    Index strip_words = 0;
+    Index offsets[MOST_TASK_ROWS + CODE_ROWS];  // of a's packed rows
+    Runs shared = {0};                          // if those share their pixels
 
     // Room for the litter of CodeLines::copy, and no multiple of a page, which would crowd a few cache sets.
     static Index row_words(Index quads) { return (round_up(quads + 1, 16) + 16) | 16; }
 
-    Quads pack(Index first, Index end) {
+    RowQuads pack(Index first, Index end) {
         const CodesIn<4> images = {p.a.at(g), {p.a.shape[1], p.a.shape[2], p.a.shape[3], p.a.shape[4]},
                                    {p.a.stride[1], p.a.stride[2], p.a.stride[3], p.a.stride[4]}};
         const CodeLines lines(images, p.window, multiplier.shift, p.fill);
-        const Index words = row_words(p.blocks.quad(end) - p.blocks.quad(first)), padded = round_up(height, STRIP_ROWS);
-        strip_words = STRIP_ROWS * words;
-        // Blocks are copied together until one ends within a quad.
-        for (Index begin = first, j = first + 1; j <= end; j++) {
-            const Span part = {p.blocks.edge(begin), p.blocks.edge(j)};
-            if (part.begin == part.end || (j < end && (part.end - part.begin) % 4 == 0)) continue;
-            const Index at = p.blocks.quad(begin) - p.blocks.quad(first);
-            if (p.transposed) lines.interleave(part, {top, top + height}, packed + at * STRIP_ROWS, strip_words);
-            else lines.copy({top, top + height}, part, reinterpret_cast<std::uint8_t*>(packed + at), words * sizeof(Word));
-            begin = j;
+        const Index quads = p.blocks.quad(end) - p.blocks.quad(first), words = row_words(quads);
+        const Span rows = {top, top + height};
+        Index used = (p.transposed ? round_up(height, STRIP_ROWS) : height) * words;
+        if (quads && !p.transposed && !p.a_blocks && p.blocks.count == 1 && lines.can_share()) {
+            const Index count = p.window.v.ksize;
+            shared = {quads / count, count, height * (quads / count) + 16}, used = count * shared.jump;
+            lines.copy_shared(rows, packed, shared.jump, offsets);
+        } else {
+            for (Index r = 0; r < height; r++) offsets[r] = p.transposed ? r / STRIP_ROWS * STRIP_ROWS * words + r % STRIP_ROWS : r * words;
+            // Blocks are copied together until one ends within a quad.
+            for (Index begin = first, j = first + 1; j <= end; j++) {
+                const Span part = {p.blocks.edge(begin), p.blocks.edge(j)};
+                if (part.begin == part.end || (j < end && (part.end - part.begin) % 4 == 0)) continue;
+                const Index at = p.blocks.quad(begin) - p.blocks.quad(first);
+                if (p.transposed) lines.interleave(part, rows, packed + at * STRIP_ROWS, STRIP_ROWS * words);
+                else lines.copy(rows, part, reinterpret_cast<std::uint8_t*>(packed + at), words * sizeof(Word));
+                begin = j;
+            }
         }
-        const Index used = p.transposed ? padded : 3 * height > CODE_ROWS ? round_up(height, CODE_ROWS) : height;
-        if (!p.transposed) std::fill(packed + height * words, packed + used * words, 0);
-        multiplier.prepare(packed, used * words);
-        return p.transposed ? Quads{packed, STRIP_ROWS, 1} : Quads{packed, 1, words};
+        std::fill_n(offsets + height, CODE_ROWS, 0);  // for the rest of the last tile, whose sums are dropped
+        multiplier.prepare(packed, round_up(used, LANES));
+        return {packed, p.transposed ? STRIP_ROWS : 1, offsets};
     }
 
-    Quads row_of(Quads a, Index r) const { return a.moved(r / STRIP_ROWS * strip_words + r % STRIP_ROWS * a.across); }
+    Runs runs_of(Index block) const { return shared.quads ? shared : Runs{p.blocks.quads(block)}; }
 
-    Quads column_of_b(Index c, Index block) const {
+    StripQuads column_of_b(Index c, Index block) const {
         return {p.b.at(g, (left + c) / STRIP_ROWS, p.blocks.line(block) * STRIP_ROWS), STRIP_ROWS, p.b.shape[2]};
     }
 
@@ -194,10 +173,10 @@ private:
         return {*p.a_factor.at(g, top + r), p.out.at(g, top + r, left), factors, biases, width};
     }
 
-    void add_block(Quads a, Index first_row, Index c, Index block) {
+    void add_block(RowQuads a, Index first_row, Index c, Index block) {
         const Index rows = std::min<Index>(CODE_ROWS, height - first_row), columns = std::min(TILE_WIDTH, width - c);
         alignas(64) TileSums sums;
-        sum_tile(multiplier, a, column_of_b(c, block), p.blocks.quads(block), rows, columns, sums);
+        sum_tile(multiplier, a, column_of_b(c, block), runs_of(block), rows, columns, sums);
         if (p.is_plain()) {
             for (Index r = 0; p.wrap && r < rows; r++)
                 for (Index i = 0; i < columns; i += LANES)
@@ -216,12 +195,13 @@ private:
             }
     }
 
-    __attribute__((noinline)) void add_blocks(Quads a, Index first_row, Index c, Index first, Index end) {
+    __attribute__((noinline)) void add_blocks(RowQuads a, Index first_row, Index c, Index first, Index end) {
         const Index rows = std::min<Index>(CODE_ROWS, height - first_row), columns = width - c;
-        cover_tile(rows, columns, [&](auto R, auto S, Index offset) __attribute__((always_inline)) {
+        cover_tile(rows, columns, [&](auto R, auto S, Index offset) INLINED {
             float* const sums = reinterpret_cast<float*>(totals) + (first_row + offset) * pitch + c;
             const Index next = pitch;
-            Quads x = a.moved(offset * a.across), y = column_of_b(c, first);
+            RowQuads x = a.moved(0, offset);
+            StripQuads y = column_of_b(c, first);
             const float* row_scales[R];
             for (Index r = 0; r < R; r++) row_scales[r] = p.a_blocks.at(g, top + std::min(first_row + offset + r, height - 1));
             for (Index j = first; j < end; j++) {
@@ -230,7 +210,7 @@ private:
                 Floats scales[WIDTH / LANES];
                 UNROLL for (Index i = 0; i < WIDTH; i += LANES)
                     scales[i / LANES] = load_first(p.b_blocks.at(g, j, left + c) + i, columns - i);
-                multiply_tile<R, S>(multiplier, x, y, quads, [&](int r, int i, Ints block) __attribute__((always_inline)) {
+                multiply_tile<R, S>(multiplier, x, y, {quads}, [&](int r, int i, Ints block) INLINED {
                     const Floats scaled = __builtin_convertvector(block, Floats) * row_scales[r][at] * scales[i / LANES];
                     store(sums + r * next + i, load(sums + r * next + i) + scaled);
                 });
@@ -245,7 +225,7 @@ private:
     }
 
     // Add up the codes of each row of a and of b, by which the other's zero is multiplied.
-    void add_margins(Quads a, Index block) {
+    void add_margins(RowQuads a, Index block) {
         double* of_b = totals + round_up(height, STRIP_ROWS) * pitch;
         for (Index c = 0; p.a_zero && c < width; c++) of_b[c] += std::int32_t(column_of_b(c, block).at[c % STRIP_ROWS]);
         alignas(64) Word ones[2 * STRIP_ROWS] = {};  // a strip that never moves on, with sums of 0
@@ -254,7 +234,7 @@ private:
         for (Index first = 0; p.shifts_b() && first < height; first += CODE_ROWS) {
             const Index rows = std::min<Index>(CODE_ROWS, height - first);
             alignas(64) TileSums sums;
-            sum_tile(multiplier, row_of(a, first), {ones, 0, 0}, p.blocks.quads(block), rows, 1, sums);
+            sum_tile(multiplier, a.moved(0, first), {ones, 0, 0}, runs_of(block), rows, 1, sums);
             for (Index r = 0; r < rows; r++) totals[(first + r + 1) * pitch - 1] += sums[r][0] + length * (multiplier.shift - p.a_zero);
         }
     }
@@ -300,9 +280,9 @@ inline void dot_codes(CodesIn<5> a, Axes axes, bool transposed, int fill, SpanFi
 
     const double cycles = double(G) * (M + 4) * round_up(N, STRIP_ROWS) * (K + 32) / (6.0 * LANES);
     // Unfolding across windows pays for long pieces of each. Totals, where there are any, must stay in the cache.
-    const Index most_rows = transposed ? 192 : 64, most_columns = p.is_plain() ? 4096 : transposed ? 256 : 1024;
+    const Index most_rows = transposed || w.taps > 1 ? MOST_TASK_ROWS : 96, most_columns = p.is_plain() ? 4096 : transposed ? 256 : 1024;
     const Index fewest = ceil_div(M, most_rows), even = fewest > 1 ? round_up(fewest, threads_for(cycles)) : 1;
-    const Index height = round_up(ceil_div(M, even), STRIP_ROWS), down = ceil_div(M, height);
+    const Index height = round_up(ceil_div(M, even), transposed ? STRIP_ROWS : CODE_ROWS), down = ceil_div(M, height);
     const Index least = ceil_div(N, most_columns), parts = least * parts_for(G * down * least, N / TILE_WIDTH, cycles);
     const Index width = round_up(ceil_div(N, parts), TILE_WIDTH), across = ceil_div(N, width);
     parallel_runs(G * down * across, cycles, [&](Index begin, Index end) {

@@ -14,7 +14,7 @@ namespace minilow::avx2 {
 
 constexpr const char* NAME = "avx2";
 constexpr int LANES = 8;
-constexpr int ORDERED_ROWS = 6, CODE_ROWS = 4, CODE_STRIPS = 1;
+constexpr int ORDERED_ROWS = 6, CODE_ROWS = 5, CODE_STRIPS = 1;
 #include "vectors.h"
 
 ALWAYS_INLINE Word lane_bits(Ints mask) { return _mm256_movemask_ps(__m256(mask)); }

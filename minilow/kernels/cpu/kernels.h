@@ -3,7 +3,7 @@
 //
 //   NAME, LANES
 //   ORDERED_ROWS                           rows of the ordered product's tile, which is two vectors wide
-//   CODE_ROWS, CODE_STRIPS                 the integer product's tile: a divisor of 16 rows, by strips of 16 columns
+//   CODE_ROWS, CODE_STRIPS                 the integer product's tile: rows, by strips of 16 columns
 //   QUAD_PRODUCTS, optional                chooses multiply_quads.h over multiply_pairs.h; each names its primitives
 //   Words widened(const uint8_t* p)        p[i] in lane i
 //   Word lane_bits(Ints mask)              bit i is set where lane i is true
@@ -21,6 +21,7 @@
 #include "sums.h"
 #include "transpose.h"
 #include "code_layout.h"
+#include "code_lines.h"
 #include "sum_tables.h"
 #ifdef QUAD_PRODUCTS
 #include "multiply_quads.h"
@@ -30,6 +31,7 @@
 // The rest depend on those above, but not on each other.
 #include "binarizers.h"
 #include "cells.h"
+#include "code_packing.h"
 #include "dot_bits.h"
 #include "dot_codes.h"
 #include "dot_codes_by_bits.h"

@@ -14,12 +14,6 @@ ALWAYS_INLINE Shorts byte_pairs(Words a, Words b) {
 ALWAYS_INLINE Ints short_pairs(Shorts a, Shorts b) { return neighbour_sums(a * b); }
 #endif
 
-template <class V>
-ALWAYS_INLINE V pinned(V v) {
-    PIN(v);
-    return v;
-}
-
 struct Multiplier {
     static constexpr int PLANES = 2;
     int shift;
@@ -37,40 +31,59 @@ struct Multiplier {
         }
     }
 
-    template <int R, int V>
-    ALWAYS_INLINE void add(Quads a, Quads b, Index count, Ints (&sums)[R][V]) const {
-        plane ? add_wide(a, b, count, sums) : add_narrow(a, b, count, sums);
+    bool is_wide() const { return plane; }
+
+    template <bool WIDE, int R, int V>
+    ALWAYS_INLINE void add(RowQuads a, StripQuads b, Index count, Ints (&sums)[R][V]) const {
+        WIDE ? add_wide(a, b, count, sums) : add_narrow(a, b, count, sums);
     }
 
     template <int R, int V>
-    ALWAYS_INLINE void add_wide(Quads a, Quads b, Index count, Ints (&sums)[R][V]) const {
-        for (; count > 0; count--, a.next(), b.next())
-            UNROLL for (int odd = 0; odd < 2; odd++) {
-                Shorts right[V];
-                UNROLL for (int v = 0; v < V; v++) right[v] = odd ? odd_bytes(b.vector(v)) : even_bytes(b.vector(v));
-                UNROLL for (int r = 0; r < R; r++) {
-                    const Shorts left = Shorts(a.moved(odd * plane).repeated(r));
-                    UNROLL for (int v = 0; v < V; v++) sums[r][v] = pinned(sums[r][v] + short_pairs(left, right[v]));
-                }
-            }
+    ALWAYS_INLINE void add_wide(RowQuads a, StripQuads b, Index count, Ints (&sums)[R][V]) const {
+        const auto products = [](Words x, Shorts y) INLINED { return short_pairs(Shorts(x), y); };
+        // byte_pairs picks the even bytes in one instruction.
+        accumulate(a, b, count, sums, products, [](Words y) INLINED { return byte_pairs(Words{} + 0x10001, y); });
+        accumulate(a.moved(plane), b, count, sums, products, [](Words y) INLINED { return odd_bytes(y); });
     }
 
     template <int R, int V>
-    ALWAYS_INLINE void add_narrow(Quads a, Quads b, Index count, Ints (&sums)[R][V]) const {
-        for (; count > 0; count -= run) {
+    ALWAYS_INLINE void add_narrow(RowQuads a, StripQuads b, Index count, Ints (&sums)[R][V]) const {
+        for (Index k = 0; k < count; k += run) {
             Shorts partial[R][V];
             UNROLL for (int r = 0; r < R; r++)
                 UNROLL for (int v = 0; v < V; v++) partial[r][v] = Shorts{};
-            for (Index k = std::min(run, count); k > 0; k--, a.next(), b.next()) {
-                Words right[V];
-                UNROLL for (int v = 0; v < V; v++) right[v] = b.vector(v);
-                UNROLL for (int r = 0; r < R; r++) {
-                    const Words left = a.repeated(r);
-                    UNROLL for (int v = 0; v < V; v++) partial[r][v] = pinned(partial[r][v] + byte_pairs(left, right[v]));
-                }
-            }
+            accumulate(a.moved(k * a.step), b.moved(k * b.step), std::min(run, count - k), partial,
+                       [](Words x, Words y) INLINED { return byte_pairs(x, y); }, [](Words y) INLINED { return y; });
             UNROLL for (int r = 0; r < R; r++)
                 UNROLL for (int v = 0; v < V; v++) sums[r][v] += short_pairs(partial[r][v], Shorts{} + 1);
         }
+    }
+
+    // sums += products(a, part(b)) over `count` quads.
+    template <class Sum, int R, int V, class Products, class Part>
+    static ALWAYS_INLINE void accumulate(RowQuads a, StripQuads b, Index count, Sum (&sums)[R][V], Products products, Part part) {
+        if (count <= 0) return;
+        pin(sums);
+        do {
+            decltype(part(Words{})) right[V];
+            UNROLL for (int v = 0; v < V; v++) right[v] = part(b.vector(v));
+            UNROLL for (int r = 0; r < R; r++) {
+                const Words left = a.repeated(r);
+                UNROLL for (int v = 0; v < V; v++) sums[r][v] += products(left, right[v]);
+            }
+            a.next(), b.next();
+        } while (--count);
+        pin(sums);
+    }
+
+    // Without this, GCC keeps two copies of each sum.
+    template <class Sum, int R, int V>
+    static ALWAYS_INLINE void pin(Sum (&sums)[R][V]) {
+        UNROLL for (int r = 0; r < R; r++)
+            UNROLL for (int v = 0; v < V; v++) {
+                Sum sum = sums[r][v];
+                PIN(sum);
+                sums[r][v] = sum;
+            }
     }
 };

@@ -11,8 +11,10 @@ struct Multiplier {
 
     void prepare(Word*, Index) {}
 
-    template <int R, int V>
-    ALWAYS_INLINE void add(Quads a, Quads b, Index count, Ints (&sums)[R][V]) const {
+    bool is_wide() const { return false; }
+
+    template <bool, int R, int V>
+    ALWAYS_INLINE void add(RowQuads a, StripQuads b, Index count, Ints (&sums)[R][V]) const {
         for (; count > 0; count--, a.next(), b.next()) {
             Words right[V];
             UNROLL for (int v = 0; v < V; v++) right[v] = b.vector(v);

@@ -1,7 +1,8 @@
 // Vector types of LANES 32-bit elements, by the extension that GCC and Clang share.
 // Like all kernel headers, this is included inside a family's namespace, which defines LANES first.
 
-#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // for a lambda
+#define ALWAYS_INLINE inline INLINED
 #define UNROLL _Pragma("GCC unroll 32")
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));

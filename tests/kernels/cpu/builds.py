@@ -110,7 +110,7 @@ class SimdeBuild(PartialBuild):
         ]
 
 
-EMULATED_X86 = tuple(family for family in ("avx512", "avx512_vpopcnt") if family not in NATIVE)
+EMULATED_X86 = tuple(family for family in ("avx512", "avx512_vnni", "avx512_vpopcnt") if family not in NATIVE)
 BUILDS = {
     "gcc": Build("g++", STRICT),
     "clang": Build("clang++", STRICT),

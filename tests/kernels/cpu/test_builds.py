@@ -21,6 +21,7 @@ TARGETS = [
     *((build, family) for build in ("clang", "sanitized") for family in NATIVE),
     *(("simde", family) for family in BUILDS["simde"].only),
     ("qemu", "neon"),
+    ("qemu", "neon_dot"),
 ]
 
 
@@ -109,7 +110,16 @@ def test_bindings_build_with_clang_without_warnings():
 
 
 def test_arm_prefers_neon():
-    assert BUILDS["qemu"].families == ["neon", "portable"]
+    assert BUILDS["qemu"].families == ["neon_dot", "neon", "portable"]
+
+
+def test_arm_without_sdot_never_meets_it():
+    emulator, *driver = BUILDS["qemu"].command
+    command = [emulator, "-cpu", "cortex-a53", *driver]
+    assert output_of(*command).split() == ["neon", "portable"]
+    with replaying(command, "neon") as backend:
+        for name in KERNEL_CASES:
+            check(backend, name, seeds=2)
 
 
 @x86_only
@@ -134,4 +144,4 @@ def test_wide_code_belongs_to_its_family(build):
                 title = function.partition("\n")[0]
                 assert (family := re.search(r"minilow::(avx\w+)::", title)), title
                 wide.add(family[1])
-    assert wide == {"avx2", "avx512", "avx512_vpopcnt"}
+    assert wide == {"avx2", "avx512", "avx512_vnni", "avx512_vpopcnt"}
