@@ -65,6 +65,16 @@ def test_the_tutorial_trains_on_the_shipped_digits_and_resumes(python, tmp_path)
     )
 
 
+@pytest.mark.parametrize("bits", [8, 32])
+def test_the_tutorial_resumes_a_snapshot_of_the_release(python, tmp_path, bits):
+    snapshot = ROOT / "tests/fixtures/tutorial_snapshot_v1.npz"  # after the first of two epochs
+    options = "--epoch", 2, "--unit", 2, "--batchsize", 500, "--gradient-bits", bits, "--resume", snapshot
+    python(ROOT / "examples/mnist_bnn.py", *options)
+    first, second = json.loads((tmp_path / "result/log").read_text())
+    assert (first["iteration"], second["iteration"]) == (8, 16)
+    assert second["main/loss"] < first["main/loss"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [(("--data", "nowhere"), "nowhere"), (("--resume", "nothing"), "nothing"), (("--gpu", 99), "GPU|driver")],
