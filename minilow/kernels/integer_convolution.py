@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -35,10 +36,20 @@ def _varies(values: Array, first_axis: int = 0) -> bool:
 def _blocks(x: IntMatrix, depth: int) -> tuple[Any, Array]:
     """Return the edges of the blocks of a pixel's `depth` channels and their scales (B, H, W, J), if any."""
     if x.edges is None and _varies(x.scale, 1):  # a scale for each pixel
-        return np.array([0, depth]), cuda.get_array_module(x.scale).broadcast_to(x.scale, x.shape[:3])[
-            ..., None
-        ]
+        scales = cuda.get_array_module(x.scale).broadcast_to(x.scale, x.shape[:3])
+        return np.array([0, depth]), scales[..., None]
     return x.edges, x.block_scale
+
+
+def _without_pixel_scales(x: IntMatrix, span: tuple[int, int]) -> IntMatrix:
+    """Leave out a scale that `_blocks` gives."""
+    return IntMatrix.unchecked(x.codes, span, None if _varies(x.scale, 1) else x.scale, x.zero, x.taint)
+
+
+def _by_group(codes: Array, conv: Convolution) -> Array:
+    """Return bytes (groups, B, H, W, C / groups). Narrow groups are copied, to make longer runs."""
+    groups = conv.by_group(as_bytes(codes))
+    return groups.copy(order="C") if conv.groups > 1 and groups.shape[4] < 16 else groups
 
 
 def _can_pad(x: IntMatrix, window: Window) -> bool:
@@ -47,6 +58,7 @@ def _can_pad(x: IntMatrix, window: Window) -> bool:
 
 
 def convolution(x: Operand, w: Operand, conv: Convolution, engine: Engine, bias: Array = None) -> Plan | None:
+    """Each tap has its own blocks, if there are any. They must be the same for x and w, in every group."""
     first, w, window = as_integers(x), as_integers(w), conv.window
     (outputs, *_, depth), taps = w.shape, window.tap_count
     rows = conv.groups, outputs // conv.groups
@@ -59,8 +71,8 @@ def convolution(x: Operand, w: Operand, conv: Convolution, engine: Engine, bias:
         w_blocks = None if w_blocks is None else w_blocks.reshape(*rows, -1)
     if _varies(w.zero, 1) or not (has_kernel(first, w, edges) and _can_pad(first, window)):
         return None
-    codes = IntMatrix.unchecked(w.codes, w.span, None if _varies(w.scale, 1) else w.scale, w.zero, w.taint)
-    multiply = multiplier(codes.flattened(*rows), bias, edges, w_blocks)  # type: ignore[arg-type]
+    matrix: Any = _without_pixel_scales(w, w.span).flattened(*rows)
+    multiply = multiplier(matrix, bias, edges, w_blocks)
     # The padding takes no scale, so under one its share is added afterwards.
     plain = first.scale is None and first.zero is None and first.edges is None and first.span[1] < 128
     fill = conv.pad_value if plain else 0
@@ -80,27 +92,20 @@ def _convolved(
     fill: int = 0,
 ) -> Array:
     """Return the windows of x times the weights that `multiply` holds, as (B, Ho, Wo, outputs)."""
-    xp, count, scales = cuda.get_array_module(x.taint), x.shape[0], _blocks(x, 0)[1]
-    y, codes = xp.empty((count, *window.out_size, outputs), _FLOAT), as_bytes(x.codes)
-    span = min(x.span[0], fill), max(x.span[1], fill)
-    x = IntMatrix.unchecked(x.codes, span, None if _varies(x.scale, 1) else x.scale, x.zero, x.taint)
+    xp, scales = cuda.get_array_module(x.taint), _blocks(x, 0)[1]
+    y = xp.empty((x.shape[0], *window.out_size, outputs), _FLOAT)
+    x = _without_pixel_scales(x, (min(x.span[0], fill), max(x.span[1], fill)))
     factor = window_factors(x, window)
     # Only the blocks' scales are unfolded in memory, so without them there is one tile.
-    for windows, pixels, part in Tiles(
-        window, 0 if scales is None else window.tap_count * scales.shape[3], y
-    ).of(count):
-        images, blocks = (conv.by_group(codes[pixels]), part.axes, False, fill), None
+    blocks_each = 0 if scales is None else window.tap_count * scales.shape[3]
+    for windows, pixels, part in Tiles(window, blocks_each, y).of(len(y)):
+        out, blocks = conv.grouped(y[windows]), None
         if scales is not None:
-            blocks = xp.empty(
-                (1, len(codes[pixels]) * part.out_pixels, part.tap_count * scales.shape[3]), _FLOAT
-            )
+            blocks = xp.empty((1, out.shape[1], blocks_each), _FLOAT)
             backend(y).unfold(scales[pixels], part.axes, blocks)
+        factors = factor if factor.size == 1 else factor[windows]
         multiply(
-            x,
-            images,
-            blocks,
-            (factor if factor.size == 1 else factor[windows]).reshape(1, -1),
-            conv.grouped(y[windows]),
+            x, (_by_group(x.codes[pixels], conv), part.axes, False, fill), blocks, factors.reshape(1, -1), out
         )
     return y
 
@@ -139,16 +144,13 @@ def input_gradient(g: IntMatrix, w: Operand, conv: Convolution, engine: Engine) 
         return None
     groups, depth = conv.groups, w.shape[3]
     taps_first = w.codes.reshape(groups, -1, *w.shape[1:]).transpose(0, 2, 3, 1, 4)
+    phases = list(itertools.product(_phases(window.vertical), _phases(window.horizontal)))
 
     def run(g: IntMatrix) -> Array:
         gx = None if window.stride == (1, 1) else xp.zeros((g.shape[0], *window.size, groups * depth), _FLOAT)
-        for (lines, down, v), (pixels, across, h) in itertools.product(
-            _phases(window.vertical), _phases(window.horizontal)
-        ):
-            multiply = multiplier(
-                _as_one(w, taps_first[:, down, across].reshape(groups, -1, depth).swapaxes(1, 2))
-            )
-            part = _convolved(g, multiply, Window(v, h), conv, groups * depth)
+        for (lines, down, v), (pixels, across, h) in phases:
+            matrix = _as_one(w, taps_first[:, down, across].reshape(groups, -1, depth).swapaxes(1, 2))
+            part = _convolved(g, multiplier(matrix), Window(v, h), conv, groups * depth)
             if gx is None:
                 return part
             gx[:, lines, pixels] = part
@@ -169,12 +171,13 @@ def weight_gradient(g: IntMatrix, x: Any, conv: Convolution, engine: Engine) -> 
         return None
     window, depth = conv.window, x.shape[3] // conv.groups
     sizes = g.shape[3] // conv.groups, x, window.tap_count * depth, g.shape[0] * window.out_pixels
-    if isinstance(x, BitMatrix) and 4 * depth > 3 * 32 * word_count(depth) and tables_pay(g, *sizes):
+    fills_words = depth > 24 * word_count(depth)  # the tables also sum the unused bits of each tap
+    if x.kind == "bits" and fills_words and tables_pay(g, *sizes):
         return Plan(KERNEL, lambda g: _weight_gradient_by_tables(g, x, conv, engine))
     x = as_integers(x)
     if x.edges is not None or not (has_kernel(x, g, None) and _can_pad(x, window)):
         return None
-    images = conv.by_group(as_bytes(x.codes)), window.axes, True, 0
+    images = _by_group(x.codes, conv), window.axes, True, 0
 
     def run(g: IntMatrix) -> Array:
         rows = _as_one(g, conv.grouped(g.codes).swapaxes(1, 2))
@@ -191,11 +194,9 @@ def _weight_gradient_by_tables(g: IntMatrix, x: BitMatrix, conv: Convolution, en
     # float32 holds the sums of 2^16 windows exactly. With this much scratch, no tile has more.
     dtype = _FLOAT if math.prod(g.shape[:3]) <= 2**16 else np.float64
     sums = np.zeros((g.shape[3], *conv.window.ksize, x.length // conv.groups), dtype)
+    as_operand = functools.partial(IntMatrix.unchecked, span=g.span, scale=None, zero=None, taint=one)
     for tile in Tiles(conv.window, max(unfolded_words(x, conv), 64), one).of(g.shape[0]):
-        codes = np.ascontiguousarray(g.codes[tile.windows])
-        add_weight_sums(
-            sums, codes, lambda c: IntMatrix.unchecked(c, g.span, None, None, one), x, tile, conv, engine
-        )
+        add_weight_sums(sums, np.ascontiguousarray(g.codes[tile.windows]), as_operand, x, tile, conv, engine)
     gw = sums.astype(_FLOAT, copy=False)
     if x.scale is not None:
         gw *= x.scale.item()

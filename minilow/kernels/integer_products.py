@@ -71,24 +71,9 @@ def multiplier(
 
     def multiply(a: IntMatrix, images: tuple[Any, ...], a_blocks: Array, a_factor: Array, out: Array) -> None:
         """`images` is the kernel's first four arguments, made from the codes of a."""
-        a_zero = None if a.zero is None else a.zero.reshape(1)
-        a_blocks = ones if a_blocks is None else a_blocks
-        dot(
-            *images,
-            a.span,
-            panels,
-            span,
-            a_zero,
-            zero,
-            wrap,
-            places,
-            a_blocks,
-            b_blocks,
-            a_factor,
-            factor,
-            bias,
-            out,
-        )
+        zeros = None if a.zero is None else a.zero.reshape(1), zero
+        blocks = places, ones if a_blocks is None else a_blocks, b_blocks
+        dot(*images, a.span, panels, span, *zeros, wrap, *blocks, a_factor, factor, bias, out)
 
     return multiply
 
@@ -106,12 +91,12 @@ def tables_pay(codes: IntMatrix, rows: int, bits: BitMatrix, bit_rows: int, leng
     """Return whether tables of sums beat bits that are widened to bytes. Both give the same result."""
     plain = codes.zero is None and codes.edges is None and not cuda.on_gpu(bits.words)
     full = rows >= 64 or rows % 32 > 24 or rows == 32  # a table has 32 rows
-    return (
-        plain and full and 32 <= length <= 2**23 and bit_rows >= (512 if cpu().family in _WITH_QUADS else 96)
-    )
+    fewest = 512 if cpu().family in _WITH_QUADS else 96
+    return plain and full and bit_rows >= fewest and 32 <= length <= 2**23
 
 
 def product_with_bits(a: IntMatrix, b: BitMatrix, engine: Engine, bias: Array = None) -> Plan | None:
+    """Tables of sums, for enough rows on both sides; else `product`."""
     if not has_kernel(a, None, a.edges):
         return None
     widened: Any = functools.cache(lambda: product(a, b, engine, bias))
@@ -131,16 +116,14 @@ def product_with_bits(a: IntMatrix, b: BitMatrix, engine: Engine, bias: Array = 
 
 
 def product(a: Operand, b: Any, engine: Engine, bias: Array = None) -> Plan | None:
+    """Bytes by bytes. Bits are widened, and two operands with blocks must have the same ones."""
     first, second = as_integers(a), b if b.kind == "integers" else b._memo("integers", lambda: as_integers(b))
     edges = second.edges if first.edges is None else first.edges
     agree = first.edges is None or second.edges is None or np.array_equal(first.edges, second.edges)
     if not (agree and has_kernel(first, second, edges)):
         return None
-    multiply, empty, count = (
-        multiplier(second, bias, edges, second.block_scale),
-        cuda.get_array_module(b.like).empty,
-        b.shape[1],
-    )
+    multiply = multiplier(second, bias, edges, second.block_scale)
+    empty, count = cuda.get_array_module(b.like).empty, b.shape[1]
 
     def run(x: Operand, out: Array = None) -> Array:
         x = first if x is a else as_integers(x)
