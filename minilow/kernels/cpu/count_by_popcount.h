@@ -36,16 +36,18 @@ struct Counter {
     }
 
     ALWAYS_INLINE Word start_row(Index r, int shift, Word weight) const {
-        const Word* row = a + r * words;
+        const Index paired = std::uint64_t(words) / 2;
+        const Word *row = a + r * words, *second = row + pairs;
+        prefetch(row, rows * words), prefetch(second, rows * words);  // for the next block of rows
         Word *own = differences + r * pairs, either = 0, differ = 0;
         const auto take = [&](Index k, auto a0, auto a1) {
             store(own + k, a0 ^ a1);
             either += __builtin_popcountll(a0 | a1), differ += __builtin_popcountll(a0 ^ a1);
         };
         Index k = 0;
-        for (; k + 2 <= words / 2; k += 2) take(k, load<std::uint64_t>(row + k), load<std::uint64_t>(row + pairs + k));
-        if (k < words / 2) take(k, row[k], row[pairs + k]);
-        if (words % 2) take(pairs - 1, row[pairs - 1], Word(0));
+        for (; k + 2 <= paired; k += 2) take(k, load<std::uint64_t>(row + k), load<std::uint64_t>(second + k));
+        if (k < paired) take(k, row[k], second[k]);
+        if (paired < pairs) take(paired, row[paired], Word(0));
         return (either << shift) - weight * (2 * either - differ);
     }
 
