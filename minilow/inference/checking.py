@@ -72,7 +72,8 @@ def _outputs(step: FrozenStep, specs: Specs, batch: int | Length) -> Specs:
         require(record.arrays is None or name in record.arrays, f"it takes no array {name!r}")
     require(all(_known(value, specs) for value in step.inputs), "it reads a value that no earlier step makes")
     inputs = [specs[value] for value in step.inputs]
-    require(record.reads_bits or all(x.packed_axis is None for x in inputs), "it cannot read packed bits")
+    for x in inputs:
+        require(x.packed_axis is None or x.dtype in record.reads, f"it cannot read packed {x.dtype}")
     results = record.infer(step, *inputs)
     fresh = {value for value in step.outputs if type(value) is int and value not in specs}
     require(len(fresh) == len(step.outputs) == len(results), f"it must make {len(results)} new values")

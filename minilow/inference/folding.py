@@ -18,6 +18,7 @@ from minilow.inference.checking import infer
 from minilow.inference.graph import FrozenStep, Graph, Spec, leaves, window_of
 from minilow.inference.records import OPERATIONS, packed
 from minilow.inference.records.constants import CONSTANT
+from minilow.inference.records.integers import ENCODED
 from minilow.inference.records.layers import MAX_POOLING
 from minilow.inference.records.packed import BIT_CONVOLUTION, BIT_LINEAR, PACK
 from minilow.inference.records.shapes import RESHAPE
@@ -140,12 +141,13 @@ class _Folder:
         return True
 
     def follows_bits(self, step: FrozenStep) -> bool:
-        """Return whether a binary convolution feeds `step`. A photo's few channels would waste each word."""
+        """Return whether a narrow convolution feeds `step`. A photo's few channels would waste each word."""
         while (sources := self.variable_inputs(step)) and sources[0] in self.makers:
             step = self.makers[sources[0]]
             if not OPERATIONS[step.op].monotone and step.op != MAX_POOLING.name:
                 break
-        return step.op == BIT_CONVOLUTION.name
+        weights = [self.specs[value].dtype for value in step.inputs[1:2]]
+        return step.op == BIT_CONVOLUTION.name or (step.op, weights) == ("Convolution2D", [ENCODED])
 
     def join_product(self, pack: FrozenStep, step: FrozenStep) -> None:
         """Take in the bias and the scales. On integer sums, the product then makes the bits itself."""

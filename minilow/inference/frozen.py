@@ -16,6 +16,7 @@ from minilow.inference.lowering import lower
 from minilow.inference.program import build
 from minilow.kernels.dispatch import cpu
 from minilow.link import Link
+from minilow.quantizers.learned import let_start
 from minilow.utils import mistakes
 from minilow.utils.arrays import plain
 from minilow.utils.files import file_name
@@ -120,8 +121,8 @@ def freeze(model: Link, example: Any) -> FrozenModel:
     """Return `model`, as it runs in evaluation mode, in a form that is small, fast and needs no model class.
 
     Binary layers keep only their packed weights. Whatever monotone steps stand between a sum and the next
-    sign become one threshold per channel, and weights of other formats are stored at their width. `model` may
-    be on any device and is left unchanged.
+    sign become one threshold per channel. Integer weights stay integers, and all others keep their width.
+    `model` may be on any device and is left unchanged.
 
     Args:
         example: A batch of inputs, or a tuple of them, with the samples on axis 0. It fixes the dtypes and
@@ -140,13 +141,14 @@ def freeze(model: Link, example: Any) -> FrozenModel:
             )
         for x in arrays:  # before tracing copies them
             checked_shape(x.shape[1:], MAX_ELEMENTS)
+        let_start(stand_in.model)  # so that a missing step is named below
         rng = np.random.default_rng(0)
         first = _traced(stand_in, [x.take([0, 1], 0, mode="wrap") for x in arrays])
         second = _traced(stand_in, [verification.other_data(x, 3, rng) for x in arrays])
         if changed := stand_in.changed():
             raise ValueError(
                 f"cannot freeze the model: running it sets {', '.join(changed[:4])}, as in a layer that "
-                "has never run; train it, load its weights or call it once first"
+                "has never run; train or calibrate it, load its weights or call it once first"
             )
         graph, warnings = lower(first, second)
         try:

@@ -23,7 +23,7 @@ DTYPES = (*FLOATS, *INTEGERS, "bool")
 
 
 class Spec(NamedTuple):
-    """The shape and dtype of a value. Packed bits have the dtype 'signs' (±1) or 'steps' (0 and 1)."""
+    """The shape and dtype of a value. A packed one is 'signs' (±1), 'steps' (0 and 1) or 'integers'."""
 
     shape: Shape
     dtype: str

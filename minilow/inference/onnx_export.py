@@ -11,7 +11,6 @@ from minilow.inference.graph import FrozenStep, Graph, Spec, leaves, require, wi
 from minilow.inference.lengths import BATCH, Length, is_known
 from minilow.inference.records import OPERATIONS
 from minilow.link import Link
-from minilow.quantizers import stored
 from minilow.utils.arguments import import_extra
 from minilow.utils.files import atomic_write
 
@@ -21,7 +20,7 @@ OPSET, IR_VERSION = 18, 8
 def export_onnx(model: Link | FrozenModel, example: Any, path: str | os.PathLike[str]) -> None:
     """Write a feed-forward float32 model, as `freeze` sees it, to an ONNX file with a dynamic batch size.
 
-    It uses only standard operators (opset 18), so binary layers run there on floats that are ±1. Signs are
+    It uses only standard operators (opset 18), so bits and integers are multiplied there as floats. Signs are
     comparisons, which keeps their value at 0; a NaN does not pass through them. The inputs are named 'input'
     (or 'input0', 'input1', ...) and the outputs likewise. A ValueError names an operation that has no ONNX
     form. `model` is left unchanged; it may be frozen already, and then `example` must be None or fit it.
@@ -111,23 +110,6 @@ class OnnxWriter:
         if callable(form):
             return form(self, step, *inputs)
         return self.node(form, *inputs, **step.settings)
-
-    def quantized(self, description: Any, x: str, value: int, axis: int) -> str:
-        """Apply a described quantiser, or None, to the `value` named x, whose channels are on `axis`."""
-        if description is None:
-            return x
-        quantizer = stored.rebuild(description)
-        if steps := stored.grid_steps(quantizer):
-            scaled = self.node("Mul", self.node("Clip", x, 0.0, 1.0), float(steps))
-            return self.node("Div", self.node("Round", scaled), float(steps))
-        terms = []
-        for threshold, strict, low, scale in stored.comparisons(quantizer):
-            limit = self.along(threshold, value, axis) if threshold.ndim else threshold
-            high = np.float32(1 if scale is None else scale)
-            above = self.node("Greater" if strict else "GreaterOrEqual", x, limit)
-            terms.append(self.node("Where", above, high, low * high))
-        require(terms, f"its activations are {description['name']}, which ONNX lacks")
-        return terms[0] if len(terms) == 1 else self.node("Sum", *terms)
 
     def padded(self, step: FrozenStep, x: str, value: float, implicit: bool, ksize: Any = None) -> Any:
         """Return x and a window's attributes. The operator pads by itself if `implicit` and it can."""

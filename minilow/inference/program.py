@@ -21,14 +21,13 @@ def build(graph: Graph, specs: dict[int, Spec]) -> Callable[..., Any]:
         record, inputs = OPERATIONS[step.op], step.inputs
         run = record.prepare(step, *(specs[x] for x in inputs))
         if not inputs:
-            constants[step.outputs[0]] = array = run()
-            array.flags.writeable = False
+            constants[step.outputs[0]] = value = run()
+            if isinstance(value, np.ndarray):
+                value.flags.writeable = False
             continue
-        if record.run_on_constants and all(value in constants for value in inputs[1:]):
-            quick = record.run_on_constants(
-                step, specs[inputs[0]], *(constants[value] for value in inputs[1:])
-            )
-            run, inputs = (quick, inputs[:1]) if quick else (run, inputs)
+        given = (constants.get(x, specs[x]) for x in inputs)
+        if record.run_on_constants and (quick := record.run_on_constants(step, *given)):
+            run, inputs = quick, [x for x in inputs if x not in constants]
         actions.append((run, inputs, step.outputs))
     made = [list(range(len(graph.inputs))), *(outputs for _, _, outputs in actions)]
     read = [*(inputs for _, inputs, _ in actions), [graph.outputs]]

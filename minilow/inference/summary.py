@@ -11,24 +11,25 @@ from minilow.inference.records.base import Work
 from minilow.inference.tables import kind_of, print_table
 from minilow.inference.tracing import Call, Value
 from minilow.kernels import info
+from minilow.kernels.integer_products import KERNEL
 from minilow.link import Link
 from minilow.quantizers.learned import let_start
 from minilow.utils import mistakes
 
 _HEADINGS = (
     *("layer", "kind", "input", "output", "input bits", "weight bits"),
-    *("binary MACs", "float MACs", "bytes", "kernel"),
+    *("binary MACs", "integer MACs", "float MACs", "bytes", "kernel"),
 )
-_NUMBERS = range(4, 9)  # the columns that are set flush right
+_INTEGER_MACS = _HEADINGS.index("integer MACs")  # a model with none goes without that column
 
 
 def summary(model: Link, example: Any) -> None:
     """Print a row for each product, pooling and other operation with parameters, as evaluation runs them.
 
-    Multiply-adds (MACs) are per sample, and binary where both operands are bits. Bytes count a layer's
-    parameters and statistics once, with its weights at their quantiser's width. The last line gives the size
-    of the file that `inference.freeze` would save, or why there is none. `example` is a batch, or a tuple of
-    them. `model` is left unchanged, even if it has never run.
+    Multiply-adds (MACs) are per sample, and binary, integer or float as their kernel is. Bytes count a
+    layer's parameters and statistics once, with its weights at their quantiser's width. The last line gives
+    the size of the file that `inference.freeze` would save, or why there is none. `example` is a batch, or a
+    tuple of them. `model` is left unchanged, even if it has never run.
     """
     with tracing.standing_in(model, example) as stand_in:
         twin, arrays = stand_in.model, tracing.example_arrays(example)
@@ -37,8 +38,11 @@ def summary(model: Link, example: Any) -> None:
     counted: set[Value] = set()
     shown = [call for call in calls if call.layer or _work(call)]
     rows = [_row(call, _work(call) or Work(), links, len(arrays[0]), counted) for call in shown]
-    total = ["total", *[""] * 5, *(sum(row[i] or 0 for row in rows) for i in (6, 7, 8)), ""]
-    print_table([_HEADINGS, *rows, total], _NUMBERS)
+    total = ["total", *[""] * 5, *(sum(row[i] or 0 for row in rows) for i in (6, 7, 8, 9)), ""]
+    table, numbers = [_HEADINGS, *rows, total], range(4, 10)
+    if not total[_INTEGER_MACS]:
+        table, numbers = [[*row[:_INTEGER_MACS], *row[_INTEGER_MACS + 1 :]] for row in table], range(4, 9)
+    print_table(table, numbers)
     place = f"GPU {model.device}" if model.device >= 0 else f"the CPU's {info()['isa']} kernels"
     print(f"{twin.count_params():,} parameters, on {place}")
     try:
@@ -61,10 +65,10 @@ def _row(call: Call, work: Work, links: dict[str, Link], batch: int, counted: se
     widths |= {call.inputs[at]: work.bits[1] for at in work.weights}
     if work.over_time and len(x) % batch == 0:
         x, y = (rows.reshape(batch, -1, rows.shape[1]) for rows in (x, y))
-    numbers: list[Any] = [8 * x.itemsize, "", "", ""]
+    numbers: list[Any] = [8 * x.itemsize, "", "", "", ""]
     if work.kernel:
-        macs = work.macs // batch
-        numbers = [*work.bits, *((macs, 0) if work.kernel == "popcount" else (0, macs))]
+        column = 0 if work.kernel.startswith("popcount") else 1 if work.kernel.startswith(KERNEL) else 2
+        numbers = [*work.bits, *(work.macs // batch if i == column else 0 for i in range(3))]
     own = [value for value in widths if value.path and value not in counted]
     counted.update(own)
     size = sum(math.ceil(value.array.size * widths[value] / 8) for value in own)

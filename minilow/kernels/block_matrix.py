@@ -75,6 +75,9 @@ class BlockMatrix(IntMatrix):
         return self._with(change(self.codes), change(self.block_scale), self.edges, None)
 
     def reshape_rows(self, *rows: int) -> IntMatrix:
+        return self.memo(rows, lambda: self._reshaped(rows))  # kept, with the layouts that are made of it
+
+    def _reshaped(self, rows: tuple[int, ...]) -> IntMatrix:
         codes = self.codes.reshape(*rows, self.codes.shape[-1])
         times, rest = divmod(codes.shape[-2], self.codes.shape[-2] or 1)
         row_edges = None if rest else self.row_edges

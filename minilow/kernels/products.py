@@ -26,7 +26,8 @@ def engine_for(a: Operand, b: Operand, ordered: bool = False) -> Engine:
     """
     if ordered:
         return "ordered"
-    return "blas" if a.kind == b.kind == "floats" or not has_pool(a.like) else "pool"
+    only_floats = "floats" in (a.kind, b.kind) and "bits" not in (a.kind, b.kind)  # integers are unpacked
+    return "blas" if only_floats or not has_pool(a.like) else "pool"
 
 
 def has_pool(like: Array) -> bool:

@@ -249,6 +249,6 @@ def learned_in(model: Link) -> list[LearnedInteger]:
 
 
 def let_start(model: Link) -> None:
-    """Let the steps of a throwaway model start from the next batch, even in evaluation."""
+    """Let the missing steps of a throwaway model start from the next batch, even in evaluation."""
     for quantizer in learned_in(model):
-        quantizer.starts_in_evaluation = True
+        quantizer.starts_in_evaluation |= not quantizer.has_step

@@ -1,17 +1,24 @@
 """The built-in quantisers as data, which is all that a frozen model can hold of them."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minilow.kernels.layout import move_axis
+from minilow.kernels.operand import Operand
+from minilow.kernels.reference.rounding import Levels
+from minilow.quantizers.accumulator import Accumulator
 from minilow.quantizers.activation import ActivationBinarizer
 from minilow.quantizers.base import Quantizer
+from minilow.quantizers.fixed import Fixed
 from minilow.quantizers.formats import BFP, MX, BlockFormat, Float
+from minilow.quantizers.learned import LearnedInteger
+from minilow.quantizers.levels import fixed_rule
 from minilow.quantizers.signs import Sign, Step
 from minilow.quantizers.slots import place
 from minilow.quantizers.weights import XNOR, DoReFa, DoReFaActivation, Integer, Ternary
-from minilow.utils.arguments import choice
+from minilow.utils.arguments import choice, integer
 
 # The name in a file, which never changes; the class; and the attributes that decide its values.
 _STORED: dict[str, tuple[Any, tuple[str, ...]]] = {
@@ -21,8 +28,10 @@ _STORED: dict[str, tuple[Any, tuple[str, ...]]] = {
     "XNOR": (XNOR, ()),
     "DoReFa": (DoReFa, ("bits",)),
     "DoReFaActivation": (DoReFaActivation, ("bits",)),
-    "Ternary": (Ternary, ()),
+    "Ternary": (Ternary, ("method",)),
     "Integer": (Integer, ("bits", "scaling")),
+    "Fixed": (Fixed, ("bits", "fraction_bits", "signed", "rounding", "overflow")),
+    "LearnedInteger": (LearnedInteger, ("bits", "scaling", "narrow")),
     "BFP": (BFP, ("mant_bits", "blocks", "tile", "rounding", "eps")),
     "Float": (Float, ("format", "rounding", "scaling", "daz")),
     "MX": (MX, ("format", "block")),
@@ -36,8 +45,10 @@ def _stored_name(quantizer: Quantizer) -> str | None:
     for name, (kind, _) in _STORED.items():
         helpers = [x for x in dir(kind) if x[0] == "_" != x[1] and x not in _HARMLESS]
         if isinstance(quantizer, kind) and vars(quantizer).keys().isdisjoint(_DECIDING):
-            members = (*_DECIDING, "bits", *helpers)
-            if all(getattr(type(quantizer), x) is getattr(kind, x) for x in members):
+            members = (*_DECIDING, "bits", "span", *helpers)
+            if all(
+                getattr(type(quantizer), x, None) is getattr(kind, x) for x in members if hasattr(kind, x)
+            ):
                 return name
     return None
 
@@ -54,7 +65,13 @@ def describe(quantizer: Any) -> dict[str, Any] | None:
         )
     if isinstance(quantizer, ActivationBinarizer):
         return {"name": name, "rho": quantizer.rho.array.item(), "tau": quantizer.tau.array.tolist()}
-    return {"name": name} | {setting: getattr(quantizer, setting) for setting in _STORED[name][1]}
+    settings = {setting: getattr(quantizer, setting) for setting in _STORED[name][1]}
+    if settings.get("method") == "twn":  # release 0.1.0 knows no other, and reads no such setting
+        del settings["method"]
+    if isinstance(quantizer, LearnedInteger):
+        zeros = None if quantizer.zero_point is None else quantizer.zero_point.tolist()
+        settings |= {"signed": not quantizer.unsigned, "step": quantizer._steps().tolist(), "zero": zeros}
+    return {"name": name} | settings
 
 
 def rebuild(description: dict[str, Any] | None) -> Any:
@@ -63,6 +80,8 @@ def rebuild(description: dict[str, Any] | None) -> Any:
         return None
     settings = dict(description)
     kind = _STORED[choice("the quantiser", settings.pop("name", None), _STORED)][0]
+    if kind is LearnedInteger:
+        return _learned(**settings)
     if kind is not ActivationBinarizer:
         return kind(**settings)
     binarizer = ActivationBinarizer(len(settings["tau"]))
@@ -70,6 +89,71 @@ def rebuild(description: dict[str, Any] | None) -> Any:
     binarizer.tau.array = np.array([float(value) for value in settings["tau"]])
     binarizer.initialized = True
     return binarizer
+
+
+def _learned(bits: int, scaling: str, narrow: bool, signed: bool, step: Any, zero: Any) -> LearnedInteger:
+    signed = choice("signed", signed, (False, True))
+    quantizer = LearnedInteger(bits, scaling, signed=signed, narrow=narrow, asymmetric=zero is not None)
+    quantizer.step, quantizer.initialized = step, True
+    if zero is not None:
+        if len(zero) != len(quantizer.zero_point):
+            raise ValueError(f"zero must have a value for each step, got {len(zero)}")
+        quantizer.zero_point[...] = [integer("zero", value, *quantizer.span) for value in zero]
+    return quantizer
+
+
+def describe_accumulate(precision: Any) -> Any:
+    """Return, as data, how a Precision adds up its terms."""
+    if precision.accumulator:
+        return dataclasses.asdict(precision.accumulator)
+    return "ordered" if precision.accumulate == "ordered" else "fast"
+
+
+def rebuild_accumulate(description: Any) -> Any:
+    """Undo `describe_accumulate`."""
+    return Accumulator(**description) if isinstance(description, dict) else description
+
+
+class Encoded(Quantizer):
+    """Gives one operand, which is summed along `axis`, in place of whatever it is asked to quantise."""
+
+    def __init__(self, operand: Operand, axis: int) -> None:
+        self.operand, self.axis = operand, axis
+
+    def quantize(self, x: np.ndarray) -> np.ndarray:
+        return move_axis(self.operand.unpack(), -1, self.axis)
+
+    def encode(self, x: np.ndarray) -> Operand:
+        return self.operand
+
+
+class Grid(NamedTuple):
+    """Fixed levels, as `round_to_levels` takes them: one step and zero, or one per slice on axis 0."""
+
+    levels: Levels
+    step: np.ndarray
+    zero: np.ndarray | None = None
+
+
+def grid(quantizer: Any) -> Grid | None:
+    """Return the levels to which a built-in quantiser rounds in evaluation, if the data do not move them."""
+    if isinstance(quantizer, LearnedInteger):
+        zero = None if quantizer.zero_point is None else quantizer.zero_point.astype(np.float32)
+        return Grid(Levels(*quantizer.span), quantizer._steps(), zero)
+    if isinstance(quantizer, Fixed):
+        levels = Levels(*quantizer.span, fixed_rule(quantizer.rounding), quantizer.overflow == "wrap")
+        return Grid(levels, np.full(1, 2.0**-quantizer.fraction_bits, np.float32))
+    if isinstance(quantizer, DoReFaActivation):
+        return Grid(Levels(0, top := 2**quantizer.bits - 1, gain=top), np.ones(1, np.float32))
+    return None
+
+
+def peak_axes(quantizer: Any, ndim: int, axis: int) -> list[int] | None:
+    """Return the axes along which a `Q.Integer`'s step varies, with the channels on `axis`; else None."""
+    if not isinstance(quantizer, Integer):
+        return None
+    tokens = [i for i in range(ndim) if i != axis % max(ndim, 1)]
+    return {"tensor": [], "channel": [0][:ndim], "token": tokens}[quantizer.scaling]
 
 
 class Comparison(NamedTuple):
@@ -92,12 +176,8 @@ def comparisons(quantizer: Any, dtype: Any = np.float32) -> list[Comparison]:
         return [Comparison(np.array(0, dtype), quantizer.zero != 1, quantizer._low)]
     if isinstance(quantizer, Sign):
         return [Comparison(np.array(0, dtype), strict, -1, np.array(0.5, dtype)) for strict in (False, True)]
-    return [Comparison(np.array(0.5, dtype), True, 0)] if grid_steps(quantizer) == 1 else []
-
-
-def grid_steps(quantizer: Any) -> int | None:
-    """Return n if the quantiser clamps to [0, 1] and rounds to a multiple of 1/n."""
-    return 2**quantizer.bits - 1 if isinstance(quantizer, DoReFaActivation) else None
+    is_step = isinstance(quantizer, DoReFaActivation) and quantizer.bits == 1
+    return [Comparison(np.array(0.5, dtype), True, 0)] if is_step else []
 
 
 def repeater(quantizer: Any) -> Quantizer | None:

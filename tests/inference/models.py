@@ -224,7 +224,7 @@ OTHERS = {
     ),
     "matmul": (
         lambda: Sequential(
-            lambda x: F.addmm(normal(30), x, W, 0.5, precision=Precision.binary()),
+            lambda x: F.addmm(normal(30, dtype=x.dtype), x, W, 0.5, precision=Precision.binary()),
             lambda x: F.matmul(x, W, transb=True, precision=Precision(weight=Q.XNOR())),
             lambda x: F.matmul(x, W, precision=Precision(weight=Q.XNOR())),
         ),
@@ -244,12 +244,76 @@ OTHERS = {
     "elementwise": (lambda: Sequential(elementwise), (4, 5)),
     "rearranged": (lambda: Sequential(rearranged), IMAGE),
 }
-# These quantise their activations in ways that ONNX lacks.
-FORMATS = {
+
+
+def learned(bits, scaling="tensor", **options):
+    return Q.LearnedInteger(bits, scaling, **options)
+
+
+def narrow(input, weight, *accumulator):
+    return Precision(input, weight, accumulate=Q.Accumulator(*accumulator))
+
+
+def convolved(precision, **options):
+    return Sequential(
+        conv(6, precision, **options), norm(), F.relu, conv(4, precision, 2), dense(5, precision)
+    )
+
+
+def layers(precision):
+    return Sequential(dense(33, precision), norm(), F.relu, dense(5, precision))
+
+
+def products(precision):
+    """Second operands that are constant, stacked and variable."""
+    return Sequential(
+        lambda x: F.addmm(normal(30, dtype=x.dtype), x, W / 4, 0.125, precision=precision),
+        lambda x: F.matmul(x[:, None], normal(2, 9, 30) / 4, transb=True, precision=precision),
+        lambda x: F.matmul(x, x, transb=True, precision=precision),
+    )
+
+
+PIXELS, ASYMMETRIC = Precision(Q.Fixed(8, 6), Q.Sign()), {"asymmetric": True}
+# The result for a sample never depends on its batch.
+STATIC = {
+    "pixels": (lambda: Sequential(dense(40, PIXELS), norm(), dense(33), norm(), dense(5)), VECTOR),
+    "convolved pixels": (lambda: Sequential(conv(8, PIXELS, pad=1), pool(2), norm(), dense(5)), IMAGE),
+    "int8": (lambda: convolved(Precision.integer(), pad=1, groups=3, stride=(2, 1)), IMAGE),
+    "zero points": (
+        lambda: convolved(
+            Precision(learned(4, signed=False, **ASYMMETRIC), learned(3, "channel", **ASYMMETRIC)), pad=1
+        ),
+        IMAGE,
+    ),
+    "padded integers": (lambda: convolved(Precision.integer(4, 4), pad=1, pad_value=1), IMAGE),
+    "bitnet": (lambda: layers(Precision.bitnet()), VECTOR),
+    "tokens": (lambda: convolved(Precision(Q.Integer(8, "token"), Q.Integer(4, "token")), pad=1), IMAGE),
+    "samples": (lambda: convolved(Precision(Q.Integer(6, "channel"), Q.XNOR()), pad=1), IMAGE),
+    "bits by integers": (
+        lambda: cnn(norm(), precision=Precision(Q.Sign(), Q.Ternary()), pad=1, pad_value=-1),
+        IMAGE,
+    ),
+    "wrapping": (lambda: convolved(narrow(Q.Fixed(4, 2), Q.DoReFa(3), 7), pad=1, pad_value=1), IMAGE),
+    "wrapping bits": (lambda: mlp(norm(), precision=narrow(Q.Sign(), Q.XNOR(), 4)), VECTOR),
+    "wrapping levels": (lambda: mlp(norm(), Q.Fixed(3, 1, rounding="rnaz", overflow="wrap")), VECTOR),
+    "integer products": (lambda: products(Precision(Q.Fixed(8, 4), Q.Fixed(6, 3))), (3, 45)),
+    "wrapping products": (lambda: products(narrow(Q.Integer(8, "token"), Q.Fixed(6, 3), 10)), (3, 45)),
+}
+INTEGERS = STATIC | {
     "integer": (
         lambda: mlp(norm(), precision=Precision(Q.Integer(8), Q.Integer(3, "channel"), Q.Integer(6))),
         VECTOR,
     ),
+    "integer weights": (lambda: convolved(Precision(weight=learned(4, "channel")), pad=1), IMAGE),
+    "block weights": (lambda: layers(Precision(Q.Fixed(8, 4), Q.BFP(5, "tile", 8))), VECTOR),
+    "wide levels": (lambda: layers(Precision(learned(12), Q.Fixed(12, 10), learned(6))), VECTOR),
+}
+# These quantise their activations, or add up, in ways that ONNX lacks.
+FORMATS = {
+    "saturating": (lambda: convolved(narrow(learned(4), learned(4, "channel"), 6, "saturate"), pad=1), IMAGE),
+    "tiles": (lambda: layers(Precision.bfp(7)), VECTOR),
+    "mxint8": (lambda: convolved(Precision(*[Q.MX("int8", 8)] * 2), pad=1), (20, 6, 5)),
+    "scaled signs": (lambda: mlp(norm(), precision=Precision(Q.XNOR(), Q.XNOR())), VECTOR),
     "bfp": (lambda: cnn(norm(), precision=Precision.bfp(5, tile=4)), IMAGE),
     "fp8": (
         lambda: mlp(
@@ -276,9 +340,15 @@ RECURRENT = {
         lambda: recurrent(1, "gru", precision=Precision(L.ActivationBinarizer(), Q.Sign())),
         (4, 5),
     ),
+    "integer lstm": (lambda: recurrent(2, precision=Precision.integer(4, 8)), (4, 5)),
+    "tiled lstm": (lambda: recurrent(1, precision=Precision.bfp(7, tile=8)), (4, 20)),
+    "narrow gru": (
+        lambda: recurrent(1, "gru", precision=narrow(Q.Fixed(6, 4), Q.Sign(), 5, "saturate")),
+        (4, 5),
+    ),
     "plain rnn": (lambda: recurrent(1, "relu", nobias=True), (4, 5)),
 }
-MODELS = FOLDED | OTHERS | FORMATS | RECURRENT
+MODELS = FOLDED | OTHERS | INTEGERS | FORMATS | RECURRENT
 
 
 def build(name, batch=7):

@@ -81,6 +81,7 @@ def test_numpy_alone_can_run_a_layer_from_the_file():
     [
         *(Q.BFP(3, "tile"), Q.BFP(11), Q.Float("e4m3"), Q.Float("e5m2", "stochastic", "tensor")),
         *(Q.Float("bfloat16"), Q.MX("e2m3"), Q.Ternary(), Q.DoReFa(3), Q.Integer(4, "channel"), Q.XNOR()),
+        *(Q.MX("int8"), Q.Fixed(5, 8), Q.Ternary("absmean"), Q.DoReFa(8), Q.Sign(zero=0)),
     ],
     ids=repr,
 )
@@ -226,6 +227,7 @@ ODD_VALUES = [
         "ordered",
     ),
     *([], [0], [1, 1], [2, 10**9], [[]], [None] * 3, {}, {"name": "Sign"}, {"name": "MX", "format": "e2m1"}),
+    *("integers", "token", "channel", [-128, 127], [0, 255], {"bits": 8, "overflow": "saturate"}),
 ]
 
 
@@ -279,7 +281,11 @@ def check_mutations(name, count, seed=0):
 
 
 @pytest.mark.parametrize(
-    "name", ["mlp", "convolved xnor", "groups", "attention", "rearranged", "dorefa bits", "bfp", "lstm"]
+    "name",
+    [
+        *("mlp", "convolved xnor", "groups", "attention", "rearranged", "dorefa bits", "bfp", "lstm"),
+        *("pixels", "zero points", "saturating", "wrapping products", "tiles", "mxint8", "integer lstm"),
+    ],
 )
 def test_inconsistent_files(name):
     assert check_mutations(name, 40) > 20

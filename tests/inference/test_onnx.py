@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import minilow
 import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
@@ -29,7 +30,7 @@ def export(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("name", models.FOLDED | models.OTHERS)
+@pytest.mark.parametrize("name", models.FOLDED | models.OTHERS | models.INTEGERS)
 def test_results_agree_at_any_batch_size(name, export):
     model, x = build(name)
     run = export(model, x[:1])
@@ -59,6 +60,38 @@ def test_a_scaled_sum_of_zero_keeps_its_sign(export):
     np.testing.assert_array_equal(export(model, x)(input=x)[0][:, :40], expected[:, :40])
 
 
+@pytest.mark.parametrize("overflow", ["saturate", "wrap"])
+@pytest.mark.parametrize("rounding", ["rne", "rnaz", "rntz", "rtz", "up", "down", "stochastic"])
+def test_every_rounding_of_fixed_point(rounding, overflow, export):
+    model = Sequential(Q.Fixed(4, 1, signed=rounding != "up", rounding=rounding, overflow=overflow))
+    x = np.append(np.arange(-90, 90) / 8, [0.24999999, -1e9, 3e30]).astype(np.float32)[None]
+    np.testing.assert_array_equal(export(model, x)(input=x)[0], evaluate(model, x))
+
+
+@pytest.mark.parametrize("scaling", ["tensor", "channel", "token"])
+def test_steps_that_follow_the_data(scaling, export):
+    model, x = Sequential(Q.Integer(5, scaling)), normal(3, 4, 5)
+    x[1] = 0
+    np.testing.assert_array_equal(export(model, x)(input=x)[0], evaluate(model, x))
+
+
+@pytest.mark.parametrize("layer", [L.Linear, lambda *sizes, **options: L.Convolution2D(*sizes, 3, **options)])
+def test_sums_beyond_float32_wrap_exactly(layer, export):
+    precision = models.narrow(Q.Fixed(8, 6, signed=False), Q.Fixed(8, 7), 16)
+    model = layer(None, 4, nobias=True, initialW=minilow.initializers.Normal(0.1), precision=precision)
+    model(x := 3 + normal(2, 300, 3, 3))
+    model.W.array += 0.8
+    np.testing.assert_array_equal(export(model, x)(input=x)[0], evaluate(model, x))
+
+
+@pytest.mark.parametrize("input", [Q.Sign(), Q.Fixed(2, 0), Q.Integer(2, "token")], ids=repr)
+def test_an_integer_sum_of_zero_is_zero(input, export):
+    model, x = L.Linear(60, 50, True, precision=Precision(input, Q.Ternary())), normal(20, 60)
+    expected = evaluate(model, x)
+    assert (expected == 0).any()
+    np.testing.assert_array_equal(export(model, x)(input=x)[0], expected)
+
+
 def test_a_frozen_model_with_several_inputs_and_fp8_weights(export):
     out = L.Linear(12, 2, precision=Precision(weight=Q.Float("e4m3")))
     model = Lambda(lambda m, ids, x: m.out(m.embed(ids) * x), embed=L.EmbedID(9, 4, ignore_label=-1), out=out)
@@ -71,6 +104,7 @@ def test_what_onnx_lacks_is_named(tmp_path):
     for arguments, message in [
         (build("plain rnn"), "Recurrence"),
         (build("bfp"), "Convolution2D in /2 to ONNX: its activations are BFP"),
+        (build("saturating"), "Convolution2D in /0 to ONNX: its accumulator saturates"),
         ((Sequential(F.relu), normal(1, 2, dtype=np.float64)), "only float32"),
         ((Sequential(models.pool(2, return_indices=True)), normal(1, 1, 4, 4)), "MaxPooling2D"),
     ]:

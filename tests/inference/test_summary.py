@@ -6,6 +6,7 @@ import numpy as np
 
 import minilow
 import minilow.links as L
+import minilow.quantizers as Q
 from minilow import Precision, Sequential
 from tests.inference import models
 from tests.inference.models import normal
@@ -22,7 +23,7 @@ def test_rows_and_totals(capsys):
         *(
             L.BinaryLinear(32, 40, binarize_input=False),
             L.BinaryLinear(40, 8),
-            L.Linear(8, 4, precision=Precision.bfp(3)),
+            L.Linear(8, 4, precision=Precision(*[Q.Float((2, 1))] * 2)),
         ),
     )
     lines = printed(capsys, model, normal(5, 2, 6, 6))
@@ -37,6 +38,24 @@ def test_rows_and_totals(capsys):
         ["total", "320", "2,464", "680"],
     ]
     assert minilow.kernels.info()["isa"] in lines[8][0]
+
+
+def test_integer_products_have_a_column_and_name_their_accumulator(capsys):
+    narrow = Precision(Q.Fixed(4, 2), Q.Fixed(4, 2), accumulate=Q.Accumulator(9, "saturate"))
+    model = Sequential(
+        L.Linear(20, 16, True, precision=Precision(Q.Fixed(8, 7), Q.Sign())),
+        L.Linear(16, 8, True, precision=narrow),
+        L.Linear(8, 4, True, precision=Precision(Q.Sign(), Q.Sign(), accumulate=Q.Accumulator(16))),
+        L.Linear(4, 2, True, precision=Precision(weight=Q.Ternary())),
+    )
+    lines = printed(capsys, model, normal(5, 20))
+    assert [line[4:] for line in lines[:4]] == [
+        ["input bits", "weight bits", "binary MACs", "integer MACs", "float MACs", "bytes", "kernel"],
+        ["8", "1", "0", "320", "0", "40", "int8"],
+        ["4", "4", "0", "128", "0", "64", "int8 in order, 9-bit saturate"],
+        ["1", "1", "32", "0", "0", "4", "popcount, 16-bit wrap"],
+    ]
+    assert lines[5] == ["total", "32", "448", "8", "110"]
 
 
 def test_a_shared_layer_is_stored_once_and_a_switched_off_one_is_float(capsys):

@@ -11,6 +11,7 @@ import numpy as np
 from minilow.inference.graph import FLOATS, MAX_ELEMENTS, FrozenStep, Spec, leaves, require
 from minilow.inference.lengths import broadcast
 from minilow.quantizers import stored
+from minilow.quantizers.precision import Precision
 from minilow.utils.arguments import choice, real
 
 
@@ -59,13 +60,13 @@ class Record:
             can become a threshold on that; or a function of (step, the input's position) that says so.
         separable: From (step, *input specs) to whether samples are treated alone, if they stay on axis 0.
         run: From (step, *input specs) to a function of the input values. By default the Function runs.
-        run_on_constants: From (step, the first input's spec, the other inputs' arrays) to a quicker function
-            of the first input alone, or to None.
+        run_on_constants: From (step, *inputs), each the value of a constant or else a Spec, to a quicker
+            function of the inputs that are no constants, or to None.
         lower: From (builder, traced call, input values) to the first output value, having added the steps. By
             default that is one step, with the Function's settings.
         work: From a traced call to its Work, if `summary` always gives it a row.
         arrays: The names of the arrays that a step may hold, or None to leave that check to `shape`.
-        reads_bits: Whether an input may be packed.
+        reads: The dtypes of the packed values that it takes.
         rounds_inside: Whether it may quantise its own float sums, so that a rounding can change it by much.
     """
 
@@ -81,7 +82,7 @@ class Record:
     lower: Callable[..., int] | None = None
     work: Callable[..., Work] | None = None
     arrays: Collection[str] | None = ()
-    reads_bits: bool = False
+    reads: Collection[str] = ()
     rounds_inside: bool = False
 
     def infer(self, step: FrozenStep, *inputs: Spec) -> list[Spec]:
@@ -111,6 +112,11 @@ def in_first_input(step: FrozenStep, position: int) -> bool:
     return position == 0
 
 
+def only_first_varies(x: Any, *others: Any) -> bool:
+    """Take the inputs of `run_on_constants`."""
+    return isinstance(x, Spec) and not any(isinstance(other, Spec) for other in others)
+
+
 def never(step: FrozenStep, *inputs: Spec) -> bool:
     return False
 
@@ -130,4 +136,22 @@ def quantizer_of(description: Any, x: Spec | None = None, axis: int = -1) -> Any
             require(
                 len(x.shape) > 1 and x.shape[axis] == channels, f"{x.shape} must have {channels} channels"
             )
+        if (grid := stored.grid(quantizer)) and quantizer.granularity == "channel":
+            require(x.shape[:1] == grid.step.shape, f"{x.shape} must have a slice for each step")
     return quantizer
+
+
+def precision_of(settings: Any, slots: Collection[str], W: Spec) -> Precision:
+    """Return the checked Precision of a product whose settings describe the quantisers in `slots`."""
+    quantizers = {slot: quantizer_of(settings[slot]) for slot in slots}
+    precision = Precision(**quantizers, accumulate=stored.rebuild_accumulate(settings["accumulate"]))
+    operands = [precision.input] if W.packed_axis is not None else [precision.input, precision.weight]
+    narrow = all(quantizer is not None and quantizer.bits <= 8 for quantizer in operands)
+    require(narrow or not precision.accumulator, "an accumulator takes integers of at most 8 bits")
+    return precision
+
+
+def kernel_of(product: Any) -> str:
+    """Name the kernel that a QuantizedProduct ran, and its accumulator."""
+    narrow = product.precision.accumulator
+    return f"{product.kernel}, {narrow.bits}-bit {narrow.overflow}" if narrow else product.kernel

@@ -15,6 +15,7 @@ from minilow.functions.binarization import BinarizeActivation
 from minilow.functions.scaled_linear import mean
 from minilow.inference.graph import DTYPES, FrozenStep, Spec, require
 from minilow.inference.lengths import Shape, broadcast
+from minilow.inference.records import onnx_products
 from minilow.inference.records.base import Record, float_dtype, in_first_input, never, quantizer_of
 from minilow.quantizers import slots, stored
 from minilow.quantizers.base import Quantize, value_of
@@ -98,11 +99,19 @@ def _quantize_lower(builder: Any, call: Any, inputs: list[int]) -> int:
 
 
 def _quantize_onnx(out: Any, step: FrozenStep, x: str) -> str:
-    return out.quantized(step.settings["quantizer"], x, step.inputs[0], _channel_axis(step))
+    description, axis = step.settings["quantizer"], _channel_axis(step)
+    if step.settings["axis"] is None and quantizer_of(description).channels_at == -1:
+        axis = -1
+    return onnx_products.quantized(out, description, x, step.inputs[0], axis).floats(out).name
 
 
 def _reads_no_scale(step: FrozenStep, *ignored: Any) -> bool:
     return slots.is_elementwise(quantizer_of(step.settings["quantizer"]))
+
+
+def _keeps_order(step: FrozenStep, position: int) -> bool:
+    grid = stored.grid(quantizer_of(step.settings["quantizer"]))
+    return _reads_no_scale(step) and not (grid and grid.levels.wraps)
 
 
 RECORDS = [
@@ -162,7 +171,7 @@ RECORDS = [
         ("quantizer", "axis"),
         _quantize_shape,
         _quantize_onnx,
-        monotone=_reads_no_scale,
+        monotone=_keeps_order,
         separable=_reads_no_scale,
         run=_quantize_run,
         lower=_quantize_lower,

@@ -13,7 +13,14 @@ from minilow.functions.layer_normalization import LayerNormalization
 from minilow.functions.pooling import AveragePooling2D, MaxPooling2D
 from minilow.inference.graph import FrozenStep, Spec, flag, require, window_counts, window_of
 from minilow.inference.lengths import Shape, is_known, may_equal
-from minilow.inference.records.base import Record, Work, float_dtype, in_first_input, off_batch_axis
+from minilow.inference.records.base import (
+    Record,
+    Work,
+    float_dtype,
+    in_first_input,
+    off_batch_axis,
+    only_first_varies,
+)
 from minilow.kernels.dispatch import cpu
 from minilow.utils.arguments import integer, real
 
@@ -59,6 +66,8 @@ def _batch_norm_shape(step: FrozenStep, x: Spec, gamma: Spec, beta: Spec, mean: 
 
 def _batch_norm_run(step: FrozenStep, x: Spec, gamma: Any, beta: Any, mean: Any, var: Any) -> Any:
     """Work the coefficients out once, if it has the usual form."""
+    if not only_first_varies(x, gamma, beta, mean, var):
+        return None
     ndim, axes = len(x.shape), feature_axes(len(x.shape), gamma.ndim, step.settings["axis"])
     if x.dtype != "float32" or ndim not in (2, 4) or axes != [1]:
         return None

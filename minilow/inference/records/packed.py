@@ -36,6 +36,7 @@ from minilow.utils.arguments import choice, integer
 
 GEOMETRY = ("stride", "pad", "cover_all", "dilate", "groups", "pad_value")
 MAX_LENGTH = 2**24 - 1  # float32 holds every sum of so many bits
+_BITS = ("signs", "steps")
 _TEST = ("threshold", "flip")  # the arrays that turn a value into a bit
 
 
@@ -237,7 +238,7 @@ def _pooling_onnx(out: Any, step: FrozenStep, x: str) -> str:
 def _product(name: str, geometry: tuple[str, ...], shape: Any, run: Any) -> Record:
     settings = ("shape", "signed", "output", *geometry)
     arrays = ("weight", "input_scale", "scale", "bias", *_TEST)
-    return Record(name, None, settings, shape, _product_onnx, run=run, arrays=arrays, reads_bits=True)
+    return Record(name, None, settings, shape, _product_onnx, run=run, arrays=arrays, reads=_BITS)
 
 
 RECORDS = [
@@ -252,6 +253,6 @@ RECORDS = [
         _pooling_onnx,
         run=lambda step, x: pooling.bit_pooler(window_of(step, x), step.arrays["minimum"]),
         arrays=("minimum",),
-        reads_bits=True,
+        reads=_BITS,
     ),
 ]

@@ -14,10 +14,20 @@ from minilow.functions.convolution import Convolution2D
 from minilow.functions.scaled_linear import ScaledLinear, divisor, mean
 from minilow.inference.graph import FrozenStep, Spec, flag, require
 from minilow.inference.lengths import Shape, broadcast, may_equal
-from minilow.inference.records.base import Record, Work, float_dtype, quantizer_of
+from minilow.inference.records import integers, onnx_products
+from minilow.inference.records.base import (
+    Record,
+    Work,
+    float_dtype,
+    kernel_of,
+    only_first_varies,
+    precision_of,
+    quantizer_of,
+)
 from minilow.inference.records.constants import stored_weight
 from minilow.inference.records.packed import GEOMETRY, convolved, store_bits
-from minilow.kernels.convolution import Convolution
+from minilow.kernels.integer_products import KERNEL as INTEGER_KERNEL
+from minilow.kernels.operand import Operand
 from minilow.kernels.reference.bits import to_bits
 from minilow.quantizers import slots, stored
 from minilow.quantizers.precision import Precision
@@ -42,53 +52,50 @@ def _dense_shape(step: FrozenStep, x: Spec, W: Spec, b: Spec | None = None) -> S
     return _product_shape(x.shape, (*stack, columns, rows) if linear or flag(step, "transb") else W.shape)
 
 
-def _dense_onnx(out: Any, step: FrozenStep, x: str, W: str, b: str = "") -> str:
-    *lead, rows, columns = range(len(out.input(step, 1).shape))
-    if step.settings.get("transb", True):
-        W = out.node("Transpose", W, perm=[*lead, columns, rows])
-    y = out.node("MatMul", x, W)
-    return out.node("Add", y, b) if b else y
-
-
 def _convolution_shape(step: FrozenStep, x: Spec, W: Spec, b: Spec | None = None) -> Shape:
     outputs, depth, height, width = W.shape
     return convolved(step, x, outputs, depth, (height, width))
 
 
-def _convolution_onnx(out: Any, step: FrozenStep, x: str, *weights: str) -> str:
-    return out.convolved(step, out.input(step, 1).shape[2:], x, *weights)
-
-
 def _product(name: str, function: Any, geometry: tuple[str, ...], shape: Any, onnx: Any) -> Record:
     """Return the record of a Product, whose arguments after the precision are `geometry`."""
 
-    def maker(step: FrozenStep) -> Callable[[], Any]:
-        quantizers = {slot: quantizer_of(step.settings[slot]) for slot in _OPERANDS}
-        precision = Precision(**quantizers, accumulate=step.settings["accumulate"])
-        return lambda: function(precision, *(step.settings[name] for name in geometry))
+    def made(step: FrozenStep, precision: Precision | None) -> Any:
+        return function(precision, *(step.settings[name] for name in geometry))
 
     def checked(step: FrozenStep, x: Spec, W: Spec, *bias: Spec) -> Spec:
-        for slot, operand, axis in zip(_OPERANDS, (x, W), maker(step)().axes):
+        axes = made(step, precision_of(step.settings, _OPERANDS, W)).axes
+        W = integers.check_weight(W, step.settings["weight"], axes[1])
+        for slot, operand, axis in zip(_OPERANDS, (x, W), axes):
             quantizer_of(step.settings[slot], operand, axis)
         for b in bias:
             require(float_dtype(b) and may_equal(b.shape, W.shape[:1]), f"b must have shape {W.shape[:1]}")
-        fast = step.settings["accumulate"] == "fast"
-        require(fast or "float64" not in (x.dtype, W.dtype), "the ordered engine takes no float64")
+        ordered = step.settings["accumulate"] == "ordered"
+        require(not ordered or "float64" not in (x.dtype, W.dtype), "the ordered engine takes no float64")
         return Spec(shape(step, x, W, *bias), x.dtype)
 
-    def run(step: FrozenStep, *inputs: Spec) -> Callable[..., Any]:
-        make = maker(step)
+    def run(step: FrozenStep, x: Spec, weight: Spec, *bias: Spec) -> Callable[..., Any]:
+        precision, axis = precision_of(step.settings, _OPERANDS, weight), made(step, None).axes[1]
 
-        def multiply(*arrays: np.ndarray) -> np.ndarray:
+        def multiply(x: np.ndarray, W: Any, *bias: np.ndarray) -> np.ndarray:
+            given, W = integers.as_arguments(precision, W, axis)
             with using_config("train", False), using_config("enable_backprop", False):
-                return make().apply(*arrays).array
+                return made(step, given).apply(x, W, *bias).array
 
         return multiply
 
-    def write(out: Any, step: FrozenStep, x: str, W: str, *bias: str) -> str:
-        x_axis, W_axis, _ = maker(step)().axes
-        x = out.quantized(step.settings["input"], x, step.inputs[0], x_axis)
-        return onnx(out, step, x, out.quantized(step.settings["weight"], W, step.inputs[1], W_axis), *bias)
+    def run_on_constants(step: FrozenStep, x: Any, w: Any, b: Any = None) -> Any:
+        usual = (
+            only_first_varies(x, w, b) and x.dtype == "float32" and step.settings["accumulate"] != "ordered"
+        )
+        if not (usual and isinstance(w, Operand) and (w.ndim == 2 or function is Convolution2D)):
+            return None
+        precision = precision_of(step.settings, _OPERANDS, Spec(w.shape, integers.ENCODED, -1))
+        return integers.planned(made(step, precision), w, b)
+
+    def write(out: Any, step: FrozenStep, x: str, W: Any, *bias: str) -> str:
+        given = (step.settings[slot] for slot in _OPERANDS), (x, W), step.inputs, made(step, None).axes
+        return onnx(out, step, *(onnx_products.quantized(out, *each) for each in zip(*given)), *bias)
 
     def separable(step: FrozenStep, *inputs: Spec) -> bool:
         return all(slots.is_elementwise(quantizer_of(step.settings[slot])) for slot in _OPERANDS)
@@ -98,9 +105,14 @@ def _product(name: str, function: Any, geometry: tuple[str, ...], shape: Any, on
         settings = {setting: getattr(traced, setting) for setting in geometry}
         return _lower(builder, name, settings, traced, inputs[: 3 if traced.has_bias else 2], x)
 
-    names = (*_OPERANDS, "accumulate", *geometry)
     return Record(
-        name, function, names, checked, write, separable=separable, run=run, lower=lower, work=_work
+        *(name, function, (*_OPERANDS, "accumulate", *geometry), checked, write),
+        separable=separable,
+        run=run,
+        run_on_constants=run_on_constants,
+        lower=lower,
+        work=_work,
+        reads=[integers.ENCODED],
     )
 
 
@@ -108,32 +120,47 @@ def _work(call: Any) -> Work:
     function, (x, W, y) = call.function, (value.array for value in (*call.inputs[:2], call.outputs[0]))
     bits = tuple(8 * x.itemsize if q is None else q.bits for q in function.quantizers)
     terms = W[0].size if isinstance(function, Convolution2D) else x.shape[-1]
-    return Work(function.product.kernel, bits, (1,), y.size * terms)
+    return Work(kernel_of(function.product), bits, (1,), y.size * terms)
 
 
 def _lower(builder: Any, op: str, settings: Any, function: Any, inputs: list[int], x: np.ndarray) -> int:
     """Add a product; `x` stands for its input's shape and dtype."""
     (input_quantizer, weight_quantizer), axis = function.quantizers, function.axes[1]
-    accumulate, convolves = function.precision.accumulate, isinstance(function, Convolution2D)
-    W = builder.constants.get(inputs[1])
-    w, dtype = None, x.dtype
+    product, convolves, result = function.product, isinstance(function, Convolution2D), x.dtype
+    if product.packed and x.itemsize == 8:  # as under `grad_sums`
+        inputs, x = (
+            [builder.cast(inputs[0], result, "f4"), *inputs[1:]],
+            np.broadcast_to(np.float32(0), x.shape),
+        )
+    W, w, dtype = builder.constants.get(inputs[1]), None, x.dtype
     if W is not None and weight_quantizer is not None:
         require(not np.isnan(W).any(), "its weights hold NaN, so training has diverged")
-        packs = max(x.itemsize, W.itemsize) < 8 and accumulate == "fast" and (convolves or W.ndim == 2)
-        if packs and all(b in builder.constants for b in inputs[2:]):
-            w = slots.operand(weight_quantizer, W, axis, np.float32, True, False).value
-            w = Convolution.usable(w) if convolves else w
-    if w is not None and w.kind == "bits":
+        w = integers.weight_operand(product, weight_quantizer, W, axis)
+    if w and w.kind == "bits" and _fits_bit_records(builder, function, inputs, x, w):
         y, dtype = _packed(builder, function, inputs, x, w, settings if convolves else {}), np.dtype("f4")
     else:
-        if W is not None and weight_quantizer is not None:
-            inputs = [inputs[0], stored_weight(builder, inputs[1], weight_quantizer, axis), *inputs[2:]]
-            weight_quantizer = None
+        if w:
+            value = integers.integer_weight(builder, inputs[1], weight_quantizer, w, axis)
+            value = stored_weight(builder, inputs[1], weight_quantizer, axis) if value is None else value
+            inputs, weight_quantizer = [inputs[0], value, *inputs[2:]], None
         described = {"input": builder.describe(input_quantizer), "weight": builder.describe(weight_quantizer)}
-        y = builder.add(op, inputs, settings | described | {"accumulate": accumulate})
+        described["accumulate"] = stored.describe_accumulate(function.precision)
+        y = builder.add(op, inputs, settings | described)
     if getattr(function, "alpha", 1) != 1:
         y = builder.add("Multiply", [y, builder.constant(np.array(function.alpha, dtype))])
-    return builder.cast(y, dtype, x.dtype)
+    return builder.cast(y, dtype, result)
+
+
+def _fits_bit_records(builder: Any, function: Any, inputs: list[int], x: np.ndarray, w: Any) -> bool:
+    """Return whether constant bits are multiplied by floats, or by bits that a threshold can make."""
+    quantizer, one_bank = function.quantizers[0], w.ndim == 2 or isinstance(function, Convolution2D)
+    if not (one_bank and all(b in builder.constants for b in inputs[2:])):
+        return False
+    if len(stored.comparisons(quantizer)) == 1:
+        return not function.product.kernel.startswith(INTEGER_KERNEL)
+    return (
+        integers.encoded(quantizer, np.empty((0, *x.shape[1:]), x.dtype), function.axes[0]).kind == "floats"
+    )
 
 
 def _packed(builder: Any, function: Any, inputs: list[int], x: np.ndarray, w: Any, geometry: Any) -> int:
@@ -192,9 +219,11 @@ def _scaled_linear_lower(builder: Any, call: Any, inputs: list[int]) -> int:
 
 RECORDS = [
     Record("MatMul", operators.MatMul, (), _matmul_shape, "MatMul"),
-    _product("Linear", products.Linear, (), _dense_shape, _dense_onnx),
-    _product("Convolution2D", Convolution2D, GEOMETRY, _convolution_shape, _convolution_onnx),
-    _MATRIX := _product("MatrixProduct", products.MatrixProduct, ("transb",), _dense_shape, _dense_onnx),
+    _product("Linear", products.Linear, (), _dense_shape, onnx_products.dense),
+    _product("Convolution2D", Convolution2D, GEOMETRY, _convolution_shape, onnx_products.convolution),
+    _MATRIX := _product(
+        "MatrixProduct", products.MatrixProduct, ("transb",), _dense_shape, onnx_products.dense
+    ),
     Record(None, products.ScaledProduct, lower=_MATRIX.lower, work=_work),
     Record(None, ScaledLinear, lower=_scaled_linear_lower, work=_work),
 ]

@@ -12,8 +12,18 @@ from minilow.functions.recurrence import Recurrence, Side
 from minilow.functions.time_steps import Schedule
 from minilow.inference.graph import FrozenStep, Spec, flag, require
 from minilow.inference.lengths import quotient
-from minilow.inference.records.base import Record, Work, float_dtype, never, quantizer_of
+from minilow.inference.records import integers
+from minilow.inference.records.base import (
+    Record,
+    Work,
+    float_dtype,
+    kernel_of,
+    never,
+    precision_of,
+    quantizer_of,
+)
 from minilow.inference.records.constants import stored_weight
+from minilow.kernels.integer_products import KERNEL as INTEGER_KERNEL
 from minilow.kernels.reference.cells import CELLS, GATES
 from minilow.quantizers import stored
 from minilow.quantizers.base import active
@@ -31,23 +41,22 @@ def _parts(step: FrozenStep, inputs: Any) -> tuple[Any, Any, list[Any]]:
     return inputs[0], inputs[1 : 1 + states], [side if per_side == 2 else (side[0], None) for side in sides]
 
 
-def _precisions(step: FrozenStep) -> list[Precision]:
-    return [
-        Precision(**{slot: quantizer_of(side[slot]) for slot in FORWARD_SLOTS}, accumulate=side["accumulate"])
-        for side in step.settings["precisions"]
-    ]
+def _precisions(step: FrozenStep, inputs: Any) -> list[Precision]:
+    sides, described = _parts(step, inputs)[2], step.settings["precisions"]
+    require(len(described) == 2, "it must have two precisions")
+    return [precision_of(settings, FORWARD_SLOTS, W) for settings, (W, _) in zip(described, sides)]
 
 
 def _shape(step: FrozenStep, *inputs: Spec) -> list[Spec]:
-    gates, precisions = GATES[choice("cell", step.settings["cell"], GATES)], _precisions(step)
+    gates, precisions = GATES[choice("cell", step.settings["cell"], GATES)], _precisions(step, inputs)
     x, states, sides = _parts(step, inputs)
+    sides = [(integers.check_weight(W, p.weight, -1), b) for p, (W, b) in zip(precisions, sides)]
     flag(step, "reverse")
-    dtypes = [float_dtype(spec) for spec in inputs]
+    dtypes = [float_dtype(spec) for spec in (x, *states, *sides[0], *sides[1]) if spec]
     (rows, features), (batch, size) = x.shape, states[0].shape
     require(quotient(rows, batch) and states[0] == states[-1], "the states must have a row for each sequence")
-    fast = all(precision.accumulate == "fast" for precision in precisions)
+    fast = all(precision.accumulate != "ordered" for precision in precisions)
     require(fast or "float64" not in dtypes, "the ordered engine takes no float64")
-    require(len(precisions) == 2, "it must have two precisions")
     for (W, b), depth, side in zip(sides, (features, size), step.settings["precisions"]):
         width = gates * size
         require(W.shape == (width, depth), f"a weight must have shape {(width, depth)}, got {W.shape}")
@@ -58,35 +67,52 @@ def _shape(step: FrozenStep, *inputs: Spec) -> list[Spec]:
 
 
 def _run(step: FrozenStep, *specs: Spec) -> Callable[..., Any]:
-    precisions = _precisions(step)
+    precisions = _precisions(step, specs)
 
-    def run(*arrays: np.ndarray) -> list[np.ndarray]:
-        x, states, sides = _parts(step, [as_variable(array) for array in arrays])
+    def side(precision: Precision, W: Any, b: Any) -> Side:
+        precision, W = integers.as_arguments(precision, W, -1)
+        return Side(precision, as_variable(W), None if b is None else as_variable(b))
+
+    def run(*values: Any) -> list[np.ndarray]:
+        x, states, weights = _parts(step, values)
         schedule = Schedule(len(x) // len(states[0]), len(states[0]))
         function = Recurrence(step.settings["cell"], schedule, step.settings["reverse"])
+        sides = (side(precision, *pair) for precision, pair in zip(precisions, weights))
         with using_config("train", False), using_config("enable_backprop", False):
-            results = function.apply(x, states, *(Side(p, *side) for p, side in zip(precisions, sides)))
+            results = function.apply(as_variable(x), [as_variable(h) for h in states], *sides)
         return [y.array for y in results]
 
     return run
 
 
+def _stored_weight(builder: Any, product: Any, W: int, quantizer: Any) -> tuple[int, Any]:
+    """Return the value of a constant weight, and the quantiser that is left to apply."""
+    repeater = stored.repeater(quantizer)  # taking the signs again keeps the layer on the bit kernels
+    if repeater is None or product.kernel.startswith(INTEGER_KERNEL):
+        w = integers.weight_operand(product, quantizer, builder.constants[W], -1)
+        if (value := integers.integer_weight(builder, W, quantizer, w, -1)) is not None:
+            return value, None
+    return stored_weight(builder, W, quantizer, -1), repeater
+
+
 def _lower(builder: Any, call: Any, inputs: list[int]) -> int:
-    function = call.function
-    operands, precisions = inputs[: function.sides[0].weight], []
-    for precision, weight, bias in function.sides:
+    function, dtype = call.function, call.inputs[0].array.dtype
+    sums = (
+        np.dtype("f4") if function.products[0].packed and dtype.itemsize == 8 else dtype
+    )  # under `grad_sums`
+    operands, precisions = [builder.cast(x, dtype, sums) for x in inputs[: function.sides[0].weight]], []
+    for product, (precision, weight, bias) in zip(function.products, function.sides):
         W = inputs[weight]
         quantizers = {slot: active(getattr(precision, slot)) for slot in FORWARD_SLOTS}
-        if (quantizer := quantizers["weight"]) is not None and W in builder.constants:
-            # Taking the signs again changes nothing, and keeps the layer on the bit kernels.
-            W, quantizers["weight"] = stored_weight(builder, W, quantizer, -1), stored.repeater(quantizer)
+        if quantizers["weight"] is not None and W in builder.constants:
+            W, quantizers["weight"] = _stored_weight(builder, product, W, quantizers["weight"])
         operands += [W] if bias is None else [W, inputs[bias]]
         described = {slot: builder.describe(quantizer) for slot, quantizer in quantizers.items()}
-        precisions.append(described | {"accumulate": precision.accumulate})
+        precisions.append(described | {"accumulate": stored.describe_accumulate(precision)})
     settings = {"cell": CELLS[function.cell], "reverse": function.reverse, "biased": bias is not None}
-    return builder.add(
-        "Recurrence", operands, settings | {"precisions": precisions}, outputs=len(call.outputs)
-    )
+    count = len(call.outputs)
+    first = builder.add("Recurrence", operands, settings | {"precisions": precisions}, outputs=count)
+    return min(builder.cast(y, sums, dtype) for y in range(first, first + count))
 
 
 def _work(call: Any) -> Work:
@@ -95,7 +121,7 @@ def _work(call: Any) -> Work:
     quantizers = map(active, (precision.input, precision.weight))
     bits = tuple(8 * x.itemsize if q is None else q.bits for q in quantizers)
     macs = len(x) * sum(call.inputs[at].array.size for at in weights)
-    return Work(function.products[0].kernel, bits, weights, macs, over_time=True)
+    return Work(kernel_of(function.products[0]), bits, weights, macs, over_time=True)
 
 
 _SETTINGS = ("cell", "reverse", "biased", "precisions")
@@ -109,6 +135,7 @@ RECORDS = [
         run=_run,
         lower=_lower,
         work=_work,
+        reads=[integers.ENCODED],
         rounds_inside=True,
     )
 ]

@@ -1,0 +1,161 @@
+"""Quantisers and products in ONNX. Integers are floats there, and are kept apart from their scales."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from minilow.inference.graph import FrozenStep, require
+from minilow.kernels.reference.formats import ROUNDINGS
+from minilow.quantizers import stored
+
+EXACT = 2**24  # float32 holds the integers up to this
+
+
+@dataclasses.dataclass
+class Scaled:
+    """The value `name` times `scale`: None, an array or a name, which varies along `axes`.
+
+    If `peak` is not 0, the value holds whole numbers of at most that size.
+    """
+
+    name: str
+    peak: int = 0
+    scale: Any = None
+    axes: Sequence[int] = ()
+
+    def floats(self, out: Any) -> Scaled:
+        """Take the scale in."""
+        return self if self.scale is None else Scaled(out.node("Mul", self.name, self.scale))
+
+    def summed_along(self, out: Any, axes: Sequence[int]) -> Scaled:
+        """Take the scale in if it varies within a sum."""
+        return self if set(self.axes).isdisjoint(axes) else self.floats(out)
+
+
+def quantized(out: Any, description: Any, x: str | Scaled, value: int, axis: int) -> Scaled:
+    """Apply a described quantiser, or None, to the `value` named x, whose channels are on `axis`."""
+    if isinstance(x, Scaled) or description is None:
+        return x if isinstance(x, Scaled) else Scaled(x)
+    quantizer, ndim = stored.rebuild(description), len(out.specs[value].shape)
+    if tests := stored.comparisons(quantizer):
+        terms = []
+        for threshold, strict, low, _ in tests:
+            limit = out.along(threshold, value, axis) if threshold.ndim else threshold
+            above = out.node("Greater" if strict else "GreaterOrEqual", x, limit)
+            terms.append(out.node("Where", above, 1 / len(tests), low / len(tests)))
+        return Scaled(out.node("Sum", *terms), 1) if tests[1:] else Scaled(terms[0], 1, tests[0].scale)
+    if grid := stored.grid(quantizer):
+        return _on_grid(out, x, grid, ndim)
+    kept = stored.peak_axes(quantizer, ndim, axis)
+    if kept is None:
+        raise ValueError(f"its activations are {description['name']}, which ONNX lacks")
+    top, reduced = 2 ** (quantizer.bits - 1) - 1, [i for i in range(ndim) if i not in kept]
+    peaks = out.node("ReduceMax", out.node("Abs", x), reduced, noop_with_empty_axes=1)
+    step = out.node("Div", peaks, float(top))
+    divisor = out.node("Where", out.node("Equal", step, 0.0), 1.0, step)
+    return Scaled(out.node("Round", out.node("Div", x, divisor)), top, step, kept)
+
+
+def _on_grid(out: Any, x: str, grid: stored.Grid, ndim: int) -> Scaled:
+    (low, high, rounding, wraps, gain), axes = grid.levels, [0] if grid.step.size > 1 else []
+    shape = (-1, *[1] * (ndim - 1)) if axes else ()
+    step, zero = grid.step.reshape(shape), None if grid.zero is None else grid.zero.reshape(shape)
+    v = out.node("Div", x, step) if gain == 1 else out.node("Mul", x, float(gain))
+    n = _whole(out, v if zero is None else out.node("Add", v, zero), ROUNDINGS[rounding])
+    n = _wrapped(out, n, low, high) if wraps else out.node("Clip", n, float(low), float(high))
+    if zero is None:
+        return Scaled(n, max(-low, high), step / np.float32(gain), axes)
+    return Scaled(out.node("Sub", n, zero), high - low, step, axes)
+
+
+def _whole(out: Any, v: str, mode: str) -> str:
+    if mode in (operators := {"rne": "Round", "up": "Ceil", "down": "Floor"}):
+        return out.node(operators[mode], v)
+    whole = out.node("Floor", size := out.node("Abs", v))
+    if mode != "rtz":
+        outwards = out.node(
+            "GreaterOrEqual" if mode == "rnaz" else "Greater", out.node("Sub", size, whole), 0.5
+        )
+        whole = out.node("Add", whole, out.cast(outwards, "float32"))
+    return out.node("Mul", whole, out.node("Sign", v))
+
+
+def _wrapped(out: Any, n: str, low: int, high: int) -> str:
+    """Wrap whole numbers into a range of a power of two. float64 keeps every step exact."""
+    n, count = out.cast(n, "float64"), np.float64(high - low + 1)
+    n = out.node("Sub", out.node("Mod", n, count, fmod=1), np.float64(low))
+    rest = out.node("Sub", n, out.node("Mul", out.node("Floor", out.node("Div", n, count)), count))
+    return out.cast(out.node("Add", rest, np.float64(low)), "float32")
+
+
+def _exact_sums(out: Any, multiply: Callable[[str], str], x: Scaled, reach: int) -> str:
+    """Return `multiply(x)` in float64. x goes by digits so small that float32 holds `reach` times each."""
+    require(2 * reach <= EXACT, "its sums are too long to wrap exactly in float32")
+    base = 2 ** ((EXACT // reach).bit_length() - 1)
+    if x.peak <= base:
+        return out.cast(out.node("Round", multiply(x.name)), "float64")
+    high = out.node("Floor", out.node("Div", x.name, float(base)))
+    low = out.node("Sub", x.name, out.node("Mul", high, float(base)))
+    parts = Scaled(high, -(-x.peak // base)), Scaled(low, base)
+    of_high, of_low = (_exact_sums(out, multiply, part, reach) for part in parts)
+    return out.node("Add", out.node("Mul", of_high, np.float64(base)), of_low)
+
+
+def _finished(
+    out: Any, step: FrozenStep, multiply: Callable[[str], str], x: Scaled, W: Scaled, terms: int, *bias: str
+) -> str:
+    """Return the sums, in the step's accumulator, times the scales, plus the bias."""
+    accumulator = stored.rebuild_accumulate(step.settings["accumulate"])
+    if isinstance(accumulator, str):
+        # Rounding changes no integer, but stops a runtime from moving a scale or a norm into the weights,
+        # after which a sum of 0 would come out with either sign.
+        y = out.node("Round", multiply(x.name)) if x.peak and W.peak else multiply(x.name)
+    else:
+        require(x.peak and W.peak, "its accumulator takes only integers under a fixed scale")
+        limit = 2 ** (accumulator.bits - 1)
+        require(
+            accumulator.overflow == "wrap" or terms * x.peak * W.peak < limit,
+            "its accumulator saturates, which takes a loop over the terms",
+        )
+        y = _wrapped(out, _exact_sums(out, multiply, x, terms * W.peak), -limit, limit - 1)
+    for scale in (x.scale, W.scale):
+        y = y if scale is None else out.node("Mul", y, scale)
+    return out.node("Add", y, *bias) if bias else y
+
+
+def dense(out: Any, step: FrozenStep, x: Scaled, W: Scaled, *bias: str) -> str:
+    ranks, transposed = [len(out.input(step, i).shape) for i in (0, 1)], step.settings.get("transb", True)
+    *lead, rows, columns = range(ranks[1])
+    x, W = x.summed_along(out, [ranks[0] - 1]), W.summed_along(out, [columns if transposed else rows])
+    if transposed:
+        swap = [*lead, columns, rows]
+        scale = out.node("Transpose", W.scale, perm=swap) if W.axes else W.scale
+        W = Scaled(out.node("Transpose", W.name, perm=swap), W.peak, scale)
+    terms = out.input(step).shape[-1]
+    return _finished(out, step, lambda x: out.node("MatMul", x, W.name), x, W, terms, *bias)
+
+
+def convolution(out: Any, step: FrozenStep, x: Scaled, W: Scaled, *bias: str) -> str:
+    shape, fill = out.input(step, 1).shape, step.settings["pad_value"]
+    x, W = x.summed_along(out, (1, 2, 3)), W.summed_along(out, (1, 2, 3))
+    if fill and x.scale is not None:  # the padding takes no scale, but it may be one of the levels
+        is_fixed = not isinstance(x.scale, str) and abs(x.scale.item(0)) > 2**-9 and not x.axes
+        level = round(fill / x.scale.item(0)) if is_fixed else 0
+        if level and abs(level * x.scale.item(0) - fill) < 1e-6:
+            x, fill = Scaled(x.name, max(x.peak, abs(level)), x.scale), level
+        else:
+            x = x.floats(out)
+    name, geometry = out.padded(step, x.name, float(fill), not fill, shape[2:])
+    scale = out.node("Reshape", W.scale, [-1, 1, 1]) if W.axes else W.scale
+
+    def convolve(x: str) -> str:
+        return out.node("Conv", x, W.name, group=step.settings["groups"], **geometry)
+
+    operands = dataclasses.replace(x, name=name), Scaled(W.name, W.peak, scale)
+    biases = (out.node("Reshape", b, [-1, 1, 1]) for b in bias)
+    return _finished(out, step, convolve, *operands, math.prod(shape[1:]), *biases)
