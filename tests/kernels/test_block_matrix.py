@@ -188,7 +188,7 @@ def test_a_lost_block_reaches_only_the_windows_that_read_it():
     np.testing.assert_array_equal(np.isnan(y.array), lost)
 
 
-@pytest.mark.parametrize("exponents", [(-110, 123), (-140, 100), (100, -140), (-70, -70)])
+@pytest.mark.parametrize("exponents", [(123, -110), (-110, 123), (-140, 100), (100, -140), (-70, -70)])
 @pytest.mark.parametrize("quantizer", [Q.BFP(7, "tile", 12, eps=0), MX, Q.BFP(7, eps=0)], ids=repr)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_scales_at_the_ends_of_float32(family, quantizer, exponents):
@@ -197,3 +197,11 @@ def test_scales_at_the_ends_of_float32(family, quantizer, exponents):
         y = kernels.dot(quantizer.encode(a), quantizer.encode(b))
     size = 30 if getattr(quantizer, "blocks", None) == "sample" else 12
     np.testing.assert_array_equal(y, by_blocks(quantizer.quantize(a), quantizer.quantize(b), size))
+
+
+@pytest.mark.parametrize("quantizer", [MX, Q.BFP(7, eps=0)], ids=repr)
+def test_a_vast_scale_on_the_gpu(gpu, quantizer):
+    arrays = np.ldexp(normal(13, 30), 123), np.ldexp(normal(35, 30), -110)
+    here, there = (kernels.dot(*map(quantizer.encode, xs)) for xs in (arrays, cuda.to_gpu(arrays)))
+    assert np.isfinite(here).all()
+    np.testing.assert_array_equal(there.get(), here)

@@ -184,6 +184,10 @@ def dot_codes(rng):
         edges = np.unique(np.r_[np.arange(0, k, rng.choice([3, 24, 32, 700])), rng.integers(k + 1), k])
         count = len(edges) - 1
         blocks = edges, any_strides(rng, normal(rng, groups, m, count)), normal(rng, 1, count, n)
+        if flag(rng):  # as in BFP: powers of two, for runs of rows, and at times near the ends of float32
+            reach = rng.choice([4, 4, 70, 124])
+            of_a, of_b = (2 ** rng.integers(-reach, reach, (1, count, x)).astype(F32) for x in (m, n))
+            blocks = edges, of_a.repeat(24, axis=2)[..., :m].swapaxes(1, 2), of_b * (rng.random(n) < 0.9)
     elif rng.random() < 0.4:
         if flag(rng):
             halves = 1 if w.reads_padding else 2

@@ -40,6 +40,8 @@ public:
         while (end < count && quad(end + 1) - quad(first) <= PIECE / 4) end++;
         return end;
     }
+    Index piece_blocks() const { return std::min(count, PIECE / 4); }
+    const Index* first_quads() const { return starts.data(); }  // of each block, if there are edges
     Index piece_quads() const { return std::min(quad(count), (edges ? LONGEST : size) / 4); }
 
 private:

@@ -83,11 +83,12 @@ public:
         : p(product), g(g), top(rows.begin), height(rows.end - top), left(columns.begin), width(columns.end - left),
           pitch(round_up(width, TILE_WIDTH) + 16), multiplier(p.a_span, p.b_span.signed_peak()) {
         const Index padded = round_up(height, STRIP_ROWS), piece = padded * row_words(p.blocks.piece_quads()) + 16 * p.window.v.ksize + 16;
-        const Index words = 2 * pitch + Multiplier::PLANES * piece, kept = p.is_plain() ? 0 : (padded + CODE_ROWS) * pitch;
+        const Index scales = p.a_blocks ? p.blocks.piece_blocks() * (padded + TILE_WIDTH) : 0;
+        const Index words = 2 * pitch + scales + Multiplier::PLANES * piece, kept = p.is_plain() ? 0 : (padded + CODE_ROWS) * pitch;
         factors = static_cast<float*>(scratch(words * sizeof(Word) + kept * sizeof(double)));
-        biases = factors + pitch, packed = reinterpret_cast<Word*>(biases + pitch);
+        biases = factors + pitch, row_scales = biases + pitch, packed = reinterpret_cast<Word*>(row_scales + scales);
         totals = reinterpret_cast<double*>(factors + words);
-        std::memset(totals, 0, p.a_blocks ? kept * sizeof(float) : kept * sizeof(double));
+        if (!p.a_blocks) std::memset(totals, 0, kept * sizeof(double));
         for (Index c = 0; c < pitch; c++) {
             factors[c] = c < width ? *p.b_factor.at(g, left + c) : 0;
             biases[c] = c < width && p.bias ? *p.bias.at(g, left + c) : -0.0f;  // which changes no sum
@@ -95,18 +96,17 @@ public:
     }
 
     void run() {
+        if (p.a_blocks) return run_scaled();
         for (Index first = 0, end; first < p.blocks.count; first = end) {
             end = p.blocks.end_of_piece(first);
             const RowQuads a = pack(first, end);
-            if (!p.a_blocks && !p.is_plain()) add_margins(a, first);
-            // So many columns of b stay in the second-level cache while all the rows pass.
-            const Index lines = p.blocks.line(end) - p.blocks.line(first), run = round_up(49152 / lines + 1, TILE_WIDTH);
+            if (!p.is_plain()) add_margins(a, first);
+            const Index run = cached_columns(first, end);
             for (Index begin = 0; begin < width; begin += run)
                 for (Index r = 0; r < height; r += CODE_ROWS)
-                    for (Index c = begin; c < std::min(width, begin + run); c += TILE_WIDTH)
-                        p.a_blocks ? add_blocks(a.moved(0, r), r, c, first, end) : add_block(a.moved(0, r), r, c, first);
+                    for (Index c = begin; c < std::min(width, begin + run); c += TILE_WIDTH) add_block(a.moved(0, r), r, c, first);
         }
-        for (Index r = 0; r < height && !p.is_plain(); r++) p.a_blocks ? finish_blocks(r) : finish_totals(r);
+        for (Index r = 0; r < height && !p.is_plain(); r++) finish_totals(r);
     }
 
 private:
@@ -114,6 +114,7 @@ private:
     const Index g, top, height, left, width, pitch;
     Multiplier multiplier;
     float *factors, *biases;
+    float* row_scales;  // of a's blocks in this piece, as [tile][block][row]
     Word* packed;
     // The sums so far, `pitch` to a row: floats under block scales, else doubles, in which they are exact. Those have a
     // last column for the sums of a's rows, and a last row for b's.
@@ -152,6 +153,11 @@ private:
         return {packed, p.transposed ? STRIP_ROWS : 1, offsets};
     }
 
+    // So many columns of b stay in the second-level cache while all the rows pass.
+    Index cached_columns(Index first, Index end) const {
+        return round_up(49152 / (p.blocks.line(end) - p.blocks.line(first)) + 1, TILE_WIDTH);
+    }
+
     Runs runs_of(Index block) const { return shared.quads ? shared : Runs{p.blocks.quads(block)}; }
 
     StripQuads column_of_b(Index c, Index block) const {
@@ -164,8 +170,10 @@ private:
         const float *factors, *biases;
         Index width;
 
-        ALWAYS_INLINE void write(Index c, Floats sums) const {
-            store_first(out + c, sums * factor * load(factors + c) + load(biases + c), width - c);
+        ALWAYS_INLINE void write(Index c, Floats sums, bool vast = false) const {
+            vast |= __builtin_expect(std::abs(factor) >= VAST, 0);
+            sums = vast ? times_both(sums, factor, load(factors + c)) : sums * factor * load(factors + c);
+            store_first(out + c, sums + load(biases + c), width - c);
         }
     };
 
@@ -195,33 +203,47 @@ private:
             }
     }
 
-    __attribute__((noinline)) void add_blocks(RowQuads a, Index first_row, Index c, Index first, Index end) {
-        const Index rows = std::min<Index>(CODE_ROWS, height - first_row), columns = width - c;
-        cover_tile(rows, columns, [&](auto R, auto S, Index offset) INLINED {
-            float* const sums = reinterpret_cast<float*>(totals) + (first_row + offset) * pitch + c;
-            const Index next = pitch;
-            RowQuads x = a.moved(0, offset);
-            StripQuads y = column_of_b(c, first);
-            const float* row_scales[R];
-            for (Index r = 0; r < R; r++) row_scales[r] = p.a_blocks.at(g, top + std::min(first_row + offset + r, height - 1));
-            for (Index j = first; j < end; j++) {
-                const Index quads = p.blocks.quads(j), at = j * p.a_blocks.stride[2];
-                constexpr Index WIDTH = decltype(S)::value * STRIP_ROWS;
-                Floats scales[WIDTH / LANES];
-                UNROLL for (Index i = 0; i < WIDTH; i += LANES)
-                    scales[i / LANES] = load_first(p.b_blocks.at(g, j, left + c) + i, columns - i);
-                multiply_tile<R, S>(multiplier, x, y, {quads}, [&](int r, int i, Ints block) INLINED {
-                    const Floats scaled = __builtin_convertvector(block, Floats) * row_scales[r][at] * scales[i / LANES];
-                    store(sums + r * next + i, load(sums + r * next + i) + scaled);
-                });
-                x = x.moved(quads * x.step), y = y.moved((quads + 1) * STRIP_ROWS);
-            }
-        });
+    void run_scaled() {
+        for (Index r = 0; !p.blocks.count && r < height; r++)
+            for (Index c = 0; c < width; c += LANES) output(r).write(c, Floats{});
+        for (Index first = 0, end; first < p.blocks.count; first = end) {
+            end = p.blocks.end_of_piece(first);
+            const RowQuads a = pack(first, end);
+            const Index count = end - first, run = cached_columns(first, end), whole = width / TILE_WIDTH * TILE_WIDTH;
+            const Index *starts = p.blocks.first_quads(), hop = p.b_blocks.stride[1];
+            const float* of_b = p.b_blocks.at(g, first, left);
+            // The scales of a last, narrower tile are padded.
+            float* const of_last = row_scales + count * round_up(height, BLOCK_ROWS);
+            for (Index j = 0; whole < width && j < count; j++)
+                for (Index c = 0; c < TILE_WIDTH; c += LANES)
+                    store(of_last + j * TILE_WIDTH + c, load_first(of_b + j * hop + whole + c, width - whole - c));
+            Words odd = {};
+            for (Index j = 0; 3 * height > BLOCK_ROWS && j < count; j++)
+                for (Index c = 0; c < width; c += LANES) odd |= inexact(load_first<Words>(of_b + j * hop + c, width - c));
+            Scales kinds[(MOST_TASK_ROWS + CODE_ROWS) / BLOCK_ROWS + 1];
+            for (Index r = 0; r < height; r += BLOCK_ROWS)
+                kinds[r / BLOCK_ROWS] = pack_tile_scales(p.a_blocks.at(g, top + r, first), p.a_blocks.stride[1], p.a_blocks.stride[2],
+                                                         height - r, count, !lane_bits(odd != 0), row_scales + r * count);
+            for (Index begin = 0; begin < width; begin += run)
+                for (Index r = 0; r < height; r += BLOCK_ROWS)
+                    for (Index c = begin; c < std::min(width, begin + run); c += TILE_WIDTH)
+                        add_blocks({a.moved(0, r), column_of_b(c, first), starts + first, starts + end, row_scales + r * count,
+                                    c < whole ? of_b + c : of_last, c < whole ? hop : TILE_WIDTH},
+                                   kinds[r / BLOCK_ROWS], r, c, first == 0, end == p.blocks.count);
+        }
     }
 
-    void finish_blocks(Index r) const {
-        const Row row = output(r);
-        for (Index c = 0; c < width; c += LANES) row.write(c, load(reinterpret_cast<float*>(totals) + r * pitch + c));
+    // Between pieces, each tile's totals lie together.
+    ALWAYS_INLINE void add_blocks(const ScaledBlocks& blocks, Scales kind, Index row, Index c, bool starts, bool ends) const {
+        const Index rows = std::min<Index>(BLOCK_ROWS, height - row), columns = std::min(TILE_WIDTH, width - c);
+        TileTotals& sums = *reinterpret_cast<TileTotals*>(reinterpret_cast<float*>(totals) + (starts && ends ? 0 : row * pitch + c * BLOCK_ROWS));
+        if (starts) UNROLL for (Index i = 0; i < BLOCK_ROWS * TILE_WIDTH; i += LANES) store(sums[i / TILE_WIDTH] + i % TILE_WIDTH, Floats{});
+        add_scaled_tile(multiplier, blocks, kind, rows, columns, sums);
+        for (Index r = 0; ends && r < rows; r++) {
+            const Row to = output(row + r);
+            UNROLL for (Index i = 0; i < TILE_WIDTH; i += LANES)
+                if (i < columns) to.write(c + i, load(sums[r] + i), std::abs(to.factor) > 1);
+        }
     }
 
     // Add up the codes of each row of a and of b, by which the other's zero is multiplied.
@@ -282,7 +304,7 @@ inline void dot_codes(CodesIn<5> a, Axes axes, bool transposed, int fill, SpanFi
     // Unfolding across windows pays for long pieces of each. Totals, where there are any, must stay in the cache.
     const Index most_rows = transposed || w.taps > 1 ? MOST_TASK_ROWS : 96, most_columns = p.is_plain() ? 4096 : transposed ? 256 : 1024;
     const Index fewest = ceil_div(M, most_rows), even = fewest > 1 ? round_up(fewest, threads_for(cycles)) : 1;
-    const Index height = round_up(ceil_div(M, even), transposed ? STRIP_ROWS : CODE_ROWS), down = ceil_div(M, height);
+    const Index height = round_up(ceil_div(M, even), transposed ? STRIP_ROWS : edges ? BLOCK_ROWS : CODE_ROWS), down = ceil_div(M, height);
     const Index least = ceil_div(N, most_columns), parts = least * parts_for(G * down * least, N / TILE_WIDTH, cycles);
     const Index width = round_up(ceil_div(N, parts), TILE_WIDTH), across = ceil_div(N, width);
     parallel_runs(G * down * across, cycles, [&](Index begin, Index end) {

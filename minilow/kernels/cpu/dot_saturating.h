@@ -82,7 +82,7 @@ inline void dot_saturating(CodesIn<5> a, Axes axes, int fill, SpanFields a_span,
                         const float factor = *a_factor.at(g, top + r);
                         float* to = out.at(g, top + r, left);
                         for (Index c = 0; c < std::min(S::WIDTH, N - left); c++)
-                            to[c] = sums[r][c] * factor * factors[left + c] + biases[left + c];
+                            to[c] = times_both(float(sums[r][c]), factor, factors[left + c]) + biases[left + c];
                     }
                 }
             }

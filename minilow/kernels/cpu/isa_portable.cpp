@@ -14,6 +14,7 @@ ALWAYS_INLINE Word lane_bits(Ints mask) {
 }
 
 // A library call where the CPU has no such instruction: slow, but the same bits.
+#define SLOW_FUSED
 ALWAYS_INLINE Floats fused(Floats a, Floats b, Floats c) {
     UNROLL for (int i = 0; i < LANES; i++) c[i] = std::fma(a[i], b[i], c[i]);
     return c;

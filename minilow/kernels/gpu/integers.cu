@@ -13,6 +13,11 @@ KERNEL void widen_bits(const u32* words, bool is_signed, u8* out, i64 size, i64 
 
 FORMULA int value_of(u8 code, bool is_signed) { return is_signed ? (int)(i8)code : (int)code; }
 
+FORMULA float times_both(float sum, float a, float b) {
+    const float first = ieee_product(sum, a);
+    return (bits_of(first) & 0x7FFFFFFFu) == 0x7F800000u ? ieee_product(ieee_product(sum, b), a) : ieee_product(first, b);
+}
+
 // The images (G, B, H, W, C) of the first operand.
 struct Images {
     i64 channels;
@@ -84,14 +89,14 @@ KERNEL void __launch_bounds__(THREADS)
                 continue;
             }
             const float of_a = a_blocks[g * aks.s0 + m * aks.s1 + j * aks.s2], of_b = b_blocks[g * bks.s0 + j * bks.s1 + n * bks.s2];
-            totals[e] = ieee_sum(totals[e], ieee_product(ieee_product(sum, of_a), of_b));
+            totals[e] = ieee_sum(totals[e], times_both(sum, of_a, of_b));
         }
     }
 #pragma unroll
     for (int e = 0; e < EACH * EACH; ++e) {
         const i64 m = top + row + e / EACH * SPAN, n = left + column + e % EACH * SPAN;
         if (m >= size.M || n >= size.N) continue;
-        const float y = ieee_product(ieee_product(totals[e], a_factor[g * afs.s0 + m * afs.s1]), b_factor[g * bfs.s0 + n * bfs.s1]);
+        const float y = times_both(totals[e], a_factor[g * afs.s0 + m * afs.s1], b_factor[g * bfs.s0 + n * bfs.s1]);
         out[g * os.s0 + m * os.s1 + n * os.s2] = bias ? ieee_sum(y, bias[g * cs.s0 + n * cs.s1]) : y;
     }
 }
@@ -110,7 +115,7 @@ KERNEL void dot_saturating(const u8* a, Strides as, Images x, Axis v, Axis h, OP
                 sum += doubled(a + g * as.s0, as, x, v, h, twice_zero, m, tap, channel) / 2 * (int)*weight;
                 sum = min(max(sum, -limit), limit - 1);
             }
-        const float y = ieee_product(ieee_product((float)sum, a_factor[g * afs.s0 + m * afs.s1]), b_factor[g * bfs.s0 + n * bfs.s1]);
+        const float y = times_both((float)sum, a_factor[g * afs.s0 + m * afs.s1], b_factor[g * bfs.s0 + n * bfs.s1]);
         out[g * os.s0 + m * os.s1 + n * os.s2] = bias ? ieee_sum(y, bias[g * cs.s0 + n * cs.s1]) : y;
     }
 }

@@ -27,9 +27,13 @@ def _unfolded(a: Array, axes: Any, fill: int, span: tuple[int, int], zero: Array
     return rows + fill
 
 
+def _times(sums: Array, a: Array, b: Array) -> Array:
+    return np.where(np.isinf(sums * a), sums * b * a, sums * a * b)
+
+
 def _finish(sums: Array, a_factor: Array, b_factor: Array, bias: Array, out: Array) -> None:
     with np.errstate(all="ignore"):
-        out[...] = sums * a_factor[:, :, None] * b_factor[:, None, :]
+        out[...] = _times(sums, a_factor[:, :, None], b_factor[:, None, :])
         if bias is not None:
             out += bias[:, None, :]
 
@@ -98,6 +102,8 @@ def dot_codes(
     of (Sⱼ·a_blocks[g, m, j])·b_blocks[g, j, n], where Sⱼ has the terms from edges[j] to edges[j + 1].
     Then no zeros or `wrap` are given, b's codes are below 128, and a block has at most 4096 terms.
 
+    In both forms, where a sum times a's scale overflows, it is multiplied by b's first.
+
     The last axes of a, b_blocks and out are contiguous. Otherwise the float inputs may have any strides, and
     a length of 1 where they broadcast. `bias` may be None.
     """
@@ -114,7 +120,7 @@ def dot_codes(
             y_scales = np.broadcast_to(b_blocks, (len(a), len(edges) - 1, y.shape[2]))
             for j, block in enumerate(map(slice, edges, edges[1:])):
                 sums = (x[..., block] @ y[:, block]).astype(np.float32)
-                total += sums * x_scales[:, :, None, j] * y_scales[:, None, j]
+                total += _times(sums, x_scales[:, :, None, j], y_scales[:, None, j])
     _finish(total, a_factor, b_factor, bias, out)
 
 
