@@ -46,6 +46,7 @@ nav:
   - Guide:
       - getting-started.md
       - layers.md
+      - integers.md
       - formats.md
       - recurrent.md
       - numerics.md

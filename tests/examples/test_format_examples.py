@@ -1,4 +1,4 @@
-"""The character model and the comparison of formats, on tiny data."""
+"""The character model, the integer CNN and the comparison of formats, on tiny data."""
 
 import importlib
 import json
@@ -80,6 +80,27 @@ def test_unusual_and_bad_text(read, example, tmp_path):
     for name, message in [("empty", "at least 20 characters"), ("absent", "No such file")]:
         with pytest.raises(SystemExit, match=message):
             example("char_lstm_bfp", "--text", name)
+
+
+def test_a_float_cnn_goes_to_integers(example, tmp_path):
+    sizes = "--width", 4, "--epoch", 1, "--tune", 1
+    scores = dict(re.findall(r"^(.+?) +test accuracy (\S+)", example("quantize_cnn", *sizes), re.MULTILINE))
+    assert list(scores) == [
+        "float32",
+        "int8, calibrated",
+        "int4, calibrated",
+        "int4, fine-tuned",
+        "int4, frozen",
+    ]
+    floats, int8, _, tuned, frozen = map(float, scores.values())
+    assert (
+        floats > 0.7 and abs(int8 - floats) < 0.02 and tuned > floats - 0.02 and abs(frozen - tuned) < 0.005
+    )
+    printed = example(
+        "quantize_cnn", *sizes, "--weights", "result/float.npz", "--bits", 8, "--gradient-bits", 8
+    )
+    assert f"test accuracy {scores['float32']}" in printed and "SNR (dB)" in printed
+    assert (tmp_path / "result/int4.npz").stat().st_size < (tmp_path / "result/int8.npz").stat().st_size
 
 
 def test_the_formats_are_compared(example, tmp_path):
