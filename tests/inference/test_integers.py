@@ -157,6 +157,13 @@ def test_numpy_alone_can_read_the_true_integers():
     assert graph["steps"][-1]["settings"]["input"]["step"] == [layer.input_quantizer.step]
 
 
+@pytest.mark.parametrize("name", ["zero points", "saturating"])
+def test_a_model_on_a_gpu_gives_the_same_file(gpu, name):
+    model, x = build(name)
+    expected = saved(inference.freeze(model, x))
+    assert saved(inference.freeze(model.to_gpu(), gpu.xp.asarray(x))) == expected
+
+
 def test_a_step_that_has_not_started_is_named():
     layer, x = L.Linear(4, 3, precision=Precision(Q.LearnedInteger(8), Q.Sign())), normal(2, 4)
     with pytest.raises(ValueError, match="sets /input_quantizer/.*calibrate"):
