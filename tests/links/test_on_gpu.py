@@ -16,6 +16,11 @@ ROWS, IMAGES, STEPS = (5, 37), (2, 5, 6, 7), (3, 2, 5)
 LABELS = np.int32([0, 2, 1, 1, 2])
 LEARNED = Precision(Q.LearnedInteger(4, asymmetric=True), Q.LearnedInteger(4, "channel", narrow=True))
 
+
+def narrow(overflow):
+    return Precision(Q.Fixed(4, 2), Q.Integer(4, "channel"), accumulate=Q.Accumulator(6, overflow))
+
+
 # A link or quantiser, and its inputs: an array, or the shape of a random one.
 CASES = [
     (lambda: L.Linear(None, 6), ROWS),
@@ -69,6 +74,8 @@ CASES = [
     (lambda: L.Linear(37, 6, precision=Precision.bitnet()), ROWS),
     (lambda: L.Convolution2D(5, 4, 3, pad=1, precision=LEARNED), IMAGES),
     (lambda: L.RNN(5, 4, 1, "gru", precision=LEARNED), STEPS),
+    (lambda: L.Convolution2D(5, 4, 3, pad=1, precision=narrow("wrap")), IMAGES),
+    (lambda: L.RNN(5, 4, 1, "gru", precision=narrow("saturate")), STEPS),
     (lambda: Q.BFP(4, "tile", 3, "stochastic"), IMAGES),
     (lambda: Q.Float("e4m3", "stochastic", "channel"), IMAGES),
     (lambda: Q.MX("e2m1"), ROWS),
@@ -102,7 +109,10 @@ def run(layer, xs, gradients=None):
 
 def test_every_public_link_and_quantiser_has_a_case():
     public = {getattr(module, name) for module in (L, Q) for name in module.__all__}
-    assert public - {type(make()) for make, *_ in CASES} == {Q.Quantizer}
+    assert public - {type(make()) for make, *_ in CASES} == {
+        Q.Quantizer,
+        Q.Accumulator,
+    }  # neither can run alone
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: type(case[0]()).__name__)

@@ -120,5 +120,5 @@ FORMULA float step_of(Format format, Grid grid, int peak) {
 // The code of a rounded value.
 FORMULA int code_of(float y, float step) {
     const float z = ieee_quotient(y, step), shifter = 12582912.0f;
-    return size_of(z) < INFINITE ? (int)bits_of(z + shifter) - (int)bits_of(shifter) : 0;
+    return z - z == 0.0f ? (int)bits_of(z + shifter) - (int)bits_of(shifter) : 0;  // 0 unless z is finite
 }
