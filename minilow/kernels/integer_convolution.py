@@ -192,10 +192,11 @@ def weight_gradient(g: IntMatrix, x: Any, conv: Convolution, engine: Engine) -> 
 def _weight_gradient_by_tables(g: IntMatrix, x: BitMatrix, conv: Convolution, engine: Engine) -> Array:
     one = np.ones((1, 1), _FLOAT)
     # float32 holds the sums of 2^16 windows exactly. With this much scratch, no tile has more.
+    scratch = max(unfolded_words(x, conv), 16 if conv.window.out_pixels <= 2**16 else 64)
     dtype = _FLOAT if math.prod(g.shape[:3]) <= 2**16 else np.float64
     sums = np.zeros((g.shape[3], *conv.window.ksize, x.length // conv.groups), dtype)
     as_operand = functools.partial(IntMatrix.unchecked, span=g.span, scale=None, zero=None, taint=one)
-    for tile in Tiles(conv.window, max(unfolded_words(x, conv), 64), one).of(g.shape[0]):
+    for tile in Tiles(conv.window, scratch, one).of(g.shape[0]):
         add_weight_sums(sums, np.ascontiguousarray(g.codes[tile.windows]), as_operand, x, tile, conv, engine)
     gw = sums.astype(_FLOAT, copy=False)
     if x.scale is not None:

@@ -3,10 +3,12 @@
 A training step frees all its activations, and malloc then hands their pages back to the system, which must
 clear them again for the next step. That can cost as much as the passes that fill them. So arrays of 128 KiB
 and more come from a region of 128 MiB (`cpu/arena.h`) that keeps its pages, and in which they start on a
-cache line. They are ordinary arrays that own their data; what does not fit is allocated as usual.
+cache line. They are ordinary arrays that own their data; what does not fit is allocated as usual. A full
+garbage collection, which is rare in training, returns the idle pages, as it does Python's own free lists.
 """
 
 import functools
+import gc
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -33,5 +35,13 @@ def recycling(function: Call) -> Call:
 
 def release() -> None:
     """Return the region's idle pages to the system."""
-    if native := cpu().native:
+    if cpu.cache_info().currsize and (native := cpu().native):
         native.release_arena()
+
+
+def _after_collection(phase: str, info: dict[str, int]) -> None:
+    if phase == "stop" and info["generation"] == 2:
+        release()
+
+
+gc.callbacks.append(_after_collection)

@@ -1,6 +1,10 @@
 """The region that large arrays come from."""
 
+import gc
+import mmap
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -63,3 +67,15 @@ def test_an_array_can_be_resized(size):
     array = full(MIB, 7, np.uint8)
     array.resize(size, refcheck=False)
     assert (array[:MIB] == 7).all() and not array[MIB:].any()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_full_collection_returns_the_idle_pages():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    gc.collect()
+    full(40 * MIB, 7, np.uint8)
+    kept = resident()
+    gc.collect()
+    assert kept - resident() > 30 * MIB

@@ -42,3 +42,12 @@ struct StripQuads {
 ALWAYS_INLINE Shorts even_bytes(Words v) { return Shorts(Halves(v) << 8) >> 8; }
 ALWAYS_INLINE Shorts odd_bytes(Words v) { return Shorts(v) >> 8; }
 ALWAYS_INLINE Ints neighbour_sums(Shorts v) { return (Ints(Words(v) << 16) >> 16) + (Ints(v) >> 16); }
+
+// Start a tile's sums with what a lacks for being packed minus `shift`. b points at a block's own sums.
+template <int R, int V>
+ALWAYS_INLINE void start_sums(StripQuads b, int shift, Ints (&sums)[R][V]) {
+    UNROLL for (int v = 0; v < V; v++) {
+        const Ints start = Ints(b.vector(v)) * shift;
+        UNROLL for (int r = 0; r < R; r++) sums[r][v] = start;
+    }
+}

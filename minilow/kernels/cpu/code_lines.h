@@ -20,7 +20,8 @@ struct CodeCopier {
         }
     }
 
-    __attribute__((noinline)) static void copy_singly(std::uint8_t* to, const std::uint8_t* from, Index count, int shift) {
+    __attribute__((noinline)) static void copy_singly(std::uint8_t* to, const std::uint8_t* from, Index count,
+                                                      int shift) {
         for (Index i = 0; i < count; i++) to[i] = from[i] - shift;
     }
 };
@@ -46,7 +47,8 @@ struct CodeLines {
     template <class Body>
     ALWAYS_INLINE void each_run(Span lines, const Body& body) const {
         const Index across = window.h.count;
-        Index image = lines.begin / window.count, row = lines.begin % window.count / across, left = lines.begin % across;
+        Index image = lines.begin / window.count, row = lines.begin % window.count / across,
+              left = lines.begin % across;
         for (Index n = lines.begin, count; n < lines.end; n += count, left = 0) {
             count = std::min(across - left, lines.end - n);
             body(image, row, Span{left, left + count});
@@ -64,7 +66,8 @@ struct CodeLines {
         const Span whole = runs ? within(-h.pad, h.stride, h.count, h.size - h.ksize + 1) : Span{0, 0};
         each_run(lines, [&](Index image, Index row, Span columns) INLINED {
             for (Index u = top; u * length < part.end; u++) {
-                const Index first = std::max<Index>(part.begin - u * length, 0), last = std::min(part.end - u * length, length);
+                const Index first = std::max<Index>(part.begin - u * length, 0),
+                            last = std::min(part.end - u * length, length);
                 const Index y = place(v, row, u), first_tap = first ? first / C : 0;
                 const std::uint8_t* pixels = images.at(image, std::max<Index>(y, 0));
                 std::uint8_t* target = to + (u * length + first - part.begin);
@@ -83,12 +86,15 @@ struct CodeLines {
                     column++, target += pitch;
                 }
             }
-            for (Index n = columns.begin; n < columns.end; n++, to += pitch) store(to + (part.end - part.begin), Word(0));
+            for (Index n = columns.begin; n < columns.end; n++, to += pitch)
+                store(to + (part.end - part.begin), Word(0));
         });
     }
 
     // Whether neighbouring windows overlap by whole words, so that `copy_shared` applies.
-    bool can_share() const { return images.shape[3] % 4 == 0 && window.h.dilate == 1 && window.h.stride < window.h.ksize; }
+    bool can_share() const {
+        return images.shape[3] % 4 == 0 && window.h.dilate == 1 && window.h.stride < window.h.ksize;
+    }
 
     // Copy whole lines so that neighbours share their pixels. Row u of the kernel starts u * jump words after a line's
     // `offsets`. A jump has room for one kernel row of each line, and a vector.

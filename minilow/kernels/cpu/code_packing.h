@@ -11,7 +11,8 @@ inline void widen_bits(WordsIn<2> words, bool is_signed, CodesOut<2> out) {
         for (std::uint8_t *to = out.data + begin * K, *last = out.data + end * K; to < last; to += K)
             for (Index k = 0; k < K; k += 32) {
                 // The product sends each of four bits to a byte of its own.
-                const Eight ones = ((Eight{} + *bits++) >> Eight{0, 4, 8, 12, 16, 20, 24, 28} & 15) * 0x00204081 & 0x01010101;
+                const Eight ones =
+                    ((Eight{} + *bits++) >> Eight{0, 4, 8, 12, 16, 20, 24, 28} & 15) * 0x00204081 & 0x01010101;
                 const Eight codes = (clear & ~((ones << 8) - ones)) | ones;
                 if (last - (to + k) >= 32) std::memcpy(to + k, &codes, 32);  // the next row overwrites any excess
                 else std::memcpy(to + k, &codes, last - (to + k));

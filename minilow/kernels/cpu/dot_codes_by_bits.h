@@ -12,7 +12,8 @@ inline void tabulate(CodeTables& tables, CodesIn<2> x, Index first, CodeSpan spa
     alignas(64) std::uint8_t bytes[32][32];
     if (lines < 32 || length < 32) std::memset(bytes, 0, sizeof bytes);
     for (Index i = 0; i < lines; i++) {
-        length == 32 ? std::memcpy(bytes[i], source + i * pitch, 32) : std::memcpy(bytes[i], source + i * pitch, length);
+        length == 32 ? std::memcpy(bytes[i], source + i * pitch, 32)
+                     : std::memcpy(bytes[i], source + i * pitch, length);
         prefetch(source, by_rows ? i * pitch + 64 : (i + 32) * pitch);
     }
     alignas(64) Word quads[8][32], block[32][STRIP];

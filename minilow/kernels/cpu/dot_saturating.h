@@ -13,8 +13,8 @@ struct Saturating {
 
     // out = the sums of R rows of a, each of taps x channels, by WIDTH columns of b, which has the taps innermost.
     template <int R>
-    static __attribute__((noinline)) void tile(const T* a, Index channels, Index K, const float* b, Index pitch, T limit,
-                                               float (*out)[WIDTH]) {
+    static __attribute__((noinline)) void tile(const T* a, Index channels, Index K, const float* b, Index pitch,
+                                               T limit, float (*out)[WIDTH]) {
         const Vector low = Vector{} - limit, high = Vector{} + (limit - 1);
         Vector sums[R][VECTORS] = {};
         for (Index k = 0, at = 0; k < K; k++, b += pitch, at += at + channels < K ? channels : channels + 1 - K)

@@ -28,7 +28,6 @@
 #else
 #include "multiply_pairs.h"
 #endif
-#include "scaled_blocks.h"
 // The rest depend on those above, but not on each other.
 #include "binarizers.h"
 #include "cells.h"

@@ -123,7 +123,7 @@ inline void levels_gradient(In<2> x, In<2> g, In<1> step, MaybeIn<1> zero, int l
             }
             Sum16 sum;
             for (Index k = 0; k < count; k += 16)
-                UNROLL for (int j = 0; j < 16; j += LANES) sum.parts[j / LANES] += load_first(terms + k + j, count - k - j);
+    UNROLL for (int j = 0; j < 16; j += LANES) sum.parts[j / LANES] += load_first(terms + k + j, count - k - j);
             sums.data[n] = sum.total();
         }
     });

@@ -1,17 +1,9 @@
-// The inner loop of dot_codes.h where K has blocks with scales: each block's sum is scaled and added in float32.
+// A task of dot_codes.h where K has blocks with scales: each block's sum is scaled and added in float32.
 
 // A power of two, which divides the usual tiles of BFP and the usual batches.
 constexpr int BLOCK_ROWS = CODE_ROWS >= 8 ? 8 : CODE_ROWS >= 4 ? 4 : 2;
-using TileRow = float[CODE_STRIPS * STRIP_ROWS];
+using TileRow = float[TILE_WIDTH];
 using TileTotals = TileRow[BLOCK_ROWS];
-
-// (sums * a) * b, but with b first where the other order overflows on the way. Below VAST, a never does that.
-constexpr float VAST = 0x1p64f;
-template <class F>
-ALWAYS_INLINE F times_both(F sums, float a, F b) {
-    const F first = sums * a;
-    return (first == INFINITY) | (first == -INFINITY) ? sums * b * a : first * b;
-}
 
 // a * b + c, where the product is exact.
 ALWAYS_INLINE Floats add_exact(Floats a, Floats b, Floats c) {
@@ -29,7 +21,8 @@ ALWAYS_INLINE Words inexact(Words x) { return (x & 0x807FFFFF) | Words((x != 0) 
 enum class Scales : char { ANY, SHARED, SOME_VAST };
 
 // Copy the scales of some rows to [block][BLOCK_ROWS], and return their kind.
-inline Scales pack_tile_scales(const float* from, Index down, Index across, Index rows, Index blocks, bool b_is_exact, float* to) {
+inline Scales pack_tile_scales(const float* from, Index down, Index across, Index rows, Index blocks, bool b_is_exact,
+                               float* to) {
     Word differ = 0;
     for (Index j = 0; j < blocks; j++, from += across)
         UNROLL for (Index r = 0; r < BLOCK_ROWS; r++) {
@@ -68,10 +61,7 @@ __attribute__((noinline)) void add_scaled(const Multiplier& given, const ScaledB
         const Index quads = starts[1] - starts[0];
         if (quads < 1) __builtin_unreachable();
         Ints sums[R][V];
-        UNROLL for (int v = 0; v < V; v++) {
-            const Ints start = Ints(b.vector(v)) * multiplier.shift;
-            UNROLL for (int r = 0; r < R; r++) sums[r][v] = start;
-        }
+        start_sums(b, multiplier.shift, sums);
         b.next();
         multiplier.add<WIDE>(a, b, quads, sums);
         a.at += quads * a.step, b.at += quads * STRIP_ROWS;
@@ -104,3 +94,64 @@ inline void add_scaled_tile(const Multiplier& multiplier, ScaledBlocks blocks, S
         });
     });
 }
+
+class ScaledTask : CodeTask {
+public:
+    ScaledTask(const CodeProduct& product, Index g, Span rows, Span columns) : CodeTask(product, g, rows, columns) {
+        totals = start<float>(padded * pitch + p.blocks.piece_blocks() * (padded + TILE_WIDTH));
+        of_a = totals + padded * pitch;
+    }
+
+    void run() {
+        for (Index r = 0; !p.blocks.count && r < height; r++)
+            for (Index c = 0; c < width; c += LANES) output(r).write(c, Floats{});
+        for (Index first = 0, end; first < p.blocks.count; first = end) {
+            end = p.blocks.end_of_piece(first);
+            const RowQuads a = pack(first, end);
+            const Index count = end - first, whole = width / TILE_WIDTH * TILE_WIDTH;
+            const Index *starts = p.blocks.first_quads(), hop = p.b_blocks.stride[1];
+            const float* of_b = p.b_blocks.at(g, first, left);
+            // The scales of a last, narrower tile are padded.
+            float* const of_last = of_a + count * padded;
+            for (Index j = 0; whole < width && j < count; j++)
+                for (Index c = 0; c < TILE_WIDTH; c += LANES)
+                    store(of_last + j * TILE_WIDTH + c, load_first(of_b + j * hop + whole + c, width - whole - c));
+            pack_scales(first, count);
+            each_tile(BLOCK_ROWS, first, end, [&](Index r, Index c) INLINED {
+                const ScaledBlocks blocks = {a.moved(0, r), column_of_b(c, first), starts + first, starts + end,
+                                             of_a + r * count, c < whole ? of_b + c : of_last,
+                                             c < whole ? hop : TILE_WIDTH};
+                add_blocks(blocks, r, c, first == 0, end == p.blocks.count);
+            });
+        }
+    }
+
+private:
+    float* totals;  // between pieces; each tile's lie together
+    float* of_a;    // the scales of a's blocks in this piece, as [tile][block][row]
+    Scales kinds[MOST_TASK_ROWS / BLOCK_ROWS];
+
+    void pack_scales(Index first, Index count) {
+        Words odd = {};
+        for (Index j = first; 3 * height > BLOCK_ROWS && j < first + count; j++)
+            for (Index c = 0; c < width; c += LANES)
+                odd |= inexact(load_first<Words>(p.b_blocks.at(g, j, left + c), width - c));
+        const Index down = p.a_blocks.stride[1], across = p.a_blocks.stride[2];
+        for (Index r = 0; r < height; r += BLOCK_ROWS)
+            kinds[r / BLOCK_ROWS] = pack_tile_scales(p.a_blocks.at(g, top + r, first), down, across, height - r, count,
+                                                     !lane_bits(odd != 0), of_a + r * count);
+    }
+
+    ALWAYS_INLINE void add_blocks(const ScaledBlocks& blocks, Index row, Index c, bool starts, bool ends) const {
+        const Index rows = std::min<Index>(BLOCK_ROWS, height - row), columns = std::min(TILE_WIDTH, width - c);
+        auto& sums = *reinterpret_cast<TileTotals*>(totals + (starts && ends ? 0 : row * pitch + c * BLOCK_ROWS));
+        UNROLL for (Index i = 0; i < BLOCK_ROWS * TILE_WIDTH; i += LANES)
+            if (starts) store(sums[i / TILE_WIDTH] + i % TILE_WIDTH, Floats{});
+        add_scaled_tile(multiplier, blocks, kinds[row / BLOCK_ROWS], rows, columns, sums);
+        for (Index r = 0; ends && r < rows; r++) {
+            const Row to = output(row + r);
+            UNROLL for (Index i = 0; i < TILE_WIDTH; i += LANES)
+                if (i < columns) to.write(c + i, load(sums[r] + i), std::abs(to.factor) > 1);
+        }
+    }
+};

@@ -31,6 +31,12 @@ struct View {
         ((offset += indices * stride[axis++]), ...);
         return data + offset;
     }
+
+    auto slice(Index i) const {
+        View<T, N - 1> rest{at(i)};
+        std::copy_n(shape + 1, N - 1, rest.shape), std::copy_n(stride + 1, N - 1, rest.stride);
+        return rest;
+    }
 };
 
 // A view that Python may pass as None.

@@ -15,7 +15,8 @@ FORMULA int value_of(u8 code, bool is_signed) { return is_signed ? (int)(i8)code
 
 FORMULA float times_both(float sum, float a, float b) {
     const float first = ieee_product(sum, a);
-    return (bits_of(first) & 0x7FFFFFFFu) == 0x7F800000u ? ieee_product(ieee_product(sum, b), a) : ieee_product(first, b);
+    return (bits_of(first) & 0x7FFFFFFFu) == 0x7F800000u ? ieee_product(ieee_product(sum, b), a)
+                                                         : ieee_product(first, b);
 }
 
 // The images (G, B, H, W, C) of the first operand.
@@ -26,7 +27,8 @@ struct Images {
 };
 
 // Twice what one tap of a window reads in one channel.
-FORMULA int doubled(const u8* a, Strides as, Images x, Axis v, Axis h, int twice_zero, i64 window, i64 tap, i64 channel) {
+FORMULA int doubled(const u8* a, Strides as, Images x, Axis v, Axis h, int twice_zero, i64 window, i64 tap,
+                    i64 channel) {
     const i64 line = window / h.count;
     const i64 row = place(v, line % v.count, tap / h.ksize), column = place(h, window % h.count, tap % h.ksize);
     if (row < 0 || column < 0) return 2 * x.fill;
@@ -62,7 +64,8 @@ KERNEL void __launch_bounds__(THREADS)
             const int depth = (int)min(end - first, (i64)DEPTH);
             for (int i = threadIdx.x; i < SIDE * depth; i += THREADS) {
                 const int r = i / depth, d = i % depth;
-                const i64 k = first + d, m = top + r, n = left + r, window = transposed ? k : m, at = transposed ? m : k;
+                const i64 k = first + d, m = top + r, n = left + r, window = transposed ? k : m,
+                          at = transposed ? m : k;
                 const i64 tap = at / x.channels, channel = at % x.channels;
                 a_slice[d][r] = m < size.M ? doubled(a + g * as.s0, as, x, v, h, twice_zero, window, tap, channel) : 0;
                 const int zero = b_zero && n < size.N ? (int)(2 * b_zero[g * zs.s0 + n * zs.s1]) : 0;
@@ -88,7 +91,8 @@ KERNEL void __launch_bounds__(THREADS)
                 totals[e] = sum;
                 continue;
             }
-            const float of_a = a_blocks[g * aks.s0 + m * aks.s1 + j * aks.s2], of_b = b_blocks[g * bks.s0 + j * bks.s1 + n * bks.s2];
+            const float of_a = a_blocks[g * aks.s0 + m * aks.s1 + j * aks.s2],
+                        of_b = b_blocks[g * bks.s0 + j * bks.s1 + n * bks.s2];
             totals[e] = ieee_sum(totals[e], times_both(sum, of_a, of_b));
         }
     }
@@ -102,9 +106,10 @@ KERNEL void __launch_bounds__(THREADS)
 }
 
 // A thread adds up one result.
-KERNEL void dot_saturating(const u8* a, Strides as, Images x, Axis v, Axis h, OPTIONAL const float* a_zero, const float* b,
-                           Strides bs, i64 limit, const float* a_factor, Strides afs, const float* b_factor, Strides bfs,
-                           OPTIONAL const float* bias, Strides cs, float* out, Strides os, i64 G, i64 M, i64 N) {
+KERNEL void dot_saturating(const u8* a, Strides as, Images x, Axis v, Axis h, OPTIONAL const float* a_zero,
+                           const float* b, Strides bs, i64 limit, const float* a_factor, Strides afs,
+                           const float* b_factor, Strides bfs, OPTIONAL const float* bias, Strides cs, float* out,
+                           Strides os, i64 G, i64 M, i64 N) {
     const int twice_zero = a_zero ? (int)(2 * *a_zero) : 0;
     FOR_EACH(i, G * M * N) {
         const i64 g = i / N / M, m = i / N % M, n = i % N;

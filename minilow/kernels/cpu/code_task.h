@@ -1,0 +1,133 @@
+// What the two kinds of task in dot_codes.h share: a piece of a, packed in the cache, and the way to the result.
+
+constexpr Index TILE_WIDTH = CODE_STRIPS * STRIP_ROWS, MOST_TASK_ROWS = 192;
+
+// One call of dot_codes, checked. The float inputs have their full shapes, with strides of 0 where they broadcast.
+struct CodeProduct {
+    CodesIn<5> a;
+    Window window;
+    bool transposed;
+    int fill;
+    CodeSpan a_span;
+    WordsIn<3> b;
+    CodeSpan b_span;
+    CodeBlocks blocks;
+    double a_zero;
+    MaybeIn<2> b_zero;
+    MaybeIn<3> a_blocks, b_blocks;
+    In<2> a_factor, b_factor;
+    MaybeIn<2> bias;
+    Out<3> out;
+    int wrap;  // the bits to which the sums wrap, or 0
+
+    bool shifts_b() const { return b_zero || b_span.signing_shift(); }
+    // Whether a tile's 32-bit sums are the whole result.
+    bool is_plain() const { return blocks.count == 1 && !a_blocks && !a_zero && !shifts_b(); }
+};
+
+// How the quads of one block lie in a's rows: in `count` runs of `quads`, which start `jump` words apart.
+struct Runs {
+    Index quads, count = 1, jump = 0;
+};
+
+// (sums * a) * b, but with b first where the other order overflows on the way. Below VAST, a never does that.
+constexpr float VAST = 0x1p64f;
+template <class F>
+ALWAYS_INLINE F times_both(F sums, float a, F b) {
+    const F first = sums * a;
+    return (first == INFINITY) | (first == -INFINITY) ? sums * b * a : first * b;
+}
+
+// Some rows and columns of one matrix of the result.
+class CodeTask {
+protected:
+    const CodeProduct& p;
+    const Index g, top, height, left, width;
+    const Index padded = round_up(height, STRIP_ROWS), pitch = round_up(width, TILE_WIDTH) + 16;
+    Multiplier multiplier{p.a_span, p.b_span.signed_peak()};
+    Runs shared = {0};  // how a's packed rows lie, if they share their pixels
+
+    CodeTask(const CodeProduct& product, Index g, Span rows, Span columns)
+        : p(product), g(g), top(rows.begin), height(rows.end - top), left(columns.begin), width(columns.end - left) {}
+
+    // Take the scratch memory, and return `count` elements of it that are the subclass's own.
+    template <class T>
+    T* start(Index count) {
+        const Index piece = padded * row_words(p.blocks.piece_quads()) + 16 * (p.window.v.ksize + 1);
+        const Index words = 2 * pitch + Multiplier::PLANES * piece;
+        factors = static_cast<float*>(scratch(words * sizeof(Word) + count * sizeof(T)));
+        biases = factors + pitch, packed = reinterpret_cast<Word*>(biases + pitch);
+        for (Index c = 0; c < pitch; c++) {
+            factors[c] = c < width ? *p.b_factor.at(g, left + c) : 0;
+            biases[c] = c < width && p.bias ? *p.bias.at(g, left + c) : -0.0f;  // which changes no sum
+        }
+        return reinterpret_cast<T*>(factors + words);
+    }
+
+    // Pack the blocks from `first` to `end` of a's rows.
+    RowQuads pack(Index first, Index end) {
+        const CodeLines lines(p.a.slice(g), p.window, multiplier.shift, p.fill);
+        const Index quads = p.blocks.quad(end) - p.blocks.quad(first), words = row_words(quads);
+        const Span rows = {top, top + height};
+        Index used = (p.transposed ? padded : height) * words;
+        if (quads && !p.transposed && !p.a_blocks && p.blocks.count == 1 && lines.can_share()) {
+            const Index count = p.window.v.ksize;
+            shared = {quads / count, count, height * (quads / count) + 16}, used = count * shared.jump;
+            lines.copy_shared(rows, packed, shared.jump, offsets);
+        } else {
+            for (Index r = 0; r < height; r++)
+                offsets[r] = p.transposed ? (r - r % STRIP_ROWS) * words + r % STRIP_ROWS : r * words;
+            // Blocks are copied together until one ends within a quad.
+            for (Index begin = first, j = first + 1; j <= end; j++) {
+                const Span part = {p.blocks.edge(begin), p.blocks.edge(j)};
+                if (part.begin == part.end || (j < end && (part.end - part.begin) % 4 == 0)) continue;
+                const Index at = p.blocks.quad(begin) - p.blocks.quad(first);
+                if (p.transposed) lines.interleave(part, rows, packed + at * STRIP_ROWS, STRIP_ROWS * words);
+                else lines.copy(rows, part, reinterpret_cast<std::uint8_t*>(packed + at), words * sizeof(Word));
+                begin = j;
+            }
+        }
+        std::fill_n(offsets + height, CODE_ROWS, 0);  // for the rest of the last tile, whose sums are dropped
+        multiplier.prepare(packed, round_up(used, LANES));
+        return {packed, p.transposed ? STRIP_ROWS : 1, offsets};
+    }
+
+    // Call body(row, column) on tiles of so many rows. A run of b's columns stays in the second-level cache while
+    // all the rows pass.
+    template <class Body>
+    ALWAYS_INLINE void each_tile(Index rows, Index first, Index end, const Body& body) const {
+        const Index run = round_up(49152 / (p.blocks.line(end) - p.blocks.line(first)) + 1, TILE_WIDTH);
+        for (Index begin = 0; begin < width; begin += run)
+            for (Index r = 0; r < height; r += rows)
+                for (Index c = begin; c < std::min(width, begin + run); c += TILE_WIDTH) body(r, c);
+    }
+
+    StripQuads column_of_b(Index c, Index block) const {
+        return {p.b.at(g, (left + c) / STRIP_ROWS, p.blocks.line(block) * STRIP_ROWS), STRIP_ROWS, p.b.shape[2]};
+    }
+
+    // Where the finished sums of one row go.
+    struct Row {
+        float factor, *out;
+        const float *factors, *biases;
+        Index width;
+
+        ALWAYS_INLINE void write(Index c, Floats sums, bool vast = false) const {
+            vast |= __builtin_expect(std::abs(factor) >= VAST, 0);
+            sums = vast ? times_both(sums, factor, load(factors + c)) : sums * factor * load(factors + c);
+            store_first(out + c, sums + load(biases + c), width - c);
+        }
+    };
+
+    ALWAYS_INLINE Row output(Index r) const {
+        return {*p.a_factor.at(g, top + r), p.out.at(g, top + r, left), factors, biases, width};
+    }
+
+private:
+    float *factors, *biases;
+    Word* packed;
+    Index offsets[MOST_TASK_ROWS + CODE_ROWS];  // of a's packed rows
+
+    // Room for the litter of CodeLines::copy, and no multiple of a page, which would crowd a few cache sets.
+    static Index row_words(Index quads) { return (round_up(quads + 1, 16) + 16) | 16; }
+};

@@ -1,0 +1,114 @@
+// A task of dot_codes.h without block scales. Each block's sum has 32 bits, and blocks are added in doubles, exactly.
+
+using TileSums = std::int32_t[CODE_ROWS][TILE_WIDTH];
+
+// The sums of R rows of a by S strips of b over one block. b points at the block's own sums.
+template <int R, int S, bool WIDE>
+ALWAYS_INLINE void sum_rows(const Multiplier& multiplier, RowQuads a, StripQuads b, Runs runs,
+                            std::int32_t (*out)[TILE_WIDTH]) {
+    constexpr int V = S * STRIP_ROWS / LANES;
+    Ints sums[R][V];
+    start_sums(b, multiplier.shift, sums);
+    b.at += STRIP_ROWS;
+    for (Index i = 0; i < runs.count; i++, a.at += runs.jump, b.at += runs.quads * b.step)
+        multiplier.add<WIDE>(a, b, runs.quads, sums);
+    UNROLL for (int r = 0; r < R; r++)
+        UNROLL for (int v = 0; v < V; v++) store(out[r] + v * LANES, sums[r][v]);
+}
+
+__attribute__((noinline)) inline void sum_tile(const Multiplier& multiplier, RowQuads a, StripQuads b, Runs runs,
+                                               Index rows, Index columns, TileSums& out) {
+    specialized(multiplier.is_wide(), [&](auto wide) INLINED {
+        specialized(CODE_STRIPS > 1 && columns > STRIP_ROWS, [&](auto whole) INLINED {
+            constexpr int S = whole ? CODE_STRIPS : 1;
+            constexpr bool WIDE = wide;
+            if (3 * rows > CODE_ROWS) return sum_rows<CODE_ROWS, S, WIDE>(multiplier, a, b, runs, out);
+            for (Index r = 0; r < rows; r++) sum_rows<1, S, WIDE>(multiplier, a.moved(0, r), b, runs, out + r);
+        });
+    });
+}
+
+class ExactTask : CodeTask {
+public:
+    ExactTask(const CodeProduct& product, Index g, Span rows, Span columns) : CodeTask(product, g, rows, columns) {
+        const Index margins = p.is_plain() ? 0 : 2 * pitch + padded, kept = p.blocks.count > 1 ? height * pitch : 0;
+        b_sums = start<double>(margins + kept);
+        if (p.is_plain()) return;
+        b_shifts = b_sums + pitch, a_sums = b_shifts + pitch, totals = a_sums + padded;
+        std::fill_n(b_sums, margins + kept, 0.0);
+        for (Index c = 0; c < width; c++)
+            b_shifts[c] = p.b_span.signing_shift() - (p.b_zero ? double(*p.b_zero.at(g, left + c)) : 0);
+    }
+
+    void run() {
+        for (Index block = 0; block < p.blocks.count; block++) {
+            const RowQuads a = pack(block, block + 1);
+            const Runs runs = shared.quads ? shared : Runs{p.blocks.quads(block)};
+            const bool plain = p.is_plain(), last = block + 1 == p.blocks.count;
+            if (!plain) add_margins(a, runs, block);
+            each_tile(CODE_ROWS, block, block + 1, [&](Index row, Index c) INLINED {
+                const Index rows = std::min<Index>(CODE_ROWS, height - row), columns = std::min(TILE_WIDTH, width - c);
+                // The lines of the result arrive while their sums are taken.
+                for (Index r = 0; last && r < rows; r++)
+                    UNROLL for (Index i = 0; i < TILE_WIDTH; i += 16) prefetch(p.out.at(g, top + row + r, left + c), i);
+                alignas(64) TileSums sums;
+                sum_tile(multiplier, a.moved(0, row), column_of_b(c, block), runs, rows, columns, sums);
+                for (Index r = 0; r < rows; r++) {
+                    if (plain) write_plain(sums[r], row + r, c, columns);
+                    else if (last) write_total(sums[r], row + r, c, columns);
+                    else add_to_totals(sums[r], row + r, c, columns);
+                }
+            });
+        }
+    }
+
+private:
+    // The sum of each row of the packed b, and what its codes lack; the sum of each row of a, less its zero; and the
+    // blocks so far, `pitch` to a row.
+    double *b_sums, *b_shifts = nullptr, *a_sums = nullptr, *totals = nullptr;
+
+    ALWAYS_INLINE void write_plain(const std::int32_t* sums, Index r, Index c, Index columns) const {
+        const Row row = output(r);
+        const int spare = -p.wrap & 31;
+        UNROLL for (Index i = 0; i < TILE_WIDTH; i += LANES) {
+            if (i >= columns) break;
+            const Ints sum = spare ? Ints(load<Words>(sums + i) << spare) >> spare : load<Ints>(sums + i);
+            row.write(c + i, __builtin_convertvector(sum, Floats));
+        }
+    }
+
+    ALWAYS_INLINE void add_to_totals(const std::int32_t* sums, Index r, Index c, Index columns) const {
+        double* __restrict kept = totals + r * pitch + c;
+        for (Index i = 0, end = round_up(columns, STRIP_ROWS); i < end; i++) kept[i] += sums[i];
+    }
+
+    ALWAYS_INLINE void write_total(const std::int32_t* sums, Index r, Index c, Index columns) const {
+        const double of_a = a_sums[r], a_zero = p.a_zero, period = double(Index(1) << p.wrap);
+        const Row row = output(r);
+        for (const Index end = c + columns; c < end; c += STRIP_ROWS, sums += STRIP_ROWS) {
+            double total[STRIP_ROWS];
+            float rounded[STRIP_ROWS];
+            for (int i = 0; i < STRIP_ROWS; i++) total[i] = sums[i] - a_zero * b_sums[c + i] + b_shifts[c + i] * of_a;
+            if (p.blocks.count > 1)
+                for (int i = 0; i < STRIP_ROWS; i++) total[i] += totals[r * pitch + c + i];
+            if (p.wrap)
+                for (double& sum : total) sum -= period * __builtin_floor(sum * (1 / period) + 0.5);
+            for (int i = 0; i < STRIP_ROWS; i++) rounded[i] = float(total[i]);
+            for (Index i = 0; i < STRIP_ROWS && c + i < end; i += LANES) row.write(c + i, load(rounded + i));
+        }
+    }
+
+    // Add up the codes of each row of a and of b, by which the other's zero is multiplied.
+    void add_margins(RowQuads a, Runs runs, Index block) {
+        for (Index c = 0; p.a_zero && c < width; c++) b_sums[c] += std::int32_t(column_of_b(c, block).at[c % STRIP_ROWS]);
+        alignas(64) Word ones[2 * STRIP_ROWS] = {};  // a strip that never moves on, with sums of 0
+        std::fill_n(ones + STRIP_ROWS, STRIP_ROWS, 0x01010101);
+        const double lacking = (p.blocks.edge(block + 1) - p.blocks.edge(block)) * (multiplier.shift - p.a_zero);
+        for (Index row = 0; p.shifts_b() && row < height; row += CODE_ROWS) {
+            const Index rows = std::min<Index>(CODE_ROWS, height - row);
+            alignas(64) TileSums sums;
+            sum_tile(multiplier, a.moved(0, row), {ones, 0, 0}, runs, rows, 1, sums);
+            for (Index r = 0; r < rows; r++) a_sums[row + r] += sums[r][0] + lacking;
+        }
+    }
+};
