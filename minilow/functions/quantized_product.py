@@ -65,7 +65,14 @@ class QuantizedProduct:
         """Quantise operand 0, the input, or 1, the weight."""
         quantizer = active(getattr(self.precision, slot))
         x = x.astype(np.float32) if x.dtype.itemsize == 8 and self.packed else x
-        return slots.operand(quantizer, x, self.axes[index], self.dtype, self.packed, self.wanted[index])
+        packed = self.encodes(quantizer)
+        return slots.operand(quantizer, x, self.axes[index], self.dtype, packed, self.wanted[index])
+
+    def encodes(self, quantizer: Quantizer | None) -> bool:
+        """Return whether to ask for codes. Beside float weights, no product takes a scale for each sample."""
+        if quantizer is None or self.precision.weight is not None or self.precision.needs_integers:
+            return self.packed
+        return self.packed and (quantizer.bits == 1 or quantizer.granularity != "channel")
 
     def round(self, slot: str, g: Array, axis: int) -> Array:
         """Apply one of the three gradient quantisers."""
@@ -93,20 +100,23 @@ class QuantizedProduct:
         axis, of_sums = self.axes[2], active(self.precision.grad_sums)
         if of_sums is None:
             return self.gradient_operand(active(self.precision.grad_output), g, axis)
-        h, (a, w) = (
-            working(move_axis(self.round("grad_output", g, axis), axis, -1)),
-            map(nonzero, self.scales),
-        )
-        if a is not None or w is not None:
-            a, w = 1 if a is None else a[..., None], 1 if w is None else self.form.along_outputs(w)
-            h = h * (a * w)
+        h = self.times_scales(move_axis(self.round("grad_output", g, axis), axis, -1), *self.scales)
         return self.gradient_operand(of_sums, move_axis(h, -1, axis), axis)
+
+    def times_scales(self, g: Array, a: Array, w: Array) -> Array:
+        """Return the gradient of the integer sums, given that of the result with channels last."""
+        if a is None and w is None:
+            return working(g)
+        a, w = nonzero(a), nonzero(w)
+        return working(g) * (
+            (1 if a is None else a[..., None]) * (1 if w is None else self.form.along_outputs(w))
+        )
 
     def gradient_operand(self, quantizer: Quantizer | None, g: Array, axis: int) -> Operand:
         """Round a gradient. It stays in codes if those are integers: no backward kernel takes it as bits."""
         if quantizer is None:
             return FloatMatrix(working(move_axis(g, axis, -1)).astype(self.dtype, copy=False))
-        packed = self.packed and quantizer.bits > 1 and g.dtype.itemsize < 8
+        packed = self.encodes(quantizer) and quantizer.bits > 1 and g.dtype.itemsize < 8
         return slots.operand(quantizer, g, axis, self.dtype, packed, False).value
 
     def input_sums(self, g: Operand) -> Array:

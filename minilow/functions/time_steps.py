@@ -13,7 +13,7 @@ from minilow import cuda
 from minilow.cuda import Array
 from minilow.function import Arrays
 from minilow.functions.quantized_product import QuantizedProduct
-from minilow.functions.sum_gradient import unscaled
+from minilow.functions.sum_gradient import backward_product, nonzero, unscaled
 from minilow.kernels import products
 from minilow.kernels.block_matrix import in_runs
 from minilow.kernels.fixed_weights import FixedWeights
@@ -21,6 +21,7 @@ from minilow.kernels.integer_products import as_integers
 from minilow.kernels.layout import dense
 from minilow.kernels.operand import Engine, FloatMatrix, Operand
 from minilow.quantizers import slots
+from minilow.quantizers.accumulator import weights_for
 from minilow.quantizers.base import Backward, Quantized, Quantizer, active, backward_of, straight_through
 from minilow.quantizers.precision import Precision
 
@@ -74,6 +75,7 @@ class PerTimeStep:
     """A quantiser, or None, applied to each step's rows alone. They come all at once or a step at a time.
 
     Attributes:
+        passes: Whether the gradient passes straight through, or none is needed.
         even: Whether the rows of each step so far have had the same scale, or none.
     """
 
@@ -83,29 +85,27 @@ class PerTimeStep:
         self.quantizer: Any = active(quantizer)
         self.schedule, self.dtype, self.packed, self.needs_grad = schedule, dtype, packed, needs_grad
         self.steppers: dict[int, Any] = {}  # by number of rows
+        tracked: Any = self.quantizer if needs_grad else None
+        self.passes = tracked is None or backward_of(tracked, None) is straight_through
         self.even = True
 
-    def __call__(self, x: Array, rows: slice | None) -> Quantized:
+    def __call__(self, x: Array, rows: slice | None) -> tuple[Operand, Backward]:
         """Quantise the `rows` of one step, or all of them if that is None."""
-        return self._sequence(x) if rows is None else self._step(x)
+        if rows is None:
+            return self._sequence(x)
+        if stepper := self.steppers.get(len(x)) or self._stepper(x):
+            backward = straight_through if self.passes else backward_of(self.quantizer, x)
+            return self._noted(stepper(x)), backward
+        return self._alone(x)
 
     def _stepper(self, like: Array) -> Any:
         if len(like) not in self.steppers:
-            found = self.quantizer and slots.stepper(self.quantizer, like, self.dtype, self.packed)
-            self.steppers[len(like)] = found
+            self.steppers[len(like)] = slots.stepper(self.quantizer, like, self.dtype, self.packed)
         return self.steppers[len(like)]
-
-    def _backward(self, x: Array) -> Backward:
-        return backward_of(self.quantizer, x) if self.needs_grad else straight_through
 
     def _noted(self, value: Operand) -> Operand:
         self.even &= value.scale is None or value.scale.shape[-1] == 1
         return value
-
-    def _step(self, x: Array) -> Quantized:
-        if stepper := self._stepper(x):
-            return Quantized(self._noted(stepper(x)), self._backward(x))
-        return self._alone(x)
 
     def _alone(self, x: Array) -> Quantized:
         slots.parameters(self.quantizer, x, -1)  # which may start from the first data that they see
@@ -114,19 +114,15 @@ class PerTimeStep:
         return result
 
     def _sequence(self, x: Array) -> Quantized:
-        runs, steps, elementwise = (
-            self.schedule.runs,
-            self.schedule.steps,
-            slots.is_elementwise(self.quantizer),
-        )
+        runs, steps = self.schedule.runs, self.schedule.steps
+        elementwise = slots.is_elementwise(self.quantizer)
         if elementwise and not slots.is_link(self.quantizer):
             return self._alone(x)
         steppers = [self._stepper(x[run.steps[0]]) for run in runs]
         if all(steppers):
             stacks = (self._noted(each(x[run.rows], len(run.steps))) for each, run in zip(steppers, runs))
             value = _joined([stack.reshape_rows(stack.shape[0] * stack.shape[1]) for stack in stacks])
-            passes = self._backward(x) is straight_through
-            backwards: Any = [] if passes else [self._backward(x[rows]) for rows in steps]
+            backwards: Any = [] if self.passes else [backward_of(self.quantizer, x[rows]) for rows in steps]
         else:
             parts, backwards = zip(*(self._alone(x[rows]) for rows in steps))
             value = _joined(parts)
@@ -157,15 +153,6 @@ class OverSteps(products.Form):
         return super().weight_gradient(g, x, engine)
 
 
-class Piece(NamedTuple):
-    """What backward needs of the forward product of some rows."""
-
-    x: Operand
-    scale: Array  # of x, under grad_sums
-    input_backward: Backward
-    output_backward: Backward
-
-
 class RecurrentProduct(QuantizedProduct):
     """x·Wᵀ + b as a linear layer would give it if it were called at each time step.
 
@@ -179,6 +166,7 @@ class RecurrentProduct(QuantizedProduct):
 
     bias: Array
     late_bias: Array
+    engine: Any = None  # until the first product
 
     def __init__(
         self,
@@ -191,16 +179,15 @@ class RecurrentProduct(QuantizedProduct):
         by_step: bool,
     ) -> None:
         super().__init__(precision, dtype, (record, record))
-        self.schedule, self.weight = schedule, super().quantize("weight", W, 1)
-        # Against floats, integers would only be unpacked again.
-        self.encodes = self.packed and (self.weight.value.kind != "floats" or precision.needs_integers)
-        binary = self.packed and precision.input is not None and precision.input.bits == 1
-        self.input = PerTimeStep(precision.input, schedule, dtype, self.encodes or binary, record)
+        self.schedule, self.accumulator = schedule, precision.accumulator
+        self.w, self.weight_backward = self.quantize("weight", W, 1)
+        self.weight_scale = self.w.scale if active(precision.grad_sums) else None
+        self.input = PerTimeStep(precision.input, schedule, dtype, self.encodes(precision.input), record)
         self.output = PerTimeStep(precision.output, schedule, dtype, False, record)
         b = None if b is None else dense(b).astype(dtype, copy=False)
         self.bias, self.late_bias = (None, b) if precision.output is None else (b, None)
-        self.rows: slice | None = None  # those being worked on
-        self.pieces: dict[int, Piece] = {}  # by first row
+        # By first row: the quantised x, and the backward functions of its quantiser and of the output's.
+        self.pieces: dict[int, tuple[Any, Backward, Backward]] = {}
         # BLAS would repack W at every step, and its spinning threads would starve the kernels in between.
         self.pooled = self.packed and products.has_pool(W) and schedule.batch >= MIN_POOL_BATCH
         # These precisions need each step's own operands, so even rows that come together are taken apart.
@@ -208,39 +195,30 @@ class RecurrentProduct(QuantizedProduct):
         if self.by_step:
             self.form = FixedWeights()
 
-    def quantize(self, slot: str, x: Array, index: int) -> Quantized:
-        return self.weight if index else self.input(x, self.rows)
-
     def choose_engine(self, x: Operand, w: Operand) -> Engine:
         if self.pooled:
             return "pool"
         return super().choose_engine(x, w) if self.ordered or "bits" in (x.kind, w.kind) else "blas"
-
-    def round(self, slot: str, g: Array, axis: int) -> Array:
-        if slot != "grad_input":  # the others come here only under `by_step`
-            return super().round(slot, g, axis)
-        return g if self.grad_input.quantizer is None else self.grad_input(g, self.rows).value.unpack()
-
-    def gradient_operand(self, quantizer: Quantizer | None, g: Array, axis: int) -> Operand:
-        return FloatMatrix(g) if quantizer is None else self.gradient(g, self.rows).value
 
     def forward_rows(self, x: Array, rows: slice | None = None) -> Array:
         """Return the product for the `rows` of one step, or by default for all of them."""
         if rows is None:
             x = x.astype(self.dtype) if self.packed and x.itemsize == 8 else x
             if self.by_step:
-                y = cuda.get_array_module(x).empty((len(x), self.weight.value.shape[0]), self.dtype)
+                y = cuda.get_array_module(x).empty((len(x), self.w.shape[0]), self.dtype)
                 for step in self.schedule.steps:
                     y[step] = self.forward_rows(x[step], step)
                 return y
-        self.rows = rows
-        y, output_backward = self.forward(x, None, self.bias), straight_through
+        (x, input_backward), output_backward = self.input(x, rows), straight_through
+        if self.engine is None:
+            self.engine = self.choose_engine(x, self.w)
+        w = weights_for(self.accumulator, x, self.w, self.form)
+        y, self.kernel = self.form.forward(x, w, self.engine, self.bias)
         if self.output.quantizer is not None:
             value, output_backward = self.output(y, rows)
             y = value.unpack().copy(order="C")  # the gates overwrite it
-        self.pieces[rows.start if rows else 0] = Piece(
-            self.x, self.scales[0], self.input_backward, output_backward
-        )
+        if self.wanted[1]:
+            self.pieces[rows.start if rows else 0] = x, input_backward, output_backward
         return y
 
     def for_backward(self, g: Array) -> RecurrentProduct:
@@ -251,14 +229,14 @@ class RecurrentProduct(QuantizedProduct):
 
     def _start_backward(self, g: Array) -> None:
         last = active(self.precision.grad_sums) or active(self.precision.grad_output)
-        encodes = self.encodes and last is not None and last.bits > 1
+        encodes = last is not None and last.bits > 1 and self.encodes(last)
         self.gradient = PerTimeStep(last, self.schedule, self.dtype, encodes, False)
         self.grad_input = PerTimeStep(self.precision.grad_input, self.schedule, self.dtype, False, False)
         self.g = self.unrounded = g  # after the output's quantiser, and before it
         self.rounded: dict[int, Operand] = {}  # by first row
         self.of_input: list[Any] = []  # each step's gradients of the quantisers' parameters
         self.of_output: list[Any] = []
-        self.weight_scale = self.scales[1]
+        self.of_sums = active(self.precision.grad_sums) is not None
         self.w = self.w if self.weight_scale is None else unscaled(self.w)
 
     def backward_rows(self, rows: slice | None = None, wanted: bool = True) -> Array:
@@ -266,22 +244,26 @@ class RecurrentProduct(QuantizedProduct):
         if rows is None and self.by_step:
             parts = [self.backward_rows(step, wanted) for step in self.schedule.steps]
             return None if parts[0] is None else cuda.get_array_module(self.g).concatenate(parts)
-        self.rows, g, first = rows, self.g if rows is None else self.g[rows], rows.start if rows else 0
-        _, scale, self.input_backward, output_backward = self.pieces[first]
+        g, first = self.g if rows is None else self.g[rows], rows.start if rows else 0
+        x, input_backward, output_backward = self.pieces[first]
         if output_backward is not straight_through:
             if self.unrounded is self.g:
                 self.unrounded = cuda.get_array_module(g).empty_like(self.g)
             self.unrounded[rows or ...], *others = output_backward(g.copy())
             g = self.unrounded[rows or ...]
             self.of_output.append(others)
-        self.scales = scale, self.weight_scale
-        self.rounded[first] = g = self.incoming(g)
+        scale = None
+        if self.of_sums:
+            scale, g = nonzero(x.scale), self.round("grad_output", g, -1)
+            g = self.times_scales(g, x.scale, self.weight_scale)
+        g = FloatMatrix(g) if self.gradient.quantizer is None else self.gradient(g, rows)[0]
+        self.rounded[first] = g
         if not (wanted or slots.is_link(self.input.quantizer)):
             return None
-        self.scales = scale, None  # self.w has lost its own
-        gx, *others = self.input_gradients(self.input_sums(g), self.dtype)
+        sums = backward_product(self.form.input_gradient, g, self.w, scale, None, self.engine)
+        gx, *others = input_backward(sums)
         self.of_input.append(others)
-        return gx
+        return gx if self.grad_input.quantizer is None else self.grad_input(gx, rows)[0].unpack()
 
     def finish_backward(self, wanted: bool) -> Arrays:
         """Return the gradient of W, if it is `wanted`, and those of the three quantisers' parameters."""
@@ -298,11 +280,12 @@ class RecurrentProduct(QuantizedProduct):
     def _operands(self) -> Iterable[tuple[Operand, Operand]]:
         """Return g and x for the weight gradient. They stay in steps if `grad_weight` rounds each share."""
         gs = [g for _, g in sorted(self.rounded.items())]
-        xs = [p.x if p.scale is None else unscaled(p.x) for _, p in sorted(self.pieces.items())]
+        xs = [x for _, (x, *_) in sorted(self.pieces.items())]
+        xs = [unscaled(x) if self.of_sums and x.scale is not None else x for x in xs]
         if active(self.precision.grad_weight):
             return zip(gs, xs)
         g, x = FloatMatrix(self.unrounded) if self.gradient.quantizer is None else _joined(gs), _joined(xs)
-        even = self.gradient.even and (self.input.even or bool(active(self.precision.grad_sums)))
+        even = self.gradient.even and (self.input.even or self.of_sums)
         if even and all(y.kind != "floats" and getattr(y, "zero", None) is None for y in (g, x)):
             self.form = OverSteps(self.schedule)
         return [(g, x)]

@@ -78,6 +78,9 @@ class BlockMatrix(IntMatrix):
         return self.memo(rows, lambda: self._reshaped(rows))  # kept, with the layouts that are made of it
 
     def _reshaped(self, rows: tuple[int, ...]) -> IntMatrix:
+        if rows == (1, *self.codes.shape[:-1]):  # as every product asks
+            codes, scales, taint = self.codes[None], self.block_scale[None], self.taint[None]
+            return BlockMatrix(codes, self.span, scales, self.edges, self.row_edges, taint)
         codes = self.codes.reshape(*rows, self.codes.shape[-1])
         times, rest = divmod(codes.shape[-2], self.codes.shape[-2] or 1)
         row_edges = None if rest else self.row_edges
@@ -100,10 +103,8 @@ class BlockMatrix(IntMatrix):
                 return Operand.joined(self, others)
         row_edges = None
         if all(x.row_edges is not None for x in parts):
-            starts = np.cumsum([0, *(len(x.codes) for x in parts)])
-            row_edges = np.concatenate(
-                [*(x.row_edges[:-1] + at for x, at in zip(parts, starts)), starts[-1:]]
-            )
+            steps = np.diff(np.concatenate([x.row_edges for x in parts]))  # which fall where a part ends
+            row_edges = np.append(0, steps[steps > 0].cumsum())
         scales = xp.concatenate([x.block_scale for x in parts])
         return self._with(xp.concatenate([x.codes for x in parts]), scales, self.edges, row_edges)
 
@@ -117,9 +118,12 @@ class BlockMatrix(IntMatrix):
         return self._swapped(), None
 
     def _swapped(self) -> BlockMatrix:
-        block_of = np.arange(len(self.edges) - 1).repeat(self.edges[1:] - self.edges[:-1])
         tiles = self.block_scale.take(indices(self.row_edges[:-1], self.codes), axis=-2)
-        scales = tiles.take(indices(block_of, self.codes), axis=-1)
+        widths = self.edges[1:] - self.edges[:-1]
+        if type(tiles) is np.ndarray:
+            scales = tiles.repeat(widths, axis=-1)
+        else:  # CuPy would upload the widths at every call
+            scales = tiles.take(indices(np.arange(len(widths)).repeat(widths), tiles), axis=-1)
         return self._with(self.codes.swapaxes(-1, -2), scales.swapaxes(-1, -2), self.row_edges, self.edges)
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from minilow.kernels.layout import dense
 from minilow.kernels.reference import formats as reference
 from minilow.kernels.reference.formats import STAY_FINITE, STRETCHED, UNSCALED, Format
 
+_FLOAT, _BYTE, _CODE = np.dtype(np.float32), np.dtype(np.uint8), np.dtype(np.int8)
 _HALF_MAX = 65504.0
 _HALF_TOP = 15  # the exponent of that
 
@@ -45,28 +47,30 @@ def round_to(x: Array, format: Format, blocks: Blocks, key: int) -> Array:
     return out.astype(x.dtype, copy=False).reshape(x.shape)
 
 
-def encoder(format: Format, blocks: Blocks, like: Array, tiled: bool) -> Callable[..., IntMatrix]:
-    """Return a function `(x, key, *stack)` that rounds a stack of arrays like `like` to integer codes.
+@functools.lru_cache(64)  # a small layer would spend as long on this as on the rounding
+def encoder(
+    format: Format, blocks: Blocks, shape: tuple[int, ...], tiled: bool, xp: Any, device: int
+) -> Callable[..., IntMatrix]:
+    """Return a function `(x, key, *stack)` that rounds a stack of arrays of this shape to integer codes.
 
-    If `tiled`, the matrix of `blocks` has the last axis of `like` as its columns. Otherwise a block is one of
-    its rows, or all of them.
+    If `tiled`, the matrix of `blocks` has the last axis as its columns. Otherwise a block is one of its rows,
+    or all of them.
     """
-    format, shape, xp = for_dtype(format, like.dtype), like.shape, get_array_module(like)
     rows, columns, height, width = blocks if tiled or blocks.height < 2 else blocks.simplified()
     height, width = max(min(height, rows), 1), min(width, columns)
     edges, row_edges = even_edges(columns, width), even_edges(rows, height) if height > 1 else None
-    of_steps = (*shape[:-1], len(edges) - 1) if tiled else (rows, *[1] * (len(shape) - 2))
-    top, one = int(math.ldexp(format.largest, -format.least)), xp.ones(1, np.float32)
-    kernel, matrices, across = backend(one).encode_blocks, (rows, columns), len(edges) - 1
+    across, top = len(edges) - 1, int(math.ldexp(format.largest, -format.least))
+    of_steps, span = (*shape[:-1], across) if tiled else (rows, *[1] * (len(shape) - 2)), (-top, top)
+    ones = [xp.ones((1,) * (len(shape) - 1 + stacked), _FLOAT) for stacked in (0, 1)]
 
     def encode(x: Array, key: int, *stack: int) -> IntMatrix:
-        count, taint = math.prod(stack), one.reshape((1,) * (len(stack) + len(shape) - 1))
-        codes, steps = xp.empty((count, *matrices), np.uint8), xp.empty((count, rows, across), np.float32)
-        kernel(dense(x).reshape(codes.shape), height, width, format, key, codes, steps)
-        codes, steps = codes.view(np.int8).reshape(stack + shape), steps.reshape(stack + of_steps)
+        count, x = stack[0] if stack else 1, dense(x)
+        codes, steps = xp.empty((count, rows, columns), _BYTE), xp.empty((count, rows, across), _FLOAT)
+        backend(x).encode_blocks(x.reshape(codes.shape), height, width, format, key, codes, steps)
+        codes, steps = codes.view(_CODE).reshape(stack + shape), steps.reshape(stack + of_steps)
         if tiled:
-            return BlockMatrix(codes, (-top, top), steps, edges, row_edges, taint)
-        return IntMatrix.unchecked(codes, (-top, top), steps, None, taint)
+            return BlockMatrix(codes, span, steps, edges, row_edges, ones[len(stack)])
+        return IntMatrix.unchecked(codes, span, steps, None, ones[len(stack)])
 
     return encode
 

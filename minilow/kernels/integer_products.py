@@ -23,6 +23,7 @@ KERNEL = "int8"
 LONGEST_BLOCK = 4096
 _WITH_QUADS = ("avx512_vpopcnt", "avx512_vnni", "neon_dot")  # the families that multiply bytes fastest
 _FLOAT, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)
+_ONE = np.ones((1, 1, 1), _FLOAT)
 
 
 def as_integers(x: Any) -> IntMatrix:
@@ -40,15 +41,17 @@ def as_integers(x: Any) -> IntMatrix:
 
 def as_bytes(codes: Array, axes: tuple[int, ...] = (-1,)) -> Array:
     """View the codes as uint8. They are copied unless they are contiguous along one of `axes`."""
-    contiguous = any(codes.strides[axis] == 1 or codes.shape[axis] == 1 for axis in axes)
-    return (codes if contiguous else codes.copy(order="C")).view(_BYTE)
+    for axis in axes:
+        if codes.strides[axis] == 1 or codes.shape[axis] == 1:
+            return codes.view(_BYTE)
+    return codes.copy(order="C").view(_BYTE)
 
 
 def has_kernel(a: IntMatrix, b: IntMatrix | None, edges: Any) -> bool:
     """Return whether `dot_codes` takes these zeros, with blocks between `edges`. For bits, b is None."""
     if edges is None:
         return a.zero is None or a.zero.size == 1
-    short = len(edges) < 2 or (edges[1:] - edges[:-1]).max() <= LONGEST_BLOCK
+    short = edges[-1] <= LONGEST_BLOCK or (edges[1:] - edges[:-1]).max() <= LONGEST_BLOCK
     return short and a.zero is None and (b is None or (b.zero is None and b.span[1] < 128))
 
 
@@ -62,7 +65,7 @@ def multiplier(
     kernels, xp, (stack, count, _) = backend(b.taint), cuda.get_array_module(b.taint), b.shape
     places, ones = None, None
     if edges is not None:
-        places, ones = indices(edges, b.taint), xp.ones((1, 1, 1), _FLOAT)
+        places, ones = indices(edges, b.taint), _ONE if xp is np else xp.ones((1, 1, 1), _FLOAT)
         b_blocks = xp.ones((1, 1, count), _FLOAT) if b_blocks is None else dense(b_blocks.swapaxes(1, 2))
     layout = "panels", cpu().family == "reference", None if edges is None else edges.tobytes()
     panels = b.memo(layout, lambda: kernels.arrange_codes(as_bytes(b.codes, (-1, -2)), b.span, places))
@@ -119,7 +122,7 @@ def product(a: Operand, b: Any, engine: Engine, bias: Array = None) -> Plan | No
     """Bytes by bytes. Bits are widened, and two operands with blocks must have the same ones."""
     first, second = as_integers(a), b if b.kind == "integers" else b._memo("integers", lambda: as_integers(b))
     edges = second.edges if first.edges is None else first.edges
-    agree = first.edges is None or second.edges is None or np.array_equal(first.edges, second.edges)
+    agree = first.edges is None or second.edges is None or first.edges.tobytes() == second.edges.tobytes()
     if not (agree and has_kernel(first, second, edges)):
         return None
     multiply = multiplier(second, bias, edges, second.block_scale)

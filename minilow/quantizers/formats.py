@@ -96,7 +96,10 @@ class BlockFormat(Quantizer):
         format, blocks = self._current(), self._blocks(like.shape)
         if min(blocks.width, blocks.columns) < (SHORTEST_BLOCK if kind == "tiles" else 1):
             return None
-        encode = formats.encoder(format, blocks, like, kind == "tiles")
+        place = cuda.get_array_module(like), cuda.device_of(like)
+        encode = formats.encoder(
+            formats.for_dtype(format, like.dtype), blocks, like.shape, kind == "tiles", *place
+        )
         return lambda x, *stack: encode(x, _key(format), *stack)
 
     def make_rounder(self, like: Array) -> Callable[[Array, Array], None]:
@@ -132,7 +135,8 @@ class BFP(BlockFormat):
 
     `mant_bits` leaves out the sign, so `bits` is one more. A block of zeros gives zeros, and a NaN or an
     infinity makes its block NaN. A maximum of exactly 2^e becomes 2^e − Δ, so quantising twice may differ
-    from quantising once. The gradient passes straight through.
+    from quantising once. The gradient passes straight through. Up to 7 bits, products run on the integer
+    kernels, except with tiles that are smaller than 8 or lie over more than two axes.
 
     Args:
         blocks: Laid on x seen as a matrix (axis 0, the rest flattened; a vector is one column). 'sample' is

@@ -133,7 +133,7 @@ class Precision:
     def bfp(
         mant_bits: int, scheme: str = "tiled", tile: int | None = None, rounding: str = "stochastic"
     ) -> Precision:
-        """Hybrid block floating point: `Q.BFP` on the operands of all three products, which sum in floats.
+        """Hybrid block floating point: `Q.BFP` on the operands of all three products, which give floats.
 
         'tiled' gives the input, the weight and the incoming gradient squares of side `tile` (24 by default; 0
         is the whole tensor). 'per_sample' gives the input and the gradient one block per sample, and leaves

@@ -44,12 +44,14 @@ def is_elementwise(quantizer: Quantizer | None) -> bool:
     return quantizer is None or (quantizer.granularity == "element" and holds(quantizer, "granularity"))
 
 
-def stepper(quantizer: Quantizer, like: Array, dtype: Any, packed: bool) -> Callable[..., Operand] | None:
+def stepper(
+    quantizer: Quantizer | None, like: Array, dtype: Any, packed: bool
+) -> Callable[..., Operand] | None:
     """Return None, or a function `(x, *stack)` that quantises a stack of matrices like `like`, each alone.
 
     In x they lie one below the other. The result has the stack's axes, and is as `operand` makes it.
     """
-    if not holds(quantizer, "make_rounder"):
+    if quantizer is None or not holds(quantizer, "make_rounder"):
         return None
     if packed and isinstance(quantizer, BlockFormat) and (encoder := quantizer._encoder(like)):
         return encoder

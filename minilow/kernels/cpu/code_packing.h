@@ -33,17 +33,26 @@ inline void arrange_codes_into(CodesIn<3> codes, SpanFields span, Edges edges, W
             const Index g = task / runs / across, strip = task / runs % across * width;
             const Span rows = {strip * STRIP_ROWS, std::min(N, (strip + width) * STRIP_ROWS)};
             const CodeLines lines(codes.at(g), by_rows ? N : K, by_rows ? K : N, codes.stride[by_rows ? 1 : 2], shift);
-            for (Index j = task % runs * 16; j < std::min(blocks.count, task % runs * 16 + 16); j++) {
+            const Index last = std::min(blocks.count, task % runs * 16 + 16);
+            Word* copies = nullptr;
+            for (Index j = task % runs * 16, copied = j, pitch = 0; j < last; j++) {
                 Word* start = out.at(g, strip, blocks.line(j) * STRIP_ROWS);
-                const Index quads = blocks.quads(j), pitch = round_up(quads + 1, 16) + 16;
-                const Span part = {blocks.edge(j), blocks.edge(j + 1)};
-                if (by_rows && quads) {
-                    auto* copies = static_cast<Word*>(scratch(STRIP_ROWS * pitch * sizeof(Word)));
-                    lines.copy(rows, part, reinterpret_cast<std::uint8_t*>(copies), pitch * sizeof(Word));
+                const Index quads = blocks.quads(j), first = blocks.edge(j);
+                if (by_rows && quads && j == copied) {  // short blocks are copied together until one ends within a quad
+                    do copied++;
+                    while (copied < last && blocks.edge(copied) - first < 1024 && (blocks.edge(copied) - first) % 4 == 0);
+                    pitch = round_up(blocks.quad(copied) - blocks.quad(j) + 1, 16) + 16;
+                    copies = static_cast<Word*>(scratch(STRIP_ROWS * pitch * sizeof(Word)));
+                    lines.copy(rows, {first, blocks.edge(copied)}, reinterpret_cast<std::uint8_t*>(copies), pitch * sizeof(Word));
                     std::fill(copies + (rows.end - rows.begin) * pitch, copies + STRIP_ROWS * pitch, 0);
-                    copy_matrix(copies, 1, pitch, quads, STRIP_ROWS, start + STRIP_ROWS, STRIP_ROWS);
+                }
+                if (by_rows && quads) {
+                    // Four quads move at a time. The next blocks overwrite any excess.
+                    const Index room = blocks.line(last) - blocks.line(j) - 1;
+                    copy_matrix(copies, 1, pitch, std::min(round_up(quads, 4), room), STRIP_ROWS, start + STRIP_ROWS, STRIP_ROWS);
+                    copies += quads;
                 } else {
-                    lines.interleave(part, rows, start + STRIP_ROWS, out.shape[2]);
+                    lines.interleave({first, blocks.edge(j + 1)}, rows, start + STRIP_ROWS, out.shape[2]);
                 }
                 for (Index r = rows.begin; r < rows.end; r += STRIP_ROWS, start += out.shape[2])
                     for (Index c = 0; c < STRIP_ROWS; c += LANES) {
