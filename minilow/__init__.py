@@ -1,4 +1,4 @@
-"""Define-by-run binary, block-floating-point and FP8 neural networks on real bit kernels."""
+"""Define-by-run binary, integer, block-floating-point and FP8 networks on real bit and integer kernels."""
 
 from minilow.variable import Parameter, Variable, grad  # first: the core's modules refer to each other
 
