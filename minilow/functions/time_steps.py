@@ -229,14 +229,16 @@ class RecurrentProduct(QuantizedProduct):
 
     def _start_backward(self, g: Array) -> None:
         last = active(self.precision.grad_sums) or active(self.precision.grad_output)
-        encodes = last is not None and last.bits > 1 and self.encodes(last)
+        self.of_sums = active(self.precision.grad_sums) is not None
+        # Blocks that do not transpose, such as MX's, leave the backward products to floats.
+        one_way = self.w.kind == "integers" and self.w.edges is not None and self.w.row_edges is None
+        encodes = last is not None and last.bits > 1 and self.encodes(last) and (self.of_sums or not one_way)
         self.gradient = PerTimeStep(last, self.schedule, self.dtype, encodes, False)
         self.grad_input = PerTimeStep(self.precision.grad_input, self.schedule, self.dtype, False, False)
         self.g = self.unrounded = g  # after the output's quantiser, and before it
         self.rounded: dict[int, Operand] = {}  # by first row
         self.of_input: list[Any] = []  # each step's gradients of the quantisers' parameters
         self.of_output: list[Any] = []
-        self.of_sums = active(self.precision.grad_sums) is not None
         self.w = self.w if self.weight_scale is None else unscaled(self.w)
 
     def backward_rows(self, rows: slice | None = None, wanted: bool = True) -> Array:

@@ -74,11 +74,8 @@ class BlockMatrix(IntMatrix):
     def map_rows(self, change: Callable[[Array], Array]) -> IntMatrix:
         return self._with(change(self.codes), change(self.block_scale), self.edges, None)
 
-    def reshape_rows(self, *rows: int) -> IntMatrix:
-        return self.memo(rows, lambda: self._reshaped(rows))  # kept, with the layouts that are made of it
-
     def _reshaped(self, rows: tuple[int, ...]) -> IntMatrix:
-        if rows == (1, *self.codes.shape[:-1]):  # as every product asks
+        if rows == (1, *self.codes.shape[:-1]):
             codes, scales, taint = self.codes[None], self.block_scale[None], self.taint[None]
             return BlockMatrix(codes, self.span, scales, self.edges, self.row_edges, taint)
         codes = self.codes.reshape(*rows, self.codes.shape[-1])

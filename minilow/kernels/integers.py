@@ -132,7 +132,14 @@ class IntMatrix(Operand):
     def reshape_rows(self, *rows: int) -> IntMatrix:
         if rows == self.shape[:-1]:
             return self
-        return self.memo(rows, lambda: Operand.reshape_rows(self, *rows))
+        return self.memo(rows, lambda: self._reshaped(rows))
+
+    def _reshaped(self, rows: tuple[int, ...]) -> IntMatrix:
+        if rows != (1, *self.shape[:-1]):
+            return self.map_rows(lambda x: x.reshape(*rows, x.shape[-1]))
+        scale = None if self.scale is None else self.scale[None]  # a stack of one, as every product asks
+        zero = None if self.zero is None else self.zero[None]
+        return self.unchecked(self.codes[None], self.span, scale, zero, self.taint[None])
 
     def flattened(self, *rows: int) -> Operand:
         if any(x is not None and x.size > len(x) for x in (self.scale, self.zero)):
@@ -148,7 +155,8 @@ class IntMatrix(Operand):
         parts, xp = [self, *others], cuda.get_array_module(self.codes)
         if not all(type(x) is IntMatrix and x.zero is None and x.span == self.span for x in parts):
             return super().joined(others)
-        factors = xp.concatenate([xp.broadcast_to(x.factor(), x.shape[:1]) for x in parts])
+        each = [(x.factor(), len(x.codes)) for x in parts]
+        factors = xp.concatenate([f if len(f) == rows else f.repeat(rows) for f, rows in each])
         codes = xp.concatenate([x.codes for x in parts])
         return self.unchecked(codes, self.span, factors, None, xp.ones(1, np.float32))
 

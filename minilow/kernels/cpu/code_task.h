@@ -35,7 +35,7 @@ constexpr float VAST = 0x1p64f;
 template <class F>
 ALWAYS_INLINE F times_both(F sums, float a, F b) {
     const F first = sums * a;
-    return (first == INFINITY) | (first == -INFINITY) ? sums * b * a : first * b;
+    return ((first == INFINITY) | (first == -INFINITY)) ? sums * b * a : first * b;
 }
 
 // Some rows and columns of one matrix of the result.

@@ -108,7 +108,7 @@ inline bool round_tiles(Format format, Key key, const float* x, Rounded<T> out, 
 
 template <int SCALING, bool RANDOM, class T>
 inline void round_all(In<3> x, Index height, Index width, Format format, Key key, T* data, float* steps) {
-    constexpr bool CODES = Rounded<T>::CODES, EVEN = CODES || SCALING == BFP_EXPONENT;
+    constexpr bool CODES = Rounded<T>::CODES, SHARED = SCALING >= BFP_EXPONENT;
     if constexpr (SCALING > (CODES ? BFP_EXPONENT : UNSCALED))
         if (format.scaling != SCALING) return round_all<SCALING - 1, RANDOM>(x, height, width, format, key, data, steps);
     constexpr Index PIECE = 16384;
@@ -116,6 +116,8 @@ inline void round_all(In<3> x, Index height, Index width, Format format, Key key
     const Index R = one_row ? 1 : x.shape[1], C = one_row ? x.size() : x.shape[2];
     const Index down = ceil_div(R, height), across = ceil_div(C, width), blocks = x.size() / (R * C) * down * across;
     const Rounded<T> out{data, steps, across};
+    // Values that all lie in the lowest binade, as MXINT8's do, are evenly spaced.
+    const bool even = SCALING == BFP_EXPONENT || (SHARED && std::ldexp(format.largest, -format.least - format.fraction) < 2);
     const double cycles = 2.0 * x.size();
     const auto block = [=](Index n) {
         const Index top = n / across % down * height, left = n % across * width;
@@ -124,8 +126,8 @@ inline void round_all(In<3> x, Index height, Index width, Format format, Key key
     };
     const auto finish = [=](Patch patch, int peak) __attribute__((noinline)) {
         const Grid grid = grid_for(format, SCALING, peak);
-        const float scale = EVEN ? ordinary_scale<T>(format, grid, peak) : 0, step = CODES ? step_of(format, grid, peak) : 0;
-        const int top = EVEN ? most_steps(format) : 0;
+        const float scale = even ? ordinary_scale<T>(format, grid, peak) : 0, step = CODES ? step_of(format, grid, peak) : 0;
+        const int top = even ? most_steps(format) : 0;
         if (CODES && patch.columns && patch.first % C % width == 0)
             out.set_steps(patch.first / C, patch.rows, patch.first % C / width, step);
         const auto quick = [=](float v, float draw, Index) { return ordinary<T>(scale, top, RANDOM, v, draw); };
@@ -144,8 +146,8 @@ inline void round_all(In<3> x, Index height, Index width, Format format, Key key
                 count = std::min({end - n, across - n % across, most});
                 Patch strip = block(n);
                 strip.columns = std::min(count * width, C - n % across * width);
-                if constexpr (EVEN)
-                    if (count > 1 && round_tiles<SCALING, RANDOM>(format, key, x.data, out, strip, width)) continue;
+                if constexpr (SHARED)
+                    if (even && count > 1 && round_tiles<SCALING, RANDOM>(format, key, x.data, out, strip, width)) continue;
                 for (Index left = 0; left < strip.columns; left += width) {
                     const Patch patch{strip.first + left, strip.rows, std::min(width, strip.columns - left), C};
                     finish(patch, peak_of(x.data, patch));
