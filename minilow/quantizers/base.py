@@ -187,7 +187,7 @@ def value_of(quantizer: Quantizer, x: Array, axis: int | None = None) -> Any:
         if value is not None:
             raise ValueError(
                 f"{type(quantizer).__name__}.encode must return a BitMatrix of shape {last.shape}, "
-                f"got {value!r}"
+                f"or such an IntMatrix, got {value!r}"
             )
     return _like(x, quantizer.quantize(x), quantizer, "quantize")
 
