@@ -179,3 +179,16 @@ def test_a_nan_reaches_only_the_windows_that_read_it():
     lost = np.zeros((2, 5, 5, 2), bool)
     lost[1, :2, 3:] = True
     np.testing.assert_array_equal(np.isnan(conv.forward(kernels.pack(x), w, "blas")[0]), lost)
+
+
+@pytest.mark.parametrize("ternary", [False, True])
+@pytest.mark.parametrize(("depth", "outputs", "groups"), [(4, 48, 1), (100, 70, 1), (36, 81, 2)])
+def test_wide_convolutions_with_signs(family, depth, outputs, groups, ternary):
+    rng, conv = np.random.default_rng(depth), Convolution(Window.make((7, 9), 3, (2, 1), 1), groups)
+    w = rng.choice(np.int8([-1, 1]), (groups * outputs, 3, 3, depth))
+    w[0], w[1], w[-1, -1, -1, -1] = 1, -1, not ternary
+    for dtype in (np.int8, np.uint8):
+        x = codes(rng, dtype, 3, 7, 9, groups * depth)
+        x[0], x[1] = np.iinfo(dtype).min, np.iinfo(dtype).max
+        expected = conv.forward(FloatMatrix(x.astype(float)), FloatMatrix(w.astype(float)), "blas")[0]
+        np.testing.assert_array_equal(conv.forward(IntMatrix(x), IntMatrix(w), "blas")[0], expected)

@@ -179,6 +179,8 @@ def dot_codes(rng):
     a = codes(rng, a_span, images, *w.size, groups, channels).transpose(3, 0, 1, 2, 4)
     m, k = (images * w.out_pixels, w.tap_count * channels)[:: -1 if transposed else 1]
     b = codes(rng, b_span, groups, n, k) if flag(rng) else codes(rng, b_span, groups, k, n).swapaxes(1, 2)
+    if rng.random() < 0.25:
+        b_span, b[...] = (-1, 1), rng.choice(np.uint8([1, 255]), b.shape)
     zeros, blocks, fill = [None, None], [None] * 3, int(rng.integers(max(a_span[0], -1), 2))
     if rng.random() < 0.3 and b_span[1] < 128:
         edges = np.unique(np.r_[np.arange(0, k, rng.choice([3, 24, 32, 700])), rng.integers(k + 1), k])

@@ -92,32 +92,42 @@ struct CodeLines {
     }
 
     // Whether neighbouring windows overlap by whole words, so that `copy_shared` applies.
-    bool can_share() const {
-        return images.shape[3] % 4 == 0 && window.h.dilate == 1 && window.h.stride < window.h.ksize;
+    static bool can_share(const Window& w, Index channels) {
+        return channels > 0 && channels % 4 == 0 && w.h.dilate == 1 && w.h.stride < w.h.ksize;
     }
 
-    // Copy whole lines so that neighbours share their pixels. Row u of the kernel starts u * jump words after a line's
-    // `offsets`. A jump has room for one kernel row of each line, and a vector.
-    void copy_shared(Span lines, Word* to, Index jump, Index* offsets) const {
+    // For `count` windows, `copy_shared` writes rows of pixels that are this many words apart, and at most so many words.
+    Index shared_pitch(Index count) const {
+        return ((std::min(count, window.h.count) - 1) * window.h.stride + window.h.ksize) * (images.shape[3] / 4);
+    }
+    Index shared_size(Index count) const { return (count / window.h.count + 2) * window.v.ksize * shared_pitch(count); }
+
+    // Copy the padded pixels of whole lines, of which neighbours share most. Each line gets the offset of its first row
+    // of taps. Returns how many words were written, apart from a vector of litter.
+    Index copy_shared(Span lines, Word* to, Index* offsets) const {
         const Axis v = window.v, h = window.h;
         const CodeCopier codes = copier;
-        const Index C = images.shape[3], hop = images.stride[2];
-        Index start = 0;
+        const Index C = images.shape[3], hop = images.stride[2], pitch = shared_pitch(lines.end - lines.begin);
+        // Whole rows of windows are copied if they fit, and then the next one may need only the pixels below.
+        const bool whole = h.count <= lines.end - lines.begin;
+        const Index fresh = whole && v.dilate == 1 ? std::min(v.stride, v.ksize) : v.ksize;
+        Index end = 0;
         each_run(lines, [&](Index image, Index row, Span columns) INLINED {
-            const Index count = columns.end - columns.begin, left = columns.begin * h.stride - h.pad;
-            const Index width = (count - 1) * h.stride + h.ksize;
-            for (Index u = 0; u < v.ksize; u++) {
+            const Span copied = whole ? Span{0, h.count} : columns;
+            const Index left = copied.begin * h.stride - h.pad, width = pitch / (C / 4);
+            for (Index u = end && row ? v.ksize - fresh : 0; u < v.ksize; u++, end += pitch) {
                 const Index y = place(v, row, u);
                 const Span inside = y < 0 ? Span{0, 0} : within(left, 1, width, h.size);
-                auto* target = reinterpret_cast<std::uint8_t*>(to + u * jump + start);
+                auto* target = reinterpret_cast<std::uint8_t*>(to + end);
                 codes.pad(target, inside.begin * C);
                 for (Index x = inside.begin, step = hop == C ? inside.end - x : 1; x < inside.end; x += step)
                     codes.copy(target + x * C, images.at(image, y, left + x), step * C);
                 codes.pad(target + inside.end * C, (width - inside.end) * C);
             }
-            for (Index n = 0; n < count; n++) *offsets++ = start + n * h.stride * (C / 4);
-            start += width * (C / 4);
+            for (Index n = columns.begin; n < columns.end; n++)
+                *offsets++ = end - v.ksize * pitch + (n - copied.begin) * h.stride * (C / 4);
         });
+        return end;
     }
 
     // Write strips, `across` words apart, in which the elements `rows` of a line are the rows, and `lines` run along K.

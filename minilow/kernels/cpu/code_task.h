@@ -1,4 +1,4 @@
-// What the two kinds of task in dot_codes.h share: a piece of a, packed in the cache, and the way to the result.
+// What the kinds of task in dot_codes.h share: a piece of a, packed in the cache, and the way to the result.
 
 constexpr Index TILE_WIDTH = CODE_STRIPS * STRIP_ROWS, MOST_TASK_ROWS = 192;
 
@@ -20,6 +20,9 @@ struct CodeProduct {
     Out<3> out;
     int wrap;  // the bits to which the sums wrap, or 0
 
+    bool shares_pixels() const {
+        return !transposed && !a_blocks && blocks.count == 1 && CodeLines::can_share(window, a.shape[4]);
+    }
     bool shifts_b() const { return b_zero || b_span.signing_shift(); }
     // Whether a tile's 32-bit sums are the whole result.
     bool is_plain() const { return blocks.count == 1 && !a_blocks && !a_zero && !shifts_b(); }
@@ -45,7 +48,9 @@ protected:
     const Index g, top, height, left, width;
     const Index padded = round_up(height, STRIP_ROWS), pitch = round_up(width, TILE_WIDTH) + 16;
     Multiplier multiplier{p.a_span, p.b_span.signed_peak()};
-    Runs shared = {0};  // how a's packed rows lie, if they share their pixels
+    const CodeLines lines{p.a.slice(g), p.window, multiplier.shift, p.fill};
+    const bool shares = p.shares_pixels();
+    Index used = 0;  // words of the packed piece
 
     CodeTask(const CodeProduct& product, Index g, Span rows, Span columns)
         : p(product), g(g), top(rows.begin), height(rows.end - top), left(columns.begin), width(columns.end - left) {}
@@ -53,7 +58,7 @@ protected:
     // Take the scratch memory, and return `count` elements of it that are the subclass's own.
     template <class T>
     T* start(Index count) {
-        const Index piece = padded * row_words(p.blocks.piece_quads()) + 16 * (p.window.v.ksize + 1);
+        const Index piece = shares ? round_up(lines.shared_size(height), 16) + 16 : padded * row_words(p.blocks.piece_quads());
         const Index words = 2 * pitch + Multiplier::PLANES * piece;
         factors = static_cast<float*>(scratch(words * sizeof(Word) + count * sizeof(T)));
         biases = factors + pitch, packed = reinterpret_cast<Word*>(biases + pitch);
@@ -66,15 +71,12 @@ protected:
 
     // Pack the blocks from `first` to `end` of a's rows.
     RowQuads pack(Index first, Index end) {
-        const CodeLines lines(p.a.slice(g), p.window, multiplier.shift, p.fill);
-        const Index quads = p.blocks.quad(end) - p.blocks.quad(first), words = row_words(quads);
+        const Index words = row_words(p.blocks.quad(end) - p.blocks.quad(first));
         const Span rows = {top, top + height};
-        Index used = (p.transposed ? padded : height) * words;
-        if (quads && !p.transposed && !p.a_blocks && p.blocks.count == 1 && lines.can_share()) {
-            const Index count = p.window.v.ksize;
-            shared = {quads / count, count, height * (quads / count) + 16}, used = count * shared.jump;
-            lines.copy_shared(rows, packed, shared.jump, offsets);
+        if (shares) {
+            used = lines.copy_shared(rows, packed, offsets);
         } else {
+            used = (p.transposed ? padded : height) * words;
             for (Index r = 0; r < height; r++)
                 offsets[r] = p.transposed ? (r - r % STRIP_ROWS) * words + r % STRIP_ROWS : r * words;
             // Blocks are copied together until one ends within a quad.
@@ -90,6 +92,11 @@ protected:
         std::fill_n(offsets + height, CODE_ROWS, 0);  // for the rest of the last tile, whose sums are dropped
         multiplier.prepare(packed, round_up(used, LANES));
         return {packed, p.transposed ? STRIP_ROWS : 1, offsets};
+    }
+
+    Runs runs_of(Index block) const {
+        const Index quads = p.blocks.quads(block), count = p.window.v.ksize;
+        return shares ? Runs{quads / count, count, lines.shared_pitch(height)} : Runs{quads};
     }
 
     // Call body(row, column) on tiles of so many rows. A run of b's columns stays in the second-level cache while
@@ -121,6 +128,23 @@ protected:
 
     ALWAYS_INLINE Row output(Index r) const {
         return {*p.a_factor.at(g, top + r), p.out.at(g, top + r, left), factors, biases, width};
+    }
+
+    // Let a tile's lines of the result arrive while its sums are taken.
+    ALWAYS_INLINE void fetch_output(Index row, Index rows, Index c) const {
+        for (Index r = row; r < row + rows; r++)
+            UNROLL for (Index i = 0; i < TILE_WIDTH; i += 16) prefetch(p.out.at(g, top + r, left + c), i);
+    }
+
+    // Finish one row of a tile whose 32-bit sums are the whole of them.
+    ALWAYS_INLINE void write_sums(const std::int32_t* sums, Index r, Index c, Index columns) const {
+        const Row row = output(r);
+        const int spare = -p.wrap & 31;
+        UNROLL for (Index i = 0; i < TILE_WIDTH; i += LANES) {
+            if (i >= columns) break;
+            const Ints sum = spare ? Ints(load<Words>(sums + i) << spare) >> spare : load<Ints>(sums + i);
+            row.write(c + i, __builtin_convertvector(sum, Floats));
+        }
     }
 
 private:

@@ -10,6 +10,24 @@
 #include "code_task.h"
 #include "exact_sums.h"
 #include "scaled_blocks.h"
+#include "sign_look_ups.h"
+
+// Call task(matrix, rows, columns) on pieces of the result, whose heights are multiples of `unit`.
+template <class Task>
+inline void each_task(const CodeProduct& p, Index unit, Index most_rows, Index most_columns, const Task& task) {
+    const Index G = p.out.shape[0], M = p.out.shape[1], N = p.out.shape[2];
+    const double cycles = double(G) * (M + 4) * round_up(N, STRIP_ROWS) * (p.blocks.lines + 8) / (1.5 * LANES);
+    const Index fewest = ceil_div(M, most_rows / unit * unit), even = fewest > 1 ? round_up(fewest, threads_for(cycles)) : 1;
+    const Index height = round_up(ceil_div(M, even), unit), down = ceil_div(M, height);
+    const Index least = ceil_div(N, most_columns), parts = least * parts_for(G * down * least, N / TILE_WIDTH, cycles);
+    const Index width = round_up(ceil_div(N, parts), TILE_WIDTH), across = ceil_div(N, width);
+    parallel_runs(G * down * across, cycles, [&](Index begin, Index end) {
+        for (Index i = begin; i < end; i++) {
+            const Index top = i % down * height, left = i / down % across * width;
+            task(i / (down * across), Span{top, std::min(M, top + height)}, Span{left, std::min(N, left + width)});
+        }
+    });
+}
 
 inline void dot_codes(CodesIn<5> a, Axes axes, bool transposed, int fill, SpanFields a_span, WordsIn<3> b,
                       SpanFields b_span, MaybeIn<1> a_zero, MaybeIn<2> b_zero, int wrap, Edges edges,
@@ -49,21 +67,17 @@ inline void dot_codes(CodesIn<5> a, Axes axes, bool transposed, int fill, SpanFi
     require(!edges || !(a_zero || p.shifts_b()), "with edges, there must be no zeros, and b's codes must be below 128");
     if (out.size() == 0) return;
 
-    const double cycles = double(G) * (M + 4) * round_up(N, STRIP_ROWS) * (K + 32) / (6.0 * LANES);
+#ifdef SIGN_LOOK_UPS
+    const bool signs = p.b_span.low == -1 && p.b_span.high == 1;
+    if (signs && p.shares_pixels() && p.is_plain() && M >= 32 && N >= 48 && look_ups_pay())
+        if (const auto indices = sign_indices(b, N, blocks.quads(0)); !indices.empty())  // tables take 8 bytes a code
+            return each_task(p, CODE_ROWS, std::clamp<Index>(196608 / K, 32, MOST_TASK_ROWS), 4096,
+                             [&](auto... place) { SignTask(p, place...).run(indices.data()); });
+#endif
     // Unfolding across windows pays for long pieces of each. Totals, where there are any, must stay in the cache.
     const Index unit = transposed ? STRIP_ROWS : edges ? BLOCK_ROWS : CODE_ROWS;
-    const Index most_rows = (transposed || w.taps > 1 ? MOST_TASK_ROWS : 128) / unit * unit;
+    const Index most_rows = transposed || w.taps > 1 ? MOST_TASK_ROWS : 128;
     const Index most_columns = blocks.count == 1 && !edges ? 4096 : transposed ? 256 : 1024;
-    const Index fewest = ceil_div(M, most_rows), even = fewest > 1 ? round_up(fewest, threads_for(cycles)) : 1;
-    const Index height = round_up(ceil_div(M, even), unit), down = ceil_div(M, height);
-    const Index least = ceil_div(N, most_columns), parts = least * parts_for(G * down * least, N / TILE_WIDTH, cycles);
-    const Index width = round_up(ceil_div(N, parts), TILE_WIDTH), across = ceil_div(N, width);
-    parallel_runs(G * down * across, cycles, [&](Index begin, Index end) {
-        for (Index task = begin; task < end; task++) {
-            const Index top = task % down * height, left = task / down % across * width;
-            const Span rows = {top, std::min(M, top + height)}, columns = {left, std::min(N, left + width)};
-            const Index g = task / (down * across);
-            edges ? ScaledTask(p, g, rows, columns).run() : ExactTask(p, g, rows, columns).run();
-        }
-    });
+    each_task(p, unit, most_rows, most_columns,
+              [&](auto... place) { edges ? ScaledTask(p, place...).run() : ExactTask(p, place...).run(); });
 }

@@ -43,18 +43,16 @@ public:
     void run() {
         for (Index block = 0; block < p.blocks.count; block++) {
             const RowQuads a = pack(block, block + 1);
-            const Runs runs = shared.quads ? shared : Runs{p.blocks.quads(block)};
+            const Runs runs = runs_of(block);
             const bool plain = p.is_plain(), last = block + 1 == p.blocks.count;
             if (!plain) add_margins(a, runs, block);
             each_tile(CODE_ROWS, block, block + 1, [&](Index row, Index c) INLINED {
                 const Index rows = std::min<Index>(CODE_ROWS, height - row), columns = std::min(TILE_WIDTH, width - c);
-                // The lines of the result arrive while their sums are taken.
-                for (Index r = 0; last && r < rows; r++)
-                    UNROLL for (Index i = 0; i < TILE_WIDTH; i += 16) prefetch(p.out.at(g, top + row + r, left + c), i);
+                if (last) fetch_output(row, rows, c);
                 alignas(64) TileSums sums;
                 sum_tile(multiplier, a.moved(0, row), column_of_b(c, block), runs, rows, columns, sums);
                 for (Index r = 0; r < rows; r++) {
-                    if (plain) write_plain(sums[r], row + r, c, columns);
+                    if (plain) write_sums(sums[r], row + r, c, columns);
                     else if (last) write_total(sums[r], row + r, c, columns);
                     else add_to_totals(sums[r], row + r, c, columns);
                 }
@@ -66,16 +64,6 @@ private:
     // The sum of each row of the packed b, and what its codes lack; the sum of each row of a, less its zero; and the
     // blocks so far, `pitch` to a row.
     double *b_sums, *b_shifts = nullptr, *a_sums = nullptr, *totals = nullptr;
-
-    ALWAYS_INLINE void write_plain(const std::int32_t* sums, Index r, Index c, Index columns) const {
-        const Row row = output(r);
-        const int spare = -p.wrap & 31;
-        UNROLL for (Index i = 0; i < TILE_WIDTH; i += LANES) {
-            if (i >= columns) break;
-            const Ints sum = spare ? Ints(load<Words>(sums + i) << spare) >> spare : load<Ints>(sums + i);
-            row.write(c + i, __builtin_convertvector(sum, Floats));
-        }
-    }
 
     ALWAYS_INLINE void add_to_totals(const std::int32_t* sums, Index r, Index c, Index columns) const {
         double* __restrict kept = totals + r * pitch + c;

@@ -45,6 +45,11 @@ constexpr bool SIGNED_QUADS = false;
 ALWAYS_INLINE Ints add_quads(Ints sums, Words a, Words b) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
 }
+
+#define SIGN_LOOK_UPS
+ALWAYS_INLINE Shorts pick_shorts(const void* sixteen, Words indices) {
+    return Shorts(_mm512_permutexvar_epi16(__m512i(indices), _mm512_castsi256_si512(load<__m256i>(sixteen))));
+}
 #else
 ALWAYS_INLINE Shorts byte_pairs(Words a, Words b) { return Shorts(_mm512_maddubs_epi16(__m512i(a), __m512i(b))); }
 ALWAYS_INLINE Ints short_pairs(Shorts a, Shorts b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
