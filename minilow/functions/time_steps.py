@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -190,8 +191,9 @@ class RecurrentProduct(QuantizedProduct):
         self.pieces: dict[int, tuple[Any, Backward, Backward]] = {}
         # BLAS would repack W at every step, and its spinning threads would starve the kernels in between.
         self.pooled = self.packed and products.has_pool(W) and schedule.batch >= MIN_POOL_BATCH
-        # These precisions need each step's own operands, so even rows that come together are taken apart.
-        self.by_step = by_step or precision.needs_integers or (record and bool(active(precision.grad_weight)))
+        # Some precisions need each step's own codes, so even rows that come together are taken apart.
+        shares = record and active(precision.grad_weight) is not None and self.w.kind == "integers"
+        self.by_step = by_step or precision.needs_integers or shares
         if self.by_step:
             self.form = FixedWeights()
 
@@ -285,7 +287,10 @@ class RecurrentProduct(QuantizedProduct):
         xs = [x for _, (x, *_) in sorted(self.pieces.items())]
         xs = [unscaled(x) if self.of_sums and x.scale is not None else x for x in xs]
         if active(self.precision.grad_weight):
-            return zip(gs, xs)
+            if self.by_step:
+                return zip(gs, xs)
+            steps = map(operator.itemgetter, self.schedule.steps)
+            return ((gs[0].map_rows(step), xs[0].map_rows(step)) for step in steps)
         g, x = FloatMatrix(self.unrounded) if self.gradient.quantizer is None else _joined(gs), _joined(xs)
         even = self.gradient.even and (self.input.even or self.of_sums)
         if even and all(y.kind != "floats" and getattr(y, "zero", None) is None for y in (g, x)):
