@@ -96,7 +96,8 @@ struct CodeLines {
         return channels > 0 && channels % 4 == 0 && w.h.dilate == 1 && w.h.stride < w.h.ksize;
     }
 
-    // For `count` windows, `copy_shared` writes rows of pixels that are this many words apart, and at most so many words.
+    // For `count` windows, `copy_shared` writes rows of pixels that are this many words apart, and at most so many
+    // words.
     Index shared_pitch(Index count) const {
         return ((std::min(count, window.h.count) - 1) * window.h.stride + window.h.ksize) * (images.shape[3] / 4);
     }

@@ -40,16 +40,19 @@ inline void arrange_codes_into(CodesIn<3> codes, SpanFields span, Edges edges, W
                 const Index quads = blocks.quads(j), first = blocks.edge(j);
                 if (by_rows && quads && j == copied) {  // short blocks are copied together until one ends within a quad
                     do copied++;
-                    while (copied < last && blocks.edge(copied) - first < 1024 && (blocks.edge(copied) - first) % 4 == 0);
+                    while (copied < last && blocks.edge(copied) - first < 1024 &&
+                           (blocks.edge(copied) - first) % 4 == 0);
                     pitch = round_up(blocks.quad(copied) - blocks.quad(j) + 1, 16) + 16;
                     copies = static_cast<Word*>(scratch(STRIP_ROWS * pitch * sizeof(Word)));
-                    lines.copy(rows, {first, blocks.edge(copied)}, reinterpret_cast<std::uint8_t*>(copies), pitch * sizeof(Word));
+                    lines.copy(rows, {first, blocks.edge(copied)}, reinterpret_cast<std::uint8_t*>(copies),
+                               pitch * sizeof(Word));
                     std::fill(copies + (rows.end - rows.begin) * pitch, copies + STRIP_ROWS * pitch, 0);
                 }
                 if (by_rows && quads) {
                     // Four quads move at a time. The next blocks overwrite any excess.
                     const Index room = blocks.line(last) - blocks.line(j) - 1;
-                    copy_matrix(copies, 1, pitch, std::min(round_up(quads, 4), room), STRIP_ROWS, start + STRIP_ROWS, STRIP_ROWS);
+                    copy_matrix(copies, 1, pitch, std::min(round_up(quads, 4), room), STRIP_ROWS, start + STRIP_ROWS,
+                                STRIP_ROWS);
                     copies += quads;
                 } else {
                     lines.interleave({first, blocks.edge(j + 1)}, rows, start + STRIP_ROWS, out.shape[2]);

@@ -1,6 +1,7 @@
 // What the kinds of task in dot_codes.h share: a piece of a, packed in the cache, and the way to the result.
 
 constexpr Index TILE_WIDTH = CODE_STRIPS * STRIP_ROWS, MOST_TASK_ROWS = 192;
+using TileSums = std::int32_t[CODE_ROWS][TILE_WIDTH];
 
 // One call of dot_codes, checked. The float inputs have their full shapes, with strides of 0 where they broadcast.
 struct CodeProduct {
@@ -58,7 +59,8 @@ protected:
     // Take the scratch memory, and return `count` elements of it that are the subclass's own.
     template <class T>
     T* start(Index count) {
-        const Index piece = shares ? round_up(lines.shared_size(height), 16) + 16 : padded * row_words(p.blocks.piece_quads());
+        const Index piece =
+            shares ? round_up(lines.shared_size(height), 16) + 16 : padded * row_words(p.blocks.piece_quads());
         const Index words = 2 * pitch + Multiplier::PLANES * piece;
         factors = static_cast<float*>(scratch(words * sizeof(Word) + count * sizeof(T)));
         biases = factors + pitch, packed = reinterpret_cast<Word*>(biases + pitch);
@@ -100,13 +102,21 @@ protected:
     }
 
     // Call body(row, column) on tiles of so many rows. A run of b's columns stays in the second-level cache while
-    // all the rows pass.
+    // all the rows pass, and the next run arrives meanwhile.
     template <class Body>
     ALWAYS_INLINE void each_tile(Index rows, Index first, Index end, const Body& body) const {
-        const Index run = round_up(49152 / (p.blocks.line(end) - p.blocks.line(first)) + 1, TILE_WIDTH);
+        const Index lines = p.blocks.line(end) - p.blocks.line(first), run = round_up(32768 / lines + 1, TILE_WIDTH);
+        const Index share = height >= 4 * rows ? ceil_div(lines, height / rows) : 0;
         for (Index begin = 0; begin < width; begin += run)
-            for (Index r = 0; r < height; r += rows)
-                for (Index c = begin; c < std::min(width, begin + run); c += TILE_WIDTH) body(r, c);
+            for (Index r = 0, line = 0; r < height; r += rows, line += share)
+                for (Index c = begin; c < std::min(width, begin + run); c += TILE_WIDTH) {
+                    for (Index ahead = c + run; ahead < std::min(width, c + run + TILE_WIDTH); ahead += STRIP_ROWS) {
+                        const Word* strip = column_of_b(ahead, first).at;
+                        for (Index i = line; i < std::min(lines, line + share); i++)
+                            __builtin_prefetch(strip + i * STRIP_ROWS, 0, 2);
+                    }
+                    body(r, c);
+                }
     }
 
     StripQuads column_of_b(Index c, Index block) const {
@@ -136,14 +146,25 @@ protected:
             UNROLL for (Index i = 0; i < TILE_WIDTH; i += 16) prefetch(p.out.at(g, top + r, left + c), i);
     }
 
-    // Finish one row of a tile whose 32-bit sums are the whole of them.
-    ALWAYS_INLINE void write_sums(const std::int32_t* sums, Index r, Index c, Index columns) const {
-        const Row row = output(r);
+    // Finish a tile whose 32-bit sums are the whole of them. What is read goes to locals, which no store can alias.
+    __attribute__((noinline)) void write_sums(const TileSums& sums, Index row, Index rows, Index c) const {
+        constexpr int V = TILE_WIDTH / LANES;
+        const Index columns = width - c, down = p.out.stride[1], next = p.a_factor.stride[1];
+        const float* of_a = p.a_factor.at(g, top + row);
+        float* out = p.out.at(g, top + row, left + c);
         const int spare = -p.wrap & 31;
-        UNROLL for (Index i = 0; i < TILE_WIDTH; i += LANES) {
-            if (i >= columns) break;
-            const Ints sum = spare ? Ints(load<Words>(sums + i) << spare) >> spare : load<Ints>(sums + i);
-            row.write(c + i, __builtin_convertvector(sum, Floats));
+        Floats of_b[V], bias[V];
+        UNROLL for (int v = 0; v < V; v++) of_b[v] = load(factors + c + v * LANES), bias[v] = load(biases + c + v * LANES);
+        for (Index r = 0; r < rows; r++, of_a += next, out += down) {
+            const float factor = *of_a;
+            const bool usual = __builtin_expect(!spare && !(std::abs(factor) >= VAST), 1);
+            UNROLL for (int v = 0; v < V; v++) {
+                if (v * LANES >= columns) break;
+                const Ints sum = load<Ints>(sums[r] + v * LANES);
+                const Floats y = usual ? __builtin_convertvector(sum, Floats) * factor * of_b[v]
+                                       : times_both(__builtin_convertvector(Ints(Words(sum) << spare) >> spare, Floats), factor, of_b[v]);
+                store_first(out + v * LANES, y + bias[v], columns - v * LANES);
+            }
         }
     }
 

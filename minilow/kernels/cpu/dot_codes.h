@@ -17,7 +17,8 @@ template <class Task>
 inline void each_task(const CodeProduct& p, Index unit, Index most_rows, Index most_columns, const Task& task) {
     const Index G = p.out.shape[0], M = p.out.shape[1], N = p.out.shape[2];
     const double cycles = double(G) * (M + 4) * round_up(N, STRIP_ROWS) * (p.blocks.lines + 8) / (1.5 * LANES);
-    const Index fewest = ceil_div(M, most_rows / unit * unit), even = fewest > 1 ? round_up(fewest, threads_for(cycles)) : 1;
+    const Index fewest = ceil_div(M, most_rows / unit * unit),
+                even = fewest > 1 ? round_up(fewest, threads_for(cycles)) : 1;
     const Index height = round_up(ceil_div(M, even), unit), down = ceil_div(M, height);
     const Index least = ceil_div(N, most_columns), parts = least * parts_for(G * down * least, N / TILE_WIDTH, cycles);
     const Index width = round_up(ceil_div(N, parts), TILE_WIDTH), across = ceil_div(N, width);
@@ -76,7 +77,7 @@ inline void dot_codes(CodesIn<5> a, Axes axes, bool transposed, int fill, SpanFi
 #endif
     // Unfolding across windows pays for long pieces of each. Totals, where there are any, must stay in the cache.
     const Index unit = transposed ? STRIP_ROWS : edges ? BLOCK_ROWS : CODE_ROWS;
-    const Index most_rows = transposed || w.taps > 1 ? MOST_TASK_ROWS : 128;
+    const Index most_rows = edges && !transposed ? 128 : MOST_TASK_ROWS;
     const Index most_columns = blocks.count == 1 && !edges ? 4096 : transposed ? 256 : 1024;
     each_task(p, unit, most_rows, most_columns,
               [&](auto... place) { edges ? ScaledTask(p, place...).run() : ExactTask(p, place...).run(); });

@@ -1,7 +1,5 @@
 // A task of dot_codes.h without block scales. Each block's sum has 32 bits, and blocks are added in doubles, exactly.
 
-using TileSums = std::int32_t[CODE_ROWS][TILE_WIDTH];
-
 // The sums of R rows of a by S strips of b over one block. b points at the block's own sums.
 template <int R, int S, bool WIDE>
 ALWAYS_INLINE void sum_rows(const Multiplier& multiplier, RowQuads a, StripQuads b, Runs runs,
@@ -51,11 +49,9 @@ public:
                 if (last) fetch_output(row, rows, c);
                 alignas(64) TileSums sums;
                 sum_tile(multiplier, a.moved(0, row), column_of_b(c, block), runs, rows, columns, sums);
-                for (Index r = 0; r < rows; r++) {
-                    if (plain) write_sums(sums[r], row + r, c, columns);
-                    else if (last) write_total(sums[r], row + r, c, columns);
-                    else add_to_totals(sums[r], row + r, c, columns);
-                }
+                if (plain) return write_sums(sums, row, rows, c);
+                for (Index r = 0; r < rows; r++)
+                    last ? write_total(sums[r], row + r, c, columns) : add_to_totals(sums[r], row + r, c, columns);
             });
         }
     }

@@ -31,7 +31,8 @@ inline std::vector<Word> sign_indices(WordsIn<3> b, Index N, Index quads) {
                 store(to, load<Words>(to) | Words(index) << strip % 2 * 16);
                 odd &= codes;
             }
-            if (lane_bits((odd & 0x01010101) != 0x01010101) & first_lanes(std::min(N - strip * LANES, STRIP_ROWS))) return {};
+            if (lane_bits((odd & 0x01010101) != 0x01010101) & first_lanes(std::min(N - strip * LANES, STRIP_ROWS)))
+                return {};
         }
     return indices;
 }
@@ -48,7 +49,7 @@ inline void tabulate_quads(const Word* quads, Index count, Word* tables) {
 
 // What sum_tile gives. `a` is in tables, but with the offsets and jump of its quads.
 __attribute__((noinline)) inline void look_up_tile(RowQuads a, Runs runs, const Word* indices, StripQuads b, int shift,
-                                                   std::int32_t (*out)[TILE_WIDTH]) {
+                                                   TileSums& out) {
     constexpr Index MOST = 32767 / 512;  // entries that 16 bits can add up
     Index offsets[CODE_ROWS];
     UNROLL for (int r = 0; r < CODE_ROWS; r++) offsets[r] = a.offsets[r] * TABLE_WORDS;
@@ -88,9 +89,9 @@ public:
             fetch_output(row, rows, c);
             StripQuads b = column_of_b(c, 0);
             if (columns <= STRIP_ROWS) b.across = 0;  // there may be no second strip
-            alignas(64) std::int32_t sums[CODE_ROWS][TILE_WIDTH];
+            alignas(64) TileSums sums;
             look_up_tile(a.moved(0, row), runs, indices + c / TILE_WIDTH * quads * LANES, b, multiplier.shift, sums);
-            for (Index r = 0; r < rows; r++) write_sums(sums[r], row + r, c, columns);
+            write_sums(sums, row, rows, c);
         });
     }
 };
