@@ -68,7 +68,20 @@ class Recurrence(Function):
             at = len(inputs)
             self.sides.append(SideInputs(side.precision or FULL, at, None if side.b is None else at + 1))
             inputs += [v for v in (side.W, side.b) if v is not None] + side.parameters()
+        self._start_steps(tuple(v.array for v in inputs))
         return self(*inputs)
+
+    def _start_steps(self, arrays: Arrays) -> None:
+        """Start learned steps from the whole batch: its first time step tells little of the sign or range."""
+        of_input, of_hidden = (active(side.precision.input) for side in self.sides)
+        if slots.awaits_data(of_input):
+            slots.parameters(of_input, arrays[0], -1)
+        if slots.awaits_data(of_hidden):
+            in_floats = Recurrence(CELLS[self.cell], self.schedule, self.reverse)
+            in_floats.sides = [side._replace(precision=FULL) for side in self.sides]
+            in_floats.needs_grad = (False,) * len(arrays)
+            hidden = get_array_module(arrays[0]).concatenate([arrays[1], in_floats.forward(arrays)[0]])
+            slots.parameters(of_hidden, hidden, -1)
 
     def _runs(self, backwards: bool) -> list[Run]:
         runs = self.schedule.runs

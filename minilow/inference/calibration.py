@@ -8,13 +8,15 @@ from typing import Any
 
 from minilow import cuda
 from minilow.cuda import Array
-from minilow.hooks import LinkCall, LinkHook
+from minilow.functions.quantized_product import Product
+from minilow.functions.recurrence import Recurrence
+from minilow.hooks import FunctionHook, LinkCall, LinkHook
 from minilow.inference import tracing
 from minilow.iterators import concat_examples
 from minilow.link import Link, persistent_names
-from minilow.links.quantized import QuantizedLink
 from minilow.quantizers.fitting import GREATEST_STEP, METHODS, Histogram, Sample, sample_of
 from minilow.quantizers.learned import LearnedInteger, learned_in
+from minilow.quantizers.precision import Precision
 from minilow.utils.arguments import choice
 from minilow.variable import Parameter, Variable
 
@@ -42,10 +44,11 @@ def calibrate(model: Link, batches: Iterable[Any], method: str = "mse") -> None:
     with (
         tracing.standing_in(model, first if len(first) > 1 else first[0]) as stand_in,
         _Watcher(stand_in) as watcher,
+        _WideSums(),
     ):
         watcher.watch(stand_in.model)
         for inputs in itertools.chain([first], arguments):
-            stand_in.model(*inputs)
+            _run(stand_in.model, inputs)
         if not watcher.seen:
             raise ValueError(
                 "model must have a Q.LearnedInteger, got none: give it one with "
@@ -82,6 +85,18 @@ def _arguments(batch: Any, device: int) -> tuple[Array, ...]:
     if not arrays or not all(map(cuda.is_array, arrays)):
         raise TypeError(f"a batch must be an array or a tuple of them, got {type(batch).__name__}")
     return tuple(cuda.to_device(device, x) for x in arrays)
+
+
+def _run(model: Link, inputs: tuple[Array, ...]) -> None:
+    try:
+        model(*inputs)
+    except TypeError as error:
+        if len(inputs) == 1:
+            raise
+        raise TypeError(
+            f"a batch must hold the model's arguments, with no labels unless it takes them; got "
+            f"{len(inputs)} arrays, on which it failed: {error}"
+        ) from error
 
 
 def _take_shapes(real: Link, twin: Link) -> None:
@@ -145,8 +160,20 @@ class _Watcher(LinkHook):
             vars(quantizer).update(
                 quantize=self.seen[quantizer], prepare_parameters=quantizer.shape_parameters
             )
-        for link in model.links():
-            self.known.add(link)
-            precision = link.precision if isinstance(link, QuantizedLink) else None
-            if precision and not isinstance(precision.accumulate, str):  # a narrow accumulator refuses floats
-                link.precision = dataclasses.replace(precision, accumulate="fast")
+        self.known.update(model.links())
+
+
+class _WideSums(FunctionHook):
+    """Takes the narrow accumulators, which refuse floats, from each product, in a layer or not."""
+
+    name = "minilow.WideSums"
+
+    def forward_preprocess(self, function: Any, in_data: Any) -> None:
+        if isinstance(function, Product):
+            function.precision = _widened(function.precision)
+        elif isinstance(function, Recurrence):
+            function.sides = [side._replace(precision=_widened(side.precision)) for side in function.sides]
+
+
+def _widened(precision: Precision) -> Precision:
+    return dataclasses.replace(precision, accumulate="fast") if precision.accumulator else precision

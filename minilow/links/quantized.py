@@ -12,8 +12,8 @@ from minilow import initializers
 from minilow.link import Link
 from minilow.quantizers import stored
 from minilow.quantizers.base import Quantizer, active
-from minilow.quantizers.precision import FORWARD_SLOTS, Precision, checked
-from minilow.quantizers.slots import assign, is_link
+from minilow.quantizers.precision import FORWARD_SLOTS, GRADIENT_SLOTS, Precision, checked
+from minilow.quantizers.slots import assign, check_gradient_slot, is_link
 from minilow.utils import mistakes
 from minilow.variable import Parameter, Variable
 
@@ -81,6 +81,8 @@ class QuantizedLink(Link):
     @precision.setter
     def precision(self, precision: Precision | None) -> None:
         checked(precision)
+        for slot in GRADIENT_SLOTS:
+            check_gradient_slot(getattr(precision, slot, None), slot)
         owned: dict[str, Any] = {}
         for slot in FORWARD_SLOTS:
             name = f"{slot}_quantizer"

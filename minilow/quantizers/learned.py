@@ -13,7 +13,7 @@ from minilow.cuda import Array, get_array_module
 from minilow.function import Arrays
 from minilow.kernels import IntMatrix, rounding
 from minilow.kernels.reference.rounding import Levels
-from minilow.link import Link
+from minilow.link import Link, Serializer
 from minilow.quantizers.base import Backward, Quantizer, may_encode, value_of
 from minilow.quantizers.fitting import GREATEST_STEP, KEPT_SHARE, LEAST_STEP, Fit, Sample, sample_of
 from minilow.quantizers.levels import MAX_BITS, has_codes, span_of
@@ -90,6 +90,11 @@ class LearnedInteger(Quantizer, Link):
 
     def _persistent_shape(self, name: str) -> tuple[int | None, ...] | None:
         return self.rho.known_shape
+
+    def serialize(self, serializer: Serializer) -> None:
+        super().serialize(serializer)
+        if self.unsigned == self._signed:
+            raise ValueError(f"the saved quantiser must have signed={self._signed}, got {not self.unsigned}")
 
     def _settings(self) -> dict[str, Any]:
         flags = {name: True for name in ("narrow", "asymmetric", "power_of_two") if getattr(self, name)}
@@ -172,14 +177,16 @@ class LearnedInteger(Quantizer, Link):
             channels = "channels" if self.rho.array is None else len(self.rho)
             raise ValueError(f"x must have shape ({channels}, ...), a slice for each step, got {x.shape}")
 
+    def _may_start(self) -> bool:
+        return config.train or self.starts_in_evaluation
+
     def prepare_parameters(self, x: Array) -> None:
         self.shape_parameters(x)
-        may_start = config.train or self.starts_in_evaluation
-        if self.initialized or not x.size or (self.has_step and not may_start):
+        if self.initialized or not x.size or (self.has_step and not self._may_start()):
             return
         floating(x=x)
         peak = float(abs(x).max())
-        if peak and not may_start:  # zeros are right under any step
+        if peak and not self._may_start():  # zeros are right under any step
             raise RuntimeError(
                 f"{self!r} has no step yet, and evaluation does not set one: call minilow.calibrate(model, "
                 "batches), train the model, load its trained weights, or set `step`"

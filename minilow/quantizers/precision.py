@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from minilow.quantizers.accumulator import Accumulator
 from minilow.quantizers.activation import ActivationBinarizer
@@ -15,7 +15,8 @@ from minilow.quantizers.weights import XNOR, DoReFa, Integer, Ternary
 from minilow.utils.arguments import choice, integer
 
 FORWARD_SLOTS = ("input", "weight", "output")
-SLOTS = (*FORWARD_SLOTS, "grad_output", "grad_input", "grad_weight", "grad_sums")
+GRADIENT_SLOTS = ("grad_output", "grad_input", "grad_weight", "grad_sums")
+SLOTS = FORWARD_SLOTS + GRADIENT_SLOTS
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,7 +45,7 @@ class Precision:
     grad_input: Quantizer | None = None
     grad_weight: Quantizer | None = None
     accumulate: str | Accumulator = "fast"
-    grad_sums: Quantizer | None = None
+    grad_sums: Quantizer | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.accumulate, Accumulator) and self.accumulate not in ("fast", "ordered"):

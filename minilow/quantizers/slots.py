@@ -39,6 +39,17 @@ def assign(quantizer: Quantizer, slot: str) -> None:
         quantizer.starts_in_evaluation = slot == "weight"
 
 
+def check_gradient_slot(quantizer: Quantizer | None, slot: str) -> None:
+    """Refuse a step that all the layers would share, and that none of them would train or save."""
+    if isinstance(quantizer, LearnedInteger):
+        raise ValueError(f"a layer's {slot} cannot learn a step, got {quantizer!r}: use Q.Integer or Q.Fixed")
+
+
+def awaits_data(quantizer: Quantizer | None) -> bool:
+    """Return whether it is a learned step that would start from the next values that it sees."""
+    return isinstance(quantizer, LearnedInteger) and not quantizer.initialized and quantizer._may_start()
+
+
 def is_elementwise(quantizer: Quantizer | None) -> bool:
     """Return whether each value and gradient depends on its own element alone."""
     return quantizer is None or (quantizer.granularity == "element" and holds(quantizer, "granularity"))

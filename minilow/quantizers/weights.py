@@ -196,15 +196,20 @@ class Integer(Quantizer):
         self.bits = integer("bits", bits, 2, MAX_BITS)
         self.scaling = choice("scaling", scaling, ("tensor", "channel", "token"))
         self.granularity = "tensor" if scaling == "tensor" else "channel"  # a token lies within one sample
-        self.rounding = choice("rounding", rounding, ("rne", "stochastic"))
+        if choice("rounding", rounding, ("rne", "stochastic")) != "rne":  # a subclass may use the name too
+            self.rounding = rounding
 
     def _settings(self) -> dict[str, int | str]:
         random = {"rounding": self.rounding} if self.rounding == "stochastic" else {}
         return {"bits": self.bits, "scaling": self.scaling, **random}
 
     @property
-    def channels_at(self) -> int | None:  # type: ignore[override]
-        return -1 if getattr(self, "scaling", None) == "token" else None
+    def channels_at(self) -> int | None:
+        return vars(self).get("channels_at", -1 if getattr(self, "scaling", None) == "token" else None)
+
+    @channels_at.setter
+    def channels_at(self, axis: int | None) -> None:
+        vars(self)["channels_at"] = axis
 
     def _grid(self, x: Array) -> tuple[Levels, Array, int]:
         """Return the levels, the steps, which are 0 for zeros, and the key of the draws."""

@@ -129,6 +129,22 @@ def test_a_layer_behind_a_closure_is_reached():
     assert "quantize" not in vars(layer.input_quantizer)
 
 
+def test_an_accumulator_outside_any_layer_is_set_aside_too():
+    class Scores(minilow.Link):
+        def __init__(self, accumulate):
+            self.a, self.b, self.accumulate = Q.LearnedInteger(4), Q.LearnedInteger(4), accumulate
+
+        def forward(self, x):
+            return F.matmul(
+                x, x, transb=True, precision=Precision(self.a, self.b, accumulate=self.accumulate)
+            )
+
+    narrow, wide = Scores(Q.Accumulator(8)), Scores("fast")
+    for model in (narrow, wide):
+        calibrate(model, [normal(4, 9)])
+    assert narrow.a.step > 0 and state(narrow) == state(wide)
+
+
 def failing():
     yield normal(4, 9)
     raise OSError("the disk is gone")
@@ -140,6 +156,7 @@ def failing():
         (lambda x: [], ValueError, "at least one batch"),
         (lambda x: x, TypeError, r"such as \[x\]"),
         (lambda x: [x, "x"], TypeError, "a batch must be"),
+        (lambda x: [(x, np.arange(4))], TypeError, "no labels"),
         (lambda x: [x, x[:, :4]], ValueError, "shape"),
         (lambda x: [x, x + np.inf], ValueError, "/0/input_quantizer must be finite"),
         (lambda x: failing(), OSError, "disk"),

@@ -1,5 +1,7 @@
 """The formats that are a step times an integer, against their formulas."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -251,3 +253,25 @@ def test_subclasses_that_skip_the_constructor_keep_working():
 def test_bad_settings_are_named(make, name):
     with pytest.raises(ValueError, match=f"^{name} must"):
         make()
+
+
+def test_subclasses_keep_their_own_uses_of_the_newer_names():
+    class Floor(Q.Integer):
+        rounding = staticmethod(np.floor)
+
+        def quantize(self, x):
+            return self.rounding(x)
+
+    @dataclasses.dataclass(frozen=True)
+    class Named(Precision):
+        name: str = ""
+
+    assert Floor(4)(F32([1.7])).array == 1
+    assert Named(*[None] * 6, "fast", "mine").name == "mine"
+
+
+def test_channels_at_can_be_set():
+    quantizer, x = Q.Integer(2, "channel"), F32([[1, 8], [0.2, 2]])
+    quantizer.channels_at = 0
+    y = F.linear(x, np.eye(2, dtype=F32), precision=Precision(quantizer))
+    assert y.array.tolist() == [[1, 8], [0, 0]]

@@ -250,3 +250,29 @@ def test_both_devices_give_the_same_bits(gpu, power_of_two):
         quantizer.rho.array += quantizer.xp.asarray(normal(200))
     assert_array_equal(there.step.get(), here.step)
     assert_array_equal(there(cuda.to_gpu(x)).array.get(), here(x).array)
+
+
+def test_a_file_cannot_overrule_a_sign_that_was_given():
+    saved, target = Q.LearnedInteger(4), Q.LearnedInteger(4, signed=True)
+    saved(abs(normal(9)))
+    with pytest.raises(ValueError, match="must have signed=True, got False"):
+        reloaded(saved, target)
+    assert target.span == (-8, 7) and target.step is None
+    assert reloaded(saved, Q.LearnedInteger(4, signed=False)).step == saved.step
+
+
+@pytest.mark.parametrize("slot", ["grad_output", "grad_input", "grad_weight", "grad_sums"])
+def test_a_layer_refuses_a_step_that_it_would_not_train_or_save(slot):
+    with pytest.raises(ValueError, match=f"{slot} cannot learn a step"):
+        L.Linear(3, 2, precision=Precision(**{slot: Q.LearnedInteger(8)}))
+
+
+def test_a_recurrent_layer_starts_from_all_the_time_steps():
+    minilow.random.seed(0)
+    layer, alone, x = L.RNN(4, 8, precision=Precision.integer()), Q.LearnedInteger(8), normal(10, 3, 4)
+    x[0] = 0.1, 0, 0, 0  # a token that opens every sequence
+    y, _ = layer(x)
+    alone(x)
+    (cell,) = layer.cells
+    assert cell.input_quantizer.signed and cell.input_quantizer.step == alone.step
+    assert_allclose(127 * cell.hidden_input_quantizer.step, abs(y.array).max(), rtol=0.1)
