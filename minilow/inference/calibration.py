@@ -14,7 +14,7 @@ from minilow.hooks import FunctionHook, LinkCall, LinkHook
 from minilow.inference import tracing
 from minilow.iterators import concat_examples
 from minilow.link import Link, persistent_names
-from minilow.quantizers.fitting import GREATEST_STEP, METHODS, Histogram, Sample, sample_of
+from minilow.quantizers.fitting import GREATEST_STEP, METHODS, Histogram, Sample, sample_of, weights_to_fit
 from minilow.quantizers.learned import LearnedInteger, learned_in
 from minilow.quantizers.precision import Precision
 from minilow.utils.arguments import choice
@@ -26,8 +26,9 @@ def calibrate(model: Link, batches: Iterable[Any], method: str = "mse") -> None:
 
     The model runs once over `batches`, in evaluation mode and with those quantisers switched off, so the
     result depends neither on the steps before nor on the order of the data. Memory does not grow with their
-    number. A quantiser that is not reached, or sees only zeros, stays as it is. Nothing else changes, except
-    that a layer which has never run gets its shape; after an error, nothing has changed at all.
+    number. A quantiser that is not reached, or whose inputs are all zeros, stays as it is. Nothing else
+    changes, except that a layer which has never run gets its shape; after an error, nothing has changed at
+    all.
 
     Args:
         batches: Any finite iterable. A batch is an array or a tuple of them, which are the model's arguments,
@@ -126,7 +127,7 @@ class _Seen:
         if not (self.constant or self.per_channel):
             self.histogram.add(x)
         elif self.weights is None:
-            self.weights = x
+            self.weights = weights_to_fit(x) if self.constant else x
         elif not tracing.same(self.weights, x):
             raise ValueError(
                 f"{self.path} has scaling='channel', so its input must be weights, but it varies"

@@ -90,7 +90,7 @@ class QuantizedLink(Link):
             if is_link(quantizer):
                 mine = quantizer is vars(self).get(name)
                 owned[slot] = quantizer if mine else copy.deepcopy(quantizer).to_device(self.device)
-                assign(owned[slot], slot)
+                assign(owned[slot], slot, self._weights())
         for slot in FORWARD_SLOTS:
             name = f"{slot}_quantizer"
             if slot in owned:

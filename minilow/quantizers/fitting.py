@@ -73,6 +73,14 @@ def sample_of(x: Array, per_channel: bool) -> Sample:
     return histogram.sample()
 
 
+def weights_to_fit(W: Array) -> Array:
+    """Return W, or if it is all zeros, weights of a usual size: a step from its first update would pin it."""
+    if W.any():
+        return W
+    reach = math.sqrt(3 / math.prod(W.shape[1:]))
+    return np.resize(np.array([reach, -reach], np.float32), W.shape)
+
+
 class Fit:
     """Steps and zero points for the rows of a sample, under the levels from `low` to `high`.
 

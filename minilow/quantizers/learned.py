@@ -15,7 +15,15 @@ from minilow.kernels import IntMatrix, rounding
 from minilow.kernels.reference.rounding import Levels
 from minilow.link import Link, Serializer
 from minilow.quantizers.base import Backward, Quantizer, may_encode, value_of
-from minilow.quantizers.fitting import GREATEST_STEP, KEPT_SHARE, LEAST_STEP, Fit, Sample, sample_of
+from minilow.quantizers.fitting import (
+    GREATEST_STEP,
+    KEPT_SHARE,
+    LEAST_STEP,
+    Fit,
+    Sample,
+    sample_of,
+    weights_to_fit,
+)
 from minilow.quantizers.levels import MAX_BITS, has_codes, span_of
 from minilow.utils.arguments import choice, floating, integer
 from minilow.variable import Parameter
@@ -37,7 +45,8 @@ class LearnedInteger(Quantizer, Link):
 
     The first training batch starts s and z by least squared error, unless it is not finite or would be all
     zeros under any step; or `minilow.calibrate` does. Evaluation changes neither. If they have not started by
-    then, a layer's weights start from themselves, and other inputs raise a RuntimeError.
+    then, a layer's weights start from themselves, and other inputs raise a RuntimeError. Weights that are
+    all zeros start as if they reached ±√(3/fan-in).
 
     s is 2^exponent·exp(rho), where `rho` is the one parameter and starts near 0. So s stays positive, an
     update changes it by the same factor at every width, and weight decay draws it only to about its start.
@@ -185,6 +194,7 @@ class LearnedInteger(Quantizer, Link):
         if self.initialized or not x.size or (self.has_step and not self._may_start()):
             return
         floating(x=x)
+        x = weights_to_fit(x) if self.starts_in_evaluation else x
         peak = float(abs(x).max())
         if peak and not self._may_start():  # zeros are right under any step
             raise RuntimeError(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
+
+import numpy as np
 
 from minilow.cuda import Array, get_array_module
 from minilow.function import Arrays
@@ -29,14 +31,17 @@ def is_link(quantizer: Quantizer | None) -> bool:
     return isinstance(quantizer, Link)
 
 
-def assign(quantizer: Quantizer, slot: str) -> None:
-    """Tell a layer's own copy of a quantiser which slot it fills."""
+def assign(quantizer: Quantizer, slot: str, weights: Iterable[Parameter]) -> None:
+    """Tell a layer's own copy of a quantiser which slot it fills, and how many outputs the `weights` have."""
     if isinstance(quantizer, LearnedInteger):
         if quantizer.scaling == "channel" and slot != "weight":
             raise ValueError(
                 f"the {slot} must have scaling='tensor', since its axis 0 is the batch; got {quantizer!r}"
             )
         quantizer.starts_in_evaluation = slot == "weight"
+        for shape in (weight.known_shape for weight in weights):
+            if shape and shape[0]:
+                quantizer.shape_parameters(np.broadcast_to(False, [n or 1 for n in shape]))
 
 
 def check_gradient_slot(quantizer: Quantizer | None, slot: str) -> None:

@@ -276,3 +276,22 @@ def test_a_recurrent_layer_starts_from_all_the_time_steps():
     (cell,) = layer.cells
     assert cell.input_quantizer.signed and cell.input_quantizer.step == alone.step
     assert_allclose(127 * cell.hidden_input_quantizer.step, abs(y.array).max(), rtol=0.1)
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_weights_that_start_from_zero_can_grow(calibrated):
+    layer, x, W = L.Linear(5, 4, initialW=0, precision=Precision.integer()), normal(64, 5), normal(4, 5) / 5
+    if calibrated:
+        minilow.calibrate(layer, [x])
+        assert not minilow.inference.freeze(layer, x)(x).any()
+    optimizer = optimizers.Adam(1e-2).setup(layer)
+    for _ in range(100):
+        optimizer.update(lambda: F.mean_squared_error(layer(x), x @ W.T))
+    assert_allclose(layer.W.array, W, atol=0.02)
+
+
+def test_a_layer_given_one_step_for_its_channels_can_resume():
+    first, second = (L.Linear(None, 4, precision=Precision.integer()) for _ in range(2))
+    first.weight_quantizer.step = second.weight_quantizer.step = 0.01
+    y = first(x := normal(3, 5))
+    assert_array_equal(evaluate(reloaded(first, second), x), y.array)
