@@ -2,10 +2,12 @@
 
 import ast
 import functools
+import os
 import platform
 import re
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,7 +67,8 @@ class Build:
 
     @functools.cached_property
     def objects(self):
-        return [self.compile(text) for text in self.sources()]
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+            return list(pool.map(self.compile, self.sources()))
 
     @functools.cached_property
     def command(self):
@@ -110,7 +113,8 @@ class SimdeBuild(PartialBuild):
         ]
 
 
-EMULATED_X86 = tuple(family for family in ("avx512", "avx512_vnni", "avx512_vpopcnt") if family not in NATIVE)
+WIDE_X86 = ("avx512", "avx512_vnni", "avx512_vpopcnt")
+EMULATED_X86 = tuple(family for family in WIDE_X86 if family not in NATIVE)
 BUILDS = {
     "gcc": Build("g++", STRICT),
     "clang": Build("clang++", STRICT),

@@ -1,13 +1,15 @@
 """Every family, on any CPU, against the reference and bit for bit against the installed `portable`."""
 
 import contextlib
+import dataclasses
 import re
+import subprocess
 import sysconfig
 
 import numpy as np
 import pytest
 
-from tests.kernels.cpu.builds import BUILDS, MACHINE, SOURCES, output_of, tool
+from tests.kernels.cpu.builds import BUILDS, MACHINE, SOURCES, WIDE_X86, output_of, tool
 from tests.kernels.cpu.replay import Replay
 from tests.support import kernel_cases
 from tests.support.devices import missing
@@ -107,6 +109,23 @@ def test_bindings_build_with_clang_without_warnings():
     source = (SOURCES / "module.cpp").read_text()
     made = BUILDS["clang"].compile(source, "-O0", *(f"-isystem{folder}" for folder in folders))
     assert b"PyInit__native" in made.read_bytes()
+
+
+def test_simde_has_every_intrinsic():
+    """A CPU with AVX-512 emulates nothing, and would not notice a missing one."""
+    build = dataclasses.replace(BUILDS["simde"], only=WIDE_X86)
+    for text in build.sources()[2:]:
+        command = [
+            tool(build.compiler),
+            "-std=c++17",
+            *build.flags,
+            f"-I{SOURCES}",
+            "-fsyntax-only",
+            "-xc++",
+            "-",
+        ]
+        result = subprocess.run(command, input=text, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
 
 
 def test_arm_prefers_neon():

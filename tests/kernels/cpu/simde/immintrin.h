@@ -28,4 +28,15 @@ inline void _mm512_mask_storeu_ps(void* target, unsigned mask, __m512 v) {
         if (mask >> i & 1) static_cast<float*>(target)[i] = v[i];
 }
 
+#undef _mm512_cvtepu8_epi32
+inline __m512i _mm512_cvtepu8_epi32(__m128i bytes) {
+    std::int32_t lanes[16];
+    for (int i = 0; i < 16; i++) lanes[i] = reinterpret_cast<const std::uint8_t*>(&bytes)[i];
+    return simde_mm512_loadu_si512(lanes);
+}
+
+// SIMDe 0.7 gives this alias the wrong parameters.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+
 #define asm(...)  // there is no register wide enough to pin a vector to
