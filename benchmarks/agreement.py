@@ -16,10 +16,11 @@ def main():
     parser.add_argument("model", choices=("mlp", "cnn"))
     parser.add_argument("snapshot", help="a snapshot_iter_N of examples/mnist_bnn.py")
     parser.add_argument("data", help="folder with MNIST")
+    parser.add_argument("--gradient-bits", type=int, default=8, help="as in training; it decides the pixels")
     args = parser.parse_args()
 
     make, shape = NETWORKS[args.model.upper()]
-    network = make()
+    network = make(gradient_bits=args.gradient_bits)
     serializers.load_npz(args.snapshot, network, path="updater/model:main/predictor")
     x, t = iterators.concat_examples(datasets.get_mnist(scale=2, root=args.data, download=False)[1][:])
     x = x.reshape(-1, *shape) - 1

@@ -15,7 +15,9 @@ ORT_INT8 = "ONNX Runtime int8"
 
 def has_bfloat16():
     """Without these instructions bfloat16 is emulated, and nobody would choose it for speed."""
-    return machine.has("avx512_bf16")
+    import torch
+
+    return machine.has("avx512_bf16") and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def autocast(function):
