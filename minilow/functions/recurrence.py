@@ -78,7 +78,9 @@ class Recurrence(Function):
             slots.parameters(of_input, arrays[0], -1)
         if slots.awaits_data(of_hidden):
             in_floats = Recurrence(CELLS[self.cell], self.schedule, self.reverse)
-            in_floats.sides = [side._replace(precision=FULL) for side in self.sides]
+            # The ordered engine gives every device the same step.
+            exact = FULL if any(x.itemsize == 8 for x in arrays) else Precision(accumulate="ordered")
+            in_floats.sides = [side._replace(precision=exact) for side in self.sides]
             in_floats.needs_grad = (False,) * len(arrays)
             hidden = get_array_module(arrays[0]).concatenate([arrays[1], in_floats.forward(arrays)[0]])
             slots.parameters(of_hidden, hidden, -1)
