@@ -1,5 +1,6 @@
 """What every low-precision layer does: quantise the operands, multiply, pass surrogate gradients."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -100,7 +101,12 @@ class QuantizedProduct:
         axis, of_sums = self.axes[2], active(self.precision.grad_sums)
         if of_sums is None:
             return self.gradient_operand(active(self.precision.grad_output), g, axis)
-        h = self.times_scales(move_axis(self.round("grad_output", g, axis), axis, -1), *self.scales)
+        g, scales = self.round("grad_output", g, axis), [nonzero(s) for s in self.scales if s is not None]
+        if all(s is not None and s.size == 1 for s in scales) and slots.is_scale_free(of_sums):
+            codes: Any = self.gradient_operand(of_sums, working(g), axis)
+            if codes.kind == "integers":  # its scale takes theirs, which spares a pass over g
+                return codes.scaled(math.prod(s.reshape(()) for s in scales)) if scales else codes
+        h = self.times_scales(move_axis(g, axis, -1), *self.scales)
         return self.gradient_operand(of_sums, move_axis(h, -1, axis), axis)
 
     def times_scales(self, g: Array, a: Array, w: Array) -> Array:

@@ -23,6 +23,8 @@ from minilow.quantizers.base import (
 )
 from minilow.quantizers.formats import BlockFormat
 from minilow.quantizers.learned import LearnedInteger
+from minilow.quantizers.levels import MAX_CODE_BITS
+from minilow.quantizers.weights import Integer
 from minilow.variable import Parameter, Variable
 
 
@@ -58,6 +60,12 @@ def awaits_data(quantizer: Quantizer | None) -> bool:
 def is_elementwise(quantizer: Quantizer | None) -> bool:
     """Return whether each value and gradient depends on its own element alone."""
     return quantizer is None or (quantizer.granularity == "element" and holds(quantizer, "granularity"))
+
+
+def is_scale_free(quantizer: Quantizer) -> bool:
+    """Return whether multiplying its input by any number changes only the scale of its codes."""
+    plain = type(quantizer) is Integer and "encode" not in vars(quantizer) and holds(quantizer, "encode")
+    return plain and quantizer.bits <= MAX_CODE_BITS
 
 
 def stepper(

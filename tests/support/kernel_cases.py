@@ -171,7 +171,7 @@ def dot_codes(rng):
     groups, transposed, n = int(rng.integers(1, 3)), flag(rng), size(rng)
     a_span, b_span = (SPANS[i] for i in rng.integers(len(SPANS), size=2))
     if flag(rng):
-        w, images, channels = window(rng), int(rng.integers(1, 3)), size(rng, 6, 14, 22, 38) // 2 + 1
+        w, images, channels = window(rng), int(rng.integers(1, 3)), size(rng, 6, 14, 14, 22, 30, 46) // 2 + 1
     else:
         rows, length = size(rng) or 1, size(rng, 300, 1100, 4097)
         lines, channels = (length or 1, rows) if transposed else (rows, length)

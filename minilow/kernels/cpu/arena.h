@@ -3,6 +3,7 @@
 #pragma once
 #include <pybind11/pybind11.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <map>
 #include <mutex>
@@ -33,7 +34,7 @@ class Arena {
             const Index size = round_up(bytes, 64);
             Index at = 0;
             for (const auto& [begin, end] : blocks) {
-                if (begin - at >= size) return blocks[at] = at + size, reach = std::max(reach, at + size), start + at;
+                if (begin - at >= size) return blocks[at] = at + size, reach = std::max(reach, round_up(at + size, HUGE_PAGE)), start + at;
                 at = end;
             }
         }
@@ -54,14 +55,15 @@ class Arena {
         blocks.erase(static_cast<char*>(p) - start);
     }
 
-    // Return to the system the huge pages that no array touches.
+    // Return to the system the pages that no array touches.
     void release() {
         const std::lock_guard guard(lock);
+        const Index page = sysconf(_SC_PAGESIZE);
         Index at = 0;
         for (const auto& [begin, end] : blocks) {
-            const Index from = round_up(at, HUGE_PAGE), to = begin / HUGE_PAGE * HUGE_PAGE;
+            const Index from = round_up(at, page), to = begin / page * page;
             if (from < std::min(to, reach)) madvise(start + from, to - from, MADV_DONTNEED);
-            if (begin == SIZE) reach = at;
+            if (begin == SIZE) reach = from;
             at = end;
         }
     }

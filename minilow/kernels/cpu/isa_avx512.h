@@ -47,8 +47,8 @@ ALWAYS_INLINE Ints add_quads(Ints sums, Words a, Words b) {
 }
 
 #define SIGN_LOOK_UPS
-ALWAYS_INLINE Shorts pick_shorts(const void* sixteen, Words indices) {
-    return Shorts(_mm512_permutexvar_epi16(__m512i(indices), _mm512_castsi256_si512(load<__m256i>(sixteen))));
+ALWAYS_INLINE Shorts pick_shorts(Words table, Words indices) {
+    return Shorts(_mm512_permutexvar_epi16(__m512i(indices), __m512i(table)));
 }
 #else
 ALWAYS_INLINE Shorts byte_pairs(Words a, Words b) { return Shorts(_mm512_maddubs_epi16(__m512i(a), __m512i(b))); }

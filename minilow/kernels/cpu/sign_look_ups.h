@@ -1,8 +1,9 @@
 // A quicker tile for exact_sums.h, where b holds only +1 and -1 and a's windows share their pixels, as in the input
 // gradient of a binary convolution. Each quad of a becomes a table of its 16 signed sums, which all the taps use. One
-// shuffle then looks up 32 columns' sums, which is twice the work of add_quads.
+// shuffle then looks up 32 columns' sums, which is twice the work of add_quads. The tables of two quads are
+// interleaved in one vector, so a pixel must have an even number of them.
 //
-// The family opts in with SIGN_LOOK_UPS, and defines Shorts pick_shorts(const void* sixteen, Words indices).
+// The family opts in with SIGN_LOOK_UPS, and defines Shorts pick_shorts(Words table, Words indices).
 
 #ifdef SIGN_LOOK_UPS
 // Intel's cores have half as many ports for shuffles as for products, so they would gain nothing.
@@ -16,8 +17,8 @@ inline bool look_ups_pay() {
 
 constexpr Index TABLE_WORDS = 8;
 
-// Return, for each tile of b and each quad, the index of each column: a bit for each -1. A lane holds a column of
-// both strips. The result is empty if b has a 0.
+// Return, for each tile of b and each quad, the index of each column: the quad's parity, then a bit for each -1.
+// A lane holds a column of both strips. The result is empty if b has a 0.
 inline std::vector<Word> sign_indices(WordsIn<3> b, Index N, Index quads) {
     const Index tiles = ceil_div(N, TILE_WIDTH);
     std::vector<Word> indices(b.shape[0] * tiles * quads * LANES);
@@ -27,7 +28,7 @@ inline std::vector<Word> sign_indices(WordsIn<3> b, Index N, Index quads) {
             Words odd = ~Words{};
             for (Index q = 0; q < quads; q++, to += LANES) {
                 const Words codes = load<Words>(b.at(g, strip, (q + 1) * LANES));
-                const Ints index = add_quads(Ints{}, codes >> 1 & 0x01010101, Words{} + 0x08040201);
+                const Ints index = add_quads(Ints{} + int(q % 2), codes & 0x02020202, Words{} + 0x08040201);
                 store(to, load<Words>(to) | Words(index) << strip % 2 * 16);
                 odd &= codes;
             }
@@ -39,18 +40,19 @@ inline std::vector<Word> sign_indices(WordsIn<3> b, Index N, Index quads) {
 
 // Write the tables of so many quads, from whose codes they take another 128.
 inline void tabulate_quads(const Word* quads, Index count, Word* tables) {
-    typedef std::int16_t Table __attribute__((vector_size(4 * TABLE_WORDS)));
     const Words index = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     const Words signs = (index * 0x00204081 & 0x01010101) * 0xFE | 0x01010101;
     const Ints start = -add_quads(Ints{}, Words{} + 0x80808080, signs);
-    for (Index q = 0; q < count; q++)
-        store(tables + q * TABLE_WORDS, __builtin_convertvector(add_quads(start, Words{} + quads[q], signs), Table));
+    for (Index q = 0; q < count; q += 2) {
+        const auto sums = [&](Index at) INLINED { return Words(add_quads(start, Words{} + quads[at], signs)); };
+        store(tables + q * TABLE_WORDS, (sums(q) & 0xFFFF) | sums(q + 1) << 16);
+    }
 }
 
 // What sum_tile gives. `a` is in tables, but with the offsets and jump of its quads.
 __attribute__((noinline)) inline void look_up_tile(RowQuads a, Runs runs, const Word* indices, StripQuads b, int shift,
                                                    TileSums& out) {
-    constexpr Index MOST = 32767 / 512;  // entries that 16 bits can add up
+    constexpr Index MOST = 32767 / 1024 * 2;  // entries that 16 bits can add up
     Index offsets[CODE_ROWS];
     UNROLL for (int r = 0; r < CODE_ROWS; r++) offsets[r] = a.offsets[r] * TABLE_WORDS;
     Ints sums[CODE_ROWS][2];
@@ -60,9 +62,13 @@ __attribute__((noinline)) inline void look_up_tile(RowQuads a, Runs runs, const 
             const Word* tables = a.at + (i * runs.jump + first) * TABLE_WORDS;
             Shorts partial[CODE_ROWS];
             UNROLL for (int r = 0; r < CODE_ROWS; r++) partial[r] = Shorts{};
-            for (Index k = std::min(MOST, runs.quads - first); k > 0; k--, tables += TABLE_WORDS, indices += LANES) {
-                const Words index = load<Words>(indices);
-                UNROLL for (int r = 0; r < CODE_ROWS; r++) partial[r] += pick_shorts(tables + offsets[r], index);
+            for (Index k = std::min(MOST, runs.quads - first); k > 0; k -= 2, tables += LANES, indices += 2 * LANES) {
+                const Words even = load<Words>(indices), odd = load<Words>(indices + LANES);
+                UNROLL for (int r = 0; r < CODE_ROWS; r++) {
+                    Words table = load<Words>(tables + offsets[r]);
+                    PIN(table);  // so that it is loaded once
+                    partial[r] += pick_shorts(table, even) + pick_shorts(table, odd);
+                }
             }
             UNROLL for (int r = 0; r < CODE_ROWS; r++) {
                 Shorts both = partial[r];
