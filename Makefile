@@ -44,7 +44,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/built: $(SOURCES) | $(BIN)/python
-	@echo "Building minilow, which takes about a minute"
+	@echo "Building minilow, which takes a minute or two"
 	$(BIN)/python -m pip install -q -e .
 	@touch $@
 
