@@ -90,7 +90,7 @@ class QuantizedProduct:
         x, w = self.form.usable(x), self.form.usable(w)
         self.engine = self.choose_engine(x, w)
         self.x, self.w = x if self.wanted[1] else None, w if self.wanted[0] else None
-        if self.precision.grad_sums is not None and active(self.precision.grad_sums):
+        if active(self.precision.grad_sums):
             self.scales = self.form.outer_scales(x, w)
         w = weights_for(self.precision.accumulator, x, w, self.form)
         y, self.kernel = self.form.forward(x, w, self.engine, b)
@@ -101,11 +101,11 @@ class QuantizedProduct:
         axis, of_sums = self.axes[2], active(self.precision.grad_sums)
         if of_sums is None:
             return self.gradient_operand(active(self.precision.grad_output), g, axis)
-        g, scales = self.round("grad_output", g, axis), [nonzero(s) for s in self.scales if s is not None]
-        if all(s is not None and s.size == 1 for s in scales) and slots.is_scale_free(of_sums):
+        g, scales = self.round("grad_output", g, axis), [s for s in self.scales if s is not None]
+        if all(s.size == 1 for s in scales) and slots.is_scale_free(of_sums):
             codes: Any = self.gradient_operand(of_sums, working(g), axis)
             if codes.kind == "integers":  # its scale takes theirs, which spares a pass over g
-                return codes.scaled(math.prod(s.reshape(()) for s in scales)) if scales else codes
+                return codes.scaled(math.prod(nonzero(s).reshape(()) for s in scales)) if scales else codes
         h = self.times_scales(move_axis(g, axis, -1), *self.scales)
         return self.gradient_operand(of_sums, move_axis(h, -1, axis), axis)
 

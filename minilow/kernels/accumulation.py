@@ -12,12 +12,11 @@ import numpy as np
 from minilow import cuda
 from minilow.cuda import Array
 from minilow.kernels.dispatch import backend
-from minilow.kernels.integer_convolution import window_factors
-from minilow.kernels.integer_products import KERNEL, as_bytes, as_integers, multiplier
+from minilow.kernels.integer_convolution import convolved, padded_with
+from minilow.kernels.integer_products import KERNEL, as_images, as_integers, multiplier
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.operand import Engine, Operand, Plan
 from minilow.kernels.reference.integers import COLUMN_RUN
-from minilow.kernels.window import Window
 
 if TYPE_CHECKING:
     from minilow.kernels.convolution import Convolution
@@ -121,8 +120,7 @@ def product(a: Operand, b: Accumulated, engine: Engine, bias: Array = None) -> P
         x = as_integers(x)
         out = empty((*x.shape[:2], b.shape[1]), _FLOAT) if out is None else out
         if out.size:
-            line = Window.make((1, x.shape[1]), 1, 1, 0)  # a matrix is an image of one line
-            multiply(x, (as_bytes(x.codes)[:, None, None], line.axes, False, 0), None, x.factor(), out)
+            multiply(x, as_images(x.codes), None, x.factor(), out)
         return out
 
     return Plan(b.kernel, run)
@@ -133,27 +131,24 @@ def _padded(x: IntMatrix, value: int) -> tuple[IntMatrix, int]:
     scales = np.ones(1) if x.scale is None else cuda.to_cpu(x.scale).ravel()
     zero, scale = 0 if x.zero is None else int(x.zero.reshape(())), float(scales[0])
     fill = round(value / scale) if abs(scale) > 2**-9 else 0
-    low, high = min(x.span[0], zero + fill), max(x.span[1], zero + fill)
+    padded = padded_with(x, zero + fill)
+    low, high = padded.span
     if not ((abs(fill * scales - value) < 1e-6).all() and low >= -128 and high <= (127 if low else 255)):
         raise ValueError(
             f"pad_value must be one of the input's levels under an Accumulator, got {value} with a step of "
             f"{scale:g} and codes from {x.span[0]} to {x.span[1]}"
         )
-    return IntMatrix.unchecked(x.codes, (low, high), x.scale, x.zero, x.taint), fill
+    return padded, fill
 
 
 def convolution(x: Operand, w: Accumulated, conv: Convolution, engine: Engine, bias: Array = None) -> Plan:
-    window, outputs, empty = conv.window, w.shape[0], cuda.get_array_module(w.like).empty
+    window = conv.window
     multiply = w.multiplier(conv.weight_matrix(w.weights), bias, window.tap_count)
 
     def run(x: Operand) -> Array:
-        x, fill, y = as_integers(x), 0, empty((x.shape[0], *window.out_size, outputs), _FLOAT)
-        if not y.size:
-            return y
-        if conv.pad_value and window.reads_padding:
+        x, fill = as_integers(x), 0
+        if conv.pad_value and window.reads_padding and x.shape[0]:
             x, fill = _padded(x, conv.pad_value)
-        images = conv.by_group(as_bytes(x.codes)), window.axes, False, fill
-        multiply(x, images, None, window_factors(x, window).reshape(1, -1), conv.grouped(y))
-        return y
+        return convolved(x, multiply, window, conv, w.shape[0], fill)
 
     return Plan(w.kernel, run)

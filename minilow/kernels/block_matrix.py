@@ -25,7 +25,7 @@ def even_edges(length: int, size: int) -> np.ndarray:
     return edges
 
 
-def _repeated(edges: np.ndarray, times: int) -> np.ndarray:
+def repeated_edges(edges: np.ndarray, times: int) -> np.ndarray:
     """Return the edges of so many copies of an axis, one after the other."""
     return np.append(np.arange(times)[:, None] * edges[-1] + edges[:-1], times * edges[-1])
 
@@ -82,13 +82,13 @@ class BlockMatrix(IntMatrix):
         times, rest = divmod(codes.shape[-2], self.codes.shape[-2] or 1)
         row_edges = None if rest else self.row_edges
         if row_edges is not None and times != 1:
-            row_edges = _repeated(row_edges, times)
+            row_edges = repeated_edges(row_edges, times)
         return self._with(codes, self.block_scale.reshape(*rows, len(self.edges) - 1), self.edges, row_edges)
 
     def flattened(self, *rows: int) -> Operand:
         def make() -> IntMatrix:
             codes, scales = (x.reshape(*rows, math.prod(x.shape[1:])) for x in (self.codes, self.block_scale))
-            return self._with(codes, scales, _repeated(self.edges, math.prod(self.shape[1:-1])), None)
+            return self._with(codes, scales, repeated_edges(self.edges, math.prod(self.shape[1:-1])), None)
 
         return self.memo(("flattened", rows), make)
 

@@ -14,6 +14,7 @@ from minilow import cuda
 from minilow.cuda import Array
 from minilow.kernels.bit_convolution import add_weight_sums, unfolded_words
 from minilow.kernels.bits import BitMatrix, word_count
+from minilow.kernels.block_matrix import repeated_edges
 from minilow.kernels.dispatch import backend
 from minilow.kernels.integer_products import KERNEL, as_bytes, as_integers, has_kernel, multiplier, tables_pay
 from minilow.kernels.integers import IntMatrix
@@ -41,9 +42,9 @@ def _blocks(x: IntMatrix, depth: int) -> tuple[Any, Array]:
     return x.edges, x.block_scale
 
 
-def _without_pixel_scales(x: IntMatrix, span: tuple[int, int]) -> IntMatrix:
+def _without_pixel_scales(x: IntMatrix) -> IntMatrix:
     """Leave out a scale that `_blocks` gives."""
-    return IntMatrix.unchecked(x.codes, span, None if _varies(x.scale, 1) else x.scale, x.zero, x.taint)
+    return IntMatrix.unchecked(x.codes, x.span, None if _varies(x.scale, 1) else x.scale, x.zero, x.taint)
 
 
 def _by_group(codes: Array, conv: Convolution) -> Array:
@@ -57,6 +58,13 @@ def _can_pad(x: IntMatrix, window: Window) -> bool:
     return x.zero is None or not window.reads_padding or cuda.on_gpu(x.zero) or not (x.zero % 1).any()
 
 
+def padded_with(x: IntMatrix, code: int) -> IntMatrix:
+    """Return x with room in its span for the code that the padding reads."""
+    return IntMatrix.unchecked(
+        x.codes, (min(x.span[0], code), max(x.span[1], code)), x.scale, x.zero, x.taint
+    )
+
+
 def convolution(x: Operand, w: Operand, conv: Convolution, engine: Engine, bias: Array = None) -> Plan | None:
     """Each tap has its own blocks, if there are any. They must be the same for x and w, in every group."""
     first, w, window = as_integers(x), as_integers(w), conv.window
@@ -67,23 +75,24 @@ def convolution(x: Operand, w: Operand, conv: Convolution, engine: Engine, bias:
     if edges is not None:
         if edges[-1] != depth or not (of_x is None or np.array_equal(of_x, edges)):
             return None
-        edges = np.append(np.arange(taps)[:, None] * depth + edges[:-1], taps * depth)
+        edges = repeated_edges(edges, taps)
         w_blocks = None if w_blocks is None else w_blocks.reshape(*rows, -1)
     if _varies(w.zero, 1) or not (has_kernel(first, w, edges) and _can_pad(first, window)):
         return None
-    matrix: Any = _without_pixel_scales(w, w.span).flattened(*rows)
+    matrix: Any = _without_pixel_scales(w).flattened(*rows)
     multiply = multiplier(matrix, bias, edges, w_blocks)
     # The padding takes no scale, so under one its share is added afterwards.
     plain = first.scale is None and first.zero is None and first.edges is None and first.span[1] < 128
     fill = conv.pad_value if plain else 0
 
     def run(each: Operand) -> Array:
-        return _convolved(first if each is x else as_integers(each), multiply, window, conv, outputs, fill)
+        codes = first if each is x else as_integers(each)
+        return convolved(padded_with(codes, fill) if fill else codes, multiply, window, conv, outputs, fill)
 
     return Plan(KERNEL, run) if plain else conv.finished(Plan(KERNEL, run), w)
 
 
-def _convolved(
+def convolved(
     x: IntMatrix,
     multiply: Callable[..., None],
     window: Window,
@@ -94,8 +103,8 @@ def _convolved(
     """Return the windows of x times the weights that `multiply` holds, as (B, Ho, Wo, outputs)."""
     xp, scales = cuda.get_array_module(x.taint), _blocks(x, 0)[1]
     y = xp.empty((x.shape[0], *window.out_size, outputs), _FLOAT)
-    x = _without_pixel_scales(x, (min(x.span[0], fill), max(x.span[1], fill)))
-    factor = window_factors(x, window)
+    x = _without_pixel_scales(x)
+    factor = _window_factors(x, window)
     # Only the blocks' scales are unfolded in memory, so without them there is one tile.
     blocks_each = 0 if scales is None else window.tap_count * scales.shape[3]
     for windows, pixels, part in Tiles(window, blocks_each, y).of(len(y)):
@@ -110,7 +119,7 @@ def _convolved(
     return y
 
 
-def window_factors(x: IntMatrix, window: Window) -> Array:
+def _window_factors(x: IntMatrix, window: Window) -> Array:
     """Return one factor for all windows, or (B, Ho, Wo): the image's scale, or NaN if a window reads one."""
     xp, taint, shape = cuda.get_array_module(x.taint), x.taint, (x.shape[0], *window.out_size)
     if _varies(taint, 1) and taint.size:
@@ -150,7 +159,7 @@ def input_gradient(g: IntMatrix, w: Operand, conv: Convolution, engine: Engine) 
         gx = None if window.stride == (1, 1) else xp.zeros((g.shape[0], *window.size, groups * depth), _FLOAT)
         for (lines, down, v), (pixels, across, h) in phases:
             matrix = _as_one(w, taps_first[:, down, across].reshape(groups, -1, depth).swapaxes(1, 2))
-            part = _convolved(g, multiplier(matrix), Window(v, h), conv, groups * depth)
+            part = convolved(g, multiplier(matrix), Window(v, h), conv, groups * depth)
             if gx is None:
                 return part
             gx[:, lines, pixels] = part

@@ -81,13 +81,16 @@ def multiplier(
     return multiply
 
 
-def _as_images(codes: Array) -> tuple[Any, ...]:
+def as_images(lines: Array, transposed: bool = False) -> tuple[Any, ...]:
     """Describe a stack of matrices as images of one line, under a window of one pixel."""
-    _, rows, length = codes.shape
-    transposed = codes.strides[1] == 1 != codes.strides[2] and min(rows, length) > 0
-    lines = as_bytes(codes.swapaxes(1, 2) if transposed else codes)
     count = lines.shape[1]
-    return lines[:, None, None], ((1, 1, 1, 0, 1, 1, 1), (count, 1, 1, 0, 1, count, 1)), transposed, 0
+    axes = (1, 1, 1, 0, 1, 1, 1), (count, 1, 1, 0, 1, count, 1)
+    return as_bytes(lines)[:, None, None], axes, transposed, 0
+
+
+def _in_memory_order(codes: Array) -> tuple[Any, ...]:
+    transposed = codes.strides[1] == 1 != codes.strides[2] and min(codes.shape[1:]) > 0
+    return as_images(codes.swapaxes(1, 2) if transposed else codes, transposed)
 
 
 def tables_pay(codes: IntMatrix, rows: int, bits: BitMatrix, bit_rows: int, length: int) -> bool:
@@ -132,7 +135,7 @@ def product(a: Operand, b: Any, engine: Engine, bias: Array = None) -> Plan | No
         x = first if x is a else as_integers(x)
         out = empty((*x.shape[:2], count), _FLOAT) if out is None else out
         if out.size:
-            multiply(x, _as_images(x.codes), x.block_scale, x.factor(), out)
+            multiply(x, _in_memory_order(x.codes), x.block_scale, x.factor(), out)
         return out
 
     return Plan(KERNEL, run)
