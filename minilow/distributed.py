@@ -16,6 +16,7 @@ import numpy as np
 
 from minilow import cuda, random, serializers
 from minilow.cuda import Array
+from minilow.datasets.views import Subset, check_dataset
 from minilow.link import Link, Serializer, persistent_names
 from minilow.optimizers.group import Group
 from minilow.optimizers.optimizer import GradientMethod, Wrapper
@@ -67,8 +68,8 @@ def scatter_dataset(dataset: Any, comm: Any = None) -> Any:
     in each epoch, so that epochs end together on all ranks.
     """
     comm = _communicator(comm)
-    if dataset is not None and not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise TypeError(f"dataset must have a length and indexing, got {type(dataset).__name__}")
+    if dataset is not None:
+        check_dataset(dataset)
     group = _Ranks(comm)
     lengths = group.gather("splitting a data set", None if dataset is None else len(dataset))
     total = lengths[0]
@@ -83,21 +84,13 @@ def scatter_dataset(dataset: Any, comm: Any = None) -> Any:
     return _Share(dataset, indices, len(shares[0]) - len(indices), group)
 
 
-class _Share:
-    """Some examples of a data set."""
+class _Share(Subset):
+    """One rank's examples."""
 
     def __init__(self, dataset: Any, indices: range, shortfall: int, group: Group) -> None:
-        self._dataset = dataset
-        self._indices = indices
+        super().__init__(dataset, indices)
         self.epoch_shortfall = shortfall  # SerialIterator makes it up
         self.process_group = group  # Evaluator averages over it
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def __getitem__(self, index: Any) -> Any:
-        chosen = self._indices[index]
-        return [self._dataset[i] for i in chosen] if isinstance(chosen, range) else self._dataset[chosen]
 
 
 def _communicator(comm: Any) -> Any:

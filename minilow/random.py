@@ -1,36 +1,61 @@
-"""The one source of randomness: initial weights, shuffling, dropout and stochastic rounding."""
+"""The one source of randomness: initial weights, shuffling, augmentation, dropout and stochastic rounding."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
 
 import numpy as np
 
 from minilow.utils.arguments import integer
 
-__all__ = ["seed"]
+__all__ = ["generator", "seed"]
 
-_generator = np.random.Generator(np.random.PCG64())
 _WORD = 2**64
 
 
+class _Current(threading.local):
+    generator = np.random.Generator(np.random.PCG64())  # all threads share it, outside `own_stream`
+
+
+_current = _Current()
+
+
 def seed(n: int) -> None:
-    """Seed initialisation, shuffling, dropout and stochastic rounding, on every device.
+    """Seed initialisation, shuffling, augmentation, dropout and stochastic rounding, on every device.
 
     `n` is a non-negative integer. NumPy's global generator is neither used nor changed.
     """
-    _generator.bit_generator.state = np.random.PCG64(integer("n", n, 0)).state
+    generator().bit_generator.state = np.random.PCG64(integer("n", n, 0)).state
 
 
 def generator() -> np.random.Generator:
-    """Return the host generator."""
-    return _generator
+    """Return the NumPy generator that `seed` seeds and snapshots save.
+
+    Call this for each use and do not keep the result: a `MultithreadIterator` gives each batch its own.
+    """
+    return _current.generator
+
+
+@contextlib.contextmanager
+def own_stream(words: np.ndarray) -> Iterator[None]:
+    """Within the block, this thread draws from a new generator that is seeded with the uint64 `words`."""
+    # As halves, since NumPy drops a word's upper half if it is zero, and so would confuse two seeds.
+    halves = words.astype("<u8").view("<u4").astype(np.uint32)
+    previous, _current.generator = _current.generator, np.random.Generator(np.random.PCG64(halves))
+    try:
+        yield
+    finally:
+        _current.generator = previous
 
 
 def next_key() -> int:
     """Draw the 64-bit key of one pass of the counter-based generator in the kernels."""
-    return int(_generator.bit_generator.random_raw())
+    return int(generator().bit_generator.random_raw())
 
 
 def get_state() -> np.ndarray:
     """Return the generator's state as six uint64 words."""
-    state = _generator.bit_generator.state
+    state = generator().bit_generator.state
     words = [*divmod(state["state"]["state"], _WORD), *divmod(state["state"]["inc"], _WORD)]
     return np.array([*words, state["has_uint32"], state["uinteger"]], np.uint64)
 
@@ -40,7 +65,7 @@ def set_state(words: np.ndarray) -> None:
     state_high, state_low, inc_high, inc_low, has_uint32, uinteger = map(int, words)
     if inc_low % 2 == 0:  # PCG64 never has one, and might then repeat a single number for ever
         raise ValueError(f"the random state must have an odd increment, got {inc_low}")
-    _generator.bit_generator.state = {
+    generator().bit_generator.state = {
         "bit_generator": "PCG64",
         "state": {"state": state_high * _WORD + state_low, "inc": inc_high * _WORD + inc_low},
         "has_uint32": has_uint32,

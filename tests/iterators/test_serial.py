@@ -53,3 +53,17 @@ def test_concat_examples():
     assert concat_examples(ragged, padding=-1)["x"].tolist() == [[1, -1], [1, 1]]
     with pytest.raises(ValueError, match="one shape"):
         concat_examples(ragged)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: (x, -x), lambda x: {"x": x, "t": -x}])
+def test_a_batch_transform_gets_arrays_and_the_batch_stays_a_list(wrap):
+    it = SerialIterator(range(3), 2, False, False, batch_transform=lambda x: wrap(x + x.sum()))
+    assert list(it) == [[wrap(1), wrap(2)], [wrap(4)]]
+
+
+@pytest.mark.parametrize(
+    "transform", [[], lambda x: None, lambda x: (x, x[1:]), np.sum, lambda x: x[:0], list]
+)
+def test_a_bad_batch_transform(transform):
+    with pytest.raises((TypeError, ValueError), match="batch_transform must"):
+        next(SerialIterator(range(3), 2, batch_transform=transform))
