@@ -70,6 +70,7 @@ nav:
       - reference/minilow.optimizer_hooks.md
       - reference/minilow.training.md
       - reference/minilow.training.extensions.md
+      - reference/minilow.training.triggers.md
       - reference/minilow.training.updaters.md
       - reference/minilow.datasets.md
       - reference/minilow.iterators.md

@@ -2,6 +2,6 @@
 
 from minilow.optimizers.bfp import BFPOptimizer
 from minilow.optimizers.bop import Bop
-from minilow.optimizers.rules import SGD, Adam, AdamW, MomentumSGD
+from minilow.optimizers.rules import SGD, Adam, AdamW, MomentumSGD, RMSprop
 
-__all__ = ["SGD", "Adam", "AdamW", "BFPOptimizer", "Bop", "MomentumSGD"]
+__all__ = ["SGD", "Adam", "AdamW", "BFPOptimizer", "Bop", "MomentumSGD", "RMSprop"]

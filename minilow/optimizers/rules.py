@@ -1,11 +1,13 @@
-"""SGD, momentum and Adam. State and arithmetic are float32 for a float16 parameter."""
+"""SGD, momentum, RMSprop and Adam. State and arithmetic are float32 for a float16 parameter."""
 
 import math
 
+from minilow.cuda import Array
 from minilow.kernels.updates import adam
 from minilow.link import Serializer, is_loading
 from minilow.optimizers.optimizer import GradientMethod
 from minilow.optimizers.update_rule import Hyperparameter, UpdateRule
+from minilow.utils.arguments import choice, real
 from minilow.utils.arrays import widen
 from minilow.variable import Parameter
 
@@ -46,6 +48,40 @@ class MomentumSGD(GradientMethod):
         return MomentumSGDRule(self.hyperparam)
 
 
+class RMSpropRule(UpdateRule):
+    def init_state(self, param: Parameter) -> None:
+        self._array("ms", param)
+
+    def update_core(self, param: Parameter) -> None:
+        hp, g, ms = self.hyperparam, widen(param.grad), self._array("ms", param)
+        ms *= hp.alpha
+        ms += (1 - hp.alpha) * g * g
+        root = param.xp.sqrt(ms + hp.eps) if hp.eps_inside_sqrt else param.xp.sqrt(ms) + hp.eps
+        param.array -= hp.lr * g / root
+
+    def serialize(self, serializer: Serializer) -> None:
+        super().serialize(serializer)
+        _check_squares(serializer, "RMSprop's ms", self.state.get("ms"))
+
+
+class RMSprop(GradientMethod):
+    """RMSprop (Tieleman and Hinton 2012): ms = alpha·ms + (1 − alpha)·g², from 0; p -= lr·g / (√ms + eps).
+
+    With `eps_inside_sqrt` the divisor is √(ms + eps). With eps = 0, a gradient that has always been 0 gives
+    NaN.
+    """
+
+    def __init__(
+        self, lr: float = 0.01, alpha: float = 0.99, eps: float = 1e-8, eps_inside_sqrt: bool = False
+    ) -> None:
+        super().__init__()
+        self.hyperparam.eps_inside_sqrt = bool(choice("eps_inside_sqrt", eps_inside_sqrt, (False, True)))
+        self.hyperparam._declare({"lr": lr, "alpha": real("alpha", alpha, 0, 1), "eps": eps}, closed=True)
+
+    def create_update_rule(self) -> UpdateRule:
+        return RMSpropRule(self.hyperparam)
+
+
 class AdamRule(UpdateRule):
     _applies_bounds = True
 
@@ -70,8 +106,7 @@ class AdamRule(UpdateRule):
 
     def serialize(self, serializer: Serializer) -> None:
         super().serialize(serializer)
-        if is_loading(serializer) and "v" in self.state and (self.state["v"] < 0).any():
-            raise ValueError(f"Adam's v must not be negative, got {self.state['v'].min()}")
+        _check_squares(serializer, "Adam's v", self.state.get("v"))
 
 
 class Adam(GradientMethod):
@@ -137,6 +172,11 @@ class AdamW(Adam):
         weight_decay_rate: float = 0,
     ) -> None:
         super().__init__(alpha, beta1, beta2, eps, eta, weight_decay_rate)
+
+
+def _check_squares(serializer: Serializer, name: str, squares: Array) -> None:
+    if is_loading(serializer) and squares is not None and (squares < 0).any():
+        raise ValueError(f"{name} must not be negative, got {squares.min()}")
 
 
 def _alpha_t(hp: Hyperparameter, t: int) -> float:

@@ -1,6 +1,6 @@
 """The training loop and its extensions."""
 
-from minilow.training import extensions, updaters
+from minilow.training import extensions, triggers, updaters
 from minilow.training.trainer import Trainer
 
-__all__ = ["Trainer", "extensions", "updaters"]
+__all__ = ["Trainer", "extensions", "triggers", "updaters"]

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 from minilow import reporter
 from minilow.cuda import using_device
 from minilow.link import Serializer, is_loading
-from minilow.training.extensions.base import READER, is_leader
+from minilow.training.extensions.base import LAST, READER, is_leader
 from minilow.training.extensions.snapshots import Snapshot, snapshot
 from minilow.training.interrupt import TERMINATED, DeferredInterrupt, Interrupted
-from minilow.training.triggers import Duration, Interval, Trigger, get_trigger, serialize_if_stateful
+from minilow.training.intervals import Duration, Interval, Trigger, get_trigger, serialize_if_stateful
+from minilow.training.triggers import ValueTrigger
 from minilow.training.updaters import StandardUpdater
 from minilow.utils.arguments import real
 from minilow.utils.files import prepare_folder
@@ -31,6 +32,10 @@ class _Entry(NamedTuple):
     priority: float
     call_before_training: bool
 
+    @property
+    def keeps_best(self) -> bool:
+        return isinstance(self.extension, Snapshot) and isinstance(self.trigger, ValueTrigger)
+
 
 class Trainer:
     """Runs an updater until the stop trigger fires, and after each iteration the extensions that are due.
@@ -41,7 +46,7 @@ class Trainer:
     Args:
         updater: A `StandardUpdater`.
         stop_trigger: (n, 'epoch') or (n, 'iteration'), counted from the very start even after resuming; or a
-            function of the trainer; or None to go on for ever.
+            function of the trainer, as `triggers.EarlyStoppingTrigger` is; or None to go on for ever.
         out: The folder for logs, plots and snapshots. It is made and checked when the run starts.
         extensions: Extensions to add with their default settings.
 
@@ -136,7 +141,7 @@ class Trainer:
         for each in self._snapshots():
             each.load_newest(self)
         self._done, self._started_at = True, time.monotonic()
-        entries = sorted(self._entries.values(), key=lambda entry: -entry.priority)
+        entries = self._in_order()
         targets = {name: optimizer.target for name, optimizer in self.updater.get_all_optimizers().items()}
         group = self.updater.process_group
         with using_device(targets["main"].device), DeferredInterrupt(group.size > 1) as interrupt:
@@ -162,6 +167,21 @@ class Trainer:
                 self._say_how_to_resume(path)
                 group.gather("stopping", None)  # a rank that ended sooner would have mpiexec kill the writer
                 raise SystemExit(TERMINATED) if SIGTERM in signals else Interrupted
+
+    def _in_order(self) -> list[_Entry]:
+        """Return the entries as they run. A snapshot must follow all that it records as done.
+
+        So the triggers that follow a value have seen the iteration by then, and the best model is written.
+        """
+        entries = [_Entry(self._watch, lambda trainer: True, LAST, False)]
+        entries += [entry for entry in self._entries.values() if entry.keeps_best]
+        entries += [entry for entry in self._entries.values() if not entry.keeps_best]
+        return sorted(entries, key=lambda entry: -entry.priority)
+
+    def _watch(self, trainer: Trainer) -> None:
+        for trigger in (self.stop_trigger, *(entry.trigger for entry in self._entries.values())):
+            if isinstance(trigger, ValueTrigger):
+                trigger.watch(self)
 
     def _prepare_folder(self) -> None:
         """Make the output folder; if it cannot be written, raise on every rank."""
@@ -217,7 +237,8 @@ class Trainer:
         return [entry.extension for entry in self._entries.values() if isinstance(entry.extension, Snapshot)]
 
     def _last_snapshot(self) -> str | None:
-        own = (each for each in self._snapshots() if each.target in (None, self))
+        others = (entry.extension for entry in self._entries.values() if not entry.keeps_best)
+        own = (each for each in others if isinstance(each, Snapshot) and each.target in (None, self))
         return next(own, snapshot()).save(self)
 
     def _say_how_to_resume(self, path: str | None) -> None:

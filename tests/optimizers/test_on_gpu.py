@@ -11,6 +11,7 @@ from tests.support.devices import assert_same
 OPTIMIZERS = {
     "SGD": lambda: optimizers.SGD(0.1),
     "MomentumSGD": lambda: optimizers.MomentumSGD(0.1),
+    "RMSprop": lambda: optimizers.RMSprop(0.01),
     "Adam": lambda: optimizers.Adam(0.1),
     "AdamW": lambda: optimizers.AdamW(0.1, weight_decay_rate=0.1),
     "BFPOptimizer": lambda: optimizers.BFPOptimizer(optimizers.MomentumSGD(0.1), 4, 8, 3, "rne"),

@@ -9,7 +9,7 @@ from minilow import optimizers as O
 from minilow import serializers
 from minilow.optimizer_hooks import GradientClipping, WeightDecay
 
-PLAIN = [O.SGD, O.MomentumSGD, O.Adam, O.AdamW]
+PLAIN = [O.SGD, O.MomentumSGD, O.RMSprop, O.Adam, O.AdamW]
 DTYPES = [np.float16, np.float32, np.float64]
 
 
@@ -48,11 +48,23 @@ def test_formulas(kind, dtype, tol):
         elif kind is O.MomentumSGD:
             v = 0.9 * v - 0.1 * g
             p = p + v
+        elif kind is O.RMSprop:
+            v = 0.99 * v + 0.01 * g * g
+            p = p - 0.1 * g / (v**0.5 + 1e-8)
         else:
             m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
             p = p - 0.5 * (0.1 * (1 - 0.999**t) ** 0.5 / (1 - 0.9**t) * m / (v**0.5 + 0.01) + 0.1 * p)
         np.testing.assert_allclose(step(optimizer, g), p, atol=tol)
     assert link.W.dtype == dtype and optimizer.t == link.W.update_rule.t == 5
+
+
+def test_rmsprop_with_eps_inside_the_root():
+    optimizer = O.RMSprop(lr=1, alpha=0.75, eps=5).setup(holder([0, 0]))
+    optimizer.eps_inside_sqrt = True
+    np.testing.assert_allclose(step(optimizer, [4, 0]), [-4 / 3, 0], rtol=1e-6)
+    for options in ({"alpha": 1.5}, {"eps": -1}, {"eps_inside_sqrt": "yes"}):
+        with pytest.raises(ValueError, match=next(iter(options))):
+            O.RMSprop(**options)
 
 
 @pytest.mark.parametrize("kind", PLAIN)
@@ -62,7 +74,7 @@ def test_bounds_and_zero_dimensions(kind):
     link.s = minilow.Parameter(np.array(1, np.float32))
     link.s.grad = np.array(1, np.float32)
     assert step(kind(1.0).setup(link), [-5, 5, 0]).tolist() == [1, -1, 0]
-    assert abs(link.s.item()) < 1e-5
+    assert link.s.item() == pytest.approx(-9 if kind is O.RMSprop else 0, abs=1e-5)
 
 
 def test_float16_adam_survives_zero_and_tiny_gradients():

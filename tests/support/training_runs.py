@@ -49,6 +49,7 @@ OPTIMIZERS = {
     "lion": Lion,
     "sgd": lambda: optimizers.SGD(0.1),
     "momentum": lambda: optimizers.MomentumSGD(0.1),
+    "rmsprop": lambda: optimizers.RMSprop(0.01),
     "adam": lambda: optimizers.Adam(0.01),
     "adamw": lambda: optimizers.AdamW(0.01, weight_decay_rate=0.01),
     "bop": lambda: optimizers.Bop(gamma=0.1),
@@ -105,7 +106,7 @@ def build(out, optimizer="adam", stop=(3, "epoch"), *, seed=0, mpi=False, statef
 
 def build_full(out, *args, n_retains=-1, autoload=False, **options):
     trainer = build(out, *args, **options)
-    rate = "alpha" if hasattr(trainer.updater.get_optimizer("main"), "alpha") else "lr"
+    rate = "alpha" if hasattr(trainer.updater.get_optimizer("main"), "eta") else "lr"
     trainer.extend(extensions.CosineShift(rate), trigger=(2, "iteration"))
     if rate == "alpha":
         trainer.extend(extensions.ExponentialShift("eta", 0.9), trigger=(1, "epoch"))

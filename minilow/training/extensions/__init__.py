@@ -5,7 +5,14 @@ from minilow.training.extensions.evaluator import Evaluator
 from minilow.training.extensions.flip_ratio import FlipRatio
 from minilow.training.extensions.log import LogReport
 from minilow.training.extensions.plot import PlotReport
-from minilow.training.extensions.shifts import CosineShift, ExponentialShift
+from minilow.training.extensions.shifts import (
+    CosineShift,
+    ExponentialShift,
+    LinearShift,
+    MultistepShift,
+    WarmupShift,
+    observe_lr,
+)
 from minilow.training.extensions.snapshots import snapshot
 
 __all__ = [
@@ -13,9 +20,13 @@ __all__ = [
     "Evaluator",
     "ExponentialShift",
     "FlipRatio",
+    "LinearShift",
     "LogReport",
+    "MultistepShift",
     "PlotReport",
     "PrintReport",
     "ProgressBar",
+    "WarmupShift",
+    "observe_lr",
     "snapshot",
 ]

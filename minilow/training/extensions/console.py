@@ -6,7 +6,7 @@ from typing import IO, Any
 
 from minilow.training.extensions.base import READER, is_leader, key_list
 from minilow.training.extensions.log import LogReport
-from minilow.training.triggers import Duration
+from minilow.training.intervals import Duration, training_length
 from minilow.utils.arguments import integer
 
 
@@ -87,8 +87,7 @@ class ProgressBar:
             return
         from tqdm import tqdm
 
-        if self._length is None and isinstance(trainer.stop_trigger, Duration):
-            self._length = trainer.stop_trigger
+        self._length = self._length or training_length(trainer.stop_trigger)
         layout = "{desc}, {elapsed}"
         if self._length is not None:
             layout = f"{{percentage:3.0f}}%|{{bar:{self._bar_length}}}| {{remaining}} left, {{desc}}"

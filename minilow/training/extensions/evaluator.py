@@ -11,7 +11,8 @@ from minilow.cuda import using_device
 from minilow.iterators import concat_examples
 from minilow.link import Link
 from minilow.optimizers.group import Group
-from minilow.training.extensions.base import WRITER, Means
+from minilow.training.extensions.base import WRITER
+from minilow.training.means import Means
 from minilow.training.updaters import as_arguments, by_name
 
 

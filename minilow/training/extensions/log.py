@@ -8,7 +8,8 @@ from typing import Any
 
 from minilow.link import Serializer
 from minilow.serializers import serialize_json
-from minilow.training.extensions.base import Periods, is_leader, key_list, output_path
+from minilow.training.extensions.base import is_leader, key_list, output_path
+from minilow.training.means import Periods
 from minilow.utils.files import atomic_write
 
 

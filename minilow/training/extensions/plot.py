@@ -7,7 +7,8 @@ from typing import Any
 
 from minilow.link import Serializer
 from minilow.serializers import serialize_json
-from minilow.training.extensions.base import Periods, is_leader, is_point, key_list, output_path
+from minilow.training.extensions.base import is_leader, key_list, output_path
+from minilow.training.means import Periods, is_point
 from minilow.utils.arguments import choice, import_extra
 from minilow.utils.files import atomic_write
 

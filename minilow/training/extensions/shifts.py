@@ -1,13 +1,17 @@
 """Schedules of an optimiser's hyperparameter."""
 
+import itertools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from minilow.link import Serializer
 from minilow.optimizers.update_rule import Hyperparameter
-from minilow.serializers import serialize_json
-from minilow.training.triggers import Duration
-from minilow.utils.arguments import count, real
+from minilow.reporter import report
+from minilow.serializers import is_saving, serialize_json
+from minilow.training.extensions.base import READER, WRITER
+from minilow.training.intervals import training_length
+from minilow.utils.arguments import count, integer, real
 
 
 class _Shift:
@@ -43,7 +47,8 @@ class _Shift:
         for key in state.keys() & {"calls", "iteration"}:
             count(key, state[key])
         real("epoch", state.get("epoch", 0), 0)
-        return state["init"] is None or math.isfinite(real("init", state["init"]))
+        values = (state[key] for key in state.keys() & {"init", "value"})
+        return all(value is None or math.isfinite(real(self._attr, value)) for value in values)
 
     def _check_loaded(self, trainer: Any) -> None:
         """Raise if the optimiser would refuse the values that the loaded state leads to."""
@@ -55,10 +60,23 @@ class _Shift:
             and self._attr in hyperparam.get_dict()
         ):
             value = self._value(trainer, init) if "calls" in self._state else init
-            setattr(Hyperparameter(hyperparam), self._attr, value)
+            for each in (value, self._state.get("value") or 0):
+                setattr(Hyperparameter(hyperparam), self._attr, each)
 
 
-class ExponentialShift(_Shift):
+class _CountingShift(_Shift):
+    """A schedule over the number of its own calls."""
+
+    def __init__(self, attr: str, init: float | None, optimizer: Any) -> None:
+        super().__init__(attr, init, optimizer)
+        self._state["calls"] = 0
+
+    def __call__(self, trainer: Any) -> None:
+        self._state["calls"] += 1
+        self._apply(trainer)
+
+
+class ExponentialShift(_CountingShift):
     """Sets a hyperparameter to init·rateⁿ at its n-th call; by default it is called at every iteration.
 
     Args:
@@ -80,11 +98,6 @@ class ExponentialShift(_Shift):
         super().__init__(attr, init, optimizer)
         self._rate = real("rate", rate, 0)
         self._target = None if target is None else real("target", target)
-        self._state["calls"] = 0
-
-    def __call__(self, trainer: Any) -> None:
-        self._state["calls"] += 1
-        self._apply(trainer)
 
     def _value(self, trainer: Any, init: float) -> float:
         try:
@@ -94,6 +107,104 @@ class ExponentialShift(_Shift):
         if self._target is None or self._state["calls"] == 0:
             return value
         return min(value, self._target) if self._rate > 1 else max(value, self._target)
+
+
+class LinearShift(_CountingShift):
+    """Takes a hyperparameter along a straight line; by default it is called at every iteration.
+
+    Args:
+        attr: The hyperparameter, such as 'lr' or Adam's 'alpha'.
+        value_range: The first and the last value.
+        time_range: The first value holds up to the first of these numbers of calls, and the last value from
+            the second on.
+        optimizer: By default, the updater's main one.
+    """
+
+    def __init__(
+        self, attr: str, value_range: Sequence[float], time_range: Sequence[float], optimizer: Any = None
+    ) -> None:
+        first, self._last = _numbers("value_range", value_range, 2)
+        self._start, self._stop = _numbers("time_range", time_range, 2)
+        if self._stop < self._start:
+            raise ValueError(f"time_range must not end before it starts, got {time_range!r}")
+        super().__init__(attr, first, optimizer)
+
+    def _value(self, trainer: Any, init: float) -> float:
+        calls = self._state["calls"]
+        if calls <= self._start:
+            return init
+        if calls >= self._stop:
+            return self._last
+        return init + (calls - self._start) / (self._stop - self._start) * (self._last - init)
+
+
+class MultistepShift(_CountingShift):
+    """Multiplies a hyperparameter by `gamma` at certain calls; by default it is called at every iteration.
+
+    Args:
+        attr: The hyperparameter, such as 'lr' or Adam's 'alpha'.
+        gamma: The factor.
+        step_value: The numbers of those calls, from 1, in order. One call multiplies at most once.
+        init: The first value, or None for the optimiser's.
+        optimizer: By default, the updater's main one.
+    """
+
+    def __init__(
+        self, attr: str, gamma: float, step_value: Sequence[float], init: float | None, optimizer: Any = None
+    ) -> None:
+        super().__init__(attr, init, optimizer)
+        self._gamma = real("gamma", gamma, 0)
+        steps = map(math.ceil, _numbers("step_value", step_value))
+        self._steps = [*itertools.accumulate(steps, lambda last, step: max(last + 1, step), initial=0)][1:]
+
+    def _value(self, trainer: Any, init: float) -> float:
+        return init * self._gamma ** sum(step <= self._state["calls"] for step in self._steps)
+
+
+class WarmupShift(_CountingShift):
+    """Takes a hyperparameter along a straight line at the start of the run, and then leaves it alone.
+
+    By default it is called at every iteration, after the other schedules. So one of those can take over.
+
+    Args:
+        attr: The hyperparameter, such as 'lr' or Adam's 'alpha'.
+        warmup_start: The first value, or None for the optimiser's.
+        warmup_iter: The number of calls that the warm-up takes.
+        init: The value at its end.
+        optimizer: By default, the updater's main one.
+    """
+
+    priority = READER - 1
+
+    def __init__(
+        self, attr: str, warmup_start: float | None, warmup_iter: int, init: float, optimizer: Any = None
+    ) -> None:
+        super().__init__(
+            attr, None if warmup_start is None else real("warmup_start", warmup_start), optimizer
+        )
+        self._length = integer("warmup_iter", warmup_iter, 0)
+        self._last = real("init", init)
+        self._state["value"] = None  # the one in force at a snapshot, whichever schedule has set it
+        self._running = False
+
+    def initialize(self, trainer: Any) -> None:
+        super().initialize(trainer)
+        if self._state["value"] is not None:
+            setattr(self._optimizer, self._attr, self._state["value"])
+        self._running = True
+
+    def _apply(self, trainer: Any) -> None:
+        if self._state["calls"] <= self._length:
+            super()._apply(trainer)
+
+    def _value(self, trainer: Any, init: float) -> float:
+        calls, length = self._state["calls"], self._length
+        return (calls * self._last + (length - calls) * init) / length if calls < length else self._last
+
+    def serialize(self, serializer: Serializer) -> None:
+        if self._running and is_saving(serializer):
+            self._state["value"] = float(getattr(self._optimizer, self._attr))
+        super().serialize(serializer)
 
 
 class CosineShift(_Shift):
@@ -107,13 +218,21 @@ class CosineShift(_Shift):
         init: The first value; by default, the optimiser's.
         target: The last value.
         optimizer: By default, the updater's main one.
+        warmup: A number of iterations, of which the n-th has init·n/warmup. s is then a share of the rest.
     """
 
     def __init__(
-        self, attr: str, *, init: float | None = None, target: float = 0, optimizer: Any = None
+        self,
+        attr: str,
+        *,
+        init: float | None = None,
+        target: float = 0,
+        optimizer: Any = None,
+        warmup: int = 0,
     ) -> None:
         super().__init__(attr, init, optimizer)
         self._target = real("target", target)
+        self._warmup = integer("warmup", warmup, 0)
         self._state.update(epoch=0.0, iteration=0)
 
     def __call__(self, trainer: Any) -> None:
@@ -121,8 +240,32 @@ class CosineShift(_Shift):
         self._apply(trainer)
 
     def _value(self, trainer: Any, init: float) -> float:
-        length = trainer.stop_trigger
-        if not isinstance(length, Duration):
+        length, iteration = training_length(trainer.stop_trigger), self._state["iteration"]
+        if length is None:
             raise ValueError("CosineShift needs a stop_trigger of the form (n, 'epoch') or (n, 'iteration')")
-        share = min(self._state[length.unit] / length.period, 1) if length.period else 0
+        if iteration < self._warmup:
+            return init * (iteration + 1) / self._warmup
+        done = self._state[length.unit] / length.period if length.period else 0
+        warm = done * self._warmup / max(iteration, 1)  # the share of the run that the warm-up took
+        share = (done - warm) / (1 - warm) if done < 1 else 1
         return self._target + (init - self._target) * (1 + math.cos(math.pi * share)) / 2
+
+
+def observe_lr(optimizer_name: str = "main", observation_key: str = "lr") -> Callable[[Any], None]:
+    """Return an extension that reports an optimiser's `lr`, by default after each epoch.
+
+    Adam's `lr` is `alpha_t`, which includes the bias correction.
+    """
+
+    def observe_lr(trainer: Any) -> None:
+        report({observation_key: trainer.updater.get_optimizer(optimizer_name).lr})
+
+    vars(observe_lr).update(trigger=(1, "epoch"), priority=WRITER)
+    return observe_lr
+
+
+def _numbers(name: str, values: Any, length: int | None = None) -> list[float]:
+    if not hasattr(values, "__len__") or length not in (None, len(values)):
+        wanted = "a sequence of" if length is None else length
+        raise TypeError(f"{name} must be {wanted} numbers, got {values!r}")
+    return [real(name, value) for value in values]
