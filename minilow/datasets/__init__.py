@@ -1,5 +1,6 @@
 """Data sets and image transforms. Anything with `len` and indexing will do as a data set."""
 
+from minilow.datasets.cifar import get_cifar10, get_cifar100
 from minilow.datasets.image_folder import ImageFolder
 from minilow.datasets.mnist import get_fashion_mnist, get_mnist, get_mnist_sample
 from minilow.datasets.transforms import CenterCrop, Compose, Normalize, RandomCrop, RandomFlip
@@ -15,6 +16,8 @@ __all__ = [
     "RandomFlip",
     "TransformDataset",
     "TupleDataset",
+    "get_cifar10",
+    "get_cifar100",
     "get_fashion_mnist",
     "get_mnist",
     "get_mnist_sample",

@@ -10,7 +10,7 @@ from pathlib import Path
 from minilow.utils.files import atomic_write
 
 TIMEOUT = 30.0  # seconds of silence after which a mirror is given up
-MAX_BYTES = 64 << 20  # more than any of the files, even uncompressed
+MAX_BYTES = 256 << 20  # more than any of the files; CIFAR-10 has 170 MB
 
 
 def download(mirrors: Sequence[str], path: Path, check: Callable[[io.BytesIO], None]) -> None:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from minilow.datasets import sources
-from minilow.datasets.tuple_dataset import TupleDataset
-from minilow.utils.arguments import integer, real
+from minilow.datasets.conversion import converter
 
 
 def get_mnist(
@@ -44,7 +42,7 @@ def get_mnist(
         ValueError: A file is truncated or holds something else.
         OSError: No mirror gave a good copy.
     """
-    convert = _converter(withlabel, ndim, scale, dtype, label_dtype, rgb_format)
+    convert = converter(withlabel, ndim, scale, dtype, label_dtype, rgb_format)
     return convert(sources.load(sources.MNIST, root, download))
 
 
@@ -63,7 +61,7 @@ def get_fashion_mnist(
 
     Sizes, arguments and errors are those of `get_mnist`. Its folder is fashion-mnist or FashionMNIST/raw.
     """
-    convert = _converter(withlabel, ndim, scale, dtype, label_dtype, rgb_format)
+    convert = converter(withlabel, ndim, scale, dtype, label_dtype, rgb_format)
     return convert(sources.load(sources.FASHION_MNIST, root, download))
 
 
@@ -80,31 +78,5 @@ def get_mnist_sample(
     The arguments are those of `get_mnist`. Both sets are taken from MNIST's training set, in runs of ten that
     hold each digit once. Credit and licence are in mnist_sample.md, beside this module.
     """
-    convert = _converter(withlabel, ndim, scale, dtype, label_dtype, rgb_format)
+    convert = converter(withlabel, ndim, scale, dtype, label_dtype, rgb_format)
     return convert(sources.read_archive(Path(__file__).with_name("mnist_sample.npz")))
-
-
-def _converter(
-    withlabel: bool, ndim: int, scale: float, dtype: Any, label_dtype: Any, rgb_format: bool
-) -> Callable[[list[np.ndarray]], tuple[Any, Any]]:
-    """Check the arguments, before anything is downloaded, and return the conversion that they ask for."""
-    if not isinstance(withlabel, (int, np.bool_)):
-        raise TypeError(f"withlabel must be True or False, got {withlabel!r}; a folder goes in root=")
-    integer("ndim", ndim, 1, 3)
-    if rgb_format and ndim != 3:
-        raise ValueError(f"rgb_format needs ndim=3, got ndim={ndim}")
-    dtype, label_dtype = np.dtype(np.float32 if dtype is None else dtype), np.dtype(label_dtype)
-    if dtype.kind != "f":
-        raise TypeError(f"dtype must be a floating-point dtype, got {dtype}")
-    if label_dtype.kind not in "iuf":
-        raise TypeError(f"label_dtype must be an integer or floating-point dtype, got {label_dtype}")
-    levels = (np.arange(256) * real("scale", scale) / 255).astype(dtype)  # rounded once: 255 gives `scale`
-
-    def convert(images: np.ndarray, labels: np.ndarray) -> Any:
-        if ndim == 1:
-            images = images.reshape(len(images), -1)
-        elif ndim == 3:
-            images = images[:, None].repeat(3 if rgb_format else 1, axis=1)
-        return TupleDataset(levels[images], labels.astype(label_dtype)) if withlabel else levels[images]
-
-    return lambda arrays: (convert(*arrays[:2]), convert(*arrays[2:]))

@@ -1,4 +1,4 @@
-"""Finding the four arrays of an MNIST-like data set on disk, and downloading those that are missing."""
+"""Finding a data set's files on disk, and reading or downloading the four of an MNIST-like one."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _KERAS_KEYS = ("x_train", "y_train", "x_test", "y_test")
 class Source:
     name: str  # of its folder and its archive
     mirrors: list[str]
-    checksums: list[str]  # the SHA-256 of each of FILES, uncompressed
+    checksums: list[str]  # SHA-256; for an MNIST-like set, of each of FILES, uncompressed
 
 
 MNIST = Source(
@@ -56,6 +56,11 @@ FASHION_MNIST = Source(
 )
 
 
+def root_folder(root: str | os.PathLike[str] | None) -> Path:
+    """Return where to look for a data set."""
+    return default_folder() if root is None else Path(root).expanduser()
+
+
 def default_folder() -> Path:
     """Return MINILOW_DATA, or else the user's cache folder."""
     if folder := os.environ.get("MINILOW_DATA"):
@@ -66,15 +71,15 @@ def default_folder() -> Path:
 
 def load(source: Source, root: str | os.PathLike[str] | None, download: bool) -> list[np.ndarray]:
     """Return the training images and labels and the test images and labels, as uint8."""
-    base = default_folder() if root is None else Path(root).expanduser()
+    base = root_folder(root)
     if base.is_file():
         if base.suffix.lower() != ".npz":
             raise NotADirectoryError(f"root must be a folder or a .npz file, got the file {base}")
         return read_archive(base)
 
-    named = [folder for entry in _entries(base, source.name) for folder in (entry, *_entries(entry, "raw"))]
+    named = [folder for entry in entries(base, source.name) for folder in (entry, *entries(entry, "raw"))]
     found = {}
-    for folder in (*named, base, *_entries(base, "raw")):
+    for folder in (*named, base, *entries(base, "raw")):
         files = _idx_files(folder)
         # The default folder serves both data sets, whose files have the same names.
         if files and root is None and folder not in named and not _belongs(source, files):
@@ -82,7 +87,7 @@ def load(source: Source, root: str | os.PathLike[str] | None, download: bool) ->
         found[folder] = files
         if len(files) == len(FILES):
             return _read_files(files)
-        for archive in filter(Path.is_file, _entries(folder, f"{source.name}.npz")):
+        for archive in filter(Path.is_file, entries(folder, f"{source.name}.npz")):
             return read_archive(archive)
 
     folder = max(found, key=lambda f: len(found[f])) if any(found.values()) else base / source.name
@@ -102,16 +107,16 @@ def load(source: Source, root: str | os.PathLike[str] | None, download: bool) ->
     return _read_files({name: files.get(name) or _download_file(source, name, folder) for name in FILES})
 
 
-def _spelling(name: str) -> str:
+def spelling(name: str) -> str:
     """Reduce a name to what all its spellings share: no case, no punctuation and no '.gz'."""
     return re.sub(r"\.gz$|[-_.]", "", name.lower())
 
 
-def _entries(folder: Path, name: str) -> list[Path]:
+def entries(folder: Path, name: str) -> list[Path]:
     """Return what `folder` holds under any spelling of `name`, the likeliest first."""
-    entries = folder.iterdir() if folder.is_dir() else ()
+    everything = folder.iterdir() if folder.is_dir() else ()
     # macOS keeps the attributes of a file in another, whose name has '._' in front.
-    found = (e for e in entries if _spelling(e.name) == _spelling(name) and not e.name.startswith("._"))
+    found = (e for e in everything if spelling(e.name) == spelling(name) and not e.name.startswith("._"))
     return sorted(found, key=lambda entry: (_may_be_litter(entry), entry))  # uncompressed before '.gz'
 
 
@@ -124,8 +129,8 @@ def _idx_files(folder: Path) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for name in FILES:
         # Some archivers unpack each file into a folder of its own name.
-        for entry in _entries(folder, name):
-            for path in (entry, *_entries(entry, name)):
+        for entry in entries(folder, name):
+            for path in (entry, *entries(entry, name)):
                 if path.is_file():
                     files.setdefault(name, path)
     return files

@@ -1,10 +1,7 @@
 import gzip
 import hashlib
-import http.server
-import os
 import struct
 import sys
-import threading
 
 import numpy as np
 import pytest
@@ -44,50 +41,20 @@ def assert_holds(sets, arrays):
 
 
 @pytest.fixture(autouse=True)
-def isolated(monkeypatch, tmp_path):
-    """No real mirror, proxy or cache; DIGITS and CLOTHES stand in for the genuine data sets."""
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setenv("MINILOW_DATA", str(tmp_path))
+def made_up_sources(monkeypatch):
+    """DIGITS and CLOTHES stand in for the genuine data sets."""
     for source, arrays in [(sources.MNIST, DIGITS), (sources.FASHION_MNIST, CLOTHES)]:
         monkeypatch.setattr(source, "mirrors", [])
         monkeypatch.setattr(source, "checksums", [hashlib.sha256(idx(a)).hexdigest() for a in arrays])
 
 
 @pytest.fixture
-def mirrors():
-    """Give a source mirrors on a loopback server, each named for how it behaves; return the requests."""
-    requests, finished = [], threading.Event()
+def mirrors(serve):
+    def content(kind, name):
+        arrays = {"clothes": CLOTHES, "other": OTHER}.get(kind, DIGITS)
+        return gzip.compress(idx(arrays[NAMES.index(name.removesuffix(".gz"))]))
 
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            requests.append(self.path)
-            _, kind, name = self.path.split("/")
-            if kind == "silent":
-                return finished.wait(10)
-            if kind == "absent":
-                return self.send_error(404)
-            arrays = {"clothes": CLOTHES, "other": OTHER}.get(kind, DIGITS)
-            body = gzip.compress(idx(arrays[NAMES.index(name.removesuffix(".gz"))]))
-            body = b"<html>Please sign in</html>" if kind == "portal" else body
-            self.send_response(200)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body[:-9] if kind == "cut" else body)
-
-        def log_message(self, *args):
-            pass
-
-    def use(*kinds, source=sources.MNIST):
-        source.mirrors[:] = [f"http://127.0.0.1:{server.server_port}/{kind}/" for kind in kinds]
-        return requests
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield use
-        finished.set()
-        server.shutdown()
+    return lambda *kinds, source=sources.MNIST: serve(source, kinds, content)
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
