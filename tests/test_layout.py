@@ -24,7 +24,7 @@ LAYERS = [
     {"functions"},
     {"links"},
     {"datasets", "iterators", "optimizer_hooks", "optimizers", "serializers", "training"},
-    {"distributed", "inference"},
+    {"distributed", "inference", "models"},
     {"__init__", "__main__", "released_paths"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}

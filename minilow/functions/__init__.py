@@ -31,6 +31,7 @@ from minilow.functions.losses import (
     softmax_cross_entropy,
 )
 from minilow.functions.pooling import average_pooling_2d, max_pooling_2d
+from minilow.functions.prelu import prelu
 from minilow.functions.products import addmm, bgemm, linear, matmul
 from minilow.functions.reductions import argmax, logsumexp, max, mean, min, sum
 from minilow.functions.shapes import (
@@ -91,6 +92,7 @@ __all__ = [
     "min",
     "minimum",
     "pad",
+    "prelu",
     "relu",
     "reshape",
     "separate",

@@ -1,6 +1,5 @@
 """Batch normalisation, with the batch's statistics or with fixed ones."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from minilow import cuda
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
 from minilow.kernels import normalization
-from minilow.kernels.layout import dense
+from minilow.kernels.layout import Columns
 from minilow.kernels.memory import recycling
 from minilow.utils import mistakes
 from minilow.utils.arguments import floating, integer, real
@@ -34,24 +33,15 @@ class _Normalization(Function):
     def _read(self, x: Array, **vectors: Array) -> Array:
         floating(x=x)
         features = feature_axes(x.ndim, vectors["gamma"].ndim, self.axis)
-        self._features = tuple(x.shape[i] for i in features)
+        self._columns = Columns(x, features)
         for name, vector in vectors.items():
             floating(**{name: vector})
-            if vector is not None and vector.shape != self._features:
+            if vector is not None and vector.shape != self._columns.features:
                 raise ValueError(
-                    f"{name} must have shape {self._features} for x of shape {x.shape}, got {vector.shape}"
+                    f"{name} must have shape {self._columns.features} for x of shape {x.shape}, "
+                    f"got {vector.shape}"
                 )
-        self._order = [i for i in range(x.ndim) if i not in features] + features
-        self._shape = tuple(x.shape[i] for i in self._order)
-        self._rows = math.prod(self._shape[: x.ndim - len(features)])
-        return self._matrix(x)
-
-    def _matrix(self, x: Array) -> Array:
-        return dense(x.transpose(self._order)).reshape(self._rows, math.prod(self._features))
-
-    def _restored(self, matrix: Array, dtype: np.dtype) -> Array:
-        inverse = [self._order.index(i) for i in range(len(self._order))]
-        return matrix.astype(dtype, copy=False).reshape(self._shape).transpose(inverse)
+        return self._columns.view(x)
 
     def _normalize(self, inputs: Arrays, x: Array, mean: Array, var: Array) -> Arrays:
         """Return y, and keep what backward needs."""
@@ -61,14 +51,16 @@ class _Normalization(Function):
         self._inverse = 1 / cuda.get_array_module(x).sqrt(var + self.eps)
         self._slope = inputs[1].ravel() * self._inverse
         return (
-            self._restored(
+            self._columns.restore(
                 normalization.blend(x, self._mean, self._slope, inputs[2].ravel()), inputs[0].dtype
             ),
         )
 
     def _results(self, gx: Array, *vectors: Array) -> Arrays:
-        shaped = (v.astype(dtype).reshape(self._features) for v, dtype in zip(vectors, self._dtypes[1:]))
-        return (None if gx is None else self._restored(gx, self._dtypes[0]), *shaped)
+        shaped = (
+            v.astype(dtype).reshape(self._columns.features) for v, dtype in zip(vectors, self._dtypes[1:])
+        )
+        return (None if gx is None else self._columns.restore(gx, self._dtypes[0]), *shaped)
 
 
 class BatchNormalization(_Normalization):
@@ -110,7 +102,7 @@ class BatchNormalization(_Normalization):
 
     @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
-        x, g = self._x, self._matrix(grad_outputs[0])
+        x, g = self._x, self._columns.view(grad_outputs[0])
         gbeta, moment = normalization.column_sums(x, self._mean, g)
         ggamma, gx = moment * self._inverse, None
         if self.needs_grad[0]:
@@ -129,7 +121,7 @@ class FixedBatchNormalization(_Normalization):
 
     @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
-        g = self._matrix(grad_outputs[0])
+        g = self._columns.view(grad_outputs[0])
         gbeta, moment = normalization.column_sums(self._x, self._mean, g)
         gx = g * self._slope.astype(g.dtype) if self.needs_grad[0] else None
         gvar = -0.5 * moment * self._slope * self._inverse**2

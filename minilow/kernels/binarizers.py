@@ -4,7 +4,7 @@ import numpy as np
 
 from minilow.cuda import Array, get_array_module
 from minilow.kernels.dispatch import backend
-from minilow.kernels.layout import MemoryOrder, vector
+from minilow.kernels.layout import Columns, MemoryOrder, dense, vector
 from minilow.kernels.reference.binarizers import CHUNK, SURROGATES
 
 Level = Array  # a number, or an array with one value or one per channel
@@ -37,14 +37,28 @@ def mean_magnitude(x: Array, per_row: bool) -> Array:
     return (sums.sum(axis=1, dtype=np.float64) / max(rows.shape[1], 1)).astype(x.dtype)
 
 
-def surrogate(x: Array, g: Array, name: str, clip: float, factor: float) -> Array:
-    """Return g·factor·D(x) for the surrogate `name`."""
-    order = MemoryOrder(x)
-    flat = order.view(x)
-    out = get_array_module(x).empty(flat.shape, flat.dtype)
-    weights = order.view(g).astype(flat.dtype, copy=False)
-    backend(flat).surrogate(flat, weights, SURROGATES.index(name), float(clip), float(factor), out)
-    return order.restore(out, g.dtype)
+def surrogate(x: Array, g: Array, name: str, clip: float, factor: float, overwrite: bool = False) -> Array:
+    """Return g·factor·D(x) for the surrogate `name`. It may `overwrite` g."""
+    return _surrogate(Columns(x, ()), x, g, None, name, clip, factor, overwrite)[0]
+
+
+def shifted_surrogate(
+    x: Array, g: Array, threshold: Array, name: str, clip: float, overwrite: bool
+) -> tuple[Array, Array]:
+    """Return g·D(x − threshold), with channels on axis 1, and in float64 its sum in each channel."""
+    return _surrogate(Columns(x, (1,)), x, g, dense(threshold), name, clip, 1, overwrite)
+
+
+def _surrogate(
+    columns: Columns, x: Array, g: Array, threshold: Array, name: str, clip: float, factor: float, over: bool
+) -> tuple[Array, Array]:
+    rows, xp = columns.view(x), get_array_module(x)
+    weights = columns.view(g).astype(rows.dtype, copy=False)
+    out = weights if over else xp.empty(rows.shape, rows.dtype)
+    sums = None if threshold is None else xp.empty((1, rows.shape[1]), np.float64)
+    settings = SURROGATES.index(name), float(clip), float(factor)
+    backend(rows).surrogate(rows, weights, threshold, *settings, out, sums)
+    return columns.restore(out, g.dtype), None if sums is None else sums[0]
 
 
 def threshold_gradient(x: Array, g: Array, threshold: Array, scale: Array) -> tuple[Array, Array, Array]:

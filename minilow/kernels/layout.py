@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -55,6 +56,36 @@ class MemoryOrder:
         """Undo `view`."""
         inverse = [self.axes.index(i) for i in range(len(self.axes))]
         return y.astype(dtype, copy=False).reshape(self.shape).transpose(inverse)
+
+
+class Columns:
+    """Sees arrays of one shape as dense (samples, features) matrices, for passes with a value per feature.
+
+    Attributes:
+        features: The lengths of the feature axes.
+    """
+
+    def __init__(self, x: Array, axes: Sequence[int]) -> None:
+        self.order = [*(i for i in range(x.ndim) if i not in axes), *axes]
+        if not axes:  # any order will do, so take that which copies nothing
+            self.order = MemoryOrder(x).axes
+        self.shape = tuple(x.shape[i] for i in self.order)
+        split = x.ndim - len(axes)
+        self.features = self.shape[split:]
+        self.seen_as = math.prod(self.shape[:split]), math.prod(self.features)
+
+    def view(self, x: Array) -> Array:
+        """Return the matrix, which is a copy unless the features are last in memory."""
+        return dense(x.transpose(self.order)).reshape(self.seen_as)
+
+    def restore(self, y: Array, dtype: np.dtype) -> Array:
+        """Undo `view`."""
+        inverse = [self.order.index(i) for i in range(len(self.order))]
+        return y.astype(dtype, copy=False).reshape(self.shape).transpose(inverse)
+
+    def gradient(self, sums: Array, like: Array) -> Array:
+        """Return a sum for each column as the gradient of the parameter `like`."""
+        return sums.astype(like.dtype).reshape(like.shape)
 
 
 def vector(values: Array | float, length: int, like: Array) -> Array:

@@ -7,9 +7,11 @@ from minilow.links.convolution import BinaryConvolution2D, Convolution2D, Intege
 from minilow.links.embed_id import EmbedID
 from minilow.links.layer_normalization import LayerNormalization
 from minilow.links.linear import BinaryLinear, Linear
+from minilow.links.prelu import PReLU, RPReLU
 from minilow.links.recurrent import BFPLSTM, RNN, BFPLSTMCell
 from minilow.links.scaled_linear import BGEMMLinear, BiRealLinear, BNNLinear, ElasticLinear
 from minilow.quantizers.activation import ActivationBinarizer
+from minilow.quantizers.shifted_sign import RSign
 
 __all__ = [
     "BFPLSTM",
@@ -31,4 +33,7 @@ __all__ = [
     "IntegerConvolution2D",
     "LayerNormalization",
     "Linear",
+    "PReLU",
+    "RPReLU",
+    "RSign",
 ]

@@ -47,9 +47,7 @@ class _TwoLevel(Quantizer):
         if callable(self.surrogate):
             limited = x if self.clip is None else get_array_module(x).clip(x, -self.clip, self.clip)
             return (g * (slope * self.surrogate(limited))).astype(g.dtype, copy=False)
-        return binarizers.surrogate(
-            x, g, self.surrogate, self.clip or _DEFAULT_CLIPS.get(self.surrogate, 1), slope
-        )
+        return binarizers.surrogate(x, g, self.surrogate, reach(self.surrogate, self.clip), slope)
 
     def encode(self, x: Array) -> BitMatrix | IntMatrix | None:
         if self.bits == 2 and has_codes(2, x) and may_encode(self):
@@ -65,7 +63,17 @@ class _TwoLevel(Quantizer):
             bits, mask = compare(move_axis(x, axis, -1), None, self.zero != 1, self._low < 0, with_mask=True)
             return bits, lambda g: sloped(move_axis(apply_mask(mask, move_axis(g, axis, -1)), -1, axis))
         value, backward = super().quantize_with_backward(x, axis)
-        return value, sloped if self.surrogate == "identity" else backward
+        if self.surrogate == "identity":
+            return value, sloped
+        if callable(self.surrogate) or axis is None:
+            return value, backward
+        settings = self.surrogate, reach(self.surrogate, self.clip), (1 - self._low) / 2
+        return value, lambda g: (binarizers.surrogate(x, g, *settings, overwrite=True),)
+
+
+def reach(surrogate: str, clip: float | None) -> float:
+    """Return the |x| beyond which a named surrogate stays as it is."""
+    return clip or _DEFAULT_CLIPS.get(surrogate, 1)
 
 
 def _halved(g: Array) -> tuple[Any, ...]:

@@ -15,6 +15,7 @@ from minilow.quantizers.fixed import Fixed
 from minilow.quantizers.formats import BFP, MX, BlockFormat, Float
 from minilow.quantizers.learned import LearnedInteger
 from minilow.quantizers.levels import fixed_rule
+from minilow.quantizers.shifted_sign import RSign
 from minilow.quantizers.signs import Sign, Step
 from minilow.quantizers.slots import place
 from minilow.quantizers.weights import XNOR, DoReFa, DoReFaActivation, Integer, Ternary
@@ -25,6 +26,7 @@ _STORED: dict[str, tuple[Any, tuple[str, ...]]] = {
     "Sign": (Sign, ("zero",)),
     "Step": (Step, ("zero",)),
     "ActivationBinarizer": (ActivationBinarizer, ("rho", "tau")),
+    "RSign": (RSign, ("threshold",)),
     "XNOR": (XNOR, ()),
     "DoReFa": (DoReFa, ("bits",)),
     "DoReFaActivation": (DoReFaActivation, ("bits",)),
@@ -65,6 +67,8 @@ def describe(quantizer: Any) -> dict[str, Any] | None:
         )
     if isinstance(quantizer, ActivationBinarizer):
         return {"name": name, "rho": quantizer.rho.array.item(), "tau": quantizer.tau.array.tolist()}
+    if isinstance(quantizer, RSign):
+        return {"name": name, "threshold": quantizer.threshold.array.tolist()}
     settings = {setting: getattr(quantizer, setting) for setting in _STORED[name][1]}
     if settings.get("method") == "twn":  # release 0.1.0 knows no other, and reads no such setting
         del settings["method"]
@@ -82,6 +86,8 @@ def rebuild(description: dict[str, Any] | None) -> Any:
     kind = _STORED[choice("the quantiser", settings.pop("name", None), _STORED)][0]
     if kind is LearnedInteger:
         return _learned(**settings)
+    if kind is RSign:
+        return _shifted_sign(**settings)
     if kind is not ActivationBinarizer:
         return kind(**settings)
     binarizer = ActivationBinarizer(len(settings["tau"]))
@@ -89,6 +95,12 @@ def rebuild(description: dict[str, Any] | None) -> Any:
     binarizer.tau.array = np.array([float(value) for value in settings["tau"]])
     binarizer.initialized = True
     return binarizer
+
+
+def _shifted_sign(threshold: list[float]) -> RSign:
+    quantizer = RSign(len(threshold))
+    quantizer.threshold.array = np.array([float(value) for value in threshold])
+    return quantizer
 
 
 def _learned(bits: int, scaling: str, narrow: bool, signed: bool, step: Any, zero: Any) -> LearnedInteger:
@@ -172,6 +184,8 @@ def comparisons(quantizer: Any, dtype: Any = np.float32) -> list[Comparison]:
     if isinstance(quantizer, ActivationBinarizer):
         scale, _, threshold = quantizer._levels(np.empty(0, dtype))
         return [Comparison(threshold, True, 0, scale.reshape(()))]
+    if isinstance(quantizer, RSign):
+        return [Comparison(quantizer._level(np.empty(0, dtype)), False, -1)]
     if isinstance(quantizer, (Sign, Step)) and quantizer.bits == 1:
         return [Comparison(np.array(0, dtype), quantizer.zero != 1, quantizer._low)]
     if isinstance(quantizer, Sign):

@@ -9,6 +9,7 @@ from minilow.functions import activations, arithmetic, losses, reductions, shape
 from minilow.functions.dropout import dropout
 from minilow.functions.embedding import embed_id
 from minilow.functions.layer_normalization import layer_normalization
+from minilow.functions.prelu import prelu
 from minilow.kernels import noise
 from tests.support.cases import Case, floats
 
@@ -153,6 +154,8 @@ OPERATORS = [
 ]
 
 ACTIVATIONS = [
+    case(prelu, floats((3, 4), ()), lambda x, W: np.where(x > 0, x, W * x), variant="one"),
+    case(prelu, floats((2, 3, 4), (3,)), lambda x, W: np.where(x > 0, x, W[:, None] * x), variant="channels"),
     *elementwise(activations.relu, lambda x: x * (x > 0)),
     *elementwise(activations.leaky_relu, lambda x, slope: np.where(x > 0, x, slope * x), 0.3),
     *elementwise(activations.elu, lambda x, alpha: np.where(x > 0, x, alpha * (np.exp(x) - 1)), 1.5),

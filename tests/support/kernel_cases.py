@@ -19,7 +19,7 @@ KERNEL_CASES = {}
 TOLERANCE = dict.fromkeys(
     ("dot_real", "scatter_real", "column_sums", "abs_sums", "surrogate", "threshold_gradient"), 1e-5
 )
-TOLERANCE["levels_gradient"] = 1e-5
+TOLERANCE |= dict.fromkeys(("levels_gradient", "prelu_gradient"), 1e-5)
 TOLERANCE |= dict.fromkeys(("cell_forward", "cell_backward"), 1e-6)
 CPU_ONLY = {"dot_codes_by_bits", "dot_real", "pool_bits", "scatter_real"}
 
@@ -328,6 +328,18 @@ def blend(rng):
 
 
 @case
+def prelu(rng):
+    r, c = size(rng), size(rng)
+    return edgy(rng, r, c, nan=True), *edgy(rng, 3, c), junk(r, c)
+
+
+@case
+def prelu_gradient(rng):
+    r, c = size(rng, 700), size(rng)
+    return edgy(rng, r, c), normal(rng, r, c), *edgy(rng, 2, c), flag(rng), junk(r, c), junk(3, c, dtype="f8")
+
+
+@case
 def adam(rng):
     n = size(rng, 5000)
     p, g, m, v = normal(rng, 4, n)
@@ -472,9 +484,10 @@ def abs_sums(rng):
 
 @case
 def surrogate(rng):
-    n, kind = size(rng, 1000), int(rng.integers(7))
-    clip = float(rng.choice([1, 4])) if kind > 3 else 1.0
-    return 2 * edgy(rng, n) ** 3, normal(rng, n), kind, clip, float(rng.choice([1, 0.5])), junk(n)
+    r, c, kind = size(rng, 150), size(rng, 2100), int(rng.integers(7))
+    settings = kind, float(rng.choice([1, 4])) if kind > 3 else 1.0, float(rng.choice([1, 0.5]))
+    threshold, sums = (edgy(rng, c), junk(1, c, dtype="f8")) if flag(rng) else (None, None)
+    return 2 * edgy(rng, r, c) ** 3, normal(rng, r, c), threshold, *settings, junk(r, c), sums
 
 
 @case

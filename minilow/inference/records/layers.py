@@ -11,6 +11,7 @@ from minilow.functions.batch_normalization import FixedBatchNormalization, featu
 from minilow.functions.embedding import EmbedID
 from minilow.functions.layer_normalization import LayerNormalization
 from minilow.functions.pooling import AveragePooling2D, MaxPooling2D
+from minilow.functions.prelu import PReLU
 from minilow.inference.graph import FrozenStep, Spec, flag, require, window_counts, window_of
 from minilow.inference.lengths import Shape, is_known, may_equal
 from minilow.inference.records.base import (
@@ -99,6 +100,24 @@ def _batch_norm_onnx(out: Any, step: FrozenStep, x: str, *vectors: str) -> str:
     return out.node("Add", out.node("Mul", out.node("Sub", x, mean), slope), beta)
 
 
+def _prelu_shape(step: FrozenStep, x: Spec, slope: Spec, *shifts: Spec) -> Spec:
+    features = x.shape[1 : 1 + len(slope.shape)]
+    require(x.shape and len(shifts) in (0, 2), "there must be a batch axis, and two shifts or none")
+    for vector in (slope, *shifts):
+        require(may_equal(vector.shape, features), f"a vector must have shape {features}, got {vector.shape}")
+        float_dtype(vector)
+    return Spec(x.shape, float_dtype(x))
+
+
+def _prelu_onnx(out: Any, step: FrozenStep, x: str, *vectors: str) -> str:
+    features = out.input(step, 1).shape
+    spread = [*features, *[1] * (len(out.input(step).shape) - 1 - len(features))]
+    slope, *shifts = (out.node("Reshape", vector, spread) if features else vector for vector in vectors)
+    if not shifts:
+        return out.node("PRelu", x, slope)
+    return out.node("Add", out.node("PRelu", out.node("Sub", x, shifts[0]), slope), shifts[1])
+
+
 def _pooling_shape(step: FrozenStep, x: Spec) -> list[Spec]:
     y = Spec((*x.shape[:2], *window_counts(step, x)), float_dtype(x))
     with_indices = "return_indices" in step.settings and flag(step, "return_indices")
@@ -142,6 +161,7 @@ RECORDS = [
         monotone=in_first_input,
         run_on_constants=_batch_norm_run,
     ),
+    Record("PReLU", PReLU, (), _prelu_shape, _prelu_onnx),
     Record("AveragePooling2D", AveragePooling2D, WINDOW, _pooling_shape, _average_onnx, work=_no_macs),
     MAX_POOLING := Record(
         "MaxPooling2D",

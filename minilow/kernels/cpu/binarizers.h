@@ -66,21 +66,45 @@ inline void binarize(In<3> x, In<1> threshold, bool strict, In<1> low, In<1> hig
 }
 
 template <int KIND>
-inline void surrogate_run(int kind, const float* x, const float* g, float clip, float factor, float* __restrict out,
-                          Index count) {
+inline void surrogate_run(int kind, const float* x, const float* g, float clip, float factor, float* out, Index count) {
     if constexpr (KIND > 0)
         if (kind != KIND) return surrogate_run<KIND - 1>(kind, x, g, clip, factor, out, count);
     for (Index i = 0; i < count; i++) out[i] = surrogate_gradient(KIND, x[i], g[i], clip, factor);
 }
 
-inline void surrogate(In<1> x, In<1> g, int kind, float clip, float factor, Out<1> out) {
+inline void surrogate(In<2> x, In<2> g, MaybeIn<1> threshold, int kind, float clip, float factor, Out<2> out,
+                      Maybe<double, 2> sums) {
+    const Index R = x.shape[0], C = x.shape[1];
     expect("x", x, x.shape);
     expect("g", g, x.shape);
+    expect("threshold", threshold, {C});
     expect("out", out, x.shape);
+    expect("sums", sums, {1, C});
+    require(threshold.given == sums.given, "threshold and sums must come together");
     require(IDENTITY <= kind && kind <= SECH2, "kind must be the number of a surrogate, from 0 to 6");
-    parallel_runs(x.size(), x.size(), [=](Index begin, Index end) {
-        surrogate_run<SECH2>(kind, x.data + begin, g.data + begin, clip, factor, out.data + begin, end - begin);
-    });
+    const auto run = [&](const float* values, Index at, Index count) {
+        surrogate_run<SECH2>(kind, values, g.data + at, clip, factor, out.data + at, count);
+    };
+    if (!threshold)
+        return parallel_runs(x.size(), x.size(), [&](Index begin, Index end) { run(x.data + begin, begin, end - begin); });
+    // A few rows at a time are shifted in the cache, so that one loop serves every kind and any number of columns.
+    const Index height = std::clamp<Index>(2048 / (C + !C), 1, SUM_RUN);
+    sum_in_runs(R, x.size(), sums, [&](Index top, Index end, float* total) {
+        for (Index first = top; first < end; first += height) {
+            const Index count = std::min(height, end - first) * C;
+            const float *values = x.at(first), *limits = threshold.data;
+            float* shifted = total + C;
+            for (Index at = 0, columns = C; at < count; at += columns)
+                for (Index c = 0; c < columns; c += LANES) {
+                    prefetch(values, at + c + count), prefetch(g.at(first), at + c + count);
+                    store(shifted + at + c, load_first(values + at + c, columns - c) - load_first(limits + c, columns - c));
+                }
+            run(shifted, first * C, count);
+        }
+        sum_strips<1>(top, end, C, total, [&](Index, Index n) INLINED {
+            return [n, values = out.data](Index at, Index, Floats* sum) INLINED { *sum += load_first(values + at, n); };
+        });
+    }, height * C + LANES);
 }
 
 inline void threshold_gradient(In<3> x, In<3> g, In<1> threshold, In<1> scale, Out<3> gx, View<double, 2> sums) {
@@ -100,12 +124,13 @@ inline void threshold_gradient(In<3> x, In<3> g, In<1> threshold, In<1> scale, O
         for_threshold -= Floats(Ints(weight) & (v > 0) & (v < s));
     };
     if (inner == 1)
-        return sum_in_blocks(outer, C, x.size(), sums, [&](Index r, float* first, float* second) {
-            for (Index c = 0; c < C; c += LANES) {
-                Floats a = load_first(first + c, C - c), b = load_first(second + c, C - c);
-                step(r * C + c, C - c, load_first(threshold.data + c, C - c), a, b);
-                store_first(first + c, a, C - c), store_first(second + c, b, C - c);
-            }
+        return sum_in_runs(outer, x.size(), sums, [&](Index top, Index end, float* totals) {
+            sum_strips<2>(top, end, C, totals, [&](Index c, Index n) INLINED {
+                return [=, limit = load_first(threshold.data + c, n)](Index at, Index ahead, Floats* sum) INLINED {
+                    prefetch(x.data, ahead), prefetch(g.data, ahead), prefetch(gx.data, ahead);
+                    step(at, n, limit, sum[0], sum[1]);
+                };
+            });
         });
     parallel_runs(C, x.size(), [=](Index begin, Index end) {
         const auto local_step = step;  // a copy that no store can alias

@@ -50,6 +50,8 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(max_unpool, In<3>, View<const std::uint8_t, 4>, Axes, Out<4>)                                          \
     X(column_sums, In<2>, In<1>, MaybeIn<2>, View<double, 2>)                                                \
     X(blend, In<2>, In<1>, In<1>, In<1>, MaybeIn<2>, MaybeIn<1>, Out<2>)                                     \
+    X(prelu, In<2>, In<1>, In<1>, In<1>, Out<2>)                                                             \
+    X(prelu_gradient, In<2>, In<2>, In<1>, In<1>, bool, Out<2>, View<double, 2>)                             \
     X(adam, Out<1>, In<1>, Out<1>, Out<1>, float, float, float, float, float, float, float)                  \
     X(round_blocks, In<3>, Index, Index, FormatFields, Key, Out<3>)                                          \
     X(row_peaks, In<2>, Out<1>)                                                                              \
@@ -63,7 +65,7 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(uniform, Key, Out<1>)                                                                                  \
     X(binarize, In<3>, In<1>, bool, In<1>, In<1>, Out<3>)                                                    \
     X(abs_sums, In<2>, Out<2>)                                                                               \
-    X(surrogate, In<1>, In<1>, int, float, float, Out<1>)                                                    \
+    X(surrogate, In<2>, In<2>, MaybeIn<1>, int, float, float, Out<2>, Maybe<double, 2>)                      \
     X(threshold_gradient, In<3>, In<3>, In<1>, In<1>, Out<3>, View<double, 2>)
 
 struct Family {

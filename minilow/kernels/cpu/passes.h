@@ -1,4 +1,4 @@
-// Fused passes of batch normalisation and the optimiser, and the counter-based generator.
+// Fused passes of batch normalisation, PReLU and the optimiser, and the counter-based generator.
 
 inline void column_sums(In<2> x, In<1> center, MaybeIn<2> g, View<double, 2> out) {
     const Index R = x.shape[0], C = x.shape[1];
@@ -7,27 +7,17 @@ inline void column_sums(In<2> x, In<1> center, MaybeIn<2> g, View<double, 2> out
     expect("g", g, {R, C});
     expect("out", out, {2, C});
     specialized(g.given, [&](auto has_g) {
-        sum_in_runs(R, C, 0.4 * x.size(), out, [&](Index top, Index end, float* first, float* second) {
-            const float *values = x.data, *weights = g.data;
-            in_strips(C, [&](Index c, auto vectors) __attribute__((always_inline)) {
-                constexpr int V = decltype(vectors)::value;
-                const Index n = V > 1 ? LANES : C - c;
-                Floats middle[V], sums[V] = {}, moments[V] = {};
-                UNROLL for (int v = 0; v < V; v++) middle[v] = load_first(center.data + c + v * LANES, n);
-                // The strips go down the rows, and meanwhile fetch the next run in the order of memory.
-                Index next = end * C + c * (end - top);
-                for (Index r = top; r < end; r++)
-                    UNROLL for (int v = 0; v < V; v++, next += LANES) {
-                        const Index at = r * C + c + v * LANES;
-                        prefetch(values, next);
-                        if (has_g) prefetch(weights, next);
-                        const Index readable = V > 1 ? LANES : R * C - at;  // spare lanes are dropped below
-                        const Floats d = load_first(values + at, readable) - middle[v];
-                        const Floats weight = has_g ? load_first(weights + at, readable) : d;
-                        sums[v] += weight, moments[v] += weight * d;
-                    }
-                UNROLL for (int v = 0; v < V; v++)
-                    store_first(first + c + v * LANES, sums[v], n), store_first(second + c + v * LANES, moments[v], n);
+        sum_in_runs(R, 0.4 * x.size(), out, [&](Index top, Index end, float* sums) {
+            sum_strips<2>(top, end, C, sums, [&](Index c, Index n) INLINED {
+                const Floats middle = load_first(center.data + c, n);
+                return [=, values = x.data, weights = g.data](Index at, Index ahead, Floats* sum) INLINED {
+                    prefetch(values, ahead);
+                    if (has_g) prefetch(weights, ahead);
+                    const Index readable = n >= LANES ? LANES : R * C - at;  // spare lanes are dropped
+                    const Floats d = load_first(values + at, readable) - middle;
+                    const Floats weight = has_g ? load_first(weights + at, readable) : d;
+                    sum[0] += weight, sum[1] += weight * d;
+                };
             });
         });
     });
@@ -44,18 +34,48 @@ inline void blend(In<2> x, In<1> center, In<1> slope, In<1> offset, MaybeIn<2> g
     require(g.given == g_slope.given, "g and g_slope must come together");
     expect("out", out, {R, C});
     specialized(g.given, [&](auto has_g) {
-        parallel_runs(R, 0.5 * x.size(), [=](Index begin, Index end) {
-            const float *values = x.data, *middle = center.data, *a = slope.data, *b = offset.data;
-            const float *extra = g.data, *extra_slope = g_slope.data;
-            float* target = out.data;
-            for (Index at = begin * C, columns = C; at < end * columns; at += columns)
-                for (Index c = 0; c < columns; c += LANES) {
-                    const Index n = columns - c;
-                    Floats y = (load_first(values + at + c, n) - load_first(middle + c, n)) * load_first(a + c, n);
-                    y += load_first(b + c, n);
-                    if (has_g) y += load_first(extra + at + c, n) * load_first(extra_slope + c, n);
-                    store_first(target + at + c, y, n);
-                }
+        each_vector(R, C, 0.5 * x.size(), [=](Index at, Index c, Index n) INLINED {
+            Floats y = (load_first(x.data + at, n) - load_first(center.data + c, n)) * load_first(slope.data + c, n);
+            y += load_first(offset.data + c, n);
+            if (has_g) y += load_first(g.data + at, n) * load_first(g_slope.data + c, n);
+            store_first(out.data + at, y, n);
+        });
+    });
+}
+
+inline void prelu(In<2> x, In<1> slope, In<1> shift_in, In<1> shift_out, Out<2> out) {
+    const Index R = x.shape[0], C = x.shape[1];
+    expect("x", x, x.shape);
+    expect("slope", slope, {C});
+    expect("shift_in", shift_in, {C});
+    expect("shift_out", shift_out, {C});
+    expect("out", out, {R, C});
+    each_vector(R, C, 0.5 * x.size(), [=](Index at, Index c, Index n) INLINED {
+        const Floats u = load_first(x.data + at, n) - load_first(shift_in.data + c, n);
+        const Floats y = select(u > 0, u, load_first(slope.data + c, n) * u);
+        store_first(out.data + at, y + load_first(shift_out.data + c, n), n);
+    });
+}
+
+inline void prelu_gradient(In<2> x, In<2> g, In<1> slope, In<1> shift_in, bool strict, Out<2> gx, View<double, 2> out) {
+    const Index R = x.shape[0], C = x.shape[1];
+    expect("x", x, x.shape);
+    expect("g", g, {R, C});
+    expect("slope", slope, {C});
+    expect("shift_in", shift_in, {C});
+    expect("gx", gx, {R, C});
+    expect("sums", out, {3, C});
+    const Floats least = splat(strict ? float_of(1) : 0.0f);  // the first value above the kink
+    sum_in_runs(R, 0.6 * x.size(), out, [&](Index top, Index end, float* sums) {
+        sum_strips<3>(top, end, C, sums, [&](Index c, Index n) INLINED {
+            const Floats factor = load_first(slope.data + c, n), shift = load_first(shift_in.data + c, n);
+            return [=, values = x.data, weights = g.data, target = gx.data](Index at, Index ahead, Floats* sum) INLINED {
+                prefetch(values, ahead), prefetch(weights, ahead), prefetch(target, ahead);
+                const Floats u = load_first(values + at, n) - shift, weight = load_first(weights + at, n);
+                const Floats y = select(u >= least, weight, factor * weight);
+                store_first(target + at, y, n);
+                sum[0] += select(u >= least, Floats{}, weight * u), sum[1] -= y, sum[2] += weight;
+            };
         });
     });
 }

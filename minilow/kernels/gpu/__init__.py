@@ -18,7 +18,7 @@ from minilow.kernels.gpu.cells import cell_backward, cell_forward
 from minilow.kernels.gpu.formats import encode_blocks, round_blocks, scale_codes
 from minilow.kernels.gpu.integers import arrange_codes, dot_codes, dot_saturating, widen_bits
 from minilow.kernels.gpu.ordered import dot_ordered
-from minilow.kernels.gpu.passes import adam, blend, column_sums, uniform
+from minilow.kernels.gpu.passes import adam, blend, column_sums, prelu, prelu_gradient, uniform
 from minilow.kernels.gpu.rounding import levels_gradient, round_to_levels, row_peaks
 from minilow.kernels.gpu.windows import fold, max_pool, max_unpool, sum_pool, unfold, unfold_bits
 

@@ -37,6 +37,21 @@ KERNEL void surrogate(const float* x, const float* g, int kind, float clip, floa
     }
 }
 
+KERNEL void shifted_surrogate(const float* x, const float* g, const float* threshold, int kind, float clip,
+                              float factor, float* out, i64 rows, double* partial, i64 channels,
+                              int breadth) {
+    const i64 c = channel_of_thread(breadth);
+    double sum = 0;
+    if (c < channels) {
+        FOR_EACH_IN_SLICE(row, rows, breadth) {
+            const i64 i = row * channels + c;
+            const float y = surrogate_gradient(kind, x[i] - threshold[c], g[i], clip, factor);
+            out[i] = y, sum += y;
+        }
+    }
+    store_sums({sum}, partial, channels, breadth);
+}
+
 KERNEL void threshold_gradient(const float* __restrict__ x, const float* __restrict__ g,
                                const float* threshold, const float* scale, float* __restrict__ gx, i64 outer,
                                i64 inner, double* partial, i64 channels, int breadth) {
@@ -54,5 +69,5 @@ KERNEL void threshold_gradient(const float* __restrict__ x, const float* __restr
             if (above(value, 0.0f, true) && above(s, value, true)) second -= gradient;
         }
     }
-    store_sums(first, second, partial, channels, breadth);
+    store_sums({first, second}, partial, channels, breadth);
 }

@@ -8,6 +8,7 @@ from minilow.kernels.reference.binarizers import CHUNK
 _binarize = Kernel("binarizers.cu", "binarize")
 _abs_sums = Kernel("binarizers.cu", "abs_sums")
 _surrogate = Kernel("binarizers.cu", "surrogate")
+_shifted_surrogate = Kernel("binarizers.cu", "shifted_surrogate")
 _threshold_gradient = Kernel("binarizers.cu", "threshold_gradient")
 
 
@@ -20,8 +21,14 @@ def abs_sums(x: Array, out: Array) -> None:
     _abs_sums.over(32 * out.size, *contiguous(x), out, out.size, out.shape[1], x.shape[1], CHUNK)
 
 
-def surrogate(x: Array, g: Array, kind: int, clip: float, factor: float, out: Array) -> None:
-    _surrogate.over(-(-x.size // 4), *contiguous(x, g), kind, clip, factor, out, x.size)
+def surrogate(
+    x: Array, g: Array, threshold: Array, kind: int, clip: float, factor: float, out: Array, sums: Array
+) -> None:
+    if threshold is None:
+        _surrogate.over(-(-x.size // 4), *contiguous(x, g), kind, clip, factor, out, x.size)
+    else:
+        inputs = contiguous(x, g, threshold)
+        sum_channels(_shifted_surrogate, len(x), True, sums, *inputs, kind, clip, factor, out, len(x))
 
 
 def threshold_gradient(x: Array, g: Array, threshold: Array, scale: Array, gx: Array, sums: Array) -> None:

@@ -1,5 +1,6 @@
-// Batch normalisation, Adam and the generator. reference/passes.py defines each kernel.
+// Batch normalisation, PReLU, Adam and the generator. reference/passes.py defines each kernel.
 #include "../formulas/training.h"
+#include "subnormals.h"
 #include "sums.h"
 
 KERNEL void column_sums(const float* x, const float* center, OPTIONAL const float* g, i64 rows,
@@ -15,7 +16,7 @@ KERNEL void column_sums(const float* x, const float* center, OPTIONAL const floa
             second += weight * d;
         }
     }
-    store_sums(first, second, partial, channels, breadth);
+    store_sums({first, second}, partial, channels, breadth);
 }
 
 KERNEL void sum_slices(const double* partial, double* out, i64 size, int slices) {
@@ -41,6 +42,37 @@ KERNEL void blend(const float* x, const float* center, const float* slope, const
         }
         store_quad(out, i, size, y);
     }
+}
+
+KERNEL void prelu(const float* x, const float* slope, const float* shift_in, const float* shift_out,
+                  float* out, i64 size, i64 channels) {
+    FOR_EACH_QUAD(i, size) {
+        Quad y = load_quad(x, i, size);
+        i64 c = i % channels;
+        for (int k = 0; k < 4; ++k) {
+            const float u = ieee_sum(y.at[k], -shift_in[c]);
+            y.at[k] = ieee_sum(above(u, 0.0f, true) ? u : ieee_product(slope[c], u), shift_out[c]);
+            if (++c == channels) c = 0;
+        }
+        store_quad(out, i, size, y);
+    }
+}
+
+KERNEL void prelu_gradient(const float* x, const float* g, const float* slope, const float* shift_in,
+                           bool strict, float* gx, i64 rows, double* partial, i64 channels, int breadth) {
+    const i64 c = channel_of_thread(breadth);
+    double sums[3] = {};
+    if (c < channels) {
+#pragma unroll 4
+        FOR_EACH_IN_SLICE(row, rows, breadth) {
+            const float u = ieee_sum(x[row * channels + c], -shift_in[c]), weight = g[row * channels + c];
+            const bool passes = above(u, 0.0f, strict);
+            const float y = passes ? weight : slope[c] * weight;
+            gx[row * channels + c] = y;
+            sums[0] += passes ? 0.0f : weight * u, sums[1] -= y, sums[2] += weight;
+        }
+    }
+    store_sums(sums, partial, channels, breadth);
 }
 
 KERNEL void adam(float* p, const float* g, float* m, float* v, i64 size, AdamStep step) {

@@ -1,4 +1,4 @@
-"""Batch normalisation, Adam and the generator. `reference.passes` defines each function."""
+"""Batch normalisation, PReLU, Adam and the generator. `reference.passes` defines each function."""
 
 from typing import Any
 
@@ -8,6 +8,8 @@ from minilow.kernels.gpu.launcher import BLOCK, Kernel, contiguous
 _column_sums = Kernel("passes.cu", "column_sums")
 _sum_slices = Kernel("passes.cu", "sum_slices")
 _blend = Kernel("passes.cu", "blend")
+_prelu = Kernel("passes.cu", "prelu")
+_prelu_gradient = Kernel("passes.cu", "prelu_gradient")
 _adam = Kernel("passes.cu", "adam")
 _uniform = Kernel("passes.cu", "uniform")
 
@@ -17,7 +19,7 @@ _MOST_BLOCKS = 2048
 
 
 def sum_channels(kernel: Kernel, count: int, interleaved: bool, out: Array, *arguments: Any) -> None:
-    """Launch a kernel built on sums.h, over `count` elements of each channel, for the sums `out` (2, C).
+    """Launch a kernel built on sums.h, over `count` elements of each channel, for the sums `out` (S, C).
 
     Channels are `interleaved` if they are neighbours in memory; a warp then reads across them.
     """
@@ -39,6 +41,16 @@ def column_sums(x: Array, center: Array, g: Array, out: Array) -> None:
 def blend(x: Array, center: Array, slope: Array, offset: Array, g: Array, g_slope: Array, out: Array) -> None:
     inputs = contiguous(x, center, slope, offset, g, g_slope)
     _blend.over(-(-x.size // 4), *inputs, out, x.size, x.shape[1])
+
+
+def prelu(x: Array, slope: Array, shift_in: Array, shift_out: Array, out: Array) -> None:
+    _prelu.over(-(-x.size // 4), *contiguous(x, slope, shift_in, shift_out), out, x.size, x.shape[1])
+
+
+def prelu_gradient(
+    x: Array, g: Array, slope: Array, shift_in: Array, strict: bool, gx: Array, sums: Array
+) -> None:
+    sum_channels(_prelu_gradient, len(x), True, sums, *contiguous(x, g, slope, shift_in), strict, gx, len(x))
 
 
 def adam(

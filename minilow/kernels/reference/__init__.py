@@ -26,7 +26,7 @@ from minilow.kernels.reference.integers import (
     widen_bits,
 )
 from minilow.kernels.reference.ordered import dot_ordered
-from minilow.kernels.reference.passes import adam, blend, column_sums, uniform
+from minilow.kernels.reference.passes import adam, blend, column_sums, prelu, prelu_gradient, uniform
 from minilow.kernels.reference.rounding import levels_gradient, round_to_levels, row_peaks
 from minilow.kernels.reference.windows import (
     fold,
@@ -62,6 +62,8 @@ __all__ = [
     "max_unpool",
     "pack",
     "pool_bits",
+    "prelu",
+    "prelu_gradient",
     "round_blocks",
     "round_to_levels",
     "row_peaks",

@@ -24,25 +24,28 @@ def abs_sums(x: Array, out: Array) -> None:
         out[:, chunk] = abs(x[:, chunk * CHUNK : (chunk + 1) * CHUNK]).sum(axis=1)
 
 
-def surrogate(x: Array, g: Array, kind: int, clip: float, factor: float, out: Array) -> None:
-    """out = g·(factor·f(min(|x|, clip))) on flat arrays, where f is SURROGATES[kind].
+def surrogate(
+    x: Array, g: Array, threshold: Array, kind: int, clip: float, factor: float, out: Array, sums: Array
+) -> None:
+    """out (R, C) = g·(factor·f(min(|x − threshold|, clip))), where f is SURROGATES[kind]. out may be g.
 
-    'clip' selects: it gives 0 where |x| ≤ 1 is false, whatever g is.
+    'clip' selects: it gives 0 where |x − threshold| ≤ 1 is false, whatever g is. sums (1, C), float64, gets
+    those of out's columns. It and threshold (C,) may both be None.
     """
-    xp = get_array_module(x)
-    name = SURROGATES[kind]
-    if name in ("identity", "clip"):
-        out[...] = g * factor if name == "identity" else xp.where(abs(x) <= 1, g * factor, 0)
-        return
-    a = xp.minimum(abs(x), clip)
+    xp, name = get_array_module(x), SURROGATES[kind]
+    size = abs(x if threshold is None else x - threshold)
+    a = xp.minimum(size, clip)
     slopes = {
+        "identity": lambda: 1,
         "linear": lambda: 2 * (1 - a),
         "quadratic": lambda: 1.5 * (1 - a * a),
         "exp": lambda: 2 * xp.exp(-a),
         "gaussian": lambda: 2 * xp.exp(-a * a),
         "sech2": lambda: 8 * xp.exp(-2 * a) / (1 + xp.exp(-2 * a)) ** 2,
     }
-    out[...] = g * (factor * slopes[name]())
+    out[...] = xp.where(size <= 1, g * factor, 0) if name == "clip" else g * (factor * slopes[name]())
+    if sums is not None:
+        sums[0] = out.sum(axis=0, dtype=np.float64)
 
 
 def threshold_gradient(x: Array, g: Array, threshold: Array, scale: Array, gx: Array, sums: Array) -> None:

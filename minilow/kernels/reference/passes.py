@@ -20,6 +20,26 @@ def blend(x: Array, center: Array, slope: Array, offset: Array, g: Array, g_slop
         out += g * g_slope
 
 
+def prelu(x: Array, slope: Array, shift_in: Array, shift_out: Array, out: Array) -> None:
+    """out (R, C) = (u if u > 0 else slope·u) + shift_out, for u = x − shift_in. The rest are (C,)."""
+    u = x - shift_in
+    out[...] = get_array_module(x).where(u > 0, u, slope * u) + shift_out
+
+
+def prelu_gradient(
+    x: Array, g: Array, slope: Array, shift_in: Array, strict: bool, gx: Array, sums: Array
+) -> None:
+    """The gradients of `prelu`: gx, and in sums (3, C), float64, those of slope, shift_in and shift_out.
+
+    The slope applies at u = 0 if `strict`.
+    """
+    xp, u = get_array_module(x), x - shift_in
+    above = u > 0 if strict else u >= 0
+    gx[...] = xp.where(above, g, slope * g)
+    for row, terms in zip(sums, (xp.where(above, 0, g * u), -gx, g)):
+        row[...] = terms.sum(axis=0, dtype=np.float64)
+
+
 def adam(
     p: Array,
     g: Array,

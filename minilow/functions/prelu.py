@@ -1,0 +1,46 @@
+"""ReLU with a trained slope, and ReActNet's form of it with two trained shifts."""
+
+from typing import Any
+
+from minilow.function import Arrays, Function
+from minilow.kernels import prelu as kernel
+from minilow.kernels.layout import Columns
+from minilow.kernels.memory import recycling
+from minilow.utils.arguments import floating
+from minilow.variable import Variable
+
+
+class PReLU(Function):
+    """Its inputs are x and the slope, and for RPReLU also shift_in and shift_out."""
+
+    @recycling
+    def forward(self, inputs: Arrays) -> Arrays:
+        x, slope, *shifts = inputs
+        vectors = dict(zip(("slope", "shift_in", "shift_out"), inputs[1:])) if shifts else {"W": slope}
+        floating(x=x)
+        for name, vector in vectors.items():
+            floating(**{name: vector})
+            if x.ndim <= slope.ndim or vector.shape != x.shape[1 : 1 + slope.ndim]:
+                raise ValueError(
+                    f"{name} must have the shape of the axes of x that follow the batch, "
+                    f"got {vector.shape} for x of shape {x.shape}"
+                )
+        self.retain_inputs(range(1, len(inputs)))
+        self._columns = Columns(x, range(1, 1 + slope.ndim))
+        self._x = self._columns.view(x)
+        return (self._columns.restore(kernel.forward(self._x, slope, *shifts), x.dtype),)
+
+    @recycling
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        (_, *vectors), (g,) = inputs, grad_outputs
+        gx, sums = kernel.gradients(self._x, self._columns.view(g), *vectors[:2])
+        shaped = (self._columns.gradient(total, vector) for total, vector in zip(sums, vectors))
+        return self._columns.restore(gx, g.dtype), *shaped
+
+
+def prelu(x: Any, W: Any) -> Variable:
+    """Return x where x ≥ 0, else W·x (He et al. 2015). The gradient at 0 is 1, and NaN stays NaN.
+
+    W has the shape of the axes of x that follow the batch: () for one slope, or (C,) for one per channel.
+    """
+    return PReLU()(x, W)

@@ -1,0 +1,47 @@
+"""Activations with trained parameters."""
+
+from typing import Any
+
+from minilow.functions.prelu import PReLU as Slopes
+from minilow.link import Link
+from minilow.utils.arguments import integer
+from minilow.variable import Parameter, Variable, as_variable
+
+
+class PReLU(Link):
+    """`F.prelu` with a trained W, which starts at `init`. `shape` is () for one slope, or the channels."""
+
+    def __init__(self, shape: Any = (), init: Any = 0.25) -> None:
+        lengths = shape if isinstance(shape, (tuple, list)) else (shape,)
+        self.W = Parameter(init, tuple(integer("shape", n, 1) for n in lengths))
+
+    def forward(self, x: Any) -> Variable:
+        return Slopes()(x, self.W)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"shape": self.W.shape}
+
+
+class RPReLU(Link):
+    """ReActNet's activation (Liu et al. 2020): (u if u > 0 else slope·u) + shift_out, with u = x − shift_in.
+
+    x is (B, channels, ...), and each parameter (channels,). The shifts start at 0 and the slope at 0.25. The
+    gradient at u = 0 is the slope, and NaN stays NaN. `channels=None` takes the number from the first input.
+    """
+
+    def __init__(self, channels: int | None = None) -> None:
+        shape = (None if channels is None else integer("channels", channels, 1),)
+        self.slope = Parameter(0.25, shape)
+        self.shift_in, self.shift_out = Parameter(0.0, shape), Parameter(0.0, shape)
+
+    def forward(self, x: Any) -> Variable:
+        x, vectors = as_variable(x), (self.slope, self.shift_in, self.shift_out)
+        if x.ndim < 2:
+            raise ValueError(f"x must have shape (batch, C, ...), got {x.shape}")
+        for vector in vectors:
+            if vector.array is None:
+                vector.initialize(x.shape[1:2])
+        return Slopes()(x, *vectors)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"channels": None if self.slope.array is None else len(self.slope)}

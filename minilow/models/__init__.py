@@ -1,0 +1,7 @@
+"""Ready networks. Each is made of the public links alone, and is short enough to copy and change."""
+
+from minilow.models.bireal import BiRealNet
+from minilow.models.mobilenet import MobileNet
+from minilow.models.resnet import ResNet
+
+__all__ = ["BiRealNet", "MobileNet", "ResNet"]
