@@ -19,7 +19,7 @@ def halved(x: Variable) -> Variable:
     return F.average_pooling_2d(x, 2, pad=(x.shape[2] % 2, x.shape[3] % 2))
 
 
-class Block(Chain):
+class BiRealBlock(Chain):
     """One 3×3 convolution with its own shortcut, which stays real."""
 
     def __init__(self, inputs: int, outputs: int, react: bool, precision: Precision) -> None:
@@ -72,7 +72,7 @@ class BiRealNet(Chain):
         self.blocks = Sequential()
         for stage, count in enumerate(stages):
             for _ in range(2 * count):
-                self.blocks.append(Block(inputs, width << stage, react, precision))
+                self.blocks.append(BiRealBlock(inputs, width << stage, react, precision))
                 inputs = width << stage
         self.fc = L.Linear(inputs, integer("classes", classes, 1))
 

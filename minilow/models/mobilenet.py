@@ -14,7 +14,7 @@ from minilow.variable import Variable
 BLOCKS = [(64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), *[(512, 1)] * 5, (1024, 2), (1024, 1)]
 
 
-class Block(Chain):
+class SeparableBlock(Chain):
     def __init__(self, inputs: int, outputs: int, stride: int, precision: Precision | None) -> None:
         super().__init__()
         self.depthwise, self.bn1 = convolution(inputs, inputs, 3, stride, groups=inputs), norm(inputs)
@@ -47,7 +47,7 @@ class MobileNet(Chain):
         self.blocks = Sequential()
         for full, stride in BLOCKS:
             outputs = 8 * max(1, round(full * width / 8))
-            self.blocks.append(Block(inputs, outputs, stride, checked(precision)))
+            self.blocks.append(SeparableBlock(inputs, outputs, stride, checked(precision)))
             inputs = outputs
         self.fc = L.Linear(inputs, integer("classes", classes, 1))
 

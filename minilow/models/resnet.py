@@ -39,7 +39,7 @@ def pool(x: Variable) -> Variable:
     return F.max_pooling_2d(x, 3, 2, 1, cover_all=False)
 
 
-class Block(Chain):
+class ResidualBlock(Chain):
     """Two 3×3 convolutions, or a bottleneck's 1×1, 3×3 and 1×1, around which runs a shortcut."""
 
     def __init__(
@@ -93,7 +93,9 @@ class ResNet(Chain):
             blocks = Sequential()
             for index in range(count):
                 stride = 2 if stage and not index else 1
-                blocks.append(Block(inputs, width << stage, stride, self.large and depth >= 50, precision))
+                blocks.append(
+                    ResidualBlock(inputs, width << stage, stride, self.large and depth >= 50, precision)
+                )
                 inputs = blocks[-1].outputs
             setattr(self, f"layer{stage + 1}", blocks)
         self.fc = L.Linear(inputs, integer("classes", classes, 1))
