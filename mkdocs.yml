@@ -51,6 +51,7 @@ nav:
       - recurrent.md
       - numerics.md
       - training.md
+      - networks.md
       - data.md
       - gpu.md
       - deployment.md

@@ -1,4 +1,4 @@
-"""Saving and loading links, optimisers, iterators and trainers as .npz files."""
+"""Saving and loading links, optimisers, iterators and trainers as .npz files; loading PyTorch's weights."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from minilow import cuda, random
-from minilow.link import Serializer, is_loading
+from minilow import cuda, random, state_dicts
+from minilow.link import Link, Serializer, is_loading
 from minilow.utils import mistakes
 from minilow.utils.arguments import count
 from minilow.utils.files import file_name, is_compressed, read_npz, write_npz
 
-__all__ = ["load_npz", "save_npz"]
+__all__ = ["load_npz", "load_state_dict", "save_npz"]
 
 _VERSION = 1
 _VERSION_KEY = "__minilow_version__"
@@ -74,14 +74,56 @@ def load_npz(
             )
     if faults:
         raise ValueError(refusal + faults)
+    _load(serialize, _Loader(entries, prefix, ignored, from_chainer), refusal)
 
-    loader = _Loader(entries, prefix, ignored, from_chainer)
+
+def load_state_dict(source: Any, model: Link, *, ignore_names: Any = None) -> None:
+    """Load PyTorch's weights into `model`, on the device where it is. Lazy shapes come from `source`.
+
+    The parameter '/layer1/0/bn1/gamma' takes 'layer1.0.bn1.weight'. In minilow's links, W and gamma are
+    'weight', b and beta 'bias', and batch norm's avg_mean, avg_var and N 'running_mean', 'running_var' and
+    'num_batches_tracked'. Any other attribute keeps its name. A Sequential's layers are matched in order.
+    `source` may lack the state of quantisers, which then stays as it is, and all but one name of a tied
+    weight.
+
+    If `source` does not fit, a ValueError names every missing, unexpected and misshapen entry, or else the
+    first value that cannot be used, and nothing has changed. Nothing is ever unpickled.
+
+    Args:
+        source: The path of a .safetensors file, which needs the `safetensors` extra, or a dict of arrays.
+            float16, bfloat16 and float64 are converted to the model's dtypes.
+        ignore_names: PyTorch's names to pass over, on both sides, given as for `load_npz`.
+    """
+    if not isinstance(model, Link):
+        raise TypeError(f"model must be a Link, got {type(model).__name__}")
+    skipped, arrays = _name_filter(ignore_names), state_dicts.read(source)
+    places = state_dicts.places(model, arrays)
+    entries = {place.path: place.converted(arrays[place.name]) for place in places if place.name in arrays}
+    names = {place.path: place.name for place in places}
+    for name in sorted(
+        arrays.keys() - names.values()
+    ):  # no path starts with a slash, so these are unexpected
+        entries[f"/{name}"], names[f"/{name}"] = arrays[name], name
+
+    def ignored(key: str) -> bool:
+        return key not in names or skipped(names[key])
+
+    origin = file_name(source) if isinstance(source, (str, os.PathLike)) else "the state dict"
+    refusal = f"{origin} does not fit this {type(model).__name__}; nothing was loaded"
+    if faults := _faults(model.serialize, _Checker(entries, "", ignored, names=names), strict=True):
+        raise ValueError(refusal + faults)
+    _load(model.serialize, _Loader(entries, "", ignored, names=names), refusal)
+
+
+def _load(serialize: Callable[[Any], None], loader: _Loader, refusal: str) -> None:
+    """Load all or nothing."""
     with _undone_on_failure(serialize):
         try:
             with np.errstate(over="raise"):  # a number too large for the dtype that it is loaded into
                 serialize(loader)
         except Exception as error:  # a user's own `serialize` may fail in any way
-            raise ValueError(f"{refusal}\n  unusable, at or before {loader.last[0]}: {error}") from error
+            last = loader.shown(loader.last[0])
+            raise ValueError(f"{refusal}\n  unusable, at or before {last}: {error}") from error
 
 
 def _faults(serialize: Callable[[Any], None], checker: _Checker, strict: bool) -> str:
@@ -96,7 +138,9 @@ def _faults(serialize: Callable[[Any], None], checker: _Checker, strict: bool) -
     faults = {
         "misshapen": checker.misshapen,
         "missing": checker.missing if strict else [],
-        "unexpected": [key for key in unexpected if not checker.ignored(key)] if strict else [],
+        "unexpected": [checker.shown(key) for key in unexpected if not checker.ignored(key)]
+        if strict
+        else [],
     }
     return "".join(f"\n  {kind}: {', '.join(names)}" for kind, names in faults.items() if names)
 
@@ -222,13 +266,23 @@ class _Visitor:
     """A position in the tree of a file's entries."""
 
     def __init__(
-        self, entries: dict[str, Any], prefix: str, ignored: Any = None, from_chainer: bool = False
+        self,
+        entries: dict[str, Any],
+        prefix: str,
+        ignored: Any = None,
+        from_chainer: bool = False,
+        names: dict[str, str] | None = None,
     ) -> None:
         self.entries = entries
         self.prefix = prefix
         self.ignored = ignored or (lambda key: False)
         self.from_chainer = from_chainer
         self.reordered: list[str] = []  # the names of the Sequentials that took Chainer's order
+        self._names = names or {}
+
+    def shown(self, key: str) -> str:
+        """Return what the file itself calls an entry."""
+        return self._names.get(key, key)
 
     def __getitem__(self, key: str) -> Any:
         child = copy.copy(self)
@@ -250,8 +304,8 @@ class _Saver(_Visitor):
 class _Checker(_Visitor):
     """Compares a file with an object, and hands every value back as it came."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
         self.seen: set[str] = set()
         self.missing: list[str] = []
         self.misshapen: list[str] = []
@@ -263,9 +317,9 @@ class _Checker(_Visitor):
             return value
         if key not in self.entries:
             if default is None:
-                self.missing.append(key)
+                self.missing.append(self.shown(key))
         elif misfit := _misfit(self.entries[key], value, shape):
-            self.misshapen.append(f"{key} ({misfit})")
+            self.misshapen.append(f"{self.shown(key)} ({misfit})")
         return value
 
 
@@ -295,8 +349,8 @@ def _misfit(stored: Any, value: Any, shape: Any) -> str | None:
 class _Loader(_Visitor):
     loads = True
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
         self.last = [self.prefix]  # the entry last read, by this loader or a child
 
     def __call__(self, key: str, value: Any, *, shape: Any = None, default: Any = None) -> Any:

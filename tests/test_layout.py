@@ -23,7 +23,7 @@ LAYERS = [
     {"function_hooks", "gradient_check", "initializers", "quantizers"},
     {"functions"},
     {"links"},
-    {"datasets", "iterators", "optimizer_hooks", "optimizers", "serializers", "training"},
+    {"datasets", "iterators", "optimizer_hooks", "optimizers", "serializers", "state_dicts", "training"},
     {"distributed", "inference", "models"},
     {"__init__", "__main__", "released_paths"},
 ]
@@ -151,7 +151,7 @@ def test_no_module_has_a_private_name_and_no_two_classes_share_one():
 
 
 def test_importing_is_quiet_and_loads_no_extra():
-    extras = {"cupy", "matplotlib", "mpi4py", "onnx", "onnxruntime", "PIL", "torch"}
+    extras = {"cupy", "matplotlib", "mpi4py", "onnx", "onnxruntime", "PIL", "safetensors", "torch"}
     code = f"import sys, minilow; sys.exit(', '.join({extras} & set(sys.modules)) or 0)"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")

@@ -33,6 +33,11 @@ def is_link(quantizer: Quantizer | None) -> bool:
     return isinstance(quantizer, Link)
 
 
+def quantizers_in(model: Link) -> list[Link]:
+    """Return the links in and below `model` that are quantisers."""
+    return [link for link in model.links() if isinstance(link, Quantizer)]
+
+
 def assign(quantizer: Quantizer, slot: str, weights: Iterable[Parameter]) -> None:
     """Tell a layer's own copy of a quantiser which slot it fills, and how many outputs the `weights` have."""
     if isinstance(quantizer, LearnedInteger):

@@ -1,0 +1,153 @@
+"""PyTorch's state dicts: reading one, and finding where each of its arrays belongs in a model."""
+
+import collections
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minilow import cuda
+from minilow.link import ChainList, Link, persistent_names
+from minilow.quantizers.slots import quantizers_in
+from minilow.utils.arguments import import_extra
+from minilow.variable import Parameter
+
+_LAYER_NAMES = {"W": "weight", "b": "bias"}
+_NORM_NAMES = {"gamma": "weight", "beta": "bias", "avg_mean": "running_mean", "avg_var": "running_var"}
+_NORM_NAMES |= {"N": "num_batches_tracked"}
+_DTYPES = {"BOOL": "?", "BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"}
+_DTYPES |= {f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)}
+
+
+def read(source: Any) -> dict[str, np.ndarray]:
+    """Return copies of the arrays of a .safetensors file or a dict, with bfloat16 as float32."""
+    if isinstance(source, Mapping):
+        return {name: _array(name, value) for name, value in source.items()}
+    if not isinstance(source, (str, os.PathLike)):
+        raise TypeError(
+            f"source must be the path of a .safetensors file or a dict of arrays, got {type(source).__name__}"
+        )
+    path = os.fspath(source)
+    with open(path, "rb") as file:
+        start = file.read(9)
+        if start[8:] != b"{" and start.startswith((b"PK", b"\x80")):
+            raise ValueError(
+                f"{path} is a pickle or a zip archive, as torch.save writes, and minilow never unpickles. "
+                "Fetch the model's .safetensors file, or convert this one: safetensors.torch.save_file("
+                "torch.load(path, weights_only=True), 'model.safetensors'). An .npz file goes to load_npz"
+            )
+        safetensors = import_extra("safetensors", "safetensors", "reading a .safetensors file")
+        try:
+            tensors = safetensors.deserialize(start + file.read())
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{path} is truncated, damaged or not a .safetensors file ({error})") from None
+    return {name: _decoded(f"{name} in {path}", tensor) for name, tensor in sorted(tensors)}
+
+
+def _decoded(name: str, tensor: dict[str, Any]) -> np.ndarray:
+    if tensor["dtype"] not in _DTYPES:
+        raise ValueError(f"{name} must have one of the dtypes {', '.join(_DTYPES)}, got {tensor['dtype']}")
+    array = np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]])
+    if tensor["dtype"] == "BF16":  # the upper half of a float32
+        array = (array.astype(np.uint32) << 16).view(np.float32)
+    return array.reshape(tensor["shape"])
+
+
+def _array(name: Any, value: Any) -> np.ndarray:
+    if not isinstance(name, str):
+        raise TypeError(f"the keys of source must be names such as 'fc.weight', got {name!r}")
+    try:
+        array = np.asarray(cuda.to_cpu(value) if cuda.is_array(value) else value)
+        if array.dtype.name == "bfloat16":  # that of ml_dtypes
+            return array.astype(np.float32)
+        if array.dtype.kind not in "biuf":
+            raise TypeError("it does not hold real numbers")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(
+            f"source[{name!r}] must be an array, got {type(value).__name__} ({error}). Pass the state dict "
+            "itself, and convert a tensor with .detach().float().cpu().numpy()"
+        ) from None
+    return array.copy()
+
+
+class Place(NamedTuple):
+    """A parameter or persistent value of a model."""
+
+    path: str  # in minilow's files
+    name: str  # in PyTorch's
+    link: Link
+    attribute: str
+
+    @property
+    def identity(self) -> Any:
+        """What is equal for all the places of a tied weight or a shared link."""
+        value = getattr(self.link, self.attribute)
+        return id(value) if isinstance(value, Parameter) else (id(self.link), self.attribute)
+
+    def converted(self, array: np.ndarray) -> np.ndarray:
+        """Return PyTorch's array in minilow's layout. The loader names one that does not fit."""
+        value = getattr(self.link, self.attribute)
+        if isinstance(value, Parameter) and value.known_shape == () and array.shape == (1,):
+            return array.reshape(())  # a PReLU's single slope
+        return array
+
+
+def places(model: Link, names: Mapping[str, Any]) -> list[Place]:
+    """Return the places that the arrays called `names` fill, and the others that they ought to.
+
+    Quantisers, batch norm's count, and a tied weight that is there under another name need no array.
+    """
+    numbers = collections.defaultdict(set)  # such as {'layer1.': {'0', '1'}}
+    for name in names:
+        parts = name.split(".")
+        for i, part in enumerate(parts):
+            if part.isdecimal():
+                numbers[".".join([*parts[:i], ""])].add(part)
+    optional = {id(link) for quantizer in quantizers_in(model) for link in quantizer.links()}
+    found = list(_walk(model, "", "", numbers, optional))
+    filled = {place.identity for place in found if place.name in names}
+
+    def is_needed(place: Place) -> bool:
+        is_count = place.name.endswith(_NORM_NAMES["N"])
+        return not (is_count or id(place.link) in optional or place.identity in filled)
+
+    return [place for place in found if place.name in names or is_needed(place)]
+
+
+def _walk(
+    link: Link, path: str, name: str, numbers: Mapping[str, set[str]], optional: set[int]
+) -> Iterator[Place]:
+    attributes = _own(link)
+    renamed = {}
+    if any(kind.__module__.startswith("minilow.links.") for kind in type(link).__mro__):
+        renamed = _LAYER_NAMES if "W" in attributes else _NORM_NAMES
+    for attribute in attributes:
+        yield Place(path + attribute, name + renamed.get(attribute, attribute), link, attribute)
+    children = {key[1:]: child for key, child in link.namedlinks(skipself=True) if key.count("/") == 1}
+    theirs = _numbering(link, numbers[name], optional) if isinstance(link, ChainList) else {}
+    for key, child in children.items():
+        yield from _walk(child, f"{path}{key}/", f"{name}{theirs.get(key, key)}.", numbers, optional)
+
+
+def _own(link: Link) -> list[str]:
+    parameters = [name for name, value in vars(link).items() if isinstance(value, Parameter)]
+    return [*parameters, *persistent_names(link)]
+
+
+def _numbering(layers: ChainList, stored: set[str], optional: set[int]) -> dict[str, str]:
+    """Return PyTorch's number for each of minilow's, which counts links but not functions.
+
+    The layers that need arrays pair up in order with the `stored` numbers, so either side may have its own
+    ReLUs and dropout. If their counts differ, a layer's number is its position.
+    """
+    positions = [i for i, layer in enumerate(layers) if isinstance(layer, Link)]
+    numbering = {str(ours): str(i) for ours, i in enumerate(positions)}
+    needy = [
+        str(ours)
+        for ours, i in enumerate(positions)
+        if any(_own(link) and id(link) not in optional for link in layers[i].links())
+    ]
+    if len(needy) == len(stored):
+        numbering.update(zip(needy, sorted(stored, key=int)))
+    return numbering
