@@ -1,6 +1,7 @@
 """Decoding image files with Pillow."""
 
 import contextlib
+import struct
 from collections.abc import Iterator
 from typing import Any
 
@@ -68,7 +69,10 @@ def _opened(path: str, formats: list[str]) -> Iterator[Any]:
 def _upright(image: Any) -> Any:
     image.load()  # this turns a TIFF, and drops its tag
     # Not `ImageOps.exif_transpose`: it also writes the other tags anew, and fails on odd ones.
-    turn = _TURNS.get(image.getexif().get(_ORIENTATION))
+    try:
+        turn = _TURNS.get(image.getexif().get(_ORIENTATION))
+    except (SyntaxError, ValueError, struct.error):  # damaged EXIF data says nothing against the pixels
+        turn = None
     return image.transpose(pillow().Transpose[turn]) if turn else image
 
 
@@ -81,4 +85,6 @@ def _plain(image: Any, mode: str) -> tuple[Any, int]:
         return pillow().fromarray(pixels), white
     if image.has_transparency_data:
         image = pillow().alpha_composite(pillow().new("RGBA", image.size, "white"), image.convert("RGBA"))
+    elif image.mode == "LAB":  # Pillow has no direct way from it to grey
+        image = image.convert("RGB")
     return image if image.mode == mode else image.convert(mode), 255
