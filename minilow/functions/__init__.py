@@ -1,6 +1,17 @@
 """Differentiable operations. By convention, `import minilow.functions as F`."""
 
-from minilow.functions.activations import elu, leaky_relu, log_softmax, relu, sigmoid, softmax, softplus, tanh
+from minilow.functions.activations import (
+    clipped_relu,
+    elu,
+    hard_sigmoid,
+    leaky_relu,
+    log_softmax,
+    relu,
+    sigmoid,
+    softmax,
+    softplus,
+    tanh,
+)
 from minilow.functions.arithmetic import (
     absolute,
     add,
@@ -12,6 +23,7 @@ from minilow.functions.arithmetic import (
     log,
     maximum,
     minimum,
+    sign,
     sin,
     sqrt,
     square,
@@ -19,21 +31,37 @@ from minilow.functions.arithmetic import (
 )
 from minilow.functions.batch_normalization import batch_normalization, fixed_batch_normalization
 from minilow.functions.binarization import binarize_activation
-from minilow.functions.convolution import convolution_2d, integer_convolution_2d
+from minilow.functions.convolution import (
+    convolution_1d,
+    convolution_2d,
+    deconvolution_2d,
+    depthwise_convolution_2d,
+    integer_convolution_2d,
+)
 from minilow.functions.dropout import dropout
 from minilow.functions.embedding import embed_id
+from minilow.functions.group_normalization import group_normalization
 from minilow.functions.layer_normalization import layer_normalization
 from minilow.functions.losses import (
     accuracy,
+    hinge,
+    huber_loss,
     mean_absolute_error,
     mean_squared_error,
     sigmoid_cross_entropy,
     softmax_cross_entropy,
 )
-from minilow.functions.pooling import average_pooling_2d, max_pooling_2d
+from minilow.functions.pooling import (
+    average_pooling_1d,
+    average_pooling_2d,
+    max_pooling_1d,
+    max_pooling_2d,
+    unpooling_2d,
+)
 from minilow.functions.prelu import prelu
 from minilow.functions.products import addmm, bgemm, linear, matmul
 from minilow.functions.reductions import argmax, logsumexp, max, mean, min, sum
+from minilow.functions.resizing import resize_images
 from minilow.functions.shapes import (
     broadcast_to,
     concat,
@@ -41,16 +69,35 @@ from minilow.functions.shapes import (
     flatten,
     get_item,
     pad,
+    repeat,
     reshape,
+    select_item,
     separate,
     split_axis,
     squeeze,
     stack,
     swapaxes,
+    tile,
     transpose,
 )
 
 __all__ = [
+    "repeat",
+    "select_item",
+    "tile",
+    "resize_images",
+    "average_pooling_1d",
+    "max_pooling_1d",
+    "unpooling_2d",
+    "hinge",
+    "huber_loss",
+    "group_normalization",
+    "convolution_1d",
+    "deconvolution_2d",
+    "depthwise_convolution_2d",
+    "sign",
+    "clipped_relu",
+    "hard_sigmoid",
     "absolute",
     "accuracy",
     "add",

@@ -6,7 +6,7 @@ from minilow import cuda
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
 from minilow.kernels.memory import recycling
-from minilow.operators import Elementwise
+from minilow.operators import Clip, Elementwise
 from minilow.utils.arguments import axis_index, floating, integer, real
 from minilow.utils.arrays import widen
 from minilow.variable import Variable
@@ -46,6 +46,20 @@ class ReLU(Elementwise):
 def relu(x: Any) -> Variable:
     """Return max(x, 0). The gradient at 0 is 0."""
     return ReLU()(x)
+
+
+class ClippedReLU(Clip):
+    uses_output = True
+
+    def gradient(self, xp: Any, y: Array, g: Array) -> Array:
+        return g * ((y > self.x_min) & (y < self.x_max))
+
+
+def clipped_relu(x: Any, z: float = 20.0) -> Variable:
+    """Return min(max(x, 0), z), for z > 0. The gradient at 0 and at z is 0."""
+    if real("z", z) <= 0:
+        raise ValueError(f"z must be positive, got {z}")
+    return ClippedReLU(0.0, float(z))(x)
 
 
 class LeakyReLU(Elementwise):
@@ -111,6 +125,19 @@ class Sigmoid(Elementwise):
 def sigmoid(x: Any) -> Variable:
     """Return 1/(1 + e⁻ˣ)."""
     return Sigmoid()(x)
+
+
+class HardSigmoid(Elementwise):
+    def compute(self, xp: Any, x: Array) -> Array:
+        return xp.minimum(xp.maximum(x * 0.2 + 0.5, 0), 1)
+
+    def gradient(self, xp: Any, x: Array, g: Array) -> Array:
+        return g * 0.2 * (abs(x) < 2.5)
+
+
+def hard_sigmoid(x: Any) -> Variable:
+    """Return 0.2·x + 0.5, clipped to [0, 1]. The gradient at ±2.5 is 0. (PyTorch's has the slope 1/6.)"""
+    return HardSigmoid()(x)
 
 
 class Tanh(Elementwise):

@@ -26,6 +26,21 @@ def absolute(x: Any) -> Variable:
     return Absolute()(x)
 
 
+class Signum(Function):
+    def forward(self, inputs: Arrays) -> Arrays:
+        (x,) = inputs
+        if x.dtype.kind not in "fiu":
+            raise TypeError(f"x must hold floats or integers, got {x.dtype}")
+        self.needs_grad = (False,)
+        xp = cuda.get_array_module(x)
+        return (xp.where(x == x, xp.sign(x), x),)  # a GPU's sign need not keep NaN
+
+
+def sign(x: Any) -> Variable:
+    """Return −1, 0 or 1, and NaN for NaN. The result is a constant: to train through a sign, use `Q.Sign`."""
+    return Signum()(x)
+
+
 class Exp(Elementwise):
     uses_output = True
 

@@ -15,6 +15,12 @@ def integers(name: str, array: Array) -> Array:
     return array.astype(np.int64, copy=False)
 
 
+def check_rows_and_labels(x: Array, t: Array) -> None:
+    """Raise unless t has one label for each row of the matrix x."""
+    if x.ndim != 2 or not x.shape[1] or t.shape != x.shape[:1]:
+        raise ValueError(f"x and t must have shapes (N, classes) and (N,), got {x.shape} and {t.shape}")
+
+
 def checked_ids(name: str, ids: Array, count: int, ignore: int | None, dtype: Any) -> tuple[Array, Array]:
     """Return `ids` made safe for indexing `count` entries, and a weight for each: 1, or 0 if it is `ignore`.
 

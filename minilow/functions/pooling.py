@@ -1,21 +1,26 @@
-"""Max and average pooling."""
+"""Max and average pooling, and unpooling."""
 
 from typing import Any
 
+from minilow import cuda
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
 from minilow.kernels import pooling
 from minilow.kernels.memory import recycling
 from minilow.kernels.window import Window
 from minilow.utils import mistakes
-from minilow.utils.arguments import floating
-from minilow.variable import Variable
+from minilow.utils.arguments import choice, floating, single
+from minilow.variable import Variable, as_variable
 
 
-def _window(x: Array, ksize: Any, stride: Any, pad: Any, cover_all: bool) -> Window:
+def _check_images(x: Array) -> None:
     floating(x=x)
     if x.ndim != 4:
         raise ValueError(f"x must have shape (B, C, H, W), got {x.shape}")
+
+
+def _window(x: Array, ksize: Any, stride: Any, pad: Any, cover_all: bool) -> Window:
+    _check_images(x)
     return Window.make(x.shape[2:], ksize, ksize if stride is None else stride, pad, 1, cover_all)
 
 
@@ -77,3 +82,80 @@ def max_pooling_2d(
 def average_pooling_2d(x: Any, ksize: Any, stride: Any = None, pad: Any = 0) -> Variable:
     """Return the mean of each window of x (B, C, H, W). `stride` defaults to `ksize`; padding reads 0."""
     return AveragePooling2D(ksize, stride, pad)(x)
+
+
+def _as_rows(x: Any, ksize: Any, stride: Any, pad: Any) -> tuple[Any, ...]:
+    """Return the arguments of a 1-D pooling as those of a 2-D one on images of one row."""
+    x, ksize = as_variable(x), single("ksize", ksize, 1)
+    if x.ndim != 3:
+        raise ValueError(f"x must have shape (B, C, L), got {x.shape}")
+    stride = ksize if stride is None else single("stride", stride, 1)
+    return x.reshape(*x.shape[:2], 1, x.shape[2]), (1, ksize), (1, stride), (0, single("pad", pad, 0))
+
+
+def max_pooling_1d(
+    x: Any, ksize: Any, stride: Any = None, pad: Any = 0, cover_all: bool = True, return_indices: bool = False
+) -> Any:
+    """`max_pooling_2d` along the last axis of x (B, C, L)."""
+    y = max_pooling_2d(*_as_rows(x, ksize, stride, pad), cover_all, return_indices)  # type: ignore[call-arg]
+    return (y[0].squeeze(2), y[1].squeeze(2)) if return_indices else y.squeeze(2)
+
+
+def average_pooling_1d(
+    x: Any, ksize: Any, stride: Any = None, pad: Any = 0, pad_value: int | None = 0
+) -> Variable:
+    """`average_pooling_2d` along the last axis of x (B, C, L).
+
+    With `pad_value=None` the padding does not count, and a window that holds nothing else gives NaN.
+    """
+    counts_padding = choice("pad_value", pad_value, (0, None)) is not None
+    rows, *geometry = _as_rows(x, ksize, stride, pad)
+    y = average_pooling_2d(rows, *geometry)
+    if not counts_padding:
+        with cuda.using_device(cuda.device_of(y.array)):
+            ones = y.xp.ones((1, 1, *rows.shape[2:]), y.dtype)
+        y = y / average_pooling_2d(ones, *geometry)
+    return y.squeeze(2)
+
+
+class Unpooling2D(Function):
+    def __init__(self, ksize: Any, stride: Any, pad: Any, outsize: Any, cover_all: bool) -> None:
+        self.ksize, self.stride = ksize, ksize if stride is None else stride
+        self.pad, self.outsize, self.cover_all = pad, outsize, bool(cover_all)
+
+    def window(self, size: tuple[int, int]) -> Window:
+        """Return the window of the pooling that gives images of this size."""
+        geometry = self.ksize, self.stride, self.pad, 1
+        window = Window.leading_to(size, *geometry, self.outsize)
+        given = (None, None) if self.outsize is None else self.outsize
+        spare = [s - 1 if self.cover_all and n is None else 0 for s, n in zip(window.stride, given)]
+        outsize = window.size[0] - spare[0], window.size[1] - spare[1]
+        if min(outsize) < 1 or (window := Window.make(outsize, *geometry, self.cover_all)).out_size != size:
+            raise ValueError(
+                f"outsize must be a size that pooling with cover_all={self.cover_all} takes to that of x, "
+                f"{size}; got {outsize}"
+            )
+        return window
+
+    @recycling
+    def forward(self, inputs: Arrays) -> Arrays:
+        _check_images(inputs[0])
+        self.retain_inputs(())
+        self._window = self.window(inputs[0].shape[2:])
+        return (pooling.average_pool(inputs[0], self._window, adjoint=True, divide=False),)
+
+    @recycling
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        return (pooling.average_pool(grad_outputs[0], self._window, divide=False),)
+
+
+def unpooling_2d(
+    x: Any, ksize: Any, stride: Any = None, pad: Any = 0, outsize: Any = None, cover_all: bool = True
+) -> Variable:
+    """Spread each pixel of x (B, C, H, W) over its window; overlaps add up. `stride` defaults to `ksize`.
+
+    `outsize` is a (height, width) that pooling with these arguments takes to (H, W). By default it is
+    stride·(H − 1) + ksize − 2·pad, and stride − 1 less under `cover_all`. So to double the size, write
+    `unpooling_2d(x, 2, cover_all=False)`.
+    """
+    return Unpooling2D(ksize, stride, pad, outsize, cover_all)(x)

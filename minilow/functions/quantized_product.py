@@ -163,6 +163,10 @@ class Product(Function):
         """Return how these arrays are multiplied, or raise if their shapes do not fit."""
         raise NotImplementedError
 
+    def arranged(self, x: Array, W: Array) -> tuple[Array, Array]:
+        """Return the operands as the quantisers and the form see them."""
+        return x, W
+
     def apply(self, x: Any, W: Any, b: Any = None) -> Variable:
         """Check the operands, add the quantisers' parameters to them, and quantise the result."""
         inputs = [as_variable(v) for v in (x, W, b) if v is not None]
@@ -172,6 +176,7 @@ class Product(Function):
         arrays = [variable.array for variable in inputs]
         self._form, self.has_bias = self.form_for(*arrays), b is not None
         self.quantizers = active(self.precision.input), active(self.precision.weight)
+        arrays[:2] = self.arranged(arrays[0], arrays[1])
         of_input = slots.parameters(self.quantizers[0], arrays[0], self.axes[0])
         of_weight = slots.parameters(self.quantizers[1], arrays[1], self.axes[1])
         self._parameter_counts = len(of_input), len(of_weight)

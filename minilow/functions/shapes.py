@@ -9,10 +9,12 @@ import numpy as np
 
 from minilow import cuda
 from minilow.function import Arrays, Function
+from minilow.functions.checks import check_rows_and_labels, checked_ids
+from minilow.kernels.sampling import Sampling
 from minilow.operators import Reshape, Transpose
 from minilow.operators import get_item as get_item
 from minilow.utils.arguments import axis_index, choice, integer
-from minilow.utils.arrays import broadcasts_to, open_shape, sum_to
+from minilow.utils.arrays import broadcasts_to, open_shape, sum_to, widen
 from minilow.variable import Variable, as_variable
 
 
@@ -73,6 +75,84 @@ class BroadcastTo(Function):
 def broadcast_to(x: Any, shape: Any) -> Variable:
     """Repeat x to fill `shape`, by NumPy's rules and without a copy."""
     return BroadcastTo(_integers("shape", shape, 0))(x)
+
+
+def _copied(x: Variable, counts: Sequence[int], whole_axes: bool) -> Variable:
+    """Repeat each axis so many times: as a whole, or element by element."""
+    parts, spread = [], []
+    for length, count in zip(x.shape, counts):
+        copies = [] if count == 1 else [count]
+        parts += [1] * len(copies) + [length] if whole_axes else [length] + [1] * len(copies)
+        spread += [*copies, length] if whole_axes else [length, *copies]
+    return reshape(broadcast_to(reshape(x, parts), spread), [n * m for n, m in zip(x.shape, counts)])
+
+
+def tile(x: Any, reps: Any) -> Variable:
+    """Lay `reps[i]` copies of x along axis i, as `numpy.tile` does. Missing leading axes count as 1."""
+    x, counts = as_variable(x), _integers("reps", reps, 0)
+    if len(counts) > x.ndim:
+        x = reshape(x, (1,) * (len(counts) - x.ndim) + x.shape)
+    return _copied(x, (1,) * (x.ndim - len(counts)) + counts, whole_axes=True)
+
+
+class Repeat(Function):
+    """Repeats each slice along an axis its own number of times."""
+
+    def __init__(self, repeats: Sequence[int], axis: int) -> None:
+        self.repeats, self.axis = repeats, axis
+
+    def sources(self) -> np.ndarray:
+        """Return the slice of x that each slice of the result is."""
+        return np.repeat(np.arange(len(self.repeats)), self.repeats)
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs(())
+        self._sampling = Sampling(self.sources()[None], None, len(self.repeats))
+        return (self._sampling.apply(inputs[0], self.axis),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        (g,) = grad_outputs
+        return (self._sampling.adjoint(widen(g), self.axis).astype(g.dtype, copy=False),)
+
+
+def repeat(x: Any, repeats: Any, axis: int | None = None) -> Variable:
+    """Repeat each slice along `axis`, as `numpy.repeat` does; with None, each element of the flattened x.
+
+    `repeats` is one count, or one for each slice.
+    """
+    x, counts = as_variable(x), _integers("repeats", repeats, 0)
+    if axis is None or not x.ndim:
+        x = flatten(x)
+    axis = 0 if axis is None else axis_index(axis, x.ndim)
+    if len(counts) == 1:
+        return _copied(x, [counts[0] if i == axis else 1 for i in range(x.ndim)], whole_axes=False)
+    if len(counts) != x.shape[axis] or not counts:
+        raise ValueError(f"repeats must be one count or {x.shape[axis]}, got {len(counts)}")
+    return Repeat(counts, axis)(x)
+
+
+class SelectItem(Function):
+    def forward(self, inputs: Arrays) -> Arrays:
+        x, t = inputs
+        check_rows_and_labels(x, t)
+        self.retain_inputs(())
+        t, valid = checked_ids("t", t, x.shape[1], None, x.dtype if x.dtype.kind == "f" else np.float32)
+        self._index, self._shape = (cuda.get_array_module(x).arange(len(x)), t), x.shape
+        return (x[self._index] * valid if x.dtype.kind == "f" else x[self._index],)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        (g,) = grad_outputs
+        gx = cuda.get_array_module(g).zeros(self._shape, g.dtype)
+        gx[self._index] = g
+        return gx, None
+
+
+def select_item(x: Any, t: Any) -> Variable:
+    """Return x[i, t[i]] for each row i of x (N, classes), given integers t (N,).
+
+    An index outside 0 to classes − 1 raises on the CPU. On a GPU it gives NaN, or for integers x[i, 0].
+    """
+    return SelectItem()(x, t)
 
 
 def _pieces(array: Any, axis: int, cuts: Sequence[int]) -> Arrays:

@@ -103,7 +103,7 @@ def _operands(call: Call) -> Iterator[tuple[str, Quantizer | None, Array]]:
     if isinstance(function, Quantize):
         yield "input", function.quantizer, arrays[0]
     elif isinstance(function, Product):
-        yield from zip(("input", "weight"), function.quantizers, arrays)
+        yield from zip(("input", "weight"), function.quantizers, function.arranged(*arrays[:2]))
     else:
         for side, x in zip(function.sides, (arrays[0], call.outputs[0].array)):
             yield "input", active(side.precision.input), x

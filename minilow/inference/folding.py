@@ -73,11 +73,17 @@ class _Folder:
     def variable_inputs(self, step: FrozenStep) -> list[int]:
         return [value for value in step.inputs if self.constant(value) is None]
 
+    def feeder(self, reader: FrozenStep) -> FrozenStep | None:
+        """Return the step that makes the first input of `reader`, if nothing else reads it."""
+        step = self.makers.get(reader.inputs[0])
+        return None if step is None or len(step.outputs) > 1 or self.uses[reader.inputs[0]] > 1 else step
+
     def rise(self, pack: FrozenStep) -> bool:
         """Move `pack` above the step that feeds it, if nothing else reads that; return whether it moved."""
-        step = self.makers.get(pack.inputs[0])
-        if step is None or len(step.outputs) > 1 or self.uses[pack.inputs[0]] > 1:
+        if (step := self.feeder(pack)) is None:
             return False
+        if self.adds_a_row(step):
+            return self.rise_with_row(pack, step)
         record = OPERATIONS[step.op]
         if record in (BIT_LINEAR, BIT_CONVOLUTION):
             self.join_product(pack, step)
@@ -89,6 +95,28 @@ class _Folder:
         if not move(pack, step, self.specs[sources[0]]):
             return False
         pack.inputs = sources
+        return True
+
+    def adds_a_row(self, step: FrozenStep) -> bool:
+        """Return whether it turns (B, C, L) into images of one row, as 1-D layers do."""
+        if step.op != RESHAPE.name:
+            return False
+        x, y = self.specs[step.inputs[0]].shape, self.specs[step.outputs[0]].shape
+        return len(x) == 3 and y == (*x[:2], 1, x[2])
+
+    def rise_with_row(self, pack: FrozenStep, reshape: FrozenStep) -> bool:
+        """Bits must be images, so that Reshape rises along with `pack`, until it meets its inverse."""
+        if pack.settings["axis"] != 1 or (step := self.feeder(reshape)) is None:
+            return False
+        sources = self.variable_inputs(step)
+        if len(sources) != 1 or (x := self.specs[sources[0]]).dtype not in _NARROW:
+            return False
+        if step.op == RESHAPE.name and x.shape == self.specs[reshape.outputs[0]].shape:
+            pack.inputs = sources
+        elif self.pass_monotone(pack, step, x):
+            reshape.inputs[0] = sources[0]
+        else:
+            return False
         return True
 
     def pass_monotone(self, pack: FrozenStep, step: FrozenStep, x: Spec) -> bool:

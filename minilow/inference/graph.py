@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minilow.inference.lengths import Shape, least
+from minilow.inference.lengths import Shape, is_known, least
 from minilow.kernels.window import Window
 from minilow.utils.arrays import window_count
 
@@ -128,6 +128,24 @@ def window_of(step: FrozenStep, x: Spec, ksize: Any = None) -> Window:
         settings.get("dilate", 1),
         "cover_all" in settings and flag(step, "cover_all"),
     )
+    return limited(window)
+
+
+def spreading_window(step: FrozenStep, x: Spec, ksize: Any) -> Window:
+    """Return the checked window of the convolution whose adjoint a step is."""
+    geometry = (step.settings[name] for name in ("stride", "pad", "dilate", "outsize"))
+    return limited(Window.leading_to(image_size(x), ksize, *geometry))
+
+
+def image_size(x: Spec) -> tuple[int, int]:
+    """Return the height and width of images, which must not follow the batch."""
+    require(len(x.shape) == 4, f"the input must have shape (B, C, H, W), got {x.shape}")
+    require(is_known(x.shape[1:]), "its images must keep their size in any batch")
+    return x.shape[2], x.shape[3]
+
+
+def limited(window: Window) -> Window:
+    """Return a window that stays within the limits."""
     numbers = max(window.tap_count, *window.stride, *window.pad, *window.dilate)
     require(numbers <= MAX_ELEMENTS, f"ksize, stride, pad or dilate passes the limit of {MAX_ELEMENTS}")
     require(

@@ -10,6 +10,7 @@ from minilow.inference.frozen import FrozenModel, freeze
 from minilow.inference.graph import FrozenStep, Graph, Spec, leaves, require, window_of
 from minilow.inference.lengths import BATCH, Length, is_known
 from minilow.inference.records import OPERATIONS
+from minilow.kernels.window import Window
 from minilow.link import Link
 from minilow.utils.arguments import import_extra
 from minilow.utils.files import atomic_write
@@ -129,6 +130,19 @@ class OnnxWriter:
         value = step.settings["pad_value"]
         x, geometry = self.padded(step, x, float(value), not value, ksize)
         return self.node("Conv", x, *weights, group=step.settings["groups"], **geometry)
+
+    def spread(self, window: Window, groups: int, x: str, W: str) -> str:
+        """Add the adjoint of the convolution with this window and W."""
+        axes = window.vertical, window.horizontal
+        spare = [axis.ends(0, axis.count)[1] + 1 - axis.size for axis in axes]  # beyond the far edges
+        pads, extra = [*window.pad, *(max(n, 0) for n in spare)], [max(-n, 0) for n in spare]
+        geometry = {
+            "strides": window.stride,
+            "dilations": window.dilate,
+            "pads": pads,
+            "output_padding": extra,
+        }
+        return self.node("ConvTranspose", x, W, group=groups, **geometry)
 
 
 def _numbered(stem: str, count: int) -> list[str]:

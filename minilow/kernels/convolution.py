@@ -40,8 +40,12 @@ class Convolution(products.Form):
         fits = operand.kind != "bits" or operand.scale is None or operand.scale.shape[1:] == (1, 1)
         return operand if fits else FloatMatrix(operand.unpack())
 
+    def plan(self, x: Operand, w: Operand, engine: Engine, bias: Array = None) -> Plan:
+        """Return the forward product, for inputs like x."""
+        return table.plan("convolution", x, w, self, engine, bias)
+
     def forward(self, x: Operand, w: Operand, engine: Engine, bias: Array = None) -> tuple[Array, str]:
-        kernel, run = table.plan("convolution", x, w, self, engine, bias)
+        kernel, run = self.plan(x, w, engine, bias)
         return run(x), kernel
 
     def input_gradient(self, g: Operand, w: Operand, engine: Engine) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import dense
 from minilow.kernels.operand import Engine, Operand, Plan
 from minilow.kernels.tiles import Tiles
-from minilow.kernels.window import Axis, Window
+from minilow.kernels.window import Window
 
 if TYPE_CHECKING:
     from minilow.kernels.convolution import Convolution
@@ -130,20 +130,6 @@ def _window_factors(x: IntMatrix, window: Window) -> Array:
     return factor if factor.size == 1 else xp.broadcast_to(factor, shape) if taint.size else taint
 
 
-def _phases(axis: Axis) -> Iterator[tuple[slice, slice, Axis]]:
-    """Split the adjoint of a strided axis into plain convolutions, which multiply no inserted zeros.
-
-    Yield every stride-th pixel, the taps that reach them, and the axis along which they read the windows.
-    """
-    common = math.gcd(axis.stride, axis.dilate)
-    every, dilate = axis.stride // common, axis.dilate // common
-    for last in range(max(axis.ksize - every, 0), axis.ksize):
-        windows, pixel = divmod(last * axis.dilate - axis.pad, axis.stride)
-        if count := len(range(pixel, axis.size, axis.stride)):
-            reads = Axis(axis.count, last // every + 1, 1, windows, dilate, count)
-            yield slice(pixel, None, axis.stride), slice(last, None, -every), reads
-
-
 def input_gradient(g: IntMatrix, w: Operand, conv: Convolution, engine: Engine) -> Plan | None:
     """The convolution of g with the weights, whose taps are reversed and whose channels change places."""
     if _varies(w.scale) or _varies(g.scale, 1) or g.edges is not None or g.zero is not None:
@@ -153,7 +139,7 @@ def input_gradient(g: IntMatrix, w: Operand, conv: Convolution, engine: Engine) 
         return None
     groups, depth = conv.groups, w.shape[3]
     taps_first = w.codes.reshape(groups, -1, *w.shape[1:]).transpose(0, 2, 3, 1, 4)
-    phases = list(itertools.product(_phases(window.vertical), _phases(window.horizontal)))
+    phases = list(itertools.product(window.vertical.phases(), window.horizontal.phases()))
 
     def run(g: IntMatrix) -> Array:
         gx = None if window.stride == (1, 1) else xp.zeros((g.shape[0], *window.size, groups * depth), _FLOAT)

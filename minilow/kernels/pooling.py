@@ -46,8 +46,8 @@ def max_unpool(g: Array, choices: Array, window: Window) -> Array:
     return _result(out, window.size, g.dtype)
 
 
-def average_pool(x: Array, window: Window, adjoint: bool = False) -> Array:
-    """Return the mean of each window, in which padding counts as 0; or that map's adjoint."""
+def average_pool(x: Array, window: Window, adjoint: bool = False, divide: bool = True) -> Array:
+    """Return each window's mean, with padding as 0, or its sum unless `divide`; or that map's adjoint."""
     images, xp, (count, channels) = _images(x), get_array_module(x), x.shape[:2]
     if adjoint:
         out = xp.zeros((count, *window.size, channels), images.dtype)
@@ -57,7 +57,8 @@ def average_pool(x: Array, window: Window, adjoint: bool = False) -> Array:
     else:
         out = xp.empty((count, window.out_pixels, channels), images.dtype)
         backend(out).sum_pool(images, window.axes, out)
-    out /= window.tap_count
+    if divide:
+        out /= window.tap_count
     return _result(out, window.size if adjoint else window.out_size, x.dtype)
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minilow.cuda import Array
 from minilow.kernels.uploads import tables
-from minilow.utils.arguments import pair
+from minilow.utils.arguments import integer, pair
 from minilow.utils.arrays import window_count
 
 Pair = tuple[int, int]
@@ -51,6 +53,19 @@ class Axis(NamedTuple):
         count = windows.stop - windows.start
         return slice(first, last + 1), self._replace(size=last + 1 - first, pad=pad, count=count)
 
+    def phases(self) -> Iterator[tuple[slice, slice, Axis]]:
+        """Split the adjoint of a strided axis into plain convolutions, which multiply no inserted zeros.
+
+        Yield every stride-th pixel, the taps that reach them, and the axis along which they read the windows.
+        """
+        common = math.gcd(self.stride, self.dilate)
+        every, dilate = self.stride // common, self.dilate // common
+        for last in range(max(self.ksize - every, 0), self.ksize):
+            windows, pixel = divmod(last * self.dilate - self.pad, self.stride)
+            if count := len(range(pixel, self.size, self.stride)):
+                reads = Axis(self.count, last // every + 1, 1, windows, dilate, count)
+                yield slice(pixel, None, self.stride), slice(last, None, -every), reads
+
 
 class Window:
     """A kernel of `ksize` sliding over images of `size`. Pixels, windows and taps are numbered row by row.
@@ -73,6 +88,31 @@ class Window:
         """Check the arguments, each an integer or a pair, and work out the output size."""
         ksize, stride = pair("ksize", ksize, 1), pair("stride", stride, 1)
         return _window(size, ksize, stride, pair("pad", pad, 0), pair("dilate", dilate, 1), cover_all)
+
+    @staticmethod
+    def leading_to(size: Pair, ksize: Any, stride: Any, pad: Any, dilate: Any, outsize: Any) -> Window:
+        """Return the checked window that has `size` places on images of `outsize`, with `cover_all` or not.
+
+        A length of None, or None for both, is the one at which the last window ends with the padding.
+        """
+        ksize, stride = pair("ksize", ksize, 1), pair("stride", stride, 1)
+        pad, dilate = pair("pad", pad, 0), pair("dilate", dilate, 1)
+        outsize = (None, None) if outsize is None else outsize
+        if not isinstance(outsize, (tuple, list)) or len(outsize) != 2:
+            raise ValueError(f"outsize must be (height, width) or None, got {outsize!r}")
+        axes = []
+        for count, k, s, p, d, given in zip(size, ksize, stride, pad, dilate, outsize):
+            exact = s * (count - 1) + d * (k - 1) + 1 - 2 * p
+            length = exact if given is None else integer("outsize", given, 1)
+            if min(count, length) < 1:
+                raise ValueError(f"x must be larger: images of {size} leave nothing under pad={pad}")
+            if abs(length - exact) >= s:
+                raise ValueError(
+                    f"outsize must be from {max(exact - s + 1, 1)} to {exact + s - 1} "
+                    f"for a length of {count} in x, got {tuple(outsize)}"
+                )
+            axes.append(Axis(length, k, s, p, d, count))
+        return Window(*axes)
 
     @functools.cached_property
     def transposed(self) -> Window:

@@ -3,8 +3,16 @@
 from minilow.links.batch_normalization import BatchNormalization
 from minilow.links.bfp import BFPConvolution2D, BFPLinear
 from minilow.links.classifier import Classifier
-from minilow.links.convolution import BinaryConvolution2D, Convolution2D, IntegerConvolution2D
+from minilow.links.convolution import (
+    BinaryConvolution2D,
+    Convolution1D,
+    Convolution2D,
+    Deconvolution2D,
+    DepthwiseConvolution2D,
+    IntegerConvolution2D,
+)
 from minilow.links.embed_id import EmbedID
+from minilow.links.group_normalization import GroupNormalization
 from minilow.links.layer_normalization import LayerNormalization
 from minilow.links.linear import BinaryLinear, Linear
 from minilow.links.prelu import PReLU, RPReLU
@@ -14,6 +22,10 @@ from minilow.quantizers.activation import ActivationBinarizer
 from minilow.quantizers.shifted_sign import RSign
 
 __all__ = [
+    "GroupNormalization",
+    "Convolution1D",
+    "Deconvolution2D",
+    "DepthwiseConvolution2D",
     "BFPLSTM",
     "RNN",
     "ActivationBinarizer",

@@ -7,8 +7,30 @@ from minilow.links.linear import binary_precision
 from minilow.links.quantized import WeightedLink
 from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Surrogate
-from minilow.utils.arguments import choice, integer, pair
+from minilow.utils.arguments import choice, integer, pair, single
 from minilow.variable import Variable, as_variable
+
+
+def _per_group(name: str, channels: int, groups: int) -> int:
+    if integer(name, channels, 1) % groups:
+        raise ValueError(f"{name} must be a multiple of groups={groups}, got {channels}")
+    return channels // groups
+
+
+def _checked(x: Any, axes: str) -> Variable:
+    """Refuse an input of the wrong rank before it can fix a lazy size."""
+    x = as_variable(x)
+    if x.ndim != len(axes.split(",")):
+        raise ValueError(f"x must have shape {axes}, got {x.shape}")
+    return x
+
+
+def _shown(link: WeightedLink, outputs: str, **defaults: Any) -> dict[str, Any]:
+    """Return a layer's sizes and geometry, and the settings that differ from their `defaults`."""
+    changed = [name for name, default in defaults.items() if getattr(link, name) != default]
+    return {
+        name: getattr(link, name) for name in ("in_channels", outputs, "ksize", "stride", "pad", *changed)
+    }
 
 
 class Convolution2D(WeightedLink):
@@ -47,34 +69,25 @@ class Convolution2D(WeightedLink):
         self.pad, self.dilate = pair("pad", pad, 0), pair("dilate", dilate, 1)
         self.groups, self.cover_all, self.use_cudnn = integer("groups", groups, 1), cover_all, use_cudnn
         self.pad_value = choice("pad_value", pad_value, (0, 1, -1))
-        self.out_channels = self._per_group("out_channels", out_channels) * groups
-        depth = None if in_channels is None else self._per_group("in_channels", in_channels)
+        self.out_channels = _per_group("out_channels", out_channels, groups) * groups
+        depth = None if in_channels is None else _per_group("in_channels", in_channels, groups)
         self._create((self.out_channels, depth, *self.ksize), nobias, initialW, initial_bias)
         self.precision = precision
-
-    def _per_group(self, name: str, channels: int) -> int:
-        if integer(name, channels, 1) % self.groups:
-            raise ValueError(f"{name} must be a multiple of groups={self.groups}, got {channels}")
-        return channels // self.groups
 
     @property
     def in_channels(self) -> int | None:
         return None if self.W.array is None else self.W.shape[1] * self.groups
 
     def forward(self, x: Any) -> Variable:
-        x = as_variable(x)
-        if x.ndim != 4:
-            raise ValueError(f"x must have shape (B, C, H, W), got {x.shape}")
-        self._complete(self._per_group("the channels of x", x.shape[1]))
+        x = _checked(x, "(B, C, H, W)")
+        self._complete(_per_group("the channels of x", x.shape[1], self.groups))
         geometry = self.stride, self.pad, self.cover_all, self.dilate, self.groups, self.pad_value
         function = convolution.Convolution2D(self._precision_for(x), *geometry, self.use_cudnn)
         return function.apply(x, self.W, self.b)
 
     def _settings(self) -> dict[str, Any]:
-        names = ["in_channels", "out_channels", "ksize", "stride", "pad"]
         defaults = {"dilate": (1, 1), "groups": 1, "cover_all": False, "pad_value": 0}
-        names += [name for name, default in defaults.items() if getattr(self, name) != default]
-        return {name: getattr(self, name) for name in names} | self._common_settings()
+        return _shown(self, "out_channels", **defaults) | self._common_settings()
 
 
 class IntegerConvolution2D(Convolution2D):
@@ -119,3 +132,157 @@ class BinaryConvolution2D(Convolution2D):
         super().__init__(
             *arguments, precision=binary_precision(binarize_input, surrogate, clip, gradient_bits), **kwargs
         )
+
+
+class Convolution1D(WeightedLink):
+    """`F.convolution_1d` with W (out_channels, in_channels/groups, k). The arguments are Convolution2D's."""
+
+    def __init__(
+        self,
+        in_channels: int | None,
+        out_channels: int,
+        ksize: Any,
+        stride: Any = 1,
+        pad: Any = 0,
+        nobias: bool = False,
+        initialW: Any = None,
+        initial_bias: Any = None,
+        cover_all: bool = False,
+        dilate: Any = 1,
+        groups: int = 1,
+        *,
+        precision: Precision | None = None,
+    ) -> None:
+        self.ksize, self.stride = (single("ksize", ksize, 1),), single("stride", stride, 1)
+        self.pad, self.dilate = single("pad", pad, 0), (single("dilate", dilate, 1),)
+        self.groups, self.cover_all = integer("groups", groups, 1), cover_all
+        self.out_channels = _per_group("out_channels", out_channels, groups) * groups
+        depth = None if in_channels is None else _per_group("in_channels", in_channels, groups)
+        self._create((self.out_channels, depth, *self.ksize), nobias, initialW, initial_bias)
+        self.precision = precision
+
+    @property
+    def in_channels(self) -> int | None:
+        return None if self.W.array is None else self.W.shape[1] * self.groups
+
+    def forward(self, x: Any) -> Variable:
+        x = _checked(x, "(B, C, L)")
+        self._complete(_per_group("the channels of x", x.shape[1], self.groups))
+        geometry = self.stride, self.pad, self.cover_all, self.dilate, self.groups
+        return convolution.convolution_1d(x, self.W, self.b, *geometry, precision=self._precision_for(x))
+
+    def weight_layout(self) -> convolution.Layout:
+        """Return how W holds the filters that its quantiser sees."""
+        return convolution.line_layout(self.W.shape)
+
+    def _settings(self) -> dict[str, Any]:
+        return _shown(self, "out_channels", dilate=(1,), groups=1, cover_all=False) | self._common_settings()
+
+
+class DepthwiseConvolution2D(WeightedLink):
+    """`F.depthwise_convolution_2d` with W (channel_multiplier, in_channels, kh, kw), and a b for each output.
+
+    The other arguments are Convolution2D's. As in Chainer, initializers take in_channels·kh·kw for the
+    fan-in, though an output has only kh·kw terms; `Convolution2D(groups=in_channels)` starts from the latter.
+    """
+
+    def __init__(
+        self,
+        in_channels: int | None,
+        channel_multiplier: int,
+        ksize: Any,
+        stride: Any = 1,
+        pad: Any = 0,
+        nobias: bool = False,
+        initialW: Any = None,
+        initial_bias: Any = None,
+        *,
+        precision: Precision | None = None,
+    ) -> None:
+        self.ksize, self.stride, self.pad = (
+            pair("ksize", ksize, 1),
+            pair("stride", stride, 1),
+            pair("pad", pad, 0),
+        )
+        self.channel_multiplier = integer("channel_multiplier", channel_multiplier, 1)
+        channels = None if in_channels is None else integer("in_channels", in_channels, 1)
+        self._create((self.channel_multiplier, channels, *self.ksize), nobias, initialW, initial_bias)
+        self.precision = precision
+
+    @property
+    def in_channels(self) -> int | None:
+        return None if self.W.array is None else self.W.shape[1]
+
+    def forward(self, x: Any) -> Variable:
+        x = _checked(x, "(B, C, H, W)")
+        self._complete(integer("the channels of x", x.shape[1], 1))
+        if self.b is not None and self.b.array is None:
+            self.b.initialize(self.weight_layout().filters[:1])
+        return convolution.depthwise_convolution_2d(
+            x, self.W, self.b, self.stride, self.pad, precision=self._precision_for(x)
+        )
+
+    def weight_layout(self) -> convolution.Layout:
+        """Return how W holds the filters that its quantiser sees."""
+        return convolution.depthwise_layout(self.W.shape)
+
+    def _weight_shapes(self) -> list[Any]:
+        return [(None, 1, *self.ksize) if self.W.array is None else self.weight_layout().filters]
+
+    def _settings(self) -> dict[str, Any]:
+        return _shown(self, "channel_multiplier") | self._common_settings()
+
+
+class Deconvolution2D(WeightedLink):
+    """`F.deconvolution_2d` with W (in_channels, out_channels/groups, kh, kw) and b (out_channels,).
+
+    The other arguments are Convolution2D's. As in Chainer, initializers take out_channels/groups·kh·kw for
+    the fan-in.
+    """
+
+    def __init__(
+        self,
+        in_channels: int | None,
+        out_channels: Any,
+        ksize: Any = None,
+        stride: Any = 1,
+        pad: Any = 0,
+        nobias: bool = False,
+        outsize: Any = None,
+        initialW: Any = None,
+        initial_bias: Any = None,
+        *,
+        dilate: Any = 1,
+        groups: int = 1,
+        precision: Precision | None = None,
+    ) -> None:
+        if ksize is None:
+            in_channels, out_channels, ksize = None, in_channels, out_channels
+        self.ksize, self.stride = pair("ksize", ksize, 1), pair("stride", stride, 1)
+        self.pad, self.dilate = pair("pad", pad, 0), pair("dilate", dilate, 1)
+        self.groups, self.outsize = integer("groups", groups, 1), outsize
+        outputs = _per_group("out_channels", out_channels, groups)
+        self.out_channels = outputs * groups
+        channels = None if in_channels is None else _per_group("in_channels", in_channels, groups) * groups
+        self._create((channels, outputs, *self.ksize), nobias, initialW, initial_bias)
+        self.precision = precision
+
+    @property
+    def in_channels(self) -> int | None:
+        return None if self.W.array is None else len(self.W)
+
+    def forward(self, x: Any) -> Variable:
+        x = _checked(x, "(B, C, H, W)")
+        self._complete(_per_group("the channels of x", x.shape[1], self.groups) * self.groups)
+        geometry = self.stride, self.pad, self.outsize, self.dilate, self.groups
+        return convolution.Deconvolution2D(self._precision_for(x), *geometry).apply(x, self.W, self.b)
+
+    def weight_layout(self) -> convolution.Layout:
+        """Return how W holds the filters that its quantiser sees."""
+        return convolution.transposed_layout(self.W.shape, self.groups)
+
+    def _weight_shapes(self) -> list[Any]:
+        return [(self.out_channels, None, *self.ksize)]
+
+    def _settings(self) -> dict[str, Any]:
+        return _shown(self, "out_channels", outsize=None, dilate=(1, 1), groups=1) | self._common_settings()

@@ -73,6 +73,10 @@ class QuantizedLink(Link):
     def _weights(self) -> Iterable[Parameter]:
         raise NotImplementedError
 
+    def _weight_shapes(self) -> Iterable[Any]:
+        """Return the weights' shapes as their quantiser sees them, with None for what is not yet known."""
+        return [weight.known_shape for weight in self._weights()]
+
     @property
     def precision(self) -> Precision | None:
         """The layer's Precision. A quantiser that has parameters is copied, and becomes a child link."""
@@ -90,7 +94,7 @@ class QuantizedLink(Link):
             if is_link(quantizer):
                 mine = quantizer is vars(self).get(name)
                 owned[slot] = quantizer if mine else copy.deepcopy(quantizer).to_device(self.device)
-                assign(owned[slot], slot, self._weights())
+                assign(owned[slot], slot, self._weight_shapes())
         for slot in FORWARD_SLOTS:
             name = f"{slot}_quantizer"
             if slot in owned:
@@ -141,7 +145,7 @@ def _is_built_in(layer: Link) -> bool:
 
 
 class WeightedLink(QuantizedLink):
-    """A layer with one weight W, whose axis 1 may wait for the first input, and an optional bias b."""
+    """A layer with one weight W, whose input size may wait for the first input, and an optional bias b."""
 
     W: Parameter
     b: Parameter | None
@@ -165,6 +169,7 @@ class WeightedLink(QuantizedLink):
         self._bias_waits = initial_bias is None and self._uniform_start
         if not nobias:
             zeros = initializers.Constant(UNSET if self._bias_waits else 0.0, self.W.initial_dtype())
+            (shape,) = self._weight_shapes()
             self.b = Parameter(zeros if initial_bias is None else initial_bias, shape[:1])
         elif initial_bias is not None:
             raise ValueError("initial_bias must be None when nobias is true")
@@ -172,7 +177,7 @@ class WeightedLink(QuantizedLink):
             self._start_bias()
 
     def _complete(self, size: int) -> None:
-        """Make a lazily shaped weight, whose axis 1 is `size`."""
+        """Make a lazily shaped weight, whose missing length is `size`."""
         if self.W.array is None:
             self.W.initialize(tuple(size if n is None else n for n in self.W.known_shape or ()))
             self._start_bias()

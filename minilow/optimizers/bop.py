@@ -111,6 +111,14 @@ def _split(weights: Array, layer: Any) -> tuple[Array, Array]:
         return binarize(centered, 0, False, -1, 1), None
     if slots.is_elementwise(quantizer) and hasattr(quantizer, "zero"):  # a sign or a step: one pass less
         return binarize(weights, 0, quantizer.zero != 1, -1, 1), None
+    if hasattr(layer, "weight_layout"):  # its outputs are not on axis 0
+        layout = layer.weight_layout()
+        signs, magnitudes = _split_filters(layout.to_filters(weights), quantizer)
+        return layout.to_stored(signs), None if magnitudes is None else layout.to_stored(magnitudes)
+    return _split_filters(weights, quantizer)
+
+
+def _split_filters(weights: Array, quantizer: Any) -> tuple[Array, Array]:
     with using_config("train", False):  # nothing is drawn or set from data
         values = slots.rounded(quantizer, weights, 1)
         signs = binarize(values, 0, True, -1, 1)

@@ -38,15 +38,15 @@ def quantizers_in(model: Link) -> list[Link]:
     return [link for link in model.links() if isinstance(link, Quantizer)]
 
 
-def assign(quantizer: Quantizer, slot: str, weights: Iterable[Parameter]) -> None:
-    """Tell a layer's own copy of a quantiser which slot it fills, and how many outputs the `weights` have."""
+def assign(quantizer: Quantizer, slot: str, shapes: Iterable[Any]) -> None:
+    """Tell a layer's own copy of a quantiser which slot it fills, and the known `shapes` of the weights."""
     if isinstance(quantizer, LearnedInteger):
         if quantizer.scaling == "channel" and slot != "weight":
             raise ValueError(
                 f"the {slot} must have scaling='tensor', since its axis 0 is the batch; got {quantizer!r}"
             )
         quantizer.starts_in_evaluation = slot == "weight"
-        for shape in (weight.known_shape for weight in weights):
+        for shape in shapes:
             if shape and shape[0]:
                 quantizer.shape_parameters(np.broadcast_to(False, [n or 1 for n in shape]))
 

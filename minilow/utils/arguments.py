@@ -48,6 +48,13 @@ def pair(name: str, value: Any, low: int) -> tuple[int, int]:
     return integer(name, values[0], low), integer(name, values[1], low)
 
 
+def single(name: str, value: Any, low: int) -> int:
+    """Return an integer that may come alone or in a sequence of one."""
+    if isinstance(value, (tuple, list)) and len(value) != 1:
+        raise ValueError(f"{name} must be an integer or a sequence of one, got {value!r}")
+    return integer(name, value[0] if isinstance(value, (tuple, list)) else value, low)
+
+
 def axis_index(axis: Any, ndim: int, name: str = "axis") -> int:
     """Return one of `ndim` axes, counted from the front."""
     if not -ndim <= integer(name, axis) < ndim:

@@ -8,10 +8,10 @@ import pytest
 
 from minilow import Variable, config, no_backprop_mode
 from minilow.gradient_check import check_backward
-from tests.support import function_cases, product_cases
+from tests.support import function_cases, layer_cases, product_cases
 from tests.support.cases import DTYPES, TOLERANCE, output_gradients
 
-CASES = function_cases.CASES + product_cases.CASES
+CASES = function_cases.CASES + layer_cases.CASES + product_cases.CASES
 
 every_case = pytest.mark.parametrize("case", CASES, ids=str)
 smooth_cases = pytest.mark.parametrize("case", [case for case in CASES if case.smooth], ids=str)

@@ -329,6 +329,49 @@ FORMATS = {
 }
 
 
+def lines(precision):
+    """1-D layers, with a pooling and a norm between them."""
+    return Sequential(
+        L.Convolution1D(None, 34, 3, pad=1, precision=precision),
+        lambda x: F.max_pooling_1d(x, 2),
+        norm(),
+        F.hard_sigmoid,
+        lambda x: x - 0.5,
+        L.Convolution1D(None, 6, 2, 2, dilate=3, groups=2, precision=precision),
+        lambda x: F.average_pooling_1d(x, 3, 1, 1, None),
+    )
+
+
+def decoder(precision):
+    return Sequential(
+        L.Deconvolution2D(None, 6, 3, 2, 1, outsize=(8, 4), initial_bias=normal(6), precision=precision),
+        norm(),
+        L.DepthwiseConvolution2D(None, 2, 3, 2, 1, precision=precision),
+        norm(),
+        L.Deconvolution2D(None, 4, 2, (3, 1), dilate=(1, 2), groups=2, initial_bias=0.5, precision=precision),
+    )
+
+
+def resampled(m, x):
+    y = F.unpooling_2d(F.clipped_relu(m.norm(x), 1), 3, 2, 1) + F.resize_images(x, (6, 4), mode="nearest")
+    y = F.resize_images(F.resize_images(y, (9, 3)), (4, 7), align_corners=False)
+    rows = F.tile(F.repeat(F.repeat(F.sign(x[:, :, 0, 0]), (2, 0, 1, 3), 1), 2, 1), 2) * x[:, 0, 1, :1]
+    return y, F.select_item(rows, F.argmax(x[:, 1, 1], 1)), F.tile(F.repeat(rows, 2, 0), (3, 1))
+
+
+SMALL = (4, 4, 3)
+LAYERS = {
+    "binary lines": (lambda: lines(Precision.binary()), (5, 13)),
+    "integer lines": (lambda: lines(Precision.integer()), (5, 13)),
+    "float decoder": (lambda: decoder(None), SMALL),
+    "xnor decoder": (lambda: decoder(Precision.xnor()), SMALL),
+    "integer decoder": (lambda: decoder(Precision.integer()), SMALL),
+    "wrapping decoder": (lambda: decoder(narrow(Q.Fixed(4, 2), Q.Integer(4, "channel"), 6)), SMALL),
+    "resampled": (lambda: Lambda(resampled, norm=L.GroupNormalization(2, initial_gamma=normal(4))), SMALL),
+}
+OTHERS |= LAYERS
+
+
 def recurrent(*arguments, **options):
     rnn = L.RNN(None, 6, *arguments, batch_first=True, **options)
     return Lambda(lambda m, x: (m.out((y := m.rnn(x))[0]), y[1][-1]), rnn=rnn, out=L.Linear(3))

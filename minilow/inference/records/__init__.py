@@ -25,6 +25,9 @@ _LOSS = "a loss serves training alone; freeze the model that makes the predictio
 TRAINING_ONLY = {
     losses.SoftmaxCrossEntropy: _LOSS,
     losses.SigmoidCrossEntropy: _LOSS,
+    losses.SoftCrossEntropy: _LOSS,
+    losses.Hinge: _LOSS,
+    losses.HuberLoss: _LOSS,
     losses.MeanError: _LOSS,
     losses.Accuracy: "it needs labels; freeze the model that makes the predictions",
     BatchNormalization: "it uses the batch's own statistics; evaluation uses fixed_batch_normalization",

@@ -36,6 +36,16 @@ def _clip_onnx(out: Any, step: FrozenStep, x: str) -> str:
     return out.node("Clip", x, *("" if bound is None else float(bound) for bound in bounds))
 
 
+def _clipped_relu_lower(builder: Any, call: Any, inputs: list[int]) -> int:
+    return builder.add_call(CLIP, call, inputs)
+
+
+def _hard_sigmoid_lower(builder: Any, call: Any, inputs: list[int]) -> int:
+    slope, offset = (builder.constant(np.array(n, call.inputs[0].array.dtype)) for n in (0.2, 0.5))
+    line = builder.add("Add", [builder.add("Multiply", [inputs[0], slope]), offset])
+    return builder.add("Clip", [line], {"x_min": 0.0, "x_max": 1.0})
+
+
 def _compare_shape(step: FrozenStep, a: Spec, b: Spec) -> Shape:
     return broadcast(a.shape, b.shape)
 
@@ -132,7 +142,10 @@ RECORDS = [
     Record("Square", arithmetic.Square, onnx=lambda out, step, x: out.node("Mul", x, x)),
     Record("Sin", arithmetic.Sin, onnx="Sin"),
     Record("Cos", arithmetic.Cos, onnx="Cos"),
-    Record("Clip", operators.Clip, ("x_min", "x_max"), onnx=_clip_onnx, monotone=True),
+    Record("Sign", arithmetic.Signum, onnx="Sign", monotone=True),
+    CLIP := Record("Clip", operators.Clip, ("x_min", "x_max"), onnx=_clip_onnx, monotone=True),
+    Record(None, activations.ClippedReLU, lower=_clipped_relu_lower),
+    Record(None, activations.HardSigmoid, lower=_hard_sigmoid_lower),
     Record("ReLU", activations.ReLU, onnx="Relu", monotone=True),
     Record("Sigmoid", activations.Sigmoid, onnx="Sigmoid", monotone=True),
     Record("Tanh", activations.Tanh, onnx="Tanh", monotone=True),

@@ -233,10 +233,7 @@ def planned(function: Any, w: Operand, b: np.ndarray | None) -> Callable[[np.nda
             weights_for(precision.accumulator, x, weights, form),
         )
         if isinstance(form, Convolution):
-            encode, convolve = (
-                _encoder(quantizer, x, axis),
-                table.plan("convolution", x, weights, form, engine, b).run,
-            )
+            encode, convolve = _encoder(quantizer, x, axis), form.plan(x, weights, engine, b).run
             return lambda x: convolve(encode(x)).transpose(0, 3, 1, 2)
         x = x.reshape_rows(1, 0)
         multiply = table.plan("product", x, weights.reshape_rows(1, outputs), engine, b).run

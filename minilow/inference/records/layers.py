@@ -1,4 +1,4 @@
-"""The records of softmax, embeddings, normalisation and pooling."""
+"""The records of softmax, embeddings, normalisation, pooling and resizing."""
 
 from __future__ import annotations
 
@@ -9,10 +9,21 @@ import numpy as np
 from minilow.functions.activations import LogSoftmax, Softmax
 from minilow.functions.batch_normalization import FixedBatchNormalization, feature_axes
 from minilow.functions.embedding import EmbedID
+from minilow.functions.group_normalization import GroupNormalization
 from minilow.functions.layer_normalization import LayerNormalization
-from minilow.functions.pooling import AveragePooling2D, MaxPooling2D
+from minilow.functions.pooling import AveragePooling2D, MaxPooling2D, Unpooling2D
 from minilow.functions.prelu import PReLU
-from minilow.inference.graph import FrozenStep, Spec, flag, require, window_counts, window_of
+from minilow.functions.resizing import ResizeImages
+from minilow.inference.graph import (
+    FrozenStep,
+    Spec,
+    flag,
+    image_size,
+    limited,
+    require,
+    window_counts,
+    window_of,
+)
 from minilow.inference.lengths import Shape, is_known, may_equal
 from minilow.inference.records.base import (
     Record,
@@ -54,6 +65,26 @@ def _layer_norm_shape(step: FrozenStep, x: Spec, gamma: Spec, beta: Spec) -> Sha
 
 def _layer_norm_onnx(out: Any, step: FrozenStep, *inputs: str) -> str:
     return out.node("LayerNormalization", *inputs, epsilon=float(step.settings["eps"]))
+
+
+def _group_norm_shape(step: FrozenStep, x: Spec, gamma: Spec, beta: Spec) -> Spec:
+    groups = GroupNormalization(**step.settings).groups
+    fits = len(x.shape) > 1 and is_known(x.shape[1:2]) and gamma.shape == beta.shape == x.shape[1:2]
+    require(
+        fits and x.shape[1] % groups == 0, f"gamma, beta and {groups} groups must fit the shape {x.shape}"
+    )
+    float_dtype(gamma, beta)
+    return Spec(x.shape, float_dtype(x))
+
+
+def _group_norm_onnx(out: Any, step: FrozenStep, x: str, gamma: str, beta: str) -> str:
+    """ONNX's own operator changed its meaning after opset 18."""
+    groups, eps = step.settings["groups"], float(step.settings["eps"])
+    rows, ones = out.node("Reshape", x, [0, groups, -1]), np.ones(groups, np.float32)
+    normal = out.node("InstanceNormalization", rows, ones, 0 * ones, epsilon=eps)
+    spread = [-1, *[1] * (len(out.input(step).shape) - 2)]
+    y = out.node("Mul", out.node("Reshape", normal, out.node("Shape", x)), out.node("Reshape", gamma, spread))
+    return out.node("Add", y, out.node("Reshape", beta, spread))
 
 
 def _batch_norm_shape(step: FrozenStep, x: Spec, gamma: Spec, beta: Spec, mean: Spec, var: Spec) -> Spec:
@@ -142,6 +173,34 @@ def _average_onnx(out: Any, step: FrozenStep, x: str) -> str:
     return out.node("AveragePool", x, count_include_pad=1, **geometry)
 
 
+def _unpooling_shape(step: FrozenStep, x: Spec) -> Spec:
+    flag(step, "cover_all")
+    window = limited(Unpooling2D(**step.settings).window(image_size(x)))
+    return Spec((*x.shape[:2], *window.size), float_dtype(x))
+
+
+def _unpooling_onnx(out: Any, step: FrozenStep, x: str) -> str:
+    _, channels, *size = out.input(step).shape
+    window = Unpooling2D(**step.settings).window((size[0], size[1]))
+    return out.spread(window, channels, x, np.ones((channels, 1, *window.ksize), np.float32))
+
+
+def _resize_shape(step: FrozenStep, x: Spec) -> Spec:
+    flag(step, "align_corners")
+    image_size(x)
+    return Spec((*x.shape[:2], *ResizeImages(**step.settings).output_shape), float_dtype(x))
+
+
+def _resize_onnx(out: Any, step: FrozenStep, x: str) -> str:
+    function = ResizeImages(**step.settings)
+    if function.mode == "nearest":  # a runtime's own rounding could pick the next pixel
+        down, across = function.samplings(out.input(step).shape[2:])
+        return out.node("Gather", out.node("Gather", x, across.sources[0], axis=3), down.sources[0], axis=2)
+    sizes = out.node("Concat", out.node("Shape", x, end=2), list(function.output_shape), axis=0)
+    places = "align_corners" if function.align_corners else "half_pixel"
+    return out.node("Resize", x, "", "", sizes, mode="linear", coordinate_transformation_mode=places)
+
+
 def _no_macs(call: Any) -> Work:
     return Work()
 
@@ -152,6 +211,11 @@ RECORDS = [
     Record("LogSoftmax", LogSoftmax, ("axis",), onnx="LogSoftmax", separable=off_batch_axis),
     Record("EmbedID", EmbedID, ("ignore_label",), _embedding_shape, _embedding_onnx, separable=_fixed_table),
     Record("LayerNormalization", LayerNormalization, ("eps",), _layer_norm_shape, _layer_norm_onnx),
+    Record("GroupNormalization", GroupNormalization, ("groups", "eps"), _group_norm_shape, _group_norm_onnx),
+    Record("Unpooling2D", Unpooling2D, (*WINDOW, "outsize", "cover_all"), _unpooling_shape, _unpooling_onnx),
+    Record(
+        "ResizeImages", ResizeImages, ("output_shape", "mode", "align_corners"), _resize_shape, _resize_onnx
+    ),
     Record(
         "FixedBatchNormalization",
         FixedBatchNormalization,

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference.graph import FrozenStep, require
+from minilow.inference.graph import FrozenStep, require, spreading_window
 from minilow.kernels.reference.formats import ROUNDINGS
 from minilow.quantizers import stored
 
@@ -151,11 +151,31 @@ def convolution(out: Any, step: FrozenStep, x: Scaled, W: Scaled, *bias: str) ->
         else:
             x = x.floats(out)
     name, geometry = out.padded(step, x.name, float(fill), not fill, shape[2:])
-    scale = out.node("Reshape", W.scale, [-1, 1, 1]) if W.axes else W.scale
 
     def convolve(x: str) -> str:
         return out.node("Conv", x, W.name, group=step.settings["groups"], **geometry)
 
-    operands = dataclasses.replace(x, name=name), Scaled(W.name, W.peak, scale)
-    biases = (out.node("Reshape", b, [-1, 1, 1]) for b in bias)
-    return _finished(out, step, convolve, *operands, math.prod(shape[1:]), *biases)
+    return _filtered(out, step, convolve, dataclasses.replace(x, name=name), W, *bias)
+
+
+def transposed(out: Any, step: FrozenStep, x: Scaled, W: Scaled, *bias: str) -> str:
+    (_, depth, *ksize), groups = out.input(step, 1).shape, step.settings["groups"]
+    x, W = x.summed_along(out, (1, 2, 3)), W.summed_along(out, (1, 2, 3))
+    swapped = out.node(
+        "Transpose", out.node("Reshape", W.name, [groups, -1, depth, *ksize]), perm=[0, 2, 1, 3, 4]
+    )
+    weights = out.node("Reshape", swapped, [groups * depth, -1, *ksize])
+    window = spreading_window(step, out.input(step), ksize)
+    return _filtered(out, step, lambda x: out.spread(window, groups, x, weights), x, W, *bias)
+
+
+def _filtered(
+    out: Any, step: FrozenStep, convolve: Callable[[str], str], x: Scaled, W: Scaled, *bias: str
+) -> str:
+    """`_finished` for images, whose channels each have a filter."""
+    scale = out.node("Reshape", W.scale, [-1, 1, 1]) if W.axes else W.scale
+    biases, terms = (
+        (out.node("Reshape", b, [-1, 1, 1]) for b in bias),
+        math.prod(out.input(step, 1).shape[1:]),
+    )
+    return _finished(out, step, convolve, x, Scaled(W.name, W.peak, scale), terms, *biases)

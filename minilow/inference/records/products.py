@@ -9,10 +9,10 @@ import numpy as np
 
 from minilow import operators
 from minilow.configuration import using_config
-from minilow.functions import products
-from minilow.functions.convolution import Convolution2D
+from minilow.functions import convolution, products
+from minilow.functions.convolution import Convolution2D, TransposedConvolution2D
 from minilow.functions.scaled_linear import ScaledLinear, divisor, mean
-from minilow.inference.graph import FrozenStep, Spec, flag, require
+from minilow.inference.graph import FrozenStep, Spec, flag, require, spreading_window
 from minilow.inference.lengths import Shape, broadcast, may_equal
 from minilow.inference.records import integers, onnx_products
 from minilow.inference.records.base import (
@@ -33,6 +33,7 @@ from minilow.quantizers import slots, stored
 from minilow.quantizers.precision import Precision
 
 _OPERANDS = ("input", "weight")
+_SPREADING = ("stride", "pad", "outsize", "dilate", "groups")
 
 
 def _product_shape(a: Shape, b: Shape) -> Shape:
@@ -55,6 +56,14 @@ def _dense_shape(step: FrozenStep, x: Spec, W: Spec, b: Spec | None = None) -> S
 def _convolution_shape(step: FrozenStep, x: Spec, W: Spec, b: Spec | None = None) -> Shape:
     outputs, depth, height, width = W.shape
     return convolved(step, x, outputs, depth, (height, width))
+
+
+def _transposed_shape(step: FrozenStep, x: Spec, W: Spec, b: Spec | None = None) -> Shape:
+    (outputs, depth, *ksize), groups = W.shape, step.settings["groups"]
+    size = spreading_window(step, x, ksize).size
+    fits = x.shape[1] == depth * groups and outputs % groups == 0
+    require(fits, f"{outputs} filters of depth {depth} in {groups} groups do not fit the shape {x.shape}")
+    return (x.shape[0], outputs, *size)
 
 
 def _product(name: str, function: Any, geometry: tuple[str, ...], shape: Any, onnx: Any) -> Record:
@@ -88,7 +97,7 @@ def _product(name: str, function: Any, geometry: tuple[str, ...], shape: Any, on
         usual = (
             only_first_varies(x, w, b) and x.dtype == "float32" and step.settings["accumulate"] != "ordered"
         )
-        if not (usual and isinstance(w, Operand) and (w.ndim == 2 or function is Convolution2D)):
+        if not (usual and isinstance(w, Operand) and (w.ndim == 2 or issubclass(function, Convolution2D))):
             return None
         precision = precision_of(step.settings, _OPERANDS, Spec(w.shape, integers.ENCODED, -1))
         return integers.planned(made(step, precision), w, b)
@@ -119,8 +128,47 @@ def _product(name: str, function: Any, geometry: tuple[str, ...], shape: Any, on
 def _work(call: Any) -> Work:
     function, (x, W, y) = call.function, (value.array for value in (*call.inputs[:2], call.outputs[0]))
     bits = tuple(8 * x.itemsize if q is None else q.bits for q in function.quantizers)
-    terms = W[0].size if isinstance(function, Convolution2D) else x.shape[-1]
-    return Work(kernel_of(function.product), bits, (1,), y.size * terms)
+    macs = y.size * x.shape[-1]
+    if isinstance(function, Convolution2D):  # each weight is used once at each place of the window
+        places = x if isinstance(function, TransposedConvolution2D) else y
+        macs = W.size * places.size // places.shape[1]
+    return Work(kernel_of(function.product), bits, (1,), macs)
+
+
+def _rearranged(function: type, record: Record, geometry: tuple[str, ...]) -> Record:
+    """Return the record of a convolution that is `record`, once its operands are filters and images."""
+
+    def lower(builder: Any, call: Any, inputs: list[int]) -> int:
+        traced, (x, W), x_twin = call.function, (v.array for v in call.inputs[:2]), call.twin.inputs[0].array
+        images, twin = (traced.arranged(array, W)[0] for array in (x, x_twin))
+        source = inputs[0]
+        if x.ndim == 3:
+            source = builder.to_shape("Reshape", source, images.shape, twin.shape)
+            builder.repeaters[source] = builder.repeaters.get(inputs[0])
+        operands = [
+            source,
+            _filters(builder, inputs[1], traced.layout(W.shape)),
+            *inputs[2 : 2 + traced.has_bias],
+        ]
+        settings = {setting: getattr(traced, setting) for setting in geometry}
+        y = _lower(builder, str(record.name), settings, traced, operands, images)
+        shapes = (each.outputs[0].array.shape for each in (call, call.twin))
+        return builder.to_shape("Reshape", y, *shapes) if x.ndim == 3 else y
+
+    return Record(None, function, lower=lower, work=_work)
+
+
+def _filters(builder: Any, W: int, layout: convolution.Layout) -> int:
+    """Return the value that holds the weight W as filters."""
+    if (W, layout) not in builder.shared:
+        if W in builder.constants:
+            filters = builder.constant(layout.to_filters(builder.constants[W]))
+        else:
+            blocks = builder.to_shape("Reshape", W, layout.blocks, layout.blocks)
+            swapped = builder.add("Transpose", [blocks], {"axes": (0, 2, 1, 3)})
+            filters = builder.to_shape("Reshape", swapped, layout.filters, layout.filters)
+        builder.shared[W, layout] = filters
+    return builder.shared[W, layout]
 
 
 def _lower(builder: Any, op: str, settings: Any, function: Any, inputs: list[int], x: np.ndarray) -> int:
@@ -155,6 +203,8 @@ def _fits_bit_records(builder: Any, function: Any, inputs: list[int], x: np.ndar
     """Return whether constant bits are multiplied by floats, or by bits that a threshold can make."""
     quantizer, one_bank = function.quantizers[0], w.ndim == 2 or isinstance(function, Convolution2D)
     if not (one_bank and all(b in builder.constants for b in inputs[2:])):
+        return False
+    if isinstance(function, TransposedConvolution2D):  # its own record takes bits
         return False
     if len(stored.comparisons(quantizer)) == 1:
         return not function.product.kernel.startswith(INTEGER_KERNEL)
@@ -220,7 +270,19 @@ def _scaled_linear_lower(builder: Any, call: Any, inputs: list[int]) -> int:
 RECORDS = [
     Record("MatMul", operators.MatMul, (), _matmul_shape, "MatMul"),
     _product("Linear", products.Linear, (), _dense_shape, onnx_products.dense),
-    _product("Convolution2D", Convolution2D, GEOMETRY, _convolution_shape, onnx_products.convolution),
+    _PLAIN := _product(
+        "Convolution2D", Convolution2D, GEOMETRY, _convolution_shape, onnx_products.convolution
+    ),
+    _TRANSPOSED := _product(
+        "TransposedConvolution2D",
+        TransposedConvolution2D,
+        _SPREADING,
+        _transposed_shape,
+        onnx_products.transposed,
+    ),
+    _rearranged(convolution.Convolution1D, _PLAIN, GEOMETRY),
+    _rearranged(convolution.DepthwiseConvolution2D, _PLAIN, GEOMETRY),
+    _rearranged(convolution.Deconvolution2D, _TRANSPOSED, _SPREADING),
     _MATRIX := _product(
         "MatrixProduct", products.MatrixProduct, ("transb",), _dense_shape, onnx_products.dense
     ),

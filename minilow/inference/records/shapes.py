@@ -237,7 +237,29 @@ def _get_item_lower(builder: Any, call: Any, inputs: list[int]) -> int:
     return builder.add("GetItem", inputs, {"index": index}, arrays)
 
 
+def _repeat_lower(builder: Any, call: Any, inputs: list[int]) -> int:
+    function = call.function
+    require(
+        function.repeats == call.twin.function.repeats, "its counts change with the data or the batch size"
+    )
+    index = [[None, None, None]] * function.axis + ["sources"]
+    return builder.add("GetItem", inputs, {"index": index}, {"sources": function.sources()})
+
+
+def _select_shape(step: FrozenStep, x: Spec, t: Spec) -> Shape:
+    fits = len(x.shape) == 2 and may_equal(x.shape[:1], t.shape)
+    require(fits, f"x and t must have shapes (N, classes) and (N,), got {x.shape} and {t.shape}")
+    return t.shape
+
+
+def _select_onnx(out: Any, step: FrozenStep, x: str, t: str) -> str:
+    column = out.node("GatherElements", x, out.node("Unsqueeze", out.cast(t, "int64"), [1]), axis=1)
+    return out.node("Squeeze", column, [1])
+
+
 RECORDS = [
+    Record(None, shapes.Repeat, lower=_repeat_lower),
+    Record("SelectItem", shapes.SelectItem, (), _select_shape, _select_onnx),
     _reduction("Sum", reductions.Sum, "ReduceSum"),
     _reduction("Mean", reductions.Mean, "ReduceMean"),
     _reduction("Max", reductions.Max, "ReduceMax"),

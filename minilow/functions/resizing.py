@@ -1,0 +1,65 @@
+"""Changing the size of images."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from minilow.cuda import Array
+from minilow.function import Arrays, Function
+from minilow.kernels.layout import channels_first, channels_last
+from minilow.kernels.memory import recycling
+from minilow.kernels.sampling import Sampling, interpolation
+from minilow.utils.arguments import choice, floating, pair
+from minilow.utils.arrays import widen
+from minilow.variable import Variable
+
+
+class ResizeImages(Function):
+    def __init__(self, output_shape: Sequence[int], mode: str, align_corners: bool) -> None:
+        self.output_shape = pair("output_shape", output_shape, 1)
+        self.mode, self.align_corners = choice("mode", mode, ("bilinear", "nearest")), bool(align_corners)
+
+    def samplings(self, size: Sequence[int]) -> list[Sampling]:
+        """Return the vertical and the horizontal map from images of this size."""
+        return [interpolation(*both, self.mode, self.align_corners) for both in zip(size, self.output_shape)]
+
+    @recycling
+    def forward(self, inputs: Arrays) -> Arrays:
+        (x,) = inputs
+        floating(x=x)
+        if x.ndim != 4 or 0 in x.shape[2:]:
+            raise ValueError(f"x must have shape (B, C, H, W) with H and W at least 1, got {x.shape}")
+        self.retain_inputs(())
+        down, across = self.samplings(x.shape[2:])
+        # Whole rows are quicker to move than pixels, so the columns are resized on the fewer rows.
+        shrinks = self.output_shape[0] < x.shape[2]
+        self._steps = [(down, 0), (across, 1)] if shrinks else [(across, 1), (down, 0)]
+        return (_resampled(x, [(sampling.apply, axis) for sampling, axis in self._steps]),)
+
+    @recycling
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        steps = [(sampling.adjoint, axis) for sampling, axis in reversed(self._steps)]
+        return (_resampled(grad_outputs[0], steps),)
+
+
+def _resampled(x: Array, steps: Sequence[tuple[Any, int]]) -> Array:
+    """Apply maps along the vertical (0) or the horizontal (1) axis, in the memory order of x."""
+    planar = x.flags.c_contiguous
+    y = widen(x if planar else channels_last(x))
+    for change, axis in steps:
+        y = change(y, axis + (2 if planar else 1))
+    return (y if planar else channels_first(y)).astype(x.dtype, copy=False)
+
+
+def resize_images(
+    x: Any, output_shape: Any, *, mode: str = "bilinear", align_corners: bool = True
+) -> Variable:
+    """Return the images x (B, C, H, W) at the size `output_shape`, which is (height, width).
+
+    Nothing is smoothed before shrinking. A NaN or an infinity reaches the pixels that have it as a neighbour.
+
+    Args:
+        mode: 'bilinear', or 'nearest', in which row i is row ⌊i·H/height⌋ of x.
+        align_corners: For 'bilinear', whether the centres of the corner pixels coincide; if false, the outer
+            edges do, as in OpenCV.
+    """
+    return ResizeImages(output_shape, mode, align_corners)(x)
