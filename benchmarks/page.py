@@ -7,6 +7,7 @@ MARKER = "<!-- written by make bench -->"
 GROUPS = {
     "products": "Products",
     "steps": "Training steps",
+    "transformer": "Transformer",
     "operations": "Operations",
     "recurrent": "Recurrent layers",
     "frozen": "Frozen inference",

@@ -62,6 +62,25 @@ def python_manual():
     return "\n".join(topics[name] for name in sorted(topics))
 
 
+def add_text_options(parser):
+    parser.add_argument("--text", metavar="FILE", help="default: the help topics that come with Python")
+    parser.add_argument("--encoding", help="default: UTF-8, UTF-16, UTF-32 or Latin-1, whichever fits")
+
+
+def load_characters(args):
+    """Return the alphabet, and the positions in it of the text that trains and of that which validates."""
+    text, source = (
+        (python_manual(), "pydoc_data") if args.text is None else read_text(args.text, args.encoding)
+    )
+    if len(text) < 20:
+        raise ValueError(f"{args.text} must have at least 20 characters, got {len(text)}")
+    points, codes = np.unique(np.frombuffer(text.encode("utf-32-le"), "<u4"), return_inverse=True)
+    alphabet = [chr(point) for point in points]
+    train, validation = np.split(codes.astype(np.int32), [len(codes) * 9 // 10])
+    print(f"text: {len(text)} characters of {len(alphabet)} kinds ({source}); the last tenth validates")
+    return alphabet, train, validation
+
+
 class CharModel(minilow.Chain):
     def __init__(self, alphabet, unit, layers, precision):
         self.embed = L.EmbedID(alphabet, 64)
@@ -103,8 +122,7 @@ def sample(model, alphabet, code, length, seed):
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", metavar="FILE", help="default: the help topics that come with Python")
-    parser.add_argument("--encoding", help="default: UTF-8, UTF-16, UTF-32 or Latin-1, whichever fits")
+    add_text_options(parser)
     parser.add_argument("--precision", choices=("fp32", "bfp"), default="bfp")
     parser.add_argument("--mant-bits", type=positive, default=7, help="mantissa bits, without the sign")
     parser.add_argument(
@@ -125,15 +143,7 @@ def parse_arguments():
 def main():
     args = parse_arguments()
     sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack some of the text's characters
-    text, source = (
-        (python_manual(), "pydoc_data") if args.text is None else read_text(args.text, args.encoding)
-    )
-    if len(text) < 20:
-        raise ValueError(f"{args.text} must have at least 20 characters, got {len(text)}")
-    points, codes = np.unique(np.frombuffer(text.encode("utf-32-le"), "<u4"), return_inverse=True)
-    alphabet = [chr(point) for point in points]
-    train, validation = np.split(codes.astype(np.int32), [len(codes) * 9 // 10])
-    print(f"text: {len(text)} characters of {len(alphabet)} kinds ({source}); the last tenth validates")
+    alphabet, train, validation = load_characters(args)
 
     minilow.random.seed(args.seed)
     optimizer, precision, rate = optimizers.Adam(), None, 1e-2

@@ -3,11 +3,13 @@
 from minilow.functions.activations import (
     clipped_relu,
     elu,
+    gelu,
     hard_sigmoid,
     leaky_relu,
     log_softmax,
     relu,
     sigmoid,
+    silu,
     softmax,
     softplus,
     tanh,
@@ -29,6 +31,7 @@ from minilow.functions.arithmetic import (
     square,
     where,
 )
+from minilow.functions.attention import attention
 from minilow.functions.batch_normalization import batch_normalization, fixed_batch_normalization
 from minilow.functions.binarization import binarize_activation
 from minilow.functions.convolution import (
@@ -103,6 +106,7 @@ __all__ = [
     "add",
     "addmm",
     "argmax",
+    "attention",
     "average_pooling_2d",
     "batch_normalization",
     "bgemm",
@@ -120,6 +124,7 @@ __all__ = [
     "expand_dims",
     "fixed_batch_normalization",
     "flatten",
+    "gelu",
     "get_item",
     "identity",
     "integer_convolution_2d",
@@ -145,6 +150,7 @@ __all__ = [
     "separate",
     "sigmoid",
     "sigmoid_cross_entropy",
+    "silu",
     "sin",
     "softmax",
     "softmax_cross_entropy",

@@ -2,10 +2,13 @@
 
 from typing import Any
 
-from minilow import cuda
+import numpy as np
+
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
+from minilow.kernels import gates
 from minilow.kernels.memory import recycling
+from minilow.kernels.reference import gates as kinds
 from minilow.operators import Clip, Elementwise
 from minilow.utils.arguments import axis_index, floating, integer, real
 from minilow.utils.arrays import widen
@@ -25,10 +28,7 @@ def softplus_array(xp: Any, x: Array) -> Array:
 
 def log_softmax_array(xp: Any, x: Array, axis: int) -> Array:
     """Return the log-probabilities along `axis`, in at least float32."""
-    x = widen(x)
-    shifted = x - x.max(axis=axis, keepdims=True)
-    shifted -= xp.log(xp.exp(shifted).sum(axis=axis, keepdims=True))
-    return shifted
+    return gates.softmax(widen(x), axis, logarithm=True)
 
 
 class ReLU(Elementwise):
@@ -155,39 +155,57 @@ def tanh(x: Any) -> Variable:
     return Tanh()(x)
 
 
-class _AlongAxis(Function):
-    """What softmax and its logarithm share: one axis, work in at least float32, and a kept output."""
+class SiLU(Elementwise):
+    def _gate(self) -> int:
+        return kinds.SILU
+
+    def compute(self, xp: Any, x: Array) -> Array:
+        return gates.self_gate(self._gate(), x)
+
+    def gradient(self, xp: Any, x: Array, g: Array) -> Array:
+        return gates.self_gate(self._gate(), x, g)
+
+
+def silu(x: Any) -> Variable:
+    """Return x·sigmoid(x). It is 0 at −∞, and the gradient at 0 is ½."""
+    return SiLU()(x)
+
+
+class GELU(SiLU):
+    def __init__(self, approximate: bool) -> None:
+        self.approximate = approximate
+
+    def _gate(self) -> int:
+        return kinds.TANH_GELU if self.approximate else kinds.GELU
+
+
+def gelu(x: Any, approximate: bool = False) -> Variable:
+    """Return x·Φ(x), where Φ is the standard normal distribution function.
+
+    With `approximate`, Φ(x) is (1 + tanh(√(2/π)·(x + 0.044715·x³)))/2. Either is 0 at −∞, and the gradient at
+    0 is ½.
+    """
+    if not isinstance(approximate, (bool, np.bool_)):  # PyTorch's 'none' would count as true
+        raise TypeError(f"approximate must be True or False, got {approximate!r}")
+    return GELU(bool(approximate))(x)
+
+
+class Softmax(Function):
+    logarithm = False
 
     def __init__(self, axis: int) -> None:
         self.axis = axis
-
-    def compute(self, xp: Any, x: Array, axis: int) -> Array:
-        raise NotImplementedError
-
-    def gradient(self, xp: Any, y: Array, g: Array) -> Array:
-        raise NotImplementedError
 
     def forward(self, inputs: Arrays) -> Arrays:
         (x,) = inputs
         floating(x=x)
         self.retain_inputs(())
         self.retain_outputs((0,))
-        y = self.compute(cuda.get_array_module(x), widen(x), axis_index(self.axis, x.ndim))
-        return (y.astype(x.dtype, copy=False),)
+        return (gates.softmax(x, axis_index(self.axis, x.ndim), self.logarithm),)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         (y,), (g,) = self.output_data, grad_outputs
-        return (self.gradient(cuda.get_array_module(g), widen(y), widen(g)).astype(g.dtype, copy=False),)
-
-
-class Softmax(_AlongAxis):
-    def compute(self, xp: Any, x: Array, axis: int) -> Array:
-        y = xp.exp(x - x.max(axis=axis, keepdims=True))
-        y /= y.sum(axis=axis, keepdims=True)
-        return y
-
-    def gradient(self, xp: Any, y: Array, g: Array) -> Array:
-        return y * (g - (g * y).sum(axis=self.axis, keepdims=True))
+        return (gates.softmax(y, self.axis % y.ndim, self.logarithm, g),)
 
 
 def softmax(x: Any, axis: int = 1) -> Variable:
@@ -195,12 +213,8 @@ def softmax(x: Any, axis: int = 1) -> Variable:
     return Softmax(integer("axis", axis))(x)
 
 
-class LogSoftmax(_AlongAxis):
-    def compute(self, xp: Any, x: Array, axis: int) -> Array:
-        return log_softmax_array(xp, x, axis)
-
-    def gradient(self, xp: Any, y: Array, g: Array) -> Array:
-        return g - xp.exp(y) * g.sum(axis=self.axis, keepdims=True)
+class LogSoftmax(Softmax):
+    logarithm = True
 
 
 def log_softmax(x: Any, axis: int = 1) -> Variable:

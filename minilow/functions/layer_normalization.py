@@ -1,40 +1,43 @@
-"""Layer normalisation (Ba, Kiros and Hinton, 2016)."""
+"""Layer normalisation (Ba, Kiros and Hinton, 2016) and RMS normalisation (Zhang and Sennrich, 2019)."""
 
 from typing import Any
 
-from minilow import cuda
 from minilow.function import Arrays, Function
+from minilow.kernels.memory import recycling
+from minilow.kernels.normalization import normalize_rows, normalize_rows_gradients
 from minilow.utils.arguments import floating, real
-from minilow.utils.arrays import sum_to, widen
 from minilow.variable import Variable
 
 
 class LayerNormalization(Function):
+    names: tuple[str, ...] = ("x", "gamma", "beta")
+    shapes = "x, gamma and beta must have shapes (N, ..., size), (size,) and (size,)"
+
     def __init__(self, eps: float) -> None:
         self.eps = eps
 
+    @recycling
     def forward(self, inputs: Arrays) -> Arrays:
-        x, gamma, beta = inputs
-        floating(x=x, gamma=gamma, beta=beta)
-        if x.ndim < 2 or not gamma.shape == beta.shape == x.shape[-1:]:
-            raise ValueError(
-                "x, gamma and beta must have shapes (N, ..., size), (size,) and (size,), "
-                f"got {x.shape}, {gamma.shape} and {beta.shape}"
-            )
-        self.retain_inputs((1,))
-        wide = widen(x)
-        centred = wide - wide.mean(axis=-1, keepdims=True)
-        variance = (centred * centred).mean(axis=-1, keepdims=True)
-        self._scale = 1 / cuda.get_array_module(x).sqrt(variance + self.eps)
-        self._normal = centred * self._scale
-        return ((self._normal * gamma + beta).astype(x.dtype, copy=False),)
+        floating(**dict(zip(self.names, inputs, strict=True)))
+        x, *vectors = inputs
+        if x.ndim < 2 or any(vector.shape != x.shape[-1:] for vector in vectors):
+            found = ", ".join(str(array.shape) for array in inputs[:-1])
+            raise ValueError(f"{self.shapes}, got {found} and {inputs[-1].shape}")
+        y, self._statistics = normalize_rows(self.eps, *inputs)
+        return (y,)
 
+    @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
-        gamma, g, normal = inputs[1], widen(grad_outputs[0]), self._normal
-        gx = g * gamma
-        gx -= gx.mean(axis=-1, keepdims=True) + normal * (gx * normal).mean(axis=-1, keepdims=True)
-        gradients = gx * self._scale, sum_to(g * normal, gamma.shape), sum_to(g, gamma.shape)
-        return tuple(gradient.astype(gamma.dtype, copy=False) for gradient in gradients)
+        x, gamma, *beta = inputs
+        gradients = normalize_rows_gradients(x, grad_outputs[0], gamma, self._statistics, bool(beta))
+        return tuple(gradient.astype(x.dtype, copy=False) for gradient in gradients[: len(inputs)])
+
+
+class RMSNormalization(LayerNormalization):
+    """gamma·x/√(mean(x²) + eps): the same without the mean and beta."""
+
+    names = ("x", "gamma")
+    shapes = "x and gamma must have shapes (N, ..., size) and (size,)"
 
 
 def layer_normalization(x: Any, gamma: Any, beta: Any, eps: float = 1e-5) -> Variable:

@@ -1,4 +1,4 @@
-"""The passes of batch normalisation, on dense (samples, features) matrices."""
+"""The passes of normalisation: down the columns of dense (samples, features) matrices, or along rows."""
 
 import math
 
@@ -18,7 +18,7 @@ def column_sums(x: Array, center: Array, g: Array = None) -> Array:
 
 def column_totals(g: Array) -> Array:
     """Return the sum of `g` over every axis but the last, in float64."""
-    rows = dense(g).reshape(math.prod(g.shape[:-1]), g.shape[-1])
+    rows = _rows(g)
     return column_sums(rows, get_array_module(g).zeros(g.shape[-1], rows.dtype))[0]
 
 
@@ -41,3 +41,29 @@ def blend(
     )
     backend(x).blend(x, center, slope, offset, g, g_slope, out)
     return out
+
+
+def _rows(x: Array) -> Array:
+    return dense(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def normalize_rows(eps: float, x: Array, gamma: Array, beta: Array = None) -> tuple[Array, Array]:
+    """Return the layer norm over the last axis, or without beta the RMS norm, and each row's statistics."""
+    xp, rows = get_array_module(x), _rows(x)
+    out, statistics = xp.empty(rows.shape, rows.dtype), xp.zeros((len(rows), 2), rows.dtype)
+    if out.size:
+        backend(rows).normalize_rows(
+            rows, dense(gamma), beta if beta is None else dense(beta), eps, out, statistics
+        )
+    return out.reshape(x.shape).astype(x.dtype, copy=False), statistics
+
+
+def normalize_rows_gradients(
+    x: Array, g: Array, gamma: Array, statistics: Array, centred: bool
+) -> list[Array]:
+    """Return the gradient of x, and in float64 those of gamma and beta."""
+    xp, rows = get_array_module(x), _rows(x)
+    gx, sums = xp.empty(rows.shape, rows.dtype), xp.zeros((2, rows.shape[1]), np.float64)
+    if gx.size:
+        backend(rows).normalize_rows_gradient(rows, _rows(g), dense(gamma), statistics, centred, gx, sums)
+    return [gx.reshape(x.shape), sums[1], sums[0]]

@@ -13,7 +13,7 @@ from minilow.links.convolution import (
 )
 from minilow.links.embed_id import EmbedID
 from minilow.links.group_normalization import GroupNormalization
-from minilow.links.layer_normalization import LayerNormalization
+from minilow.links.layer_normalization import LayerNormalization, RMSNormalization
 from minilow.links.linear import BinaryLinear, Linear
 from minilow.links.prelu import PReLU, RPReLU
 from minilow.links.recurrent import BFPLSTM, RNN, BFPLSTMCell
@@ -27,6 +27,7 @@ __all__ = [
     "Deconvolution2D",
     "DepthwiseConvolution2D",
     "BFPLSTM",
+    "RMSNormalization",
     "RNN",
     "ActivationBinarizer",
     "BFPConvolution2D",

@@ -1,7 +1,8 @@
-"""Layer normalisation with a trained scale and shift."""
+"""Normalisation over the last axis, with a trained scale."""
 
 from typing import Any
 
+from minilow.functions.layer_normalization import RMSNormalization as RMSFunction
 from minilow.functions.layer_normalization import layer_normalization
 from minilow.link import Link
 from minilow.utils.arguments import integer, real
@@ -38,3 +39,22 @@ class LayerNormalization(Link):
 
     def _settings(self) -> dict[str, Any]:
         return {"size": None if self.gamma.array is None else self.gamma.size, "eps": self.eps}
+
+
+class RMSNormalization(Link):
+    """y = gamma·x/√(mean(x²) + eps) over the last axis of x (N, ..., size). `gamma` (size,) starts at 1.
+
+    With eps > 0 a row of zeros gives zeros. So does a finite row whose squares overflow; float16 is computed
+    in float32. A NaN makes its row NaN.
+    """
+
+    def __init__(self, size: int, eps: float = 1e-6) -> None:
+        super().__init__()
+        self.eps = real("eps", eps, 0)
+        self.gamma = Parameter(1, (integer("size", size, 1),))
+
+    def forward(self, x: Any) -> Variable:
+        return RMSFunction(self.eps)(x, self.gamma)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"size": self.gamma.size, "eps": self.eps}

@@ -3,5 +3,6 @@
 from minilow.models.bireal import BiRealNet
 from minilow.models.mobilenet import MobileNet
 from minilow.models.resnet import ResNet
+from minilow.models.transformer import Transformer
 
-__all__ = ["BiRealNet", "MobileNet", "ResNet"]
+__all__ = ["BiRealNet", "MobileNet", "ResNet", "Transformer"]

@@ -1,4 +1,4 @@
-"""The character model, the integer CNN and the comparison of formats, on tiny data."""
+"""The character models, the integer CNN and the comparison of formats, on tiny data."""
 
 import importlib
 import json
@@ -6,8 +6,10 @@ import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from minilow import inference
 from minilow.training import extensions
 
 TEXT = "Où est le café ?\nÀ côté du théâtre.\n"
@@ -48,6 +50,24 @@ def test_the_character_model_learns_a_repeated_text(example, tmp_path, options):
     scores = [float(score) for score in re.findall(r"perplexity (\S+)", printed)]
     assert len(scores) == 3 and scores[-1] < 1.5
     assert len(printed.partition("sample:\n")[2]) == 41
+
+
+@pytest.mark.parametrize("options", [("--precision", "fp32"), ("--frozen", "model.npz")])
+def test_the_transformer_learns_a_repeated_text(example, tmp_path, options):
+    (tmp_path / "text").write_text(TEXT * 20, "utf-8")
+    sizes = "--width", 32, "--depth", 1, "--context", 12, "--iterations", 120, "--rate", 0.01, "--sample", 40
+    printed = example("bitnet_lm", "--text", "text", *sizes, *options)
+    scores = [float(score) for score in re.findall(r"perplexity (\S+)", printed)]
+    assert len(scores) == 3 and scores[-1] < 1.5
+    assert len(printed.partition("sample:\n")[2]) == 41
+    if "--frozen" in options:
+        assert inference.load("model.npz")(np.zeros((2, 12), np.int32)).shape == (2, 12, len(set(TEXT)))
+
+
+def test_the_transformer_refuses_a_text_shorter_than_its_context(example, tmp_path):
+    (tmp_path / "text").write_text(TEXT, "utf-8")
+    with pytest.raises(SystemExit, match="--context must be less than the 32 characters"):
+        example("bitnet_lm", "--text", "text")
 
 
 def test_the_default_text_ships_with_python(example):

@@ -63,6 +63,7 @@ CASES = [
     (lambda: L.BatchNormalization(37), ROWS),
     (lambda: L.BatchNormalization(5), IMAGES),
     (lambda: L.LayerNormalization(), ROWS),
+    (lambda: L.RMSNormalization(ROWS[-1]), ROWS),
     (lambda: L.EmbedID(3, 4), LABELS),
     (lambda: L.Classifier(L.Linear(None, 3)), ROWS, LABELS),
     (lambda: Q.Sign(), ROWS),

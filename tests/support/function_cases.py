@@ -1,11 +1,13 @@
 """The table of cases. Every public function has at least one."""
 
+import math
 import operator
 
 import numpy as np
 
 from minilow import cuda, random
 from minilow.functions import activations, arithmetic, losses, reductions, shapes
+from minilow.functions.attention import attention
 from minilow.functions.dropout import dropout
 from minilow.functions.embedding import embed_id
 from minilow.functions.layer_normalization import layer_normalization
@@ -60,6 +62,30 @@ def labelled(shape, label_shape, low, high):
 
 def sigmoid(x):
     return 1 / (1 + np.exp(-x))
+
+
+def gelu(x, approximate):
+    odd = (
+        np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))
+        if approximate
+        else np.vectorize(math.erf)(x / 2**0.5)
+    )
+    return x * (1 + odd) / 2
+
+
+def attended(q, k, v, causal=False, mask=0.0):
+    """With all the scores at once."""
+    (t, d), s = q.shape[-2:], k.shape[-2]
+    powers = np.exp(q @ k.swapaxes(-1, -2) / d**0.5) * (
+        mask if np.result_type(mask).kind == "b" else np.exp(mask)
+    )
+    powers = powers * np.tri(t, s, s - t) if causal else powers
+    return powers / np.maximum(powers.sum(-1, keepdims=True), 1e-300) @ v
+
+
+def masked(variant, make, causal):
+    calls = (lambda q, k, v, mask, f=f: f(q, k, v, causal, mask) for f in (attention, attended))
+    return Case("attention", make, *calls, variant)
 
 
 def softmax(x, axis=1):
@@ -162,9 +188,13 @@ ACTIVATIONS = [
     *elementwise(activations.softplus, lambda x, beta: np.log(1 + np.exp(beta * x)) / beta, 2),
     *elementwise(activations.sigmoid, sigmoid),
     *elementwise(activations.tanh, np.tanh),
+    *elementwise(activations.silu, lambda x: x * sigmoid(x)),
+    *elementwise(activations.gelu, gelu, False),
+    case(activations.gelu, MATRIX, gelu, approximate=True),
     case(activations.softmax, CUBE, softmax),
     case(activations.softmax, CUBE, softmax, axis=-1),
     case(activations.log_softmax, CUBE, log_softmax),
+    case(activations.log_softmax, CUBE, log_softmax, axis=2),
     case(activations.log_softmax, CUBE, log_softmax, axis=0),
 ]
 
@@ -243,6 +273,13 @@ LAYERS = [
     case(embed_id, ids_and_table((), 2), embedded, variant="0d"),
     case(layer_normalization, floats((3, 5), (5,), (5,)), normalized),
     case(layer_normalization, floats((2, 3, 4), (4,), (4,)), normalized, eps=0.1),
+    case(attention, floats((3, 4), (5, 4), (5, 2)), attended),
+    case(attention, floats((2, 2, 3, 4), (2, 1, 5, 4), (5, 3)), attended, causal=True),
+    case(attention, floats((2, 5, 2), (3, 2), (2, 3, 2)), attended, causal=True, variant="few-keys"),
+    masked("additive", floats((2, 2, 1, 3, 2), (2, 4, 2), (4, 3), (2, 1, 1, 4)), causal=True),
+    masked(
+        "boolean", lambda rng: (*floats((2, 3, 2), (4, 2), (4, 3))(rng), np.tri(3, 4, -1) > 0), causal=False
+    ),
     *elementwise(dropout, dropped, 0.25),
 ]
 

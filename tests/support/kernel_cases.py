@@ -21,7 +21,9 @@ TOLERANCE = dict.fromkeys(
 )
 TOLERANCE |= dict.fromkeys(("levels_gradient", "prelu_gradient"), 1e-5)
 TOLERANCE |= dict.fromkeys(("cell_forward", "cell_backward"), 1e-6)
-CPU_ONLY = {"dot_codes_by_bits", "dot_real", "pool_bits", "scatter_real"}
+TOLERANCE |= dict.fromkeys(("self_gate", "softmax", "softmax_gradient", "normalize_rows"), 1e-6)
+TOLERANCE |= dict.fromkeys(("normalize_rows_gradient", "attend", "attend_gradient"), 1e-5)
+CPU_ONLY = {"attend", "attend_gradient", "dot_codes_by_bits", "dot_real", "pool_bits", "scatter_real"}
 
 
 def case(make):
@@ -497,6 +499,62 @@ def threshold_gradient(rng):
     return x, g, edgy(rng, c), np.array([1.5], F32), junk(*shape), junk(2, c, dtype="f8")
 
 
+@case
+def self_gate(rng):
+    n = size(rng, 5000)
+    x = edgy(rng, n) * F32(rng.choice([0.1, 1, 4]))
+    x[0] = rng.choice([-3e38, -np.inf, -90, 12])
+    return int(rng.integers(3)), x, normal(rng, n) if flag(rng) else None, junk(n)
+
+
+@case
+def softmax(rng):
+    x, logarithm = normal(rng, size(rng), size(rng, 1500)) * F32(rng.choice([1, 40])) - 50, flag(rng)
+    x[0, 1:] = -1e4 if logarithm else -np.inf
+    return x, logarithm, junk(*x.shape)
+
+
+@case
+def softmax_gradient(rng):
+    x, logarithm, y = softmax(rng)
+    reference.softmax(x, logarithm, y)
+    return y, normal(rng, *x.shape) / F32(x.shape[1] ** 0.5), logarithm, junk(*x.shape)
+
+
+@case
+def normalize_rows(rng):
+    r, k = size(rng, 700), size(rng, 300)
+    beta = normal(rng, k) if flag(rng) else None
+    return normal(rng, r, k) + 1, normal(rng, k), beta, 0.1, junk(r, k), junk(r, 2)
+
+
+@case
+def normalize_rows_gradient(rng):
+    x, gamma, beta, _, y, statistics = arguments = normalize_rows(rng)
+    reference.normalize_rows(*arguments)
+    sums = junk(2, len(gamma), dtype="f8")
+    return x, normal(rng, *x.shape), gamma, statistics, beta is not None, junk(*y.shape), sums
+
+
+@case
+def attend(rng):
+    (a, h), (t, d, e), s = rng.integers(1, 3, 2), (size(rng) for _ in range(3)), size(rng, 300)
+    q, k, v = (any_strides(rng, normal(rng, a, h, *shape)) for shape in ((t, d), (s, d), (s, e)))
+    shapes = ([n if flag(rng) else 1 for n in (a, h, t, s)] for _ in range(2))
+    allowed, bias = (any_strides(rng, normal(rng, *shape)) for shape in shapes)
+    masks = np.uint8(allowed > -0.5), np.where(bias > -1, bias, -np.inf)
+    masks = (mask if flag(rng) else None for mask in masks)
+    return q, k, v, flag(rng), *masks, junk(a, t, h, e).swapaxes(1, 2)
+
+
+@case
+def attend_gradient(rng):
+    *inputs, bias, out = attend(rng)
+    gbias = normal(rng, *bias.shape) if bias is not None and flag(rng) else None
+    g = any_strides(rng, normal(rng, *out.shape))
+    return *inputs, bias, g, *(junk(*x.shape) for x in inputs[:3]), gbias
+
+
 def prepared(backend, name, arguments):
     """Give the second operand of a product the backend's own layout."""
     if name == "dot_bits":
@@ -518,7 +576,7 @@ def run(backend, name, seed, move=lambda array: array):
 def assert_matches_reference(name, seed, arrays):
     for got, expected in zip(arrays, run(reference, name, seed), strict=True):
         if name in TOLERANCE and got.dtype.kind == "f":
-            slack = TOLERANCE[name] * max(1, abs(expected).max())
+            slack = TOLERANCE[name] * max(1, abs(expected[~np.isinf(expected)]).max(initial=0))
             np.testing.assert_allclose(got, expected, rtol=0, atol=slack, err_msg=f"seed {seed}")
         else:
             np.testing.assert_array_equal(got, expected, err_msg=f"seed {seed}")

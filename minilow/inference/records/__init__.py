@@ -5,6 +5,7 @@ from minilow.functions.batch_normalization import BatchNormalization
 from minilow.functions.dropout import Dropout
 from minilow.functions.recurrence import Unpad
 from minilow.inference.records import (
+    attention,
     constants,
     elementwise,
     integers,
@@ -15,7 +16,7 @@ from minilow.inference.records import (
     shapes,
 )
 
-_MODULES = (constants, elementwise, integers, layers, packed, products, recurrent, shapes)
+_MODULES = (attention, constants, elementwise, integers, layers, packed, products, recurrent, shapes)
 _RECORDS = [record for module in _MODULES for record in module.RECORDS]
 OPERATIONS = {record.name: record for record in _RECORDS if record.name}
 BY_FUNCTION = {record.function: record for record in _RECORDS if record.function}

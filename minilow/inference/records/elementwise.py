@@ -13,7 +13,7 @@ from minilow.configuration import using_config
 from minilow.functions import activations, arithmetic
 from minilow.functions.binarization import BinarizeActivation
 from minilow.functions.scaled_linear import mean
-from minilow.inference.graph import DTYPES, FrozenStep, Spec, require
+from minilow.inference.graph import DTYPES, FrozenStep, Spec, flag, require
 from minilow.inference.lengths import Shape, broadcast
 from minilow.inference.records import onnx_products
 from minilow.inference.records.base import Record, float_dtype, in_first_input, never, quantizer_of
@@ -29,6 +29,24 @@ _ORDERS |= {"greater": "Greater", "greater_equal": "GreaterOrEqual"}
 def _softplus_onnx(out: Any, step: FrozenStep, x: str) -> str:
     beta = float(step.settings["beta"])
     return out.node("Div", out.node("Softplus", out.node("Mul", x, beta)), beta)
+
+
+def _silu_onnx(out: Any, step: FrozenStep, x: str) -> str:
+    return out.node("Mul", x, out.node("Sigmoid", x))
+
+
+def _gelu_shape(step: FrozenStep, x: Spec) -> Spec:
+    flag(step, "approximate")
+    return Spec(x.shape, float_dtype(x))
+
+
+def _gelu_onnx(out: Any, step: FrozenStep, x: str) -> str:
+    if step.settings["approximate"]:
+        cubic = out.node("Add", x, out.node("Mul", out.node("Pow", x, 3.0), 0.044715))
+        odd = out.node("Tanh", out.node("Mul", cubic, math.sqrt(2 / math.pi)))
+    else:
+        odd = out.node("Erf", out.node("Div", x, math.sqrt(2)))
+    return out.node("Mul", out.node("Mul", x, 0.5), out.node("Add", odd, 1.0))
 
 
 def _clip_onnx(out: Any, step: FrozenStep, x: str) -> str:
@@ -149,6 +167,8 @@ RECORDS = [
     Record("ReLU", activations.ReLU, onnx="Relu", monotone=True),
     Record("Sigmoid", activations.Sigmoid, onnx="Sigmoid", monotone=True),
     Record("Tanh", activations.Tanh, onnx="Tanh", monotone=True),
+    Record("SiLU", activations.SiLU, onnx=_silu_onnx),
+    Record("GELU", activations.GELU, ("approximate",), _gelu_shape, _gelu_onnx),
     Record("Softplus", activations.Softplus, ("beta",), onnx=_softplus_onnx),
     Record(
         "ELU", activations.ELU, ("alpha",), onnx="Elu", monotone=lambda step, _: step.settings["alpha"] >= 0

@@ -10,7 +10,7 @@ from minilow.functions.activations import LogSoftmax, Softmax
 from minilow.functions.batch_normalization import FixedBatchNormalization, feature_axes
 from minilow.functions.embedding import EmbedID
 from minilow.functions.group_normalization import GroupNormalization
-from minilow.functions.layer_normalization import LayerNormalization
+from minilow.functions.layer_normalization import LayerNormalization, RMSNormalization
 from minilow.functions.pooling import AveragePooling2D, MaxPooling2D, Unpooling2D
 from minilow.functions.prelu import PReLU
 from minilow.functions.resizing import ResizeImages
@@ -85,6 +85,16 @@ def _group_norm_onnx(out: Any, step: FrozenStep, x: str, gamma: str, beta: str) 
     spread = [-1, *[1] * (len(out.input(step).shape) - 2)]
     y = out.node("Mul", out.node("Reshape", normal, out.node("Shape", x)), out.node("Reshape", gamma, spread))
     return out.node("Add", y, out.node("Reshape", beta, spread))
+
+
+def _rms_norm_shape(step: FrozenStep, x: Spec, gamma: Spec) -> Shape:
+    return _layer_norm_shape(step, x, gamma, gamma)
+
+
+def _rms_norm_onnx(out: Any, step: FrozenStep, x: str, gamma: str) -> str:
+    square = out.node("ReduceMean", out.node("Mul", x, x), [-1])
+    root = out.node("Sqrt", out.node("Add", square, float(step.settings["eps"])))
+    return out.node("Mul", out.node("Div", x, root), gamma)
 
 
 def _batch_norm_shape(step: FrozenStep, x: Spec, gamma: Spec, beta: Spec, mean: Spec, var: Spec) -> Spec:
@@ -216,6 +226,7 @@ RECORDS = [
     Record(
         "ResizeImages", ResizeImages, ("output_shape", "mode", "align_corners"), _resize_shape, _resize_onnx
     ),
+    Record("RMSNormalization", RMSNormalization, ("eps",), _rms_norm_shape, _rms_norm_onnx),
     Record(
         "FixedBatchNormalization",
         FixedBatchNormalization,

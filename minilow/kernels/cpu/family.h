@@ -62,6 +62,14 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(scale_codes, CodesIn<2>, bool, View<const Index, 1>, In<2>, Out<2>)                                    \
     X(cell_forward, int, Out<2>, In<2>, MaybeIn<1>, MaybeIn<1>, In<2>, Out<2>, Out<2>)                       \
     X(cell_backward, int, In<2>, In<2>, In<2>, In<2>, In<2>, Out<2>, Out<2>, Maybe<float, 2>)                \
+    X(self_gate, int, In<1>, MaybeIn<1>, Out<1>)                                                             \
+    X(softmax, In<2>, bool, Out<2>)                                                                          \
+    X(softmax_gradient, In<2>, In<2>, bool, Out<2>)                                                          \
+    X(normalize_rows, In<2>, In<1>, MaybeIn<1>, float, Out<2>, Out<2>)                                       \
+    X(normalize_rows_gradient, In<2>, In<2>, In<1>, In<2>, bool, Out<2>, View<double, 2>)                    \
+    X(attend, In<4>, In<4>, In<4>, bool, Maybe<const std::uint8_t, 4>, MaybeIn<4>, Out<4>)                   \
+    X(attend_gradient, In<4>, In<4>, In<4>, bool, Maybe<const std::uint8_t, 4>, MaybeIn<4>, In<4>, Out<4>,   \
+      Out<4>, Out<4>, Maybe<float, 4>)                                                                       \
     X(uniform, Key, Out<1>)                                                                                  \
     X(binarize, In<3>, In<1>, bool, In<1>, In<1>, Out<3>)                                                    \
     X(abs_sums, In<2>, Out<2>)                                                                               \

@@ -44,6 +44,10 @@
 #include "windows.h"
 // This one also depends on binarizers.h and formats.h.
 #include "rounding.h"
+// Each of these depends on the one before, and on binarizers.h or dot_ordered.h.
+#include "gates.h"
+#include "rows.h"
+#include "attention.h"
 
 #define X(kernel, ...) kernel,
 extern const Family family;

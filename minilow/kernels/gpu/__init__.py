@@ -20,6 +20,13 @@ from minilow.kernels.gpu.integers import arrange_codes, dot_codes, dot_saturatin
 from minilow.kernels.gpu.ordered import dot_ordered
 from minilow.kernels.gpu.passes import adam, blend, column_sums, prelu, prelu_gradient, uniform
 from minilow.kernels.gpu.rounding import levels_gradient, round_to_levels, row_peaks
+from minilow.kernels.gpu.rows import (
+    normalize_rows,
+    normalize_rows_gradient,
+    self_gate,
+    softmax,
+    softmax_gradient,
+)
 from minilow.kernels.gpu.windows import fold, max_pool, max_unpool, sum_pool, unfold, unfold_bits
 
 

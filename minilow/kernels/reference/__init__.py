@@ -5,6 +5,7 @@ names with the same arguments for float32; these versions take any float dtype, 
 packed along the last axis into uint32 words, element k in bit k % 32 of word k // 32, and unused bits are 0.
 """
 
+from minilow.kernels.reference.attention import attend, attend_gradient
 from minilow.kernels.reference.binarizers import abs_sums, binarize, surrogate, threshold_gradient
 from minilow.kernels.reference.bits import (
     arrange,
@@ -18,6 +19,7 @@ from minilow.kernels.reference.bits import (
 )
 from minilow.kernels.reference.cells import cell_backward, cell_forward
 from minilow.kernels.reference.formats import encode_blocks, round_blocks, scale_codes
+from minilow.kernels.reference.gates import self_gate
 from minilow.kernels.reference.integers import (
     arrange_codes,
     dot_codes,
@@ -28,6 +30,7 @@ from minilow.kernels.reference.integers import (
 from minilow.kernels.reference.ordered import dot_ordered
 from minilow.kernels.reference.passes import adam, blend, column_sums, prelu, prelu_gradient, uniform
 from minilow.kernels.reference.rounding import levels_gradient, round_to_levels, row_peaks
+from minilow.kernels.reference.rows import normalize_rows, normalize_rows_gradient, softmax, softmax_gradient
 from minilow.kernels.reference.windows import (
     fold,
     max_pool,
@@ -43,6 +46,8 @@ __all__ = [
     "adam",
     "arrange",
     "arrange_codes",
+    "attend",
+    "attend_gradient",
     "binarize",
     "blend",
     "cell_backward",
@@ -60,6 +65,8 @@ __all__ = [
     "mask_gradient",
     "max_pool",
     "max_unpool",
+    "normalize_rows",
+    "normalize_rows_gradient",
     "pack",
     "pool_bits",
     "prelu",
@@ -69,6 +76,9 @@ __all__ = [
     "row_peaks",
     "scale_codes",
     "scatter_real",
+    "self_gate",
+    "softmax",
+    "softmax_gradient",
     "sum_pool",
     "surrogate",
     "threshold_gradient",

@@ -1,0 +1,70 @@
+"""Scaled dot-product attention (Vaswani et al. 2017)."""
+
+from typing import Any
+
+import numpy as np
+
+from minilow.function import Arrays, Function
+from minilow.kernels.attention import Stacks
+from minilow.kernels.memory import recycling
+from minilow.utils.arguments import floating
+from minilow.utils.arrays import batches_fit, broadcasts_to
+from minilow.variable import Variable
+
+
+class Attention(Function):
+    """Backward keeps the inputs alone, and works the scores out again."""
+
+    def __init__(self, causal: bool) -> None:
+        self.causal = causal
+
+    @recycling
+    def forward(self, inputs: Arrays) -> Arrays:
+        _check(*inputs)
+        return (Stacks(self.causal, *inputs).attend(),)
+
+    @recycling
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        gradients = Stacks(self.causal, *inputs).gradients(grad_outputs[0], any(self.needs_grad[3:]))
+        return tuple(gradients[: len(inputs)])
+
+
+def _check(q: Any, k: Any, v: Any, mask: Any = None) -> None:
+    floating(q=q, k=k, v=v)
+    shapes = q.shape, k.shape, v.shape
+    fits = min(map(len, shapes)) > 1 and q.shape[-1] == k.shape[-1] > 0 and k.shape[-2] == v.shape[-2]
+    if not (fits and all(batches_fit(a, b) for a in shapes for b in shapes)):
+        raise ValueError(
+            "q, k and v must have shapes (..., T, d), (..., S, d) and (..., S, e), with d ≥ 1 and leading "
+            f"axes that broadcast; got {q.shape}, {k.shape} and {v.shape}"
+        )
+    if mask is None:
+        return
+    if mask.dtype != bool and mask.dtype.name != q.dtype.name:
+        raise TypeError(
+            f"mask must be boolean, or {q.dtype} like q to be added to the scores; got {mask.dtype}"
+        )
+    scores = (*np.broadcast_shapes(*(shape[:-2] for shape in shapes)), q.shape[-2], k.shape[-2])
+    if not broadcasts_to(mask.shape, scores):
+        raise ValueError(f"mask must broadcast to the scores' shape, {scores}, got {mask.shape}")
+
+
+def attention(q: Any, k: Any, v: Any, causal: bool = False, mask: Any = None) -> Variable:
+    """Return softmax(q·kᵀ/√d)·v, of shape (..., T, e), for q (..., T, d), k (..., S, d) and v (..., S, e).
+
+    The leading axes broadcast, so heads may share their keys and values. The scores exist only for a band of
+    queries at a time, forward and backward, so memory grows with T + S and not with T·S.
+
+    A query that may see no key gives zeros, and passes no gradient. A score of NaN or +∞ makes its query's
+    result NaN. A hidden value still meets a weight of 0, so padding must be finite.
+
+    Args:
+        causal: Query i sees the keys up to i + S − T: the queries are the last T of S tokens, as they are
+            when earlier keys and values were kept. It combines with `mask`.
+        mask: It broadcasts to (..., T, S). A boolean one is true where a query may see a key. One of q's
+            dtype is added to the scores, where −∞ hides a key, and gets a gradient if it is a Variable.
+    """
+    if not isinstance(causal, (bool, np.bool_)):
+        raise TypeError(f"causal must be True or False, got {type(causal).__name__}; pass a mask as mask=")
+    function = Attention(bool(causal))
+    return function(q, k, v) if mask is None else function(q, k, v, mask)

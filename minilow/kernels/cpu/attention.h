@@ -1,0 +1,169 @@
+// Attention, a band of queries at a time. The band runs across the lanes, so its scores are a panel (keys x BAND) of
+// dot_ordered.h: softmax sums down the columns, and its result is ready to be the next product's operand.
+
+constexpr Index BAND = TILE_COLUMNS;
+using Allowed = Maybe<const std::uint8_t, 4>;
+
+// out (rows x columns) = a (rows x depth, strided) times a panel, plus out if `resume`.
+inline void times_panel(const float* a, Index row_stride, Index step, Index rows, const float* panel, Index depth,
+                        float* out, Index out_stride = BAND, Index columns = BAND, bool resume = false) {
+    constexpr Index PIECE = 128;  // of the panel, which stays in the first-level cache
+    for (Index k = 0; k == 0 || k < depth; k += PIECE)
+        for (Index r = 0; r < rows; r += ORDERED_ROWS)
+            ordered_tile<ORDERED_ROWS>(a + r * row_stride + k * step, row_stride, step, panel + k * BAND,
+                                       std::min(PIECE, depth - k), resume || k, out + r * out_stride, out_stride,
+                                       rows - r, columns);
+}
+
+// One call, checked. The masks have their full shapes, with strides of 0 where they broadcast.
+struct Attention {
+    In<4> q, k, v;
+    bool causal;
+    Allowed allowed;
+    MaybeIn<4> bias;
+    const Index A = q.shape[0], H = q.shape[1], T = q.shape[2], D = q.shape[3], S = k.shape[2], E = v.shape[3];
+    const double cycles = double(A * H) * round_up(T, BAND) * S * (D + E + 16) / LANES;
+
+    Attention(In<4> q, In<4> k, In<4> v, bool causal, Allowed allowed, MaybeIn<4> bias)
+        : q(q), k(k), v(v), causal(causal), allowed(allowed), bias(bias) {
+        expect("k", k, {A, H, S, D}, STRIDED);
+        expect("v", v, {A, H, S, E}, STRIDED);
+        require(D > 0, "q must have a width of at least 1");
+        this->allowed = broadcast("allowed", allowed, {A, H, T, S});
+        this->bias = broadcast("bias", bias, {A, H, T, S});
+    }
+};
+
+// One matrix of the stack, in this thread's scratch memory.
+class Head {
+public:
+    Head(const Attention& p, Index index, bool backward) : p(p), a(index / p.H), h(index % p.H) {
+        const Index copies = backward ? 2 : 1, widest = std::max({D, E, BAND});
+        panel = static_cast<float*>(scratch((widest * BAND + copies * S * (BAND + D + E)) * sizeof(float)));
+        chances = panel + widest * BAND, keys = chances + copies * S * BAND, values = keys + S * D;
+        copy_matrix(p.k.at(a, h), p.k.stride[2], p.k.stride[3], S, D, keys, D);
+        copy_matrix(p.v.at(a, h), p.v.stride[2], p.v.stride[3], S, E, values, E);
+    }
+
+    void forward(Index first, Index step, Out<4> out) {
+        for (top = first; top < p.T; top += step) {
+            find_chances();
+            write_product(values, E, chances, out);
+        }
+    }
+
+    void backward(In<4> g, Out<4> gq, Out<4> gk, Out<4> gv, Maybe<float, 4> gbias) {
+        float *slopes = chances + S * BAND, *of_keys = values + S * E, *of_values = of_keys + S * D;
+        std::fill_n(of_keys, S * (D + E), 0.0f);
+        for (top = 0; top < p.T; top += BAND) {
+            find_chances();
+            read_product(values, E, g, slopes);
+            through_softmax(slopes);
+            if (gbias) with_each(gbias, slopes, [](float& total, float slope) { total += slope; });
+            for (Index i = 0, n = seen * BAND; i < n; i++) slopes[i] *= scale;
+            write_product(keys, D, slopes, gq);
+            add_product(slopes, p.q, of_keys);
+            add_product(chances, g, of_values);
+        }
+        copy_matrix(of_keys, D, 1, S, D, gk.at(a, h), gk.stride[2]);
+        copy_matrix(of_values, E, 1, S, E, gv.at(a, h), gv.stride[2]);
+    }
+
+private:
+    const Attention& p;
+    const Index a, h, S = p.S, D = p.D, E = p.E;
+    const float scale = float(1 / std::sqrt(double(D)));
+    float *panel, *chances, *keys, *values;
+    Index top = 0, queries = 0, seen = 0;  // the band, and how many keys it may see
+
+    // out (seen x BAND) = matrix times the band of x, transposed.
+    void read_product(const float* matrix, Index width, In<4> x, float* out) const {
+        if (queries < BAND) std::fill_n(panel, width * BAND, 0.0f);
+        copy_matrix(x.at(a, h, top), x.stride[3], x.stride[2], width, queries, panel, BAND);
+        times_panel(matrix, width, 1, seen, panel, width, out);
+    }
+
+    // The band of out = weights, transposed, times matrix.
+    void write_product(const float* matrix, Index width, const float* weights, Out<4> out) const {
+        times_panel(matrix, 1, width, width, weights, seen, panel);
+        copy_matrix(panel, 1, BAND, queries, width, out.at(a, h, top), out.stride[2]);
+    }
+
+    // totals (seen x width) += weights times the band of x.
+    void add_product(const float* weights, In<4> x, float* totals) const {
+        for (Index c = 0, width = x.shape[3]; c < width; c += BAND) {
+            if (width - c < BAND) std::fill_n(panel, BAND * BAND, 0.0f);
+            copy_matrix(x.at(a, h, top, c), x.stride[2], x.stride[3], queries, std::min(BAND, width - c), panel, BAND);
+            times_panel(weights, BAND, 1, seen, panel, queries, totals + c, width, width - c, true);
+        }
+    }
+
+    // Call body(element of a mask, score) for the whole band.
+    template <class Mask, class Body>
+    ALWAYS_INLINE void with_each(const Mask& mask, float* scores, const Body& body) const {
+        const auto first = mask.at(a, h, top);
+        const Index down = mask.stride[2], across = mask.stride[3], rows = queries;
+        for (Index j = 0; j < seen; j++)
+            for (Index r = 0; r < rows; r++) body(first[r * down + j * across], scores[j * BAND + r]);
+    }
+
+    void find_chances() {
+        const Index lead = S - p.T;  // query i may see the keys up to i + lead
+        queries = std::min(BAND, p.T - top);
+        // The same for every family's band, so that a NaN among the hidden values spreads alike.
+        seen = p.causal ? std::clamp<Index>(round_up(top + 1, 32) + lead, 0, S) : S;
+        read_product(keys, D, p.q, chances);
+        float *const first = chances, *const end = first + seen * BAND;
+        for (float* at = first; at < end; at += LANES) store(at, load(at) * scale);
+        if (p.bias) with_each(p.bias, first, [](float term, float& score) { score += term; });
+        if (p.allowed) with_each(p.allowed, first, [](std::uint8_t is, float& score) { score = is ? score : -INFINITY; });
+        for (Index j = std::max<Index>(top + lead + 1, 0); p.causal && j < seen; j++) {
+            const Word hidden = Word((std::uint64_t(1) << std::min(j - lead - top, BAND)) - 1);
+            UNROLL for (Index c = 0; c < BAND; c += LANES)
+                store(first + j * BAND + c, select(lane_mask(hidden >> c), splat(-INFINITY), load(first + j * BAND + c)));
+        }
+        Floats peaks[2] = {splat(-INFINITY), splat(-INFINITY)}, sums[2] = {};
+        down_columns([&](Index i, int v) INLINED { peaks[v] = select(load(first + i) > peaks[v], load(first + i), peaks[v]); });
+        for (Floats& peak : peaks) peak = select(peak == -INFINITY, Floats{}, peak);
+        down_columns([&](Index i, int v) INLINED { store(first + i, load(first + i) - peaks[v]); });
+        decay_in_place(first, seen * BAND);
+        down_columns([&](Index i, int v) INLINED { sums[v] += load(first + i); });
+        for (Floats& sum : sums) sum = select(sum == 0, Floats{}, 1 / sum);
+        down_columns([&](Index i, int v) INLINED { store(first + i, load(first + i) * sums[v]); });
+    }
+
+    // Turn the gradient of the chances into that of the scores.
+    void through_softmax(float* slopes) const {
+        const float* y = chances;
+        Floats means[2] = {};
+        down_columns([&](Index i, int v) INLINED { means[v] += load(y + i) * load(slopes + i); });
+        down_columns([&](Index i, int v) INLINED { store(slopes + i, load(y + i) * (load(slopes + i) - means[v])); });
+    }
+
+    // Call body(place, which of the band's two vectors) on all of a panel.
+    template <class Body>
+    ALWAYS_INLINE void down_columns(const Body& body) const {
+        for (Index i = 0, end = seen * BAND; i < end; i += BAND) body(i, 0), body(i + LANES, 1);
+    }
+};
+
+inline void attend(In<4> q, In<4> k, In<4> v, bool causal, Allowed allowed, MaybeIn<4> bias, Out<4> out) {
+    const Attention p(q, k, v, causal, allowed, bias);
+    expect("out", out, {p.A, p.H, p.T, p.E}, ROWS);
+    // A head's parts take turns at its bands, which under a causal mask grow longer.
+    const Index parts = parts_for(p.A * p.H, p.T / BAND, p.cycles);
+    parallel(p.A * p.H * parts, p.cycles, [&](Index i) { Head(p, i / parts, false).forward(i % parts * BAND, parts * BAND, out); });
+}
+
+inline void attend_gradient(In<4> q, In<4> k, In<4> v, bool causal, Allowed allowed, MaybeIn<4> bias, In<4> g, Out<4> gq,
+                            Out<4> gk, Out<4> gv, Maybe<float, 4> gbias) {
+    const Attention p(q, k, v, causal, allowed, bias);
+    expect("g", g, {p.A, p.H, p.T, p.E}, STRIDED);
+    expect("gq", gq, q.shape, ROWS);
+    expect("gk", gk, k.shape, ROWS);
+    expect("gv", gv, v.shape, ROWS);
+    gbias = broadcast("gbias", gbias, {p.A, p.H, p.T, p.S});
+    // Heads that add to the same gbias do so in order, on one thread.
+    const bool shared = gbias && (gbias.stride[0] == 0 || gbias.stride[1] == 0);
+    parallel(p.A * p.H, shared ? 0 : 2.5 * p.cycles, [&](Index i) { Head(p, i, true).backward(g, gq, gk, gv, gbias); });
+}

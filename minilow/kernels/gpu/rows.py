@@ -1,0 +1,36 @@
+"""SiLU, GELU, softmax and normalisation. `reference.gates` and `reference.rows` define each function."""
+
+from minilow.cuda import Array
+from minilow.kernels.gpu.launcher import Kernel, contiguous
+from minilow.kernels.gpu.passes import sum_channels
+
+_self_gate = Kernel("rows.cu", "self_gate")
+_softmax = Kernel("rows.cu", "softmax")
+_softmax_gradient = Kernel("rows.cu", "softmax_gradient")
+_normalize = Kernel("rows.cu", "normalize_rows")
+_normalize_gradient = Kernel("rows.cu", "normalize_rows_gradient")
+_normalize_sums = Kernel("rows.cu", "normalize_rows_sums")
+
+
+def self_gate(gate: int, x: Array, g: Array, out: Array) -> None:
+    _self_gate.over(x.size, gate, *contiguous(x, g), out, x.size)
+
+
+def softmax(x: Array, logarithm: bool, out: Array) -> None:
+    _softmax.over(32 * len(x), *contiguous(x), logarithm, out, *x.shape)
+
+
+def softmax_gradient(y: Array, g: Array, logarithm: bool, out: Array) -> None:
+    _softmax_gradient.over(32 * len(y), *contiguous(y, g), logarithm, out, *y.shape)
+
+
+def normalize_rows(x: Array, gamma: Array, beta: Array, eps: float, out: Array, statistics: Array) -> None:
+    _normalize.over(32 * len(x), *contiguous(x, gamma, beta), eps, out, statistics, *x.shape)
+
+
+def normalize_rows_gradient(
+    x: Array, g: Array, gamma: Array, statistics: Array, centred: bool, gx: Array, sums: Array
+) -> None:
+    x, g, gamma, statistics = contiguous(x, g, gamma, statistics)
+    _normalize_gradient.over(32 * len(x), x, g, gamma, statistics, centred, gx, *x.shape)
+    sum_channels(_normalize_sums, len(x), True, sums, x, g, statistics, len(x))
