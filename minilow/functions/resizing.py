@@ -1,9 +1,12 @@
 """Changing the size of images."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from minilow.cuda import Array
+import numpy as np
+
+from minilow.cuda import Array, get_array_module
 from minilow.function import Arrays, Function
 from minilow.kernels.layout import channels_first, channels_last
 from minilow.kernels.memory import recycling
@@ -11,6 +14,8 @@ from minilow.kernels.sampling import Sampling, interpolation
 from minilow.utils.arguments import choice, floating, pair
 from minilow.utils.arrays import widen
 from minilow.variable import Variable
+
+CACHED = 2**17  # elements
 
 
 class ResizeImages(Function):
@@ -29,25 +34,35 @@ class ResizeImages(Function):
         if x.ndim != 4 or 0 in x.shape[2:]:
             raise ValueError(f"x must have shape (B, C, H, W) with H and W at least 1, got {x.shape}")
         self.retain_inputs(())
-        down, across = self.samplings(x.shape[2:])
+        self._size = x.shape[2:]
+        down, across = self.samplings(self._size)
         # Whole rows are quicker to move than pixels, so the columns are resized on the fewer rows.
         shrinks = self.output_shape[0] < x.shape[2]
         self._steps = [(down, 0), (across, 1)] if shrinks else [(across, 1), (down, 0)]
-        return (_resampled(x, [(sampling.apply, axis) for sampling, axis in self._steps]),)
+        return (_resampled(x, self.output_shape, [(sampling.apply, axis) for sampling, axis in self._steps]),)
 
     @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         steps = [(sampling.adjoint, axis) for sampling, axis in reversed(self._steps)]
-        return (_resampled(grad_outputs[0], steps),)
+        return (_resampled(grad_outputs[0], self._size, steps),)
 
 
-def _resampled(x: Array, steps: Sequence[tuple[Any, int]]) -> Array:
+def _resampled(x: Array, size: Sequence[int], steps: Sequence[tuple[Any, int]]) -> Array:
     """Apply maps along the vertical (0) or the horizontal (1) axis, in the memory order of x."""
-    planar = x.flags.c_contiguous
-    y = widen(x if planar else channels_last(x))
-    for change, axis in steps:
-        y = change(y, axis + (2 if planar else 1))
-    return (y if planar else channels_first(y)).astype(x.dtype, copy=False)
+    xp, planar = get_array_module(x), x.flags.c_contiguous
+    images, first = (x, 2) if planar else (channels_last(x), 1)
+    shape = list(images.shape)
+    shape[first : first + 2] = size
+    out = xp.empty(shape, x.dtype)
+    # On the CPU, a few images at a time keep the passes within the cache.
+    each = max(math.prod(shape[1:]), math.prod(x.shape[1:]), 1)
+    count = max(1, CACHED // each if xp is np else len(x))
+    for start in range(0, len(x), count):
+        y = widen(images[start : start + count])
+        for change, axis in steps:
+            y = change(y, first + axis)
+        out[start : start + count] = y
+    return out if planar else channels_first(out)
 
 
 def resize_images(

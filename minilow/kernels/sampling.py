@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
+import dataclasses
+import functools
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from minilow.cuda import Array, get_array_module
 from minilow.kernels.uploads import tables
 
 
-class Sampling(NamedTuple):
+@dataclasses.dataclass
+class Sampling:
     """Slice j of the result is Σᵢ weights[i, j]·x[sources[i, j]], for `size` slices of x.
 
     Both tables are on the host. Without weights, they are all 1.
@@ -31,20 +32,20 @@ class Sampling(NamedTuple):
     def adjoint(self, g: Array, axis: int) -> Array:
         """Each slice gathers from those that read it, which is much quicker than scattering."""
         gx = get_array_module(g).zeros((*g.shape[:axis], self.size, *g.shape[axis + 1 :]), g.dtype)
-        for slices, entries in self._readers():
+        for slices, entries in self._readers:
             weights = None if self.weights is None else self.weights.ravel()[entries]
             terms = self._taken(g, axis, entries % self.sources.shape[1], weights)
             gx[(slice(None),) * axis + (_beside(slices, g),)] = terms.sum(axis=axis)
         return gx
 
-    def _readers(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For each number of readers, yield the slices that have so many, and their places in the tables."""
+    @functools.cached_property
+    def _readers(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each number of readers, the slices that have so many, and their places in the tables."""
         sources = self.sources.ravel()
         order, counts = sources.argsort(kind="stable"), np.bincount(sources, minlength=self.size)
         starts = counts.cumsum() - counts
-        for count in np.unique(counts[counts > 0]):
-            slices = np.flatnonzero(counts == count)
-            yield slices, order[starts[slices] + np.arange(count)[:, None]]
+        groups = ((np.flatnonzero(counts == count), count) for count in np.unique(counts[counts > 0]))
+        return [(slices, order[starts[slices] + np.arange(count)[:, None]]) for slices, count in groups]
 
     @staticmethod
     def _taken(x: Array, axis: int, sources: np.ndarray, weights: np.ndarray | None) -> Array:

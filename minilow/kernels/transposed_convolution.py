@@ -93,6 +93,8 @@ def _cut(x: Any, index: tuple[slice, ...]) -> Operand:
     """Return some pixels or taps of x. What they all share, such as a filter's scale, stays one number."""
     if x.kind == "accumulated":
         return dataclasses.replace(x, weights=_cut(x.weights, index))
+    if x.kind == "floats":  # its kernels take any strides
+        return FloatMatrix(x.array[index])
     part = x.map_rows(lambda array: array[index].copy(order="C"))
     for name in ("scale", "zero", "taint"):
         if (shared := getattr(x, name, None)) is not None and shared.shape[1:] == (1, 1):

@@ -22,12 +22,7 @@ from minilow.quantizers.activation import ActivationBinarizer
 from minilow.quantizers.shifted_sign import RSign
 
 __all__ = [
-    "GroupNormalization",
-    "Convolution1D",
-    "Deconvolution2D",
-    "DepthwiseConvolution2D",
     "BFPLSTM",
-    "RMSNormalization",
     "RNN",
     "ActivationBinarizer",
     "BFPConvolution2D",
@@ -40,13 +35,18 @@ __all__ = [
     "BinaryConvolution2D",
     "BinaryLinear",
     "Classifier",
+    "Convolution1D",
     "Convolution2D",
+    "Deconvolution2D",
+    "DepthwiseConvolution2D",
     "ElasticLinear",
     "EmbedID",
+    "GroupNormalization",
     "IntegerConvolution2D",
     "LayerNormalization",
     "Linear",
     "PReLU",
+    "RMSNormalization",
     "RPReLU",
     "RSign",
 ]

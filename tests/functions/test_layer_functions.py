@@ -94,6 +94,12 @@ def test_resizing_to_the_same_size_changes_nothing_and_long_axes_work():
     assert x.grad.sum() == pytest.approx(150_001)
 
 
+def test_a_large_batch_is_resized_as_its_images_are():
+    x = normal(7, 3, 90, 100)
+    alone = [F.resize_images(image[None], (120, 110)).array for image in x]
+    np.testing.assert_array_equal(F.resize_images(x, (120, 110)).array, np.concatenate(alone))
+
+
 def test_smoothing_leaves_ignored_labels_out_and_counts_the_others():
     x, t = Variable(ROWS.copy()), np.int32([0, -1, 1, -1])
     x.array[1] = [0, -np.inf, 1]

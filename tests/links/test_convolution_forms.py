@@ -10,7 +10,7 @@ import minilow
 import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
-from minilow import Precision, Sequential, Variable, inference, optimizers, serializers
+from minilow import Precision, Sequential, Variable, cuda, inference, optimizers, serializers
 from minilow.kernels.convolution import Convolution
 from minilow.quantizers import slots
 from tests.inference import models
@@ -280,6 +280,19 @@ def test_a_weight_that_is_computed_freezes(function):
     W, x = normal(3, 3, 2, 2), normal(4, 3, 5, 5)
     model = Sequential(lambda x: function(x, x.mean() * W, precision=Precision(weight=Q.XNOR())))
     np.testing.assert_array_equal(reloaded(inference.freeze(model, x))(x), evaluate(model, x))
+
+
+@every_layer
+def test_floats_go_through_cudnn(make, shape, gpu_with_cudnn, monkeypatch):
+    layer, x = make(), normal(*shape)
+    expected, twin = (*run(layer, x), layer.W.grad), copy.deepcopy(layer).to_gpu()
+    monkeypatch.delattr(Convolution, "unfold")
+    y = twin(moved := Variable(cuda.to_gpu(x)))
+    twin.cleargrads()
+    y.grad = cuda.to_gpu(normal(y.size).reshape(y.shape))
+    y.backward()
+    for got, wanted in zip((y.array, moved.grad, twin.W.grad), expected):
+        assert_near(got.get(), wanted)
 
 
 X, W = normal(2, 4, 3, 3), normal(4, 2, 3, 3)
