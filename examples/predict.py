@@ -1,4 +1,8 @@
-"""Classify image files of handwritten digits with a frozen model, such as the model.npz of mnist_bnn.py."""
+"""Classify image files with a frozen model, such as the model.npz of mnist_bnn.py or train_images.py.
+
+An image is taken for a handwritten digit, and is cleaned and centred as MNIST's were. With --classes, or
+for a model of another size than 28×28 grey pixels, it is only scaled and cut as ImageFolder does it.
+"""
 
 import argparse
 import math
@@ -7,6 +11,7 @@ import sys
 import numpy as np
 
 import minilow
+from minilow.datasets import images
 
 try:
     from PIL import Image, ImageFilter, ImageOps
@@ -95,25 +100,48 @@ def like_mnist(ink):
     return 2 * canvas.clip(0, 1) - 1
 
 
+def like_a_folder(path, shape):
+    """Read an image as ImageFolder does, in [-1, 1]."""
+    return 2 * images.read(path, images.formats(), shape[0], shape[1:]) - 1
+
+
+def read_classes(path, count):
+    with open(path, encoding="utf-8") as file:
+        names = file.read().splitlines()
+    if len(names) != count:
+        raise ValueError(f"{path} must have a line for each of {count} classes, but has {len(names)}")
+    return names
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", metavar="MODEL")
     parser.add_argument("images", metavar="IMAGE", nargs="+")
+    parser.add_argument(
+        "--classes", metavar="FILE", help="a name on each line, as in train_images.py's classes.txt"
+    )
     args = parser.parse_args()
     if hasattr(sys.stdout, "reconfigure"):  # a file's name may have letters that the console's codec lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         model = minilow.inference.load(args.model)
+        shape, dtype = model.input_shapes[0], model.input_dtypes[0]
+        digits = args.classes is None and math.prod(shape) == 28 * 28
+        if len(model.input_shapes) > 1 or not (digits or (len(shape) == 3 and shape[0] in (1, 3))):
+            raise ValueError(
+                f"{args.model} must take 28×28 pixels of a digit, or (1 or 3, height, width) of a picture, "
+                f"but takes {model.input_shapes}"
+            )
+        count = model(np.zeros((1, *shape), dtype)).size
+        names = range(count) if args.classes is None else read_classes(args.classes, count)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
-    if [math.prod(shape) for shape in model.input_shapes] != [28 * 28]:
-        sys.exit(f"error: {args.model} must take 28×28 pixels, but takes {model.input_shapes}")
 
     failed = False
     for path in args.images:
         try:
-            x = like_mnist(read_ink(path)).reshape(1, *model.input_shapes[0])
-            print(f"{path}: {model(x.astype(model.input_dtypes[0])).argmax()}")
+            x = like_mnist(read_ink(path)) if digits else like_a_folder(path, shape)
+            print(f"{path}: {names[model(x.reshape(1, *shape).astype(dtype)).argmax()]}")
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             print(f"error: {path}: {getattr(error, 'strerror', None) or error}", file=sys.stderr)
             failed = True

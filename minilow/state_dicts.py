@@ -9,6 +9,7 @@ import numpy as np
 
 from minilow import cuda
 from minilow.link import ChainList, Link, persistent_names
+from minilow.links.convolution import DepthwiseConvolution2D
 from minilow.quantizers.slots import quantizers_in
 from minilow.utils.arguments import import_extra
 from minilow.variable import Parameter
@@ -90,6 +91,14 @@ class Place(NamedTuple):
         value = getattr(self.link, self.attribute)
         if isinstance(value, Parameter) and value.known_shape == () and array.shape == (1,):
             return array.reshape(())  # a PReLU's single slope
+        if isinstance(self.link, DepthwiseConvolution2D) and self.attribute == "W" and array.ndim == 4:
+            multiplier = self.link.channel_multiplier
+            if array.shape[1] == 1 and len(array) % multiplier == 0:  # (channels·multiplier, 1, kh, kw)
+                return (
+                    array.reshape(len(array) // multiplier, multiplier, *array.shape[2:])
+                    .swapaxes(0, 1)
+                    .copy()
+                )
         return array
 
 

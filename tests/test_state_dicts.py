@@ -93,6 +93,10 @@ def test_a_dict_is_neither_changed_nor_kept():
         (lambda: L.EmbedID(5, 3), {"weight": (5, 3)}),
         (lambda: L.BinaryLinear(3, 2), {"weight": (2, 3)}),
         (lambda: L.Convolution2D(None, 6, (1, 3), groups=2), {"weight": (6, 2, 1, 3), "bias": (6,)}),
+        (lambda: L.Convolution1D(None, 4, 3, nobias=True), {"weight": (4, 2, 3)}),
+        (lambda: L.Deconvolution2D(None, 6, 2, groups=2), {"weight": (4, 3, 2, 2), "bias": (6,)}),
+        (lambda: L.GroupNormalization(2), {"weight": (4,), "bias": (4,)}),
+        (lambda: L.PReLU(3), {"weight": (3,)}),
         (L.LayerNormalization, {"weight": (3,), "bias": (3,)}),
     ],
 )
@@ -101,6 +105,20 @@ def test_links_with_pytorchs_layout(link, shapes):
     load_state_dict(source, model := Chain(a=link()))
     names = {"W": "a.weight", "gamma": "a.weight", "b": "a.bias", "beta": "a.bias"}
     np.testing.assert_equal({names[param.name]: param.array for param in model.params()}, source)
+
+
+@pytest.mark.parametrize("channels", [3, None])
+@pytest.mark.parametrize("multiplier", [1, 2])
+def test_a_depthwise_layer_takes_the_filters_of_a_grouped_one(channels, multiplier):
+    source = arrays({"weight": (3 * multiplier, 1, 2, 3), "bias": (3 * multiplier,)})
+    load_state_dict(source, layer := L.DepthwiseConvolution2D(channels, multiplier, (2, 3)))
+    expected = F.convolution_2d(X, source["weight"], source["bias"], groups=3).array
+    np.testing.assert_allclose(layer(X).array, expected, atol=1e-5)
+
+
+def test_a_single_slope():
+    load_state_dict({"weight": [0.5]}, layer := L.PReLU())
+    np.testing.assert_array_equal(layer(X).array, np.maximum(X, X / 2))
 
 
 def test_a_users_own_attributes_keep_their_names():

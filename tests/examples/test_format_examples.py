@@ -3,8 +3,6 @@
 import importlib
 import json
 import re
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,22 +11,6 @@ from minilow import inference
 from minilow.training import extensions
 
 TEXT = "Où est le café ?\nÀ côté du théâtre.\n"
-
-
-@pytest.fixture
-def example(monkeypatch, tmp_path, capsys):
-    """Runs an example in this process, and returns what it printed."""
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    monkeypatch.setenv("MINILOW_DATA", str(tmp_path / "no-data"))
-    monkeypatch.chdir(tmp_path)
-
-    def run(name, *arguments):
-        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        module = importlib.import_module(name)
-        module.run(module.main)
-        return capsys.readouterr().out
-
-    return run
 
 
 @pytest.fixture

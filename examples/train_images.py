@@ -1,0 +1,272 @@
+"""Train an image classifier at a chosen precision, and freeze it. docs/networks.md has recipes."""
+
+import argparse
+import dataclasses
+import functools
+import os
+import shutil
+
+from mnist_bnn import positive, run
+
+import minilow
+import minilow.functions as F
+import minilow.links as L
+import minilow.quantizers as Q
+from minilow import Precision, datasets, distributed, iterators, models, optimizers, serializers, training
+from minilow.training import extensions, triggers
+
+ACCURACY = "validation/main/accuracy"
+DEBIAN_FASHION = "/usr/share/datasets/fashion-mnist"
+BUILT_IN = {
+    "mnist": (datasets.get_mnist, 10),
+    "fashion-mnist": (datasets.get_fashion_mnist, 10),
+    "cifar10": (datasets.get_cifar10, 10),
+    "cifar100": (datasets.get_cifar100, 100),
+}
+# These take gradient_bits. The others multiply floats in the backward pass.
+INTEGER_PRECISIONS = {
+    "binary": Precision.binary,
+    "ternary": Precision.bitnet,
+    "int4": functools.partial(Precision.integer, 4, 4),
+    "int8": Precision.integer,
+}
+OTHER_PRECISIONS = {
+    "float": Precision(),
+    "fp8": Precision(Q.Float("e4m3"), Q.Float("e4m3", scaling="channel")),
+    "bfp8": Precision(Q.BFP(7, rounding="rne"), Q.BFP(7, rounding="rne")),
+}
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+
+    add = parser.add_argument_group("data").add_argument
+    add("--dataset", choices=[*BUILT_IN, "folder"], default="mnist")
+    add("--data", metavar="DIR", help="the data set's folder (default: MINILOW_DATA or a cache)")
+    add("--download", action="store_true", help="fetch the data set if it is not there")
+    add("--size", type=positive, help="scale a folder's images to this side")
+    add("--shift", type=int, default=0, help="move each training image by up to this many pixels")
+    add("--flip", action="store_true", help="mirror half of the training images")
+
+    add = parser.add_argument_group("model").add_argument
+    add("--model", choices=("react", "bireal", "resnet", "mobilenet", "mlp"), default="react")
+    add("--depth", type=positive, default=20, help="of the residual networks; 18 and 34 are for large images")
+    add("--width", type=float, default=1, help="multiplies the channels of mobilenet, or mlp's 1024 units")
+    add(
+        "--precision",
+        choices=[*INTEGER_PRECISIONS, *OTHER_PRECISIONS],
+        help="default: binary; float for resnet",
+    )
+    add("--gradient-bits", type=int, help="of binary, ternary and int layers: 8 by default, 32 for floats")
+    add("--checkpoint", metavar="FILE", help="start from a .safetensors file, or another run's best.npz")
+
+    add = parser.add_argument_group("training").add_argument
+    add("--epoch", type=positive, default=5)
+    add("--batchsize", type=positive, default=64, help="for each process")
+    add("--lr", type=float, default=5e-3, help="Adam's greatest rate, from which it decays along a cosine")
+    add("--warmup", type=int, default=0, help="iterations over which the rate rises")
+    add("--label-smoothing", type=float, default=0)
+    add("--weight-decay", type=float, default=0, help="a step takes rate × this × W off each weight W")
+    add("--keep-best", action="store_true", help="freeze the best epoch's model, not the last")
+    add("--patience", type=positive, help="stop after this many epochs without a better test accuracy")
+    add("--seed", type=int, default=0)
+
+    add = parser.add_argument_group("running").add_argument
+    add("--out", metavar="DIR", default="result", help="folder for the log, snapshots and models")
+    add("--resume", metavar="FILE", help="a snapshot to go on from, with the options of its run")
+    add("--gpu", type=int, default=-1, help="GPU number; -1 is the CPU")
+    add("--mpi", action="store_true", help="train on all the processes of mpiexec")
+    return parser.parse_args()
+
+
+def load_folder(root, size):
+    """Read root/train and root/val, or else hold out a tenth of the images in root's class folders."""
+    if root is None:
+        raise ValueError("--dataset folder needs --data DIR")
+    train_path, *test_paths = (os.path.join(root, name) for name in ("train", "val", "validation", "test"))
+    train = datasets.ImageFolder(train_path if os.path.isdir(train_path) else root, size)
+    test_path = next(filter(os.path.isdir, test_paths), None)
+    if os.path.isdir(train_path) and test_path:
+        return train, datasets.ImageFolder(test_path, train.size, classes=train.classes), train.classes
+    return *datasets.split_dataset_random(train, len(train) * 9 // 10, seed=0), train.classes
+
+
+def load_data(args, say):
+    """Return the training set, the test set and the classes' names. Pixels run from 0 to 1."""
+    if args.dataset == "folder":
+        return load_folder(args.data, args.size)
+    if args.size:
+        raise ValueError("--size goes with --dataset folder")
+    (get, classes), root = BUILT_IN[args.dataset], args.data
+    if args.dataset == "fashion-mnist" and root is None and os.path.isdir(DEBIAN_FASHION):
+        root = DEBIAN_FASHION
+    try:
+        train, test = get(ndim=3, root=root, download=args.download)
+    except FileNotFoundError as error:
+        if args.dataset != "mnist" or root is not None:
+            raise FileNotFoundError(f"{error}; see --data, --dataset and --download") from None
+        train, test = datasets.get_mnist_sample(ndim=3)
+        say("using the digits shipped with minilow (--download or --data DIR gives the full set)")
+    return train, test, [str(label) for label in range(classes)]
+
+
+def choose_precision(args):
+    name = args.precision or ("float" if args.model == "resnet" else "binary")
+    if args.model == "resnet" and name == "binary":
+        raise ValueError("all signs are +1 after resnet's ReLUs: its binary forms are bireal and react")
+    if args.model == "bireal" and name != "binary":
+        raise ValueError(f"signs are bireal's only activation: for --precision {name}, use resnet or react")
+    if name in INTEGER_PRECISIONS:
+        return INTEGER_PRECISIONS[name](gradient_bits=8 if args.gradient_bits is None else args.gradient_bits)
+    if args.gradient_bits not in (None, 32):
+        raise ValueError(f"--gradient-bits goes with {', '.join(INTEGER_PRECISIONS)}, not with {name}")
+    return OTHER_PRECISIONS[name]
+
+
+class MLP(minilow.Chain):
+    """Three hidden layers. All four layers have the precision, but a binary first one reads 8-bit pixels."""
+
+    def __init__(self, classes, unit, precision):
+        super().__init__()
+        binary = precision.input is not None and precision.input.bits == 1
+        first = dataclasses.replace(precision, input=Q.Fixed(8, 7)) if binary else precision
+        self.hidden = minilow.Sequential()
+        for each in (first, precision, precision):
+            self.hidden.extend(
+                [L.Linear(None, unit, nobias=True, precision=each), L.BatchNormalization(unit)]
+            )
+            self.hidden.append(F.identity if binary else F.relu)  # the next layer takes signs
+        head = L.Linear(unit, classes, nobias=True, precision=precision)
+        self.fc = minilow.Sequential(head, L.BatchNormalization(classes))
+
+    def forward(self, x):
+        return self.fc(self.hidden(x))
+
+
+def make_network(args, channels, classes):
+    precision = choose_precision(args)
+    if args.model == "mlp":
+        return MLP(classes, round(1024 * args.width), precision)
+    if args.model == "mobilenet":
+        return models.MobileNet(classes, width=args.width, channels=channels, precision=precision)
+    if args.model == "resnet":
+        return models.ResNet(args.depth, classes, channels=channels, precision=precision)
+    options = {"precision": precision}
+    if args.precision in (None, "binary"):  # it has signs and scales of its own
+        options = {"gradient_bits": precision.grad_sums and precision.grad_sums.bits}
+    return models.BiRealNet(args.depth, classes, react=args.model == "react", channels=channels, **options)
+
+
+def as_imagenet(x):
+    """Take pixels from [-1, 1] to the three standardised channels that published weights expect."""
+    xp = minilow.cuda.get_array_module(x)
+    mean, std = xp.asarray([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], x.dtype)[..., None, None]
+    return x * (0.5 / std) + (0.5 - mean) / std
+
+
+def start_from(path, network, say):
+    """Load a checkpoint: all of it, or else without the quantisers' state, or else without the head too."""
+    load = serializers.load_npz if path.endswith(".npz") else serializers.load_state_dict
+    quantizers, head = (lambda name: "_quantizer" in name), (lambda name: name.startswith("fc"))
+    for ignored in ([], [quantizers]):
+        try:
+            return load(path, network, ignore_names=ignored)
+        except ValueError:
+            pass
+    load(path, network, ignore_names=[quantizers, head])
+    say(f"the head in {path} does not fit, so a new one is trained")
+
+
+def make_optimizer(args, model):
+    optimizer = optimizers.AdamW(args.lr, weight_decay_rate=args.lr * args.weight_decay)
+    optimizer = (distributed.DataParallel(optimizer) if args.mpi else optimizer).setup(model)
+    for param in model.params():
+        if param.name != "W":
+            param.update_rule.hyperparam.weight_decay_rate = 0
+    return optimizer
+
+
+def make_iterators(args, train, test):
+    """Return augmented training batches and plain test batches, with pixels in [-1, 1]."""
+    centre = datasets.Normalize(0.5, 0.5)
+    augmentation = [datasets.RandomCrop(train[0][0].shape[1:], pad=args.shift)] if args.shift else []
+    augmentation += [datasets.RandomFlip()] if args.flip else []
+    if args.mpi:
+        shuffled = datasets.split_dataset_random(train, len(train), seed=0)[
+            0
+        ]  # so each rank sees all classes
+        train, test = distributed.scatter_dataset(shuffled), distributed.scatter_dataset(test)
+    iterator = iterators.MultithreadIterator if args.dataset == "folder" else iterators.SerialIterator
+    return (
+        iterator(train, args.batchsize, batch_transform=datasets.Compose(*augmentation, centre)),
+        iterator(test, args.batchsize, repeat=False, shuffle=False, batch_transform=centre),
+    )
+
+
+def make_trainer(args, optimizer, network, train_batches, test_batches):
+    updater = training.updaters.StandardUpdater(train_batches, optimizer, device=args.gpu)
+    stop = triggers.EarlyStoppingTrigger(
+        monitor=ACCURACY,
+        patience=args.patience or args.epoch,
+        verbose=True,
+        max_trigger=(args.epoch, "epoch"),
+    )
+    trainer = training.Trainer(updater, stop, args.out)
+    trainer.extend(extensions.Evaluator(test_batches, optimizer.target, device=args.gpu))
+    trainer.extend(extensions.CosineShift("eta", warmup=args.warmup))  # eta scales the step and the decay
+    trainer.extend(extensions.LogReport())
+    trainer.extend(extensions.PrintReport(["epoch", "main/loss", "main/accuracy", ACCURACY, "elapsed_time"]))
+    trainer.extend(extensions.ProgressBar(update_interval=5))
+    trainer.extend(extensions.snapshot(n_retains=2))
+    best = extensions.snapshot(target=network, filename="best.npz")
+    trainer.extend(best, "best", triggers.MaxValueTrigger(ACCURACY))
+    return trainer
+
+
+def resume(path, trainer, leader):
+    serializers.load_npz(path, trainer)
+    # The best epoch may lie behind us, and its model in another folder.
+    earlier, own = (os.path.join(folder, "best.npz") for folder in (os.path.dirname(path), trainer.out))
+    if leader and os.path.exists(earlier) and os.path.realpath(earlier) != os.path.realpath(own):
+        os.makedirs(trainer.out, exist_ok=True)
+        shutil.copy(earlier, own)
+
+
+def main():
+    args = parse_arguments()
+    minilow.random.seed(args.seed)
+    notes = []  # until it is known which process prints
+    train, test, classes = load_data(args, notes.append)
+    example = 2 * test[0][0][None] - 1
+    notes.append(f"data: {len(train)} training and {len(test)} test images of {example.shape[1:]}")
+
+    from_pytorch = args.checkpoint is not None and not args.checkpoint.endswith(".npz")
+    standardize = args.model != "mlp" and (example.shape[1] == 3 or from_pytorch)
+    network = make_network(args, 3 if standardize else example.shape[1], len(classes))
+    if args.checkpoint:
+        start_from(args.checkpoint, network, notes.append)
+    predictor = minilow.Sequential(as_imagenet, network) if standardize else network
+    loss = functools.partial(F.softmax_cross_entropy, label_smoothing=args.label_smoothing)
+    optimizer = make_optimizer(args, L.Classifier(predictor, loss).to_device(args.gpu))
+    leader = optimizer.process_group.rank == 0
+    if leader:
+        print(*notes, sep="\n")
+
+    trainer = make_trainer(args, optimizer, network, *make_iterators(args, train, test))
+    if args.resume:
+        resume(args.resume, trainer, leader)
+    trainer.run()
+    if not leader:
+        return
+
+    accuracies = [entry[ACCURACY] for entry in trainer.get_extension("LogReport").log]
+    if args.keep_best:
+        serializers.load_npz(os.path.join(args.out, "best.npz"), network)
+    minilow.inference.freeze(predictor.to_cpu(), example).save(os.path.join(args.out, "model.npz"))
+    with open(os.path.join(args.out, "classes.txt"), "w", encoding="utf-8", errors="replace") as file:
+        print(*classes, sep="\n", file=file)
+    print(f"test accuracy: {max(accuracies) if args.keep_best else accuracies[-1]:.4f}")
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,188 @@
+"""The image trainer, on a few small pictures."""
+
+import importlib
+import json
+import re
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+from safetensors.numpy import save_file
+
+from minilow import inference, models, serializers, state_dicts
+from tests.datasets import test_cifar
+from tests.support.training_runs import ROOT
+from tests.test_distributed import mpiexec
+
+MLP = "--model", "mlp", "--width", 1 / 32
+COLOURS = {"blue": (40, 40, 200), "grün": (40, 200, 40), "red": (200, 40, 40)}
+
+
+@pytest.fixture(scope="module")
+def pictures(tmp_path_factory):
+    """The options for a folder with eight training and two test pictures of each colour."""
+    root, rng = tmp_path_factory.mktemp("pictures"), np.random.default_rng(0)
+    for split, count in (("train", 8), ("val", 2)):
+        for name, colour in COLOURS.items():
+            (folder := root / split / name).mkdir(parents=True)
+            for i in range(count):
+                Image.fromarray(np.uint8(rng.integers(-40, 40, (7, 9, 3)) + colour)).save(folder / f"{i}.png")
+    return "--dataset", "folder", "--batchsize", 8, "--data", root
+
+
+@pytest.fixture
+def train(example):
+    return lambda *options: example("train_images", *options)
+
+
+def accuracy(printed):
+    return float(re.fullmatch(r"test accuracy: ([01]\.\d{4})", printed.splitlines()[-1])[1])
+
+
+def arrays(path):
+    return dict(np.load(path))
+
+
+def predict(monkeypatch, capsys, *arguments):
+    monkeypatch.setattr(sys, "argv", ["predict", *map(str, arguments)])
+    with pytest.raises(SystemExit) as stop:
+        importlib.import_module("predict").main()
+    return stop.value.code or [line.rpartition(": ")[2] for line in capsys.readouterr().out.splitlines()]
+
+
+def test_it_learns_the_shipped_digits_and_resumes_bit_for_bit(train):
+    options = "--model", "mlp", "--width", 1 / 8, "--epoch", 2, "--batchsize", 100, "--lr", 0.01, "--shift", 1
+    options += "--warmup", 50, "--label-smoothing", 0.1, "--weight-decay", 0.01
+    printed = train(*options)
+    assert accuracy(printed) > 0.7 and "shipped" in printed
+    assert accuracy(train(*options, "--out", "again", "--resume", "result/snapshot_iter_40")) == accuracy(
+        printed
+    )
+    for name in ("model.npz", "best.npz"):
+        np.testing.assert_equal(arrays(f"again/{name}"), arrays(f"result/{name}"))
+
+
+def test_a_folder_ends_on_a_model_that_names_its_pictures(train, pictures, monkeypatch, capsys, tmp_path):
+    assert accuracy(train(*pictures, "--model", "resnet", "--epoch", 10)) == 1
+    paths = [pictures[-1] / "val" / name / "0.png" for name in COLOURS]
+    assert predict(monkeypatch, capsys, "result/model.npz", *paths) == ["0", "1", "2"]
+    assert predict(monkeypatch, capsys, "result/model.npz", *paths, "--classes", "result/classes.txt") == [
+        *COLOURS
+    ]
+    (tmp_path / "few.txt").write_text("cat\n")
+    assert "each of 3 classes" in predict(
+        monkeypatch, capsys, "result/model.npz", *paths, "--classes", "few.txt"
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        (),
+        ("--model", "bireal", "--gradient-bits", 32),
+        ("--model", "mobilenet", "--width", 0.03),
+        *((*MLP, "--precision", name) for name in ("ternary", "int4", "int8", "float", "fp8", "bfp8")),
+    ],
+    ids=str,
+)
+def test_models_and_precisions(train, pictures, options):
+    printed = train(*pictures[:-1], pictures[-1] / "train", "--size", 6, "--epoch", 1, *options)
+    assert "21 training and 3 test images of (3, 6, 6)" in printed and "nan" not in printed
+    assert inference.load("result/model.npz")(np.ones((2, 3, 6, 6), np.float32)).shape == (2, 3)
+
+
+def test_cifar_100(train, tmp_path):
+    test_cifar.write(tmp_path, test_cifar.files(100))
+    assert "10 training and 2 test" in train("--dataset", "cifar100", "--data", ".", *MLP, "--batchsize", 5)
+    assert inference.load("result/model.npz")(np.ones((1, 3, 32, 32), np.float32)).shape == (1, 100)
+
+
+def test_stopping_early_keeps_the_best_model_even_when_resumed_elsewhere(train, pictures, tmp_path):
+    options = *pictures, *MLP, "--precision", "float", "--epoch", 50, "--patience", 2
+    options += "--flip", "--shift", 1, "--keep-best"
+    printed = train(*options)
+    scores = [
+        entry["validation/main/accuracy"] for entry in json.loads((tmp_path / "result/log").read_text())
+    ]
+    assert "early stopping" in printed and np.argmax(scores) == len(scores) - 3
+    snapshot = f"result/snapshot_iter_{3 * (len(scores) - 1)}"
+    train(*options, "--out", "again", "--resume", snapshot)
+    np.testing.assert_equal(arrays("again/model.npz"), arrays("result/model.npz"))
+    train(*options[:-1], "--out", "last", "--resume", snapshot)
+    assert (tmp_path / "last/model.npz").read_bytes() != (tmp_path / "result/model.npz").read_bytes()
+
+
+def test_starting_from_pytorchs_weights_and_then_from_that_run(train, pictures):
+    source = models.ResNet(20, 7)
+    saved = serializers.collect(source.serialize)
+    save_file({place.name: saved[place.path] for place in state_dicts.places(source, {})}, "a.safetensors")
+    options = *pictures, "--model", "resnet", "--epoch", 1, "--lr", 0
+    assert "a new one is trained" in train(*options, "--checkpoint", "a.safetensors")
+    options += "--precision", "int8", "--seed", 1, "--out", "int8"
+    assert "a new one" not in train(*options, "--checkpoint", "result/best.npz")
+    np.testing.assert_equal(arrays("int8/best.npz")["layer3/2/conv2/W"], saved["layer3/2/conv2/W"])
+    np.testing.assert_equal(arrays("int8/best.npz")["fc/W"], arrays("result/best.npz")["fc/W"])
+
+
+def test_on_a_gpu(train, pictures, gpu):
+    options = (
+        *pictures,
+        "--model",
+        "mobilenet",
+        "--width",
+        0.03,
+        "--precision",
+        "float",
+        "--epoch",
+        1,
+        "--lr",
+        0,
+    )
+    options += "--batchsize", 24, "--size", 2
+    train(*options, "--out", "cpu")
+    train(*options, "--gpu", 0)
+    x = np.ones((1, 3, 2, 2), np.float32)
+    np.testing.assert_allclose(
+        *(inference.load(f"{out}/model.npz")(x) for out in ("result", "cpu")), atol=1e-2
+    )
+
+
+def test_under_mpi(pictures, tmp_path):
+    options = (
+        *pictures,
+        *MLP,
+        "--mpi",
+        "--epoch",
+        20,
+        "--lr",
+        0.03,
+        "--flip",
+        "--keep-best",
+        "--out",
+        tmp_path,
+    )
+    job = mpiexec(
+        2, ["env", f"PYTHONPATH={ROOT}", sys.executable, "examples/train_images.py", *map(str, options)]
+    )
+    assert job.returncode == 0, job.stderr
+    assert accuracy(job.stdout) == 1 and job.stdout.count("data:") == job.stdout.count("test accuracy") == 1
+
+
+@pytest.mark.parametrize(
+    "options, words",
+    [
+        (("--dataset", "folder"), "needs --data"),
+        (("--dataset", "cifar10"), "--download"),
+        (("--data", "nowhere"), "nowhere"),
+        (("--size", 8), "--size"),
+        (("--model", "resnet", "--precision", "binary"), "bireal and react"),
+        (("--model", "bireal", "--precision", "int8"), "resnet or react"),
+        (("--precision", "float", "--gradient-bits", 8), "--gradient-bits"),
+        (("--checkpoint", "nothing.safetensors"), "nothing"),
+        ((*MLP, "--resume", "nothing"), "nothing"),
+    ],
+)
+def test_a_bad_option_is_explained_in_one_line(train, options, words):
+    with pytest.raises(SystemExit, match=f"^error: .*{words}.*$"):
+        train(*options)
