@@ -97,6 +97,7 @@ def test_a_dict_is_neither_changed_nor_kept():
         (lambda: L.Deconvolution2D(None, 6, 2, groups=2), {"weight": (4, 3, 2, 2), "bias": (6,)}),
         (lambda: L.GroupNormalization(2), {"weight": (4,), "bias": (4,)}),
         (lambda: L.PReLU(3), {"weight": (3,)}),
+        (lambda: L.RMSNormalization(3), {"weight": (3,)}),
         (L.LayerNormalization, {"weight": (3,), "bias": (3,)}),
     ],
 )
