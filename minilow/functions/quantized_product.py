@@ -81,7 +81,7 @@ class QuantizedProduct:
         return g if quantizer is None else slots.rounded(quantizer, g, axis)
 
     def choose_engine(self, x: Any, w: Any) -> Engine:
-        return engine_for(x, w, self.ordered)
+        return engine_for(x, w, self.ordered, self.form)
 
     def forward(self, x: Array, W: Array, b: Array = None) -> Array:
         """Return input(x)·weight(W) + b, in the dtype of the sums."""

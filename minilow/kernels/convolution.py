@@ -1,7 +1,7 @@
 """Convolution and its two adjoints on channels-last operands of any kind, and what their kernels share.
 
-x is (B, H, W, C), w is (O, kh, kw, C / groups), and y and g are (B, Ho, Wo, O). Windows are unfolded a tile
-at a time, and groups are the batch axis of one product.
+x is (B, H, W, C), w is (O, kh, kw, C / groups), and y and g are (B, Ho, Wo, O). Where windows are unfolded,
+that is done a tile at a time, and groups are the batch axis of one product.
 """
 
 from __future__ import annotations
@@ -43,6 +43,11 @@ class Convolution(products.Form):
     def plan(self, x: Operand, w: Operand, engine: Engine, bias: Array = None) -> Plan:
         """Return the forward product, for inputs like x."""
         return table.plan("convolution", x, w, self, engine, bias)
+
+    @staticmethod
+    def suits_pool(x: Operand, w: Operand) -> bool:
+        """Vectors run across the output channels, so a few of those would leave them nearly empty."""
+        return w.shape[0] >= 4
 
     def forward(self, x: Operand, w: Operand, engine: Engine, bias: Array = None) -> tuple[Array, str]:
         kernel, run = self.plan(x, w, engine, bias)

@@ -17,17 +17,24 @@ from minilow.kernels.normalization import column_totals
 from minilow.kernels.operand import Engine, FloatMatrix, Operand
 from minilow.utils.arrays import batches_fit, sum_to
 
+POOL_WEIGHTS = 2**21  # a dense float layer with more is left to BLAS
 
-def engine_for(a: Operand, b: Operand, ordered: bool = False) -> Engine:
-    """Return the engine for the float products of a layer with these operands.
 
-    BLAS keeps its threads spinning after a call, which starves the bit kernels. So the few float products of
-    a binary layer run on minilow's own threads, wherever the CPU has a fused multiply-add to make that fast.
+def engine_for(a: Operand, b: Operand, ordered: bool = False, form: "Form | None" = None) -> Engine:
+    """Return the engine for the float products of a layer with these operands, and by default a dense form.
+
+    BLAS keeps its threads spinning after a call, which starves minilow's own. So the few float products of a
+    binary layer run on those, wherever the CPU has a fused multiply-add to make that fast. So do float layers
+    wherever they are known to be as fast as in BLAS, which on Arm may have matrix units.
     """
     if ordered:
         return "ordered"
-    only_floats = "floats" in (a.kind, b.kind) and "bits" not in (a.kind, b.kind)  # integers are unpacked
-    return "blas" if only_floats or not has_pool(a.like) else "pool"
+    if not has_pool(a.like):
+        return "blas"
+    if "floats" not in (a.kind, b.kind) or "bits" in (a.kind, b.kind):
+        return "pool"
+    measured = a.like.itemsize == 4 and cpu().family.startswith("avx")
+    return "pool" if measured and (form or Form).suits_pool(a, b) else "blas"
 
 
 def has_pool(like: Array) -> bool:
@@ -124,6 +131,13 @@ class Form:
     def usable(operand: Operand) -> Operand:
         """Return a quantised operand as these products can take it."""
         return operand
+
+    @staticmethod
+    def suits_pool(x: Operand, w: Operand) -> bool:
+        """Return whether minilow's own float kernel matches BLAS. For one row, BLAS packs no weights."""
+        return (
+            w.kind == "floats" and w.ndim == 2 and w.like.size <= POOL_WEIGHTS and math.prod(x.shape[:-1]) > 1
+        )
 
     def forward(self, x: Operand, w: Operand, engine: Engine, bias: Array = None) -> tuple[Array, str]:
         """Return the result, and the name of the kernel."""

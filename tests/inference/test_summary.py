@@ -27,14 +27,14 @@ def test_rows_and_totals(capsys):
         ),
     )
     lines = printed(capsys, model, normal(5, 2, 6, 6))
-    table = "sum table"
+    table, floats = "sum table", "fma" if minilow.kernels.info()["isa"].startswith("avx") else "blas"
     assert lines[1:8] == [
-        ["/0", "Convolution2D", "2x6x6", "8x4x4", "32", "32", "0", "1,152", "320", "blas"],
+        ["/0", "Convolution2D", "2x6x6", "8x4x4", "32", "32", "0", "1,152", "320", "depthwise"],
         ["MaxPooling2D", "8x4x4", "8x2x2", "32", "0"],
         ["/1", "BatchNormalization", "8x2x2", "8x2x2", "32", "128"],
         ["/2", "BinaryLinear", "32", "40", "32", "1", "0", "1,280", "160", table],
         ["/3", "BinaryLinear", "40", "8", "1", "1", "320", "0", "40", "popcount"],
-        ["/4", "Linear", "8", "4", "4", "4", "0", "32", "32", "blas"],
+        ["/4", "Linear", "8", "4", "4", "4", "0", "32", "32", floats],
         ["total", "320", "2,464", "680"],
     ]
     assert minilow.kernels.info()["isa"] in lines[8][0]

@@ -123,9 +123,14 @@ def any_convolution(rng):
     return Convolution(window, groups, int(rng.choice([0, 0, 1, -1]))), *shapes
 
 
+def kernel_for(job, b, conv):
+    depth = b.shape[3] // (conv.groups if job == "weight gradient" else 1)
+    return "depthwise" if conv.groups > 1 and depth == 1 else "int8"
+
+
 def check(job, a, b, conv, *bias):
     plan, wide = table.plan(job, a, b, conv, "blas", *bias), [FloatMatrix(exact(x)) for x in (a, b)]
-    assert plan.kernel == "int8"
+    assert plan.kernel == kernel_for(job, b, conv)
     expected = table.plan(job, *wide, conv, "blas", *bias).run(wide[0])
     # Only the bias, the padding's share and blocks are added in floats.
     np.testing.assert_allclose(plan.run(a), expected, rtol=2e-7, atol=0 if job != "convolution" else 0.3)

@@ -20,10 +20,12 @@ TOLERANCE = dict.fromkeys(
     ("dot_real", "scatter_real", "column_sums", "abs_sums", "surrogate", "threshold_gradient"), 1e-5
 )
 TOLERANCE |= dict.fromkeys(("levels_gradient", "prelu_gradient"), 1e-5)
+TOLERANCE |= dict.fromkeys(("convolve_sums", "depthwise_sums"), 1e-5)
 TOLERANCE |= dict.fromkeys(("cell_forward", "cell_backward"), 1e-6)
 TOLERANCE |= dict.fromkeys(("self_gate", "softmax", "softmax_gradient", "normalize_rows"), 1e-6)
 TOLERANCE |= dict.fromkeys(("normalize_rows_gradient", "attend", "attend_gradient"), 1e-5)
 CPU_ONLY = {"attend", "attend_gradient", "dot_codes_by_bits", "dot_real", "pool_bits", "scatter_real"}
+CPU_ONLY |= {"convolve", "convolve_sums"}
 
 
 def case(make):
@@ -262,6 +264,58 @@ def dot_ordered(rng):
     a *= tiny
     other *= tiny
     return a, other, flag(rng), (normal(rng, b, m, n + 1) * tiny * tiny)[:, :, :n]
+
+
+def convolution_sizes(rng):
+    """A window, and the images, groups, outputs and channels: at times with many patches or blocks."""
+    w = window(rng)
+    if rng.random() < 0.2:
+        image = [(2, 2), (40, 30), (2, 700)][rng.integers(3)]
+        return Window.make(image, (3, 2), 1, 1), 2 + 60 * (image == (2, 2)), 1, size(rng) // 4 + 1, 3
+    if rng.random() < 0.2:
+        return Window.make((3, 4), 1, int(rng.integers(1, 3)), 0), 2, 1, size(rng, 270), size(rng, 270)
+    return w, int(rng.integers(1, 3)), int(rng.integers(1, 3)), size(rng) // 3 + 1, size(rng) // 3 + 1
+
+
+@case
+def convolve(rng):
+    w, b, groups, n, c = convolution_sizes(rng)
+    w = Window(w.vertical.mirrored(), w.horizontal.mirrored()) if flag(rng) else w
+    order = [(0, 1, 2, 3, 4), (0, 2, 1, 3, 4), (0, 1, 3, 4, 2), (4, 3, 2, 1, 0)][rng.integers(4)]
+    filters = normal(rng, groups, n, c, *w.ksize).transpose(order).copy().transpose(np.argsort(order))
+    x, bias = any_strides(rng, normal(rng, b, *w.size, groups * c)), normal(rng, groups * n)
+    return x, filters, w.axes, bias if flag(rng) else None, inset(rng, junk(b, *w.out_size, groups * n))
+
+
+@case
+def convolve_sums(rng):
+    w, b, groups, n, c = convolution_sizes(rng)
+    x, g = normal(rng, b, *w.size, groups * c), normal(rng, b, *w.out_size, groups * n)
+    return any_strides(rng, x), any_strides(rng, g), w.axes, junk(groups, n, c, w.tap_count)
+
+
+@case
+def depthwise(rng):
+    w, b, c = window(rng), rng.integers(1, 3), size(rng)
+    w = Window(w.vertical.transposed(), w.horizontal.transposed()) if flag(rng) else w
+    start, bias = (normal(rng, c) if flag(rng) else None for _ in range(2))
+    large = F32(rng.choice([1, 2.0**125]))
+    scales = (normal(rng, b) * large, (2 + rng.random(c, F32)) / large) if flag(rng) else (None, None)
+    x, taps = normal(rng, b, *w.size, c), normal(rng, w.tap_count, c)
+    return x, taps, w.axes, start, *scales, bias, junk(b, *w.out_size, c)
+
+
+@case
+def depthwise_sums(rng):
+    w, b, c = window(rng), rng.integers(1, 3), size(rng)
+    if rng.random() < 0.15:
+        w, c = Window.make((8, 300), (1, 2), 1, 0), c // 8 + 1
+    return (
+        normal(rng, b, *w.size, c),
+        normal(rng, b, *w.out_size, c),
+        w.axes,
+        junk(w.tap_count, c, dtype="f8"),
+    )
 
 
 @case

@@ -229,7 +229,7 @@ def planned(function: Any, w: Operand, b: np.ndarray | None) -> Callable[[np.nda
         form, x = function.form_for(empty, W, b), encoded(quantizer, empty, axis)
         weights = form.usable(w)
         engine, weights = (
-            products.engine_for(x, weights),
+            products.engine_for(x, weights, form=form),
             weights_for(precision.accumulator, x, weights, form),
         )
         if isinstance(form, Convolution):

@@ -9,10 +9,9 @@ inline void times_panel(const float* a, Index row_stride, Index step, Index rows
                         float* out, Index out_stride = BAND, Index columns = BAND, bool resume = false) {
     constexpr Index PIECE = 128;  // of the panel, which stays in the first-level cache
     for (Index k = 0; k == 0 || k < depth; k += PIECE)
-        for (Index r = 0; r < rows; r += ORDERED_ROWS)
-            ordered_tile<ORDERED_ROWS>(a + r * row_stride + k * step, row_stride, step, panel + k * BAND,
-                                       std::min(PIECE, depth - k), resume || k, out + r * out_stride, out_stride,
-                                       rows - r, columns);
+        OrderedBlock<Every>{a + k * step, {row_stride}, {step}, std::min(PIECE, depth - k), panel + k * BAND,
+                            resume || k, nullptr, out, {out_stride}}
+            .multiply(0, rows, std::min(columns, BAND));
 }
 
 // One call, checked. The masks have their full shapes, with strides of 0 where they broadcast.

@@ -3,27 +3,77 @@
 
 constexpr Index TILE_COLUMNS = 2 * LANES, DEPTH = 256;
 
-// out[rows][columns] += a (rows x depth, strided) times a packed panel b (depth x TILE_COLUMNS).
-template <int R>
-inline void ordered_tile(const float* a, Index row_stride, Index step, const float* b, Index depth, bool resume,
-                         float* out, Index out_stride, Index rows, Index columns) {
-    if constexpr (R > 1)
-        if (rows < R) return ordered_tile<R - 1>(a, row_stride, step, b, depth, resume, out, out_stride, rows, columns);
-    Floats sums[R][2];
-    UNROLL for (int r = 0; r < R; r++)
-        UNROLL for (int v = 0; v < 2; v++)
-            sums[r][v] = resume ? load_first(out + r * out_stride + v * LANES, columns - v * LANES) : Floats{};
-    _Pragma("GCC unroll 2") for (Index k = 0; k < depth; k++, a += step, b += TILE_COLUMNS) {
-        const Floats left = load(b), right = load(b + LANES);
+// The offsets of a strided axis, in place of a table.
+struct Every {
+    Index step;
+    Index operator[](Index i) const { return i * step; }
+};
+
+// One block of k of a product. Element (r, k) of its first operand is a[rows[r] + terms[k]], which describes a
+// strided matrix, the windows of an image, and their transpose. Row r of the result is at out + out_rows[r].
+template <class Offsets>
+struct OrderedBlock {
+    const float* a;
+    Offsets rows, terms;
+    Index depth;
+    const float* panels;  // the second operand, as (depth, TILE_COLUMNS) for each run of that many columns
+    bool resume;
+    const float* bias;  // added last, unless it is null
+    float* out;
+    Offsets out_rows;
+
+    void multiply(Index top, Index height, Index width) const {
+        for (Index r = top; r < height; r += ORDERED_ROWS)
+            for (Index c = 0; c < width; c += TILE_COLUMNS)
+                if (width - c > LANES) tile<ORDERED_ROWS, 2>(r, c, height - r, width - c);
+                else tile<ORDERED_ROWS, 1>(r, c, height - r, width - c);
+    }
+
+    template <int R, int V>
+    __attribute__((noinline)) void tile(Index top, Index left, Index height, Index width) const {
+        if constexpr (R > 1)
+            if (height < R) return tile<R - 1, V>(top, left, height, width);
+        const float *lines[R], *b = panels + left * depth;
+        Floats sums[R][V];
         UNROLL for (int r = 0; r < R; r++) {
-            const Floats value = splat(a[r * row_stride]);
-            sums[r][0] = fused(value, left, sums[r][0]);
-            sums[r][1] = fused(value, right, sums[r][1]);
+            lines[r] = a + rows[top + r];
+            UNROLL for (int v = 0; v < V; v++) {
+                const float* kept = out + out_rows[top + r] + left + v * LANES;
+                sums[r][v] = resume ? load_first(kept, width - v * LANES) : (prefetch(kept, 0), Floats{});
+            }
+        }
+        _Pragma("GCC unroll 2") for (Index k = 0; k < depth; k++, b += TILE_COLUMNS)
+            UNROLL for (int r = 0; r < R; r++) {
+                const Floats value = splat(lines[r][terms[k]]);
+                UNROLL for (int v = 0; v < V; v++) sums[r][v] = fused(value, load(b + v * LANES), sums[r][v]);
+            }
+        if (bias)
+            UNROLL for (int v = 0; v < V; v++) {
+                const Floats added = load_first(bias + left + v * LANES, width - v * LANES);
+                UNROLL for (int r = 0; r < R; r++) sums[r][v] += added;
+            }
+        float* corner = out + left;
+        const Offsets places = out_rows;
+        UNROLL for (int r = 0; r < R; r++) {
+            float* target = corner + places[top + r];
+            UNROLL for (int v = 0; v < V; v++) store_first(target + v * LANES, sums[r][v], width - v * LANES);
         }
     }
-    UNROLL for (int r = 0; r < R; r++)
-        UNROLL for (int v = 0; v < 2; v++)
-            store_first(out + r * out_stride + v * LANES, sums[r][v], columns - v * LANES);
+};
+
+// Call copy(first column, columns, panel) for each panel of a second operand. Spare columns are 0.
+template <class Copy>
+inline void fill_panels(float* panels, Index depth, Index width, const Copy& copy) {
+    for (Index c = 0; c < width; c += TILE_COLUMNS) {
+        if (width - c < TILE_COLUMNS && width - c != LANES) std::fill_n(panels + c * depth, depth * TILE_COLUMNS, 0.0f);
+        copy(c, std::min(TILE_COLUMNS, width - c), panels + c * depth);
+    }
+}
+
+// The width of the pieces into which `tasks` cut N columns each. A task packs its own piece of the second operand.
+inline Index piece_width(Index tasks, Index N, double cycles) {
+    const Index least = ceil_div(N, 256);
+    return round_up(ceil_div(N, least * parts_for(tasks * least, N / 64, cycles)), TILE_COLUMNS);
 }
 
 inline void dot_ordered(In<3> a, In<3> b, bool accumulate, Out<3> out) {
@@ -32,38 +82,32 @@ inline void dot_ordered(In<3> a, In<3> b, bool accumulate, Out<3> out) {
     expect("out", out, {B, M, N}, ROWS);
     if (out.size() == 0) return;
     const double cycles = double(B) * M * round_up(N, TILE_COLUMNS) * (K + 4) / (2 * LANES);
-    // A task packs its own piece of b, so rows are split between tasks only when columns are too few.
-    const Index least = ceil_div(N, 256), parts = least * parts_for(B * least, N / 64, cycles);
-    const Index width = round_up(ceil_div(N, parts), TILE_COLUMNS), across = ceil_div(N, width);
+    // Rows are split between tasks only when columns are too few.
+    const Index width = piece_width(B, N, cycles), across = ceil_div(N, width);
     const Index height = round_up(ceil_div(M, parts_for(B * across, M, cycles)), ORDERED_ROWS);
     const Index down = ceil_div(M, height);
+    constexpr Index ROWS_AT_ONCE = 8 * ORDERED_ROWS;
+    constexpr Index A_STRIDE = DEPTH + 16;  // not a power of two, which would crowd a few cache sets
+    const bool copies = std::abs(a.stride[2]) > 16 || (a.stride[1] % 512 == 0 && width > 128);
+    const Every rows{copies ? A_STRIDE : a.stride[1]}, terms{copies ? 1 : a.stride[2]}, out_rows{out.stride[1]};
     parallel(B * across * down, cycles, [&](Index task) {
         const Index i = task / (across * down), left = task % across * width, top = task / across % down * height;
         const Index columns = std::min(width, N - left), bottom = std::min(M, top + height);
-        constexpr Index A_STRIDE = DEPTH + 16;  // not a power of two, which would crowd a few cache sets
-        float* panels = static_cast<float*>(scratch((width * DEPTH + 8 * ORDERED_ROWS * A_STRIDE) * sizeof(float)));
+        float* panels = static_cast<float*>(scratch((width * DEPTH + ROWS_AT_ONCE * A_STRIDE) * sizeof(float)));
         float* a_block = panels + width * DEPTH;
         Index k = 0;
         do {
             const Index depth = std::min(DEPTH, K - k);
-            for (Index c = 0; c < columns; c += TILE_COLUMNS) {
-                if (columns - c < TILE_COLUMNS) std::fill_n(panels + c * depth, depth * TILE_COLUMNS, 0.0f);
-                copy_matrix(b.at(i, left + c, k), b.stride[2], b.stride[1], depth, std::min(TILE_COLUMNS, columns - c),
-                            panels + c * depth, TILE_COLUMNS);
-            }
-            for (Index block = top; block < bottom; block += 8 * ORDERED_ROWS) {
-                const Index rows = std::min<Index>(8 * ORDERED_ROWS, bottom - block);
-                const float* source = a.at(i, block, k);
-                Index row_stride = a.stride[1], step = a.stride[2];
-                if (std::abs(step) > 16) {  // a new cache line at every k
-                    copy_matrix(source, row_stride, step, rows, depth, a_block, A_STRIDE);
-                    source = a_block, row_stride = A_STRIDE, step = 1;
-                }
-                for (Index r = 0; r < rows; r += ORDERED_ROWS)
-                    for (Index c = 0; c < columns; c += TILE_COLUMNS)
-                        ordered_tile<ORDERED_ROWS>(source + r * row_stride, row_stride, step, panels + c * depth, depth,
-                                                   accumulate || k, out.at(i, block + r, left + c), out.stride[1],
-                                                   rows - r, columns - c);
+            fill_panels(panels, depth, columns, [&](Index c, Index count, float* panel) {
+                copy_matrix(b.at(i, left + c, k), b.stride[2], b.stride[1], depth, count, panel, TILE_COLUMNS);
+            });
+            for (Index r = top; r < bottom; r += ROWS_AT_ONCE) {
+                const Index count = std::min(ROWS_AT_ONCE, bottom - r);
+                if (copies) copy_matrix(a.at(i, r, k), a.stride[1], a.stride[2], count, depth, a_block, A_STRIDE);
+                const float* source = copies ? a_block : a.at(i, r, k);
+                float* target = out.at(i, r, left);
+                OrderedBlock<Every>{source, rows, terms, depth, panels, accumulate || k, nullptr, target, out_rows}
+                    .multiply(0, count, columns);
             }
         } while ((k += DEPTH) < K);
     });

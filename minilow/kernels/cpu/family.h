@@ -2,6 +2,8 @@
 #pragma once
 #include <cmath>
 #include <limits>
+#include <memory>
+#include <numeric>
 #include <tuple>
 #include <type_traits>
 #include <utility>
@@ -41,6 +43,10 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(dot_saturating, CodesIn<5>, Axes, int, SpanFields, MaybeIn<1>, In<3>, int, In<2>, In<2>, MaybeIn<2>,   \
       Out<3>)                                                                                                \
     X(dot_ordered, In<3>, In<3>, bool, Out<3>)                                                               \
+    X(convolve, In<4>, In<5>, Axes, MaybeIn<1>, Out<4>)                                                      \
+    X(convolve_sums, In<4>, In<4>, Axes, Out<4>)                                                             \
+    X(depthwise, In<4>, In<2>, Axes, MaybeIn<1>, MaybeIn<1>, MaybeIn<1>, MaybeIn<1>, Out<4>)                 \
+    X(depthwise_sums, In<4>, In<4>, Axes, View<double, 2>)                                                   \
     X(unfold, In<4>, Axes, Out<3>)                                                                           \
     X(unfold_bits, WordsIn<4>, In<3>, Axes, WordsOut<3>, Out<2>)                                             \
     X(fold, In<4>, Axes, Out<4>)                                                                             \

@@ -32,6 +32,7 @@
 #include "binarizers.h"
 #include "cells.h"
 #include "code_packing.h"
+#include "depthwise.h"
 #include "dot_bits.h"
 #include "dot_codes.h"
 #include "dot_codes_by_bits.h"
@@ -48,6 +49,8 @@
 #include "gates.h"
 #include "rows.h"
 #include "attention.h"
+// And this one on dot_ordered.h and windows.h.
+#include "convolve.h"
 
 #define X(kernel, ...) kernel,
 extern const Family family;

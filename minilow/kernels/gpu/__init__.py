@@ -15,6 +15,7 @@ from minilow.kernels.gpu.bits import (
     unpack,
 )
 from minilow.kernels.gpu.cells import cell_backward, cell_forward
+from minilow.kernels.gpu.convolution import depthwise, depthwise_sums
 from minilow.kernels.gpu.formats import encode_blocks, round_blocks, scale_codes
 from minilow.kernels.gpu.integers import arrange_codes, dot_codes, dot_saturating, widen_bits
 from minilow.kernels.gpu.ordered import dot_ordered

@@ -18,6 +18,7 @@ from minilow.kernels.reference.bits import (
     unpack,
 )
 from minilow.kernels.reference.cells import cell_backward, cell_forward
+from minilow.kernels.reference.convolution import convolve, convolve_sums, depthwise, depthwise_sums
 from minilow.kernels.reference.formats import encode_blocks, round_blocks, scale_codes
 from minilow.kernels.reference.gates import self_gate
 from minilow.kernels.reference.integers import (
@@ -53,6 +54,10 @@ __all__ = [
     "cell_backward",
     "cell_forward",
     "column_sums",
+    "convolve",
+    "convolve_sums",
+    "depthwise",
+    "depthwise_sums",
     "dot_bits",
     "dot_codes",
     "dot_codes_by_bits",

@@ -1,7 +1,7 @@
 """Sliding windows over channels-last images (B, H, W, C).
 
 `axes` is the vertical and the horizontal `window.Axis`. The P windows and the T taps are numbered row by row.
-Only `unfold` and `scatter_real` take transposed axes.
+Of these kernels, only `unfold` takes transposed axes.
 """
 
 import itertools

@@ -5,7 +5,7 @@ import pytest
 
 from minilow import cuda, kernels
 from minilow.kernels import BitMatrix, IntMatrix, table
-from tests.kernels.test_integers import any_convolution, any_operand, codes
+from tests.kernels.test_integers import any_convolution, any_operand, codes, kernel_for
 from tests.support.devices import upload
 
 F32 = np.float32
@@ -50,7 +50,7 @@ def test_empty_products(gpu, m, n, k):
 def check(gpu, job, a, b, conv, *bias):
     on_gpu, biases = (moved(a), moved(b)), [upload(x) for x in bias]
     plan = table.plan(job, *on_gpu, conv, "blas", *biases)
-    assert plan.kernel == "int8"
+    assert plan.kernel == kernel_for(job, b, conv)
     expected = table.plan(job, a, b, conv, "blas", *bias).run(a)
     np.testing.assert_array_equal(plan.run(on_gpu[0]).get(), expected, strict=True)
     if a.scale is None or a.scale.size == 1:  # else the edges of a pixel's block are uploaded
