@@ -76,7 +76,11 @@ def parse_arguments():
     add("--resume", metavar="FILE", help="a snapshot to go on from, with the options of its run")
     add("--gpu", type=int, default=-1, help="GPU number; -1 is the CPU")
     add("--mpi", action="store_true", help="train on all the processes of mpiexec")
-    return parser.parse_args()
+    args = parser.parse_args()
+    for name in ("shift", "width", "lr", "warmup", "weight_decay"):
+        if not getattr(args, name) >= 0:
+            raise ValueError(f"--{name.replace('_', '-')} must be at least 0, got {getattr(args, name)}")
+    return args
 
 
 def load_folder(root, size):
@@ -104,7 +108,7 @@ def load_data(args, say):
         train, test = get(ndim=3, root=root, download=args.download)
     except FileNotFoundError as error:
         if args.dataset != "mnist" or root is not None:
-            raise FileNotFoundError(f"{error}; see --data, --dataset and --download") from None
+            raise FileNotFoundError(f"{error} (see --data and --download)") from None
         train, test = datasets.get_mnist_sample(ndim=3)
         say("using the digits shipped with minilow (--download or --data DIR gives the full set)")
     return train, test, [str(label) for label in range(classes)]
@@ -146,7 +150,7 @@ class MLP(minilow.Chain):
 def make_network(args, channels, classes):
     precision = choose_precision(args)
     if args.model == "mlp":
-        return MLP(classes, round(1024 * args.width), precision)
+        return MLP(classes, max(1, round(1024 * args.width)), precision)
     if args.model == "mobilenet":
         return models.MobileNet(classes, width=args.width, channels=channels, precision=precision)
     if args.model == "resnet":

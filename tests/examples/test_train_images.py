@@ -176,6 +176,7 @@ def test_under_mpi(pictures, tmp_path):
         (("--dataset", "cifar10"), "--download"),
         (("--data", "nowhere"), "nowhere"),
         (("--size", 8), "--size"),
+        (("--lr", -1), "--lr"),
         (("--model", "resnet", "--precision", "binary"), "bireal and react"),
         (("--model", "bireal", "--precision", "int8"), "resnet or react"),
         (("--precision", "float", "--gradient-bits", 8), "--gradient-bits"),
