@@ -7,8 +7,9 @@ cycles and is freed as soon as its last variable is. A node holds no array: func
 from __future__ import annotations
 
 import heapq
+import operator
 import weakref
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from minilow.cuda import Array
@@ -16,6 +17,10 @@ from minilow.cuda import Array
 if TYPE_CHECKING:
     from minilow.function import Function
     from minilow.variable import Variable
+
+
+# How gradients, and the operands of +, are added. `minilow.functions` puts a faster equal in its place.
+add: Callable[[Array, Array], Array] = operator.add
 
 
 class Node:
@@ -43,6 +48,7 @@ def backpropagate(
     waiting: dict[Function, dict[Node, Array]] = {}
     queue: list[tuple[int, Function]] = []
     sent: Iterable[tuple[Node, Array]] = seeds.items()
+    del seeds  # which would keep the whole graph
     while True:
         for node, gradient in sent:
             creator = node.creator
@@ -53,7 +59,8 @@ def backpropagate(
                 heapq.heappush(queue, (-creator._serial, creator))
             else:
                 # Never in place: a function may hand one array to several inputs.
-                totals[node] = totals[node] + gradient if node in totals else gradient
+                totals[node] = add(totals[node], gradient) if node in totals else gradient
+        sent = gradient = ()
         if not queue:
             break
         function = heapq.heappop(queue)[1]

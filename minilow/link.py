@@ -126,7 +126,7 @@ class Link:
 
     def _members(self, kind: type) -> list[tuple[str, Any]]:
         """Return the link's own parameters or children, in the order of their names."""
-        return sorted((name, value) for name, value in vars(self).items() if isinstance(value, kind))
+        return sorted([item for item in vars(self).items() if isinstance(item[1], kind)])
 
     def children(self) -> Iterator[Link]:
         """Yield the links directly below this one."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minilow import cuda
+from minilow import cuda, graph
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
 from minilow.utils.arguments import choice, floating, real
@@ -77,7 +77,7 @@ class Pairwise(Function):
 
 class Add(Pairwise):
     def compute(self, a: Array, b: Array) -> Array:
-        return a + b
+        return graph.add(a, b)
 
     def gradient(self, index: int, a: Array, b: Array, g: Array) -> Array:
         return g

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -151,15 +151,7 @@ class Variable(ArrayMethods):
             retain_grad: Also set `grad` of the variables in between.
             loss_scale: Multiply the starting gradient by this. Optimisers divide it out again.
         """
-        with self._on_its_device():
-            seed = self._seed("grad", self._grad)
-            if loss_scale is not None:
-                seed = seed * self.dtype.type(loss_scale)
-            if self.creator is not None:
-                gradients = graph.backpropagate({self._graph_node(): seed}, keep_all=retain_grad)
-                _accumulate(((n, g) for n, g in gradients if n is not self._node), seed, loss_scale)
-        if self._grad is None and (retain_grad or self.creator is None):
-            self._grad, self.grad_loss_scale = seed, loss_scale
+        backward_pass(self, retain_grad, loss_scale)()
 
     def _on_its_device(self) -> Any:
         return cuda.using_device(cuda.device_of(self._array))
@@ -345,6 +337,28 @@ def wrap(array: Array) -> Variable:
     variable._array = array
     variable.requires_grad = False
     return variable
+
+
+def backward_pass(y: Variable, retain_grad: bool, loss_scale: float | None) -> Callable[[], None]:
+    """Return a call that does `y.backward`, once, and does not hold y.
+
+    So if nothing else does, each function's arrays are freed as soon as it has run.
+    """
+    device, last = cuda.device_of(y._array), y._node if retain_grad else None
+    with cuda.using_device(device):
+        seed = y._seed("grad", y._grad)
+        seed = seed if loss_scale is None else seed * y.dtype.type(loss_scale)
+    gradients = graph.backpropagate(
+        {y._node: seed} if y._node and y.creator is not None else {}, keep_all=retain_grad
+    )
+    if y._grad is None and (retain_grad or y.creator is None):
+        y._grad, y.grad_loss_scale = seed, loss_scale
+
+    def run() -> None:
+        with cuda.using_device(device):
+            _accumulate(((n, g) for n, g in gradients if n is not last), seed, loss_scale)
+
+    return run
 
 
 def grad(

@@ -106,17 +106,22 @@ class QuantizedProduct:
             codes: Any = self.gradient_operand(of_sums, working(g), axis)
             if codes.kind == "integers":  # its scale takes theirs, which spares a pass over g
                 return codes.scaled(math.prod(nonzero(s).reshape(()) for s in scales)) if scales else codes
-        h = self.times_scales(move_axis(g, axis, -1), *self.scales)
-        return self.gradient_operand(of_sums, move_axis(h, -1, axis), axis)
+        g = working(move_axis(g, axis, -1))
+        if self.packed and (codes := slots.product_codes(of_sums, g, *self.factors(*self.scales))):
+            return codes
+        return self.gradient_operand(of_sums, move_axis(self.times_scales(g, *self.scales), -1, axis), axis)
+
+    def factors(self, a: Array, w: Array) -> tuple[Array, Array]:
+        """Return the scales, with none that is 0, for the result's rows and for its columns."""
+        a, w = nonzero(a), nonzero(w)
+        return a, None if w is None else self.form.along_outputs(w)
 
     def times_scales(self, g: Array, a: Array, w: Array) -> Array:
         """Return the gradient of the integer sums, given that of the result with channels last."""
         if a is None and w is None:
             return working(g)
-        a, w = nonzero(a), nonzero(w)
-        return working(g) * (
-            (1 if a is None else a[..., None]) * (1 if w is None else self.form.along_outputs(w))
-        )
+        a, w = self.factors(a, w)
+        return working(g) * ((1 if a is None else a[..., None]) * (1 if w is None else w))
 
     def gradient_operand(self, quantizer: Quantizer | None, g: Array, axis: int) -> Operand:
         """Round a gradient. It stays in codes if those are integers: no backward kernel takes it as bits."""

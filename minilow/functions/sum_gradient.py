@@ -18,6 +18,8 @@ def nonzero(scale: Array) -> Array:
     """Return the scales with the greatest, or else 1, in place of each 0, so that its row gets a gradient."""
     if scale is None or not scale.size:
         return None
+    if not cuda.on_gpu(scale) and scale.all():
+        return scale
     xp, top = cuda.get_array_module(scale), abs(scale).max()
     return xp.where(scale == 0, top + (top == 0), scale)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,9 +13,9 @@ from minilow.cuda import Array
 from minilow.kernels import bit_products
 from minilow.kernels.bit_products import tables_pay, word_columns
 from minilow.kernels.bits import BitMatrix, Threshold, compare, word_count
-from minilow.kernels.dispatch import backend
+from minilow.kernels.dispatch import backend, cpu
 from minilow.kernels.layout import dense
-from minilow.kernels.operand import Engine, FloatMatrix, Operand, Plan
+from minilow.kernels.operand import Engine, Operand, Plan
 from minilow.kernels.tiles import ALL, Tile, Tiles
 from minilow.kernels.window import Window
 
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 MIN_PACKED_CHANNELS = 16  # with fewer, the weight gradient would mostly sum the unused bits of each word
 MIN_SCATTER_CHANNELS = 8
 _FLOAT, _WORD = np.dtype(np.float32), np.dtype(np.uint32)
+_ONE = np.ones(1, _FLOAT)
 
 
 def popcount(
@@ -33,7 +36,42 @@ def popcount(
     bias: Array = None,
     threshold: Threshold | None = None,
 ) -> Plan:
-    """The popcount product of the unfolded bits. With an integer `threshold`, it gives bits."""
+    """Count bits. With an integer `threshold`, the result is bits too."""
+    unfolded = functools.cache(lambda: _of_unfolded(x, w, conv, engine, bias, threshold))
+    return _direct(x, w, conv, bias, unfolded) if threshold is None and _is_narrow(w, conv) else unfolded()
+
+
+def _is_narrow(w: BitMatrix, conv: Convolution) -> bool:
+    """Return whether `convolve_bits` takes this layer, and is faster. Both give the same result."""
+    window, most = conv.window, 128 if cpu().family == "avx512_vpopcnt" else 32
+    fits = conv.groups == 1 and w.signed and not cuda.on_gpu(w.words)
+    small = max(*window.ksize, *window.stride, *window.dilate) <= 16 and window.out_size[1] > 4
+    return fits and small and w.shape[0] * word_count(w.length) <= most
+
+
+def _direct(x: BitMatrix, w: BitMatrix, conv: Convolution, bias: Array, unfolded: Callable[[], Plan]) -> Plan:
+    """Count the windows' bits where they lie. That kernel knows of no NaN, so those go to `unfolded`."""
+    window, outputs = conv.window, w.shape[0]
+    weights, factor = w._dense().reshape(outputs, window.tap_count, -1), w.merged(1, outputs)._factor()[0]
+    lacking = x.signed + conv.pad_value
+    if x.scale is not None and conv.pad_value:  # the padding takes no scale
+        return unfolded()
+
+    def run(x: BitMatrix) -> Array:
+        if not x._taint.size or x._taint.max() != 1:
+            return unfolded().run(x)
+        y = np.empty((len(x.words), *window.out_size, outputs), _FLOAT)
+        factors = _ONE if x.scale is None else x.scale.reshape(-1), factor, bias
+        backend(y).convolve_bits(x._dense(), x.signed, lacking, weights, w.length, window.axes, *factors, y)
+        return y
+
+    bias = None if bias is None else dense(bias)
+    return Plan("popcount", run)
+
+
+def _of_unfolded(
+    x: BitMatrix, w: BitMatrix, conv: Convolution, engine: Engine, bias: Array, threshold: Threshold | None
+) -> Plan:
     window, outputs, xp = conv.window, w.shape[0], cuda.get_array_module(w.words)
     matrix, unfold = w.merged(conv.groups, outputs // conv.groups), _unfolder(conv, x)
     # Unfolding pads with 0 bits, which stand for -1 or 0. The padding takes no scale, so under one its share
@@ -193,26 +231,23 @@ def weight_gradient(g: Operand, x: BitMatrix, conv: Convolution, engine: Engine)
             part = dense(g[tile.windows])
             if x.scale is not None:
                 part = part * (x.scale if x.scale.size == 1 else x.scale[tile.pixels[0]])[..., None]
-            add_weight_sums(gw, part, FloatMatrix, x, tile, conv, engine)
+            if x.signed and tile.window.reads_padding:
+                gw += conv.border_sums(part, tile.window, engine)  # the padding is read as -1
+            sums = conv.matmul(conv.grouped(part).swapaxes(1, 2), unfolded_bits(x, tile, conv), engine)
+            gw += sums.reshape(*gw.shape[:3], -1)[..., : gw.shape[3]]
         return gw
 
     return Plan("sum table", run)
 
 
 def unfolded_words(x: BitMatrix, conv: Convolution) -> int:
-    """Return the scratch memory that `add_weight_sums` needs for a window."""
+    """Return the scratch memory that `unfolded_bits` and their transpose need for a window."""
     return conv.window.tap_count * conv.groups * 2 * word_count(x.length // conv.groups)
 
 
-def add_weight_sums(
-    gw: Array, g: Array, as_operand: Any, x: BitMatrix, tile: Tile, conv: Convolution, engine: Engine
-) -> None:
-    """Add to gw the product of a tile's g, floats or codes, with the bits of x. Their scale is left out."""
-    if x.signed and tile.window.reads_padding:
-        gw += conv.border_sums(g, tile.window, engine)  # the padding is read as -1
-    bits = _unfolder(conv, x)(BitMatrix(x.words, x.length, x.signed, None, x._taint), tile)
-    sums = conv.matmul(as_operand(conv.grouped(g).swapaxes(1, 2)), _whole_words(bits), engine)
-    gw += sums.reshape(*gw.shape[:3], -1)[..., : gw.shape[3]]
+def unfolded_bits(x: BitMatrix, tile: Tile, conv: Convolution) -> BitMatrix:
+    """Return a tile's windows without their scale, as (groups, windows, taps·32·words)."""
+    return _whole_words(_unfolder(conv, x)(BitMatrix(x.words, x.length, x.signed, None, x._taint), tile))
 
 
 def _whole_words(bits: BitMatrix) -> BitMatrix:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -12,7 +11,8 @@ import numpy as np
 
 from minilow import cuda
 from minilow.cuda import Array
-from minilow.kernels.bit_convolution import add_weight_sums, unfolded_words
+from minilow.kernels.bit_convolution import unfolded_bits, unfolded_words
+from minilow.kernels.bit_products import word_columns
 from minilow.kernels.bits import BitMatrix, word_count
 from minilow.kernels.block_matrix import repeated_edges
 from minilow.kernels.dispatch import backend
@@ -20,7 +20,7 @@ from minilow.kernels.integer_products import KERNEL, as_bytes, as_integers, has_
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import dense
 from minilow.kernels.operand import Engine, Operand, Plan
-from minilow.kernels.tiles import Tiles
+from minilow.kernels.tiles import Tile, Tiles
 from minilow.kernels.window import Window
 
 if TYPE_CHECKING:
@@ -172,6 +172,8 @@ def weight_gradient(g: IntMatrix, x: Any, conv: Convolution, engine: Engine) -> 
     x = as_integers(x)
     if x.edges is not None or not (has_kernel(x, g, None) and _can_pad(x, window)):
         return None
+    if _has_few_outputs(g, x, conv):
+        return Plan(KERNEL, lambda g: _direct_weight_gradient(g, x, window))
     images = _by_group(x.codes, conv), window.axes, True, 0
 
     def run(g: IntMatrix) -> Array:
@@ -184,17 +186,43 @@ def weight_gradient(g: IntMatrix, x: Any, conv: Convolution, engine: Engine) -> 
     return Plan(KERNEL, run)
 
 
+def _has_few_outputs(g: IntMatrix, x: IntMatrix, conv: Convolution) -> bool:
+    """Return whether `convolve_code_sums` takes this layer, and is faster. Both give the same result."""
+    (count, _, width, outputs), window = g.shape, conv.window
+    fits = conv.groups == 1 and x.zero is None and g.span[1] < 128 and not cuda.on_gpu(g.codes)
+    small = max(*window.ksize, *window.stride, *window.dilate) <= 8 and width <= 512 and x.shape[3] <= 512
+    return fits and small and outputs <= 64 and window.out_pixels >= 64 and (count % 4 == 0 or count > 8)
+
+
+def _direct_weight_gradient(g: IntMatrix, x: IntMatrix, window: Window) -> Array:
+    gw = np.empty((g.shape[3], window.tap_count, x.shape[3]), _FLOAT)
+    images, rows = (np.ascontiguousarray(each.codes).view(np.uint8) for each in (x, g))
+    factors = x.factor().max(), g.factor().max()  # there is one scale, and a NaN spreads to all
+    backend(gw).convolve_code_sums(images, x.span, rows, g.span, window.axes, *factors, gw)
+    return gw.reshape(len(gw), *window.ksize, -1)
+
+
 def _weight_gradient_by_tables(g: IntMatrix, x: BitMatrix, conv: Convolution, engine: Engine) -> Array:
-    one = np.ones((1, 1), _FLOAT)
+    window, groups, depth = conv.window, conv.groups, x.length // conv.groups
     # float32 holds the sums of 2^16 windows exactly. With this much scratch, no tile has more.
-    scratch = max(unfolded_words(x, conv), 16 if conv.window.out_pixels <= 2**16 else 64)
-    dtype = _FLOAT if math.prod(g.shape[:3]) <= 2**16 else np.float64
-    sums = np.zeros((g.shape[3], *conv.window.ksize, x.length // conv.groups), dtype)
-    as_operand = functools.partial(IntMatrix.unchecked, span=g.span, scale=None, zero=None, taint=one)
-    for tile in Tiles(conv.window, scratch, one).of(g.shape[0]):
-        add_weight_sums(sums, np.ascontiguousarray(g.codes[tile.windows]), as_operand, x, tile, conv, engine)
-    gw = sums.astype(_FLOAT, copy=False)
-    if x.scale is not None:
-        gw *= x.scale.item()
-    gw *= _as_one(g, g.codes).factor().item()
-    return gw
+    scratch = max(unfolded_words(x, conv), 16 if window.out_pixels <= 2**16 else 64)
+    tiles = list(Tiles(window, scratch, x.like).of(g.shape[0]))
+    factors = [1 if x.scale is None else x.scale.item(), _as_one(g, g.codes).factor().item() * x.like.max()]
+
+    def sums(tile: Tile, first: float = 1, second: float = 1) -> Array:
+        codes = np.ascontiguousarray(g.codes[tile.windows])
+        columns, offset = word_columns(unfolded_bits(x, tile, conv).transposed()[0]), None
+        if x.signed and tile.window.reads_padding:  # which is read as -1
+            offset = conv.border_sums(codes, tile.window, engine).reshape(groups, -1, window.tap_count)
+        out = np.empty((groups, g.shape[3] // groups, columns.shape[2]), _FLOAT)
+        scales = np.full((1, 1), first, _FLOAT), np.full((groups, columns.shape[2]), second, _FLOAT)
+        rows = conv.grouped(as_bytes(codes)).swapaxes(1, 2)
+        backend(out).dot_codes_by_bits(rows, g.span, columns, x.signed, offset, *scales, out)
+        return out.reshape(g.shape[3], *window.ksize, -1)[..., :depth]
+
+    if len(tiles) == 1:
+        return sums(tiles[0], *factors)
+    total = sums(tiles[0]).astype(_FLOAT if math.prod(g.shape[:3]) <= 2**16 else np.float64, copy=False)
+    for tile in tiles[1:]:
+        total += sums(tile)
+    return total.astype(_FLOAT, copy=False) * np.float32(factors[0]) * np.float32(factors[1])

@@ -113,7 +113,8 @@ def product_with_bits(a: IntMatrix, b: BitMatrix, engine: Engine, bias: Array = 
             return widened().run(x, out)
         out = np.empty((stack, x.shape[1], count), _FLOAT) if out is None else out
         codes = as_bytes(x.codes, (-1, -2))
-        backend(out).dot_codes_by_bits(codes, x.span, word_columns(b), b.signed, x.factor(), b._factor(), out)
+        factors = None, x.factor(), b._factor()
+        backend(out).dot_codes_by_bits(codes, x.span, word_columns(b), b.signed, *factors, out)
         if bias is not None:
             out += bias
         return out

@@ -7,6 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from minilow.cuda import Array, get_array_module
+from minilow.kernels.dispatch import backend
+
+LARGE = 16384  # elements, from which a native pass is worth its Python
 
 
 def working(x: Array) -> Array:
@@ -20,7 +23,22 @@ def working(x: Array) -> Array:
 def dense(x: Array) -> Array:
     """Return `working(x)` in C order."""
     x = working(x)
-    return x if x.flags.c_contiguous else x.copy(order="C")
+    if x.flags.c_contiguous:
+        return x
+    if type(x) is np.ndarray and x.size >= LARGE and len(axes := _merged_axes(x)) == 3:
+        out = np.empty(x.shape, x.dtype)
+        backend(x).gather(x.reshape(axes), out.reshape(axes))
+        return out
+    return x.copy(order="C")
+
+
+def _merged_axes(x: np.ndarray) -> list[int]:
+    """Return the shortest shape, of three axes or more, that x takes without a copy."""
+    lengths, last = [1, 1, 1], None
+    for n, stride in zip(x.shape, x.strides):
+        if n > 1:
+            lengths, last = [*lengths[:-1], lengths[-1] * n] if last == n * stride else [*lengths, n], stride
+    return lengths[min(3, len(lengths) - 3) :]
 
 
 def channels_last(x: Array) -> Array:

@@ -2,7 +2,7 @@
 
 A training step frees all its activations, and malloc then hands their pages back to the system, which must
 clear them again for the next step. That can cost as much as the passes that fill them. So arrays of 128 KiB
-and more come from a region of 128 MiB (`cpu/arena.h`) that keeps its pages, and in which they start on a
+and more come from a region of 512 MiB (`cpu/arena.h`) that keeps its pages, and in which they start on a
 cache line. They are ordinary arrays that own their data; what does not fit is allocated as usual. A full
 garbage collection, which is rare in training, returns the idle pages, as it does Python's own free lists.
 """

@@ -77,6 +77,19 @@ def to_codes(x: Array, levels: Levels, step: Array = None, zero: Array = None, k
     )
 
 
+def product_codes(x: np.ndarray, outer: Array, inner: Array, levels: Levels, key: int) -> IntMatrix:
+    """Return `to_codes` of x·(outer·inner), whose peak is the highest level, without making that product.
+
+    x is not empty. outer has one value or the shape of some leading axes, and inner one or the last axis's.
+    """
+    rows, step = dense(x).reshape(-1, x.shape[-1]), np.empty(1, np.float32)
+    codes, single = np.empty(rows.shape, np.uint8), (1,) * (x.ndim - 1)
+    factors = outer.ravel(), inner.ravel(), levels.high, levels.rounding == STOCHASTIC
+    backend(rows).round_product(rows, *factors, key, codes, step)
+    step, taint = step.reshape(single), np.ones(single, np.float32)
+    return IntMatrix.unchecked(codes.view(np.int8).reshape(x.shape), levels[:2], step, None, taint)
+
+
 def gradients(
     x: Array, g: Array, levels: Levels, step: Array, zero: Array = None, overwrite: bool = False
 ) -> tuple[Array, Array]:

@@ -78,5 +78,5 @@ class BiRealNet(Chain):
 
     def forward(self, x: Any) -> Variable:
         h = self.bn1(self.conv1(x))
-        h = self.blocks(pool(h) if self.large else h)
-        return self.fc(F.mean(h, axis=(2, 3)))
+        h = pool(h) if self.large else h
+        return self.fc(F.mean(self.blocks(h), axis=(2, 3)))

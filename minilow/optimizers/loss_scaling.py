@@ -1,14 +1,14 @@
 """Loss scaling, which keeps small gradients from underflowing in narrow formats."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from minilow.link import Serializer
 from minilow.serializers import serialize_count
 from minilow.utils.arguments import real
-from minilow.variable import Parameter, Variable
+from minilow.variable import Parameter
 
 _LARGEST = 2.0**15  # the largest power of two in float16
 
@@ -22,12 +22,13 @@ class LossScaler:
         self._overflowed = False
         self._good_steps = 0
 
-    def backward(self, loss: Variable) -> None:
+    def backward(self, run: Callable[[], None]) -> None:
+        """Run a `backward_pass` at this `scale`."""
         if self._interval is None:
-            loss.backward(loss_scale=self.scale)
+            run()
         else:
             with np.errstate(over="ignore", invalid="ignore"):  # overflow is how the scale is found
-                loss.backward(loss_scale=self.scale)
+                run()
 
     def accepts(self, params: list[Parameter]) -> bool:
         """Return whether to take this step, and adapt the scale. If dynamic, it reads one scalar."""

@@ -14,7 +14,7 @@ from minilow.optimizers.loss_scaling import LossScaler, unscaled
 from minilow.optimizers.update_rule import Held, Hyperparameter, Shapes, UpdateHooks, UpdateRule
 from minilow.utils import mistakes
 from minilow.utils.arguments import integer, real
-from minilow.variable import Parameter, Variable
+from minilow.variable import Parameter, Variable, backward_pass
 
 OptimizerT = TypeVar("OptimizerT", bound="GradientMethod")
 _USUAL_SETTINGS = ("lr", "alpha", "learning_rate", "momentum", "weight_decay", "epsilon")
@@ -115,8 +115,9 @@ class GradientMethod:
             if not isinstance(loss, Variable):
                 raise TypeError(f"lossfun must return a Variable, got {type(loss).__name__}")
             target.cleargrads()
-            shared.scaler.backward(loss)
-            del loss  # frees the activations before the step
+            backward = backward_pass(loss, False, shared.scaler.scale)
+            del loss  # so that the gradients can take the place of the activations
+            shared.scaler.backward(backward)
         # A chain of links that were moved beforehand does not know their device.
         device = target.device if target.device >= 0 else next(iter(shared.rules), target).device
         with using_device(device), shared.group.step(target):

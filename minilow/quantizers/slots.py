@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from minilow.cuda import Array, get_array_module
 from minilow.function import Arrays
+from minilow.kernels import rounding
 from minilow.kernels.layout import dense, move_axis, moved_axes, working
 from minilow.kernels.operand import FloatMatrix, Operand
 from minilow.link import Link
@@ -23,9 +25,11 @@ from minilow.quantizers.base import (
 )
 from minilow.quantizers.formats import BlockFormat
 from minilow.quantizers.learned import LearnedInteger
-from minilow.quantizers.levels import MAX_CODE_BITS
+from minilow.quantizers.levels import MAX_CODE_BITS, current, span_of
 from minilow.quantizers.weights import Integer
 from minilow.variable import Parameter, Variable
+
+_ONE = np.ones(1, np.float32)
 
 
 def is_link(quantizer: Quantizer | None) -> bool:
@@ -71,6 +75,20 @@ def is_scale_free(quantizer: Quantizer) -> bool:
     """Return whether multiplying its input by any number changes only the scale of its codes."""
     plain = type(quantizer) is Integer and "encode" not in vars(quantizer) and holds(quantizer, "encode")
     return plain and quantizer.bits <= MAX_CODE_BITS
+
+
+def product_codes(quantizer: Any, x: Array, outer: Array, inner: Array) -> Operand | None:
+    """Return the codes of x·(outer[..., None]·inner) if a kernel makes them at once. None stands for 1."""
+    if type(x) is not np.ndarray or x.dtype != np.float32:
+        return None
+    outer, inner = (_ONE if factor is None else factor for factor in (outer, inner))
+    fits = any(outer.shape[:n] == x.shape[:n] and outer.size == math.prod(x.shape[:n]) for n in range(x.ndim))
+    if not (fits and inner.size == inner.shape[-1] and x.size and x.ndim > 1):
+        return None
+    if not (is_scale_free(quantizer) and quantizer.scaling == "tensor" and quantizer.channels_at is None):
+        return None
+    levels, key = current(span_of(quantizer.bits, signed=True, narrow=True), quantizer.rounding)
+    return rounding.product_codes(x, outer, inner, levels, key)
 
 
 def stepper(

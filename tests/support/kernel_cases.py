@@ -26,6 +26,7 @@ TOLERANCE |= dict.fromkeys(("self_gate", "softmax", "softmax_gradient", "normali
 TOLERANCE |= dict.fromkeys(("normalize_rows_gradient", "attend", "attend_gradient"), 1e-5)
 CPU_ONLY = {"attend", "attend_gradient", "dot_codes_by_bits", "dot_real", "pool_bits", "scatter_real"}
 CPU_ONLY |= {"convolve", "convolve_sums"}
+CPU_ONLY |= {"add", "convolve_bits", "convolve_code_sums", "gather", "round_product"}
 
 
 def case(make):
@@ -208,6 +209,15 @@ def dot_codes(rng):
 
 
 @case
+def convolve_code_sums(rng):
+    w = window(rng) if rng.random() < 0.8 else Window.make((9, 130), 3, 1, 1)
+    b, c, o = int(rng.choice([1, 4, 6, 11])), int(rng.choice([1, 3, 16, 21])), size(rng)
+    spans = SPANS[rng.integers(len(SPANS))], [(-127, 127), (-128, 127), (-7, 7), (0, 15)][rng.integers(4)]
+    x, g = codes(rng, spans[0], b, *w.size, c), codes(rng, spans[1], b, *w.out_size, o)
+    return x, spans[0], g, spans[1], w.axes, 0.3, -1.7, junk(o, w.tap_count, c)
+
+
+@case
 def dot_codes_by_bits(rng):
     b, m, n, k = int(rng.integers(1, 3)), size(rng), size(rng), size(rng, 256, 257, 600) or 1
     span = SPANS[rng.integers(len(SPANS))]
@@ -218,7 +228,8 @@ def dot_codes_by_bits(rng):
         words(rng, b, n, k).swapaxes(1, 2).copy(),
         normal(rng, *((b, m) if flag(rng) else (1, 1))),
     )
-    return x, span, columns, flag(rng), factor, normal(rng, b, n), junk(b, m, n + 2)[:, :, :n]
+    offset = normal(rng, b, m, 3 if n % 3 == 0 else n or 1) if flag(rng) else None
+    return x, span, columns, flag(rng), offset, factor, normal(rng, b, n), junk(b, m, n + 2)[:, :, :n]
 
 
 @case
@@ -327,6 +338,15 @@ def unfold(rng):
 
 
 @case
+def convolve_bits(rng):
+    w = window(rng) if rng.random() < 0.8 else Window.make((3, 300), 3, 1, 1)
+    b, o, k, signed = int(rng.integers(1, 4)), size(rng), size(rng, 300), flag(rng)
+    x, weights = words(rng, b, w.pixels, k).reshape(b, *w.size, -1), words(rng, o, w.tap_count, k)
+    factors = normal(rng, b if flag(rng) else 1), normal(rng, o), normal(rng, o) if flag(rng) else None
+    return x, signed, signed + int(rng.integers(-1, 2)), weights, k, w.axes, *factors, junk(b, *w.out_size, o)
+
+
+@case
 def unfold_bits(rng):
     x, taint = bit_images(rng, w := window(rng))
     g = rng.choice([1, len(x)])
@@ -368,6 +388,18 @@ def max_unpool(rng):
     which = rng.integers(0, w.tap_count, (rng.integers(1, 3), b, w.out_pixels, c), np.uint8)
     which[1:] //= max(w.tap_count - 1, 1)
     return any_strides(rng, normal(rng, *which.shape[1:])), which, w.axes, junk(b, *w.size, c)
+
+
+@case
+def add(rng):
+    n = size(rng, 50000)
+    return edgy(rng, n, nan=True), edgy(rng, n), junk(n)
+
+
+@case
+def gather(rng):
+    b, r, c = int(rng.integers(1, 4)), size(rng, 600), size(rng)
+    return any_strides(rng, edgy(rng, b, r, c)), junk(b, r, c)
 
 
 @case
@@ -492,6 +524,14 @@ def round_to_levels(rng):
     step, key = rng.choice([0, 0.25, 0.25, 0.3, 1], steps).astype(F32), int(rng.integers(2**64, dtype="u8"))
     outputs = (None, junk(*shape, dtype=np.uint8)) if as_codes else (junk(*shape), None)
     return x, step, zero, levels, key, *outputs, junk(shape[0])
+
+
+@case
+def round_product(rng):
+    count, rows, c = int(rng.choice([1, 3, 40])), int(rng.choice([1, 7])), size(rng, 1500)
+    x, key = edgy(rng, count * rows, c, nan=rng.random() < 0.1), int(rng.integers(2**64, dtype="u8"))
+    factors = normal(rng, count), normal(rng, c if flag(rng) else 1)
+    return x, *factors, int(rng.choice([1, 7, 127])), flag(rng), key, junk(*x.shape, dtype=np.uint8), junk(1)
 
 
 @case

@@ -14,7 +14,7 @@ namespace minilow {
 
 class Arena {
   public:
-    static constexpr Index SIZE = 128 << 20, SMALLEST = 128 << 10, HUGE_PAGE = 2 << 20;
+    static constexpr Index SIZE = 512 << 20, SMALLEST = 128 << 10, HUGE_PAGE = 2 << 20;
 
     // Only addresses are reserved: a page takes memory from its first use. Without them, nothing is taken.
     Arena() {

@@ -77,3 +77,13 @@ struct Counter {
         UNROLL for (int r = 0; r < R; r++) finish(top + r, sums[r]);
     }
 };
+
+// What convolve_bits.h counts with.
+struct Tally {
+    static constexpr Index BITS = 32, MOST = 1 << 24;
+    Words counts = {};
+
+    static ALWAYS_INLINE Word unit(const Word* words, Index k) { return words[k]; }
+    ALWAYS_INLINE void add(Words v) { counts += count_ones(v); }
+    ALWAYS_INLINE Words total() const { return counts; }
+};

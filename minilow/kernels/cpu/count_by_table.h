@@ -157,3 +157,19 @@ struct Counter {
             }
     }
 };
+
+// What convolve_bits.h counts with. A unit has a nibble in each byte, so that one look-up counts it.
+struct Tally {
+    static constexpr Index BITS = 16, MOST = 255 / 4;
+    Bytes counts = {};
+
+    static ALWAYS_INLINE Word unit(const Word* words, Index k) {
+        const Word half = words[k >> 1] >> (k & 1) * 16 & 0xFFFF;
+        return (half | half << 12) & 0x0F0F0F0F;
+    }
+    ALWAYS_INLINE void add(Words v) { counts += look_up(load_table(pair_tables.entries[15]), Bytes(v)); }
+    ALWAYS_INLINE Words total() const {
+        const Words pairs = Words((Halves(counts) & 255) + (Halves(counts) >> 8));
+        return (pairs & 0xFFFF) + (pairs >> 16);
+    }
+};

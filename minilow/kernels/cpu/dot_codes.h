@@ -70,7 +70,7 @@ inline void dot_codes(CodesIn<5> a, Axes axes, bool transposed, int fill, SpanFi
 
 #ifdef SIGN_LOOK_UPS
     const bool signs = p.b_span.low == -1 && p.b_span.high == 1 && a.shape[4] % 8 == 0;
-    if (signs && p.shares_pixels() && p.is_plain() && M >= 32 && N >= 48 && look_ups_pay())
+    if (signs && p.shares_pixels() && p.is_plain() && M >= 32 && N >= 32 && look_ups_pay())
         if (const auto indices = sign_indices(b, N, blocks.quads(0)); !indices.empty())  // tables take 8 bytes a code
             return each_task(p, CODE_ROWS, std::clamp<Index>(196608 / K, 32, MOST_TASK_ROWS), 4096,
                              [&](auto... place) { SignTask(p, place...).run(indices.data()); });

@@ -27,19 +27,22 @@ inline void tabulate(CodeTables& tables, CodesIn<2> x, Index first, CodeSpan spa
     tables.build(block, is_signed ? -1 : 0);
 }
 
-inline void dot_codes_by_bits(CodesIn<3> x, SpanFields fields, WordsIn<3> columns, bool is_signed, In<2> a_factor,
-                              In<2> b_factor, Out<3> out) {
+inline void dot_codes_by_bits(CodesIn<3> x, SpanFields fields, WordsIn<3> columns, bool is_signed, MaybeIn<3> offset,
+                              In<2> a_factor, In<2> b_factor, Out<3> out) {
     const Index B = x.shape[0], M = x.shape[1], K = x.shape[2], N = columns.shape[2], W = word_count(K);
     const CodeSpan span(fields);
     require(x.stride[1] == 1 || x.stride[2] == 1 || x.size() == 0, "x must be contiguous along one of its last two axes");
     require(0 < K && K <= 1 << 23, "there must be from 1 to 2^23 terms");
     expect("columns", columns, {B, W, N}, ROWS);
+    const Index kinds = offset ? offset.shape[2] : 1;
+    expect("offset", offset, {B, M, kinds}, STRIDED);
+    require(kinds > 0 && N % kinds == 0, "offset must have a last axis that divides the columns");
     a_factor = broadcast("a_factor", a_factor, {B, M});
     expect("b_factor", b_factor, {B, N});
     expect("out", out, {B, M, N}, ROWS);
     const Index strips = ceil_div(M, 2 * STRIP), words_at_once = 32767 / (32 * std::max({-span.low, span.high, 1}));
     const double cycles = 10.0 * B * N * W * strips;
-    const Index least = ceil_div(N, MAX_BIT_ROWS / 2), parts = least * parts_for(B * strips * least, N / 256, cycles);
+    const Index least = ceil_div(N, MAX_BIT_ROWS / 2), parts = least * parts_for(B * strips * least, N / 128, cycles);
     const Index run = parts ? round_up(ceil_div(N, parts), 16) : 0;
     parallel(B * strips * parts, cycles, [&](Index task) {
         const Index i = task / (strips * parts), top = task / parts % strips * 2 * STRIP, left = task % parts * run;
@@ -56,15 +59,23 @@ inline void dot_codes_by_bits(CodesIn<3> x, SpanFields fields, WordsIn<3> column
                 tabulate(*tables, strip, 32 * k, span, is_signed);
                 k > first ? tables->add<false>(columns.at(i, k, left), count, sums) : tables->add<true>(columns.at(i, k, left), count, sums);
             }
+            // Columns that share their offsets go together.
             const bool resume = first > 0, last = end == W;
-            for (Index at = 0, stop = count * STRIP; at < stop; at += LANES) {
-                const Words both = load<Words>(sums + at);
-                const Ints halves[2] = {Ints(both << 16) >> 16, Ints(both + 0x8000) >> 16};
-                UNROLL for (int h = 0; h < 2; h++) {
-                    Word* total = totals + h * size + at;
-                    const Ints sum = resume ? halves[h] + load<Ints>(total) : halves[h];
-                    if (last) store(total, __builtin_convertvector(sum, Floats) * load(factors[h] + at % STRIP));
-                    else store(total, sum);
+            for (Index n = 0, stop; n < count; n = stop) {
+                const Index kind = (left + n) / (N / kinds);
+                stop = std::min(count, (kind + 1) * (N / kinds) - left);
+                alignas(64) float offsets[2][STRIP] = {};
+                for (Index r = 0; last && offset && r < rows; r++) offsets[r / STRIP][r % STRIP] = *offset.at(i, top + r, kind);
+                for (Index at = n * STRIP; at < stop * STRIP; at += LANES) {
+                    const Words both = load<Words>(sums + at);
+                    const Ints halves[2] = {Ints(both << 16) >> 16, Ints(both + 0x8000) >> 16};
+                    UNROLL for (int h = 0; h < 2; h++) {
+                        Word* total = totals + h * size + at;
+                        const Ints sum = resume ? halves[h] + load<Ints>(total) : halves[h];
+                        const Index r = at % STRIP;
+                        if (last) store(total, (__builtin_convertvector(sum, Floats) + load(offsets[h] + r)) * load(factors[h] + r));
+                        else store(total, sum);
+                    }
                 }
             }
         }

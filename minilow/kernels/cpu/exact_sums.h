@@ -1,27 +1,28 @@
 // A task of dot_codes.h without block scales. Each block's sum has 32 bits, and blocks are added in doubles, exactly.
 
-// The sums of R rows of a by S strips of b over one block. b points at the block's own sums.
-template <int R, int S, bool WIDE>
+// The sums of R rows of a by S strips of b over one block. If `SUMMED`, b points at the block's own sums.
+template <int R, int S, bool WIDE, bool SUMMED>
 ALWAYS_INLINE void sum_rows(const Multiplier& multiplier, RowQuads a, StripQuads b, Runs runs,
                             std::int32_t (*out)[TILE_WIDTH]) {
     constexpr int V = S * STRIP_ROWS / LANES;
     Ints sums[R][V];
-    start_sums(b, multiplier.shift, sums);
-    b.at += STRIP_ROWS;
+    start_sums(b, SUMMED ? multiplier.shift : 0, sums);
+    b.at += SUMMED * STRIP_ROWS;
     for (Index i = 0; i < runs.count; i++, a.at += runs.jump, b.at += runs.quads * b.step)
         multiplier.add<WIDE>(a, b, runs.quads, sums);
     UNROLL for (int r = 0; r < R; r++)
         UNROLL for (int v = 0; v < V; v++) store(out[r] + v * LANES, sums[r][v]);
 }
 
+template <bool SUMMED = true>
 __attribute__((noinline)) inline void sum_tile(const Multiplier& multiplier, RowQuads a, StripQuads b, Runs runs,
                                                Index rows, Index columns, TileSums& out) {
     specialized(multiplier.is_wide(), [&](auto wide) INLINED {
         specialized(CODE_STRIPS > 1 && columns > STRIP_ROWS, [&](auto whole) INLINED {
             constexpr int S = whole ? CODE_STRIPS : 1;
             constexpr bool WIDE = wide;
-            if (3 * rows > CODE_ROWS) return sum_rows<CODE_ROWS, S, WIDE>(multiplier, a, b, runs, out);
-            for (Index r = 0; r < rows; r++) sum_rows<1, S, WIDE>(multiplier, a.moved(0, r), b, runs, out + r);
+            if (3 * rows > CODE_ROWS) return sum_rows<CODE_ROWS, S, WIDE, SUMMED>(multiplier, a, b, runs, out);
+            for (Index r = 0; r < rows; r++) sum_rows<1, S, WIDE, SUMMED>(multiplier, a.moved(0, r), b, runs, out + r);
         });
     });
 }

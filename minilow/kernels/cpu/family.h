@@ -4,6 +4,7 @@
 #include <limits>
 #include <memory>
 #include <numeric>
+#include <mutex>
 #include <tuple>
 #include <type_traits>
 #include <utility>
@@ -33,13 +34,15 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(arrange_into, WordsIn<3>, WordsOut<3>)                                                                 \
     X(dot_bits, WordsIn<3>, WordsIn<3>, Index, bool, bool, In<2>, In<2>, MaybeInts<3>, MaybeInts<1>,         \
       MaybeIn<2>, MaybeIn<2>, Maybe<float, 3>, Maybe<Word, 3>)                                               \
+    X(convolve_bits, WordsIn<4>, bool, int, WordsIn<3>, Index, Axes, In<1>, In<1>, MaybeIn<1>, Out<4>)       \
     X(dot_real, In<3>, WordsIn<3>, bool, In<2>, Out<3>)                                                      \
     X(scatter_real, In<3>, WordsIn<3>, bool, Axes, bool, Out<4>)                                             \
     X(widen_bits, WordsIn<2>, bool, CodesOut<2>)                                                             \
     X(arrange_codes_into, CodesIn<3>, SpanFields, Edges, WordsOut<3>)                                        \
     X(dot_codes, CodesIn<5>, Axes, bool, int, SpanFields, WordsIn<3>, SpanFields, MaybeIn<1>, MaybeIn<2>,    \
       int, Edges, MaybeIn<3>, MaybeIn<3>, In<2>, In<2>, MaybeIn<2>, Out<3>)                                  \
-    X(dot_codes_by_bits, CodesIn<3>, SpanFields, WordsIn<3>, bool, In<2>, In<2>, Out<3>)                     \
+    X(dot_codes_by_bits, CodesIn<3>, SpanFields, WordsIn<3>, bool, MaybeIn<3>, In<2>, In<2>, Out<3>)         \
+    X(convolve_code_sums, CodesIn<4>, SpanFields, CodesIn<4>, SpanFields, Axes, float, float, Out<3>)        \
     X(dot_saturating, CodesIn<5>, Axes, int, SpanFields, MaybeIn<1>, In<3>, int, In<2>, In<2>, MaybeIn<2>,   \
       Out<3>)                                                                                                \
     X(dot_ordered, In<3>, In<3>, bool, Out<3>)                                                               \
@@ -54,6 +57,8 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(sum_pool, In<4>, Axes, Out<3>)                                                                         \
     X(max_pool, In<4>, Axes, Out<3>, View<std::uint8_t, 4>)                                                  \
     X(max_unpool, In<3>, View<const std::uint8_t, 4>, Axes, Out<4>)                                          \
+    X(add, In<1>, In<1>, Out<1>)                                                                             \
+    X(gather, In<3>, Out<3>)                                                                                 \
     X(column_sums, In<2>, In<1>, MaybeIn<2>, View<double, 2>)                                                \
     X(blend, In<2>, In<1>, In<1>, In<1>, MaybeIn<2>, MaybeIn<1>, Out<2>)                                     \
     X(prelu, In<2>, In<1>, In<1>, In<1>, Out<2>)                                                             \
@@ -63,6 +68,7 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(row_peaks, In<2>, Out<1>)                                                                              \
     X(round_to_levels, In<2>, In<1>, MaybeIn<1>, LevelFields, Key, Maybe<float, 2>, Maybe<std::uint8_t, 2>,  \
       Out<1>)                                                                                                \
+    X(round_product, In<2>, In<1>, In<1>, int, bool, Key, CodesOut<2>, Out<1>)                               \
     X(levels_gradient, In<2>, In<2>, In<1>, MaybeIn<1>, int, int, Out<2>, Out<2>)                            \
     X(encode_blocks, In<3>, Index, Index, FormatFields, Key, CodesOut<3>, Out<3>)                            \
     X(scale_codes, CodesIn<2>, bool, View<const Index, 1>, In<2>, Out<2>)                                    \

@@ -33,6 +33,7 @@
 #include "cells.h"
 #include "code_packing.h"
 #include "depthwise.h"
+#include "convolve_bits.h"
 #include "dot_bits.h"
 #include "dot_codes.h"
 #include "dot_codes_by_bits.h"
@@ -45,6 +46,8 @@
 #include "windows.h"
 // This one also depends on binarizers.h and formats.h.
 #include "rounding.h"
+// And this one on dot_codes.h.
+#include "convolve_code_sums.h"
 // Each of these depends on the one before, and on binarizers.h or dot_ordered.h.
 #include "gates.h"
 #include "rows.h"

@@ -5,37 +5,38 @@ template <class Test>
 ALWAYS_INLINE void pack_tests(const float* x, Index K, Word* words, const Test& test) {
     const auto pack_word = [&](Index k, Index count) __attribute__((always_inline)) {
         Word bits = 0;
+        prefetch(x, k + 1024), prefetch(x, k + 1040);  // one stream alone keeps too few reads in flight
         UNROLL for (int j = 0; j < 32; j += LANES)
-            bits |= lane_bits(test(load_first(x + k + j, count - j), k + j, count - j)) << j;
+            if (j < count) bits |= lane_bits(test(load_first(x + k + j, count - j), k + j, count - j)) << j;
         words[k >> 5] = bits & ~Word(0) >> (32 - count);
     };
-    for (Index k = 0; k + 32 <= K; k += 32) {
-        // One stream alone does not keep enough reads from memory in flight.
-        prefetch(x, k + 1024), prefetch(x, k + 1040);
-        pack_word(k, 32);
-    }
+    for (Index k = 0; k + 32 <= K; k += 32) pack_word(k, 32);
     if (K % 32) pack_word(K - K % 32, K % 32);
 }
 
-// One contiguous row. Returns whether it holds a NaN.
+// Contiguous rows, `pitch` apart. A NaN is rare, so it is looked for in all of them at once.
 template <bool STRICT, bool MASKED>
-inline bool pack_row(const float* x, const float* threshold, Index K, Word* words, Word* mask) {
+__attribute__((noinline)) void pack_rows(const float* x, Index pitch, const float* threshold, Index rows, Index K, Word* words,
+                                         float* taint, Word* mask) {
+    const Index W = word_count(K);
     Ints largest = {};  // magnitudes compare as integers, and NaN is above them all
-    specialized(threshold, [&](auto has_threshold) {
-        pack_tests(x, K, words, [&](Floats v, Index k, Index count) __attribute__((always_inline)) {
-            const Ints size = Ints(v) & 0x7FFFFFFF;
-            largest = size > largest ? size : largest;
-            const Floats limit = has_threshold ? load_first(threshold + k, count) : Floats{};
-            return STRICT ? v > limit : v >= limit;
-        });
+    specialized(threshold, [&](auto has_threshold) INLINED {
+        for (Index r = 0; r < rows; r++)
+            pack_tests(x + r * pitch, K, words + r * W, [&](Floats v, Index k, Index count) INLINED {
+                const Ints size = Ints(v) & 0x7FFFFFFF;
+                largest = size > largest ? size : largest;
+                const Floats limit = has_threshold ? load_first(threshold + k, count) : Floats{};
+                return STRICT ? v > limit : v >= limit;
+            });
     });
-    if (MASKED && lane_bits(largest > Ints(splat(1)))) {
-        pack_tests(x, K, mask, [](Floats v, Index, Index) { return Floats(Ints(v) & 0x7FFFFFFF) <= 1.0f; });
-    } else if (MASKED) {  // as for all clipped weights
-        std::fill_n(mask, K / 32, ~Word(0));
-        if (K % 32) mask[K / 32] = ~Word(0) >> (32 - K % 32);
+    const bool clipped = !lane_bits(largest > Ints(splat(1)));  // as all weights are
+    for (Index r = 0; MASKED && r < rows; r++) {
+        if (clipped) std::fill_n(mask + r * W, W, ~Word(0)), mask[r * W + W - 1] >>= 32 * W - K;
+        else pack_tests(x + r * pitch, K, mask + r * W, [](Floats v, Index, Index) { return Floats(Ints(v) & 0x7FFFFFFF) <= 1.0f; });
     }
-    return lane_bits(largest > Ints(splat(INFINITY)));
+    std::fill_n(taint, rows, 1.0f);
+    for (Index r = 0, suspects = lane_bits(largest > Ints(splat(INFINITY))) ? rows : 0; r < suspects; r++)
+        if (std::any_of(x + r * pitch, x + r * pitch + K, [](float v) { return v != v; })) taint[r] = NAN;
 }
 
 // A block of rows with any strides. Vectors run down the rows, so a transposed matrix is read in order.
@@ -85,21 +86,16 @@ inline void pack(In<3> x, MaybeIn<1> threshold, bool strict, WordsOut<3> words, 
     expect("taint", taint, {B, R});
     expect("mask", mask, {B, R, W});
     const bool by_rows = x.stride[2] == 1 && K >= LANES;
-    const Index run = by_rows ? ceil_div(16384, K) : PACK_BLOCK, blocks = ceil_div(R, run);
+    const Index run = by_rows ? ceil_div(4096, K) : PACK_BLOCK, blocks = ceil_div(R, run);
     specialized(strict, [&](auto is_strict) {
         specialized(mask.given, [&](auto masked) {
             constexpr bool STRICT = decltype(is_strict)::value, MASKED = decltype(masked)::value;
             parallel(B * blocks, 0.4 * x.size(), [&](Index task) {
                 const Index i = task / blocks, top = task % blocks * run, rows = std::min(run, R - top);
                 const auto mask_at = [&](Index r) { return MASKED ? mask.at(i, r) : nullptr; };
-                if (by_rows) {
-                    for (Index r = top; r < top + rows; r++) {
-                        const bool nan =
-                            pack_row<STRICT, MASKED>(x.at(i, r), threshold.data, K, words.at(i, r), mask_at(r));
-                        *taint.at(i, r) = nan ? NAN : 1;
-                    }
-                    return;
-                }
+                if (by_rows)
+                    return pack_rows<STRICT, MASKED>(x.at(i, top), x.stride[1], threshold.data, rows, K, words.at(i, top),
+                                                     taint.at(i, top), mask_at(top));
                 const auto kernel =
                     x.stride[1] == 1 ? pack_columns<STRICT, MASKED, true> : pack_columns<STRICT, MASKED, false>;
                 kernel(x.at(i, top), x.stride[1], x.stride[2], threshold.data, rows, K, words.at(i, top),

@@ -1,4 +1,33 @@
-// Fused passes of batch normalisation, PReLU and the optimiser, and the counter-based generator.
+// Sums and copies, the fused passes of batch normalisation, PReLU and the optimiser, and the counter-based generator.
+
+inline void add(In<1> a, In<1> b, Out<1> out) {
+    expect("a", a, a.shape);
+    expect("b", b, a.shape);
+    expect("out", out, a.shape);
+    parallel_runs(ceil_div(a.size(), 16), 0.5 * a.size(), [=](Index begin, Index end) {
+        const float *first = a.data, *second = b.data;
+        float* target = out.data;
+        for (Index i = 16 * begin, last = std::min(a.size(), 16 * end); i < last; i += LANES)
+            store_first(target + i, load_first(first + i, last - i) + load_first(second + i, last - i), last - i);
+    });
+}
+
+inline void gather(In<3> x, Out<3> out) {
+    constexpr Index BAND = 256;  // rows, which are finished while they are in the cache
+    const Index R = x.shape[1], C = x.shape[2], bands = ceil_div(R, BAND);
+    expect("out", out, x.shape);
+    parallel_runs(x.shape[0] * bands, x.size(), [=](Index begin, Index end) {
+        for (Index n = begin; n < end; n++) {
+            const Index i = n / bands, top = n % bands * BAND, rows = std::min(BAND, R - top), down = x.stride[1];
+            float* target = out.at(i, top);
+            if (C >= LANES) copy_matrix(x.at(i, top), down, x.stride[2], rows, C, target, C);
+            for (Index c = 0, columns = C; C < LANES && c < columns; c++) {
+                const float* source = x.at(i, top, c);
+                _Pragma("GCC unroll 4") for (Index r = 0; r < rows; r++) target[r * columns + c] = source[r * down];
+            }
+        }
+    });
+}
 
 inline void column_sums(In<2> x, In<1> center, MaybeIn<2> g, View<double, 2> out) {
     const Index R = x.shape[0], C = x.shape[1];

@@ -103,6 +103,54 @@ inline void round_to_levels(In<2> x, In<1> step, MaybeIn<1> zero, LevelFields fi
         if (tainted[n]) taint.data[n / pieces] = float_of(QUIET_NAN);
 }
 
+inline void round_product(In<2> x, In<1> outer, In<1> inner, int high, bool stochastic, Key key, CodesOut<2> codes,
+                          Out<1> step) {
+    constexpr Index PIECE = DRAW_PERIOD;
+    const Index R = x.shape[0], C = x.shape[1], size = x.size(), pieces = ceil_div(size, PIECE);
+    expect("x", x, x.shape);
+    expect("outer", outer, outer.shape);
+    inner = broadcast("inner", inner, {C});
+    expect("codes", codes, x.shape);
+    expect("step", step, {1});
+    require(size > 0 && outer.size() > 0 && R % outer.size() == 0, "x must not be empty, and outer must divide its rows");
+    require(0 < high && high < 128, "high must be from 1 to 127");
+    std::vector<float> repeated(C + PIECE + LANES);  // so that a piece may start in any column
+    for (Index i = 0, c = 0; i < C + PIECE; i++, c = c + 1 == C ? 0 : c + 1) repeated[i] = *inner.at(c);
+    // Call take(element of the piece, its products) on the vectors of a piece. Spare lanes are 0, or NaN under a NaN.
+    const auto multiply = [&, reach = size / outer.size()](Index piece, const auto& take) INLINED {
+        for (Index top = piece * PIECE, at = top, end = std::min(size, top + PIECE), count; at < end; at += count) {
+            const float a = outer.data[at / reach], *values = x.data + at, *factors = repeated.data() + at % C;
+            count = std::min(end - at, reach - at % reach);
+            for (Index i = 0; i < count; i += LANES)
+                take(at - top + i, load_first(values + i, count - i) * (a * load_first(factors + i, count - i)));
+        }
+    };
+    std::vector<int> peaks(pieces);
+    parallel_runs(pieces, 0.15 * size, [&](Index begin, Index end) {
+        Ints sizes = {};
+        for (Index piece = begin; piece < end; piece++)
+            multiply(piece, [&](Index, Floats v) INLINED { sizes = (Ints(v) & 0x7FFFFFFF) > sizes ? Ints(v) & 0x7FFFFFFF : sizes; });
+        UNROLL for (int i = 0; i < LANES; i++) peaks[begin] = larger(peaks[begin], sizes[i]);
+    });
+    const float s = *step.data = float_of(*std::max_element(peaks.begin(), peaks.end())) / float(high);
+    const Ladder ladder = ladder_for({-high, high, stochastic ? STOCHASTIC : RNE, false, 1}, s, 0);
+    float draws[PIECE];
+    for (int i = 0; i < PIECE; i++) draws[i] = uniform_at(key, Word(i));
+    specialized(stochastic, [&](auto random) {
+        parallel_runs(pieces, 0.5 * size, [&](Index begin, Index end) {
+            alignas(64) float products[PIECE + LANES];
+            const Ladder levels = ladder;
+            for (Index piece = begin; piece < end; piece++) {
+                multiply(piece, [&](Index at, Floats v) INLINED { store(products + at, v); });
+                const float shift = uniform_at(key, DRAW_PERIOD + piece), *__restrict first = draws;
+                std::uint8_t* __restrict target = codes.data + piece * PIECE;
+                for (Index i = 0, count = std::min(PIECE, size - piece * PIECE); i < count; i++)
+                    target[i] = code_of(level_of(levels, random ? STOCHASTIC : RNE, false, products[i], difference_of(first[i], shift)));
+            }
+        });
+    });
+}
+
 inline void levels_gradient(In<2> x, In<2> g, In<1> step, MaybeIn<1> zero, int low, int high, Out<2> gx, Out<2> sums) {
     const Index R = x.shape[0], K = x.shape[1], chunks = ceil_div(K, CHUNK);
     expect("x", x, x.shape);

@@ -9,6 +9,7 @@ from minilow.kernels.reference.attention import attend, attend_gradient
 from minilow.kernels.reference.binarizers import abs_sums, binarize, surrogate, threshold_gradient
 from minilow.kernels.reference.bits import (
     arrange,
+    convolve_bits,
     dot_bits,
     dot_real,
     mask_gradient,
@@ -23,14 +24,24 @@ from minilow.kernels.reference.formats import encode_blocks, round_blocks, scale
 from minilow.kernels.reference.gates import self_gate
 from minilow.kernels.reference.integers import (
     arrange_codes,
+    convolve_code_sums,
     dot_codes,
     dot_codes_by_bits,
     dot_saturating,
     widen_bits,
 )
 from minilow.kernels.reference.ordered import dot_ordered
-from minilow.kernels.reference.passes import adam, blend, column_sums, prelu, prelu_gradient, uniform
-from minilow.kernels.reference.rounding import levels_gradient, round_to_levels, row_peaks
+from minilow.kernels.reference.passes import (
+    adam,
+    add,
+    blend,
+    column_sums,
+    gather,
+    prelu,
+    prelu_gradient,
+    uniform,
+)
+from minilow.kernels.reference.rounding import levels_gradient, round_product, round_to_levels, row_peaks
 from minilow.kernels.reference.rows import normalize_rows, normalize_rows_gradient, softmax, softmax_gradient
 from minilow.kernels.reference.windows import (
     fold,
@@ -45,6 +56,7 @@ from minilow.kernels.reference.windows import (
 __all__ = [
     "abs_sums",
     "adam",
+    "add",
     "arrange",
     "arrange_codes",
     "attend",
@@ -55,6 +67,8 @@ __all__ = [
     "cell_forward",
     "column_sums",
     "convolve",
+    "convolve_bits",
+    "convolve_code_sums",
     "convolve_sums",
     "depthwise",
     "depthwise_sums",
@@ -66,6 +80,7 @@ __all__ = [
     "encode_blocks",
     "dot_saturating",
     "fold",
+    "gather",
     "levels_gradient",
     "mask_gradient",
     "max_pool",
@@ -77,6 +92,7 @@ __all__ = [
     "prelu",
     "prelu_gradient",
     "round_blocks",
+    "round_product",
     "round_to_levels",
     "row_peaks",
     "scale_codes",

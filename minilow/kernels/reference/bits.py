@@ -1,11 +1,12 @@
 """Packing, and products of packed bits. A bit stands for ±1 if `signed`, else for 0 or 1."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from minilow.cuda import Array
-from minilow.kernels.reference.windows import each_tap, grid
+from minilow.kernels.reference.windows import each_tap, grid, unfold
 
 
 def to_words(bits: Array) -> Array:
@@ -97,6 +98,30 @@ def dot_bits(
         out_words[...] = to_words(result >= threshold[:, None, :])
     else:
         out[...] = result
+
+
+def convolve_bits(
+    x: Array,
+    signed: bool,
+    lacking: int,
+    weights: Array,
+    depth: int,
+    axes: Any,
+    x_factor: Array,
+    w_factor: Array,
+    bias: Array,
+    out: Array,
+) -> None:
+    """out (B, Ho, Wo, O) = the exact sums·x_factor·w_factor + bias, for words of `depth` bits. CPU only.
+
+    x (B, H, W, words) is `signed` or not, and its padding is `lacking` above its lower value. weights (O,
+    taps, words) are ±1. x_factor is (B,) or (1,), w_factor (O,), and bias (O,) or None.
+    """
+    padding, w = lacking - signed, 2.0 * to_bits(weights)[..., :depth].reshape(len(weights), -1) - 1
+    windows = np.empty((1, math.prod(out.shape[:3]), w.shape[1]))
+    unfold((1.0 + signed) * to_bits(x)[..., :depth] - lacking, axes, windows)
+    sums = ((windows[0] + padding) @ w.T + 0).astype(np.float32).reshape(out.shape)
+    out[...] = sums * x_factor[:, None, None, None] * w_factor + (-0.0 if bias is None else bias)
 
 
 def dot_real(x: Array, columns: Array, signed: bool, factor: Array, out: Array) -> None:

@@ -44,11 +44,26 @@ def widen_bits(words: Array, signed: bool, out: Array) -> None:
     out[...] = (2 * bits - 1 if signed else bits).view(np.uint8)
 
 
+def convolve_code_sums(
+    x: Array, x_span: Any, g: Array, g_span: Any, axes: Any, x_factor: float, g_factor: float, out: Array
+) -> None:
+    """out (O, taps, C) = the exact sum of g (B, Ho, Wo, O) times each tap of x (B, H, W, C). CPU only.
+
+    It is scaled as in `dot_codes`. The codes of g are below 128, and Wo is at most 4096.
+    """
+    sums = _values(g, g_span).reshape(-1, len(out)).T @ _unfolded(x[None], axes, 0, x_span, None)[0] + 0
+    with np.errstate(all="ignore"):
+        out[...] = _times(sums.astype(np.float32), np.float32(x_factor), np.float32(g_factor)).reshape(
+            out.shape
+        )
+
+
 def dot_codes_by_bits(
     x: Array,
     span: tuple[int, int],
     columns: Array,
     signed: bool,
+    offset: Array,
     a_factor: Array,
     b_factor: Array,
     out: Array,
@@ -56,10 +71,14 @@ def dot_codes_by_bits(
     """`dot_real` for codes x (B, M, K), contiguous along M or K, with K from 1 to 2²³. CPU only.
 
     It gives what `dot_codes` does. a_factor broadcasts to (B, M), and out's last axis is contiguous.
+    offset is None or (B, M, J), and each of its columns is added to N/J of the sums' in turn.
     """
     bits = to_bits(columns.swapaxes(1, 2))[..., : x.shape[2]].astype(np.float64)
     total = _values(x, span) @ (2 * bits - 1 if signed else bits).swapaxes(1, 2) + 0
-    out[...] = total.astype(np.float32) * a_factor[:, :, None] * b_factor[:, None, :]
+    sums = total.astype(np.float32)
+    if offset is not None:
+        sums += offset.repeat(out.shape[2] // offset.shape[2], axis=2)
+    out[...] = sums * a_factor[:, :, None] * b_factor[:, None, :]
 
 
 def arrange_codes(codes: Array, span: tuple[int, int], edges: Array) -> Array:

@@ -1,8 +1,18 @@
-"""Fused passes of batch normalisation and the optimiser, and the counter-based generator."""
+"""Sums and copies, the passes of batch normalisation, PReLU and Adam, and the counter-based generator."""
 
 import numpy as np
 
 from minilow.cuda import Array, get_array_module
+
+
+def add(a: Array, b: Array, out: Array) -> None:
+    """out = a + b, on flat arrays. CPU only."""
+    out[...] = a + b
+
+
+def gather(x: Array, out: Array) -> None:
+    """Copy x (B, R, C), of any strides, into the dense out. CPU only."""
+    out[...] = x
 
 
 def column_sums(x: Array, center: Array, g: Array, out: Array) -> None:

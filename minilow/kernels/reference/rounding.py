@@ -55,6 +55,19 @@ def round_to_levels(
     taint[...] = xp.where(xp.isnan(n).any(axis=1), np.nan, 1)
 
 
+def round_product(
+    x: Array, outer: Array, inner: Array, high: int, stochastic: bool, key: int, codes: Array, step: Array
+) -> None:
+    """Round h = x·(outer·inner) to the levels within ±high, under step (1,) = max|h|/high. CPU only.
+
+    x and codes are (R, C) and not empty. inner is (C,) or (1,), and each of outer (S,) serves R/S rows in
+    turn.
+    """
+    h = (x * (outer.repeat(len(x) // len(outer))[:, None] * inner)).reshape(1, -1)
+    step[...], levels = abs(h).max() / high, Levels(-high, high, STOCHASTIC if stochastic else 0)
+    round_to_levels(h, step, None, levels, key, None, codes.reshape(1, -1), step.copy())
+
+
 def draws(key: int, like: Array) -> Array:
     """Return a multiple of 2⁻²⁴ in [0, 1) for each element, for one hash in every P = DRAW_PERIOD.
 
