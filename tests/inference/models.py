@@ -176,6 +176,7 @@ FOLDED = {
 }
 OTHERS = {
     "residual": (lambda: Sequential(conv(6), norm(), residual(), residual(), dense(5)), IMAGE),
+    "ReAct": (lambda: cnn(L.RPReLU(), precision=Precision(L.RSign(), Q.XNOR())), IMAGE),
     "not monotone": (lambda: mlp(norm(), abs, lambda x: F.leaky_relu(x - 0.5, -1) - 0.3), VECTOR),
     "reciprocal": (lambda: mlp(lambda x: 1 / (x + 0.01) - 0.2), VECTOR),
     "per pixel": (lambda: cnn(lambda x: x + 4 * normal(7, 6)), IMAGE),
