@@ -66,6 +66,25 @@ def integer_convolution():
     )
 
 
+def float_convolution(name, x_shape, outputs, ksize, stride, groups=1):
+    """Both sides get channels-last arrays, which are PyTorch's best."""
+    count, channels, *size = x_shape
+    x, W = channels_last(normal(*x_shape)), normal(outputs, channels // groups, ksize, ksize)
+    return race(
+        f"{name}, {channels}×{size[0]}×{size[1]}, stride {stride}, forward and backward",
+        lambda x, W: F.convolution_2d(x, W, None, stride, ksize // 2, groups=groups),
+        lambda x, W: torch.nn.functional.conv2d(x, W, None, stride, ksize // 2, 1, groups),
+        (x, W),
+        channels_last(normal(count, outputs, *(-(-n // stride) for n in size))),
+        their_arrays=(x, channels_last(W)),
+    )
+
+
+def depthwise_convolutions():
+    for channels, size, stride in ((32, 64, 1), (128, 32, 1), (128, 32, 2), (512, 8, 1)):
+        yield float_convolution("depthwise 3×3", (8, channels, size, size), channels, 3, stride, channels)
+
+
 def scaled_signs(W, axes):
     return W.abs().mean(axes, keepdim=True) * ((W > 0).to(W.dtype) * 2 - 1)
 
@@ -108,5 +127,6 @@ def graph_overhead():
 
 def workloads():
     yield integer_convolution()
+    yield from depthwise_convolutions()
     yield from binarizers()
     yield graph_overhead()

@@ -33,6 +33,7 @@ class Reduction(Function):
         axes = tuple(self.axis)
         y = self.compute(cuda.get_array_module(x), x, axes).astype(x.dtype, copy=False)
         self._shape, self._reduced_shape = x.shape, y.shape
+        self._strides = x.strides
         self.retain_inputs((0,) if self.uses_values else ())
         self.retain_outputs((0,) if self.uses_values else ())
         return (y if self.keepdims else y.squeeze(axes),)
@@ -41,7 +42,10 @@ class Reduction(Function):
         g = grad_outputs[0].reshape(self._reduced_shape)
         y = self.output_data[0].reshape(self._reduced_shape) if self.uses_values else None
         xp = cuda.get_array_module(g)
-        gx = xp.empty(self._shape, g.dtype)
+        # gx gets the layout of x, as the function that made x will want it.
+        order = sorted(range(g.ndim), key=lambda axis: -abs(self._strides[axis]))
+        gx = xp.empty([self._shape[axis] for axis in order], g.dtype)
+        gx = gx.transpose([order.index(axis) for axis in range(g.ndim)])
         gx[...] = self.gradient(xp, inputs[0], y, g)
         return (gx,)
 

@@ -7,7 +7,7 @@ import numpy as np
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
 from minilow.kernels import gates
-from minilow.kernels.memory import recycling
+from minilow.kernels.layout import MemoryOrder
 from minilow.kernels.reference import gates as kinds
 from minilow.operators import Clip, Elementwise
 from minilow.utils.arguments import axis_index, floating, integer, real
@@ -31,16 +31,19 @@ def log_softmax_array(xp: Any, x: Array, axis: int) -> Array:
     return gates.softmax(widen(x), axis, logarithm=True)
 
 
-class ReLU(Elementwise):
-    uses_output = True
+class ReLU(Function):
+    """Backward keeps one bit for each element."""
 
-    @recycling
-    def compute(self, xp: Any, x: Array) -> Array:
-        return xp.maximum(x, 0)
+    def forward(self, inputs: Arrays) -> Arrays:
+        (x,) = inputs
+        floating(x=x)
+        self.retain_inputs(())
+        self._order = MemoryOrder(x)
+        y, self._mask = gates.relu(x, self._order, any(self.needs_grad))
+        return (y,)
 
-    @recycling
-    def gradient(self, xp: Any, y: Array, g: Array) -> Array:
-        return g * (y > 0)
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        return (gates.relu_gradient(grad_outputs[0], self._order, self._mask),)
 
 
 def relu(x: Any) -> Variable:

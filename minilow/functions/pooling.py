@@ -42,7 +42,7 @@ class MaxPooling2D(Function):
 
     @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
-        return (pooling.max_unpool(grad_outputs[0], self._choices, self._window),)
+        return (pooling.unpool(grad_outputs[0], self._window, self._choices),)
 
 
 class AveragePooling2D(Function):
@@ -53,11 +53,11 @@ class AveragePooling2D(Function):
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs(())
         self._window = _window(inputs[0], self.ksize, self.stride, self.pad, False)
-        return (pooling.average_pool(inputs[0], self._window),)
+        return (pooling.sum_pool(inputs[0], self._window, self._window.tap_count),)
 
     @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
-        return (pooling.average_pool(grad_outputs[0], self._window, adjoint=True),)
+        return (pooling.unpool(grad_outputs[0], self._window, divisor=self._window.tap_count),)
 
 
 def max_pooling_2d(
@@ -142,11 +142,11 @@ class Unpooling2D(Function):
         _check_images(inputs[0])
         self.retain_inputs(())
         self._window = self.window(inputs[0].shape[2:])
-        return (pooling.average_pool(inputs[0], self._window, adjoint=True, divide=False),)
+        return (pooling.unpool(inputs[0], self._window),)
 
     @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
-        return (pooling.average_pool(grad_outputs[0], self._window, divide=False),)
+        return (pooling.sum_pool(grad_outputs[0], self._window),)
 
 
 def unpooling_2d(

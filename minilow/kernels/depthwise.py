@@ -53,8 +53,7 @@ def _forward(x: Array, taps: Array, conv: Convolution, terms: tuple[Array, ...])
 def _backward(g: Array, taps: Array, conv: Convolution) -> Array:
     window, times = conv.window, g.shape[3] // conv.groups
     gx = get_array_module(g).empty((len(g), *window.size, g.shape[3]), g.dtype)
-    axes = tuple(window.vertical.transposed()), tuple(window.horizontal.transposed())
-    backend(gx).depthwise(dense(g), taps, axes, *_NO_TERMS, gx)
+    backend(gx).depthwise(dense(g), dense(taps[::-1]), window.transposed.axes, *_NO_TERMS, gx)
     return sum((gx[..., i::times] for i in range(1, times)), gx[..., ::times])
 
 

@@ -1,12 +1,35 @@
-"""SiLU, GELU and softmax, on arrays of any layout and float dtype."""
+"""ReLU, SiLU, GELU and softmax, on arrays of any layout and float dtype."""
 
 from typing import Any
 
+import numpy as np
+
 from minilow.cuda import Array, get_array_module
 from minilow.kernels import reference
+from minilow.kernels.bits import word_count
 from minilow.kernels.dispatch import backend
 from minilow.kernels.layout import MemoryOrder
 from minilow.kernels.memory import recycling
+
+
+@recycling
+def relu(x: Array, order: MemoryOrder, with_mask: bool) -> tuple[Array, Array]:
+    """Return max(x, 0) and, on request, the bits of x > 0 in the `order` of x."""
+    flat, xp = order.view(x), get_array_module(x)
+    out, mask = (
+        xp.empty(flat.shape, flat.dtype),
+        xp.empty(word_count(x.size), np.uint32) if with_mask else None,
+    )
+    backend(flat).relu(flat, out, mask)
+    return order.restore(out, x.dtype), mask
+
+
+@recycling
+def relu_gradient(g: Array, order: MemoryOrder, mask: Array) -> Array:
+    flat = order.view(g)
+    out = get_array_module(g).empty(flat.shape, flat.dtype)
+    backend(flat).relu_gradient(mask, flat, out)
+    return order.restore(out, g.dtype)
 
 
 @recycling

@@ -124,7 +124,9 @@ def _window_factors(x: IntMatrix, window: Window) -> Array:
     xp, taint, shape = cuda.get_array_module(x.taint), x.taint, (x.shape[0], *window.out_size)
     if _varies(taint, 1) and taint.size:
         marks = xp.empty((shape[0], window.out_pixels, 1), _FLOAT)
-        backend(marks).sum_pool(dense(xp.broadcast_to(taint - 1, x.shape[:3]))[..., None], window.axes, marks)
+        backend(marks).sum_pool(
+            dense(xp.broadcast_to(taint - 1, x.shape[:3]))[..., None], window.axes, 1, marks
+        )
         taint = marks.reshape(shape) + 1
     factor = taint if x.scale is None else taint * x.scale
     return factor if factor.size == 1 else xp.broadcast_to(factor, shape) if taint.size else taint

@@ -38,28 +38,20 @@ def indices(choices: Array, window: Window) -> Array:
     return _result(chosen_taps(choices), window.out_size, np.int32)
 
 
-def max_unpool(g: Array, choices: Array, window: Window) -> Array:
-    """Send each window's gradient to the pixel that `max_pool` chose."""
+def unpool(g: Array, window: Window, choices: Array = None, divisor: int = 1) -> Array:
+    """Send each window's g to the pixel that `max_pool` chose; or to all its pixels, over `divisor`."""
     rows = _images(g).reshape(len(g), window.out_pixels, g.shape[1])
     out = get_array_module(g).empty((len(g), *window.size, g.shape[1]), rows.dtype)
-    backend(rows).max_unpool(rows, choices, window.axes, out)
+    backend(rows).unpool(rows, choices, window.axes, divisor, out)
     return _result(out, window.size, g.dtype)
 
 
-def average_pool(x: Array, window: Window, adjoint: bool = False, divide: bool = True) -> Array:
-    """Return each window's mean, with padding as 0, or its sum unless `divide`; or that map's adjoint."""
-    images, xp, (count, channels) = _images(x), get_array_module(x), x.shape[:2]
-    if adjoint:
-        out = xp.zeros((count, *window.size, channels), images.dtype)
-        rows = images.reshape(count, window.out_pixels, 1, channels)
-        columns = xp.broadcast_to(rows, (count, window.out_pixels, window.tap_count, channels))
-        backend(out).fold(columns, window.axes, out)
-    else:
-        out = xp.empty((count, window.out_pixels, channels), images.dtype)
-        backend(out).sum_pool(images, window.axes, out)
-    if divide:
-        out /= window.tap_count
-    return _result(out, window.size if adjoint else window.out_size, x.dtype)
+def sum_pool(x: Array, window: Window, divisor: int = 1) -> Array:
+    """Return the sum of each window over `divisor`. Padding counts as 0."""
+    images = _images(x)
+    out = get_array_module(x).empty((len(x), window.out_pixels, x.shape[1]), images.dtype)
+    backend(out).sum_pool(images, window.axes, divisor, out)
+    return _result(out, window.out_size, x.dtype)
 
 
 def bit_pooler(window: Window, minimum: np.ndarray) -> Callable[[BitMatrix], BitMatrix]:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import minilow.functions as F
 from minilow import Variable, random, using_config
 from minilow.functions import activations, arithmetic, losses, pooling, reductions, shapes
 from minilow.functions.dropout import dropout
@@ -190,3 +191,22 @@ def test_max_pooling_tells_apart_more_taps_than_a_byte_can(side, channels):
     assert indices.dtype == np.int32
     assert (indices.array[..., 0, 0] == x.array.reshape(2, channels, -1).argmax(axis=2)).all()
     assert (x.grad == (x.array == y.array)).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_relu_takes_its_gradient_in_any_layout(dtype):
+    array, g = np.random.default_rng(0).standard_normal((2, 3, 21, 19, 17)).round().astype(dtype)
+    array[0, 0, 0, 0], array = np.nan, array.transpose(0, 3, 1, 2)
+    x, g = Variable(array), g.reshape(array.shape)
+    y = F.relu(x)
+    y.grad = g
+    y.backward()
+    np.testing.assert_array_equal(y.array, np.maximum(array, 0), strict=True)
+    np.testing.assert_array_equal(x.grad, g * (array > 0), strict=True)
+    assert y.array.strides == x.grad.strides == array.strides
+
+
+def test_the_gradient_of_a_mean_has_the_layout_of_its_input():
+    x = Variable(np.ones((2, 4, 5, 3), np.float32).transpose(0, 3, 1, 2))
+    F.sum(F.mean(x, axis=(2, 3))).backward()
+    assert x.grad.strides == x.array.strides and (x.grad == np.float32(1 / 20)).all()

@@ -305,9 +305,17 @@ def convolve_sums(rng):
     return any_strides(rng, x), any_strides(rng, g), w.axes, junk(groups, n, c, w.tap_count)
 
 
+def depthwise_sizes(rng):
+    """A window, the images and the channels: at times those that slide in registers."""
+    if rng.random() < 0.3:
+        image, pad = (5, int(rng.choice([3, 9, 140]))), int(rng.integers(4))
+        return Window.make(image, 3, (int(rng.integers(1, 3)), 1), pad), 2, int(rng.choice([3, 16, 21, 48]))
+    return window(rng), rng.integers(1, 3), size(rng)
+
+
 @case
 def depthwise(rng):
-    w, b, c = window(rng), rng.integers(1, 3), size(rng)
+    w, b, c = depthwise_sizes(rng)
     w = Window(w.vertical.transposed(), w.horizontal.transposed()) if flag(rng) else w
     start, bias = (normal(rng, c) if flag(rng) else None for _ in range(2))
     large = F32(rng.choice([1, 2.0**125]))
@@ -318,7 +326,7 @@ def depthwise(rng):
 
 @case
 def depthwise_sums(rng):
-    w, b, c = window(rng), rng.integers(1, 3), size(rng)
+    w, b, c = depthwise_sizes(rng)
     if rng.random() < 0.15:
         w, c = Window.make((8, 300), (1, 2), 1, 0), c // 8 + 1
     return (
@@ -372,7 +380,7 @@ def fold(rng):
 @case
 def sum_pool(rng):
     w, b, c = window(rng), rng.integers(1, 3), size(rng)
-    return any_strides(rng, normal(rng, b, *w.size, c)), w.axes, junk(b, w.out_pixels, c)
+    return any_strides(rng, normal(rng, b, *w.size, c)), w.axes, float(w.tap_count), junk(b, w.out_pixels, c)
 
 
 @case
@@ -383,11 +391,24 @@ def max_pool(rng):
 
 
 @case
-def max_unpool(rng):
+def unpool(rng):
     w, b, c = window(rng), rng.integers(1, 3), size(rng)
     which = rng.integers(0, w.tap_count, (rng.integers(1, 3), b, w.out_pixels, c), np.uint8)
     which[1:] //= max(w.tap_count - 1, 1)
-    return any_strides(rng, normal(rng, *which.shape[1:])), which, w.axes, junk(b, *w.size, c)
+    g = any_strides(rng, normal(rng, *which.shape[1:]))
+    return g, which if rng.random() < 0.7 else None, w.axes, float(w.tap_count), junk(b, *w.size, c)
+
+
+@case
+def relu(rng):
+    n = size(rng, 5000, 70001)
+    return edgy(rng, n, nan=True), junk(n), junk(word_count(n), dtype=U32) if flag(rng) else None
+
+
+@case
+def relu_gradient(rng):
+    n = size(rng, 5000, 70001)
+    return words(rng, 1, 1, n)[0, 0], normal(rng, n), junk(n)
 
 
 @case

@@ -10,21 +10,16 @@ ALWAYS_INLINE void in_channel_strips(Index begin, Index end, const Body& body) {
     if (c < end) body(c, std::integral_constant<int, 1>{}, std::false_type{});
 }
 
+// The same for single vectors: body(first channel, whole).
+template <class Body>
+ALWAYS_INLINE void in_channel_vectors(Index begin, Index end, const Body& body) {
+    for (; begin + LANES <= end; begin += LANES) body(begin, std::true_type{});
+    if (begin < end) body(begin, std::false_type{});
+}
+
 // Spare lanes do no harm and a partial load is slow, so only the array's end cuts a vector short.
 ALWAYS_INLINE Floats load_before(bool whole, const float* source, const float* end) {
     return whole ? load(source) : load_first(source, end - source);
-}
-
-// Call body(first, R) on groups of R items, at most MOST, that cover those from `begin` to `end`.
-template <int MOST, class Body>
-ALWAYS_INLINE void in_groups(Index begin, Index end, const Body& body) {
-    for (; begin + MOST <= end; begin += MOST) body(begin, std::integral_constant<int, MOST>{});
-    if constexpr (MOST > 1) in_groups<MOST - 1>(begin, end, body);
-}
-
-// Where windows are neighbours in memory, this many narrow pixels are taken as one, to fill the vectors.
-inline Index pixels_joined(const Axis& h, Index C) {
-    return h.stride == 1 && h.spread == 1 && C < 64 ? 16 / std::gcd<Index>(C, 16) : 1;
 }
 
 // Return `data`, or a copy in `memory` in which each run of C of its `size` values comes several times.
@@ -35,31 +30,110 @@ inline const float* repeated(const float* data, Index size, Index C, Index times
     return memory.data();
 }
 
-struct Read {
-    Index tap, pixel;
-};
+// The usual window slides along a row in registers, which loads a third as much. It reads the padding as 0.
+inline bool slides(const Window& w) {
+    const bool plain = w.h.stride == 1 && w.h.dilate == 1 && w.h.spread == 1 && w.v.spread == 1;
+    return plain && w.v.ksize == 3 && w.h.ksize == 3;
+}
 
-// Windows of a row, `spread` apart, in which the same taps are in the image. `reads` are those of the first.
-struct Stretch {
-    Index first, count;
-    std::vector<Read> reads;
-};
-
-inline std::vector<Stretch> stretches_of(const Axis& h) {
-    std::vector<Stretch> all;
-    std::vector<Read> reads;
-    const auto same_tap = [](Read a, Read b) { return a.tap == b.tap; };
-    for (Index phase = 0; phase < std::min(h.spread, h.count); phase++)
-        for (Index column = phase; column < h.count; column += h.spread) {
-            reads.clear();
-            for (Index t = 0; t < h.ksize; t++)
-                if (const Index pixel = place(h, column, t); pixel >= 0) reads.push_back({t, pixel});
-            Stretch* last = column == phase || all.back().count == 256 ? nullptr : &all.back();
-            if (last && std::equal(reads.begin(), reads.end(), last->reads.begin(), last->reads.end(), same_tap))
-                last->count++;
-            else all.push_back({column, 1, reads});
+// Call body(column, values) on some windows of a row, in the vector of channels at c; values[3 u + t] is a tap's.
+// Meanwhile its share of the next line is fetched, in the order of memory.
+template <class Body>
+ALWAYS_INLINE void slide(const In<4>& x, const Window& w, Index i, Index row, Span columns, Index c, bool whole,
+                         const Body& body) {
+    static constexpr float padding[LANES] = {};
+    const Index C = x.shape[3], size = w.h.size, pad = w.h.pad;
+    const float *lines[3], *ends[3];
+    Index hops[3];
+    UNROLL for (int u = 0; u < 3; u++) {
+        const Index y = place(w.v, row, u);
+        lines[u] = y < 0 ? padding : x.at(i, y, 0, c), hops[u] = y < 0 ? 0 : C;
+        ends[u] = y < 0 ? padding + LANES : x.data + x.size();
+    }
+    const float* image = x.at(i);
+    Index ahead = (((row + 1) * w.v.stride + 2 * w.v.dilate - w.v.pad) * size + columns.begin) * C;
+    ahead += c * (columns.end - columns.begin);
+    Floats values[9] = {};
+    const auto advance = [&](Index pixel) INLINED {
+        const bool inside = 0 <= pixel && pixel < size;
+        UNROLL for (int u = 0; u < 3; u++) {
+            values[3 * u] = values[3 * u + 1], values[3 * u + 1] = values[3 * u + 2];
+            values[3 * u + 2] = inside ? load_before(whole, lines[u] + pixel * hops[u], ends[u]) : Floats{};
         }
-    return all;
+    };
+    advance(columns.begin - pad), advance(columns.begin - pad + 1);
+    for (Index column = columns.begin; column < columns.end; column++, ahead += LANES)
+        prefetch(image, ahead), advance(column - pad + 2), body(column, values);
+}
+
+// The weights, and what comes before and after a sum. Any but the weights may be null.
+struct Filters {
+    const float *taps, *start, *scale, *bias;
+    float image_scale;
+
+    ALWAYS_INLINE Floats first(Index c, Index n) const { return start ? load_first(start + c, n) : Floats{}; }
+
+    ALWAYS_INLINE Floats finished(Floats y, Index c, Index n) const {
+        if (scale) {
+            const Floats factor = load_first(scale + c, n), part = y * image_scale;
+            y = select((Words(part) << 1) == 0xFF000000, y * factor * image_scale, part * factor);  // if infinite
+        }
+        return bias ? y + load_first(bias + c, n) : y;
+    }
+};
+
+__attribute__((noinline)) inline void filter_sliding(const In<4>& x, const Window& w, Filters filters, Index i,
+                                                     Index row, Span columns, float* out) {
+    const Index C = x.shape[3];
+    Index ahead = (w.h.count + columns.begin) * C;
+    in_channel_vectors(0, C, [&](Index c, auto whole) INLINED {
+        const Index n = whole ? LANES : C - c;
+        Floats weights[9];
+        UNROLL for (int t = 0; t < 9; t++) weights[t] = load_before(whole, filters.taps + t * C + c, filters.taps + 9 * C);
+        const Floats start = filters.first(c, n);
+        slide(x, w, i, row, columns, c, whole, [&](Index column, const Floats* values) INLINED {
+            Floats sum = start;
+            UNROLL for (int t = 0; t < 9; t++) sum += values[t] * weights[t];
+            store_first(out + column * C + c, filters.finished(sum, c, n), n);
+            prefetch(out, ahead), ahead += LANES;
+        });
+    });
+}
+
+// Any window. `joined` neighbours count as one, of which `count` are worked out, in their first `channels`.
+__attribute__((noinline)) inline void filter_stretch(const In<4>& x, const Window& w, Filters filters, Stretch stretch,
+                                                     Index joined, const float* pixels, Index count, Index channels,
+                                                     float* out) {
+    const Index C = x.shape[3], wide = joined * C, hop = w.h.stride * wide, out_hop = w.h.spread * wide;
+    const float *pixels_end = x.data + x.size(), *taps_end = filters.taps + w.taps * wide;
+    // The next row of windows is fetched meanwhile: where it writes, and what it is the first to read.
+    const Index line = w.h.size * C, out_line = w.h.count * C;
+    const Index ahead = stretch.begin < stretch.end ? stretch.end[-1].pixel * C + line * w.v.stride : 0;
+    const bool strided = w.v.stride > 1;
+    in_groups<4>(0, count, [&](Index p, auto windows) INLINED {
+        in_channel_strips(0, channels, [&](Index c, auto vectors, auto whole) INLINED {
+            constexpr int R = decltype(windows)::value, V = decltype(vectors)::value;
+            const Index n = whole ? LANES : channels - c;
+            Floats sums[R][V];
+            UNROLL for (int v = 0; v < V; v++)
+                UNROLL for (int r = 0; r < R; r++) sums[r][v] = filters.first(c + v * LANES, n);
+            for (const Read* read = stretch.begin; read < stretch.end; read++)
+                UNROLL for (int v = 0; v < V; v++) {
+                    const Floats weight = load_before(whole, filters.taps + read->tap * wide + c + v * LANES, taps_end);
+                    const float* pixel = pixels + read->pixel * C + p * hop + c + v * LANES;
+                    UNROLL for (int r = 0; r < R; r++)
+                        sums[r][v] += load_before(whole, pixel + r * hop, pixels_end) * weight;
+                }
+            UNROLL for (int r = 0; r < R; r++)
+                UNROLL for (int v = 0; v < V; v++) {
+                    const Index channel = c + v * LANES, at = (p + r) * out_hop + channel;
+                    const Index next = ahead + (p + r) * hop + channel;
+                    store_first(out + at, filters.finished(sums[r][v], channel, n), n);
+                    prefetch(out, at + out_line), prefetch(pixels, next);
+                    if (strided) prefetch(pixels, next - C), prefetch(pixels, next - line), prefetch(pixels, next - line - C);
+                }
+        });
+    });
 }
 
 inline void depthwise(In<4> x, In<2> weights, Axes axes, MaybeIn<1> start, MaybeIn<1> image_scale, MaybeIn<1> scale,
@@ -75,117 +149,87 @@ inline void depthwise(In<4> x, In<2> weights, Axes axes, MaybeIn<1> start, Maybe
     expect("bias", bias, {C});
     expect("out", out, {B, w.v.count, w.h.count, C});
     if (out.size() == 0) return;
-    const std::vector<Stretch> stretches = stretches_of(w.h);
-    const Index each_row = stretches.size();
-
-    const Index joined = pixels_joined(w.h, C);
+    // Where windows are neighbours in memory, narrow pixels are joined so that they fill the vectors.
+    const bool sliding = slides(w) && C >= 16;
+    const Index joined = !sliding && w.h.stride == 1 && w.h.spread == 1 && C < 64 ? 16 / std::gcd<Index>(C, 16) : 1;
     std::vector<float> copies[4];
-    const float* all_taps = repeated(weights.data, weights.size(), C, joined, copies[0]);
-    const float* all_starts = repeated(start.data, C, C, joined, copies[1]);
-    const float* all_scales = repeated(scale.data, C, C, joined, copies[2]);
-    const float* all_biases = repeated(bias.data, C, C, joined, copies[3]);
-
-    // Work out `count` joined windows. `reads` holds offsets in the weights and in x.
-    const auto convolve = [&](const Read* reads, const Read* reads_end, Index i, const float* pixels, Index count,
-                              Index channels, float* target) __attribute__((noinline)) {
-        const float *pixels_end = x.data + x.size(), *taps = all_taps, *taps_end = taps + weights.size() * joined;
-        const float *starts = all_starts, *scales = all_scales, *biases = all_biases;
-        const Index hop = w.h.stride * joined * C, out_hop = w.h.spread * joined * C;
-        // The next row of windows is fetched meanwhile: where it writes, and the lines that it is the first to read.
-        const Index line = w.h.size * C, out_line = w.h.count * C, fresh = std::min<Index>(w.v.stride, 2);
-        const Index ahead = reads < reads_end ? std::max(reads->pixel, reads_end[-1].pixel) + line * w.v.stride : 0;
-        const float of_image = scale ? *image_scale.at(i) : 1;
-        in_groups<4>(0, count, [&](Index p, auto windows) INLINED {
-            in_channel_strips(0, channels, [&](Index c, auto vectors, auto whole) INLINED {
-                constexpr int R = decltype(windows)::value, V = decltype(vectors)::value;
-                const Index n = whole ? LANES : channels - c;
-                Floats sums[R][V];
-                UNROLL for (int v = 0; v < V; v++) {
-                    const Floats first = starts ? load_first(starts + c + v * LANES, n) : Floats{};
-                    UNROLL for (int r = 0; r < R; r++) sums[r][v] = first;
-                }
-                for (const Read* read = reads; read < reads_end; read++)
-                    UNROLL for (int v = 0; v < V; v++) {
-                        const Floats weight = load_before(whole, taps + read->tap + c + v * LANES, taps_end);
-                        const float* pixel = pixels + read->pixel + p * hop + c + v * LANES;
-                        UNROLL for (int r = 0; r < R; r++)
-                            sums[r][v] += load_before(whole, pixel + r * hop, pixels_end) * weight;
-                    }
-                UNROLL for (int r = 0; r < R; r++)
-                    UNROLL for (int v = 0; v < V; v++) {
-                        const Index at = ahead + (p + r) * hop + c + v * LANES;
-                        prefetch(pixels, at), prefetch(target, out_line + (p + r) * out_hop + c + v * LANES);
-                        if (fresh > 1) prefetch(pixels, at - line), prefetch(pixels, at - channels), prefetch(pixels, at - line - channels);
-                        Floats y = sums[r][v];
-                        if (scales) {
-                            const Floats of_channel = load_first(scales + c + v * LANES, n), part = y * of_image;
-                            const Ints overflows = (Words(part) << 1) == 0xFF000000;
-                            y = select(overflows, y * of_channel * of_image, part * of_channel);
-                        }
-                        if (biases) y += load_first(biases + c + v * LANES, n);
-                        store_first(target + (p + r) * out_hop + c + v * LANES, y, n);
-                    }
-            });
-        });
+    const Filters all = {
+        repeated(weights.data, weights.size(), C, joined, copies[0]), repeated(start.data, C, C, joined, copies[1]),
+        repeated(scale.data, C, C, joined, copies[2]), repeated(bias.data, C, C, joined, copies[3]), 1};
+    const auto filters = [&](Index i) {
+        return Filters{all.taps, all.start, all.scale, all.bias, scale ? *image_scale.at(i) : 1};
     };
-
-    const double cycles = 1.5 * out.size() / C * ceil_div(C, LANES) * (2 + double(w.taps) / w.v.spread / w.h.spread);
-    parallel_runs(B * w.v.count * each_row, cycles, [&](Index begin, Index end) {
-        Read* reads = static_cast<Read*>(scratch(w.taps * sizeof(Read)));
-        for (Index n = begin; n < end; n++) {
-            const Index i = n / each_row / w.v.count, row = n / each_row % w.v.count;
-            const Stretch& stretch = stretches[n % each_row];
-            Read* next = reads;
-            for (Index u = 0; u < w.v.ksize; u++)
-                if (const Index y = place(w.v, row, u); y >= 0)
-                    for (const Read& read : stretch.reads)
-                        *next++ = {(u * w.h.ksize + read.tap) * joined * C, (y * w.h.size + read.pixel) * C};
-            const Index whole = stretch.count / joined, rest = stretch.count % joined * C, done = whole * joined * C;
-            float* target = out.at(i, row, stretch.first);
-            if (whole) convolve(reads, next, i, x.at(i), whole, joined * C, target);
-            if (rest) convolve(reads, next, i, x.at(i) + done, 1, rest, target + done);
-        }
+    const double cycles = 1.5 * B * w.count * ceil_div(C, LANES) * (2 + double(w.taps) / w.v.spread / w.h.spread);
+    if (sliding)
+        return w.each_run(B, 128, cycles, [&](Index i, Index row, Index first, Index end) {
+            filter_sliding(x, w, filters(i), i, row, {first, end}, out.at(i, row));
+        });
+    each_stretch(w, B, cycles, [&](Stretch s) {
+        const Index whole = s.count / joined, rest = s.count % joined * C, done = whole * joined * C;
+        float* target = out.at(s.image, s.row, s.column);
+        if (whole) filter_stretch(x, w, filters(s.image), s, joined, x.at(s.image), whole, joined * C, target);
+        if (rest) filter_stretch(x, w, filters(s.image), s, joined, x.at(s.image) + done, 1, rest, target + done);
     });
 }
 
-// Add to sums (taps, pitch) the products of some windows of one row, in some channels.
-inline void add_tap_products(In<4> x, In<4> g, const Window& w, Index i, Index row, Span columns, Span channels,
-                             float* sums, Index pitch) {
-    const Index C = x.shape[3], top = row * w.v.stride - w.v.pad, hop = w.h.stride * C;
-    const Index down_hop = w.v.dilate * w.h.size * C, down_pitch = w.h.ksize * pitch;
-    const float *x_end = x.data + x.size(), *g_end = g.data + g.size();
-    const Span down = within(top, w.v.dilate, w.v.ksize, w.v.size);
-    for (Index t = 0; t < w.h.ksize; t++) {
-        const Index left = columns.begin * w.h.stride + t * w.h.dilate - w.h.pad;
-        const Span inside = within(left, w.h.stride, columns.end - columns.begin, w.h.size);
-        if (inside.begin >= inside.end) continue;
-        in_groups<3>(down.begin, down.end, [&](Index u, auto taps) INLINED {
-            const float* pixels = x.at(i, top + u * w.v.dilate, left + inside.begin * w.h.stride);
-            const float* gradients = g.at(i, row, columns.begin + inside.begin);
-            // The first tap fetches the next row of g, and the others what that needs of x.
-            const Index line = top + (w.v.ksize - 1) * w.v.dilate + w.v.stride - (t - 1) % w.v.stride;
-            const float* ahead = t ? x.at(i, std::clamp<Index>(line, 0, w.v.size - 1)) + columns.begin * hop : g.at(i, row + 1, columns.begin);
-            const Index ahead_hop = t ? hop : C;
-            in_channel_strips(channels.begin, channels.end, [&](Index c, auto vectors, auto whole) INLINED {
-                constexpr int R = decltype(taps)::value, V = decltype(vectors)::value;
-                float* kept = sums + u * down_pitch + t * pitch + (c - channels.begin);
-                Floats sum[R][V];
-                UNROLL for (int r = 0; r < R; r++)
-                    UNROLL for (int v = 0; v < V; v++) sum[r][v] = load(kept + r * down_pitch + v * LANES);
-                for (Index p = 0; p < inside.end - inside.begin; p++)
-                    UNROLL for (int v = 0; v < V; v++) {
-                        const Floats gradient = load_before(whole, gradients + p * C + c + v * LANES, g_end);
-                        const float* pixel = pixels + p * hop + c + v * LANES;
-                        prefetch(ahead, p * ahead_hop + c + v * LANES);
-                        UNROLL for (int r = 0; r < R; r++)
-                            sum[r][v] += load_before(whole, pixel + r * down_hop, x_end) * gradient;
-                    }
-                UNROLL for (int r = 0; r < R; r++)
-                    UNROLL for (int v = 0; v < V; v++) store(kept + r * down_pitch + v * LANES, sum[r][v]);
+// The products of some windows of one row, in some channels, which are added to sums (taps, pitch).
+struct TapProducts {
+    const In<4>&x, &g;
+    const Window& w;
+    Span channels;
+    float* sums;
+    Index pitch;
+
+    __attribute__((noinline)) void add_sliding(Index i, Index row, Span columns) const {
+        const Index C = x.shape[3];
+        const float *gradients = g.at(i, row), *g_end = g.data + g.size();
+        Index ahead = (w.h.count + columns.begin) * C + channels.begin * (columns.end - columns.begin);
+        in_channel_vectors(channels.begin, channels.end, [&](Index c, auto whole) INLINED {
+            float* kept = sums + (c - channels.begin);
+            Floats sum[9];
+            UNROLL for (int t = 0; t < 9; t++) sum[t] = load(kept + t * pitch);
+            slide(x, w, i, row, columns, c, whole, [&](Index column, const Floats* values) INLINED {
+                const Floats gradient = load_before(whole, gradients + column * C + c, g_end);
+                UNROLL for (int t = 0; t < 9; t++) sum[t] += values[t] * gradient;
+                prefetch(gradients, ahead), ahead += LANES;
             });
+            UNROLL for (int t = 0; t < 9; t++) store(kept + t * pitch, sum[t]);
         });
     }
-}
+
+    __attribute__((noinline)) void add(Index i, Index row, Span columns) const {
+        const Index C = x.shape[3], top = row * w.v.stride - w.v.pad, hop = w.h.stride * C;
+        const Index down_hop = w.v.dilate * w.h.size * C, down_pitch = w.h.ksize * pitch;
+        const float *x_end = x.data + x.size(), *g_end = g.data + g.size();
+        const Span down = within(top, w.v.dilate, w.v.ksize, w.v.size);
+        for (Index t = 0; t < w.h.ksize; t++) {
+            const Index left = columns.begin * w.h.stride + t * w.h.dilate - w.h.pad;
+            const Span inside = within(left, w.h.stride, columns.end - columns.begin, w.h.size);
+            if (inside.begin >= inside.end) continue;
+            in_groups<3>(down.begin, down.end, [&](Index u, auto taps) INLINED {
+                const float* pixels = x.at(i, top + u * w.v.dilate, left + inside.begin * w.h.stride);
+                const float* gradients = g.at(i, row, columns.begin + inside.begin);
+                in_channel_strips(channels.begin, channels.end, [&](Index c, auto vectors, auto whole) INLINED {
+                    constexpr int R = decltype(taps)::value, V = decltype(vectors)::value;
+                    float* kept = sums + u * down_pitch + t * pitch + (c - channels.begin);
+                    Floats sum[R][V];
+                    UNROLL for (int r = 0; r < R; r++)
+                        UNROLL for (int v = 0; v < V; v++) sum[r][v] = load(kept + r * down_pitch + v * LANES);
+                    for (Index p = 0; p < inside.end - inside.begin; p++)
+                        UNROLL for (int v = 0; v < V; v++) {
+                            const Floats gradient = load_before(whole, gradients + p * C + c + v * LANES, g_end);
+                            const float* pixel = pixels + p * hop + c + v * LANES;
+                            prefetch(pixel, (R - 1) * down_hop + w.h.size * C);
+                            UNROLL for (int r = 0; r < R; r++)
+                                sum[r][v] += load_before(whole, pixel + r * down_hop, x_end) * gradient;
+                        }
+                    UNROLL for (int r = 0; r < R; r++)
+                        UNROLL for (int v = 0; v < V; v++) store(kept + r * down_pitch + v * LANES, sum[r][v]);
+                });
+            });
+        }
+    }
+};
 
 // As in sums.h, runs are summed in floats, and go on in doubles for each of a fixed number of blocks.
 inline void depthwise_sums(In<4> x, In<4> g, Axes axes, View<double, 2> out) {
@@ -206,13 +250,14 @@ inline void depthwise_sums(In<4> x, In<4> g, Axes axes, View<double, 2> out) {
     parallel(blocks * parts, cycles, [&](Index task) {
         const Index block = task / parts, left = task % parts * width, right = std::min(C, left + width);
         float* sums = static_cast<float*>(scratch(w.taps * width * sizeof(float)));
+        const TapProducts products{x, g, w, {left, right}, sums, width};
         double* totals = block ? later.data() + (block - 1) * out.size() : out.data;
         for (Index n = pieces * block / blocks, end = pieces * (block + 1) / blocks; n < end;) {
             std::fill_n(sums, w.taps * width, 0.0f);
             for (const Index last = std::min(end, n + at_once); n < last; n++) {
                 const Span columns = {n % across * RUN, std::min(w.h.count, (n % across + 1) * RUN)};
                 const Index i = n / across / w.v.count, row = n / across % w.v.count;
-                add_tap_products(x, g, w, i, row, columns, {left, right}, sums, width);
+                slides(w) ? products.add_sliding(i, row, columns) : products.add(i, row, columns);
             }
             for (Index t = 0; t < w.taps; t++)
                 for (Index c = left; c < right; c++) totals[t * C + c] += sums[t * width + c - left];

@@ -54,11 +54,13 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(unfold_bits, WordsIn<4>, In<3>, Axes, WordsOut<3>, Out<2>)                                             \
     X(fold, In<4>, Axes, Out<4>)                                                                             \
     X(pool_bits, WordsIn<4>, In<3>, WordsIn<1>, Axes, WordsOut<3>, Out<2>)                                   \
-    X(sum_pool, In<4>, Axes, Out<3>)                                                                         \
+    X(sum_pool, In<4>, Axes, float, Out<3>)                                                                  \
     X(max_pool, In<4>, Axes, Out<3>, View<std::uint8_t, 4>)                                                  \
-    X(max_unpool, In<3>, View<const std::uint8_t, 4>, Axes, Out<4>)                                          \
     X(add, In<1>, In<1>, Out<1>)                                                                             \
     X(gather, In<3>, Out<3>)                                                                                 \
+    X(unpool, In<3>, Maybe<const std::uint8_t, 4>, Axes, float, Out<4>)                                      \
+    X(relu, In<1>, Out<1>, Maybe<Word, 1>)                                                                   \
+    X(relu_gradient, WordsIn<1>, In<1>, Out<1>)                                                              \
     X(column_sums, In<2>, In<1>, MaybeIn<2>, View<double, 2>)                                                \
     X(blend, In<2>, In<1>, In<1>, In<1>, MaybeIn<2>, MaybeIn<1>, Out<2>)                                     \
     X(prelu, In<2>, In<1>, In<1>, In<1>, Out<2>)                                                             \

@@ -1,4 +1,4 @@
-// SiLU and GELU.
+// SiLU, GELU and ReLU.
 
 #include "../formulas/gates.h"
 
@@ -17,4 +17,45 @@ inline void self_gate(int gate, In<1> x, MaybeIn<1> g, Out<1> out) {
     expect("out", out, x.shape);
     const auto run = gate == SILU ? gate_run<SILU> : gate == GELU ? gate_run<GELU> : gate_run<TANH_GELU>;
     parallel_runs(x.size(), 1.5 * x.size(), [=](Index begin, Index end) { run(x.data, g.data, out.data, begin, end); });
+}
+
+// Call body(word, whole) on the words of a mask for `size` elements. Only the last may lack some of its 32.
+template <class Body>
+inline void in_words(Index size, const Body& body) {
+    parallel_runs(size / 32, 0.3 * size, [&](Index begin, Index end) {
+        const Body local = body;  // this copy stays in registers, since no store can alias it
+        for (Index word = begin; word < end; word++) local(word, std::true_type{});
+    });
+    if (size % 32) body(size / 32, std::false_type{});
+}
+
+inline void relu(In<1> x, Out<1> out, Maybe<Word, 1> mask) {
+    const Index size = x.size();
+    expect("x", x, x.shape);
+    expect("out", out, x.shape);
+    expect("mask", mask, {word_count(size)});
+    in_words(size, [size, values = x.data, target = out.data, words = mask.data](Index word, auto whole) INLINED {
+        Word bits = 0;
+        UNROLL for (int lane = 0; lane < 32; lane += LANES) {
+            const Index at = 32 * word + lane, count = whole ? LANES : size - at;
+            const Floats value = load_first(values + at, count);
+            store_first(target + at, select(value <= 0, Floats{}, value), count);
+            bits |= lane_bits(value > 0) << lane;
+        }
+        if (words) words[word] = bits;
+    });
+}
+
+inline void relu_gradient(WordsIn<1> mask, In<1> g, Out<1> out) {
+    const Index size = g.size();
+    expect("mask", mask, {word_count(size)});
+    expect("g", g, g.shape);
+    expect("out", out, g.shape);
+    in_words(size, [size, values = g.data, target = out.data, words = mask.data](Index word, auto whole) INLINED {
+        UNROLL for (int lane = 0; lane < 32; lane += LANES) {
+            const Index at = 32 * word + lane, count = whole ? LANES : size - at;
+            const Floats slope = select(lane_mask(words[word] >> lane), splat(1), Floats{});
+            store_first(target + at, load_first(values + at, count) * slope, count);
+        }
+    });
 }

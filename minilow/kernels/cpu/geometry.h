@@ -24,6 +24,12 @@ struct Window {
         count = v.count * h.count, taps = v.ksize * h.ksize;
     }
 
+    // The window in which pixels and windows change places.
+    Window transposed() const {
+        const auto swapped = [](Axis a) { return AxisFields{a.count, a.ksize, a.spread, -a.pad, -a.dilate, a.size, a.stride}; };
+        return Window({swapped(v), swapped(h)}, true);
+    }
+
     // Call body(image, row, first column, end) on runs of at most `longest` windows, which cover all the images.
     template <class Body>
     void each_run(Index images, Index longest, double cycles, const Body& body) const {

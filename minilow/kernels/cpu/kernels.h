@@ -18,6 +18,7 @@
 
 #include "../formulas/training.h"
 #include "geometry.h"
+#include "stretches.h"
 #include "sums.h"
 #include "transpose.h"
 #include "code_layout.h"

@@ -141,7 +141,13 @@ ALWAYS_INLINE void put(bool wide, T* target, V v, Index count) {
     wide ? store_first(target, v, count) : void(*target = v[0]);
 }
 
-inline void sum_pool(In<4> x, Axes axes, Out<3> out) {
+// Multiplying is quicker, and for a power of two it is the same.
+ALWAYS_INLINE Floats divided(Floats x, float divisor) {
+    const bool power = (bits_of(divisor) & 0x7FFFFF) == 0;
+    return power ? x * float_of(0x7F000000 - bits_of(divisor)) : x / divisor;
+}
+
+inline void sum_pool(In<4> x, Axes axes, float divisor, Out<3> out) {
     const Window w(axes);
     const Index B = x.shape[0], C = x.shape[3];
     expect("x", x, {B, w.v.size, w.h.size, C}, STRIDED);
@@ -151,7 +157,7 @@ inline void sum_pool(In<4> x, Axes axes, Out<3> out) {
             for (Index c = 0; c < C; c += wide ? LANES : 1) {
                 Floats sum = {};
                 taps.each([&](Index, Index row, Index column) { sum += get(wide, x.at(i, row, column, c), C - c); });
-                put(wide, out.at(i, p) + c, sum, C - c);
+                put(wide, out.at(i, p) + c, divided(sum, divisor), C - c);
             }
         });
     });
@@ -214,35 +220,21 @@ inline void max_pool(In<4> x, Axes axes, Out<3> out, View<std::uint8_t, 4> which
     });
 }
 
-using Choices = View<const std::uint8_t, 4>;
-
-// Add to the pixel that each tap reads, in the order of the taps: all of columns, or what `which` gives that tap.
-template <bool WIDE, bool CHOSEN>
-inline void add_to_rows(Index begin, Index end, In<4> columns, Choices which, Window w, Out<4> out) {
-    const Index C = columns.shape[3], step = WIDE ? 1 : columns.stride[3], plane = columns.shape[0] * w.count * C;
+// Add all of columns to the pixel that each tap reads, in the order of the taps.
+template <bool WIDE>
+inline void add_to_rows(Index begin, Index end, In<4> columns, Window w, Out<4> out) {
+    const Index C = columns.shape[3], step = WIDE ? 1 : columns.stride[3];
     for (Index n = begin; n < end; n++) {
         const Index i = n / w.v.size, y = n % w.v.size;
-        if (CHOSEN) std::fill_n(out.at(i, y), w.h.size * C, 0.0f);
         each_window_over(w.v, y, [&](Index row, Index u) __attribute__((always_inline)) {
             for (Index t = 0; t < w.h.ksize; t++) {
                 const Index left = t * w.h.dilate - w.h.pad, tap = u * w.h.ksize + t;
                 const Span inside = within(left, w.h.stride, w.h.count, w.h.size);
                 for (Index column = inside.begin; column < inside.end; column++) {
-                    const Index p = row * w.h.count + column;
-                    const float* from = columns.at(i, p, tap);
+                    const float* from = columns.at(i, row * w.h.count + column, tap);
                     float* to = out.at(i, y, left + column * w.h.stride);
-                    const std::uint8_t* chosen = CHOSEN ? which.at(0, i, p) : nullptr;
                     const auto add = [&](Index c, Index count) __attribute__((always_inline)) {
-                        Ints value = get<Ints>(WIDE, from + c * step, count);
-                        if (CHOSEN) {
-                            const Index readable = count == LANES ? LANES : which.data + plane - (chosen + c);
-                            Ints taps = get_digits(WIDE, chosen + c, readable);
-                            for (Index d = 1; __builtin_expect(d < which.shape[0], 0); d++)
-                                taps |= get_digits(WIDE, chosen + d * plane + c, readable) << int(8 * d);
-                            value &= taps == int(tap);
-                            if (WIDE) prefetch(to + c, out.stride[1]);
-                        }
-                        put(WIDE, to + c, get(WIDE, to + c, count) + Floats(value), count);
+                        put(WIDE, to + c, get(WIDE, to + c, count) + get(WIDE, from + c * step, count), count);
                     };
                     Index c = 0;
                     for (; WIDE && c + LANES <= C; c += LANES) add(c, LANES);
@@ -253,22 +245,69 @@ inline void add_to_rows(Index begin, Index end, In<4> columns, Choices which, Wi
     }
 }
 
-template <bool CHOSEN>
-inline void add_to_pixels(In<4> columns, Choices which, const Window& w, Out<4> out) {
+inline void fold(In<4> columns, Axes axes, Out<4> out) {
+    const Window w(axes);
     const Index B = columns.shape[0];
     expect("columns", columns, {B, w.count, w.taps, columns.shape[3]}, STRIDED);
-    expect("out", out, {B, w.v.size, w.h.size, columns.shape[3]}, CHOSEN ? DENSE : ROWS);
-    const auto add = is_wide(columns) ? add_to_rows<true, CHOSEN> : add_to_rows<false, CHOSEN>;
+    expect("out", out, {B, w.v.size, w.h.size, columns.shape[3]}, ROWS);
+    const auto add = is_wide(columns) ? add_to_rows<true> : add_to_rows<false>;
     const double cycles = 0.3 * B * w.count * w.taps * columns.shape[3];
-    parallel_runs(B * w.v.size, cycles, [&](Index begin, Index end) { add(begin, end, columns, which, w, out); });
+    parallel_runs(B * w.v.size, cycles, [&](Index begin, Index end) { add(begin, end, columns, w, out); });
 }
 
-inline void fold(In<4> columns, Axes axes, Out<4> out) { add_to_pixels<false>(columns, {}, Window(axes), out); }
+using Choices = Maybe<const std::uint8_t, 4>;
 
-inline void max_unpool(In<3> g, Choices which, Axes axes, Out<4> out) {
-    const Window w(axes);
-    expect("which", which, {std::clamp<Index>(which.shape[0], 1, 4), g.shape[0], g.shape[1], g.shape[2]});
-    const In<4> each_tap = {
-        g.data, {g.shape[0], g.shape[1], w.taps, g.shape[2]}, {g.stride[0], g.stride[1], 0, g.stride[2]}};
-    add_to_pixels<true>(each_tap, which, w, out);
+// Each pixel of a stretch gathers from the windows over it, so it is written once. `w` is transposed.
+template <bool WIDE, bool CHOSEN>
+inline void gather_from_windows(const In<3>& g, const Choices& which, const Window& w, Stretch s, float divisor,
+                                float* out) {
+    const Index C = g.shape[2], pitch = g.stride[1], step = WIDE ? 1 : g.stride[2];
+    const Index digits = which.shape[0], plane = g.size(), hop = w.h.spread * C, line = w.h.count * C;
+    const float* gradients = g.at(s.image);
+    const std::uint8_t *choices = which.data, *end = CHOSEN ? choices + plane : nullptr;
+    const Index image = s.image * g.shape[1];
+    in_groups<4>(0, s.count, [&](Index p, auto pixels) INLINED {
+        const auto gather = [&](Index c, Index n) INLINED {
+            constexpr int R = decltype(pixels)::value;
+            Floats sums[R] = {};
+            for (const Read* read = s.begin; read < s.end; read++)
+                UNROLL for (int r = 0; r < R; r++) {
+                    const Index window = read->pixel + p + r;
+                    Ints value = get<Ints>(WIDE, gradients + window * pitch + c * step, n);
+                    if (CHOSEN) {
+                        const std::uint8_t* chosen = choices + (image + window) * C + c;
+                        const Index readable = n == LANES ? LANES : end - chosen;
+                        Ints taps = get_digits(WIDE, chosen, readable);
+                        for (Index d = 1; __builtin_expect(d < digits, 0); d++)
+                            taps |= get_digits(WIDE, chosen + d * plane, readable) << int(8 * d);
+                        value &= taps == int(read->tap);
+                    }
+                    sums[r] += Floats(value);
+                }
+            UNROLL for (int r = 0; r < R; r++) {
+                put(WIDE, out + (p + r) * hop + c, CHOSEN ? sums[r] : divided(sums[r], divisor), n);
+                if (WIDE) prefetch(out, (p + r) * hop + c + line);
+            }
+        };
+        Index c = 0;
+        for (; WIDE && c + LANES <= C; c += LANES) gather(c, LANES);
+        for (; c < C; c += WIDE ? LANES : 1) gather(c, WIDE ? C - c : 1);
+    });
+}
+
+inline void unpool(In<3> g, Choices which, Axes axes, float divisor, Out<4> out) {
+    const Window w(axes), over = w.transposed();
+    const Index B = g.shape[0], C = g.shape[2];
+    expect("g", g, {B, w.count, C}, STRIDED);
+    expect("which", which, {std::clamp<Index>(which.shape[0], 1, 4), B, w.count, C});
+    expect("out", out, {B, w.v.size, w.h.size, C});
+    if (out.size() == 0) return;
+    specialized(C > 4 && g.stride[2] == 1, [&](auto wide) {
+        specialized(which.given, [&](auto chosen) {
+            each_stretch(over, B, 0.2 * (out.size() + g.size() * w.taps), [&](Stretch s) {
+                constexpr bool WIDE = decltype(wide)::value, CHOSEN = decltype(chosen)::value;
+                gather_from_windows<WIDE, CHOSEN>(g, which, over, s, divisor, out.at(s.image, s.row, s.column));
+            });
+        });
+    });
 }

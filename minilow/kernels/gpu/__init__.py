@@ -24,11 +24,13 @@ from minilow.kernels.gpu.rounding import levels_gradient, round_to_levels, row_p
 from minilow.kernels.gpu.rows import (
     normalize_rows,
     normalize_rows_gradient,
+    relu,
+    relu_gradient,
     self_gate,
     softmax,
     softmax_gradient,
 )
-from minilow.kernels.gpu.windows import fold, max_pool, max_unpool, sum_pool, unfold, unfold_bits
+from minilow.kernels.gpu.windows import fold, max_pool, sum_pool, unfold, unfold_bits, unpool
 
 
 def describe() -> str:

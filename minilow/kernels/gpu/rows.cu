@@ -1,4 +1,4 @@
-// SiLU and GELU, and softmax and normalisation with a warp for each row. reference/{gates,rows}.py define them.
+// Activations, and softmax and normalisation with a warp for each row. reference/{gates,rows}.py define them.
 #include "../formulas/gates.h"
 #include "sums.h"
 
@@ -6,6 +6,21 @@
 
 KERNEL void self_gate(int gate, const float* x, OPTIONAL const float* g, float* out, i64 size) {
     FOR_EACH(i, size) out[i] = g ? g[i] * gated_slope(gate, x[i]) : gated(gate, x[i]);
+}
+
+KERNEL void relu(const float* x, float* out, OPTIONAL u32* mask, i64 size) {
+    FOR_EACH_WARP(word, (size + 31) / 32) {
+        const i64 i = 32 * word + lane();
+        const float value = i < size ? x[i] : 0.0f;
+        const bool open = above(value, 0.0f, true);
+        const u32 bits = __ballot_sync(ALL_LANES, open);
+        if (i < size) out[i] = open || is_nan(value) ? value : 0.0f;
+        if (mask && lane() == 0) mask[word] = bits;
+    }
+}
+
+KERNEL void relu_gradient(const u32* mask, const float* g, float* out, i64 size) {
+    FOR_EACH(i, size) out[i] = g[i] * (mask[i / 32] >> i % 32 & 1 ? 1.0f : 0.0f);
 }
 
 KERNEL void softmax(const float* x, int logarithm, float* out, i64 R, i64 K) {

@@ -1,10 +1,12 @@
-"""SiLU, GELU, softmax and normalisation. `reference.gates` and `reference.rows` define each function."""
+"""Activations, softmax and normalisation. `reference.gates` and `reference.rows` define each function."""
 
 from minilow.cuda import Array
 from minilow.kernels.gpu.launcher import Kernel, contiguous
 from minilow.kernels.gpu.passes import sum_channels
 
 _self_gate = Kernel("rows.cu", "self_gate")
+_relu = Kernel("rows.cu", "relu")
+_relu_gradient = Kernel("rows.cu", "relu_gradient")
 _softmax = Kernel("rows.cu", "softmax")
 _softmax_gradient = Kernel("rows.cu", "softmax_gradient")
 _normalize = Kernel("rows.cu", "normalize_rows")
@@ -14,6 +16,14 @@ _normalize_sums = Kernel("rows.cu", "normalize_rows_sums")
 
 def self_gate(gate: int, x: Array, g: Array, out: Array) -> None:
     _self_gate.over(x.size, gate, *contiguous(x, g), out, x.size)
+
+
+def relu(x: Array, out: Array, mask: Array) -> None:
+    _relu.over(32 * -(-x.size // 32), *contiguous(x), out, mask, x.size)
+
+
+def relu_gradient(mask: Array, g: Array, out: Array) -> None:
+    _relu_gradient.over(g.size, mask, *contiguous(g), out, g.size)
 
 
 def softmax(x: Array, logarithm: bool, out: Array) -> None:

@@ -36,12 +36,13 @@ KERNEL void unfold_bits(const u32* words, Strides step, const float* taint, Stri
     }
 }
 
-KERNEL void sum_pool(const float* x, Strides step, Axis v, Axis h, float* out, i64 size, i64 channels) {
+KERNEL void sum_pool(const float* x, Strides step, Axis v, Axis h, float divisor, float* out, i64 size,
+                     i64 channels) {
     FOR_EACH(i, size) {
         const Element e = element_at(i, v.count, h.count, channels);
         float sum = 0.0f;
         taps_of(v, h, e.row, e.column).each([&](i64, i64 row, i64 column) { sum += x[e.at(step, row, column)]; });
-        out[i] = sum;
+        out[i] = sum / divisor;
     }
 }
 
@@ -77,8 +78,8 @@ KERNEL void fold(const float* columns, Strides step, Axis v, Axis h, float* out,
     }
 }
 
-KERNEL void max_unpool(const float* g, const u8* which, i64 digits, i64 plane, Axis v, Axis h, float* out, i64 size,
-                       i64 channels) {
+KERNEL void unpool(const float* g, OPTIONAL const u8* which, i64 digits, i64 plane, Axis v, Axis h, float divisor,
+                   float* out, i64 size, i64 channels) {
     FOR_EACH(i, size) {
         const Element e = element_at(i, v.size, h.size, channels);
         float sum = 0.0f;
@@ -86,8 +87,8 @@ KERNEL void max_unpool(const float* g, const u8* which, i64 digits, i64 plane, A
             const i64 at = (e.batch * v.count * h.count + window) * channels + e.channel;
             i64 chosen = 0;
             for (i64 d = 0; d < digits; d++) chosen |= (i64)which[d * plane + at] << 8 * d;
-            if (chosen == tap) sum += g[at];
+            if (!which || chosen == tap) sum += g[at];
         });
-        out[i] = sum;
+        out[i] = which ? sum : sum / divisor;
     }
 }

@@ -10,7 +10,7 @@ _unfold_bits = Kernel("windows.cu", "unfold_bits")
 _fold = Kernel("windows.cu", "fold")
 _sum_pool = Kernel("windows.cu", "sum_pool")
 _max_pool = Kernel("windows.cu", "max_pool")
-_max_unpool = Kernel("windows.cu", "max_unpool")
+_unpool = Kernel("windows.cu", "unpool")
 
 
 def unfold(x: Array, axes: Any, out: Array) -> None:
@@ -27,13 +27,14 @@ def fold(columns: Array, axes: Any, out: Array) -> None:
     _fold.over(out.size, columns, *axes, out, out.size, out.shape[3])
 
 
-def sum_pool(x: Array, axes: Any, out: Array) -> None:
-    _sum_pool.over(out.size, x, *axes, out, out.size, out.shape[2])
+def sum_pool(x: Array, axes: Any, divisor: float, out: Array) -> None:
+    _sum_pool.over(out.size, x, *axes, divisor, out, out.size, out.shape[2])
 
 
 def max_pool(x: Array, axes: Any, out: Array, which: Array) -> None:
     _max_pool.over(out.size, x, *axes, out, which, len(which), out.size, out.shape[2])
 
 
-def max_unpool(g: Array, which: Array, axes: Any, out: Array) -> None:
-    _max_unpool.over(out.size, *contiguous(g, which), len(which), g.size, *axes, out, out.size, out.shape[3])
+def unpool(g: Array, which: Array, axes: Any, divisor: float, out: Array) -> None:
+    inputs = *contiguous(g, which), 0 if which is None else len(which), g.size
+    _unpool.over(out.size, *inputs, *axes, divisor, out, out.size, out.shape[3])

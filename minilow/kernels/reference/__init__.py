@@ -21,7 +21,7 @@ from minilow.kernels.reference.bits import (
 from minilow.kernels.reference.cells import cell_backward, cell_forward
 from minilow.kernels.reference.convolution import convolve, convolve_sums, depthwise, depthwise_sums
 from minilow.kernels.reference.formats import encode_blocks, round_blocks, scale_codes
-from minilow.kernels.reference.gates import self_gate
+from minilow.kernels.reference.gates import relu, relu_gradient, self_gate
 from minilow.kernels.reference.integers import (
     arrange_codes,
     convolve_code_sums,
@@ -46,11 +46,11 @@ from minilow.kernels.reference.rows import normalize_rows, normalize_rows_gradie
 from minilow.kernels.reference.windows import (
     fold,
     max_pool,
-    max_unpool,
     pool_bits,
     sum_pool,
     unfold,
     unfold_bits,
+    unpool,
 )
 
 __all__ = [
@@ -84,13 +84,14 @@ __all__ = [
     "levels_gradient",
     "mask_gradient",
     "max_pool",
-    "max_unpool",
     "normalize_rows",
     "normalize_rows_gradient",
     "pack",
     "pool_bits",
     "prelu",
     "prelu_gradient",
+    "relu",
+    "relu_gradient",
     "round_blocks",
     "round_product",
     "round_to_levels",
@@ -108,5 +109,6 @@ __all__ = [
     "unfold_bits",
     "uniform",
     "unpack",
+    "unpool",
     "widen_bits",
 ]

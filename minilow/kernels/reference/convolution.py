@@ -23,7 +23,8 @@ def depthwise(
 
     S is start (C,) plus the rounded product of each tap that is in the image, in the order of the taps. Where
     S·image_scale overflows, `scale` comes first. The axes may be transposed. `start`, `bias`, and both scales
-    together may be None.
+    together may be None. Here and in `depthwise_sums`, a kernel may also multiply the padding's zeros, which
+    shows only beside infinity or NaN.
     """
     xp = get_array_module(x)
     out[...] = 0 if start is None else start

@@ -1,4 +1,4 @@
-"""The smooth activations x·gate(x): SiLU, GELU, and GELU's tanh form."""
+"""The activations x·gate(x): SiLU, GELU, GELU's tanh form, and ReLU, whose gate is one bit."""
 
 import functools
 import math
@@ -18,6 +18,22 @@ def self_gate(gate: int, x: Array, g: Array, out: Array) -> None:
     near = xp.minimum(low, _REACH)
     value, slope = (_logistic, _normal, _nearly_normal)[gate](near)
     out[...] = low * value if g is None else g * (value + near * slope)
+
+
+def relu(x: Array, out: Array, mask: Array) -> None:
+    """Flat out = max(x, 0), where NaN stays. Unless it is None, `mask` gets the words of x > 0."""
+    xp = get_array_module(x)
+    out[...] = xp.maximum(x, 0)
+    if mask is not None:
+        bits = xp.zeros((len(mask), 32), np.uint32)
+        bits.reshape(-1)[: len(x)] = x > 0
+        mask[...] = (bits << xp.arange(32, dtype=np.uint32)).sum(axis=1, dtype=np.uint32)
+
+
+def relu_gradient(mask: Array, g: Array, out: Array) -> None:
+    """Flat out = g times the bits of `mask`."""
+    bits = mask[:, None] >> get_array_module(g).arange(32, dtype=np.uint32) & 1
+    out[...] = g * bits.reshape(-1)[: len(g)].astype(bool)
 
 
 def _logistic(z: Array) -> tuple[Array, Array]:

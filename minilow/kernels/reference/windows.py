@@ -78,11 +78,12 @@ def fold(columns: Array, axes: Any, out: Array) -> None:
         out[pixels] += grid(columns[:, :, t], axes)[windows]
 
 
-def sum_pool(x: Array, axes: Any, out: Array) -> None:
-    """out (B, P, C) = the sum of each window, in the order of the taps. x may have any strides."""
+def sum_pool(x: Array, axes: Any, divisor: float, out: Array) -> None:
+    """out (B, P, C) = the sum of each window, in the order of the taps, over `divisor`. x has any strides."""
     out[...] = 0
     for _, windows, pixels in each_tap(axes):
         grid(out, axes)[windows] += x[pixels]
+    out /= divisor
 
 
 def max_pool(x: Array, axes: Any, out: Array, which: Array) -> None:
@@ -109,9 +110,18 @@ def chosen_taps(which: Array) -> Array:
     return taps
 
 
-def max_unpool(g: Array, which: Array, axes: Any, out: Array) -> None:
-    """out = the `fold` of g (B, P, C), of any strides, with each element at the tap `which` alone."""
-    xp, g, which = get_array_module(g), grid(g, axes), grid(chosen_taps(which), axes)
+def unpool(g: Array, which: Array, axes: Any, divisor: float, out: Array) -> None:
+    """out = the `fold` of g (B, P, C), of any strides, with each element at the tap `which` alone.
+
+    If `which` is None, each element is at every tap, and the sums are divided by `divisor`.
+    """
+    xp, g, taps = (
+        get_array_module(g),
+        grid(g, axes),
+        None if which is None else grid(chosen_taps(which), axes),
+    )
     out[...] = 0
     for t, windows, pixels in each_tap(axes):
-        out[pixels] += xp.where(which[windows] == t, g[windows], 0)
+        out[pixels] += g[windows] if taps is None else xp.where(taps[windows] == t, g[windows], 0)
+    if taps is None:
+        out /= divisor
