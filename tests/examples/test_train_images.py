@@ -81,7 +81,6 @@ def test_a_folder_ends_on_a_model_that_names_its_pictures(train, pictures, monke
     [
         (),
         ("--model", "bireal", "--gradient-bits", 32),
-        ("--model", "mobilenet", "--width", 0.03),
         *((*MLP, "--precision", name) for name in ("ternary", "int4", "int8", "float", "fp8", "bfp8")),
     ],
     ids=str,

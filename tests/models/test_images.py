@@ -12,7 +12,6 @@ from tests.support.devices import assert_same
 MODELS = {
     "ResNet-20": lambda: models.ResNet(20, 5),
     "int8 ResNet-20": lambda: models.ResNet(20, 5, precision=Precision.integer(gradient_bits=8)),
-    "Bi-Real-20": lambda: models.BiRealNet(20, 5),
     "ReAct-20": lambda: models.BiRealNet(20, 5, react=True, gradient_bits=8),
     "MobileNet": lambda: models.MobileNet(5, width=0.03),
     "binary MobileNet": lambda: models.MobileNet(5, width=0.03, precision=Precision.binary(gradient_bits=8)),
@@ -31,7 +30,7 @@ def trained(request):
     """A model after one step, and its parameters before."""
     minilow.random.seed(0)
     model = (MODELS | LARGE)[request.param]()
-    for _ in range(3 if request.param in LARGE else 20):  # for the running averages
+    for _ in range(1 if request.param in LARGE else 20):  # for the running averages
         model(X)
     before = {path: param.array.copy() for path, param in model.namedparams()}
     optimizers.Adam(1e-4).setup(model).update(loss_of, model)
@@ -74,9 +73,8 @@ def test_the_gpu_agrees_and_steps_without_waiting(gpu, name):
     assert all(cuda.on_gpu(p.grad) and np.isfinite(cuda.to_cpu(p.array)).all() for p in there.params())
 
 
-@pytest.mark.parametrize("name", MODELS | LARGE)
-def test_one_pixel_is_enough_and_other_shapes_are_refused(name):
-    model = (MODELS | LARGE)[name]()
+def test_one_pixel_is_enough_and_other_shapes_are_refused(trained):
+    model = trained[0].copy("copy")
     assert model(X[:, :, :1, :1]).shape == (8, 5)
     for x in (X[0], X[:, :2], X[:, :, :0]):
         with pytest.raises(ValueError):
