@@ -9,12 +9,12 @@ import numpy as np
 from minilow import cuda, graph, operators
 from minilow.cuda import Array
 from minilow.function import Arrays, Function
-from minilow.kernels import sums
+from minilow.kernels import arithmetic
 from minilow.operators import Absolute, Elementwise, Pairwise
 from minilow.utils.arrays import sum_to
 from minilow.variable import Variable, as_variable
 
-graph.add = sums.add  # autograd itself knows no kernel
+graph.add = arithmetic.add  # autograd itself knows no kernel
 
 
 def add(*xs: Any) -> Variable:

@@ -9,6 +9,7 @@ from typing import Any
 
 from minilow import cuda
 from minilow.cuda import Array
+from minilow.kernels.arithmetic import divide
 from minilow.kernels.integer_products import as_integers
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.operand import Engine, Operand
@@ -46,5 +47,5 @@ def backward_product(
         h, own = h.scaled(1 / own.reshape(())), None
     sums = multiply(h, other, engine)
     if own is not None:
-        sums /= own[..., None]
+        divide(sums, own)
     return sums

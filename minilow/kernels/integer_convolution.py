@@ -18,7 +18,7 @@ from minilow.kernels.block_matrix import repeated_edges
 from minilow.kernels.dispatch import backend
 from minilow.kernels.integer_products import KERNEL, as_bytes, as_integers, has_kernel, multiplier, tables_pay
 from minilow.kernels.integers import IntMatrix
-from minilow.kernels.layout import dense
+from minilow.kernels.layout import assign, dense
 from minilow.kernels.operand import Engine, Operand, Plan
 from minilow.kernels.tiles import Tile, Tiles
 from minilow.kernels.window import Window
@@ -132,28 +132,40 @@ def _window_factors(x: IntMatrix, window: Window) -> Array:
     return factor if factor.size == 1 else xp.broadcast_to(factor, shape) if taint.size else taint
 
 
-def input_gradient(g: IntMatrix, w: Operand, conv: Convolution, engine: Engine) -> Plan | None:
+def input_gradient(g: IntMatrix, w: Any, conv: Convolution, engine: Engine) -> Plan | None:
     """The convolution of g with the weights, whose taps are reversed and whose channels change places."""
     if _varies(w.scale) or _varies(g.scale, 1) or g.edges is not None or g.zero is not None:
         return None
-    w, window, xp = as_integers(w), conv.window, cuda.get_array_module(g.taint)
-    if w.edges is not None or _varies(w.zero):
+    if w.kind == "integers" and (w.edges is not None or _varies(w.zero)):
         return None
-    groups, depth = conv.groups, w.shape[3]
-    taps_first = w.codes.reshape(groups, -1, *w.shape[1:]).transpose(0, 2, 3, 1, 4)
+    window, groups, depth, xp = conv.window, conv.groups, w.shape[3], cuda.get_array_module(g.taint)
     phases = list(itertools.product(window.vertical.phases(), window.horizontal.phases()))
+    make = (
+        xp.empty if len(phases) == math.prod(window.stride) else xp.zeros
+    )  # some pixels may be in no window
 
     def run(g: IntMatrix) -> Array:
-        gx = None if window.stride == (1, 1) else xp.zeros((g.shape[0], *window.size, groups * depth), _FLOAT)
+        gx = None if window.stride == (1, 1) else make((g.shape[0], *window.size, groups * depth), _FLOAT)
         for (lines, down, v), (pixels, across, h) in phases:
-            matrix = _as_one(w, taps_first[:, down, across].reshape(groups, -1, depth).swapaxes(1, 2))
-            part = convolved(g, multiplier(matrix), Window(v, h), conv, groups * depth)
+            multiply = multiplier(_taps_by_channel(w, groups, down, across))
+            part = convolved(g, multiply, Window(v, h), conv, groups * depth)
             if gx is None:
                 return part
-            gx[:, lines, pixels] = part
+            assign(gx[:, lines, pixels], part)
         return gx
 
     return Plan(KERNEL, run)
+
+
+def _taps_by_channel(w: Any, groups: int, down: slice, across: slice) -> IntMatrix:
+    """Return some taps of w as (groups, channels, taps·outputs). Bits are moved before they are widened."""
+    rows = w.words if w.kind == "bits" else w.codes
+    taps_first = rows.reshape(groups, -1, *rows.shape[1:]).transpose(0, 2, 3, 1, 4)[:, down, across]
+    rows = taps_first.reshape(groups, -1, rows.shape[3])
+    if w.kind == "bits":
+        w = as_integers(BitMatrix(rows, w.length, w.signed, w.scale, w.like))
+        rows = w.codes
+    return _as_one(w, rows.swapaxes(1, 2))
 
 
 def _as_one(x: IntMatrix, codes: Array) -> IntMatrix:

@@ -9,8 +9,6 @@ import numpy as np
 from minilow.cuda import Array, get_array_module
 from minilow.kernels.dispatch import backend
 
-LARGE = 16384  # elements, from which a native pass is worth its Python
-
 
 def working(x: Array) -> Array:
     """Return `x` as aligned native float32, or as float64 if it is that wide."""
@@ -25,20 +23,36 @@ def dense(x: Array) -> Array:
     x = working(x)
     if x.flags.c_contiguous:
         return x
-    if type(x) is np.ndarray and x.size >= LARGE and len(axes := _merged_axes(x)) == 3:
-        out = np.empty(x.shape, x.dtype)
-        backend(x).gather(x.reshape(axes), out.reshape(axes))
-        return out
-    return x.copy(order="C")
+    out = get_array_module(x).empty(x.shape, x.dtype)
+    if is_large(x) and len(axes := _merged_axes(x)) == 4:
+        assign(out.reshape(axes), x.reshape(axes))
+    else:
+        out[...] = x
+    return out
+
+
+def is_large(x: Array) -> bool:
+    """Return whether x is a float32 array on the CPU for which a native pass is worth its Python."""
+    return type(x) is np.ndarray and x.size >= 16384 and x.dtype == np.float32
+
+
+def assign(target: Array, x: Array) -> None:
+    """`target[...] = x` for four axes and one shape, on all threads. The target's last axis is contiguous."""
+    if is_large(x):
+        backend(x).gather(x, target)
+    else:
+        target[...] = x
 
 
 def _merged_axes(x: np.ndarray) -> list[int]:
-    """Return the shortest shape, of three axes or more, that x takes without a copy."""
-    lengths, last = [1, 1, 1], None
+    """Return the shortest shape, of four axes or more, that x takes without a copy."""
+    lengths: list[int] = []
+    last = None
     for n, stride in zip(x.shape, x.strides):
         if n > 1:
-            lengths, last = [*lengths[:-1], lengths[-1] * n] if last == n * stride else [*lengths, n], stride
-    return lengths[min(3, len(lengths) - 3) :]
+            lengths.append(n * lengths.pop() if last == n * stride else n)
+            last = stride
+    return [1] * (4 - len(lengths)) + lengths
 
 
 def channels_last(x: Array) -> Array:
@@ -51,6 +65,16 @@ def channels_first(x: Array) -> Array:
     return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
 
 
+@functools.lru_cache(256)
+def _inverse(*axes: int) -> tuple[int, ...]:
+    return tuple(axes.index(i) for i in range(len(axes)))
+
+
+@functools.lru_cache(256)
+def _slowest_first(strides: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(strides)), key=lambda i: -abs(strides[i])))
+
+
 class MemoryOrder:
     """The axes of an array from slowest to fastest, so that an elementwise pass copies nothing.
 
@@ -58,9 +82,8 @@ class MemoryOrder:
     """
 
     def __init__(self, x: Array, axis: int | None = None) -> None:
-        axes = list(range(x.ndim))
-        self.axes = axes if x.flags.c_contiguous else sorted(axes, key=lambda i: -abs(x.strides[i]))
-        self.shape = tuple(x.shape[i] for i in self.axes)
+        self.axes = tuple(range(x.ndim)) if x.flags.c_contiguous else _slowest_first(x.strides)
+        self.shape = x.transpose(self.axes).shape
         self.seen_as: tuple[int, ...] = (x.size,)
         if axis is not None:
             at = self.axes.index(axis)
@@ -72,8 +95,7 @@ class MemoryOrder:
 
     def restore(self, y: Array, dtype: np.dtype) -> Array:
         """Undo `view`."""
-        inverse = [self.axes.index(i) for i in range(len(self.axes))]
-        return y.astype(dtype, copy=False).reshape(self.shape).transpose(inverse)
+        return y.astype(dtype, copy=False).reshape(self.shape).transpose(_inverse(*self.axes))
 
 
 class Columns:
@@ -84,10 +106,9 @@ class Columns:
     """
 
     def __init__(self, x: Array, axes: Sequence[int]) -> None:
-        self.order = [*(i for i in range(x.ndim) if i not in axes), *axes]
-        if not axes:  # any order will do, so take that which copies nothing
-            self.order = MemoryOrder(x).axes
-        self.shape = tuple(x.shape[i] for i in self.order)
+        # With no features any order will do, so take that which copies nothing.
+        self.order = (*[i for i in range(x.ndim) if i not in axes], *axes) if axes else MemoryOrder(x).axes
+        self.shape = x.transpose(self.order).shape
         split = x.ndim - len(axes)
         self.features = self.shape[split:]
         self.seen_as = math.prod(self.shape[:split]), math.prod(self.features)
@@ -98,8 +119,7 @@ class Columns:
 
     def restore(self, y: Array, dtype: np.dtype) -> Array:
         """Undo `view`."""
-        inverse = [self.order.index(i) for i in range(len(self.order))]
-        return y.astype(dtype, copy=False).reshape(self.shape).transpose(inverse)
+        return y.astype(dtype, copy=False).reshape(self.shape).transpose(_inverse(*self.order))
 
     def gradient(self, sums: Array, like: Array) -> Array:
         """Return a sum for each column as the gradient of the parameter `like`."""

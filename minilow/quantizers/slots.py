@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -27,6 +26,7 @@ from minilow.quantizers.formats import BlockFormat
 from minilow.quantizers.learned import LearnedInteger
 from minilow.quantizers.levels import MAX_CODE_BITS, current, span_of
 from minilow.quantizers.weights import Integer
+from minilow.utils.arrays import spans_leading_axes
 from minilow.variable import Parameter, Variable
 
 _ONE = np.ones(1, np.float32)
@@ -82,8 +82,7 @@ def product_codes(quantizer: Any, x: Array, outer: Array, inner: Array) -> Opera
     if type(x) is not np.ndarray or x.dtype != np.float32:
         return None
     outer, inner = (_ONE if factor is None else factor for factor in (outer, inner))
-    fits = any(outer.shape[:n] == x.shape[:n] and outer.size == math.prod(x.shape[:n]) for n in range(x.ndim))
-    if not (fits and inner.size == inner.shape[-1] and x.size and x.ndim > 1):
+    if not (x.size and x.ndim > 1 and spans_leading_axes(outer, x) and inner.size == inner.shape[-1]):
         return None
     if not (is_scale_free(quantizer) and quantizer.scaling == "tensor" and quantizer.channels_at is None):
         return None

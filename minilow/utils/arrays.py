@@ -1,5 +1,6 @@
 """Small array helpers that work on NumPy and CuPy alike."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,11 @@ import numpy as np
 def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     """Return whether an array of `shape` can be repeated to fill `target`."""
     return len(shape) <= len(target) and all(n in (1, m) for n, m in zip(shape[::-1], target[::-1]))
+
+
+def spans_leading_axes(values: Any, x: Any) -> bool:
+    """Return whether `values` has the lengths of some first axes of x, not the last, and then only ones."""
+    return any(values.shape[:n] == x.shape[:n] and math.prod(values.shape[n:]) == 1 for n in range(x.ndim))
 
 
 def batches_fit(a: tuple[int, ...], b: tuple[int, ...]) -> bool:

@@ -26,7 +26,7 @@ TOLERANCE |= dict.fromkeys(("self_gate", "softmax", "softmax_gradient", "normali
 TOLERANCE |= dict.fromkeys(("normalize_rows_gradient", "attend", "attend_gradient"), 1e-5)
 CPU_ONLY = {"attend", "attend_gradient", "dot_codes_by_bits", "dot_real", "pool_bits", "scatter_real"}
 CPU_ONLY |= {"convolve", "convolve_sums"}
-CPU_ONLY |= {"add", "convolve_bits", "convolve_code_sums", "gather", "round_product"}
+CPU_ONLY |= {"add", "convolve_bits", "convolve_code_sums", "divide", "gather", "round_product"}
 
 
 def case(make):
@@ -418,9 +418,15 @@ def add(rng):
 
 
 @case
+def divide(rng):
+    r = size(rng)
+    return edgy(rng, r, size(rng, 3000), nan=True), normal(rng, r)
+
+
+@case
 def gather(rng):
-    b, r, c = int(rng.integers(1, 4)), size(rng, 600), size(rng)
-    return any_strides(rng, edgy(rng, b, r, c)), junk(b, r, c)
+    *stack, r, c = *map(int, rng.integers(1, 4, 2)), size(rng, 600), size(rng, 15)
+    return any_strides(rng, edgy(rng, *stack, r, c)), junk(*stack, 2 * r, c)[:, :, ::2]
 
 
 @case

@@ -10,11 +10,11 @@ using Edges = Maybe<const Index, 1>;
 
 class CodeBlocks {
 public:
-    static constexpr Index LONGEST = 4096, PIECE = 1024;
+    static constexpr Index LONGEST = 4096, PIECE = 1024, WHOLE = 9 * 512;
     Index count, lines;  // a strip has a line for each block's sums, and one for each quad
 
     // Without edges, a short K is one block, and a long one is cut evenly.
-    CodeBlocks(Index K, const Edges& given) : K(K), size(K <= LONGEST ? LONGEST : PIECE), edges(given.data) {
+    CodeBlocks(Index K, const Edges& given) : K(K), size(K <= WHOLE ? WHOLE : PIECE), edges(given.data) {
         count = std::max<Index>(1, ceil_div(K, size));
         if (given) {
             expect("edges", given, given.shape);

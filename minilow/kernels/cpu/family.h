@@ -1,5 +1,6 @@
 // A family is one build of all the kernels, for one instruction set. reference/*.py defines what each computes.
 #pragma once
+#include <atomic>
 #include <cmath>
 #include <limits>
 #include <memory>
@@ -57,10 +58,11 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(sum_pool, In<4>, Axes, float, Out<3>)                                                                  \
     X(max_pool, In<4>, Axes, Out<3>, View<std::uint8_t, 4>)                                                  \
     X(add, In<1>, In<1>, Out<1>)                                                                             \
-    X(gather, In<3>, Out<3>)                                                                                 \
     X(unpool, In<3>, Maybe<const std::uint8_t, 4>, Axes, float, Out<4>)                                      \
     X(relu, In<1>, Out<1>, Maybe<Word, 1>)                                                                   \
     X(relu_gradient, WordsIn<1>, In<1>, Out<1>)                                                              \
+    X(divide, Out<2>, In<1>)                                                                                 \
+    X(gather, In<4>, Out<4>)                                                                                 \
     X(column_sums, In<2>, In<1>, MaybeIn<2>, View<double, 2>)                                                \
     X(blend, In<2>, In<1>, In<1>, In<1>, MaybeIn<2>, MaybeIn<1>, Out<2>)                                     \
     X(prelu, In<2>, In<1>, In<1>, In<1>, Out<2>)                                                             \

@@ -12,19 +12,36 @@ inline void add(In<1> a, In<1> b, Out<1> out) {
     });
 }
 
-inline void gather(In<3> x, Out<3> out) {
+inline void divide(Out<2> x, In<1> divisor) {
+    const Index R = x.shape[0], C = x.shape[1];
+    expect("x", x, x.shape);
+    expect("divisor", divisor, {R});
+    parallel_runs(R, 0.5 * x.size(), [=](Index begin, Index end) {
+        for (Index r = begin; r < end; r++) {
+            float *row = x.at(r), by = divisor.data[r];
+            for (Index c = 0, columns = C; c < columns; c++) row[c] /= by;
+        }
+    });
+}
+
+// Rows that are too short for vectors. With their length as a constant, the compiler still makes good code.
+template <int C>
+inline void copy_short_rows(const float* x, Index down, Index across, Index rows, Index columns, float* __restrict out, Index pitch) {
+    if constexpr (C > 1)
+        if (columns < C) return copy_short_rows<C - 1>(x, down, across, rows, columns, out, pitch);
+    for (Index r = 0; r < rows; r++, x += down, out += pitch)
+        UNROLL for (int c = 0; c < C; c++) out[c] = x[c * across];
+}
+
+inline void gather(In<4> x, Out<4> out) {
     constexpr Index BAND = 256;  // rows, which are finished while they are in the cache
-    const Index R = x.shape[1], C = x.shape[2], bands = ceil_div(R, BAND);
-    expect("out", out, x.shape);
-    parallel_runs(x.shape[0] * bands, x.size(), [=](Index begin, Index end) {
+    const Index J = x.shape[1], R = x.shape[2], C = x.shape[3], bands = ceil_div(R, BAND);
+    expect("out", out, x.shape, ROWS);
+    parallel_runs(C ? x.shape[0] * J * bands : 0, x.size(), [=](Index begin, Index end) {
         for (Index n = begin; n < end; n++) {
-            const Index i = n / bands, top = n % bands * BAND, rows = std::min(BAND, R - top), down = x.stride[1];
-            float* target = out.at(i, top);
-            if (C >= LANES) copy_matrix(x.at(i, top), down, x.stride[2], rows, C, target, C);
-            for (Index c = 0, columns = C; C < LANES && c < columns; c++) {
-                const float* source = x.at(i, top, c);
-                _Pragma("GCC unroll 4") for (Index r = 0; r < rows; r++) target[r * columns + c] = source[r * down];
-            }
+            const Index i = n / bands / J, j = n / bands % J, top = n % bands * BAND;
+            const auto copy = C < 16 ? copy_short_rows<15> : copy_matrix<float>;
+            copy(x.at(i, j, top), x.stride[2], x.stride[3], std::min(BAND, R - top), C, out.at(i, j, top), out.stride[2]);
         }
     });
 }

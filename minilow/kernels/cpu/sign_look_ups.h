@@ -22,19 +22,23 @@ constexpr Index TABLE_WORDS = 8;
 inline std::vector<Word> sign_indices(WordsIn<3> b, Index N, Index quads) {
     const Index tiles = ceil_div(N, TILE_WIDTH);
     std::vector<Word> indices(b.shape[0] * tiles * quads * LANES);
-    for (Index g = 0; g < b.shape[0]; g++)
-        for (Index strip = 0; strip < b.shape[1]; strip++) {
-            Word* to = indices.data() + (g * tiles + strip / 2) * quads * LANES;
+    std::atomic<bool> has_zero{false};
+    parallel(b.shape[0] * tiles, 0.25 * b.size(), [&](Index tile) {
+        for (Index strip = tile % tiles * 2; strip < std::min(b.shape[1], tile % tiles * 2 + 2); strip++) {
+            const Word* from = b.at(tile / tiles, strip, LANES);
+            Word* to = indices.data() + tile * quads * LANES;
             Words odd = ~Words{};
-            for (Index q = 0; q < quads; q++, to += LANES) {
-                const Words codes = load<Words>(b.at(g, strip, (q + 1) * LANES));
+            for (Index q = 0, count = quads; q < count; q++, from += LANES, to += LANES) {
+                const Words codes = load<Words>(from);
                 const Ints index = add_quads(Ints{} + int(q % 2), codes & 0x02020202, Words{} + 0x08040201);
                 store(to, load<Words>(to) | Words(index) << strip % 2 * 16);
                 odd &= codes;
             }
             if (lane_bits((odd & 0x01010101) != 0x01010101) & first_lanes(std::min(N - strip * LANES, STRIP_ROWS)))
-                return {};
+                has_zero = true;
         }
+    });
+    if (has_zero) indices.clear();
     return indices;
 }
 

@@ -10,8 +10,13 @@ def add(a: Array, b: Array, out: Array) -> None:
     out[...] = a + b
 
 
+def divide(x: Array, divisor: Array) -> None:
+    """Divide each row of x (R, C), in place, by its divisor (R,). CPU only."""
+    x /= divisor[:, None]
+
+
 def gather(x: Array, out: Array) -> None:
-    """Copy x (B, R, C), of any strides, into the dense out. CPU only."""
+    """Copy x, which has four axes and any strides, into out, whose last axis is contiguous. CPU only."""
     out[...] = x
 
 

@@ -66,7 +66,7 @@ class Replay:
 
     def arrange_codes(self, codes, span, edges):
         stack, rows, length = codes.shape
-        own = np.r_[np.arange(0, length or 1, 4096 if length <= 4096 else 1024), length]
+        own = np.r_[np.arange(0, length or 1, 4608 if length <= 4608 else 1024), length]
         lines = (-(-np.diff(own if edges is None else edges) // 4) + 1).sum()
         strips = np.full((stack, -(-rows // 16), 16 * lines), 77, np.uint32)
         self.arrange_codes_into(codes, span, edges, strips)
