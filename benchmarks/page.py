@@ -7,6 +7,7 @@ MARKER = "<!-- written by make bench -->"
 GROUPS = {
     "products": "Products",
     "steps": "Training steps",
+    "networks": "Published networks",
     "transformer": "Transformer",
     "operations": "Operations",
     "recurrent": "Recurrent layers",

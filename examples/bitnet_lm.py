@@ -61,7 +61,7 @@ def parse_arguments():
     parser.add_argument("--context", type=positive, default=64, help="characters in a sequence")
     parser.add_argument("--batchsize", type=positive, default=16)
     parser.add_argument("--iterations", type=positive, default=1500)
-    parser.add_argument("--rate", type=float, default=3e-3, help="Adam's greatest learning rate")
+    parser.add_argument("--rate", type=float, default=5e-3, help="Adam's greatest learning rate")
     parser.add_argument("--sample", type=positive, default=300, help="characters to write at the end")
     parser.add_argument(
         "--frozen", metavar="FILE", help="save the frozen model, for sequences of --context ids"

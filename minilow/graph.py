@@ -19,8 +19,9 @@ if TYPE_CHECKING:
     from minilow.variable import Variable
 
 
-# How gradients, and the operands of +, are added. `minilow.functions` puts a faster equal in its place.
+# How gradients, and the operands of + and *, are combined. `minilow.functions` puts in faster equals.
 add: Callable[[Array, Array], Array] = operator.add
+multiply: Callable[[Array, Array], Array] = operator.mul
 
 
 class Node:

@@ -99,10 +99,10 @@ class Multiply(Pairwise):
     uses = ((1,), (0,))
 
     def compute(self, a: Array, b: Array) -> Array:
-        return a * b
+        return graph.multiply(a, b)
 
     def gradient(self, index: int, a: Array, b: Array, g: Array) -> Array:
-        return g * (a if index else b)
+        return graph.multiply(g, a if index else b)
 
 
 class Divide(Pairwise):

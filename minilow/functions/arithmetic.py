@@ -14,7 +14,7 @@ from minilow.operators import Absolute, Elementwise, Pairwise
 from minilow.utils.arrays import sum_to
 from minilow.variable import Variable, as_variable
 
-graph.add = arithmetic.add  # autograd itself knows no kernel
+graph.add, graph.multiply = arithmetic.add, arithmetic.multiply  # autograd itself knows no kernel
 
 
 def add(*xs: Any) -> Variable:

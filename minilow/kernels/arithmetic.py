@@ -11,15 +11,22 @@ from minilow.utils.arrays import spans_leading_axes
 
 def add(a: Array, b: Array) -> Array:
     """Return a + b. Large arrays of one shape give the layout of a."""
-    if is_large(a) and is_large(b) and a.shape == b.shape:
-        return _add(a, b)
-    return a + b
+    return _on_all_threads("add", a, b) if _are_large(a, b) else a + b
+
+
+def multiply(a: Array, b: Array) -> Array:
+    """Return a * b, likewise."""
+    return _on_all_threads("multiply", a, b) if _are_large(a, b) else a * b
+
+
+def _are_large(a: Array, b: Array) -> bool:
+    return is_large(a) and is_large(b) and a.shape == b.shape
 
 
 @recycling
-def _add(a: Array, b: Array) -> Array:
+def _on_all_threads(kernel: str, a: Array, b: Array) -> Array:
     order, out = MemoryOrder(b if 0 in a.strides else a), np.empty(a.size, a.dtype)
-    backend(out).add(order.view(a), order.view(b), out)
+    getattr(backend(out), kernel)(order.view(a), order.view(b), out)
     return order.restore(out, a.dtype)
 
 

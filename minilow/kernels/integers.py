@@ -136,6 +136,11 @@ class IntMatrix(Operand):
 
     def _reshaped(self, rows: tuple[int, ...]) -> IntMatrix:
         if rows != (1, *self.shape[:-1]):
+            if all(
+                x is None or x.size == 1 or x.shape == self.shape[:-1]
+                for x in (self.scale, self.zero, self.taint)
+            ):
+                return self._with_rows(self.codes.reshape(*rows, self.shape[-1]), lambda x: x.reshape(rows))
             return self.map_rows(lambda x: x.reshape(*rows, x.shape[-1]))
         scale = None if self.scale is None else self.scale[None]  # a stack of one, as every product asks
         zero = None if self.zero is None else self.zero[None]

@@ -368,6 +368,10 @@ LAYERS = {
     "xnor decoder": (lambda: decoder(Precision.xnor()), SMALL),
     "integer decoder": (lambda: decoder(Precision.integer()), SMALL),
     "wrapping decoder": (lambda: decoder(narrow(Q.Fixed(4, 2), Q.Integer(4, "channel"), 6)), SMALL),
+    "attended": (
+        lambda: Sequential(L.RMSNormalization(3), lambda x: F.attention(F.silu(x), x, F.gelu(x))),
+        SMALL,
+    ),
     "resampled": (lambda: Lambda(resampled, norm=L.GroupNormalization(2, initial_gamma=normal(4))), SMALL),
 }
 OTHERS |= LAYERS

@@ -26,7 +26,7 @@ TOLERANCE |= dict.fromkeys(("self_gate", "softmax", "softmax_gradient", "normali
 TOLERANCE |= dict.fromkeys(("normalize_rows_gradient", "attend", "attend_gradient"), 1e-5)
 CPU_ONLY = {"attend", "attend_gradient", "dot_codes_by_bits", "dot_real", "pool_bits", "scatter_real"}
 CPU_ONLY |= {"convolve", "convolve_sums"}
-CPU_ONLY |= {"add", "convolve_bits", "convolve_code_sums", "divide", "gather", "round_product"}
+CPU_ONLY |= {"add", "convolve_bits", "convolve_code_sums", "divide", "gather", "multiply", "round_product"}
 
 
 def case(make):
@@ -421,6 +421,11 @@ def add(rng):
 def divide(rng):
     r = size(rng)
     return edgy(rng, r, size(rng, 3000), nan=True), normal(rng, r)
+
+
+@case
+def multiply(rng):
+    return add(rng)
 
 
 @case

@@ -163,6 +163,6 @@ inline void attend_gradient(In<4> q, In<4> k, In<4> v, bool causal, Allowed allo
     expect("gv", gv, v.shape, ROWS);
     gbias = broadcast("gbias", gbias, {p.A, p.H, p.T, p.S});
     // Heads that add to the same gbias do so in order, on one thread.
-    const bool shared = gbias && (gbias.stride[0] == 0 || gbias.stride[1] == 0);
+    const bool shared = gbias && ((p.A > 1 && !gbias.stride[0]) || (p.H > 1 && !gbias.stride[1]));
     parallel(p.A * p.H, shared ? 0 : 2.5 * p.cycles, [&](Index i) { Head(p, i, true).backward(g, gq, gk, gv, gbias); });
 }

@@ -58,6 +58,7 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(sum_pool, In<4>, Axes, float, Out<3>)                                                                  \
     X(max_pool, In<4>, Axes, Out<3>, View<std::uint8_t, 4>)                                                  \
     X(add, In<1>, In<1>, Out<1>)                                                                             \
+    X(multiply, In<1>, In<1>, Out<1>)                                                                        \
     X(unpool, In<3>, Maybe<const std::uint8_t, 4>, Axes, float, Out<4>)                                      \
     X(relu, In<1>, Out<1>, Maybe<Word, 1>)                                                                   \
     X(relu_gradient, WordsIn<1>, In<1>, Out<1>)                                                              \

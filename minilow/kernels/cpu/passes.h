@@ -1,6 +1,7 @@
 // Sums and copies, the fused passes of batch normalisation, PReLU and the optimiser, and the counter-based generator.
 
-inline void add(In<1> a, In<1> b, Out<1> out) {
+template <class Operation>
+inline void pairwise(In<1> a, In<1> b, Out<1> out, Operation operation) {
     expect("a", a, a.shape);
     expect("b", b, a.shape);
     expect("out", out, a.shape);
@@ -8,8 +9,16 @@ inline void add(In<1> a, In<1> b, Out<1> out) {
         const float *first = a.data, *second = b.data;
         float* target = out.data;
         for (Index i = 16 * begin, last = std::min(a.size(), 16 * end); i < last; i += LANES)
-            store_first(target + i, load_first(first + i, last - i) + load_first(second + i, last - i), last - i);
+            store_first(target + i, operation(load_first(first + i, last - i), load_first(second + i, last - i)), last - i);
     });
+}
+
+inline void add(In<1> a, In<1> b, Out<1> out) {
+    pairwise(a, b, out, [](Floats x, Floats y) INLINED { return x + y; });
+}
+
+inline void multiply(In<1> a, In<1> b, Out<1> out) {
+    pairwise(a, b, out, [](Floats x, Floats y) INLINED { return x * y; });
 }
 
 inline void divide(Out<2> x, In<1> divisor) {

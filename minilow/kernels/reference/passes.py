@@ -10,6 +10,11 @@ def add(a: Array, b: Array, out: Array) -> None:
     out[...] = a + b
 
 
+def multiply(a: Array, b: Array, out: Array) -> None:
+    """out = a·b, on flat arrays. CPU only."""
+    out[...] = a * b
+
+
 def divide(x: Array, divisor: Array) -> None:
     """Divide each row of x (R, C), in place, by its divisor (R,). CPU only."""
     x /= divisor[:, None]
