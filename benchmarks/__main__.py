@@ -16,6 +16,7 @@ from minilow import kernels
 
 DOCS = Path(__file__).parents[1] / "docs"
 THREADS = sorted({1, kernels.info()["threads"]})
+PACE = {"twins": (5, 0.04), "networks": (7, 0.5)}  # rounds and burst, where the usual ones do not suit
 BLAS = threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
@@ -42,7 +43,7 @@ def speed_rows(group):
             let_threads_sleep()
             use_threads(THREADS[index // width])
 
-        times = measure(calls, *((5, 0.04) if group == "twins" else ()), prepare=prepare)
+        times = measure(calls, *PACE.get(group, ()), prepare=prepare)
         ratios = {
             peer: [ratio(theirs, ours) for theirs, ours in zip(times[index::width], times[::width])]
             for index, peer in enumerate(first.peers, 1)

@@ -25,7 +25,8 @@ def column_totals(g: Array) -> Array:
 def moments(x: Array) -> tuple[Array, Array]:
     """Return each column's mean and biased variance, in float64, from one pass."""
     # Summing about a rough mean keeps the variance from cancelling when the mean is large.
-    center = x[:: -(-len(x) // 31)].mean(axis=0)
+    sample = x[:: -(-len(x) // 31)]
+    center = sample.sum(axis=0) / len(sample)
     shift, square = column_sums(x, center) / len(x)
     return center + shift, get_array_module(x).maximum(square - shift * shift, 0)
 
