@@ -36,35 +36,42 @@ inline bool slides(const Window& w) {
     return plain && w.v.ksize == 3 && w.h.ksize == 3;
 }
 
-// Call body(column, values) on some windows of a row, in the vector of channels at c; values[3 u + t] is a tap's.
-// Meanwhile its share of the next line is fetched, in the order of memory.
-template <class Body>
-ALWAYS_INLINE void slide(const In<4>& x, const Window& w, Index i, Index row, Span columns, Index c, bool whole,
-                         const Body& body) {
-    static constexpr float padding[LANES] = {};
-    const Index C = x.shape[3], size = w.h.size, pad = w.h.pad;
-    const float *lines[3], *ends[3];
-    Index hops[3];
-    UNROLL for (int u = 0; u < 3; u++) {
-        const Index y = place(w.v, row, u);
-        lines[u] = y < 0 ? padding : x.at(i, y, 0, c), hops[u] = y < 0 ? 0 : C;
-        ends[u] = y < 0 ? padding + LANES : x.data + x.size();
-    }
-    const float* image = x.at(i);
-    Index ahead = (((row + 1) * w.v.stride + 2 * w.v.dilate - w.v.pad) * size + columns.begin) * C;
-    ahead += c * (columns.end - columns.begin);
-    Floats values[9] = {};
-    const auto advance = [&](Index pixel) INLINED {
-        const bool inside = 0 <= pixel && pixel < size;
+// The three lines that some windows of one row read.
+class Slider {
+public:
+    ALWAYS_INLINE Slider(const In<4>& x, const Window& w, Index i, Index row, Span columns)
+        : image(x.at(i)), C(x.shape[3]), size(w.h.size), lead(2 - w.h.pad), columns(columns) {
         UNROLL for (int u = 0; u < 3; u++) {
-            values[3 * u] = values[3 * u + 1], values[3 * u + 1] = values[3 * u + 2];
-            values[3 * u + 2] = inside ? load_before(whole, lines[u] + pixel * hops[u], ends[u]) : Floats{};
+            const Index y = place(w.v, row, u);
+            lines[u] = y < 0 ? PADDING : x.at(i, y), ends[u] = y < 0 ? PADDING + LANES : x.data + x.size();
+            present[u] = y < 0 ? 0 : -1;
         }
-    };
-    advance(columns.begin - pad), advance(columns.begin - pad + 1);
-    for (Index column = columns.begin; column < columns.end; column++, ahead += LANES)
-        prefetch(image, ahead), advance(column - pad + 2), body(column, values);
-}
+        ahead = (((row + 1) * w.v.stride + 2 * w.v.dilate - w.v.pad) * size + columns.begin) * C;
+    }
+
+    // Call body(column, values, complete) with the last column of each window, in the vector of channels at c.
+    // The first two calls only lead in. Meanwhile this vector's share of the next line is fetched, in order.
+    template <class Body>
+    ALWAYS_INLINE void slide(Index c, bool whole, const Body& body) const {
+        const auto step = [&](Index column, auto complete) INLINED {
+            const Index pixel = column + lead, at = pixel * C + c;
+            Floats values[3] = {};
+            if (__builtin_expect(0 <= pixel && pixel < size, 1))
+                UNROLL for (int u = 0; u < 3; u++) values[u] = load_before(whole, lines[u] + (at & present[u]), ends[u]);
+            body(column, values, complete);
+        };
+        step(columns.begin - 2, std::false_type{}), step(columns.begin - 1, std::false_type{});
+        Index next = ahead + c * (columns.end - columns.begin);
+        for (Index column = columns.begin; column < columns.end; column++, next += LANES)
+            prefetch(image, next), step(column, std::true_type{});
+    }
+
+private:
+    static constexpr float PADDING[LANES] = {};
+    const float *image, *lines[3], *ends[3];
+    Index C, size, lead, ahead, present[3];
+    Span columns;
+};
 
 // The weights, and what comes before and after a sum. Any but the weights may be null.
 struct Filters {
@@ -85,16 +92,20 @@ struct Filters {
 __attribute__((noinline)) inline void filter_sliding(const In<4>& x, const Window& w, Filters filters, Index i,
                                                      Index row, Span columns, float* out) {
     const Index C = x.shape[3];
+    const Slider slider(x, w, i, row, columns);
     Index ahead = (w.h.count + columns.begin) * C;
     in_channel_vectors(0, C, [&](Index c, auto whole) INLINED {
         const Index n = whole ? LANES : C - c;
         Floats weights[9];
         UNROLL for (int t = 0; t < 9; t++) weights[t] = load_before(whole, filters.taps + t * C + c, filters.taps + 9 * C);
         const Floats start = filters.first(c, n);
-        slide(x, w, i, row, columns, c, whole, [&](Index column, const Floats* values) INLINED {
-            Floats sum = start;
-            UNROLL for (int t = 0; t < 9; t++) sum += values[t] * weights[t];
-            store_first(out + column * C + c, filters.finished(sum, c, n), n);
+        Floats sums[3] = {};  // of the windows that have had one, two and all three columns
+        slider.slide(c, whole, [&](Index column, const Floats* values, auto complete) INLINED {
+            sums[2] = sums[1], sums[1] = sums[0], sums[0] = start;
+            UNROLL for (int u = 0; u < 3; u++)
+                UNROLL for (int t = 0; t < 3; t++) sums[t] += values[u] * weights[3 * u + t];
+            if (!complete) return;
+            store_first(out + column * C + c, filters.finished(sums[2], c, n), n);
             prefetch(out, ahead), ahead += LANES;
         });
     });
@@ -164,7 +175,7 @@ inline void depthwise(In<4> x, In<2> weights, Axes axes, MaybeIn<1> start, Maybe
         return w.each_run(B, 128, cycles, [&](Index i, Index row, Index first, Index end) {
             filter_sliding(x, w, filters(i), i, row, {first, end}, out.at(i, row));
         });
-    each_stretch(w, B, cycles, [&](Stretch s) {
+    each_stretch(w, BY_COLUMNS, B, cycles, [&](Stretch s) {
         const Index whole = s.count / joined, rest = s.count % joined * C, done = whole * joined * C;
         float* target = out.at(s.image, s.row, s.column);
         if (whole) filter_stretch(x, w, filters(s.image), s, joined, x.at(s.image), whole, joined * C, target);
@@ -183,17 +194,21 @@ struct TapProducts {
     __attribute__((noinline)) void add_sliding(Index i, Index row, Span columns) const {
         const Index C = x.shape[3];
         const float *gradients = g.at(i, row), *g_end = g.data + g.size();
+        const Slider slider(x, w, i, row, columns);
+        const Index tap_pitch = pitch;
         Index ahead = (w.h.count + columns.begin) * C + channels.begin * (columns.end - columns.begin);
         in_channel_vectors(channels.begin, channels.end, [&](Index c, auto whole) INLINED {
             float* kept = sums + (c - channels.begin);
-            Floats sum[9];
-            UNROLL for (int t = 0; t < 9; t++) sum[t] = load(kept + t * pitch);
-            slide(x, w, i, row, columns, c, whole, [&](Index column, const Floats* values) INLINED {
+            Floats sum[9], seen[3][3] = {};
+            UNROLL for (int t = 0; t < 9; t++) sum[t] = load(kept + t * tap_pitch);
+            slider.slide(c, whole, [&](Index column, const Floats* values, auto complete) INLINED {
+                UNROLL for (int u = 0; u < 3; u++) seen[u][0] = seen[u][1], seen[u][1] = seen[u][2], seen[u][2] = values[u];
+                if (!complete) return;
                 const Floats gradient = load_before(whole, gradients + column * C + c, g_end);
-                UNROLL for (int t = 0; t < 9; t++) sum[t] += values[t] * gradient;
+                UNROLL for (int t = 0; t < 9; t++) sum[t] += seen[t / 3][t % 3] * gradient;
                 prefetch(gradients, ahead), ahead += LANES;
             });
-            UNROLL for (int t = 0; t < 9; t++) store(kept + t * pitch, sum[t]);
+            UNROLL for (int t = 0; t < 9; t++) store(kept + t * tap_pitch, sum[t]);
         });
     }
 
@@ -249,18 +264,19 @@ inline void depthwise_sums(In<4> x, In<4> g, Axes axes, View<double, 2> out) {
     std::vector<double> later((blocks - 1) * out.size());
     parallel(blocks * parts, cycles, [&](Index task) {
         const Index block = task / parts, left = task % parts * width, right = std::min(C, left + width);
-        float* sums = static_cast<float*>(scratch(w.taps * width * sizeof(float)));
-        const TapProducts products{x, g, w, {left, right}, sums, width};
+        const Index pitch = width + 16;  // not a power of two, which would crowd a few cache sets
+        float* sums = static_cast<float*>(scratch(w.taps * pitch * sizeof(float)));
+        const TapProducts products{x, g, w, {left, right}, sums, pitch};
         double* totals = block ? later.data() + (block - 1) * out.size() : out.data;
         for (Index n = pieces * block / blocks, end = pieces * (block + 1) / blocks; n < end;) {
-            std::fill_n(sums, w.taps * width, 0.0f);
+            std::fill_n(sums, w.taps * pitch, 0.0f);
             for (const Index last = std::min(end, n + at_once); n < last; n++) {
                 const Span columns = {n % across * RUN, std::min(w.h.count, (n % across + 1) * RUN)};
                 const Index i = n / across / w.v.count, row = n / across % w.v.count;
                 slides(w) ? products.add_sliding(i, row, columns) : products.add(i, row, columns);
             }
             for (Index t = 0; t < w.taps; t++)
-                for (Index c = left; c < right; c++) totals[t * C + c] += sums[t * width + c - left];
+                for (Index c = left; c < right; c++) totals[t * C + c] += sums[t * pitch + c - left];
         }
     });
     for (Index block = 0, size = out.size(); block + 1 < blocks; block++)

@@ -4,8 +4,8 @@ struct Read {
     Index tap, pixel;  // both numbered row by row
 };
 
-// `count` windows of one row, `spread` apart, in which the same taps are in the image. The reads are the first one's,
-// in the order of the taps. Those of the next are `stride` pixels on.
+// `count` windows of one row, `spread` apart, in which the same taps are in the image. The reads are the first one's.
+// Those of the next are `stride` pixels on.
 struct Stretch {
     Index image, row, column, count;
     const Read *begin, *end;
@@ -18,9 +18,11 @@ ALWAYS_INLINE void in_groups(Index begin, Index end, const Body& body) {
     if constexpr (MOST > 1) in_groups<MOST - 1>(begin, end, body);
 }
 
+enum TapOrder { BY_ROWS, BY_COLUMNS };
+
 // Call body(stretch) for all the windows of B images. The axes may be transposed.
 template <class Body>
-inline void each_stretch(const Window& w, Index B, double cycles, const Body& body) {
+inline void each_stretch(const Window& w, TapOrder order, Index B, double cycles, const Body& body) {
     struct Run {
         Index column, count;
         std::vector<Read> reads;
@@ -41,15 +43,19 @@ inline void each_stretch(const Window& w, Index B, double cycles, const Body& bo
         }
     const Index each_row = runs.size();
     parallel_runs(B * w.v.count * each_row, cycles, [&](Index begin, Index end) {
-        Read* const first = static_cast<Read*>(scratch(w.taps * sizeof(Read)));
+        Read *first = static_cast<Read*>(scratch((w.taps + w.v.ksize) * sizeof(Read))), *down = first + w.taps;
         for (Index n = begin; n < end; n++) {
             const Index row = n / each_row % w.v.count;
             const Run& run = runs[n % each_row];
-            Read* next = first;
+            Index lines = 0;
             for (Index u = 0; u < w.v.ksize; u++)
-                if (const Index y = place(w.v, row, u); y >= 0)
-                    for (const Read& read : run.reads) *next++ = {u * w.h.ksize + read.tap, y * w.h.size + read.pixel};
-            body(Stretch{n / each_row / w.v.count, row, run.column, run.count, first, next});
+                if (const Index y = place(w.v, row, u); y >= 0) down[lines++] = {u * w.h.ksize, y * w.h.size};
+            const Index across = run.reads.size();
+            for (Index u = 0; u < lines; u++)
+                for (Index t = 0; t < across; t++)
+                    first[order == BY_ROWS ? u * across + t : t * lines + u] = {down[u].tap + run.reads[t].tap,
+                                                                                down[u].pixel + run.reads[t].pixel};
+            body(Stretch{n / each_row / w.v.count, row, run.column, run.count, first, first + lines * across});
         }
     });
 }

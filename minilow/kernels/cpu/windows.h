@@ -304,7 +304,7 @@ inline void unpool(In<3> g, Choices which, Axes axes, float divisor, Out<4> out)
     if (out.size() == 0) return;
     specialized(C > 4 && g.stride[2] == 1, [&](auto wide) {
         specialized(which.given, [&](auto chosen) {
-            each_stretch(over, B, 0.2 * (out.size() + g.size() * w.taps), [&](Stretch s) {
+            each_stretch(over, BY_ROWS, B, 0.2 * (out.size() + g.size() * w.taps), [&](Stretch s) {
                 constexpr bool WIDE = decltype(wide)::value, CHOSEN = decltype(chosen)::value;
                 gather_from_windows<WIDE, CHOSEN>(g, which, over, s, divisor, out.at(s.image, s.row, s.column));
             });

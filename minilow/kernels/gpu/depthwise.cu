@@ -9,11 +9,11 @@ KERNEL void depthwise(const float* x, const float* weights, Axis v, Axis h, OPTI
         const i64 c = i % channels, column = i / channels % h.count, line = i / channels / h.count;
         const i64 row = line % v.count, image = line / v.count;
         float sum = start ? start[c] : 0.0f;
-        for (i64 u = 0; u < v.ksize; u++) {
-            const i64 y = place(v, row, u);
-            for (i64 t = 0; y >= 0 && t < h.ksize; t++) {
-                const i64 at = place(h, column, t), pixel = (image * v.size + y) * h.size + at;
-                if (at >= 0) sum += x[pixel * channels + c] * weights[(u * h.ksize + t) * channels + c];
+        for (i64 t = 0; t < h.ksize; t++) {
+            const i64 at = place(h, column, t);
+            for (i64 u = 0; at >= 0 && u < v.ksize; u++) {
+                const i64 y = place(v, row, u), pixel = (image * v.size + y) * h.size + at;
+                if (y >= 0) sum += x[pixel * channels + c] * weights[(u * h.ksize + t) * channels + c];
             }
         }
         if (scale) {

@@ -21,7 +21,7 @@ def depthwise(
 ) -> None:
     """out (B, Ho, Wo, C) = (S·image_scale (B,))·scale (C,) + bias (C,), for dense x and weights (T, C).
 
-    S is start (C,) plus the rounded product of each tap that is in the image, in the order of the taps. Where
+    S is start (C,) plus the rounded product of each tap that is in the image, column by column. Where
     S·image_scale overflows, `scale` comes first. The axes may be transposed. `start`, `bias`, and both scales
     together may be None. Here and in `depthwise_sums`, a kernel may also multiply the padding's zeros, which
     shows only beside infinity or NaN.
@@ -29,7 +29,7 @@ def depthwise(
     xp = get_array_module(x)
     out[...] = 0 if start is None else start
     with np.errstate(all="ignore"):
-        for t, windows, pixels in each_tap(axes):
+        for t, windows, pixels in sorted(each_tap(axes), key=lambda tap: tap[0] % axes[1][1]):
             out[windows] += x[pixels] * weights[t]
         if scale is not None:
             first = image_scale[:, None, None, None]
