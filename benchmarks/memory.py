@@ -1,4 +1,4 @@
-"""Peak memory of a CNN training step, and how time and memory grow with the batch and with the image."""
+"""Peak memory of training steps, and how time and memory grow with the batch and with the image."""
 
 import ctypes
 import gc
@@ -16,7 +16,7 @@ import torch
 import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
-from benchmarks import steps
+from benchmarks import networks, steps
 from benchmarks.common import measure, normal, ratio
 from benchmarks.operations import our_pass, torch_pass
 from minilow import Precision, Sequential, inference
@@ -91,39 +91,48 @@ def peak_so_far():
 
 
 def in_fresh_process(*arguments):
-    """Return the number that `main` prints."""
+    """Return the numbers that `main` prints."""
     # Linux hands a process's peak on through exec, so a small shell stands between.
     command = ["sh", "-c", '"$0" -m benchmarks.memory "$@"; exit $?', sys.executable, *map(str, arguments)]
-    return int(subprocess.run(command, check=True, capture_output=True).stdout)
+    return [int(n) for n in subprocess.run(command, check=True, capture_output=True).stdout.split()]
+
+
+def share(ours, theirs):
+    return f"{ours / theirs:.2f} ({ours / 1e6:.0f} MB against {theirs / 1e6:.0f} MB)"
 
 
 def rows():
     """Yield (name, measured) for the table."""
-    ours, tenfold, theirs = (
-        in_fresh_process(*run) for run in (("minilow", 1), ("minilow", 10), ("torch", 1))
-    )
-    sizes = f"{ours / 1e6:.0f} MB against {theirs / 1e6:.0f} MB"
-    yield "peak memory, as a share of PyTorch float32's", f"{ours / theirs:.2f} ({sizes})"
-    yield "peak memory at ten times the batch", f"{tenfold / ours:.1f}×"
+    runs = ("minilow", "CNN", 1), ("minilow", "CNN", 10), ("torch", "CNN", 1)
+    (ours, _), (tenfold, _), (theirs, _) = (in_fresh_process(*run) for run in runs)
+    yield "CNN: peak memory, as a share of PyTorch float32's", share(ours, theirs)
+    yield "CNN: peak memory at ten times the batch", f"{tenfold / ours:.1f}×"
     small, large = measure(
         [steps.our_step(steps.network("CNN"), *steps.batch("CNN", n)) for n in (1, 10)], rounds=5, burst=0.3
     )
-    yield "time at ten times the batch", f"{ratio(large, small):.1f}×"
+    yield "CNN: time at ten times the batch", f"{ratio(large, small):.1f}×"
+    ours, theirs = (in_fresh_process(library, "Bi-Real-18", 1) for library in ("minilow", "torch"))
+    yield "Bi-Real-18: peak memory, as a share of PyTorch float32's", share(ours[0], theirs[0])
+    yield "Bi-Real-18: the same with the weights and Adam's state", share(ours[1], theirs[1])
     if platform.libc_ver()[0] == "glibc":
         yield ("**One 3×2048×2048 image**", "peak against PyTorch's; memory and time at ten times the pixels")
         yield from image_rows()
 
 
-def main(library, times):
-    model, (x, t) = steps.network("CNN"), steps.batch("CNN", int(times))
-    make = steps.our_step
-    if library == "torch":
-        model, make = steps.torch_twin(model, quantized=False), steps.torch_step
+def main(library, name, times):
+    """Print by how much three steps raise the peak: from a model that has run, and from none."""
+    make, empty = steps.our_step if library == "minilow" else steps.torch_step, peak_so_far()
+    if name == "CNN":
+        model, (x, t) = steps.network(name), steps.batch(name, int(times))
+        model = model if library == "minilow" else steps.torch_twin(model, quantized=False)
+    else:
+        model = networks.NETWORKS[name][0](8) if library == "minilow" else networks.peer(name)
+        x, t = networks.batch(name, int(times))
     make(model, x[:2], t[:2])()  # loads code and starts threads, which are not the step's memory
     step, before = make(model, x, t), peak_so_far()
     for _ in range(3):
         step()
-    print(peak_so_far() - before)
+    print(peak_so_far() - before, peak_so_far() - empty)
 
 
 if __name__ == "__main__":
