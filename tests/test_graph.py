@@ -138,3 +138,21 @@ def test_truncated_backpropagation_keeps_memory_flat():
             h.backward()
             h.unchain_backward()
         assert len(functions) <= 35
+
+
+def test_an_update_frees_each_function_once_it_has_run():
+    made, alive = [], []
+
+    class Watched(minilow.Function):
+        def forward(self, inputs):
+            made.append(weakref.ref(self))
+            return (inputs[0] * 2,)
+
+        def backward(self, inputs, grad_outputs):
+            alive.append(sum(function() is not None for function in made))
+            return (grad_outputs[0] * 2,)
+
+    link = minilow.Link()
+    link.W = minilow.Parameter(np.ones(1, np.float32))
+    minilow.optimizers.SGD().setup(link).update(lambda: Watched()(Watched()(Watched()(Watched()(link.W)))))
+    assert alive == [4, 3, 2, 1] and link.W.grad == 16

@@ -38,10 +38,10 @@ def popcount(
 ) -> Plan:
     """Count bits. With an integer `threshold`, the result is bits too."""
     unfolded = functools.cache(lambda: _of_unfolded(x, w, conv, engine, bias, threshold))
-    return _direct(x, w, conv, bias, unfolded) if threshold is None and _is_narrow(w, conv) else unfolded()
+    return _direct(x, w, conv, bias, unfolded) if threshold is None and is_narrow(w, conv) else unfolded()
 
 
-def _is_narrow(w: BitMatrix, conv: Convolution) -> bool:
+def is_narrow(w: BitMatrix, conv: Convolution) -> bool:
     """Return whether `convolve_bits` takes this layer, and is faster. Both give the same result."""
     window, most = conv.window, 128 if cpu().family == "avx512_vpopcnt" else 32
     fits = conv.groups == 1 and w.signed and not cuda.on_gpu(w.words)
@@ -78,13 +78,13 @@ def _of_unfolded(
     # is added afterwards.
     counts_padding = x.scale is None
     missing = x.signed + (conv.pad_value if counts_padding else 0) if window.reads_padding else 0
-    lacking = missing * _tap_sums(w) if missing else None
+    lacking = missing * tap_sums(w) if missing else None
     fused = threshold if conv.groups == 1 else None  # a group's bits need not start a word
     tiles, (height, breadth) = Tiles(window, matrix.words.shape[2], w.words), window.out_size
     at_once, single, width = tiles.at_once if conv.groups == 1 else 0, tiles.single, word_count(outputs)
 
     def multiplier(part: Window) -> Any:
-        return bit_products.popcount(x, matrix, engine, bias, fused, _border(lacking, part, conv.groups)).run
+        return bit_products.popcount(x, matrix, engine, bias, fused, border(lacking, part, conv.groups)).run
 
     whole: Any = multiplier(window) if tiles.whole else None
 
@@ -118,13 +118,13 @@ def _of_unfolded(
     return Plan("popcount", to_bits if fused else lambda x: pack(to_floats(x)))
 
 
-def _tap_sums(w: BitMatrix) -> Array:
+def tap_sums(w: BitMatrix) -> Array:
     """Return the sum of the unscaled weights over the channels, as int32 (taps, O)."""
     ones = cuda.get_array_module(w.words).bitwise_count(w.words).sum(axis=3, dtype=np.int32)
     return (2 * ones - w.length if w.signed else ones).reshape(len(ones), -1).T
 
 
-def _border(lacking: Array, window: Window, groups: int) -> tuple[Array, Array]:
+def border(lacking: Array, window: Window, groups: int) -> tuple[Array, Array]:
     """From what each tap lacks in the padding, return what each kind of window does, and each one's kind."""
     if lacking is None:
         return None, None
@@ -159,16 +159,22 @@ def _unfolder(conv: Convolution, like: BitMatrix) -> Any:
     return unfold
 
 
+def scatters(w: BitMatrix, conv: Convolution) -> bool:
+    """Return whether `scattered` pays. A strided layer would waste most of each pixel's tables."""
+    dense_use = conv.groups == 1 and conv.window.pixels <= 2 * conv.window.out_pixels
+    return dense_use and tables_pay(w, w.shape[0] * conv.window.tap_count, w.length)
+
+
+def scatter_columns(w: BitMatrix) -> Array:
+    """Reversed taps make the convolution the same scatter as its input gradient."""
+    return w.words.reshape(w.shape[0], -1, w.words.shape[3])[:, ::-1].transpose(2, 1, 0).copy(order="C")
+
+
 def scattered(x: Operand, w: BitMatrix, conv: Convolution, engine: Engine, bias: Array = None) -> Plan | None:
     """One table of sums for each pixel serves all its taps."""
-    window, outputs = conv.window, w.shape[0]
-    # A strided convolution uses each pixel in few taps, so tables for all of them would be wasted.
-    dense_use = conv.groups == 1 and window.pixels <= 2 * window.out_pixels
-    if not (dense_use and tables_pay(w, outputs * window.tap_count, w.length)):
+    if not scatters(w, conv):
         return None
-    # Reversed taps make this the same scatter as the input gradient.
-    columns = w.reshape_rows(outputs, window.tap_count).words[:, ::-1].transpose(2, 1, 0).copy(order="C")
-    factor = _output_factor(w)
+    window, columns, factor = conv.window, scatter_columns(w), _output_factor(w)
 
     def run(x: Operand) -> Array:
         y = _scatter(x, columns, w.signed, window.transposed, conv)

@@ -1,8 +1,8 @@
 """Which set of kernels runs: the GPU's, a native CPU family, or the NumPy reference.
 
 The GPU is asked for every kernel of `reference` on float32, but those marked "CPU only": there, real × bits
-unpacks and calls cuBLAS, and floats go to cuDNN. Attention runs its reference code there, on cuBLAS, and
-float64 does so on either device.
+unpacks and calls cuBLAS, floats go to cuDNN, and frozen models do not run. Attention runs its reference code
+there, on cuBLAS, and float64 does so on either device.
 """
 
 import functools

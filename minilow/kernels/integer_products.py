@@ -21,7 +21,7 @@ from minilow.kernels.uploads import indices
 
 KERNEL = "int8"
 LONGEST_BLOCK = 4096
-_WITH_QUADS = ("avx512_vpopcnt", "avx512_vnni", "neon_dot")  # the families that multiply bytes fastest
+WITH_QUADS = ("avx512_vpopcnt", "avx512_vnni", "neon_dot")  # the families that multiply bytes fastest
 _FLOAT, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)
 _ONE = np.ones((1, 1, 1), _FLOAT)
 
@@ -97,7 +97,7 @@ def tables_pay(codes: IntMatrix, rows: int, bits: BitMatrix, bit_rows: int, leng
     """Return whether tables of sums beat bits that are widened to bytes. Both give the same result."""
     plain = codes.zero is None and codes.edges is None and not cuda.on_gpu(bits.words)
     full = rows >= 64 or rows % 32 > 24 or rows == 32  # a table has 32 rows
-    fewest = 512 if cpu().family in _WITH_QUADS else 96
+    fewest = 512 if cpu().family in WITH_QUADS else 96
     return plain and full and bit_rows >= fewest and 32 <= length <= 2**23
 
 

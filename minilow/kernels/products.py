@@ -134,10 +134,8 @@ class Form:
 
     @staticmethod
     def suits_pool(x: Operand, w: Operand) -> bool:
-        """Return whether minilow's own float kernel matches BLAS. For one row, BLAS packs no weights."""
-        return (
-            w.kind == "floats" and w.ndim == 2 and w.like.size <= POOL_WEIGHTS and math.prod(x.shape[:-1]) > 1
-        )
+        """Return whether minilow's own float kernel matches BLAS."""
+        return w.kind == "floats" and w.ndim == 2 and w.like.size <= POOL_WEIGHTS
 
     def forward(self, x: Operand, w: Operand, engine: Engine, bias: Array = None) -> tuple[Array, str]:
         """Return the result, and the name of the kernel."""

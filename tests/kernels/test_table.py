@@ -11,6 +11,7 @@ from minilow import Precision, Variable, inference, kernels
 from minilow.kernels import table
 from minilow.kernels.operand import Operand, Plan
 from tests.inference.models import evaluate, normal, reloaded
+from tests.support.families import using
 
 
 class Bytes(Operand):
@@ -79,7 +80,7 @@ def test_a_row_gives_it_a_kernel(monkeypatch, capsys):
     assert capsys.readouterr().out.splitlines()[1].endswith("int8")
 
 
-def test_frozen_models_take_their_kernels_from_the_same_table(monkeypatch):
+def test_frozen_records_take_their_kernels_from_the_same_table(monkeypatch):
     model, x = minilow.Sequential(L.BinaryConvolution2D(3, 4, 3), L.BinaryLinear(None, 2)), normal(2, 3, 5, 5)
     asked, plan = [], table.plan
     monkeypatch.setattr(
@@ -88,6 +89,7 @@ def test_frozen_models_take_their_kernels_from_the_same_table(monkeypatch):
     expected, trained = evaluate(model, x), list(asked)
     frozen = reloaded(inference.freeze(model, x))  # which has not run yet, so has no plans
     asked.clear()
-    np.testing.assert_array_equal(frozen(x), expected)
+    with using("reference"):  # which makes no native plans
+        np.testing.assert_array_equal(frozen(x), expected)
     assert asked == trained == [("convolution", "bits", "bits"), ("product", "bits", "bits")]
     assert isinstance(kernels.pack(x), Operand)

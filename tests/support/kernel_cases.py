@@ -8,7 +8,7 @@ differently from the reference, and the rest must equal it.
 import numpy as np
 
 from minilow.kernels import reference
-from minilow.kernels.reference import formats, rounding
+from minilow.kernels.reference import formats, packed_codes, rounding, stages
 from minilow.kernels.window import Window
 
 F32, U32 = np.float32, np.uint32
@@ -27,6 +27,7 @@ TOLERANCE |= dict.fromkeys(("normalize_rows_gradient", "attend", "attend_gradien
 CPU_ONLY = {"attend", "attend_gradient", "dot_codes_by_bits", "dot_real", "pool_bits", "scatter_real"}
 CPU_ONLY |= {"convolve", "convolve_sums"}
 CPU_ONLY |= {"add", "convolve_bits", "convolve_code_sums", "divide", "gather", "multiply", "round_product"}
+CPU_ONLY |= {"dot_packed", "finish", "max_pool_codes", "widen_codes"}
 
 
 def case(make):
@@ -679,6 +680,49 @@ def attend_gradient(rng):
     gbias = normal(rng, *bias.shape) if bias is not None and flag(rng) else None
     g = any_strides(rng, normal(rng, *out.shape))
     return *inputs, bias, g, *(junk(*x.shape) for x in inputs[:3]), gbias
+
+
+@case
+def finish(rng):
+    r, c = size(rng), size(rng)
+    x, kinds = edgy(rng, r, c, nan=rng.random() < 0.2), rng.integers(stages.TO_CODES, size=rng.integers(8))
+    terms = np.where(kinds[:, None] == stages.NEAREST, F32(stages.SHIFTER), normal(rng, len(kinds), c))
+    if flag(rng):
+        kinds = np.r_[kinds, stages.AT_LEAST, stages.AT_MOST, stages.NEAREST, stages.TO_CODES]
+        terms = np.r_[terms, np.repeat(F32([[-100], [200], [stages.SHIFTER], [0]]), c, axis=1)]
+    other = edgy(rng, r, c) if {stages.ADD_OTHER, stages.MULTIPLY_OTHER} & set(kinds) else None
+    sinks = junk(r, c), junk(r, word_count(c), dtype=U32), junk(r, c, dtype=np.uint8)
+    sinks = (sink if kind in kinds else None for kind, sink in enumerate(sinks, stages.TO_FLOATS))
+    return x, kinds.astype(np.int32), terms, other, *sinks, junk(1)
+
+
+@case
+def max_pool_codes(rng):
+    w, b, c = window(rng), rng.integers(1, 3), size(rng)
+    out = junk(b, w.out_pixels, c + 3, dtype=np.uint8)[..., 1:-2]
+    return inset(rng, codes(rng, (0, 255), b, *w.size, c)), flag(rng), w.axes, out
+
+
+def fields(rng):
+    """Narrow weights: their fields, those packed, and their format."""
+    bits, k = int(rng.choice([1, 2, 4])), size(rng, 300, 4700)
+    u = codes(rng, (0, 2**bits - 1), size(rng), k)
+    return u, packed_codes.pack_fields(u, bits), (bits, int(rng.integers(1, 3)), int(rng.integers(-8, 1)))
+
+
+@case
+def widen_codes(rng):
+    u, packed, form = fields(rng)
+    blocks = 1 if (k := u.shape[1]) <= 4608 else -(-k // 1024)
+    return packed, form, k, junk(1, len(packed), 16 * (blocks + -(-k // 4)), dtype=U32)
+
+
+@case
+def dot_packed(rng):
+    (u, *weights), span, m = fields(rng), SPANS[rng.integers(len(SPANS))], size(rng)
+    a, zero = codes(rng, span, m, u.shape[1]), int(rng.integers(span[0], span[1] + 1))
+    factors = normal(rng, m if flag(rng) else 1), normal(rng, len(u))
+    return a, span, zero, *weights, u.sum(axis=1, dtype=np.int32), *factors, junk(m, len(u))
 
 
 def prepared(backend, name, arguments):

@@ -31,8 +31,10 @@ struct RowQuads {
 struct StripQuads {
     const Word* at;
     Index step, across;
+    std::uintptr_t ahead = 0, pace = 0;  // what `fetch` asks for, and by how many bytes that moves on
 
     ALWAYS_INLINE void next() { at += step; }
+    ALWAYS_INLINE void fetch() { __builtin_prefetch(reinterpret_cast<const void*>(ahead += pace), 0, 2); }
     ALWAYS_INLINE StripQuads moved(Index words) const { return {at + words, step, across}; }
     ALWAYS_INLINE Words vector(int v) const {
         return load<Words>(at + v * LANES / STRIP_ROWS * across + v * LANES % STRIP_ROWS);

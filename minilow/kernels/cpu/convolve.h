@@ -96,6 +96,9 @@ public:
     // Fill `values` with `channels` of x, from `first` on.
     void read(In<4> x, Index first, Index channels) const {
         const Index pitch = all.pitch, length = h.length, hop = x.stride[2], step = x.stride[3], *from = sources;
+        const auto is_pixel = [](Index place) { return place >= 0; };
+        const Index* const leftmost = std::find_if(from, from + length, is_pixel);
+        const Span inside = {leftmost - from, std::find_if_not(leftmost, from + length, is_pixel) - from};
         float* to = values;
         for (Index i = image; i < image + images; i++)
             for (Index at = 0; at < v.length; at++, to += length * pitch) {
@@ -107,6 +110,10 @@ public:
                     for (Index j = 0; j < length; j++)
                         if (from[j] < 0) clear_run(to + j * pitch, channels);
                         else copy_run(to + j * pitch, line + from[j] * hop, channels);
+                } else if (h.in_order && channels == pitch && channels < 16 && inside.begin < inside.end) {  // a photo
+                    clear_run(to, inside.begin * pitch), clear_run(to + inside.end * pitch, (length - inside.end) * pitch);
+                    copy_short_rows<15>(line + from[inside.begin] * hop, hop, step, inside.end - inside.begin, channels,
+                                        to + inside.begin * pitch, pitch);
                 } else {
                     for (Index c = 0; c < channels; c++)
                         for (Index j = 0; j < length; j++)

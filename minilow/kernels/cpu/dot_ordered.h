@@ -37,6 +37,7 @@ struct OrderedBlock {
         Floats sums[R][V];
         UNROLL for (int r = 0; r < R; r++) {
             lines[r] = a + rows[top + r];
+            asm("" : "+r"(lines[r]));  // or GCC adds the two again for each term, and runs out of registers
             UNROLL for (int v = 0; v < V; v++) {
                 const float* kept = out + out_rows[top + r] + left + v * LANES;
                 sums[r][v] = resume ? load_first(kept, width - v * LANES) : (prefetch(kept, 0), Floats{});
@@ -76,12 +77,61 @@ inline Index piece_width(Index tasks, Index N, double cycles) {
     return round_up(ceil_div(N, least * parts_for(tasks * least, N / 64, cycles)), TILE_COLUMNS);
 }
 
+// These two give one row of the result from b where it lies, since packing that would take longer.
+// Here b's columns are neighbours in memory.
+inline void multiply_in_place(In<1> a, In<2> b, bool resume, float* out) {
+    in_strips(b.shape[0], [&](Index c, auto vectors) INLINED {
+        constexpr int V = decltype(vectors)::value;
+        const Index n = V > 1 ? LANES : b.shape[0] - c;
+        Floats sums[V];
+        UNROLL for (int v = 0; v < V; v++) sums[v] = resume ? load_first(out + c + v * LANES, n) : Floats{};
+        for (Index k = 0; k < a.shape[0]; k++)
+            UNROLL for (int v = 0; v < V; v++) {
+                const float* weights = b.data + k * b.stride[1] + c + v * LANES;
+                prefetch(weights, 16 * b.stride[1]);
+                sums[v] = fused(splat(*a.at(k)), load_first(weights, n), sums[v]);
+            }
+        UNROLL for (int v = 0; v < V; v++) store_first(out + c + v * LANES, sums[v], n);
+    });
+}
+
+// Here its terms are. It has a multiple of LANES columns, which are transposed in registers.
+inline void multiply_across(In<1> a, In<2> b, bool resume, float* out) {
+    const Index K = a.shape[0], pitch = b.stride[0];
+    for (Index c = 0; c < b.shape[0]; c += LANES) {
+        const float* weights = b.at(c);
+        Floats sum = resume ? load(out + c) : Floats{}, columns[4] = {};
+        Index k = 0;
+        for (; k + 4 <= K; k += 4) {
+            load_columns(weights + k, pitch, columns);
+            UNROLL for (int j = 0; j < 4; j++) prefetch(weights, LANES * pitch + k * LANES + j * LANES), sum = fused(splat(*a.at(k + j)), columns[j], sum);
+        }
+        for (; k < K; k++) {
+            for (int i = 0; i < LANES; i++) columns[0][i] = weights[i * pitch + k];
+            sum = fused(splat(*a.at(k)), columns[0], sum);
+        }
+        store(out + c, sum);
+    }
+}
+
 inline void dot_ordered(In<3> a, In<3> b, bool accumulate, Out<3> out) {
     const Index B = a.shape[0], M = a.shape[1], K = a.shape[2], N = b.shape[1];
     expect("b", b, {B, N, K}, STRIDED);
     expect("out", out, {B, M, N}, ROWS);
     if (out.size() == 0) return;
     const double cycles = double(B) * M * round_up(N, TILE_COLUMNS) * (K + 4) / (2 * LANES);
+    if (M == 1 && (b.stride[1] == 1 || (b.stride[2] == 1 && N >= LANES))) {
+        const Index runs = ceil_div(N, 4 * LANES);
+        return parallel(B * runs, 4 * cycles, [&](Index task) {
+            const Index i = task / runs, left = task % runs * 4 * LANES, count = std::min<Index>(4 * LANES, N - left);
+            const Index across = b.stride[1] == 1 ? 0 : count / LANES * LANES;
+            const auto columns = [&](Index first, Index n) { return In<2>{b.at(i, left + first), {n, K}, {b.stride[1], b.stride[2]}}; };
+            multiply_across(a.slice(i).slice(0), columns(0, across), accumulate, out.at(i, 0, left));
+            if (b.stride[1] == 1) return multiply_in_place(a.slice(i).slice(0), columns(0, count), accumulate, out.at(i, 0, left));
+            for (Index c = across; c < count; c++)
+                multiply_in_place(a.slice(i).slice(0), columns(c, 1), accumulate, out.at(i, 0, left + c));
+        });
+    }
     // Rows are split between tasks only when columns are too few.
     const Index width = piece_width(B, N, cycles), across = ceil_div(N, width);
     const Index height = round_up(ceil_div(M, parts_for(B * across, M, cycles)), ORDERED_ROWS);

@@ -1,15 +1,15 @@
 // A task of dot_codes.h without block scales. Each block's sum has 32 bits, and blocks are added in doubles, exactly.
 
 // The sums of R rows of a by S strips of b over one block. If `SUMMED`, b points at the block's own sums.
-template <int R, int S, bool WIDE, bool SUMMED>
+template <int R, int S, bool WIDE, bool SUMMED, bool FETCH = false>
 ALWAYS_INLINE void sum_rows(const Multiplier& multiplier, RowQuads a, StripQuads b, Runs runs,
                             std::int32_t (*out)[TILE_WIDTH]) {
     constexpr int V = S * STRIP_ROWS / LANES;
     Ints sums[R][V];
     start_sums(b, SUMMED ? multiplier.shift : 0, sums);
     b.at += SUMMED * STRIP_ROWS;
-    for (Index i = 0; i < runs.count; i++, a.at += runs.jump, b.at += runs.quads * b.step)
-        multiplier.add<WIDE>(a, b, runs.quads, sums);
+    for (Index i = 0; i < runs.count; i++, a.at += runs.jump, b.at += runs.quads * b.step, b.ahead += runs.quads * b.pace)
+        multiplier.add<WIDE, FETCH>(a, b, runs.quads, sums);
     UNROLL for (int r = 0; r < R; r++)
         UNROLL for (int v = 0; v < V; v++) store(out[r] + v * LANES, sums[r][v]);
 }
@@ -21,6 +21,10 @@ __attribute__((noinline)) inline void sum_tile(const Multiplier& multiplier, Row
         specialized(CODE_STRIPS > 1 && columns > STRIP_ROWS, [&](auto whole) INLINED {
             constexpr int S = whole ? CODE_STRIPS : 1;
             constexpr bool WIDE = wide;
+            if constexpr (Multiplier::FETCHES && SUMMED && S == CODE_STRIPS) {
+                if (b.pace && rows == CODE_ROWS) return sum_rows<CODE_ROWS, S, WIDE, true, true>(multiplier, a, b, runs, out);
+                if (b.pace && rows == CODE_ROWS - 1) return sum_rows<CODE_ROWS - 1, S, WIDE, true, true>(multiplier, a, b, runs, out);
+            }
             if (3 * rows > CODE_ROWS) return sum_rows<CODE_ROWS, S, WIDE, SUMMED>(multiplier, a, b, runs, out);
             for (Index r = 0; r < rows; r++) sum_rows<1, S, WIDE, SUMMED>(multiplier, a.moved(0, r), b, runs, out + r);
         });
@@ -45,6 +49,7 @@ public:
             const Runs runs = runs_of(block);
             const bool plain = p.is_plain(), last = block + 1 == p.blocks.count;
             if (!plain) add_margins(a, runs, block);
+            if (Multiplier::FETCHES && plain && width * p.blocks.lines > 65536 && height >= 4 * CODE_ROWS) return run_long(a, runs);
             each_tile(CODE_ROWS, block, block + 1, [&](Index row, Index c) INLINED {
                 const Index rows = std::min<Index>(CODE_ROWS, height - row), columns = std::min(TILE_WIDTH, width - c);
                 if (last) fetch_output(row, rows, c);
@@ -61,6 +66,21 @@ private:
     // The sum of each row of the packed b, and what its codes lack; the sum of each row of a, less its zero; and the
     // blocks so far, `pitch` to a row.
     double *b_sums, *b_shifts = nullptr, *a_sums = nullptr, *totals = nullptr;
+
+    // For weights that outgrow the cache. Between them, a column's tiles, of nearly equal heights, fetch the next column.
+    void run_long(RowQuads a, Runs runs) const {
+        const Index tiles = ceil_div(height, CODE_ROWS), bytes = TILE_WIDTH * p.blocks.lines * sizeof(Word);
+        for (Index c = 0; c < width; c += TILE_WIDTH)
+            for (Index tile = 0, row = 0, rows; tile < tiles; tile++, row += rows) {
+                rows = height / tiles + (tile < height % tiles);
+                StripQuads b = column_of_b(c, 0);
+                b.ahead = std::uintptr_t(b.at) + bytes + bytes * tile / tiles, b.pace = ceil_div(TILE_WIDTH * sizeof(Word), tiles);
+                fetch_output(row, rows, c);
+                alignas(64) TileSums sums;
+                sum_tile(multiplier, a.moved(0, row), b, runs, rows, std::min(TILE_WIDTH, width - c), sums);
+                write_sums(sums, row, rows, c);
+            }
+    }
 
     ALWAYS_INLINE void add_to_totals(const std::int32_t* sums, Index r, Index c, Index columns) const {
         double* __restrict kept = totals + r * pitch + c;

@@ -23,6 +23,7 @@ using LevelFields = std::tuple<int, int, int, bool, float>;                     
 using AxisFields = std::tuple<Index, Index, Index, Index, Index, Index, Index>;       // of formulas/windows.h
 using Axes = std::tuple<AxisFields, AxisFields>;
 using SpanFields = std::tuple<int, int>;                                              // of code_layout.h
+using FieldFormat = std::tuple<int, int, int>;                                        // of packed_codes.h
 template <int N> using MaybeIn = Maybe<const float, N>;
 template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
 
@@ -46,6 +47,9 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(convolve_code_sums, CodesIn<4>, SpanFields, CodesIn<4>, SpanFields, Axes, float, float, Out<3>)        \
     X(dot_saturating, CodesIn<5>, Axes, int, SpanFields, MaybeIn<1>, In<3>, int, In<2>, In<2>, MaybeIn<2>,   \
       Out<3>)                                                                                                \
+    X(widen_codes, WordsIn<3>, FieldFormat, Index, WordsOut<3>)                                              \
+    X(dot_packed, CodesIn<2>, SpanFields, int, WordsIn<3>, FieldFormat, View<const std::int32_t, 1>,         \
+      In<1>, In<1>, Out<2>)                                                                                  \
     X(dot_ordered, In<3>, In<3>, bool, Out<3>)                                                               \
     X(convolve, In<4>, In<5>, Axes, MaybeIn<1>, Out<4>)                                                      \
     X(convolve_sums, In<4>, In<4>, Axes, Out<4>)                                                             \
@@ -57,6 +61,9 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(pool_bits, WordsIn<4>, In<3>, WordsIn<1>, Axes, WordsOut<3>, Out<2>)                                   \
     X(sum_pool, In<4>, Axes, float, Out<3>)                                                                  \
     X(max_pool, In<4>, Axes, Out<3>, View<std::uint8_t, 4>)                                                  \
+    X(max_pool_codes, CodesIn<4>, bool, Axes, CodesOut<3>)                                                   \
+    X(finish, In<2>, View<const std::int32_t, 1>, In<2>, MaybeIn<2>, Maybe<float, 2>, Maybe<Word, 2>,        \
+      Maybe<std::uint8_t, 2>, Out<1>)                                                                        \
     X(add, In<1>, In<1>, Out<1>)                                                                             \
     X(multiply, In<1>, In<1>, Out<1>)                                                                        \
     X(unpool, In<3>, Maybe<const std::uint8_t, 4>, Axes, float, Out<4>)                                      \

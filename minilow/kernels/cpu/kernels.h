@@ -47,14 +47,16 @@
 #include "windows.h"
 // This one also depends on binarizers.h and formats.h.
 #include "rounding.h"
-// And this one on dot_codes.h.
+// And these on dot_codes.h.
 #include "convolve_code_sums.h"
+#include "packed_codes.h"
 // Each of these depends on the one before, and on binarizers.h or dot_ordered.h.
 #include "gates.h"
 #include "rows.h"
 #include "attention.h"
-// And this one on dot_ordered.h and windows.h.
+// And these on dot_ordered.h and windows.h.
 #include "convolve.h"
+#include "finish.h"
 
 #define X(kernel, ...) kernel,
 extern const Family family;

@@ -6,6 +6,7 @@
 
 #include "arena.h"
 #include "family.h"
+#include "plan.h"
 
 namespace py = pybind11;
 using namespace minilow;
@@ -45,6 +46,11 @@ template <class... Args>
 void bind(py::module_& module, const char* name, void (*Family::*kernel)(Args...)) {
     module.def(name, [kernel](Args... args) { (current.load()->*kernel)(args...); },
                py::call_guard<py::gil_scoped_release>());
+    Plan::recorders[name] = [kernel](py::tuple arguments) -> Plan::Call {
+        return [run = current.load()->*kernel, recorded = arguments.cast<std::tuple<Args...>>()](const Ends& ends) {
+            std::apply([&](Args... given) { (follow(given, ends), ...), run(given...); }, recorded);
+        };
+    };
 }
 
 // Return a new array of words that starts on a cache line, which fill(view) has written without the GIL.
@@ -115,5 +121,6 @@ PYBIND11_MODULE(_native, module) {
         throw py::value_error("name must be a kernel family that this CPU can run, got " + name);
     });
     module.def("set_num_threads", &set_num_threads);
+    py::class_<Plan>(module, "Plan").def(py::init<py::list, std::size_t>()).def("add", &Plan::add).def("run", &Plan::run);
     bind_arena(module);
 }

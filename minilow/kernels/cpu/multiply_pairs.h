@@ -33,7 +33,9 @@ struct Multiplier {
 
     bool is_wide() const { return plane; }
 
-    template <bool WIDE, int R, int V>
+    static constexpr bool FETCHES = false;
+
+    template <bool WIDE, bool = false, int R, int V>
     ALWAYS_INLINE void add(RowQuads a, StripQuads b, Index count, Ints (&sums)[R][V]) const {
         WIDE ? add_wide(a, b, count, sums) : add_narrow(a, b, count, sums);
     }

@@ -13,9 +13,13 @@ struct Multiplier {
 
     bool is_wide() const { return false; }
 
-    template <bool, int R, int V>
+    // A long sum fetches later weights as it goes, since a burst of such requests would stall.
+    static constexpr bool FETCHES = true;
+
+    template <bool, bool FETCH = false, int R, int V>
     ALWAYS_INLINE void add(RowQuads a, StripQuads b, Index count, Ints (&sums)[R][V]) const {
         for (; count > 0; count--, a.next(), b.next()) {
+            if (FETCH) b.fetch();
             Words right[V];
             UNROLL for (int v = 0; v < V; v++) right[v] = b.vector(v);
             UNROLL for (int r = 0; r < R; r++) {

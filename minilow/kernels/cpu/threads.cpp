@@ -33,6 +33,7 @@ void relax(int& turns) {
 constexpr Index KEPT_EACH = 1 << 20, KEPT_IN_ALL = 32 << 20;
 thread_local std::unique_ptr<char[]> buffer;
 thread_local Index capacity = -1;
+thread_local bool unsplit = false;
 std::atomic<int> thread_count{1};
 
 struct Job {
@@ -129,7 +130,12 @@ void set_num_threads(int count) {
     thread_count = count;
 }
 
-int threads_for(double cycles) { return int(std::clamp(cycles / CYCLES_PER_THREAD, 1.0, double(thread_count))); }
+int threads_for(double cycles) {
+    return unsplit ? 1 : int(std::clamp(cycles / CYCLES_PER_THREAD, 1.0, double(thread_count)));
+}
+
+Unsplit::Unsplit(bool on) { unsplit = on; }
+Unsplit::~Unsplit() { unsplit = false; }
 
 void run_tasks(Index count, int threads, void (*task)(const void*, Index), const void* context) {
     Job job{count, int(std::min<Index>(threads, count)), task, context};

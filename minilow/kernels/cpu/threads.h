@@ -9,6 +9,12 @@ void set_num_threads(int count);
 // How many threads are worth waking for work of about this many cycles.
 int threads_for(double cycles);
 
+// While one that is `on` exists, this thread's kernels hand no work to other threads.
+struct Unsplit {
+    explicit Unsplit(bool on);
+    ~Unsplit();
+};
+
 void run_tasks(Index count, int threads, void (*task)(const void*, Index), const void* context);
 
 // Call task(i) for every i below count, in any order and on any thread. No result may depend on either.

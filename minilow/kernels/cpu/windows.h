@@ -191,7 +191,7 @@ inline void max_pool(In<4> x, Axes axes, Out<3> out, View<std::uint8_t, 4> which
     expect("x", x, {B, w.v.size, w.h.size, C}, STRIDED);
     expect("out", out, {B, w.count, C});
     expect("which", which, {std::min<Index>(digits, 4), B, w.count, C});
-    specialized(is_wide(x), [&](auto wide) {
+    const auto pool_all = [&](auto wide, auto chooses) {
         w.each(B, 0.4 * out.size() * w.taps, [=](Index i, Index p, const Taps& taps) {
             const auto pool = [&](Index c, auto vectors) {
                 constexpr int V = decltype(vectors)::value;
@@ -210,14 +210,15 @@ inline void max_pool(In<4> x, Axes axes, Out<3> out, View<std::uint8_t, 4> which
                     }
                 });
                 UNROLL for (int v = 0; v < V; v++) put(wide, out.at(i, p) + c + v * LANES, best[v], n);
-                for (Index d = 0; d < digits; d++)
+                for (Index d = 0; chooses && d < digits; d++)
                     UNROLL for (int v = 0; v < V; v++)
                         put_digits(wide, which.at(d, i, p) + c + v * LANES, winner[v] >> int(8 * d), n);
             };
             if (wide) in_strips(C, pool);
             else for (Index c = 0; c < C; c++) pool(c, std::integral_constant<int, 1>{});
         });
-    });
+    };
+    specialized(is_wide(x), [&](auto wide) { specialized(digits, [&](auto chooses) { pool_all(wide, chooses); }); });
 }
 
 // Add all of columns to the pixel that each tap reads, in the order of the taps.

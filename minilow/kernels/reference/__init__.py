@@ -31,6 +31,7 @@ from minilow.kernels.reference.integers import (
     widen_bits,
 )
 from minilow.kernels.reference.ordered import dot_ordered
+from minilow.kernels.reference.packed_codes import dot_packed, widen_codes
 from minilow.kernels.reference.passes import (
     adam,
     add,
@@ -45,6 +46,7 @@ from minilow.kernels.reference.passes import (
 )
 from minilow.kernels.reference.rounding import levels_gradient, round_product, round_to_levels, row_peaks
 from minilow.kernels.reference.rows import normalize_rows, normalize_rows_gradient, softmax, softmax_gradient
+from minilow.kernels.reference.stages import finish, max_pool_codes
 from minilow.kernels.reference.windows import (
     fold,
     max_pool,
@@ -79,14 +81,17 @@ __all__ = [
     "dot_codes",
     "dot_codes_by_bits",
     "dot_ordered",
+    "dot_packed",
     "dot_real",
     "encode_blocks",
     "dot_saturating",
+    "finish",
     "fold",
     "gather",
     "levels_gradient",
     "mask_gradient",
     "max_pool",
+    "max_pool_codes",
     "multiply",
     "normalize_rows",
     "normalize_rows_gradient",
@@ -115,4 +120,5 @@ __all__ = [
     "unpack",
     "unpool",
     "widen_bits",
+    "widen_codes",
 ]

@@ -20,7 +20,7 @@ ROOT = FOLDER.parents[2]
 SOURCES = ROOT / "minilow/kernels/cpu"
 MACHINE = {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
 STRICT = ("-Wall", "-Wextra", "-Werror")
-SANITIZED = ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+SANITIZED = ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fPIC")
 
 
 def tool(name):

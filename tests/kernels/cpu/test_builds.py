@@ -2,14 +2,17 @@
 
 import contextlib
 import dataclasses
+import os
 import re
+import shutil
 import subprocess
+import sys
 import sysconfig
 
 import numpy as np
 import pytest
 
-from tests.kernels.cpu.builds import BUILDS, MACHINE, SOURCES, WIDE_X86, output_of, tool
+from tests.kernels.cpu.builds import BUILDS, MACHINE, ROOT, SOURCES, WIDE_X86, output_of, tool
 from tests.kernels.cpu.replay import Replay
 from tests.support import kernel_cases
 from tests.support.devices import missing
@@ -100,15 +103,31 @@ def test_builds_without_warnings(build):
     assert BUILDS[build].families == NATIVE
 
 
-def test_bindings_build_with_clang_without_warnings():
+def python_headers():
     try:
         import pybind11
     except ImportError:
         missing("pybind11")
-    folders = pybind11.get_include(), sysconfig.get_paths()["include"]
-    source = (SOURCES / "module.cpp").read_text()
-    made = BUILDS["clang"].compile(source, "-O0", *(f"-isystem{folder}" for folder in folders))
+    return [f"-isystem{folder}" for folder in (pybind11.get_include(), sysconfig.get_paths()["include"])]
+
+
+def test_bindings_build_with_clang_without_warnings():
+    made = BUILDS["clang"].compile((SOURCES / "module.cpp").read_text(), "-O0", *python_headers())
     assert b"PyInit__native" in made.read_bytes()
+
+
+def test_plans_and_mutated_files_under_the_sanitizers(tmp_path):
+    """A file's contents decide what the kernels are given, so those tests run on a sanitised extension."""
+    build = BUILDS["sanitized"]
+    objects = [*build.objects, build.compile((SOURCES / "module.cpp").read_text(), "-O0", *python_headers())]
+    shutil.copytree(ROOT / "minilow", tmp_path / "minilow", ignore=shutil.ignore_patterns("_native*"))
+    link = [tool(build.compiler), "-shared", "-shared-libasan", "-pthread", *build.flags, *objects]
+    output_of(*link, "-o", tmp_path / "minilow/kernels/_native.so")
+    runtime = output_of(build.compiler, f"-print-file-name=libclang_rt.asan-{MACHINE}.so").strip()
+    settings = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONPATH": f"{tmp_path}:{ROOT}"}
+    command = [sys.executable, ROOT / "tests/inference/sanitized.py", tmp_path]
+    result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
 
 
 def test_simde_has_every_intrinsic():

@@ -165,7 +165,7 @@ def test_passes_of_four_elements_stride_over_the_grid(gpu, move):
     vectors = normal(rng, 3, 7)
     check("blend", x.reshape(-1, 7), *vectors, None, None, junk(2429, 7), move=move)
     check("binarize", x.reshape(7, 7, -1), vectors[0], False, *vectors[1:], junk(7, 7, 347), move=move)
-    check("surrogate", x, g, 1, 1.0, 0.5, junk(x.size), move=move)
+    check("surrogate", x[:, None], g[:, None], None, 1, 1.0, 0.5, junk(x.size, 1), None, move=move)
     check("adam", x, g, m, v * v, 0.01, 0.1, 0.001, 1e-8, 0.0, -1.0, 1.0, move=move)
 
 
