@@ -31,12 +31,23 @@ def perplexity(model, codes, batchsize):
     return math.exp(total / len(starts))
 
 
-def sample(model, alphabet, code, length, rng):
-    codes = [code]
-    with minilow.using_config("train", False), minilow.no_backprop_mode():
-        for _ in range(length):
-            scores = model(cuda.to_device(model.device, np.int32([codes[-model.context :]])))
-            codes.append(np.argmax(cuda.to_cpu(scores.array)[0, -1] / 0.8 + rng.gumbel(size=len(alphabet))))
+def frozen_with_cache(model, codes):
+    """Return the model as (ids, keys, values) → (scores, keys, values), for any number of tokens in each."""
+    heads, width = model.blocks[0].heads, model.position.W.shape[1]
+    past = np.zeros((1, len(model.blocks), heads, 1, width // heads), np.float32)
+    return inference.freeze(model, (codes[None, :2], past, past), dynamic=[(1,), (3,), (3,)])
+
+
+def sample(frozen, context, alphabet, code, length, rng):
+    """Each call takes one new character. When the context is full, it starts again from its later half."""
+    nothing = np.zeros((1, *(n or 0 for n in frozen.input_shapes[1])), np.float32)
+    codes, keys, values = [code], nothing, nothing
+    for _ in range(length):
+        fresh = codes[-1:]
+        if keys.shape[3] == context:
+            fresh, keys, values = codes[-context // 2 :], nothing, nothing
+        scores, keys, values = frozen(np.int32([fresh]), keys, values)
+        codes.append(np.argmax(scores[0, -1] / 0.8 + rng.gumbel(size=len(alphabet))))
     return "".join(alphabet[code] for code in codes[1:])
 
 
@@ -64,7 +75,7 @@ def parse_arguments():
     parser.add_argument("--rate", type=float, default=5e-3, help="Adam's greatest learning rate")
     parser.add_argument("--sample", type=positive, default=300, help="characters to write at the end")
     parser.add_argument(
-        "--frozen", metavar="FILE", help="save the frozen model, for sequences of --context ids"
+        "--frozen", metavar="FILE", help="save the frozen model there, and write the sample from that file"
     )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--gpu", type=int, default=-1, help="GPU number; -1 is the CPU")
@@ -74,6 +85,8 @@ def parse_arguments():
 def main():
     args = parse_arguments()
     sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack some of the text's characters
+    if args.context < 8:
+        raise ValueError(f"--context must be at least 8, got {args.context}")
     alphabet, train, validation = load_characters(args)
     if len(train) <= args.context:
         raise ValueError(
@@ -96,9 +109,11 @@ def main():
         if step + 1 in reports:
             score, seconds = perplexity(model, validation, args.batchsize), time.perf_counter() - start
             print(f"iteration {step + 1}: validation perplexity {score:.3f} ({seconds:.0f} s)", flush=True)
+    frozen = frozen_with_cache(model, train)
     if args.frozen:
-        inference.freeze(model, cuda.to_device(model.device, train[None, : args.context])).save(args.frozen)
-    print(f"sample:\n{sample(model, alphabet, validation[0], args.sample, rng)}")
+        frozen.save(args.frozen)
+        frozen = inference.load(args.frozen)
+    print(f"sample:\n{sample(frozen, args.context, alphabet, validation[0], args.sample, rng)}")
 
 
 if __name__ == "__main__":

@@ -126,6 +126,8 @@ def main():
     try:
         model = minilow.inference.load(args.model)
         shape, dtype = model.input_shapes[0], model.input_dtypes[0]
+        if None in shape:
+            raise ValueError(f"{args.model} must take images of one size, but has dynamic axes: {shape}")
         digits = args.classes is None and math.prod(shape) == 28 * 28
         if len(model.input_shapes) > 1 or not (digits or (len(shape) == 3 and shape[0] in (1, 3))):
             raise ValueError(

@@ -137,6 +137,7 @@ class Rearranged(Convolution2D):
         """Raise if their shapes do not fit, in the caller's own terms."""
         raise NotImplementedError
 
+    @cuda.on_device_of_arguments
     def arranged(self, x: Array, W: Array) -> tuple[Array, Array]:
         return x if x.ndim == 4 else x[:, :, None], self.layout(W.shape).to_filters(W)
 

@@ -46,13 +46,13 @@ class MaxPooling2D(Function):
 
 
 class AveragePooling2D(Function):
-    def __init__(self, ksize: Any, stride: Any, pad: Any) -> None:
-        self.ksize, self.stride, self.pad = ksize, stride, pad
+    def __init__(self, ksize: Any, stride: Any, pad: Any, cover_all: bool = False) -> None:
+        self.ksize, self.stride, self.pad, self.cover_all = ksize, stride, pad, bool(cover_all)
 
     @recycling
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs(())
-        self._window = _window(inputs[0], self.ksize, self.stride, self.pad, False)
+        self._window = _window(inputs[0], self.ksize, self.stride, self.pad, self.cover_all)
         return (pooling.sum_pool(inputs[0], self._window, self._window.tap_count),)
 
     @recycling
@@ -79,9 +79,15 @@ def max_pooling_2d(
     return y
 
 
-def average_pooling_2d(x: Any, ksize: Any, stride: Any = None, pad: Any = 0) -> Variable:
-    """Return the mean of each window of x (B, C, H, W). `stride` defaults to `ksize`; padding reads 0."""
-    return AveragePooling2D(ksize, stride, pad)(x)
+def average_pooling_2d(
+    x: Any, ksize: Any, stride: Any = None, pad: Any = 0, *, cover_all: bool = False
+) -> Variable:
+    """Return the mean of each window of x (B, C, H, W). `stride` defaults to `ksize`.
+
+    Padding reads 0, and so does what lies beyond the far edges, which the last windows may overhang under
+    `cover_all`.
+    """
+    return AveragePooling2D(ksize, stride, pad, cover_all)(x)
 
 
 def _as_rows(x: Any, ksize: Any, stride: Any, pad: Any) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ from minilow.kernels.layout import move_axis, working
 from minilow.kernels.memory import recycling
 from minilow.kernels.operand import Engine, FloatMatrix, Operand
 from minilow.kernels.products import Form, bias_gradient, engine_for
+from minilow.operators import Cast
 from minilow.quantizers import slots
 from minilow.quantizers.accumulator import weights_for
 from minilow.quantizers.base import Quantized, Quantizer, active
@@ -175,6 +176,8 @@ class Product(Function):
     def apply(self, x: Any, W: Any, b: Any = None) -> Variable:
         """Check the operands, add the quantisers' parameters to them, and quantise the result."""
         inputs = [as_variable(v) for v in (x, W, b) if v is not None]
+        if inputs[0].dtype == np.uint8:  # pixels, as they come from a camera
+            inputs[0] = Cast("float32")(inputs[0])
         for name, variable in zip(self.names, inputs):
             if variable.dtype != np.float32:
                 floating(**{name: variable})

@@ -150,6 +150,37 @@ class Recurrence(Function):
         return tuple(g if g is None else g.astype(t, copy=False) for g, t in zip(gradients, self._dtypes))
 
 
+class PaddedRecurrence(Recurrence):
+    """The form that is traced, in which no shape depends on the data. It has no backward.
+
+    x and y keep the rows of the padding, and the lengths are the last input.
+    """
+
+    def __init__(self, cell: str, lengths: Variable, reverse: bool = False) -> None:
+        self.cell, self.lengths, self.reverse = CELLS.index(cell), lengths, reverse
+
+    def apply(self, x: Variable, states: Sequence[Variable], *sides: Side) -> tuple[Variable, ...]:
+        length, batch = len(x) // len(states[0]), len(states[0])
+        lengths = checked_lengths(self.lengths, length, batch)
+        self.schedule = Schedule(length, batch, lengths, cuda.device_of(x.array))
+        return super().apply(x, states, *sides)
+
+    def __call__(self, *inputs: Any) -> Any:
+        return super().__call__(*inputs, self.lengths)
+
+    def _unpadded(self, arrays: Arrays) -> Arrays:
+        return arrays if self.schedule.kept is None else (arrays[0][self.schedule.kept], *arrays[1:])
+
+    def _start_steps(self, arrays: Arrays) -> None:
+        super()._start_steps(self._unpadded(arrays))
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.needs_grad = (False,) * len(inputs)
+        y, *states = super().forward(self._unpadded(inputs[:-1]))
+        kept = self.schedule.kept
+        return y if kept is None else Unpad(kept, len(inputs[0])).forward((y,))[0], *states
+
+
 class Unpad(Function):
     """Takes the rows `kept` of a matrix. With `total`, it puts them back among that many rows of zeros."""
 

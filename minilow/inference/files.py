@@ -11,7 +11,7 @@ import numpy as np
 from minilow.inference.graph import DTYPES, FrozenStep, Graph, Spec, require
 from minilow.utils.files import is_path, read_npz, write_npz
 
-VERSION = 1
+VERSION = 2  # a model with no dynamic axis is written as version 1
 MAX_BYTES = 2**31  # of all the arrays
 MAX_GRAPH_BYTES = 2**24
 MAX_STEPS = 50_000
@@ -20,15 +20,20 @@ _FIELDS = {"op": str, "layer": str, "inputs": list, "outputs": list, "settings":
 
 
 def write(file: Any, graph: Graph) -> None:
-    steps = [vars(step) | {"arrays": list(step.arrays)} for step in graph.steps]
+    version = 2 if graph.dynamic else 1
+    fields = (*_FIELDS, "lengths") if graph.dynamic else _FIELDS
+    steps = [{name: x for name, x in vars(step).items() if name in fields} for step in graph.steps]
+    steps = [step | {"arrays": list(step["arrays"])} for step in steps]
     inputs = [{"shape": x.shape, "dtype": x.dtype} for x in graph.inputs]
+    for x, axes in zip(inputs, graph.dynamic):
+        x["dynamic"] = axes
     text = json.dumps({"inputs": inputs, "steps": steps, "outputs": graph.outputs}).encode()
     arrays = {
         f"{i}.{name}": array for i, step in enumerate(graph.steps) for name, array in step.arrays.items()
     }
     size = len(text) + sum(array.nbytes + 256 for array in arrays.values()) + 512
     _check_sizes(size, len(text) + 256, len(steps))
-    header = {"minilow_frozen": np.array(VERSION, np.int32), "graph": np.frombuffer(text, np.uint8)}
+    header = {"minilow_frozen": np.array(version, np.int32), "graph": np.frombuffer(text, np.uint8)}
     write_npz(file, header | arrays, compression=False)
 
 
@@ -80,10 +85,16 @@ def read(file: Any) -> Graph:
     _check_sizes(0, 0, len(content["steps"]))
     require(content["inputs"], "it has no input")
     for x in content["inputs"]:
-        _check_fields("an input", x, {"shape": list, "dtype": str})
-    steps = [_step(number, entry, arrays) for number, entry in enumerate(content["steps"])]
+        _check_fields(
+            "an input", x, {"shape": list, "dtype": str} | ({"dynamic": list} if version > 1 else {})
+        )
+        fit = all(type(axis) is int and 0 < axis <= len(x["shape"]) for axis in x.get("dynamic", ()))
+        require(fit, "an input's dynamic axes must be among those after its batch axis")
+    fields = _FIELDS | ({"lengths": list} if version > 1 else {})
+    steps = [_step(number, entry, fields, arrays) for number, entry in enumerate(content["steps"])]
     require(not arrays, f"no step uses its array {next(iter(arrays), '')!r}")
-    return Graph([Spec(tuple(x["shape"]), x["dtype"]) for x in content["inputs"]], steps, content["outputs"])
+    inputs = [Spec(tuple(x["shape"]), x["dtype"]) for x in content["inputs"]]
+    return Graph(inputs, steps, content["outputs"], [x["dynamic"] for x in content["inputs"] if version > 1])
 
 
 def _check_fields(what: str, entry: Any, fields: dict[str, Any]) -> None:
@@ -92,8 +103,8 @@ def _check_fields(what: str, entry: Any, fields: dict[str, Any]) -> None:
         require(isinstance(entry[name], kind), f"{what} has the wrong type of {name}")
 
 
-def _step(number: int, entry: Any, arrays: dict[str, np.ndarray]) -> FrozenStep:
-    _check_fields(f"step {number}", entry, _FIELDS)
+def _step(number: int, entry: Any, fields: dict[str, Any], arrays: dict[str, np.ndarray]) -> FrozenStep:
+    _check_fields(f"step {number}", entry, fields)
     own = {}
     for name in entry["arrays"]:
         array = arrays.pop(f"{number}.{name}", None)

@@ -64,7 +64,7 @@ class _Folder:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.specs = graph, infer(graph, earlier=infer(graph, 1))
         self.makers = {value: step for step in graph.steps for value in step.outputs}
-        self.uses = collections.Counter(leaves([graph.outputs, *(step.inputs for step in graph.steps)]))
+        self.uses = collections.Counter(leaves([graph.outputs, *(step.reads for step in graph.steps)]))
 
     def constant(self, value: int) -> Any:
         step = self.makers.get(value)
@@ -76,7 +76,8 @@ class _Folder:
     def feeder(self, reader: FrozenStep) -> FrozenStep | None:
         """Return the step that makes the first input of `reader`, if nothing else reads it."""
         step = self.makers.get(reader.inputs[0])
-        return None if step is None or len(step.outputs) > 1 or self.uses[reader.inputs[0]] > 1 else step
+        alone = step and len(step.outputs) == self.uses[reader.inputs[0]] == 1 and not step.lengths
+        return step if alone else None
 
     def rise(self, pack: FrozenStep) -> bool:
         """Move `pack` above the step that feeds it, if nothing else reads that; return whether it moved."""
@@ -142,7 +143,10 @@ class _Folder:
 
     def pass_pooling(self, pack: FrozenStep, step: FrozenStep, x: Spec) -> bool:
         """A maximum passes a test if any value does. Flipped bits say that it fails, so they are ANDed."""
-        if pack.settings["axis"] != 1 or window_of(step, x).has_empty_window:
+        window = window_of(step, x)
+        overhangs = any(s + p > k for s, p, k in zip(window.stride, window.pad, window.ksize))
+        at_some_size = self.graph.dynamic and step.settings["cover_all"] and overhangs
+        if pack.settings["axis"] != 1 or window.has_empty_window or at_some_size:
             return False
         step.op, step.arrays = "BitPooling", {"minimum": pack.arrays["flip"]}
         del step.settings["return_indices"]

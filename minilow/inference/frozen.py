@@ -1,25 +1,29 @@
 """Freezing, running, saving and loading."""
 
+import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from minilow import cuda
-from minilow.inference import files, tracing, verification
-from minilow.inference.checking import infer, is_separable
+from minilow.inference import files, inspection, tracing, verification
+from minilow.inference.checking import Sized, infer, is_separable, sized
+from minilow.inference.dynamic import checked_axes, other_sizes
 from minilow.inference.folding import fold
 from minilow.inference.graph import MAX_ELEMENTS, Graph, Spec, checked_shape, leaves, mapped, require
-from minilow.inference.lengths import UNKNOWN, Length
+from minilow.inference.lengths import BATCH, UNKNOWN, Length, Shape
 from minilow.inference.lowering import lower
-from minilow.inference.program import build
+from minilow.inference.program import KEPT_SHAPES, Compiler, Recent
 from minilow.kernels.dispatch import cpu
 from minilow.link import Link
 from minilow.quantizers.learned import let_start
 from minilow.utils import mistakes
 from minilow.utils.arrays import plain
 from minilow.utils.files import file_name
+from minilow.variable import as_variable
 
 PIECE_BYTES = 1 << 20  # of the largest value, for each thread, when a batch goes through in pieces
 
@@ -28,52 +32,84 @@ class FrozenModel:
     """A model for inference on the CPU, from `freeze` or `load`. Several threads may call it at once.
 
     Call it on NumPy arrays of any one batch size; it returns an array, or a tuple where the model did.
-    Printing it lists its steps.
+    The first call with a shape plans the kernels for it. Printing it lists its steps.
 
     Attributes:
-        input_shapes: The shape of one sample, for each input.
+        input_shapes: The shape of one sample, for each input, with None on a dynamic axis.
         input_dtypes: The dtype of each input.
     """
 
     def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._specs = infer(graph, 1)
+        self._graph, self._specs = graph, infer(graph, 1)
         self._any_batch = infer(graph, earlier=self._specs)
-        self._separable, self._checked_count = is_separable(graph, self._any_batch), 1
-        self.input_shapes = tuple(x.shape for x in graph.inputs)
+        dynamic = graph.dynamic or [[]] * len(graph.inputs)
+        self.input_shapes = tuple(
+            tuple(None if axis in axes else n for axis, n in enumerate(x.shape, 1))
+            for x, axes in zip(graph.inputs, dynamic)
+        )
         self.input_dtypes = tuple(np.dtype(x.dtype) for x in graph.inputs)
-        computed = [
-            *range(len(graph.inputs)),
-            *(y for step in graph.steps if step.inputs for y in step.outputs),
-        ]
-        self._sample_bytes = max(_bytes(self._specs[value]) for value in computed)
-        self._piece = max(1, PIECE_BYTES // self._sample_bytes)
-        self._programs: dict[str, Callable[..., Any]] = {}  # by kernel family, which decides the layouts
+        self._sample_bytes = self._largest(self._specs)
+        self._compilers: dict[str, Compiler] = {}  # by kernel family, which decides the layouts
+        self._programs, self._latest = Recent(KEPT_SHAPES), Sized(graph.steps, self._specs)
+        self._last: tuple[Any, Any] = None, None
 
     def __call__(self, *inputs: np.ndarray) -> Any:
-        x: Any = inputs[0] if len(inputs) == len(self.input_shapes) == 1 else None
-        usual = type(x) is np.ndarray and x.dtype is self.input_dtypes[0] and x.flags.aligned
-        if not (usual and x.ndim and x.shape[1:] == self.input_shapes[0]):
-            inputs = self._checked(inputs)
-        state, count = cpu(), len(inputs[0])
-        run = self._programs.get(state.family)
-        if run is None:
-            run = self._programs[state.family] = build(self._graph, self._specs)
-        piece = self._piece * state.threads
-        if not count:
-            return mapped(self._no_samples, self._graph.outputs)
-        if not self._separable and count != self._checked_count:  # some lengths follow only from the count
-            infer(self._graph, count, self._specs)
-            self._checked_count = count
-        if count <= piece or not self._separable:
-            return run(*inputs)
-        parts = [run(*[x[i : i + piece] for x in inputs]) for i in range(0, count, piece)]
-        joined = (np.concatenate(column) for column in zip(*map(leaves, parts)))
-        return mapped(lambda _: next(joined), parts[0])
+        state, (known, run) = cpu(), self._last
+        x: Any = inputs[0] if len(inputs) == 1 else None  # at batch 1, these few lines show
+        if (
+            type(x) is np.ndarray
+            and known == (x.shape, x.dtype, state.family, state.threads)
+            and x.flags.aligned
+        ):
+            return run(x)
+        inputs = self._checked(inputs)
+        key = *(x.shape for x in inputs), inputs[0].dtype, state.family, state.threads
+        run = self._programs(key, lambda: self._program(len(inputs[0]), [x.shape[1:] for x in inputs]))
+        self._last = key, run
+        return run(*inputs)
 
-    def _no_samples(self, value: int) -> np.ndarray:
-        shape, dtype, _ = self._any_batch[value]
-        shape = infer(self._graph, 0, self._specs)[value].shape if UNKNOWN in shape else shape
+    def _compiler(self) -> Compiler:
+        family = cpu().family
+        return self._compilers.get(family) or self._compilers.setdefault(family, Compiler(self._graph))
+
+    def _largest(self, specs: dict[int, Spec]) -> int:
+        """Return the bytes of the largest value that is no constant."""
+        constants = {step.outputs[0] for step in self._graph.steps if not step.inputs}
+        return max(1, *(_bytes(y) for value, y in specs.items() if value not in constants))
+
+    def _sized(self, batch: Any, shapes: list[Shape]) -> Sized:
+        try:
+            found = sized(self._graph, batch, shapes, self._latest)
+        except ValueError as error:
+            changes = [
+                f"length {n} on axis {axis}{f' of input {i}' * (len(shapes) > 1)}"
+                for i, (shape, x) in enumerate(zip(shapes, self._graph.inputs))
+                for axis, (n, usual) in enumerate(zip(shape, x.shape), 1)
+                if n != usual
+            ]
+            raise ValueError(
+                f"x cannot have {' and '.join(changes)}: {error}" if changes else str(error)
+            ) from None
+        self._latest = found
+        return found
+
+    def _program(self, count: int, shapes: list[Shape]) -> Callable[..., Any]:
+        if not count:
+            return lambda *inputs: mapped(lambda value: self._no_samples(value, shapes), self._graph.outputs)
+        one = self._sized(1, shapes)
+        piece = max(1, PIECE_BYTES // self._largest(one.specs)) * cpu().threads
+        if count > piece and is_separable(self._graph, self._sized(BATCH, shapes)):
+            return functools.partial(_in_pieces, self._programs_of(piece, count % piece, shapes), piece)
+        return self._compiler().program(one if count == 1 else self._sized(count, shapes))
+
+    def _programs_of(self, piece: int, rest: int, shapes: list[Shape]) -> dict[int, Callable[..., Any]]:
+        return {
+            count: self._compiler().program(self._sized(count, shapes)) for count in (piece, rest) if count
+        }
+
+    def _no_samples(self, value: int, shapes: list[Shape]) -> np.ndarray:
+        shape, dtype, _ = self._sized(BATCH, shapes).specs[value]
+        shape = sized(self._graph, 0, shapes, self._latest).specs[value].shape if UNKNOWN in shape else shape
         lengths = [n.offset if isinstance(n, Length) else n for n in shape]
         require(min(lengths, default=1) == 0, "x must hold a sample, because an output has no batch axis")
         return np.empty(lengths, dtype)
@@ -81,16 +117,42 @@ class FrozenModel:
     def _checked(self, inputs: Any) -> tuple[np.ndarray, ...]:
         if len(inputs) != len(self.input_shapes):
             raise TypeError(f"the model takes {len(self.input_shapes)} arrays, got {len(inputs)}")
-        for x, shape, dtype in zip(inputs, self.input_shapes, self.input_dtypes):
+        for i, (x, shape, dtype) in enumerate(zip(inputs, self.input_shapes, self.input_dtypes)):
             if not isinstance(x, np.ndarray):
                 raise TypeError(f"x must be a NumPy array, got {type(x).__module__}.{type(x).__name__}")
             if x.dtype.newbyteorder("=") != dtype:
                 raise TypeError(f"x must be {dtype}, as the example was, got {x.dtype}: use astype")
-            if not x.ndim or x.shape[1:] != shape:
+            if x.ndim != 1 + len(shape):
                 raise ValueError(f"x must have shape {_batched(shape)}, got {x.shape}")
+            for axis, n in enumerate(shape, 1):
+                if n not in (None, x.shape[axis]):
+                    raise ValueError(
+                        f"x must have shape {_batched(shape)}, got {x.shape}: axis {axis}"
+                        f"{f' of input {i}' * (len(inputs) > 1)} is not dynamic, and must have length {n}"
+                    )
             if len(x) != len(inputs[0]):
                 raise ValueError(f"the inputs must have one batch size, got {len(inputs[0])} and {len(x)}")
         return tuple(plain(np.asarray(x)) for x in inputs)
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        """Return copies of what the layers hold, under keys such as '/2/weight': a link's path and a name.
+
+        A binary or integer 'weight' is int8 or uint8, in the shape of the layer's W. With it come any
+        'scale', 'zero', 'bias', 'input_scale', 'input_zero', 'threshold' and 'flip'; the manual has the
+        formulas.
+        """
+        return inspection.tensors(self._graph)
+
+    def trace(self, *inputs: np.ndarray) -> dict[str, np.ndarray]:
+        """Run the model, and return each layer's 'input', 'sums' and 'output', keyed as in `tensors`.
+
+        Inputs are the integers that the layer multiplies, and sums are exact, as int64. An output is int8 if
+        the layer has thresholds, and else its floats. It is slow, and meant for a few samples.
+        """
+        inputs = self._checked(inputs)
+        require(len(inputs[0]), "x must hold a sample")
+        self._sized(len(inputs[0]), [x.shape[1:] for x in inputs])
+        return inspection.trace(self._graph, inputs)
 
     def save(self, path: Any) -> None:
         """Write the model, atomically, to exactly this path, or to a binary file object."""
@@ -100,24 +162,39 @@ class FrozenModel:
         return FrozenModel, (self._graph,)
 
     def __repr__(self) -> str:
-        lines = [f"FrozenModel({', '.join(f'{x.dtype} {_batched(x.shape)}' for x in self._graph.inputs)})"]
+        inputs = (f"{dtype} {_batched(shape)}" for dtype, shape in zip(self.input_dtypes, self.input_shapes))
+        lines, runs = (
+            [f"FrozenModel({', '.join(inputs)})"],
+            self._compiler().runs(Sized(self._graph.steps, self._specs)),
+        )
+        unplanned = {number for native, run in runs for number in run if not native}
         for number, step in enumerate(self._graph.steps):
-            y, arrays = self._specs[step.outputs[0]], ", ".join(step.arrays)
+            y, arrays = (
+                self._specs[step.outputs[0]],
+                ", ".join([*step.arrays, *["(not planned)"] * (number in unplanned)]),
+            )
             lines.append(
                 f"{number:4} {step.op:24} {step.layer:8} {y.dtype:8} {y.shape!s:18} {arrays}".rstrip()
             )
         return "\n".join(lines)
 
 
-def _batched(shape: tuple[int, ...]) -> str:
-    return f"({', '.join(['batch', *map(str, shape)])})"
+def _in_pieces(programs: dict[int, Callable[..., Any]], piece: int, *inputs: np.ndarray) -> Any:
+    cuts = ([x[i : i + piece] for x in inputs] for i in range(0, len(inputs[0]), piece))
+    parts = [programs[len(cut[0])](*cut) for cut in cuts]
+    joined = (np.concatenate(column) for column in zip(*map(leaves, parts)))
+    return mapped(lambda _: next(joined), parts[0])
+
+
+def _batched(shape: Shape) -> str:
+    return f"({', '.join(['batch', *('any' if n is None else str(n) for n in shape)])})"
 
 
 def _bytes(x: Spec) -> int:
     return math.prod(x.shape) * (np.dtype(x.dtype).itemsize if x.packed_axis is None else 1)
 
 
-def freeze(model: Link, example: Any) -> FrozenModel:
+def freeze(model: Link, example: Any, dynamic: Any = ()) -> FrozenModel:
     """Return `model`, as it runs in evaluation mode, in a form that is small, fast and needs no model class.
 
     Binary layers keep only their packed weights. Whatever monotone steps stand between a sum and the next
@@ -126,7 +203,9 @@ def freeze(model: Link, example: Any) -> FrozenModel:
 
     Args:
         example: A batch of inputs, or a tuple of them, with the samples on axis 0. It fixes the dtypes and
-            all the other axes.
+            the other axes' lengths.
+        dynamic: The axes, besides the batch, whose lengths may differ at each call: a tuple of them, or one
+            tuple for each input.
 
     A copy of the model is traced, and the result is compared with evaluation on other inputs. A ValueError
     names what cannot be frozen: a Function of your own, an input quantiser with a forward pass of your own, a
@@ -137,24 +216,35 @@ def freeze(model: Link, example: Any) -> FrozenModel:
         arrays = tracing.example_arrays(example)
         if len({len(x) for x in arrays}) > 1:
             raise ValueError(
-                f"example must have one batch size on axis 0, got shapes {[x.shape for x in arrays]}"
+                f"example must have one batch size on axis 0, got shapes {[x.shape for x in arrays]}; "
+                "let the model take a recurrent state with the batch first, and swap its axes"
             )
         for x in arrays:  # before tracing copies them
             checked_shape(x.shape[1:], MAX_ELEMENTS)
         let_start(stand_in.model)  # so that a missing step is named below
-        rng = np.random.default_rng(0)
-        first = _traced(stand_in, [x.take([0, 1], 0, mode="wrap") for x in arrays])
-        second = _traced(stand_in, [verification.other_data(x, 3, rng) for x in arrays])
+        rng, axes = np.random.default_rng(0), checked_axes(dynamic, arrays)
+        first = _traced(stand_in, [x.take([0, 1], 0, mode="wrap") for x in arrays], bool(axes))
+        if axes:
+            sizes = _sizes_that_run(stand_in, arrays, axes)
+            # Hardly a length grows as two samples do to five, which tells the batch from them.
+            second = _traced(stand_in, [verification.other_data(x, 5, rng) for x in next(sizes)], True)
+        else:
+            sizes, second = (
+                iter(()),
+                _traced(stand_in, [verification.other_data(x, 3, rng) for x in arrays], False),
+            )
         if changed := stand_in.changed():
             raise ValueError(
                 f"cannot freeze the model: running it sets {', '.join(changed[:4])}, as in a layer that "
                 "has never run; train or calibrate it, load its weights or call it once first"
             )
-        graph, warnings = lower(first, second)
+        graph, warnings = lower(first, second, axes)
         try:
             fold(graph)
             frozen = FrozenModel(graph)
             verification.verify(frozen, stand_in, (first, second), arrays, rng)
+            for resized in itertools.islice(sizes, 3):
+                verification.verify(frozen, stand_in, (first, second), resized, rng, briefly=True)
         except ValueError as error:
             raise ValueError(f"cannot freeze the model: {error}") from None
     for message in warnings:
@@ -162,9 +252,28 @@ def freeze(model: Link, example: Any) -> FrozenModel:
     return frozen
 
 
-def _traced(stand_in: tracing.StandIn, batch: list[np.ndarray]) -> tracing.Trace:
+def _sizes_that_run(
+    stand_in: tracing.StandIn, arrays: list[np.ndarray], axes: list[list[int]]
+) -> Iterator[Any]:
+    """Yield the example at the other sizes that the model takes. It must take one."""
+    refusals, found = [], False
+    for resized in other_sizes(arrays, axes):
+        try:
+            stand_in(*(as_variable(x.copy()) for x in resized))
+        except Exception as error:  # a user's model may raise anything
+            refusals.append(f"on {', '.join(str(x.shape) for x in resized)}: {error}")
+        else:
+            found = True
+            yield resized
+    require(
+        found,
+        f"cannot freeze the model, which takes no other lengths on the dynamic axes; {''.join(refusals[:1])}",
+    )
+
+
+def _traced(stand_in: tracing.StandIn, batch: list[np.ndarray], with_makers: bool) -> tracing.Trace:
     try:
-        return stand_in.trace(batch)
+        return stand_in.trace(batch, with_makers=with_makers)
     except ValueError as error:
         shapes = ", ".join(str(x.shape) for x in batch)
         raise ValueError(

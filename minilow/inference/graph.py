@@ -32,7 +32,10 @@ class Spec(NamedTuple):
 
 @dataclass(eq=False)
 class FrozenStep:
-    """One use of the record named `op`. `settings` holds what JSON can, and `layer` is its link's path."""
+    """One use of the record named `op`. `settings` holds what JSON can, and `layer` is its link's path.
+
+    `lengths` names the numbers among the settings that follow the inputs' sizes; see `following.py`.
+    """
 
     op: str
     inputs: list[int]
@@ -40,18 +43,26 @@ class FrozenStep:
     settings: dict[str, Any] = field(default_factory=dict)
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     layer: str = ""
+    lengths: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def reads(self) -> list[int]:
+        """The values that it needs, or needs the lengths of."""
+        return [*self.inputs, *(value for length in self.lengths for value, _ in length["of"])]
 
 
 @dataclass
 class Graph:
     """The inputs, whose shapes leave out the batch axis, are the values 0, 1, ...
 
-    `outputs` is the number of a value, or a list of such outputs.
+    `outputs` is the number of a value, or a list of such outputs. `dynamic` is empty, or has for each input
+    the axes that may take other lengths than these.
     """
 
     inputs: list[Spec]
     steps: list[FrozenStep]
     outputs: Any
+    dynamic: list[list[int]] = field(default_factory=list)
 
     def prune(self) -> None:
         """Drop the steps that no output depends on."""
@@ -79,7 +90,7 @@ def needed(steps: list[Any], outputs: Any) -> list[Any]:
     values, kept = set(leaves(outputs)), []
     for step in reversed(steps):
         if values.intersection(step.outputs):
-            values.update(step.inputs)
+            values.update(step.reads)
             kept.append(step)
     return kept[::-1]
 

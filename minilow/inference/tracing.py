@@ -35,6 +35,7 @@ class Value:
     array: Array
     varies: bool = False
     path: str = ""  # of the parameter or persistent array that it is
+    maker: Any = None  # for a constant, the Call that made it, if the trace follows those
 
 
 @dataclass
@@ -45,6 +46,10 @@ class Call:
     caller: str  # the path of the link that made the call
     twin: Any = None  # the same call in the other trace
     numbers: list[int] = field(default_factory=list)  # of its outputs in the graph
+
+    @property
+    def reads(self) -> list[Value]:
+        return self.inputs
 
     @property
     def layer(self) -> str:
@@ -122,7 +127,7 @@ class StandIn(LinkHook):
         self.running = ["/"]
         return mapped(_checked_output, self.model(*inputs))
 
-    def trace(self, arrays: list[np.ndarray], keep: bool = False) -> Trace:
+    def trace(self, arrays: list[np.ndarray], keep: bool = False, with_makers: bool = False) -> Trace:
         """Call the model on arrays that it may change. What comes from constants alone is a constant."""
         # By array, not by Variable, so that passing on `h.array` keeps the thread.
         seen: dict[int, tuple[weakref.ref[Array], int, Value]] = {}
@@ -145,13 +150,18 @@ class StandIn(LinkHook):
 
         def record(function: Any, inputs: list[Variable], outputs: list[Variable]) -> None:
             values = [look_up(x.array) for x in inputs]
-            if type(function) is Identity or not any(x.varies for x in values):
-                return
-            if function is None:
+            varies = any(x.varies for x in values)
+            if function is None and varies:
                 escapes.append(self.running[-1])
-            else:
-                results = [note(y.array, True) for y in outputs]
-                calls.append(Call(copy.copy(function), values, results, self.running[-1]))
+            if function is None or type(function) is Identity or not (varies or with_makers):
+                return
+            call = Call(
+                copy.copy(function), values, [note(y.array, varies) for y in outputs], self.running[-1]
+            )
+            if varies:
+                calls.append(call)
+            for y in () if varies else call.outputs:
+                y.maker = call
 
         variables = [as_variable(cuda.to_device(self.model.device, x)) for x in arrays]
         inputs = [note(x.array, True) for x in variables]

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference.checking import infer
-from minilow.inference.graph import FrozenStep, Graph, leaves, needed, require
+from minilow.inference.graph import Graph, leaves, needed, require
 from minilow.inference.lowering import lower, wiring
 from minilow.inference.records import OPERATIONS
+from minilow.inference.stepping import each_step
 from minilow.inference.tracing import StandIn, Trace
 from minilow.kernels.operand import Operand
 from minilow.variable import Variable, as_variable
@@ -60,17 +60,22 @@ def _probes(x: np.ndarray, most: int, rng: np.random.Generator) -> Iterator[np.n
 
 
 def verify(
-    frozen: Any, model: StandIn, traces: tuple[Trace, Trace], examples: Any, rng: np.random.Generator
+    frozen: Any,
+    model: StandIn,
+    traces: tuple[Trace, Trace],
+    examples: Any,
+    rng: np.random.Generator,
+    briefly: bool = False,
 ) -> None:
     """Raise a ValueError that names the first layer in which `frozen` is not the model."""
     most = max(1, PROBE_BYTES // frozen._sample_bytes)
     probes = zip(*(_probes(x, most, rng) for x in examples))
-    for probe in itertools.islice(probes, 2 if frozen._sample_bytes > _VAST else None):
+    for probe in itertools.islice(probes, 2 if briefly or frozen._sample_bytes > _VAST else None):
         expected = _attempt(model, *(as_variable(x.copy()) for x in probe))
         if expected is None:  # the model itself refuses such inputs
             continue
         if not _agree(_attempt(frozen, *probe), expected, exactly=True):
-            graph = lower(*traces)[0]
+            graph = lower(*traces, frozen._graph.dynamic)[0]
             _compare_steps(graph, traces[0], model.trace([x.copy() for x in probe], keep=True), probe)
             _compare_folding(graph, frozen._graph, probe)
         plain = _attempt(model, *(x.copy() for x in probe))
@@ -105,16 +110,6 @@ def _agree(got: Any, expected: Any, exactly: bool = False, size: float = 0) -> b
     return True
 
 
-def _steps(graph: Graph, values: dict[int, Any]) -> Iterator[FrozenStep]:
-    """Run the graph into `values`, which hold its inputs, and yield each step as it is done."""
-    specs = infer(graph, 1)
-    for step in graph.steps:
-        run = OPERATIONS[step.op].prepare(step, *(specs[x] for x in step.inputs))
-        y = _attempt(run, *(values[x] for x in step.inputs))
-        values.update(zip(step.outputs, y if isinstance(y, list) else itertools.repeat(y)))
-        yield step
-
-
 def _compare_steps(graph: Graph, first: Trace, probed: Trace, probe: Any) -> None:
     """Check the graph of the `first` trace, as it is before folding, against the trace of a probe."""
     evaluated: dict[int, Any] = {}
@@ -126,7 +121,7 @@ def _compare_steps(graph: Graph, first: Trace, probed: Trace, probe: Any) -> Non
         require(same_call, f"{where} its Python control flow differs, from {other or call} on; {_ADVICE}")
         evaluated |= {number: (other, y.array) for number, y in zip(call.numbers, other.outputs)}
     values = dict(enumerate(probe))
-    for step in _steps(graph, values):
+    for step in each_step(graph, values, _attempt):
         for number in evaluated.keys() & step.outputs:
             call, expected = evaluated[number]
             terms = np.nan_to_num(call.inputs[0].array.astype(float), posinf=0, neginf=0)
@@ -142,10 +137,10 @@ def _compare_steps(graph: Graph, first: Trace, probed: Trace, probe: Any) -> Non
 def _compare_folding(graph: Graph, folded: Graph, probe: Any) -> None:
     """Folding changes no value that it keeps, so long as none is infinite."""
     expected, values = dict(enumerate(probe)), dict(enumerate(probe))
-    makers = {number: step for step in _steps(graph, expected) for number in step.outputs}
+    makers = {number: step for step in each_step(graph, expected, _attempt) for number in step.outputs}
     if not all(np.isfinite(y).all() for y in expected.values() if isinstance(y, np.ndarray)):
         return
-    for step in _steps(folded, values):
+    for step in each_step(folded, values, _attempt):
         y, wanted = values[number := step.outputs[0]], expected[number]
         if isinstance(y, Operand):
             kept = isinstance(wanted, Operand) and y.shape == wanted.shape

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from minilow import cuda, initializers
+from minilow.function import is_tracing
 from minilow.functions import concat, dropout, separate, stack, swapaxes
-from minilow.functions.recurrence import Recurrence, Side, Unpad, checked_lengths
+from minilow.functions.recurrence import PaddedRecurrence, Recurrence, Side, Unpad, checked_lengths
 from minilow.functions.time_steps import Schedule
 from minilow.kernels.reference.cells import GATES
 from minilow.link import ChainList, Link
@@ -84,8 +88,8 @@ class RNNCell(QuantizedLink):
     def _weights(self) -> Iterable[Parameter]:
         return self.Wx, self.Wh
 
-    def _run(self, x: Variable, states: Sequence[Variable], schedule: Schedule, reverse: bool) -> Any:
-        """Return y and the last states, for x laid out as the schedule's rows."""
+    def _run(self, x: Variable, states: Sequence[Variable], function: Recurrence) -> Any:
+        """Return y and the last states, for x laid out as the function's rows."""
         if self.Wx.array is None:
             self.Wx.initialize((len(self.Wh), integer("the features of x", x.shape[1], 1)))
         if x.shape[1] != self.in_size:
@@ -97,14 +101,14 @@ class RNNCell(QuantizedLink):
         twins = {slot: getattr(self, f"hidden_{slot}_quantizer") for slot in slots}
         hidden = dataclasses.replace(precision, **twins) if precision and twins else precision
         sides = Side(precision, self.Wx, self.bx), Side(hidden, self.Wh, self.bh)
-        return Recurrence(self.cell, schedule, reverse).apply(x, states, *sides)
+        return function.apply(x, states, *sides)
 
     def forward(self, x: Any, state: Any = None) -> Any:
         x = as_variable(x)
         if x.ndim != 2:
             raise ValueError(f"x must have shape (batch, in_size), got {x.shape}")
         states = _states(state, self.cell, (len(x), self.hidden_size), x)
-        _, *states = self._run(x, states, Schedule(1, len(x)), False)
+        _, *states = self._run(x, states, Recurrence(self.cell, Schedule(1, len(x))))
         return tuple(states) if self.cell == "lstm" else states[0]
 
     def _settings(self) -> dict[str, Any]:
@@ -195,16 +199,25 @@ class RNN(Link):
         states = _states(state, self.cell, (len(self.cells), batch, self.hidden_size), x)
         schedule = Schedule(length, batch, checked_lengths(lengths, length, batch), cuda.device_of(x.array))
         x = x.reshape(length * batch, features)
-        x = x if schedule.kept is None else Unpad(schedule.kept)(x)
+        kept = schedule.kept
+        kind: Any = functools.partial(Recurrence, self.cell, schedule)
+        if is_tracing() and lengths is not None and x.size:
+            given = (
+                lengths
+                if isinstance(lengths, Variable)
+                else cuda.to_device(self.device, np.asarray(cuda.to_cpu(lengths)))
+            )
+            kept, kind = None, functools.partial(PaddedRecurrence, self.cell, as_variable(given))
+        x = x if kept is None else Unpad(kept)(x)
         starts, ends = list(zip(*map(separate, states))), []
         for first in range(0, len(self.cells), directions):
             x = dropout(x, self.dropout) if first else x
             results = [
-                self.cells[first + d]._run(x, starts[first + d], schedule, d == 1) for d in range(directions)
+                self.cells[first + d]._run(x, starts[first + d], kind(d == 1)) for d in range(directions)
             ]
             x = concat([result[0] for result in results]) if self.bidirectional else results[0][0]
             ends += [result[1:] for result in results]
-        x = x if schedule.kept is None else Unpad(schedule.kept, length * batch)(x)
+        x = x if kept is None else Unpad(kept, length * batch)(x)
         y = x.reshape(length, batch, directions * self.hidden_size)
         last = tuple(map(stack, zip(*ends)))
         return swapaxes(y, 0, 1) if self.batch_first else y, last if self.cell == "lstm" else last[0]

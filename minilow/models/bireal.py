@@ -16,7 +16,7 @@ DEPTHS = (18, 34, 20, 32, 44, 56, 110)
 
 def halved(x: Variable) -> Variable:
     """Average squares of 2×2. An odd side is padded, to keep up with the strided convolution."""
-    return F.average_pooling_2d(x, 2, pad=(x.shape[2] % 2, x.shape[3] % 2))
+    return F.average_pooling_2d(x, 2, cover_all=True)
 
 
 class BiRealBlock(Chain):

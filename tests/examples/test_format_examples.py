@@ -43,7 +43,9 @@ def test_the_transformer_learns_a_repeated_text(example, tmp_path, options):
     assert len(scores) == 3 and scores[-1] < 1.5
     assert len(printed.partition("sample:\n")[2]) == 41
     if "--frozen" in options:
-        assert inference.load("model.npz")(np.zeros((2, 12), np.int32)).shape == (2, 12, len(set(TEXT)))
+        past = np.zeros((2, 1, 4, 3, 8), np.float32)
+        scores, keys, _ = inference.load("model.npz")(np.zeros((2, 9), np.int32), past, past)
+        assert scores.shape == (2, 9, len(set(TEXT))) and keys.shape == (2, 1, 4, 12, 8)
 
 
 def test_the_transformer_refuses_a_text_shorter_than_its_context(example, tmp_path):

@@ -377,6 +377,23 @@ LAYERS = {
 OTHERS |= LAYERS
 
 
+def joined(m, x):
+    a, b = F.max_pooling_2d(m.a(x), 2), F.relu(F.max_pooling_2d(m.norm(m.b(x)), 2))
+    return m.out(F.max_pooling_2d(F.relu(m.c(F.relu(F.concat([a, b])))), 2))
+
+
+def branches(precision):
+    """Between its layers stand only ReLU, pooling, concatenation and flattening."""
+    links = {name: conv(width, precision, pad=1) for name, width in zip("abc", (5, 18, 7))}
+    return Lambda(joined, **links, norm=norm(), out=dense(4, precision))
+
+
+INTEGERS |= {
+    "joined": (lambda: branches(Precision.integer()), IMAGE),
+    "packed": (lambda: branches(Precision.integer(2, 4)), IMAGE),
+}
+
+
 def recurrent(*arguments, **options):
     rnn = L.RNN(None, 6, *arguments, batch_first=True, **options)
     return Lambda(lambda m, x: (m.out((y := m.rnn(x))[0]), y[1][-1]), rnn=rnn, out=L.Linear(3))
@@ -405,6 +422,104 @@ def build(name, batch=7):
     x = normal(batch, *shape)
     x[abs(x) < 0.1] = 0
     return trained(make(), x), x
+
+
+def pyramid(m, x):
+    """It reads its sizes in every way that a dynamic axis allows, and that ONNX can follow."""
+    batch, _, height, width = x.shape
+    coarse = m.b(m.norm(m.a(x)))
+    y = F.resize_images(coarse, (height, width)) + F.resize_images(coarse, x.shape[2:], mode="nearest")
+    y = (
+        y
+        + m.up(coarse)[:, :, :height, :width]
+        + F.unpooling_2d(coarse, 2, cover_all=False)[..., :height, :width]
+    )
+    pooled = F.average_pooling_2d(coarse, coarse.shape[2:]) + F.max_pooling_2d(y, y.shape[2:])
+    rows = y.reshape(batch, 2, 2, height, width)[:, 0, :, height - 1] + np.arange(width, dtype=np.float32)
+    return F.average_pooling_2d(y, 2, cover_all=True), pooled.reshape(batch, -1), rows
+
+
+def stream(m, x, lengths, *states):
+    states = [F.swapaxes(state, 0, 1) for state in states]
+    y, last = m.rnn(x, tuple(states) if states[1:] else states[0], lengths)
+    return y, *(F.swapaxes(state, 0, 1) for state in (last if states[1:] else [last]))
+
+
+def streaming(cell, precision=None, directions=1):
+    rnn = L.RNN(3, 5, 2, cell, directions == 2, batch_first=True, precision=precision)
+
+    def inputs(batch, n):
+        states = [normal(batch, 2 * directions, 5) * (i + 1) for i in range(1 + (cell == "lstm"))]
+        return normal(batch, n, 3), (n - np.arange(batch)) % (n + 1), *states
+
+    return Lambda(stream, rnn=rnn), inputs, [(1,)] + [()] * (len(inputs(1, 1)) - 1)
+
+
+def images(batch, n):
+    return (normal(batch, 3, n + 3, 2 * n),)
+
+
+def tokens(batch, n):
+    return (np.random.default_rng(n).integers(11, size=(batch, n), dtype=np.int32),)
+
+
+def with_cache(batch, n):
+    return *tokens(batch, 1 + n % 3), normal(batch, 2, 3, n - 1, 4), -normal(batch, 2, 3, n - 1, 4)
+
+
+def upward():
+    links = {
+        "a": conv(6, Precision(), stride=2, pad=1),
+        "b": conv(4, pad=1),
+        "up": L.Deconvolution2D(4, 4, 2, 2),
+    }
+    return Lambda(pyramid, norm=norm(), **links)
+
+
+def language_model():
+    return minilow.models.Transformer(11, 12, 2, 3, context=14, precision=Precision.bitnet())
+
+
+def masked_mean(m, ids, mask):
+    h = m.embed(ids) + m.position(np.arange(ids.shape[1], dtype=np.int32)[None])
+    return F.sum(h * mask[:, :, None], axis=1) / ids.shape[1]
+
+
+INT8 = Precision.integer()
+# name: () -> (model, its inputs from a batch size and a length, the dynamic axes)
+DYNAMIC = {
+    "bireal": lambda: (minilow.models.BiRealNet(20, 4, react=True), images, (2, 3)),
+    "pooled bits": lambda: (
+        Sequential(conv(6, pad=1), norm(), pool(3, 2, 1), conv(5, pad=1)),
+        images,
+        (-2, -1),
+    ),
+    "integers": lambda: (
+        Sequential(conv(6, INT8, pad=1), F.relu, pool(3, 2), conv(5, INT8, pad=1)),
+        images,
+        (2, 3),
+    ),
+    "pyramid": lambda: (upward(), images, (2, 3)),
+    "lines": lambda: (lines(Precision.binary()), lambda batch, n: (normal(batch, 5, 9 + n),), (2,)),
+    "transformer": lambda: (language_model(), tokens, (1,)),
+    "cache": lambda: (language_model(), with_cache, [(1,), (3,), (3,)]),
+    "masked": lambda: (
+        Lambda(masked_mean, embed=L.EmbedID(11, 4), position=L.EmbedID(14, 4)),
+        lambda batch, n: (*tokens(batch, n), normal(batch, n)),
+        (1,),
+    ),
+    "streaming lstm": lambda: streaming("lstm"),
+    "both ways": lambda: streaming("gru", directions=2),
+    "integer rnn": lambda: streaming("tanh", Precision(Q.Integer(8, "token"), Q.Ternary(), Q.Fixed(8, 5))),
+    "binary rnn": lambda: streaming("relu", Precision(Q.Sign(), Q.XNOR())),
+}
+
+
+def frozen_at_any_size(name):
+    """Return a model of that table as if it were saved and loaded; the model; and what makes its inputs."""
+    model, inputs, dynamic = DYNAMIC[name]()
+    model(*map(minilow.Variable, inputs(4, 6)))
+    return reloaded(inference.freeze(model, inputs(2, 5), dynamic)), model, inputs
 
 
 # Some of these models make such mistakes on purpose, to be frozen all the same.

@@ -1,5 +1,6 @@
 """The file format: what it holds, how small it is, and that a damaged file is refused."""
 
+import contextlib
 import io
 import json
 import random
@@ -100,7 +101,7 @@ def test_files_of_other_kinds_and_versions(tmp_path):
     for content, message in [
         (b"", "truncated, damaged or not"),
         ((tmp_path / "weights.npz").read_bytes(), "serializers.load_npz"),
-        (closed(graph, arrays | {"minilow_frozen": 2}), "version 2, newer than 1"),
+        (closed(graph, arrays | {"minilow_frozen": 3}), "version 3, newer than 2"),
         (closed(graph, arrays | {"0.weight": np.array([print], object)}), "pickled"),
         (closed(graph, arrays | {"extra": x}), "no step uses its array 'extra'"),
         (
@@ -260,7 +261,8 @@ def mutate(graph, arrays, rng):
 
 def check_mutations(name, count, seed=0):
     """Each mutated file must be refused with a ValueError, or give a model that runs as it says."""
-    content, rng, refused = saved(inference.freeze(*build(name, 2))), random.Random(seed), 0
+    made = models.frozen_at_any_size(name)[0] if name in models.DYNAMIC else inference.freeze(*build(name, 2))
+    content, rng, refused = saved(made), random.Random(seed), 0
     for _ in range(count):
         graph, arrays = opened(content)
         with np.errstate(all="ignore"):
@@ -271,21 +273,23 @@ def check_mutations(name, count, seed=0):
                 assert "cannot load" in str(error)
                 refused += 1
                 continue
-            inputs = [
-                np.ones((2, *shape), dtype) for shape, dtype in zip(frozen.input_shapes, frozen.input_dtypes)
-            ]
+            inputs = [np.ones((2, *x.shape), x.dtype) for x in frozen._graph.inputs]
             assert all(isinstance(y, np.ndarray) for y in leaves(frozen(*inputs)))
             for y, value in zip(leaves(frozen(*(x[:1] for x in inputs))), leaves(frozen._graph.outputs)):
                 assert (y.shape, y.dtype) == frozen._specs[value][:2]
+            with contextlib.suppress(ValueError):  # other lengths need not fit
+                lengths = ([n or rng.randrange(12) for n in shape] for shape in frozen.input_shapes)
+                frozen(*(np.ones((3, *shape), x.dtype) for shape, x in zip(lengths, inputs)))
     return refused
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("mlp", "convolved xnor", "groups", "attention", "rearranged", "dorefa bits", "bfp", "lstm"),
-        *("pixels", "zero points", "saturating", "wrapping products", "tiles", "mxint8", "integer lstm"),
-    ],
-)
+MUTATED = [
+    *("mlp", "convolved xnor", "groups", "attention", "rearranged", "dorefa bits", "bfp", "lstm"),
+    *("pixels", "zero points", "saturating", "wrapping products", "tiles", "mxint8", "integer lstm"),
+    *("residual", "real inputs", "int8", "bitnet", "packed", "joined", "pyramid", "transformer"),
+]
+
+
+@pytest.mark.parametrize("name", MUTATED)
 def test_inconsistent_files(name):
     assert check_mutations(name, 40) > 20

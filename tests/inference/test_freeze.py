@@ -50,7 +50,7 @@ def test_only_bits_and_integer_thresholds_stand_between_binary_layers(name):
 
 def test_the_table_uses_every_operation():
     used = {step.op for name in models.MODELS for step in inference.freeze(*build(name))._graph.steps}
-    assert set(OPERATIONS) - used == {"EmbedID"}  # which the test of several inputs has
+    assert set(OPERATIONS) - used == {"EmbedID", "Range"}  # which the tests of dynamic axes have
 
 
 def test_a_file_does_not_depend_on_the_kernel_family(family):
@@ -174,9 +174,10 @@ def test_several_inputs_of_any_dtype():
 def test_large_batches_in_pieces_and_in_tiles(name, monkeypatch):
     model, x = build(name)
     frozen = inference.freeze(model, x)
-    assert frozen._separable
-    frozen._piece = 1
-    assert_same(frozen(x), evaluate(model, x))
+    monkeypatch.setattr("minilow.inference.frozen.PIECE_BYTES", 1)
+    with families.using(threads=2):
+        assert_same(frozen(x), evaluate(model, x))
+    assert list(frozen._last[1].args[0]) == [2, 1]  # the sizes of its pieces
     assert frozen(x[:0]).shape == (0, 5)
     use_tiles_of(monkeypatch, 1)
     assert_same(inference.freeze(model, x)(x), evaluate(model, x))
@@ -196,10 +197,10 @@ def test_large_batches_in_pieces_and_in_tiles(name, monkeypatch):
         L.ElasticLinear(4, 3),
     ],
 )
-def test_samples_that_mix_stay_together(mix):
+def test_samples_that_mix_stay_together(mix, monkeypatch):
     x = normal(9, 4)
     frozen = inference.freeze(model := models.trained(Sequential(mix), x), x)
-    frozen._piece = 1
+    monkeypatch.setattr("minilow.inference.frozen.PIECE_BYTES", 1)
     assert_same(frozen(x), evaluate(model, x))
 
 
@@ -214,17 +215,13 @@ def test_an_empty_batch_gives_empty_outputs():
         inference.freeze(Sequential(F.sum), x)(x[:0])
 
 
-def test_recurrent_layers_take_states_but_no_lengths():
+def test_recurrent_layers_take_states():
     cell, x, h = L.BFPLSTMCell(4, 5), normal(3, 4), normal(3, 5)
     model = Lambda(lambda m, x, h, c: m.cell(x, (h, c)), cell=cell)
     assert_same(reloaded(inference.freeze(model, (x, h, h)))(x, h, -h), evaluate(model, x, h, -h))
     rnn, x = L.RNN(4, 5, batch_first=True), normal(2, 6, 4)
     y, (h, c) = reloaded(inference.freeze(rnn, x))(x)
     assert y.shape == (2, 6, 5) and h.shape == c.shape == (1, 2, 5)
-    model = Lambda(lambda m, x, lengths: m.rnn(x, lengths=lengths)[0], rnn=rnn)
-    for lengths, message in (([3, 5], "takes no lengths"), ([6, 6], "carries input 1")):
-        with pytest.raises(ValueError, match=message):
-            inference.freeze(model, (x, np.array(lengths)))
 
 
 def test_threads_copies_and_pickles():

@@ -83,7 +83,8 @@ class Counting:
 
 @on_purpose
 @pytest.mark.parametrize(
-    "name", ["int8", "bitnet", "wrapping", "tiles", "mxint8", "integer lstm", "tiled lstm"]
+    "name",
+    ["wrapping", "tiles", "mxint8", "integer lstm", "tiled lstm"],  # test_plans.py has the planned ones
 )
 def test_weights_are_laid_out_once_for_the_integer_kernel(name, monkeypatch):
     model, x = build(name)

@@ -102,7 +102,7 @@ def test_a_frozen_model_with_several_inputs_and_fp8_weights(export):
 
 def test_what_onnx_lacks_is_named(tmp_path):
     for arguments, message in [
-        (build("plain rnn"), "Recurrence"),
+        (build("lstm"), "Recurrence in .* its activations are BFP"),
         (build("bfp"), "Convolution2D in /2 to ONNX: its activations are BFP"),
         (build("saturating"), "Convolution2D in /0 to ONNX: its accumulator saturates"),
         ((Sequential(F.relu), normal(1, 2, dtype=np.float64)), "only float32"),

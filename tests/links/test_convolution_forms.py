@@ -15,7 +15,7 @@ from minilow.kernels.convolution import Convolution
 from minilow.quantizers import slots
 from tests.inference import models
 from tests.inference.models import evaluate, normal, on_purpose, ops, reloaded
-from tests.support.families import use_tiles_of
+from tests.support.families import use_tiles_of, using
 from tests.support.layer_cases import deconvolved
 
 pytestmark = on_purpose
@@ -198,6 +198,7 @@ def test_frozen_equals_evaluation(make, shape, precision):
 def test_summary_and_the_frozen_kernels(make, shape, name, kernel, capsys, monkeypatch):
     model, x = Sequential(make(precision=PRECISIONS[name])), normal(*shape)
     y, layer = model(x), model[0]
+    kernel = "depthwise" if isinstance(layer, L.DepthwiseConvolution2D) else kernel
     minilow.summary(model, x)
     row = capsys.readouterr().out.splitlines()[1].split()
     places = (x if isinstance(layer, L.Deconvolution2D) else y)[0, 0].size
@@ -207,7 +208,8 @@ def test_summary_and_the_frozen_kernels(make, shape, name, kernel, capsys, monke
     monkeypatch.setattr(
         minilow.kernels.table, "plan", lambda *given: used.add((p := plan(*given)).kernel) or p
     )
-    frozen(x)
+    with using("reference"):  # whose records ask the table
+        frozen(x)
     assert used == {kernel}
 
 

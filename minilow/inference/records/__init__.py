@@ -33,5 +33,5 @@ TRAINING_ONLY = {
     losses.Accuracy: "it needs labels; freeze the model that makes the predictions",
     BatchNormalization: "it uses the batch's own statistics; evaluation uses fixed_batch_normalization",
     Dropout: "it draws random numbers, and in evaluation it is left out",
-    Unpad: "a frozen recurrent layer takes no lengths",
+    Unpad: "a recurrent layer is traced with its padding",
 }

@@ -51,6 +51,7 @@ class Record:
         name: Its name in a file, which never changes; None if it is only ever lowered to other records.
         function: The Function whose calls become this record's steps, if there is one.
         settings: The names that a step must have. By default, that Function's attributes and arguments.
+        optional: Further settings, which a step has only if they are true.
         shape: From (step, *input specs) to the output's Spec or a list of them; or to a shape alone, and then
             the Function is tried on single elements for its dtype. Lengths may be `Length`s. It checks all
             that a file could get wrong, allocates little and calls no kernel.
@@ -84,11 +85,14 @@ class Record:
     arrays: Collection[str] | None = ()
     reads: Collection[str] = ()
     rounds_inside: bool = False
+    optional: Collection[str] = ()
 
-    def infer(self, step: FrozenStep, *inputs: Spec) -> list[Spec]:
-        """Return the specs of the outputs."""
+    def infer(self, step: FrozenStep, *inputs: Spec, dtype: str | None = None) -> list[Spec]:
+        """Return the specs of the outputs. `dtype` is the first one's, if that is known from another size."""
         result = self.shape(step, *inputs)
-        if type(result) is tuple:
+        if type(result) is tuple and dtype:
+            result = Spec(result, dtype)
+        elif type(result) is tuple:
             with np.errstate(all="ignore"):
                 y = by_function(step, self.function)(
                     *(np.zeros((1,) * len(x.shape), x.dtype) for x in inputs)
@@ -99,6 +103,11 @@ class Record:
     def prepare(self, step: FrozenStep, *inputs: Spec) -> Callable[..., Any]:
         """Return the step as a function of its input values."""
         return self.run(step, *inputs) if self.run else by_function(step, self.function)
+
+
+def same_floats(step: FrozenStep, x: Spec) -> Spec:
+    """The shape rule of an activation whose Function calls a kernel, and so must not be tried."""
+    return Spec(x.shape, float_dtype(x))
 
 
 def float_dtype(*specs: Spec) -> str:

@@ -31,6 +31,9 @@ def pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:
 
 
 def unpack_codes(stream: np.ndarray, bits: int, shape: Any) -> np.ndarray:
+    if 8 % bits == 0:  # many times as fast
+        fields = [stream >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
+        return np.stack(fields, axis=1).ravel()[: math.prod(shape)].reshape(shape)
     digits = np.unpackbits(stream, count=math.prod(shape) * bits, bitorder="little").reshape(-1, bits)
     octets = np.zeros((len(digits), 1 if bits <= 8 else 2 if bits <= 16 else 4), np.uint8)
     octets[:, : -(-bits // 8)] = np.packbits(digits, axis=1, bitorder="little")

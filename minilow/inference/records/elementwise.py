@@ -16,7 +16,14 @@ from minilow.functions.scaled_linear import mean
 from minilow.inference.graph import DTYPES, FrozenStep, Spec, flag, require
 from minilow.inference.lengths import Shape, broadcast
 from minilow.inference.records import onnx_products
-from minilow.inference.records.base import Record, float_dtype, in_first_input, never, quantizer_of
+from minilow.inference.records.base import (
+    Record,
+    float_dtype,
+    in_first_input,
+    never,
+    quantizer_of,
+    same_floats,
+)
 from minilow.quantizers import slots, stored
 from minilow.quantizers.base import Quantize, value_of
 from minilow.utils.arguments import choice, integer
@@ -37,7 +44,7 @@ def _silu_onnx(out: Any, step: FrozenStep, x: str) -> str:
 
 def _gelu_shape(step: FrozenStep, x: Spec) -> Spec:
     flag(step, "approximate")
-    return Spec(x.shape, float_dtype(x))
+    return same_floats(step, x)
 
 
 def _gelu_onnx(out: Any, step: FrozenStep, x: str) -> str:
@@ -164,10 +171,10 @@ RECORDS = [
     CLIP := Record("Clip", operators.Clip, ("x_min", "x_max"), onnx=_clip_onnx, monotone=True),
     Record(None, activations.ClippedReLU, lower=_clipped_relu_lower),
     Record(None, activations.HardSigmoid, lower=_hard_sigmoid_lower),
-    Record("ReLU", activations.ReLU, onnx="Relu", monotone=True),
+    Record("ReLU", activations.ReLU, shape=same_floats, onnx="Relu", monotone=True),
     Record("Sigmoid", activations.Sigmoid, onnx="Sigmoid", monotone=True),
     Record("Tanh", activations.Tanh, onnx="Tanh", monotone=True),
-    Record("SiLU", activations.SiLU, onnx=_silu_onnx),
+    Record("SiLU", activations.SiLU, shape=same_floats, onnx=_silu_onnx),
     Record("GELU", activations.GELU, ("approximate",), _gelu_shape, _gelu_onnx),
     Record("Softplus", activations.Softplus, ("beta",), onnx=_softplus_onnx),
     Record(
@@ -190,7 +197,7 @@ RECORDS = [
     ),
     Record(
         "Center",
-        shape=lambda step, x: Spec(x.shape, float_dtype(x)),
+        shape=same_floats,
         onnx=_center_onnx,
         separable=never,
         run=lambda step, x: lambda x: np.asarray(x - mean(x)),

@@ -88,7 +88,7 @@ def _span(step: FrozenStep) -> tuple[int, int]:
     return _ALPHABETS[choice("span", span, _ALPHABETS)] if isinstance(span, str) else tuple(span)
 
 
-def _codes(step: FrozenStep) -> np.ndarray:
+def stored_codes(step: FrozenStep) -> np.ndarray:
     """Return the codes in the weight's own shape: two's complement if the span has negative ones."""
     span, spare = step.settings["span"], 8 - step.settings["bits"]
     codes = unpack_codes(step.arrays["codes"], step.settings["bits"], step.settings["shape"])
@@ -109,7 +109,7 @@ def _spec(step: FrozenStep) -> Spec:
         integer("the span's start", low, -(2 ** (bits - 1)), 0)
         integer("the span's end", high, 0, 2 ** (bits - bool(low)) - 1)
     checked_array(step, "codes", "uint8", (-(-math.prod(shape) * bits // 8),))
-    codes = _codes(step)
+    codes = stored_codes(step)
     require(low <= codes.min() and codes.max() <= high, f"the codes must be from {low} to {high}")
     for name in arrays.keys() & {"scale", "zero"}:
         found = arrays[name].shape
@@ -129,7 +129,7 @@ def _spec(step: FrozenStep) -> Spec:
 
 
 def _operand(step: FrozenStep) -> Any:
-    codes = np.ascontiguousarray(move_axis(_codes(step), step.settings["axis"], -1))
+    codes = np.ascontiguousarray(move_axis(stored_codes(step), step.settings["axis"], -1))
     span, scale, taint = (
         step.settings["span"],
         step.arrays.get("scale"),
@@ -148,7 +148,7 @@ def _onnx(out: Any, step: FrozenStep) -> Scaled:
     axis, arrays = step.settings["axis"], step.arrays
     if "exponents" in arrays:
         return Scaled(out.constant(move_axis(_operand(step).unpack(), -1, axis)))
-    name, (low, high) = out.cast(_codes(step), "float32"), _span(step)
+    name, (low, high) = out.cast(stored_codes(step), "float32"), _span(step)
     scale: Any = np.expand_dims(arrays["scale"], axis) if "scale" in arrays else None
     peak = max(-low, high)
     if "zero" in arrays:

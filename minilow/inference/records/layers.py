@@ -32,9 +32,15 @@ from minilow.inference.records.base import (
     in_first_input,
     off_batch_axis,
     only_first_varies,
+    same_floats,
 )
 from minilow.kernels.dispatch import cpu
 from minilow.utils.arguments import integer, real
+
+
+def _softmax_shape(step: FrozenStep, x: Spec) -> Spec:
+    integer("axis", step.settings["axis"], -len(x.shape), len(x.shape) - 1)
+    return same_floats(step, x)
 
 
 def _embedding_shape(step: FrozenStep, x: Spec, W: Spec) -> Shape:
@@ -56,11 +62,13 @@ def _embedding_onnx(out: Any, step: FrozenStep, x: str, W: str) -> str:
     return out.node("Mul", rows, out.node("Unsqueeze", out.cast(used, "float32"), [-1]))
 
 
-def _layer_norm_shape(step: FrozenStep, x: Spec, gamma: Spec, beta: Spec) -> Shape:
+def _layer_norm_shape(step: FrozenStep, x: Spec, gamma: Spec, beta: Spec) -> Spec:
     real("eps", step.settings["eps"], 0)
-    fits = may_equal(gamma.shape, x.shape[-1:]) and may_equal(beta.shape, x.shape[-1:])
+    fits = len(x.shape) > 1 and may_equal(gamma.shape, x.shape[-1:]) and may_equal(beta.shape, x.shape[-1:])
     require(fits, f"gamma and beta must have shape {x.shape[-1:]}")
-    return x.shape
+    for vector in (gamma, beta):
+        float_dtype(vector)
+    return same_floats(step, x)
 
 
 def _layer_norm_onnx(out: Any, step: FrozenStep, *inputs: str) -> str:
@@ -87,7 +95,7 @@ def _group_norm_onnx(out: Any, step: FrozenStep, x: str, gamma: str, beta: str) 
     return out.node("Add", y, out.node("Reshape", beta, spread))
 
 
-def _rms_norm_shape(step: FrozenStep, x: Spec, gamma: Spec) -> Shape:
+def _rms_norm_shape(step: FrozenStep, x: Spec, gamma: Spec) -> Spec:
     return _layer_norm_shape(step, x, gamma, gamma)
 
 
@@ -106,6 +114,13 @@ def _batch_norm_shape(step: FrozenStep, x: Spec, gamma: Spec, beta: Spec, mean: 
     return Spec(x.shape, float_dtype(x))
 
 
+def batch_norm_terms(step: FrozenStep, gamma: Any, beta: Any, mean: Any, var: Any) -> list[np.ndarray]:
+    """Return the float32 mean, slope and beta of (x − mean)·slope + beta, as evaluation works them out."""
+    with np.errstate(all="ignore"):
+        slope = gamma * (1 / np.sqrt(var.astype(np.float64) + step.settings["eps"]))
+        return [vector.astype(np.float32) for vector in (mean, slope, beta)]
+
+
 def _batch_norm_run(step: FrozenStep, x: Spec, gamma: Any, beta: Any, mean: Any, var: Any) -> Any:
     """Work the coefficients out once, if it has the usual form."""
     if not only_first_varies(x, gamma, beta, mean, var):
@@ -113,10 +128,7 @@ def _batch_norm_run(step: FrozenStep, x: Spec, gamma: Any, beta: Any, mean: Any,
     ndim, axes = len(x.shape), feature_axes(len(x.shape), gamma.ndim, step.settings["axis"])
     if x.dtype != "float32" or ndim not in (2, 4) or axes != [1]:
         return None
-    with np.errstate(all="ignore"):
-        slope = gamma * (1 / np.sqrt(var.astype(np.float64) + step.settings["eps"]))
-        mean, slope, beta = (vector.astype(np.float32) for vector in (mean, slope, beta))
-    blend = cpu().kernels.blend
+    (mean, slope, beta), blend = batch_norm_terms(step, gamma, beta, mean, var), cpu().kernels.blend
 
     def on_rows(x: np.ndarray) -> np.ndarray:
         y = np.empty(x.shape, x.dtype)
@@ -165,8 +177,19 @@ def _pooling_shape(step: FrozenStep, x: Spec) -> list[Spec]:
     return [y, Spec(y.shape, "int32")] if with_indices else [y]
 
 
+def _is_global(out: Any, step: FrozenStep) -> bool:
+    """Return whether its window follows the size of its input, and so covers all of that."""
+    window = window_of(step, out.input(step))
+    whole = bool(step.lengths) and window.ksize == window.size and window.pad == (0, 0)
+    if whole:
+        out.unfollowed.clear()
+    return whole
+
+
 def max_pooling_onnx(out: Any, step: FrozenStep, x: str) -> str:
     require(len(step.outputs) == 1, "ONNX counts a pooling's indices differently")
+    if _is_global(out, step):
+        return out.node("GlobalMaxPool", x)
     x, geometry = out.padded(step, x, -np.inf, implicit=True)
     return out.node("MaxPool", x, **geometry)
 
@@ -179,6 +202,8 @@ def _max_pooling_lower(builder: Any, call: Any, inputs: list[int]) -> int:
 
 
 def _average_onnx(out: Any, step: FrozenStep, x: str) -> str:
+    if _is_global(out, step):
+        return out.node("GlobalAveragePool", x)
     x, geometry = out.padded(step, x, 0.0, implicit=True)
     return out.node("AveragePool", x, count_include_pad=1, **geometry)
 
@@ -202,13 +227,19 @@ def _resize_shape(step: FrozenStep, x: Spec) -> Spec:
 
 
 def _resize_onnx(out: Any, step: FrozenStep, x: str) -> str:
-    function = ResizeImages(**step.settings)
+    function, size = ResizeImages(**step.settings), out.numbers(step, "output_shape")
     if function.mode == "nearest":  # a runtime's own rounding could pick the next pixel
-        down, across = function.samplings(out.input(step).shape[2:])
-        return out.node("Gather", out.node("Gather", x, across.sources[0], axis=3), down.sources[0], axis=2)
-    sizes = out.node("Concat", out.node("Shape", x, end=2), list(function.output_shape), axis=0)
-    places = "align_corners" if function.align_corners else "half_pixel"
-    return out.node("Resize", x, "", "", sizes, mode="linear", coordinate_transformation_mode=places)
+        for axis in (3, 2):
+            old, new = (
+                out.node("Gather", out.node("Shape", x), np.int64(axis)),
+                out.node("Gather", size, np.int64(axis - 2)),
+            )
+            places = out.node("Mul", out.node("Range", np.int64(0), new, np.int64(1)), old)
+            x = out.node("Gather", x, out.node("Div", places, new), axis=axis)
+        return x
+    sizes = out.node("Concat", out.node("Shape", x, end=2), size, axis=0)
+    corners = "align_corners" if function.align_corners else "half_pixel"
+    return out.node("Resize", x, "", "", sizes, mode="linear", coordinate_transformation_mode=corners)
 
 
 def _no_macs(call: Any) -> Work:
@@ -217,8 +248,8 @@ def _no_macs(call: Any) -> Work:
 
 WINDOW = ("ksize", "stride", "pad")
 RECORDS = [
-    Record("Softmax", Softmax, ("axis",), onnx="Softmax", separable=off_batch_axis),
-    Record("LogSoftmax", LogSoftmax, ("axis",), onnx="LogSoftmax", separable=off_batch_axis),
+    Record("Softmax", Softmax, ("axis",), _softmax_shape, "Softmax", separable=off_batch_axis),
+    Record("LogSoftmax", LogSoftmax, ("axis",), _softmax_shape, "LogSoftmax", separable=off_batch_axis),
     Record("EmbedID", EmbedID, ("ignore_label",), _embedding_shape, _embedding_onnx, separable=_fixed_table),
     Record("LayerNormalization", LayerNormalization, ("eps",), _layer_norm_shape, _layer_norm_onnx),
     Record("GroupNormalization", GroupNormalization, ("groups", "eps"), _group_norm_shape, _group_norm_onnx),
@@ -237,7 +268,15 @@ RECORDS = [
         run_on_constants=_batch_norm_run,
     ),
     Record("PReLU", PReLU, (), _prelu_shape, _prelu_onnx),
-    Record("AveragePooling2D", AveragePooling2D, WINDOW, _pooling_shape, _average_onnx, work=_no_macs),
+    Record(
+        "AveragePooling2D",
+        AveragePooling2D,
+        WINDOW,
+        _pooling_shape,
+        _average_onnx,
+        work=_no_macs,
+        optional=["cover_all"],
+    ),
     MAX_POOLING := Record(
         "MaxPooling2D",
         MaxPooling2D,

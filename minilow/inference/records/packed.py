@@ -132,12 +132,18 @@ def _result(step: FrozenStep, shape: tuple[int, ...], axis: int) -> Spec:
     return Spec(shape, step.settings["output"], axis if "threshold" in step.arrays else None)
 
 
+def weight_of(step: FrozenStep) -> BitMatrix:
+    """Return the scaled weight of a BitLinear or BitConvolution step."""
+    (*rows, length), stream = step.settings["shape"], step.arrays["weight"]
+    words = to_words(stored_bits(step)) if length % 32 else stream.view("<u4").reshape(*rows, -1)
+    w = BitMatrix(words, length, step.settings["signed"])
+    return w.scaled(step.arrays["scale"].reshape(-1, *[1] * len(rows[1:]))) if "scale" in step.arrays else w
+
+
 def plan_of(step: FrozenStep, x: Spec) -> Plan:
     """Return the plan of a BitLinear or BitConvolution step, which is the one that training would take."""
     arrays, settings = step.arrays, step.settings
-    outputs, *window, length = settings["shape"]
-    w = BitMatrix(to_words(stored_bits(step)), length, settings["signed"])
-    w = w.scaled(arrays["scale"].reshape(outputs, *[1] * len(window))) if "scale" in arrays else w
+    (outputs, *window, _), w = settings["shape"], weight_of(step)
     example: Operand = FloatMatrix(np.empty((0, 0, 0), np.float32))
     if x.packed_axis is not None:
         channels = x.shape[x.packed_axis]

@@ -63,8 +63,9 @@ def _split_shape(step: FrozenStep, x: Spec) -> list[Spec]:
 
 
 def _split_onnx(out: Any, step: FrozenStep, x: str) -> list[str]:
-    cuts = itertools.pairwise([0, *step.settings["indices"], _END])
-    return [out.node("Slice", x, [start], [stop], [step.settings["axis"]]) for start, stop in cuts]
+    inner = (out.followed(step, "indices", i) or [cut] for i, cut in enumerate(step.settings["indices"]))
+    cuts = itertools.pairwise([[0], *inner, [_END]])
+    return [out.node("Slice", x, start, stop, [step.settings["axis"]]) for start, stop in cuts]
 
 
 def _concat_shape(step: FrozenStep, *inputs: Spec) -> Shape:
@@ -125,9 +126,9 @@ def _to_shape(name: str, function: type, shape: Any, operator: str, change: Call
         return lambda x, like=None: change(x, fixed if like is None else _target(step, like))
 
     def onnx(out: Any, step: FrozenStep, x: str, like: str = "") -> str:
-        lengths: Any = step.settings["shape"]
+        lengths = out.numbers(step, "shape")
         if like:
-            per_sample = [i in step.settings["batch_axes"] for i in range(len(lengths))]
+            per_sample = [i in step.settings["batch_axes"] for i in range(len(step.settings["shape"]))]
             factors = out.node("Where", np.array(per_sample), out.node("Shape", like, end=1), [1])
             lengths = out.node("Mul", factors, lengths)
         return out.node(operator, x, lengths)
@@ -197,21 +198,24 @@ def _get_item_run(step: FrozenStep, x: Spec) -> Callable[..., Any]:
 
 def _get_item_onnx(out: Any, step: FrozenStep, x: str) -> str:
     index, axis = _index(step), 0
-    picks = [np.asarray(part) for part in index if isinstance(part, (int, np.ndarray))]
+    picks: Any = [np.asarray(part) for part in index if isinstance(part, (int, np.ndarray))]
     plain = all(pick.dtype != bool for pick in picks) and (len(picks) == 1 or not step.arrays)
     require(plain, "it may hold one integer array, and slices")
-    for part in index:
+    for i, part in enumerate(index):
         if part is ...:
             axis += len(out.input(step).shape) - sum(map(_axes_taken, index))
         elif part is None:
             x, axis = out.node("Unsqueeze", x, [axis]), axis + 1
         elif not isinstance(part, slice):
-            x, axis = out.node("Gather", x, np.asarray(part, np.int64), axis=axis), axis + np.ndim(part)
+            followed = out.followed(step, "index", i)
+            picks = out.node("Squeeze", followed) if followed else np.asarray(part, np.int64)
+            x, axis = out.node("Gather", x, picks, axis=axis), axis + np.ndim(part)
         else:
             if part != slice(None):
                 first, last = (0, _END) if (part.step or 1) > 0 else (_END, -_END)
-                start, stop = (b if a is None else a for a, b in ((part.start, first), (part.stop, last)))
-                x = out.node("Slice", x, [start], [stop], [axis], [part.step or 1])
+                ends = (b if a is None else a for a, b in ((part.start, first), (part.stop, last)))
+                start, stop = (out.followed(step, "index", i, j) or [end] for j, end in enumerate(ends))
+                x = out.node("Slice", x, start, stop, [axis], [part.step or 1])
             axis += 1
     return x
 
@@ -231,16 +235,20 @@ def _stored_index(function: operators.GetItem) -> tuple[list[Any], dict[str, np.
 def _get_item_lower(builder: Any, call: Any, inputs: list[int]) -> int:
     (index, arrays), (twin, twin_arrays) = _stored_index(call.function), _stored_index(call.twin.function)
     require(
-        index == twin and all(same(arrays[name], twin_arrays[name]) for name in arrays),
+        (index == twin or builder.lengths)
+        and all(same(arrays[name], twin_arrays.get(name)) for name in arrays),
         "its index changes with the data or the batch size",
     )
-    return builder.add("GetItem", inputs, {"index": index}, arrays)
+    return builder.add_following("GetItem", inputs, {"index": index}, {"index": twin}, arrays=arrays)
 
 
 def _repeat_lower(builder: Any, call: Any, inputs: list[int]) -> int:
     function = call.function
     require(
-        function.repeats == call.twin.function.repeats, "its counts change with the data or the batch size"
+        same(function.sources(), call.twin.function.sources())
+        if builder.lengths
+        else function.repeats == call.twin.function.repeats,
+        "its counts change with the data or the batch size",
     )
     index = [[None, None, None]] * function.axis + ["sources"]
     return builder.add("GetItem", inputs, {"index": index}, {"sources": function.sources()})
@@ -257,7 +265,23 @@ def _select_onnx(out: Any, step: FrozenStep, x: str, t: str) -> str:
     return out.node("Squeeze", column, [1])
 
 
+def _range_shape(step: FrozenStep, zero: Spec) -> Spec:
+    start = integer("start", step.settings["start"], -MAX_ELEMENTS, MAX_ELEMENTS)
+    require(zero.shape == () and zero.dtype != "bool", "its input must be one number, which gives the dtype")
+    return Spec((integer("stop", step.settings["stop"], start) - start,), zero.dtype)
+
+
+def _range_run(step: FrozenStep, zero: Spec) -> Callable[..., Any]:
+    return lambda zero: np.arange(step.settings["start"], step.settings["stop"]).astype(zero.dtype)
+
+
+def _range_onnx(out: Any, step: FrozenStep, zero: str) -> str:
+    ends = (out.node("Squeeze", out.followed(step, end) or [step.settings[end]]) for end in ("start", "stop"))
+    return out.cast(out.node("Range", *ends, np.int64(1)), out.input(step).dtype)
+
+
 RECORDS = [
+    Record("Range", None, ("start", "stop"), _range_shape, _range_onnx, run=_range_run),
     Record(None, shapes.Repeat, lower=_repeat_lower),
     Record("SelectItem", shapes.SelectItem, (), _select_shape, _select_onnx),
     _reduction("Sum", reductions.Sum, "ReduceSum"),

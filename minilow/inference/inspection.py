@@ -1,0 +1,198 @@
+"""A frozen model's weights, and what passes through its layers, as plain integer arrays by layer path."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minilow.functions import convolution
+from minilow.inference.checking import sized
+from minilow.inference.graph import FrozenStep, Graph, Spec
+from minilow.inference.records import OPERATIONS, integers, packed
+from minilow.inference.records.base import precision_of, quantizer_of
+from minilow.inference.records.layers import batch_norm_terms
+from minilow.inference.stepping import each_step
+from minilow.kernels import products
+from minilow.kernels.integer_products import as_integers
+from minilow.kernels.integers import IntMatrix
+from minilow.kernels.layout import move_axis
+from minilow.kernels.operand import Operand
+from minilow.quantizers import stored
+from minilow.quantizers.accumulator import weights_for
+
+Arrays = dict[str, np.ndarray]
+_BIT_PRODUCTS = ("BitLinear", "BitConvolution")
+_PRODUCTS = ("Linear", "Convolution2D", "TransposedConvolution2D")
+# The other operations with parameters, and the names of their inputs after the first.
+_VECTORS: dict[str, tuple[str, ...]] = {
+    f"{kind}Normalization": ("gamma", "beta") for kind in ("FixedBatch", "Layer", "Group", "RMS")
+}
+_VECTORS |= {"PReLU": ("slope", "shift_in", "shift_out"), "EmbedID": ("weight",)}
+
+
+def _file_under(table: Arrays, step: FrozenStep, arrays: dict[str, Any]) -> None:
+    """A link that runs again gets '#2', '#3' and so on after its path."""
+    path, use = step.layer.rstrip("/"), 1
+    arrays = {name: np.array(x) for name, x in arrays.items() if x is not None}
+    while any(f"{path}{f'#{use}' * (use > 1)}/{name}" in table for name in arrays):
+        use += 1
+    table |= {f"{path}{f'#{use}' * (use > 1)}/{name}": x for name, x in arrays.items()}
+
+
+def tensors(graph: Graph) -> Arrays:
+    constants = {step.outputs[0]: step for step in graph.steps if not step.inputs}
+    table: Arrays = {}
+    for step in graph.steps:
+        _file_under(table, step, _held_by(step, [constants.get(x) for x in step.inputs]))
+    return table
+
+
+def _value(maker: FrozenStep | None) -> Any:
+    return None if maker is None else OPERATIONS[maker.op].prepare(maker)()
+
+
+def _held_by(step: FrozenStep, makers: list[Any]) -> dict[str, Any]:
+    if step.op in _BIT_PRODUCTS:
+        return step.arrays | {"weight": _signs(step)}
+    if step.op == "Pack":
+        return {f"input_{name}": x for name, x in step.arrays.items()}
+    if step.op in _PRODUCTS:
+        return _of_product(step.settings["input"], *makers[1:])
+    if step.op == "Recurrence":
+        count, first = 1 + step.settings["biased"], 3 if step.settings["cell"] == "lstm" else 2
+        sides = zip(("x", "h"), step.settings["precisions"], (first, first + count))
+        parts = (
+            (side, _of_product(precision["input"], *makers[at : at + count])) for side, precision, at in sides
+        )
+        return {f"{side}_{name}": x for side, part in parts for name, x in part.items()}
+    if step.op == "FixedBatchNormalization" and all(makers[1:]):
+        return dict(zip(("mean", "slope", "beta"), batch_norm_terms(step, *map(_value, makers[1:]))))
+    return dict(zip(_VECTORS.get(step.op, ()), map(_value, makers[1:])))
+
+
+def _signs(step: FrozenStep) -> np.ndarray:
+    """Return a packed weight in the shape of the layer's W."""
+    W = packed.stored_bits(step).astype(np.int8)
+    W = 2 * W - 1 if step.settings["signed"] else W
+    W = W.transpose(0, 3, 1, 2) if W.ndim == 4 else W
+    return W.reshape(len(W), -1) if step.op == "BitLinear" else W
+
+
+def _of_product(quantizer: Any, W: FrozenStep | None, b: FrozenStep | None = None) -> dict[str, Any]:
+    arrays = {"bias": _value(b)}
+    if W is not None and W.op == integers.INTEGER_WEIGHT.name:
+        arrays |= {"weight": integers.stored_codes(W), "exponents": W.arrays.get("exponents")}
+        for name in W.arrays.keys() & {"scale", "zero"}:
+            x, outputs = W.arrays[name], W.settings["shape"][0]
+            arrays[name] = (
+                np.broadcast_to(x.ravel(), outputs)
+                if x.size == len(x)
+                else np.expand_dims(x, W.settings["axis"])
+            )
+    else:
+        arrays["weight"] = _value(W)
+    if grid := stored.grid(quantizer_of(quantizer)):
+        arrays["input_scale"] = (grid.step / np.float32(grid.levels.gain)).squeeze()
+        arrays["input_zero"] = None if grid.zero is None else grid.zero.astype(np.int32).squeeze()
+    return arrays
+
+
+def trace(graph: Graph, inputs: Sequence[np.ndarray]) -> Arrays:
+    values: dict[int, Any] = dict(enumerate(inputs))
+    last_readers = {x: step for step in graph.steps for x in step.inputs}
+    sources: dict[int, np.ndarray] = {}  # the integers that a float value was cast from
+    specs = sized(graph, len(inputs[0]), [x.shape[1:] for x in inputs]).specs
+    table: Arrays = {}
+    for original, step in zip(graph.steps, each_step(graph, values)):
+        given, y = [values[x] for x in step.inputs], values[step.outputs[0]]
+        if step.op == "Cast" and given[0].dtype.kind in "iu":
+            sources[step.outputs[0]] = given[0]
+        if step.op in _BIT_PRODUCTS:
+            _file_under(
+                table,
+                step,
+                _through_bits(step, sources.get(step.inputs[0], given[0]), y, specs[step.outputs[0]].shape),
+            )
+        elif step.op in _PRODUCTS:
+            _file_under(table, step, _through_product(step, *given[:2]) | {"output": y})
+        elif step.op in _VECTORS or step.op == "Recurrence":
+            _file_under(table, step, {"output": y})
+        for x in {x for x in step.inputs if last_readers[x] is original}:
+            del values[x]
+    return table
+
+
+def _unpacked(x: Any, images: bool) -> np.ndarray:
+    """Return an array as it is, and bits as int8 in the layout of the model's own value."""
+    if not isinstance(x, Operand):
+        return x
+    codes = as_integers(x).codes.astype(np.int8)
+    return move_axis(codes, -1, 1) if images else codes
+
+
+def _sums(step: FrozenStep, x: np.ndarray, W: np.ndarray, padding: int) -> np.ndarray:
+    """float64 holds them all exactly."""
+    x, W, settings = x.astype(np.float64), W.astype(np.float64), step.settings
+    if "groups" not in settings:
+        return x @ W.T
+    return _function(step, padding).apply(x, W).array
+
+
+def _function(step: FrozenStep, padding: int) -> Any:
+    if "outsize" in step.settings:
+        names = ("stride", "pad", "outsize", "dilate", "groups")
+        return convolution.TransposedConvolution2D(None, *(step.settings[name] for name in names))
+    geometry: Any = {name: step.settings[name] for name in packed.GEOMETRY} | {"pad_value": padding}
+    return convolution.Convolution2D(None, **geometry)
+
+
+def _through_bits(step: FrozenStep, x: Any, y: Any, shape: tuple[int, ...]) -> Arrays:
+    """`shape` is that of the result."""
+    convolves, W = step.op == "BitConvolution", _signs(step)
+    x = _unpacked(x, len(step.settings["shape"]) == 4)
+    x = x if convolves else x.reshape(*shape[:-1], -1)
+    sums = _sums(step, x, W, 0 if "input_scale" in step.arrays else step.settings.get("pad_value", 0))
+    sums = sums if x.dtype.kind == "f" else sums.astype(np.int64)
+    return {"input": x, "sums": sums, "output": _unpacked(y, convolves).reshape(shape)}
+
+
+def _through_product(step: FrozenStep, x: np.ndarray, w: Any) -> dict[str, Any]:
+    axis = 1 if "groups" in step.settings else -1
+    a = integers.encoded(quantizer_of(step.settings["input"]), x, axis)
+    if a.kind == "floats":
+        return {"input": x}
+    a = as_integers(a)
+    found = {
+        "input": move_axis(a.codes, -1, axis),
+        "input_scale": _per_row(a.scale, axis) if a.scale is not None and a.scale.size > 1 else None,
+    }
+    w = as_integers(w) if isinstance(w, Operand) else None
+    if w is None or a.edges is not None or w.edges is not None:
+        return found
+    if axis == 1 and any(s is not None and s.size > len(s) for s in (a.scale, w.scale)):
+        return found  # the scales change within a sum
+    left, right = (move_axis(each.with_scale(None).unpack(), -1, axis) for each in (a, w))
+    sums = _sums(step, left, right, step.settings.get("pad_value", 0) if a.scale is None else 0)
+    if accumulator := precision_of(step.settings, ["input"], Spec((), integers.ENCODED, -1)).accumulator:
+        sums = _accumulated(step, accumulator, a, w, sums)
+    return found | {"sums": sums if (sums % 1).any() else sums.astype(np.int64)}
+
+
+def _per_row(scale: np.ndarray, axis: int) -> np.ndarray:
+    return move_axis(scale[..., None], -1, axis)
+
+
+def _accumulated(
+    step: FrozenStep, accumulator: Any, a: IntMatrix, w: IntMatrix, exact: np.ndarray
+) -> np.ndarray:
+    if accumulator.overflow == "wrap":
+        half = 2.0 ** (accumulator.bits - 1)
+        return (exact + half) % (2 * half) - half
+    a, w, form = a.with_scale(None), w.with_scale(None), products.Form()
+    if "groups" in step.settings:
+        shaped = (move_axis(np.broadcast_to(np.float32(0), each.shape), -1, 1) for each in (a, w))
+        form = _function(step, 0).form_for(*shaped)
+    sums = form.forward(a, weights_for(accumulator, a, w, form), "pool")[0]
+    return move_axis(sums, -1, 1) if "groups" in step.settings else sums

@@ -1,0 +1,225 @@
+"""Native plans give what the records give, on whole networks, and stay within their bounds."""
+
+import tracemalloc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import minilow
+import minilow.functions as F
+import minilow.links as L
+import minilow.quantizers as Q
+from minilow import Precision, Sequential, inference
+from minilow.inference import program
+from minilow.inference.native import arena, passes, runner
+from tests.inference import models
+from tests.inference.models import (
+    Lambda,
+    build,
+    conv,
+    dense,
+    evaluate,
+    norm,
+    normal,
+    on_purpose,
+    pool,
+    reloaded,
+)
+from tests.inference.test_freeze import assert_same
+from tests.support.families import NATIVE, using
+
+pytestmark = [on_purpose, pytest.mark.skipif(not NATIVE, reason="plans need the native kernels")]
+on_x86 = pytest.mark.skipif(not any("avx" in name for name in NATIVE), reason="float layers are left to BLAS")
+
+
+def quantized(model, *bits):
+    minilow.set_precision(model, Precision.integer(*bits))
+    return model
+
+
+NETWORKS = {
+    "react": lambda: minilow.models.BiRealNet(20, 10, react=True),
+    "mobilenet": lambda: minilow.models.MobileNet(10, width=0.25, precision=Precision.binary()),
+    "int8 mobilenet": lambda: quantized(minilow.models.MobileNet(10, width=0.25)),
+    "resnet": lambda: minilow.models.ResNet(20, 10),
+    "4-bit resnet": lambda: quantized(minilow.models.ResNet(20, 10), 4, 4),
+    "wide bits": lambda: Sequential(
+        conv(70, pad=1), norm(), conv(130, pad=1, stride=2), pool(2), norm(), dense(9)
+    ),
+}
+
+
+def calls(frozen):
+    """Return the calls of the one plan that ran last."""
+    return [call for group in frozen._last[1].plan.groups for lane in group.lanes for call in lane]
+
+
+@on_x86
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_network_is_one_plan_that_gives_evaluations_bits(name):
+    model, x = NETWORKS[name](), normal(3, 3, 37, 41)
+    model(x)
+    frozen, expected = inference.freeze(model, x), evaluate(model, x)
+    assert "not planned" not in repr(frozen)
+    for family, threads in zip((name for name in NATIVE if name != "portable"), (1, 3, 2, 1)):
+        with using(family, threads):
+            assert_same(frozen(x[:1]), expected[:1])
+            assert calls(frozen)
+            assert_same(frozen(x), expected)
+
+
+@pytest.mark.parametrize("name", models.FOLDED | models.OTHERS | models.INTEGERS)
+def test_bands_and_threads_change_no_bit(name, monkeypatch):
+    for setting in ("BAND_FLOATS", "BAND_ROWS", "LANE_ROWS", "SHARED_COST"):
+        monkeypatch.setattr(passes, setting, 3)
+    model, x = build(name)
+    with using(threads=3):
+        assert_same(inference.freeze(model, x)(x[:2]), evaluate(model, x[:2]))
+
+
+@pytest.mark.parametrize("name", ["joined", "packed"])
+def test_values_stay_integers_through_relu_pooling_and_concatenation(name):
+    model, x = build(name)
+    frozen = inference.freeze(model, x)
+    frozen(x)
+    kernels = [kernel for kernel, _ in calls(frozen)]
+    assert "max_pool_codes" in kernels and "max_pool" not in kernels
+    lanes = [group.lanes[0] for group in frozen._last[1].plan.groups[:-1]]
+    sinks = [arguments[4:7] for lane in lanes for kernel, arguments in lane if kernel == "finish"]
+    assert sinks and all(floats is None and codes is not None for floats, _, codes in sinks)
+
+
+@pytest.mark.parametrize(
+    ("weight", "bits"),
+    [(Q.Ternary(), 2), (Q.Integer(2, "channel"), 2), (Q.Integer(4), 4), (Q.DoReFa(3), 4), (Q.XNOR(), 1)],
+    ids=repr,
+)
+@pytest.mark.parametrize("inputs", [Q.Integer(8, "token"), Q.Fixed(6, 3, rounding="down")], ids=repr)
+def test_narrow_weights_stay_packed(weight, bits, inputs):
+    layer, x = L.Linear(1000, 1500, precision=Precision(inputs, weight)), normal(70, 1000)
+    frozen = reloaded(inference.freeze(layer, x))
+    tracemalloc.start()
+    frozen(x[:1])
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert kept - frozen._compiler().arenas[0].memory.size < 1500 * 1000 * bits / 8 + 150_000
+    for count in (1, 5, 70):
+        assert_same(frozen(x[:count]), evaluate(layer, x[:count]))
+
+
+@pytest.mark.parametrize(
+    "first", [lambda: L.BinaryLinear(None, 70, binarize_input=False), lambda: conv(6, models.SIGNS, pad=1)]
+)
+def test_pixels_go_straight_to_the_integer_kernels(first):
+    x = np.random.default_rng(0).integers(256, size=(5, 3, 9, 8), dtype=np.uint8)
+    model = models.trained(Sequential(first(), norm(), dense(4)), x)
+    frozen = reloaded(inference.freeze(model, x))
+    assert_same(frozen(x), evaluate(model, x.astype(np.float32)))
+    kernel, arguments = next(
+        call
+        for plan in frozen._compiler().arenas[0].plans
+        for call in plan.groups[0].lanes[0]
+        if "dot" in call[0]
+    )
+    assert kernel in ("dot_packed", "dot_codes") and arguments[0].dtype == np.uint8
+
+
+def test_pixels_may_be_scaled_first():
+    x = np.random.default_rng(0).integers(256, size=(5, 3, 9, 8), dtype=np.uint8)
+    mean = np.float32([0.4, 0.5, 0.6])[:, None, None]
+    model = Sequential(lambda x: (F.cast(x, np.float32) / 255 - mean) / 0.25, conv(6, Precision.integer()))
+    model(x)
+    frozen = inference.freeze(model, x)
+    assert_same(frozen(x), evaluate(model, x))
+    assert "not planned" not in repr(frozen)
+
+
+def test_bits_cross_a_step_that_is_not_planned():
+    model, x = build("groups")
+    frozen = inference.freeze(model, x)
+    assert repr(frozen).count("not planned") == 1
+    x[1, 0, 0, 0] = np.nan
+    assert_same(frozen(x), evaluate(model, x))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("name", ["joined", "bitnet", "int8", "residual"])
+def test_a_value_that_is_not_finite_spreads_as_in_evaluation(name, value):
+    model, x = build(name)
+    frozen, clean = inference.freeze(model, x), x.copy()
+    x[2].flat[5] = value
+    with np.errstate(invalid="ignore"):
+        assert_same(frozen(x), evaluate(model, x))
+    assert_same(frozen(clean), evaluate(model, clean))
+
+
+def test_results_are_the_callers_own():
+    model = Lambda(lambda m, x: (y := m.a(x), y.reshape(len(x), -1), F.relu(y)), a=conv(5))
+    model(x := normal(2, 3, 5, 5))
+    frozen = inference.freeze(model, x)
+    first = frozen(x)
+    frozen(-x)
+    assert_same(first, evaluate(model, x))
+
+
+def test_plans_and_arenas_are_bounded_and_weights_are_laid_out_once(monkeypatch):
+    monkeypatch.setattr(program, "KEPT_SHAPES", 4)
+    monkeypatch.setattr("minilow.inference.frozen.KEPT_SHAPES", 4)
+    model, x = build("joined", 20)
+    frozen = reloaded(inference.freeze(model, x))
+    frozen(x)
+    weights = dict(frozen._compiler().weights)
+    for count in range(1, 20):
+        frozen(x[:count])
+    (kept,) = frozen._compiler().arenas
+    assert len(kept.plans) == 4 and frozen._compiler().weights == weights
+    monkeypatch.setattr(runner, "KEPT_BYTES", 100)
+    frozen(x)
+    assert not frozen._compiler().arenas
+
+
+@on_x86
+def test_values_share_the_arena():
+    model, x = minilow.models.BiRealNet(56, 10), normal(1, 3, 32, 32)
+    frozen = inference.freeze(model, x)
+    frozen(x)
+    plan = frozen._last[1].plan
+    assert plan.size < 4 * 16 * 32 * 32 * 4 < sum(plan.sizes) / 5
+
+
+def test_threads_call_at_their_own_sizes():
+    frozen, model, inputs = models.frozen_at_any_size("bireal")
+    batches = [inputs(1 + i % 3, 4 + i % 5) for i in range(15)] * 4
+    with using(threads=2), ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(lambda batch: frozen(*batch), batches))
+    for batch, *found in zip(batches, *(results[i : i + 15] for i in range(0, 60, 15))):
+        assert_same(tuple(found), (evaluate(model, *batch),) * 4)
+
+
+def test_a_view_beyond_its_buffer_is_refused_before_anything_runs():
+    x, y = arena.placeholder((8,), np.float32), arena.placeholder((8,), np.float32)
+    plan = arena.CallPlan([arena.CallGroup([[("add", (x, x, y))]])], [x], [y], arena.placeholder((1,), "f"))
+    ends, lane = [np.ones(8, "f"), np.empty(8, "f")], plan.groups[0].lanes[0]
+    run, (name, (a, b, out)) = arena.Arena().bind(plan)[0], lane[0]
+    run(ends)
+    assert (ends[1] == 2).all()
+    for wrong in (ends[0][:7], ends[0][::-1], np.broadcast_to(ends[0], 8)):
+        with pytest.raises(ValueError, match="an array must be as large|an end must"):
+            run([ends[0], wrong])
+    lane[0] = name, (a, b._replace(offset=4), out)
+    with pytest.raises((TypeError, ValueError), match="buffer"):
+        arena.Arena().bind(plan)
+    lane[0] = name, (a, b._replace(shape=(7,)), out)
+    with pytest.raises(ValueError, match=r"b must have shape \(8\)"):
+        arena.Arena().bind(plan)[0](ends)
+
+
+def test_a_deleted_model_is_freed_at_once():
+    model, x = build("joined")
+    frozen = inference.freeze(model, x)
+    frozen(x)
+    compiler = weakref.ref(frozen._compiler())
+    del frozen
+    assert compiler() is None
