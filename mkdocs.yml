@@ -55,6 +55,7 @@ nav:
       - data.md
       - gpu.md
       - deployment.md
+      - runtime.md
       - extending.md
       - chainer.md
       - architecture.md

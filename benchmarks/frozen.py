@@ -15,6 +15,7 @@ from examples import mnist_bnn
 from minilow import inference
 
 NETWORKS = {"MLP": (mnist_bnn.mlp, (784,)), "CNN": (mnist_bnn.cnn, (1, 28, 28))}
+BATCHES = (1, 32)
 RESNET = ((56, 64), (28, 128), (14, 256), (7, 512))
 
 
@@ -39,10 +40,14 @@ def float_twin(model):
     return minilow.Sequential(*layers[:-1])
 
 
-def runtime_peers(twin, path, calibration, batches):
-    """Yield ONNX Runtime's calls for each batch, in float32 and in its fastest form of int8."""
+def twin_peers(twin, path, calibration, batches):
     inference.export_onnx(twin, calibration, path)
-    plain, quantized, expected = session(path), int8_sessions(path, calibration), evaluate(twin, calibration)
+    return runtime_peers(path, calibration, evaluate(twin, calibration), batches)
+
+
+def runtime_peers(path, calibration, expected, batches):
+    """Yield ONNX Runtime's calls for each batch, in float32 and in its fastest form of int8."""
+    plain, quantized = session(path), int8_sessions(path, calibration)
     check(plain(calibration), expected)
     for run in quantized:
         check(run(calibration), expected, 0.15)
@@ -55,15 +60,13 @@ def runtime_peers(twin, path, calibration, batches):
 
 def network_workloads(kind, folder):
     make, shape = NETWORKS[kind]
-    model, x = make(), np.tanh(normal(256, *shape))
+    model, x = make(), np.tanh(normal(max(BATCHES), *shape))
     with minilow.no_backprop_mode():
         for _ in range(20):
             model(x[:16])  # so that the statistics fit the data
-    frozen, batches = inference.freeze(model, x), (x[:1], x)
+    frozen, batches = inference.freeze(model, x), [x[:n] for n in BATCHES]
     check(frozen(x), evaluate(model, x))
-    for batch, peers in zip(
-        batches, runtime_peers(float_twin(model), folder / f"{kind}.onnx", x[:32], batches)
-    ):
+    for batch, peers in zip(batches, twin_peers(float_twin(model), folder / f"{kind}.onnx", x[:32], batches)):
         yield Workload(f"frozen {kind}, batch {len(batch)}", partial(frozen, batch), peers)
 
 
@@ -73,7 +76,7 @@ def convolution_workload(size, channels, folder):
     frozen = inference.freeze(L.BinaryConvolution2D(channels, channels, 3, pad=1, initialW=W), x)
     twin = L.Convolution2D(channels, channels, 3, pad=1, nobias=True, initialW=sign(W))
     check(frozen(x), evaluate(twin, sign(x)))
-    (peers,) = runtime_peers(twin, folder / "convolution.onnx", x, [x])
+    (peers,) = twin_peers(twin, folder / "convolution.onnx", x, [x])
     return Workload(f"frozen 3×3 convolution, {size}×{size}×{channels}", partial(frozen, x), peers)
 
 

@@ -16,7 +16,7 @@ import torch
 import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
-from benchmarks import networks, steps
+from benchmarks import loading, networks, steps
 from benchmarks.common import measure, normal, ratio
 from benchmarks.operations import our_pass, torch_pass
 from minilow import Precision, Sequential, inference
@@ -115,6 +115,7 @@ def rows():
     yield "Bi-Real-18: peak memory, as a share of PyTorch float32's", share(ours[0], theirs[0])
     yield "Bi-Real-18: the same with the weights and Adam's state", share(ours[1], theirs[1])
     if platform.libc_ver()[0] == "glibc":
+        yield from loading.rows()
         yield ("**One 3×2048×2048 image**", "peak against PyTorch's; memory and time at ten times the pixels")
         yield from image_rows()
 

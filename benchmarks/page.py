@@ -12,6 +12,7 @@ GROUPS = {
     "operations": "Operations",
     "recurrent": "Recurrent layers",
     "frozen": "Frozen inference",
+    "runtime": "Frozen published networks",
     "twins": "Binary layers against their float twins",
     "memory": "Memory and growth",
 }
