@@ -142,7 +142,13 @@ class Link:
 
     def links(self, skipself: bool = False) -> Iterator[Link]:
         """Yield this link and all below it, each once."""
-        return iter({id(link): link for _, link in self.namedlinks(skipself)}.values())
+        found, waiting = {}, self._members(Link)[::-1] if skipself else [("", self)]
+        while waiting:  # as `namedlinks`, but every update pays for this, so it makes no paths
+            link = waiting.pop()[1]
+            if id(link) not in found:
+                found[id(link)] = link
+                waiting += link._members(Link)[::-1]
+        return iter(found.values())
 
     def namedparams(self, include_uninit: bool = True) -> Iterator[tuple[str, Parameter]]:
         """Yield (path, parameter) for every parameter in and below this link."""
@@ -153,7 +159,8 @@ class Link:
 
     def params(self, include_uninit: bool = True) -> Iterator[Parameter]:
         """Yield every parameter in and below this link; a shared one comes once."""
-        return iter({id(param): param for _, param in self.namedparams(include_uninit)}.values())
+        params = {id(param): param for link in self.links() for _, param in link._members(Parameter)}
+        return iter([param for param in params.values() if include_uninit or param.array is not None])
 
     def count_params(self) -> int:
         """Return the number of trainable values; parameters with no array yet count as 0."""

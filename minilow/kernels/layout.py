@@ -9,6 +9,8 @@ import numpy as np
 from minilow.cuda import Array, get_array_module
 from minilow.kernels.dispatch import backend
 
+_FLOAT = np.dtype(np.float32)
+
 
 def working(x: Array) -> Array:
     """Return `x` as aligned native float32, or as float64 if it is that wide."""
@@ -20,6 +22,8 @@ def working(x: Array) -> Array:
 
 def dense(x: Array) -> Array:
     """Return `working(x)` in C order."""
+    if x.dtype is _FLOAT and type(x) is np.ndarray and x.flags.carray:  # the usual case, at the least cost
+        return x
     x = working(x)
     if x.flags.c_contiguous:
         return x
@@ -127,7 +131,9 @@ class Columns:
 
 
 def vector(values: Array | float, length: int, like: Array) -> Array:
-    """Return a number, or an array of one or `length` values, as a dense vector to go with `like`."""
+    """Return a number, or an array of one or `length` values, as a vector to read beside `like`."""
+    if type(values) is np.ndarray and values.shape == (length,) and values.dtype is like.dtype:
+        return dense(values)
     out = get_array_module(like).empty(length, like.dtype)
     out[...] = values if isinstance(values, (int, float)) else values.reshape(-1)
     return out

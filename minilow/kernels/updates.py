@@ -1,6 +1,7 @@
 """Fused optimiser steps."""
 
 import math
+from typing import Any
 
 from minilow.cuda import Array
 from minilow.kernels.dispatch import backend
@@ -26,7 +27,8 @@ def adam(
     """
     values = dense(p)
     low, high = bounds or (-math.inf, math.inf)
-    arrays = (values.reshape(-1), dense(g).reshape(-1), m.reshape(-1), v.reshape(-1))
+    arrays: Any = values, dense(g), m, v
+    arrays = arrays if p.ndim == 1 else [x.reshape(-1) for x in arrays]
     settings = (step_size, 1 - beta1, 1 - beta2, eps, decay, low, high)
     backend(values).adam(*arrays, *map(float, settings))
     if values is not p:

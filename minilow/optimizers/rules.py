@@ -1,12 +1,14 @@
 """SGD, momentum, RMSprop and Adam. State and arithmetic are float32 for a float16 parameter."""
 
 import math
+import types
+from typing import Any
 
 from minilow.cuda import Array
 from minilow.kernels.updates import adam
 from minilow.link import Serializer, is_loading
 from minilow.optimizers.optimizer import GradientMethod
-from minilow.optimizers.update_rule import Hyperparameter, UpdateRule
+from minilow.optimizers.update_rule import UpdateRule
 from minilow.utils.arguments import choice, real
 from minilow.utils.arrays import widen
 from minilow.variable import Parameter
@@ -90,7 +92,7 @@ class AdamRule(UpdateRule):
         self._array("v", param)
 
     def update_core(self, param: Parameter) -> None:
-        hp = self.hyperparam
+        hp = types.SimpleNamespace(**self.hyperparam._values())
         adam(
             param.array,
             param.grad,
@@ -179,5 +181,5 @@ def _check_squares(serializer: Serializer, name: str, squares: Array) -> None:
         raise ValueError(f"{name} must not be negative, got {squares.min()}")
 
 
-def _alpha_t(hp: Hyperparameter, t: int) -> float:
+def _alpha_t(hp: Any, t: int) -> float:
     return hp.alpha * math.sqrt(1 - hp.beta2**t) / (1 - hp.beta1**t)

@@ -45,6 +45,10 @@ class Hyperparameter:
         own = {name: value for name, value in vars(self).items() if not name.startswith("_")}
         return own if self._parent is None else self._parent.get_dict() | own
 
+    def _values(self) -> dict[str, Any]:
+        """Like `get_dict`, with private entries too. It is quicker than reading inherited attributes."""
+        return vars(self) if self._parent is None else self._parent._values() | vars(self)
+
     def __getattr__(self, name: str) -> Any:
         if self._parent is None or name.startswith("_"):
             raise self._unknown(name)
@@ -92,7 +96,7 @@ class UpdateHooks:
         del self._hooks[name]
 
     def at(self, timing: str) -> list[Callable[..., None]]:
-        return [hook for when, hook in self._hooks.values() if when == timing]
+        return [hook for when, hook in self._hooks.values() if when == timing] if self._hooks else []
 
 
 class UpdateRule:
@@ -272,7 +276,7 @@ class UpdateRule:
     def _array(self, name: str, param: Parameter) -> Array:
         """Return a C-contiguous state array, zeros at first; float32 for a float16 parameter."""
         p = param.array
-        dtype = np.promote_types(p.dtype, np.float32)
+        dtype = p.dtype if p.itemsize > 2 else np.dtype(np.float32)
         array = self.state.get(name)
         if array is None:
             array = self.state[name] = param.xp.zeros(p.shape, dtype)

@@ -25,7 +25,7 @@ def count(name: str, value: Any) -> int:
 
 def real(name: str, value: Any, low: float | None = None, high: float | None = None) -> float:
     """Return `value` as a finite float within the closed range from `low` to `high`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, got {value!r}")
@@ -45,6 +45,8 @@ def pair(name: str, value: Any, low: int) -> tuple[int, int]:
     values = tuple(value) if isinstance(value, (tuple, list)) else (value, value)
     if len(values) != 2:
         raise ValueError(f"{name} must be an integer or a pair of integers, got {value!r}")
+    if type(values[0]) is type(values[1]) is int and min(values) >= low:
+        return values
     return integer(name, values[0], low), integer(name, values[1], low)
 
 

@@ -79,3 +79,15 @@ def test_a_full_collection_returns_the_idle_pages():
     kept = resident()
     gc.collect()
     assert kept - resident() > 30 * MIB
+
+
+def test_pythons_own_collections_leave_pages_that_are_in_use(monkeypatch):
+    releases, collections = [], gc.get_stats()[2]["collections"]
+    monkeypatch.setattr(memory, "release", lambda: releases.append(None))
+    monkeypatch.setattr(gc, "get_count", lambda: (10**6, 0, 0))  # as when Python starts one
+    for used in (True, True, False):
+        if used:
+            empty(MIB, np.uint8)
+        gc.collect()
+        assert bool(releases) != used
+    assert gc.get_stats()[2]["collections"] == collections + 3

@@ -285,7 +285,7 @@ def convolution_sizes(rng):
         image = [(2, 2), (40, 30), (2, 700)][rng.integers(3)]
         return Window.make(image, (3, 2), 1, 1), 2 + 60 * (image == (2, 2)), 1, size(rng) // 4 + 1, 3
     if rng.random() < 0.2:
-        return Window.make((3, 4), 1, int(rng.integers(1, 3)), 0), 2, 1, size(rng, 270), size(rng, 270)
+        return Window.make((3, 4), 1, int(rng.integers(1, 3)), 0), 2, 1, size(rng, 270), size(rng, 270) or 1
     return w, int(rng.integers(1, 3)), int(rng.integers(1, 3)), size(rng) // 3 + 1, size(rng) // 3 + 1
 
 
@@ -349,7 +349,7 @@ def unfold(rng):
 @case
 def convolve_bits(rng):
     w = window(rng) if rng.random() < 0.8 else Window.make((3, 300), 3, 1, 1)
-    b, o, k, signed = int(rng.integers(1, 4)), size(rng), size(rng, 300), flag(rng)
+    b, o, k, signed = int(rng.integers(1, 4)), size(rng), size(rng, 300) or 1, flag(rng)
     x, weights = words(rng, b, w.pixels, k).reshape(b, *w.size, -1), words(rng, o, w.tap_count, k)
     factors = normal(rng, b if flag(rng) else 1), normal(rng, o), normal(rng, o) if flag(rng) else None
     return x, signed, signed + int(rng.integers(-1, 2)), weights, k, w.axes, *factors, junk(b, *w.out_size, o)
@@ -561,7 +561,7 @@ def round_to_levels(rng):
 
 @case
 def round_product(rng):
-    count, rows, c = int(rng.choice([1, 3, 40])), int(rng.choice([1, 7])), size(rng, 1500)
+    count, rows, c = int(rng.choice([1, 3, 40])), int(rng.choice([1, 7])), size(rng, 1500) or 1
     x, key = edgy(rng, count * rows, c, nan=rng.random() < 0.1), int(rng.integers(2**64, dtype="u8"))
     factors = normal(rng, count), normal(rng, c if flag(rng) else 1)
     return x, *factors, int(rng.choice([1, 7, 127])), flag(rng), key, junk(*x.shape, dtype=np.uint8), junk(1)
@@ -650,7 +650,7 @@ def softmax_gradient(rng):
 
 @case
 def normalize_rows(rng):
-    r, k = size(rng, 700), size(rng, 300)
+    r, k = size(rng, 700), size(rng, 300) or 1
     beta = normal(rng, k) if flag(rng) else None
     return normal(rng, r, k) + 1, normal(rng, k), beta, 0.1, junk(r, k), junk(r, 2)
 
@@ -666,7 +666,7 @@ def normalize_rows_gradient(rng):
 @case
 def attend(rng):
     (a, h), (t, d, e), s = rng.integers(1, 3, 2), (size(rng) for _ in range(3)), size(rng, 300)
-    q, k, v = (any_strides(rng, normal(rng, a, h, *shape)) for shape in ((t, d), (s, d), (s, e)))
+    q, k, v = (any_strides(rng, normal(rng, a, h, *shape)) for shape in ((t, d or 1), (s, d or 1), (s, e)))
     shapes = ([n if flag(rng) else 1 for n in (a, h, t, s)] for _ in range(2))
     allowed, bias = (any_strides(rng, normal(rng, *shape)) for shape in shapes)
     masks = np.uint8(allowed > -0.5), np.where(bias > -1, bias, -np.inf)

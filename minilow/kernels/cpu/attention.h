@@ -97,13 +97,13 @@ private:
         }
     }
 
-    // Call body(element of a mask, score) for the whole band.
+    // Call body(element of a mask, score) for the whole band, query by query: no band's width changes that order.
     template <class Mask, class Body>
     ALWAYS_INLINE void with_each(const Mask& mask, float* scores, const Body& body) const {
         const auto first = mask.at(a, h, top);
         const Index down = mask.stride[2], across = mask.stride[3], rows = queries;
-        for (Index j = 0; j < seen; j++)
-            for (Index r = 0; r < rows; r++) body(first[r * down + j * across], scores[j * BAND + r]);
+        for (Index r = 0; r < rows; r++)
+            for (Index j = 0; j < seen; j++) body(first[r * down + j * across], scores[j * BAND + r]);
     }
 
     void find_chances() {
