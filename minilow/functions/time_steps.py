@@ -117,7 +117,7 @@ class PerTimeStep:
     def _sequence(self, x: Array) -> Quantized:
         runs, steps = self.schedule.runs, self.schedule.steps
         elementwise = slots.is_elementwise(self.quantizer)
-        if elementwise and not slots.is_link(self.quantizer):
+        if not steps or (elementwise and not slots.is_link(self.quantizer)):
             return self._alone(x)
         steppers = [self._stepper(x[run.steps[0]]) for run in runs]
         if all(steppers):

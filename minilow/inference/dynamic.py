@@ -7,12 +7,20 @@ import numpy as np
 
 from minilow.utils.arguments import integer
 
+
+def _far(n: int, strides: int) -> int:
+    """Return a length that still differs from n, and from that for other `strides`, deep in a network."""
+    return n + strides * max(32, n // 4) + strides + 2
+
+
 # From a length and the number of its axis to another. Odd sums come first, since they show how a model
 # rounds; some models take only multiples of their strides, and some nothing longer than the example.
 _CHANGES: list[Callable[[int, int], int]] = [
+    lambda n, i: _far(n, 1 + 2 * (i % 2)) + 4 * (i // 2),
+    lambda n, i: _far(n, 3 - 2 * (i % 2)) + 4 * (i // 2),
     lambda n, i: n + 3 + 4 * i,
-    lambda n, i: n + 8 * (i + 1),
     lambda n, i: n - 2 - i if n > 2 + i else n + 1,
+    lambda n, i: n + 8 * (i + 1),
     lambda n, i: n + 1 + i,
     lambda n, i: n + 32 * (i + 1),
     lambda n, i: n * (i + 2),

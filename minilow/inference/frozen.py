@@ -26,6 +26,7 @@ from minilow.utils.files import file_name
 from minilow.variable import as_variable
 
 PIECE_BYTES = 1 << 20  # of the largest value, for each thread, when a batch goes through in pieces
+_SIZES, _TRIALS = 5, 3  # other sizes at which dynamic axes are checked, and at which they may be traced
 
 
 class FrozenModel:
@@ -223,33 +224,47 @@ def freeze(model: Link, example: Any, dynamic: Any = ()) -> FrozenModel:
             checked_shape(x.shape[1:], MAX_ELEMENTS)
         let_start(stand_in.model)  # so that a missing step is named below
         rng, axes = np.random.default_rng(0), checked_axes(dynamic, arrays)
-        first = _traced(stand_in, [x.take([0, 1], 0, mode="wrap") for x in arrays], bool(axes))
-        if axes:
-            sizes = _sizes_that_run(stand_in, arrays, axes)
-            # Hardly a length grows as two samples do to five, which tells the batch from them.
-            second = _traced(stand_in, [verification.other_data(x, 5, rng) for x in next(sizes)], True)
+        # The batch shrinks as the lengths grow, which tells it from them.
+        counts = (3, 2) if axes else (2, 3)
+        first = _traced(stand_in, [x.take(range(counts[0]), 0, mode="wrap") for x in arrays], bool(axes))
+        sizes = list(itertools.islice(_sizes_that_run(stand_in, arrays, axes), _SIZES)) if axes else []
+        errors = []
+        for size in sizes[:_TRIALS] or [arrays]:  # at one of them, two lengths may be equal by chance
+            second = _traced(stand_in, [verification.other_data(x, counts[1], rng) for x in size], bool(axes))
+            try:
+                frozen, warnings = _from_traces(stand_in, (first, second), axes, [arrays, *sizes], rng)
+                break
+            except ValueError as error:
+                errors.append(str(error))
         else:
-            sizes, second = (
-                iter(()),
-                _traced(stand_in, [verification.other_data(x, 3, rng) for x in arrays], False),
-            )
-        if changed := stand_in.changed():
-            raise ValueError(
-                f"cannot freeze the model: running it sets {', '.join(changed[:4])}, as in a layer that "
-                "has never run; train or calibrate it, load its weights or call it once first"
-            )
-        graph, warnings = lower(first, second, axes)
-        try:
-            fold(graph)
-            frozen = FrozenModel(graph)
-            verification.verify(frozen, stand_in, (first, second), arrays, rng)
-            for resized in itertools.islice(sizes, 3):
-                verification.verify(frozen, stand_in, (first, second), resized, rng, briefly=True)
-        except ValueError as error:
-            raise ValueError(f"cannot freeze the model: {error}") from None
+            raise ValueError(errors[0])
     for message in warnings:
         mistakes.warn(message)
     return frozen
+
+
+def _from_traces(
+    stand_in: tracing.StandIn,
+    traces: tuple[tracing.Trace, tracing.Trace],
+    axes: list[list[int]],
+    examples: list[Any],
+    rng: np.random.Generator,
+) -> tuple[FrozenModel, list[str]]:
+    """Return the model of two traces and any warnings. All examples but the first are checked briefly."""
+    if changed := stand_in.changed():
+        raise ValueError(
+            f"cannot freeze the model: running it sets {', '.join(changed[:4])}, as in a layer that "
+            "has never run; train or calibrate it, load its weights or call it once first"
+        )
+    graph, warnings = lower(*traces, axes)
+    try:
+        fold(graph)
+        frozen = FrozenModel(graph)
+        for i, arrays in enumerate(examples):
+            verification.verify(frozen, stand_in, traces, arrays, rng, briefly=i > 0)
+    except ValueError as error:
+        raise ValueError(f"cannot freeze the model: {error}") from None
+    return frozen, warnings
 
 
 def _sizes_that_run(

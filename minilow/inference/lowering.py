@@ -178,11 +178,9 @@ class Builder:
             [i for i, (m, n) in enumerate(zip(shape, other)) if m != n],
         )
         axes = [i for i in differing if self.lengths.follows_batch(shape[i], other[i])]
-        unclear = [
-            i
-            for i in differing
-            if i not in axes and not self.lengths.find(shape[i], other[i], [x], plain=True)
-        ]
+        unclear = [i for i in differing if i not in axes]
+        if op != "Reshape" or len(unclear) > 1:  # else the one that is left needs no guess
+            unclear = [i for i in unclear if not self.lengths.find(shape[i], other[i], [x], plain=True)]
         if op == "Reshape" and (unclear or differing == axes and len(axes) == 1):
             rest = (unclear or axes).pop()
             shape[rest] = other[rest] = -1

@@ -110,6 +110,8 @@ class Compiler:
         read = dict.fromkeys(x for step in steps for x in step.inputs)
         inputs = sorted(read.keys() - made - self.constants)
         outputs = [y for y in made if self.last_readers.get(y, 0) > run[-1]]
+        if not outputs:  # as in a file with steps that nothing reads
+            return lambda: None, [], []
 
         def make() -> Action:
             specs = {value: sized.specs[value] for value in (*read, *made)}

@@ -80,7 +80,7 @@ def test_an_example_may_fill_the_context():
     model = models.language_model()
     frozen = inference.freeze(model, models.tokens(1, 14), dynamic=(1,))
     assert_same(frozen(*models.tokens(2, 3)), evaluate(model, *models.tokens(2, 3)))
-    with pytest.raises(ValueError, match="length 15 on axis 1"):
+    with pytest.raises(ValueError, match="length 15 on axis 1.*the first 15 of only 14"):
         frozen(*models.tokens(1, 15))
 
 
@@ -92,6 +92,54 @@ def test_a_model_may_take_only_multiples_of_its_stride():
         frozen(normal(1, 1, 20, 16))
 
 
+def _halved(x):
+    return F.max_pooling_2d(x, 2)
+
+
+def _u_net(x, depth=4):
+    return x + F.resize_images(_u_net(_halved(x), depth - 1), x.shape[2:]) if depth else x
+
+
+def _back_to_size(x):
+    return F.deconvolution_2d(_halved(x), np.ones((2, 2, 3, 3), np.float32), None, 2, 1, x.shape[2:])
+
+
+@pytest.mark.parametrize("side", [32, 64, 224])
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [*[_halved] * 5, lambda x: F.average_pooling_2d(x, x.shape[2:])],
+        [lambda x: F.average_pooling_2d(x, 16), lambda x: x.reshape(len(x), 2, -1)],
+        [_u_net],
+        [_back_to_size],
+    ],
+)
+def test_strides_do_not_hide_which_axis_a_length_follows(layers, side):
+    frozen = inference.freeze(model := Sequential(*layers), normal(1, 2, side, side), dynamic=(2, 3))
+    for x in (normal(1, 2, 224, 320), normal(2, 2, 301, 100)):
+        assert_same(frozen(x), evaluate(model, x))
+
+
+@pytest.mark.parametrize("length", [17, 36, 200, 16000])
+def test_a_strided_line_takes_any_length(length):
+    layers = (L.Convolution1D(2, 2, 3, 2, 1, precision=minilow.Precision.binary()) for _ in range(3))
+    frozen = inference.freeze(model := Sequential(*layers), normal(1, 2, length), dynamic=(2,))
+    assert_same(frozen(x := normal(3, 2, 801)), evaluate(model, x))
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 3])
+def test_tokens_are_not_taken_for_the_batch(tokens):
+    model = Sequential(lambda x: x.reshape(len(x), x.shape[1], 2, 4))
+    assert inference.freeze(model, normal(2, tokens, 8), dynamic=(1,))(normal(1, 9, 8)).shape == (1, 9, 2, 4)
+
+
+def test_an_idle_stream():
+    rnn = L.RNN(3, 4, batch_first=True, precision=minilow.Precision.integer())
+    model = Lambda(lambda m, x, lengths: m.rnn(x, None, lengths)[0], rnn=rnn)
+    model(x := normal(2, 5, 3), lengths := np.array([5, 2]))
+    assert_same(inference.freeze(model, (x, lengths))(x, 0 * lengths), evaluate(model, x, 0 * lengths))
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [
@@ -100,7 +148,8 @@ def test_a_model_may_take_only_multiples_of_its_stride():
         (Sequential(lambda x: x * np.tril(np.ones(x.shape[1:], np.float32))), "Multiply.* slice a Variable"),
         (Sequential(lambda x: sum(x[:, i] for i in range(x.shape[1]))), "control flow changes"),
         (Sequential(lambda x: x[:, : x.shape[1] ** 2 // 9]), "in a way that is no length"),
-        (Sequential(lambda x: x if x.shape[1] < 10 else -x), "control flow differs"),
+        (Sequential(lambda x: x if x.shape[1] < 100 else -x), "control flow differs"),
+        (Sequential(lambda x: x[:, : min(x.shape[1], 32)]), "cannot freeze"),
     ],
 )
 def test_what_cannot_follow_an_axis_is_named(model, message):

@@ -223,3 +223,10 @@ def test_a_deleted_model_is_freed_at_once():
     compiler = weakref.ref(frozen._compiler())
     del frozen
     assert compiler() is None
+
+
+def test_steps_that_nothing_reads_are_no_fault():
+    frozen = inference.freeze(Sequential(L.Linear(3, 4), F.tanh), x := normal(2, 3))
+    graph = frozen._graph
+    graph.steps[-1].inputs = [0]
+    np.testing.assert_array_equal(type(frozen)(graph)(x), F.tanh(x).array)

@@ -193,7 +193,8 @@ def _lower(builder: Any, op: str, settings: Any, function: Any, inputs: list[int
             inputs, weight_quantizer = [inputs[0], value, *inputs[2:]], None
         described = {"input": builder.describe(input_quantizer), "weight": builder.describe(weight_quantizer)}
         described["accumulate"] = stored.describe_accumulate(function.precision)
-        y = builder.add(op, inputs, settings | described)
+        twin = {name: getattr(builder.current.twin.function, name) for name in settings}
+        y = builder.add_following(op, inputs, settings | described, twin | described)
     if getattr(function, "alpha", 1) != 1:
         y = builder.add("Multiply", [y, builder.constant(np.array(function.alpha, dtype))])
     return builder.cast(y, dtype, result)

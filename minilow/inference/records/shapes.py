@@ -168,6 +168,9 @@ def _get_item_shape(step: FrozenStep, x: Spec) -> Spec:
     picks, places = [], []
     for place, part in enumerate(index):
         taken = tuple(lengths.pop(0) for _ in range(spare if part is ... else _axes_taken(part)))
+        if step.lengths and isinstance(part, slice) and type(part.stop) is type(taken[0]) is int:
+            # The model's own check of a length is not traced, and a slice that is cut short may broadcast.
+            require(part.stop <= taken[0], f"it takes the first {part.stop} of only {taken[0]}")
         if part is None or part is ... or isinstance(part, slice):
             kept += [1] if part is None else taken if part is ... else [sliced(taken[0], part)]
         else:
