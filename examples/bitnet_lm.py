@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import sys
 import time
 
@@ -28,6 +29,8 @@ def perplexity(model, codes, batchsize):
     with minilow.using_config("train", False), minilow.no_backprop_mode():
         batches = np.split(starts, range(batchsize, len(starts), batchsize))
         total = sum(loss_on(model, codes, batch, tokens).item() * len(batch) for batch in batches)
+    if not total / len(starts) < 100:
+        raise ValueError("training has diverged: lower --rate")
     return math.exp(total / len(starts))
 
 
@@ -87,6 +90,10 @@ def main():
     sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack some of the text's characters
     if args.context < 8:
         raise ValueError(f"--context must be at least 8, got {args.context}")
+    if args.seed < 0:
+        raise ValueError(f"--seed must be at least 0, got {args.seed}")
+    if args.frozen and not os.path.isdir(os.path.dirname(args.frozen) or "."):
+        raise FileNotFoundError(f"--frozen must lie in a folder that exists, got {args.frozen}")
     alphabet, train, validation = load_characters(args)
     if len(train) <= args.context:
         raise ValueError(

@@ -5,7 +5,10 @@ import dataclasses
 import functools
 import os
 import shutil
+import textwrap
+import zipfile
 
+import numpy as np
 from mnist_bnn import positive, run
 
 import minilow
@@ -17,6 +20,7 @@ from minilow.training import extensions, triggers
 
 ACCURACY = "validation/main/accuracy"
 DEBIAN_FASHION = "/usr/share/datasets/fashion-mnist"
+TRAIN_FOLDERS, TEST_FOLDERS = ("train", "training"), ("val", "valid", "validation", "test", "testing")
 BUILT_IN = {
     "mnist": (datasets.get_mnist, 10),
     "fashion-mnist": (datasets.get_fashion_mnist, 10),
@@ -77,28 +81,39 @@ def parse_arguments():
     add("--gpu", type=int, default=-1, help="GPU number; -1 is the CPU")
     add("--mpi", action="store_true", help="train on all the processes of mpiexec")
     args = parser.parse_args()
-    for name in ("shift", "width", "lr", "warmup", "weight_decay"):
+    for name in ("shift", "width", "lr", "warmup", "weight_decay", "seed"):
         if not getattr(args, name) >= 0:
             raise ValueError(f"--{name.replace('_', '-')} must be at least 0, got {getattr(args, name)}")
     return args
 
 
-def load_folder(root, size):
-    """Read root/train and root/val, or else hold out a tenth of the images in root's class folders."""
+def subfolders(root):
+    return [entry.name for entry in os.scandir(root) if entry.is_dir() and entry.name[0] not in "._"]
+
+
+def load_folder(root, size, say):
+    """Read root/train and root/val, or else hold out a tenth of the images in the class folders."""
     if root is None:
         raise ValueError("--dataset folder needs --data DIR")
-    train_path, *test_paths = (os.path.join(root, name) for name in ("train", "val", "validation", "test"))
-    train = datasets.ImageFolder(train_path if os.path.isdir(train_path) else root, size)
-    test_path = next(filter(os.path.isdir, test_paths), None)
-    if os.path.isdir(train_path) and test_path:
-        return train, datasets.ImageFolder(test_path, train.size, classes=train.classes), train.classes
+    folders = {name.lower(): os.path.join(root, name) for name in subfolders(root)}
+    train_path = next((folders[name] for name in TRAIN_FOLDERS if name in folders), None)
+    others = sorted(folders.keys() - {*TRAIN_FOLDERS, *TEST_FOLDERS})
+    if not train_path or (others and not folders.keys() & TEST_FOLDERS):  # "train" may be a class of vehicles
+        train_path, folders = root, {}
+    train = datasets.ImageFolder(train_path, size)
+    say(f"classes in {train_path}: {textwrap.shorten(', '.join(train.classes), 80, placeholder=' ...')}")
+    for test_path in (folders[name] for name in TEST_FOLDERS if name in folders):
+        if subfolders(test_path):
+            say(f"testing on {test_path}")
+            return train, datasets.ImageFolder(test_path, train.size, classes=train.classes), train.classes
+        say(f"{test_path} has no class folders, so it is not used")
     return *datasets.split_dataset_random(train, len(train) * 9 // 10, seed=0), train.classes
 
 
 def load_data(args, say):
     """Return the training set, the test set and the classes' names. Pixels run from 0 to 1."""
     if args.dataset == "folder":
-        return load_folder(args.data, args.size)
+        return load_folder(args.data, args.size, say)
     if args.size:
         raise ValueError("--size goes with --dataset folder")
     (get, classes), root = BUILT_IN[args.dataset], args.data
@@ -153,6 +168,8 @@ def make_network(args, channels, classes):
         return MLP(classes, max(1, round(1024 * args.width)), precision)
     if args.model == "mobilenet":
         return models.MobileNet(classes, width=args.width, channels=channels, precision=precision)
+    if args.width != 1:
+        raise ValueError(f"--width goes with mobilenet and mlp, not with {args.model}")
     if args.model == "resnet":
         return models.ResNet(args.depth, classes, channels=channels, precision=precision)
     options = {"precision": precision}
@@ -166,6 +183,18 @@ def as_imagenet(x):
     xp = minilow.cuda.get_array_module(x)
     mean, std = xp.asarray([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], x.dtype)[..., None, None]
     return x * (0.5 / std) + (0.5 - mean) / std
+
+
+def wants_colour(path):
+    """Return whether a checkpoint's first layer reads three channels, as published ones do."""
+    if not zipfile.is_zipfile(path):
+        return True
+    with np.load(path) as saved:
+        if "minilow_frozen" in saved or any(name.startswith("updater/") for name in saved):
+            raise ValueError(
+                f"--checkpoint takes a best.npz; {path} is a frozen model, or a snapshot for --resume"
+            )
+        return "conv1/W" in saved and saved["conv1/W"].shape[1] == 3
 
 
 def start_from(path, network, say):
@@ -227,13 +256,15 @@ def make_trainer(args, optimizer, network, train_batches, test_batches):
     return trainer
 
 
-def resume(path, trainer, leader):
+def resume(path, trainer, leader, keep_best):
     serializers.load_npz(path, trainer)
     # The best epoch may lie behind us, and its model in another folder.
     earlier, own = (os.path.join(folder, "best.npz") for folder in (os.path.dirname(path), trainer.out))
     if leader and os.path.exists(earlier) and os.path.realpath(earlier) != os.path.realpath(own):
         os.makedirs(trainer.out, exist_ok=True)
         shutil.copy(earlier, own)
+    if keep_best and not (os.path.exists(earlier) or os.path.exists(own)):
+        raise FileNotFoundError(f"--keep-best needs the earlier run's {earlier}")
 
 
 def main():
@@ -244,8 +275,8 @@ def main():
     example = 2 * test[0][0][None] - 1
     notes.append(f"data: {len(train)} training and {len(test)} test images of {example.shape[1:]}")
 
-    from_pytorch = args.checkpoint is not None and not args.checkpoint.endswith(".npz")
-    standardize = args.model != "mlp" and (example.shape[1] == 3 or from_pytorch)
+    colour = (args.checkpoint and wants_colour(args.checkpoint)) or example.shape[1] == 3
+    standardize = colour and args.model != "mlp"
     network = make_network(args, 3 if standardize else example.shape[1], len(classes))
     if args.checkpoint:
         start_from(args.checkpoint, network, notes.append)
@@ -258,7 +289,7 @@ def main():
 
     trainer = make_trainer(args, optimizer, network, *make_iterators(args, train, test))
     if args.resume:
-        resume(args.resume, trainer, leader)
+        resume(args.resume, trainer, leader, args.keep_best)
     trainer.run()
     if not leader:
         return

@@ -97,7 +97,7 @@ def load_state_dict(source: Any, model: Link, *, ignore_names: Any = None) -> No
     if not isinstance(model, Link):
         raise TypeError(f"model must be a Link, got {type(model).__name__}")
     skipped, arrays = _name_filter(ignore_names), state_dicts.read(source)
-    places = state_dicts.places(model, arrays)
+    places = state_dicts.places(model, arrays, skipped)
     entries = {place.path: place.converted(arrays[place.name]) for place in places if place.name in arrays}
     names = {place.path: place.name for place in places}
     for name in sorted(

@@ -2,7 +2,7 @@
 
 import collections
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from minilow.variable import Parameter
 _LAYER_NAMES = {"W": "weight", "b": "bias"}
 _NORM_NAMES = {"gamma": "weight", "beta": "bias", "avg_mean": "running_mean", "avg_var": "running_var"}
 _NORM_NAMES |= {"N": "num_batches_tracked"}
+_Numbers = dict[str, dict[str, bool]]  # such as {'layer1.': {'0': True}}; false if all its names are ignored
 _DTYPES = {"BOOL": "?", "BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"}
 _DTYPES |= {f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)}
 
@@ -102,17 +103,20 @@ class Place(NamedTuple):
         return array
 
 
-def places(model: Link, names: Mapping[str, Any]) -> list[Place]:
+def places(
+    model: Link, names: Mapping[str, Any], ignored: Callable[[str], bool] = lambda name: False
+) -> list[Place]:
     """Return the places that the arrays called `names` fill, and the others that they ought to.
 
     Quantisers, batch norm's count, and a tied weight that is there under another name need no array.
     """
-    numbers = collections.defaultdict(set)  # such as {'layer1.': {'0', '1'}}
+    numbers: _Numbers = collections.defaultdict(dict)
     for name in names:
         parts = name.split(".")
         for i, part in enumerate(parts):
             if part.isdecimal():
-                numbers[".".join([*parts[:i], ""])].add(part)
+                wanted = numbers[".".join([*parts[:i], ""])]
+                wanted[part] = wanted.get(part, False) or not ignored(name)
     optional = {id(link) for quantizer in quantizers_in(model) for link in quantizer.links()}
     found = list(_walk(model, "", "", numbers, optional))
     filled = {place.identity for place in found if place.name in names}
@@ -124,9 +128,7 @@ def places(model: Link, names: Mapping[str, Any]) -> list[Place]:
     return [place for place in found if place.name in names or is_needed(place)]
 
 
-def _walk(
-    link: Link, path: str, name: str, numbers: Mapping[str, set[str]], optional: set[int]
-) -> Iterator[Place]:
+def _walk(link: Link, path: str, name: str, numbers: _Numbers, optional: set[int]) -> Iterator[Place]:
     attributes = _own(link)
     renamed = {}
     if any(kind.__module__.startswith("minilow.links.") for kind in type(link).__mro__):
@@ -144,11 +146,11 @@ def _own(link: Link) -> list[str]:
     return [*parameters, *persistent_names(link)]
 
 
-def _numbering(layers: ChainList, stored: set[str], optional: set[int]) -> dict[str, str]:
+def _numbering(layers: ChainList, stored: dict[str, bool], optional: set[int]) -> dict[str, str]:
     """Return PyTorch's number for each of minilow's, which counts links but not functions.
 
     The layers that need arrays pair up in order with the `stored` numbers, so either side may have its own
-    ReLUs and dropout. If their counts differ, a layer's number is its position.
+    ReLUs and dropout. If their counts differ even without the ignored ones, a layer's number is its position.
     """
     positions = [i for i, layer in enumerate(layers) if isinstance(layer, Link)]
     numbering = {str(ours): str(i) for ours, i in enumerate(positions)}
@@ -157,6 +159,7 @@ def _numbering(layers: ChainList, stored: set[str], optional: set[int]) -> dict[
         for ours, i in enumerate(positions)
         if any(_own(link) and id(link) not in optional for link in layers[i].links())
     ]
-    if len(needy) == len(stored):
-        numbering.update(zip(needy, sorted(stored, key=int)))
+    theirs = [number for number, wanted in stored.items() if wanted or len(stored) == len(needy)]
+    if len(needy) == len(theirs):
+        numbering.update(zip(needy, sorted(theirs, key=int)))
     return numbering

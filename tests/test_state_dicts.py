@@ -193,6 +193,12 @@ def test_ignored_names_leave_room_for_a_new_head():
     np.testing.assert_equal([state(model[3]), model[0].W.array], [head, arrays()["0.weight"]])
 
 
+def test_ignored_names_drop_a_head():
+    source = {"1.weight": np.ones((8, 4)), "1.bias": np.ones(8), "3.weight": np.ones((2, 8))}
+    load_state_dict(source, model := Sequential(L.Linear(4, 8), F.relu), ignore_names="3.weight")
+    assert (model[0].W.array == 1).all()
+
+
 def test_files_that_are_refused(tmp_path):
     (tmp_path / "old.pth").write_bytes(pickle.dumps(arrays(), 2))
     with zipfile.ZipFile(tmp_path / "new.pt", "w") as archive:

@@ -106,6 +106,8 @@ def _load(source: Cifar, base: Path, download: bool) -> list[np.ndarray]:
     """Return the training images and labels and the test images and labels, as uint8."""
     if base.is_file():
         return _read_archive(source, base)
+    if base.name.lower().endswith((".tar", ".gz", ".tgz")) and not base.exists():
+        raise FileNotFoundError(f"root names the archive {base}, which does not exist")
     folders = [*entries(base, source.name), base]
     for name in (f"{source.name}-binary", source.folder):  # some archivers add a folder of the archive's name
         folders += [entry for folder in folders for entry in entries(folder, name)]

@@ -82,6 +82,7 @@ def _plain(image: Any, mode: str) -> tuple[Any, int]:
         pixels, white = np.asarray(image).astype(np.float32), 1 if image.mode == "F" else 65535
         if not 0 <= pixels.min() <= pixels.max() <= white:
             raise ValueError(f"its pixels must lie from 0 to {white}, got {pixels.min()} to {pixels.max()}")
+        pixels[pixels == image.info.get("transparency", -1)] = white
         return pillow().fromarray(pixels), white
     if image.has_transparency_data:
         image = pillow().alpha_composite(pillow().new("RGBA", image.size, "white"), image.convert("RGBA"))

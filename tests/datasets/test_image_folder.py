@@ -115,6 +115,7 @@ def palette():
         ("1.jpg", Image.new("CMYK", (10, 6), (255, 0, 51, 0)), {}, (0, 255, 204)),
         ("1.tif", Image.new("CMYK", (10, 6), (0, 0, 0, 204)), {}, (51, 51, 51)),
         ("1.png", Image.new("I;16", (10, 6), 51 * 257), {}, (51, 51, 51)),
+        ("1.png", Image.new("I;16", (10, 6), 999), {"transparency": 999}, (255, 255, 255)),
         ("1.tif", Image.new("RGB", (10, 6), (51, 51, 51)).convert("LAB"), {}, (51, 51, 51)),
         ("1.png", Image.new("L", (10, 6), 51), {"exif": b"Exif\0\0not TIFF data"}, (51, 51, 51)),
         ("1.png", Image.new("L", (10, 6), 51), {"exif": b"Exif\0\0II*\0"}, (51, 51, 51)),

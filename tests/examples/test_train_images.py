@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 from safetensors.numpy import save_file
 
-from minilow import inference, models, serializers, state_dicts
+from minilow import datasets, inference, models, serializers, state_dicts
 from tests.datasets import test_cifar
 from tests.support.training_runs import ROOT
 from tests.test_distributed import mpiexec
@@ -124,6 +124,39 @@ def test_starting_from_pytorchs_weights_and_then_from_that_run(train, pictures):
     np.testing.assert_equal(arrays("int8/best.npz")["fc/W"], arrays("result/best.npz")["fc/W"])
 
 
+def test_a_grey_run_from_pytorchs_weights_goes_on(train, tmp_path, monkeypatch):
+    digits = datasets.get_mnist_sample(ndim=3)[1]
+    few = [(x[:, ::4, ::4], t) for x, t in digits[:8]]
+    monkeypatch.setattr(datasets, "get_mnist_sample", lambda ndim: (few, few))
+    saved = serializers.collect((source := models.ResNet(20, 10)).serialize)
+    save_file({place.name: saved[place.path] for place in state_dicts.places(source, {})}, "a.safetensors")
+    options = "--model", "resnet", "--epoch", 1, "--checkpoint"
+    train(*options, "a.safetensors")
+    train(*options, "result/best.npz", "--out", "again")
+    assert arrays("again/best.npz")["conv1/W"].shape == (16, 3, 3, 3)
+    for name in ("model.npz", "snapshot_iter_1"):
+        with pytest.raises(SystemExit, match="frozen model, or a snapshot"):
+            train(*options, f"result/{name}")
+
+
+@pytest.mark.parametrize(
+    "folders, classes, tested",
+    [
+        ("car/2019 train/2019 train/2020", ["car", "train"], 1),
+        ("Train/a Train/b Test/a Test/b", ["a", "b"], 6),
+        ("train/a train/b valid/a labels", ["a", "b"], 3),
+        ("train/a train/b test", ["a", "b"], 1),
+    ],
+)
+def test_layouts_of_folders(train, tmp_path, folders, classes, tested):
+    for folder in (tmp_path / "data" / name for name in folders.split()):
+        folder.mkdir(parents=True)
+        for i in range(3):
+            Image.new("RGB", (4, 4), 50 * i).save(folder / f"{i}.png")
+    assert f"and {tested} test" in train(*MLP, "--dataset", "folder", "--data", "data", "--epoch", 1)
+    assert (tmp_path / "result/classes.txt").read_text().split() == classes
+
+
 def test_on_a_gpu(train, pictures, gpu):
     options = (
         *pictures,
@@ -176,6 +209,7 @@ def test_under_mpi(pictures, tmp_path):
         (("--data", "nowhere"), "nowhere"),
         (("--size", 8), "--size"),
         (("--lr", -1), "--lr"),
+        (("--width", 0.5), "--width"),
         (("--model", "resnet", "--precision", "binary"), "bireal and react"),
         (("--model", "bireal", "--precision", "int8"), "resnet or react"),
         (("--precision", "float", "--gradient-bits", 8), "--gradient-bits"),
