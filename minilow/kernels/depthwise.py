@@ -21,12 +21,15 @@ from minilow.kernels.operand import Engine, Operand, Plan
 if TYPE_CHECKING:
     from minilow.kernels.convolution import Convolution
 
+MAX_REPEATED = 2**22  # elements of one image with its channels repeated; a larger one goes by tiles
 KERNEL = "depthwise"
 _NO_TERMS = None, None, None, None
 
 
-def _applies(conv: Convolution, channels: int) -> bool:
-    return 1 < conv.groups == channels
+def _applies(conv: Convolution, channels: int, outputs: int) -> bool:
+    return 1 < conv.groups == channels and (
+        outputs == channels or conv.window.pixels * outputs <= MAX_REPEATED
+    )
 
 
 def _repeated(x: Array, outputs: int) -> Array:
@@ -64,20 +67,20 @@ def _tap_sums(g: Array, x: Array, conv: Convolution) -> Array:
 
 
 def convolution(x: Operand, w: Operand, conv: Convolution, engine: Engine, bias: Array = None) -> Plan | None:
-    if conv.cudnn or not _applies(conv, conv.groups * w.shape[3]):
+    if conv.cudnn or not _applies(conv, conv.groups * w.shape[3], w.shape[0]):
         return None
     taps, terms = _taps(w.unpack()), (None, None, None, None if bias is None else dense(bias))
     return conv.finished(Plan(KERNEL, lambda x: _forward(x.unpack(), taps, conv, terms)), w)
 
 
 def input_gradient(g: Operand, w: Operand, conv: Convolution, engine: Engine) -> Plan | None:
-    if conv.cudnn or not _applies(conv, conv.groups * w.shape[3]):
+    if conv.cudnn or not _applies(conv, conv.groups * w.shape[3], w.shape[0]):
         return None
     return Plan(KERNEL, lambda g: _backward(g.unpack(), _taps(w.unpack()), conv))
 
 
 def weight_gradient(g: Operand, x: Operand, conv: Convolution, engine: Engine) -> Plan | None:
-    if conv.cudnn or not _applies(conv, x.shape[3]):
+    if conv.cudnn or not _applies(conv, x.shape[3], g.shape[3]):
         return None
     return Plan(KERNEL, lambda g: _tap_sums(g.unpack(), x.unpack(), conv))
 
@@ -106,7 +109,9 @@ def exact_convolution(
     x: Any, w: Any, conv: Convolution, engine: Engine, bias: Array = None, threshold: Threshold | None = None
 ) -> Plan | None:
     """For bits and integers. With an integer `threshold`, it gives bits."""
-    if not (_applies(conv, conv.groups * w.shape[3]) and _sums_are_exact(x, w, conv.window.tap_count)):
+    if not (
+        _applies(conv, conv.groups * w.shape[3], w.shape[0]) and _sums_are_exact(x, w, conv.window.tap_count)
+    ):
         return None
     levels, scale = _split(w, 1)
     taps, bias = _taps(levels), None if bias is None else dense(bias)
@@ -130,7 +135,7 @@ def exact_convolution(
 
 def exact_input_gradient(g: Operand, w: Operand, conv: Convolution, engine: Engine) -> Plan | None:
     terms = conv.window.tap_count * w.shape[0] // conv.groups
-    if not (_applies(conv, conv.groups * w.shape[3]) and _sums_are_exact(g, w, terms)):
+    if not (_applies(conv, conv.groups * w.shape[3], w.shape[0]) and _sums_are_exact(g, w, terms)):
         return None
 
     def run(g: Operand) -> Array:
@@ -145,7 +150,9 @@ def exact_input_gradient(g: Operand, w: Operand, conv: Convolution, engine: Engi
 
 
 def exact_weight_gradient(g: Operand, x: Operand, conv: Convolution, engine: Engine) -> Plan | None:
-    if not (_applies(conv, x.shape[3]) and _sums_are_exact(g, x, 128)):  # the kernel's longest run of floats
+    if not (
+        _applies(conv, x.shape[3], g.shape[3]) and _sums_are_exact(g, x, 128)
+    ):  # the kernel's longest run of floats
         return None
 
     def run(g: Operand) -> Array:
