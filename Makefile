@@ -12,7 +12,7 @@ mnist: $(VENV)/built $(VENV)/extra-plot  ## train the binary MLP; ARGS="--downlo
 test: $(VENV)/built $(VENV)/extra-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not native" $(ARGS)
 
-test-native: $(VENV)/built $(VENV)/extra-test  ## other instruction sets, sanitizers and Clang
+test-native: $(VENV)/built $(VENV)/extra-test  ## other instruction sets, sanitizers, Clang and exported C
 	$(BIN)/python -m pytest -q -m native $(ARGS)
 
 lint: $(VENV)/built $(VENV)/extra-lint

@@ -13,6 +13,7 @@ GROUPS = {
     "recurrent": "Recurrent layers",
     "frozen": "Frozen inference",
     "runtime": "Frozen published networks",
+    "imported": "Imported networks",
     "twins": "Binary layers against their float twins",
     "memory": "Memory and growth",
 }

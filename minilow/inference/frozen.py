@@ -243,6 +243,18 @@ def freeze(model: Link, example: Any, dynamic: Any = ()) -> FrozenModel:
     return frozen
 
 
+def as_frozen(model: Link | FrozenModel, example: Any, dynamic: Any = ()) -> FrozenModel:
+    """Freeze a link for an export, or check that a frozen model takes the example, if there is one."""
+    if not isinstance(model, FrozenModel):
+        return freeze(model, example, dynamic)
+    require(
+        dynamic == (), f"dynamic must be () for a frozen model, which has its axes already; got {dynamic!r}"
+    )
+    if example is not None:
+        model(*tracing.example_arrays(example))
+    return model
+
+
 def _from_traces(
     stand_in: tracing.StandIn,
     traces: tuple[tracing.Trace, tracing.Trace],

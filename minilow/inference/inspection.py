@@ -9,7 +9,7 @@ import numpy as np
 
 from minilow.functions import convolution
 from minilow.inference.checking import sized
-from minilow.inference.graph import FrozenStep, Graph, Spec
+from minilow.inference.graph import FrozenStep, Graph, Spec, require
 from minilow.inference.records import OPERATIONS, integers, packed
 from minilow.inference.records.base import precision_of, quantizer_of
 from minilow.inference.records.layers import batch_norm_terms
@@ -45,7 +45,7 @@ def tensors(graph: Graph) -> Arrays:
     constants = {step.outputs[0]: step for step in graph.steps if not step.inputs}
     table: Arrays = {}
     for step in graph.steps:
-        _file_under(table, step, _held_by(step, [constants.get(x) for x in step.inputs]))
+        _file_under(table, step, held_by(step, [constants.get(x) for x in step.inputs]))
     return table
 
 
@@ -53,7 +53,7 @@ def _value(maker: FrozenStep | None) -> Any:
     return None if maker is None else OPERATIONS[maker.op].prepare(maker)()
 
 
-def _held_by(step: FrozenStep, makers: list[Any]) -> dict[str, Any]:
+def held_by(step: FrozenStep, makers: list[Any]) -> dict[str, Any]:
     if step.op in _BIT_PRODUCTS:
         return step.arrays | {"weight": _signs(step)}
     if step.op == "Pack":
@@ -70,6 +70,19 @@ def _held_by(step: FrozenStep, makers: list[Any]) -> dict[str, Any]:
     if step.op == "FixedBatchNormalization" and all(makers[1:]):
         return dict(zip(("mean", "slope", "beta"), batch_norm_terms(step, *map(_value, makers[1:]))))
     return dict(zip(_VECTORS.get(step.op, ()), map(_value, makers[1:])))
+
+
+def as_integers_with_scales(held: dict[str, Any]) -> Arrays:
+    """Return a product's arrays with the zero points taken off the weights, which are floats or int16."""
+    held = {name: x for name, x in held.items() if x is not None}
+    W, by_output = held["weight"], all(held[name].ndim == 1 for name in held.keys() & {"scale", "zero"})
+    require(by_output and "exponents" not in held, "its weights must have one scale for each output, at most")
+    if W.dtype.kind == "f":
+        return held
+    W = W - held.pop("zero", np.zeros(1)).reshape(-1, *[1] * (W.ndim - 1))
+    if (W % 1).any():  # then the integers are the odd ones
+        W, held["scale"] = 2 * W, held.get("scale", np.ones(len(W), np.float32)) / 2
+    return held | {"weight": W.astype(np.int16)}
 
 
 def _signs(step: FrozenStep) -> np.ndarray:

@@ -14,7 +14,7 @@ import numpy as np
 from minilow.inference.checking import Sized
 from minilow.inference.graph import FrozenStep, Graph, leaves, mapped
 from minilow.inference.native.arena import Arena
-from minilow.inference.native.forms import FORMS, native_form
+from minilow.inference.native.forms import FORMS, PRODUCTS, native_form
 from minilow.inference.native.nodes import StepView
 from minilow.inference.native.planner import Planner
 from minilow.inference.native.runner import Runner
@@ -80,6 +80,17 @@ class Compiler:
         for native, run in self.runs(sized):
             actions += [self._planned(run, sized)] if native else [self._recorded(i, sized) for i in run]
         return self._function(actions, list(range(len(self.graph.inputs))), self.graph.outputs)
+
+    def by_layers(self, sized: Sized) -> list[tuple[list[int], Action]]:
+        """Return the program in pieces, each with the numbers of its steps. A product starts a new one."""
+        pieces: list[tuple[list[int], Action]] = []
+        for native, run in self.runs(sized):
+            starts = [k for k, i in enumerate(run) if not (k and native) or sized.steps[i].op in PRODUCTS]
+            for part in (run[start:end] for start, end in itertools.pairwise([*starts, None])):
+                pieces.append(
+                    (part, self._planned(part, sized) if native else self._recorded(part[0], sized))
+                )
+        return pieces
 
     def _constant(self, value: int) -> Any:
         def make() -> Any:

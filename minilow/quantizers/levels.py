@@ -16,6 +16,12 @@ def span_of(bits: int, signed: bool, narrow: bool = False) -> tuple[int, int]:
     return (narrow - 2 ** (bits - 1), 2 ** (bits - 1) - 1) if signed else (0, 2**bits - 1)
 
 
+def width_of(span: tuple[int, int]) -> int:
+    """Return the least width, with any sign, that holds the integers of a span."""
+    low, high = span
+    return max(high, -low - 1, 1).bit_length() + (low < 0)
+
+
 def has_codes(bits: int, x: Array) -> bool:
     """Return whether x, quantised to `bits`, can be an IntMatrix."""
     return bits <= MAX_CODE_BITS and x.ndim >= 2

@@ -176,6 +176,12 @@ class Comparison(NamedTuple):
     low: int
     scale: np.ndarray | None = None
 
+    @property
+    def least(self) -> np.ndarray:
+        """The least float32 that gives 1, as a vector."""
+        threshold = np.atleast_1d(self.threshold).astype(np.float32)
+        return np.nextafter(threshold, np.float32(np.inf)) if self.strict else threshold
+
 
 def comparisons(quantizer: Any, dtype: Any = np.float32) -> list[Comparison]:
     """Return the comparisons whose sum the quantiser is, on inputs of `dtype`; none if it is no such sum."""

@@ -96,11 +96,11 @@ class CallPlan:
         *self.exits, _ = (placed(x, len(groups)) for x in (*exits, taint))
         self.ends = sorted({x.buffer for x in (*self.entries, *self.exits)})
         inner = (i for i in range(len(uses)) if i not in self.ends)
-        self.starts = _lowest_gaps({i: (self.sizes[i], *uses[i]) for i in inner})
+        self.starts = lowest_gaps({i: (self.sizes[i], *uses[i]) for i in inner})
         self.size = max(start + self.sizes[i] for i, start in self.starts.items())
 
 
-def _lowest_gaps(buffers: dict[int, tuple[int, ...]]) -> dict[int, int]:
+def lowest_gaps(buffers: dict[Any, tuple[int, ...]]) -> dict[Any, int]:
     """Give each (size, first use, last use) in turn the lowest place that is free at its first use."""
     starts = {}
     taken: list[tuple[int, int, int]] = []  # from, to, and until which group

@@ -68,8 +68,13 @@ def _product(node: StepView) -> Native | None:
     return rounding and integers.product(node, conv, rounding, lambda: node.constant(1), floats.plus(bias))
 
 
-FORMS = layers.FORMS | dict.fromkeys(("BitLinear", "BitConvolution"), _bit_product)
-FORMS |= dict.fromkeys(("Linear", "Convolution2D"), _product)
+PRODUCTS = {
+    "BitLinear": _bit_product,
+    "BitConvolution": _bit_product,
+    "Linear": _product,
+    "Convolution2D": _product,
+}
+FORMS = layers.FORMS | PRODUCTS
 
 
 def native_form(node: StepView) -> Native | None:

@@ -45,7 +45,7 @@ def _staged(
         with np.errstate(all="ignore"):
             p.extend(x, node.result, p.axis_of(x) if axis is None else axis, stages())
 
-    return Native(emit)
+    return Native(emit, stages=stages, axis=axis)
 
 
 def _arithmetic(node: StepView) -> Native | None:
@@ -76,7 +76,7 @@ def _clip(node: StepView) -> Native:
 
 def _relu(node: StepView) -> Native:
     """Before a rounding, it only raises the least integer."""
-    on_floats = _staged(node, lambda: [(kinds.AT_LEAST, 0)]).emit
+    on_floats = _staged(node, lambda: [(kinds.AT_LEAST, 0)])
 
     def takes(grid: Rounding | None) -> Rounding | None:
         return grid._replace(floor=max(grid.floor, grid.zero)) if grid and _keeps_order(grid) else None
@@ -86,9 +86,9 @@ def _relu(node: StepView) -> Native:
         if grid and (raised := takes(grid)):
             p.forms[node.result, grid] = p.codes(node.source, raised)
         else:
-            on_floats(p)
+            on_floats.emit(p)
 
-    return Native(emit, takes)
+    return on_floats._replace(emit=emit, takes=takes)
 
 
 def _quantize(node: StepView) -> Native | None:

@@ -53,11 +53,14 @@ class Native(NamedTuple):
         emit: Adds it to a Planner.
         takes: From the Rounding on which all want its output, or None, to the same for its inputs.
         computes: False if it alone is not worth a plan, as when it only moves data.
+        stages, axis: If it is elementwise, its stages and the axis of their terms, for other back ends.
     """
 
     emit: Callable[[Planner], None]
     takes: Callable[[Any], Rounding | None] = lambda grid: None
     computes: bool = True
+    stages: Callable[[], list[Stage]] | None = None
+    axis: int | None = None
 
 
 class Planner:

@@ -14,7 +14,7 @@ from minilow.functions.convolution import Convolution2D, TransposedConvolution2D
 from minilow.functions.scaled_linear import ScaledLinear, divisor, mean
 from minilow.inference.graph import FrozenStep, Spec, flag, require, spreading_window
 from minilow.inference.lengths import Shape, broadcast, may_equal
-from minilow.inference.records import integers, onnx_products
+from minilow.inference.records import integers, onnx_integers, onnx_products
 from minilow.inference.records.base import (
     Record,
     Work,
@@ -103,6 +103,8 @@ def _product(name: str, function: Any, geometry: tuple[str, ...], shape: Any, on
         return integers.planned(made(step, precision), w, b)
 
     def write(out: Any, step: FrozenStep, x: str, W: Any, *bias: str) -> str:
+        if y := onnx_integers.product(out, step, x, *bias):
+            return y
         given = (step.settings[slot] for slot in _OPERANDS), (x, W), step.inputs, made(step, None).axes
         return onnx(out, step, *(onnx_products.quantized(out, *each) for each in zip(*given)), *bias)
 
@@ -227,8 +229,7 @@ def _packed(builder: Any, function: Any, inputs: list[int], x: np.ndarray, w: An
         (test,) = tests
         if test.scale is not None:
             arrays["input_scale"] = test.scale.astype(np.float32)
-        threshold = np.broadcast_to(test.threshold, x.shape[axis]).astype(np.float32)
-        threshold = np.nextafter(threshold, np.float32(np.inf)) if test.strict else threshold
+        threshold = np.broadcast_to(test.least, x.shape[axis]).copy()
         if (key := (source, axis, test.low, threshold.tobytes())) not in builder.shared:
             levels, signed = {"threshold": threshold, "flip": np.zeros(len(threshold), bool)}, test.low < 0
             builder.shared[key] = builder.add("Pack", [source], {"axis": axis, "signed": signed}, levels)

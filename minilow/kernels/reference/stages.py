@@ -11,7 +11,7 @@ from minilow.kernels.reference.windows import each_tap
 ADD, MULTIPLY, DIVIDE, AT_LEAST, AT_MOST, LEAK, NEAREST, ADD_OTHER, MULTIPLY_OTHER = range(9)
 TO_FLOATS, TO_BITS, TO_CODES = range(9, 12)
 SHIFTER = 1.5 * 2**23  # the term with which NEAREST rounds to whole numbers, up to 2²²
-_CHANGES = {
+CHANGES = {
     ADD: lambda y, t, other: y + t,
     MULTIPLY: lambda y, t, other: y * t,
     DIVIDE: lambda y, t, other: y / t,
@@ -52,7 +52,7 @@ def finish(
             elif stage == TO_CODES:
                 codes[...] = np.nan_to_num(y).astype(np.int32).astype(np.uint8)
             else:
-                y = _CHANGES[stage](y, t, other)
+                y = CHANGES[stage](y, t, other)
 
 
 def max_pool_codes(x: Array, signed: bool, axes: Any, out: Array) -> None:

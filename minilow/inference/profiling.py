@@ -1,0 +1,83 @@
+"""A frozen model's steps as rows of a table, and the time that it and its layers take."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from minilow.inference.checking import Sized
+from minilow.inference.frozen import FrozenModel
+from minilow.inference.graph import leaves
+
+_LEAST_CALLS, _MOST_CALLS = 3, 100_000
+
+
+def describe(frozen: FrozenModel) -> dict[str, Any]:
+    """Return the inputs, outputs and steps at the example's size. A step owns its constants' bytes."""
+    graph, specs = frozen._graph, frozen._specs
+    runs = frozen._compiler().runs(Sized(graph.steps, specs))
+    planned = {number for native, run in runs for number in run if native}
+    constants = {step.outputs[0]: step for step in graph.steps if not step.inputs}
+    steps = []
+    for number, step in enumerate(graph.steps):
+        if step.inputs:
+            held = [step, *(constants.pop(x) for x in step.inputs if x in constants)]
+            size = sum(array.nbytes for each in held for array in each.arrays.values())
+            y, bits = specs[step.outputs[0]], 1 if "weight" in step.arrays else None
+            bits = next((each.settings["bits"] for each in held if "bits" in each.settings), bits)
+            row = {"step": number, "operation": step.op, "layer": step.layer, "output": y.dtype}
+            row |= {"shape": y.shape[1:], "weight bits": bits, "bytes": size, "planned": number in planned}
+            steps.append(row)
+    ends = zip(frozen.input_dtypes, frozen.input_shapes)
+    return {
+        "inputs": [{"dtype": dtype.name, "shape": shape} for dtype, shape in ends],
+        "outputs": [{"dtype": specs[y].dtype, "shape": specs[y].shape[1:]} for y in leaves(graph.outputs)],
+        "steps": steps,
+    }
+
+
+def some_inputs(frozen: FrozenModel, batch: int) -> list[np.ndarray]:
+    """Return random inputs of the example's size. Integers that may be indices or lengths are 1."""
+    rng, inputs = np.random.default_rng(0), []
+    for shape, dtype, _ in frozen._graph.inputs:
+        x = rng.random((batch, *shape), np.float32)
+        inputs.append(
+            (2 * x - 1 if "float" in dtype else 256 * x if dtype == "uint8" else x + 1).astype(dtype)
+        )
+    return inputs
+
+
+def latency(call: Callable[[], Any], seconds: float) -> float:
+    """Return the median seconds of a call, after one that plans."""
+    call()
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while len(times) < _LEAST_CALLS or (time.perf_counter() < end and len(times) < _MOST_CALLS):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def time_layers(frozen: FrozenModel, inputs: Sequence[np.ndarray], seconds: float) -> list[dict[str, Any]]:
+    """Time each product with what follows it, in a plan of its own. Less is fused than in the whole model."""
+    compiler, sized = frozen._compiler(), frozen._sized(len(inputs[0]), [x.shape[1:] for x in inputs])
+    layers, rows = compiler.by_layers(sized), []
+    values = dict(enumerate(inputs)) | {
+        x: compiler._constant(x) for _, action in layers for x in action[1] if x in compiler.constants
+    }
+    for numbers, (run, reads, outputs) in layers:
+        call = functools.partial(run, *(values[x] for x in reads))
+        values.update(zip(outputs, call() if len(outputs) > 1 else [call()]))
+        steps = [sized.steps[number] for number in numbers]
+        layer = next((step.layer for step in steps if step.layer), "")
+        operations = list(dict.fromkeys(step.op for step in steps))
+        rows.append(
+            {"layer": layer, "operations": operations, "seconds": latency(call, seconds / len(layers))}
+        )
+    return rows

@@ -1,0 +1,54 @@
+"""Products of integers under fixed steps, in ONNX's integer operators."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from minilow.inference.graph import FrozenStep
+from minilow.inference.records.base import quantizer_of
+from minilow.inference.records.integers import INTEGER_WEIGHT, stored_codes
+from minilow.quantizers import stored
+
+_MIDDLE = 128  # both operands go as uint8, since AVX2's products of uint8 by int8 saturate
+
+
+def _weights(out: Any, step: FrozenStep) -> tuple[np.ndarray, np.ndarray] | None:
+    """Return the integers less their zero points, if they fit a byte, and one scale or one per output."""
+    maker = out.makers.get(step.inputs[1])
+    if maker is None or maker.op != INTEGER_WEIGHT.name or "exponents" in maker.arrays:
+        return None
+    codes, scale, zero = stored_codes(maker), maker.arrays.get("scale"), maker.arrays.get("zero")
+    if any(x is not None and x.size not in (1, len(x)) for x in (scale, zero)):
+        return None
+    W = codes - (np.float32(0) if zero is None else zero.reshape(-1, *[1] * (codes.ndim - 1)))
+    fits = not (W % 1).any() and -_MIDDLE <= W.min() <= W.max() < _MIDDLE and W[0].size * 255**2 < 2**31
+    return (W, np.ones(1, np.float32) if scale is None else scale.ravel()) if fits else None
+
+
+def product(out: Any, step: FrozenStep, x: str, *bias: str) -> str | None:
+    """Return None unless QuantizeLinear can round the input, and the sums fit int32."""
+    settings, grid = step.settings, stored.grid(quantizer_of(step.settings["input"]))
+    usual = step.op in ("Linear", "Convolution2D") and settings["accumulate"] == "fast"
+    if not (usual and grid and not settings.get("pad_value") and (weights := _weights(out, step))):
+        return None
+    (low, high, rounding, wraps, gain), (W, scale) = grid.levels, weights
+    if rounding or wraps or gain != 1 or grid.step.size > 1 or high - low > 255:
+        return None
+    shift, step_size = _MIDDLE * (low < 0), grid.step.reshape(())
+    zero = np.uint8(shift + (0 if grid.zero is None else grid.zero.item()))
+    codes = out.node("QuantizeLinear", x, step_size, zero)
+    if high - low < 255:
+        codes = out.node("Clip", codes, np.uint8(low + shift), np.uint8(high + shift))
+    W, zeros, axis = (W + _MIDDLE).astype(np.uint8), (zero, np.uint8(_MIDDLE)), 1 if W.ndim == 4 else -1
+    if W.ndim == 4:
+        codes, geometry = out.padded(step, codes, zero, True, W.shape[2:])
+        sums = out.node("ConvInteger", codes, W, *zeros, group=settings["groups"], **geometry)
+    else:
+        sums = out.node("MatMulInteger", codes, W.T, *zeros)
+    y = out.node(
+        "Mul", out.node("DequantizeLinear", sums, step_size), out.along(scale, step.outputs[0], axis)
+    )
+    spread = [out.node("Reshape", b, [-1, 1, 1]) if W.ndim == 4 else b for b in bias]
+    return out.node("Add", y, *spread) if bias else y
