@@ -56,6 +56,8 @@ nav:
       - gpu.md
       - deployment.md
       - runtime.md
+      - hardware.md
+      - command-line.md
       - extending.md
       - chainer.md
       - architecture.md

@@ -25,7 +25,7 @@ LAYERS = [
     {"links"},
     {"datasets", "iterators", "optimizer_hooks", "optimizers", "serializers", "state_dicts", "training"},
     {"distributed", "inference", "models"},
-    {"__init__", "__main__", "released_paths"},
+    {"__init__", "__main__", "cli", "released_paths"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 STANDARD = {"_replace", "_asdict", "_fields", "_getframe"}  # documented parts of Python
