@@ -68,6 +68,7 @@ nav:
       - reference/minilow.function_hooks.md
       - reference/minilow.functions.md
       - reference/minilow.links.md
+      - reference/minilow.models.md
       - reference/minilow.quantizers.md
       - reference/minilow.initializers.md
       - reference/minilow.optimizers.md
