@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from minilow.cuda import Array, get_array_module
 from minilow.kernels.dispatch import backend
 from minilow.kernels.layout import channels_first, channels_last, dense
@@ -12,6 +14,17 @@ from minilow.kernels.tiles import Tiles
 
 if TYPE_CHECKING:
     from minilow.kernels.convolution import Convolution
+
+
+@np.errstate(invalid="ignore")  # OpenBLAS's gemv may flag stale bytes in lanes that it does not use
+def _by_blas(left: Array, right: Array, out: Array) -> None:
+    xp = get_array_module(out)
+    if not out.flags.c_contiguous:
+        out[...] = left @ right.swapaxes(1, 2)
+    elif len(out) == 1:  # CuPy's batched product would copy a transposed operand
+        xp.matmul(left[0], right[0].T, out=out[0])
+    else:
+        xp.matmul(left, right.swapaxes(1, 2), out=out)
 
 
 def product(a: Operand, b: Operand, engine: Engine, bias: Array = None) -> Plan:
@@ -23,12 +36,8 @@ def product(a: Operand, b: Operand, engine: Engine, bias: Array = None) -> Plan:
         out = xp.empty((*left.shape[:2], right.shape[1]), left.dtype) if out is None else out
         if engine != "blas":
             backend(out).dot_ordered(left, right, False, out)
-        elif not out.flags.c_contiguous:
-            out[...] = left @ right.swapaxes(1, 2)
-        elif len(out) == 1:  # CuPy's batched product would copy a transposed operand
-            xp.matmul(left[0], right[0].T, out=out[0])
         else:
-            xp.matmul(left, right.swapaxes(1, 2), out=out)
+            _by_blas(left, right, out)
         if bias is not None:
             out += bias
         return out
