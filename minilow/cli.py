@@ -123,7 +123,7 @@ def run(args: argparse.Namespace) -> Any:
     model = _open(args.model)
     count, names = (
         len(model.input_shapes),
-        Path(args.classes).read_text("utf-8").splitlines() if args.classes else None,
+        Path(args.classes).read_text("utf-8-sig").rstrip().splitlines() if args.classes else None,
     )
     require(
         len(args.inputs) % count == 0,

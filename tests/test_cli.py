@@ -62,7 +62,7 @@ def test_run_takes_batches_samples_and_images(command, frozen, tmp_path):
     expected = frozen(np.float32([*X, X[1], picture[None] / 127.5 - 1]))
     assert [row["label"] for row in rows] == expected.argmax(axis=1).tolist()
     np.testing.assert_array_equal([np.load("y.npy"), [row["outputs"][0] for row in rows]], [expected] * 2)
-    (tmp_path / "names").write_text("a\nb\nc\n")
+    (tmp_path / "names").write_bytes(b"\xef\xbb\xbfa\r\nb\r\nc\r\n\r\n")
     assert command("run m.npz one.npy --classes names").startswith(
         f"one.npy: {'abc'[expected[1].argmax()]} ("
     )
