@@ -43,6 +43,9 @@ class FrozenModel:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._specs = graph, infer(graph, 1)
         self._any_batch = infer(graph, earlier=self._specs)
+        if any(UNKNOWN in y.shape for y in self._any_batch.values()):
+            for batch in (2, 3):  # such lengths pass any check, and at batch 1 much broadcasts
+                infer(graph, batch, self._specs)
         dynamic = graph.dynamic or [[]] * len(graph.inputs)
         self.input_shapes = tuple(
             tuple(None if axis in axes else n for axis, n in enumerate(x.shape, 1))

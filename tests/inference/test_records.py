@@ -9,6 +9,7 @@ import minilow.links as L
 from minilow import Sequential, cuda, inference
 from minilow.function import traced_by
 from minilow.inference import checking, records
+from minilow.inference.frozen import FrozenModel
 from minilow.inference.graph import FrozenStep, Spec, leaves
 from minilow.inference.lengths import BATCH, UNKNOWN, Length, sliced
 from minilow.inference.records.base import Record
@@ -102,6 +103,13 @@ def test_a_length_that_only_the_call_decides_is_checked_then():
     assert frozen(normal(3, 4)).shape == (3, 4)
     with pytest.raises(ValueError, match=r"step 1 \(Add\).*\(3, 4\), \(4, 4\)"):
         frozen(normal(4, 4))
+
+
+def test_a_graph_that_does_not_fit_the_traced_batches_is_refused():
+    graph = inference.freeze(Sequential(lambda x: x[:3] + x), normal(2, 4))._graph
+    graph.steps[0].settings["index"] = [[None, 2, None]]
+    with pytest.raises(ValueError, match=r"step 1 \(Add\).*\(2, 4\), \(3, 4\)"):
+        FrozenModel(graph)
 
 
 def test_lengths_and_their_slices():
