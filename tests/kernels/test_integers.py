@@ -187,7 +187,9 @@ def test_a_nan_reaches_only_the_windows_that_read_it():
 
 
 @pytest.mark.parametrize("ternary", [False, True])
-@pytest.mark.parametrize(("depth", "outputs", "groups"), [(4, 48, 1), (8, 48, 1), (104, 70, 1), (40, 81, 2)])
+@pytest.mark.parametrize(
+    ("depth", "outputs", "groups"), [(4, 48, 1), (8, 48, 1), (104, 70, 1), (40, 81, 2), (512, 33, 1)]
+)
 def test_wide_convolutions_with_signs(family, depth, outputs, groups, ternary):
     rng, conv = np.random.default_rng(depth), Convolution(Window.make((7, 9), 3, (2, 1), 1), groups)
     w = rng.choice(np.int8([-1, 1]), (groups * outputs, 3, 3, depth))

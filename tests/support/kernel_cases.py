@@ -684,7 +684,7 @@ def attend_gradient(rng):
 
 @case
 def finish(rng):
-    r, c = size(rng), size(rng)
+    r, c = size(rng), size(rng, 48, 96)
     x, kinds = edgy(rng, r, c, nan=rng.random() < 0.2), rng.integers(stages.TO_CODES, size=rng.integers(8))
     terms = np.where(kinds[:, None] == stages.NEAREST, F32(stages.SHIFTER), normal(rng, len(kinds), c))
     if flag(rng):

@@ -2,12 +2,12 @@
 // are outputs, and each counts the bits in which its weights differ from a window's pixels.
 //
 // The family's Tally does the counting, on units of Tally::BITS channels:
-//   unit(words, k)        unit k of a pixel, spread over a word
+//   unit(word, k)         unit k of a pixel, from the word that holds it, spread over a word
 //   add(v), total()       add the set bits of such units in each lane, at most Tally::MOST times, and read the counts
 
 inline void convolve_bits(WordsIn<4> x, bool is_signed, int lacking, WordsIn<3> weights, Index depth, Axes axes,
                           In<1> x_factor, In<1> w_factor, MaybeIn<1> bias, Out<4> out) {
-    constexpr int TILE = 8, RUN = 128;
+    constexpr int TILE = 8, RUN = 128, PER_WORD = 32 / Tally::BITS;
     const Window w(axes);
     const Index B = x.shape[0], O = weights.shape[0], W = word_count(depth), units = ceil_div(depth, Tally::BITS);
     require(depth > 0 && double(depth) * w.taps < 0x1p24, "a window must have from 1 to 2^24 elements");
@@ -27,11 +27,12 @@ inline void convolve_bits(WordsIn<4> x, bool is_signed, int lacking, WordsIn<3> 
     std::vector<Index> places(terms);
     for (Index tap = 0; tap < w.taps; tap++) {
         for (Index k = 0; k < units; k++)
-            places[tap * units + k] = tap / w.h.ksize * line + tap % w.h.ksize * w.h.dilate * units + k;
+            places[tap * units + k] = tap / w.h.ksize * line + k * width + tap % w.h.ksize * w.h.dilate;
         for (Index o = 0; o < O; o++) {
             const Word ones = count_row(weights.at(o, tap), W);
             start[o] += is_signed ? depth : ones, shares[tap * pitch + o] = lacking * (2 * ones - depth);
-            for (Index k = 0; k < units; k++) columns[(tap * units + k) * pitch + o] = Tally::unit(weights.at(o, tap), k);
+            for (Index k = 0; k < units; k++)
+                columns[(tap * units + k) * pitch + o] = Tally::unit(weights.at(o, tap)[k / PER_WORD], k);
         }
     }
     const Span whole = within(-w.h.pad, w.h.stride, w.h.count, w.h.size - (w.h.ksize - 1) * w.h.dilate);
@@ -39,18 +40,20 @@ inline void convolve_bits(WordsIn<4> x, bool is_signed, int lacking, WordsIn<3> 
     w.each_run(B, RUN, (1.5 * terms + 6) * B * w.count * pitch / LANES, [&](Index i, Index row, Index first, Index end) {
         const Axis v = w.v, h = w.h;
         Word* const pixels = static_cast<Word*>(scratch((v.ksize * line + (h.ksize + 1) * LANES) * sizeof(Word)));
-        const Index left = first * h.stride - h.pad, hop = h.stride * units;
+        const Index left = first * h.stride - h.pad, length = width, words = W;
+        // Each unit has a line of its own, so that a tile's pixels are neighbours.
         for (Index u = 0; u < v.ksize; u++) {
             const Index y = place(v, row, u);
             const Span inside = y < 0 ? Span{0, 0} : within(left, 1, width, h.size);
             Word* to = pixels + u * line;
-            for (Index k = 0; k < line; k += LANES) store(to + k, Words{});
+            for (Index k = 0, size = line; k < size; k += LANES) store(to + k, Words{});
             if (inside.begin >= inside.end) continue;
-            const Word* from = x.at(i, y, left + inside.begin);
-            const Index count = inside.end - inside.begin;
-            to += inside.begin * units;
-            if (units == W) for (Index k = 0; k < count * W; k++) to[k] = Tally::unit(from + k, 0);
-            else for (Index n = 0; n < count; n++) for (Index k = 0; k < units; k++) *to++ = Tally::unit(from + n * W, k);
+            for (Index k = 0; k < units; k++)
+                specialized(words == 1, [&](auto single) INLINED {
+                    const Word* __restrict from = x.at(i, y, left + inside.begin, k / PER_WORD);
+                    Word* __restrict own = to + k * length + inside.begin;
+                    for (Index n = 0; n < inside.end - inside.begin; n++) own[n] = Tally::unit(from[single ? n : n * words], k);
+                });
         }
         const float factor = *x_factor.at(i);
         Word* const at_side = pixels + v.ksize * line;  // the share of each column of taps, in the rows that remain
@@ -70,14 +73,17 @@ inline void convolve_bits(WordsIn<4> x, bool is_signed, int lacking, WordsIn<3> 
             const Index outputs = O, count = terms, step = pitch;
             const int shift = is_signed;
             for (Index column = first; column < end; column += TILE) {
-                const Word *tile = pixels + (column - first) * hop, *b = columns.data() + o;
+                const Word *tile = pixels + (column - first) * h.stride, *b = columns.data() + o;
                 Words differing[TILE] = {};
                 for (Index k = 0; k < count;) {
                     Tally tallies[TILE];
-                    for (const Index stop = std::min(count, k + Tally::MOST); k < stop; k++, b += step) {
-                        const Words own = load<Words>(b);
-                        UNROLL for (int p = 0; p < TILE; p++) tallies[p].add(own ^ tile[p * hop + place_of[k]]);
-                    }
+                    specialized(h.stride == 1, [&](auto dense) INLINED {
+                        for (const Index stop = std::min(count, k + Tally::MOST); k < stop; k++, b += step) {
+                            const Words own = load<Words>(b);
+                            const Word* pixel = tile + place_of[k];
+                            UNROLL for (int p = 0; p < TILE; p++) tallies[p].add(own ^ pixel[dense ? p : p * h.stride]);
+                        }
+                    });
                     UNROLL for (int p = 0; p < TILE; p++) differing[p] += tallies[p].total();
                 }
                 float* target = out.at(i, row, column, o);

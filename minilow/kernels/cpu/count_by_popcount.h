@@ -83,7 +83,7 @@ struct Tally {
     static constexpr Index BITS = 32, MOST = 1 << 24;
     Words counts = {};
 
-    static ALWAYS_INLINE Word unit(const Word* words, Index k) { return words[k]; }
+    static ALWAYS_INLINE Word unit(Word word, Index) { return word; }
     ALWAYS_INLINE void add(Words v) { counts += count_ones(v); }
     ALWAYS_INLINE Words total() const { return counts; }
 };

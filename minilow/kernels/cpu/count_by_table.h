@@ -163,8 +163,8 @@ struct Tally {
     static constexpr Index BITS = 16, MOST = 255 / 4;
     Bytes counts = {};
 
-    static ALWAYS_INLINE Word unit(const Word* words, Index k) {
-        const Word half = words[k >> 1] >> (k & 1) * 16 & 0xFFFF;
+    static ALWAYS_INLINE Word unit(Word word, Index k) {
+        const Word half = word >> int(k & 1) * 16 & 0xFFFF;
         return (half | half << 12) & 0x0F0F0F0F;
     }
     ALWAYS_INLINE void add(Words v) { counts += look_up(load_table(pair_tables.entries[15]), Bytes(v)); }

@@ -4,6 +4,7 @@
 enum Stage { ADD, MULTIPLY, DIVIDE, AT_LEAST, AT_MOST, LEAK, NEAREST, ADD_OTHER, MULTIPLY_OTHER, TO_FLOATS, TO_BITS, TO_CODES };
 
 struct Finisher {
+    static constexpr int TILE = 8;  // vectors
     In<2> x;
     View<const std::int32_t, 1> stages;
     In<2> terms;
@@ -12,8 +13,9 @@ struct Finisher {
     Maybe<Word, 2> words;
     Maybe<std::uint8_t, 2> codes;
 
-    // Rows from `top` to `end`, R at a time. Returns whether a NaN may have been rounded or compared.
-    template <int R>
+    // Rows from `top` to `end`, in tiles of R rows by V vectors. Only lone vectors may leave a rest of a row.
+    // Returns whether a NaN may have been rounded or compared.
+    template <int R, int V>
     __attribute__((noinline)) bool rows(Index top, Index end) const {
         const Finisher local = *this;  // a copy that no store can alias
         const Index C = x.shape[1];
@@ -21,50 +23,63 @@ struct Finisher {
         for (; top < end; top += R) {
             if (local.words && C % 32) UNROLL for (int r = 0; r < R; r++) local.words.at(top + r)[C / 32] = 0;
             Index c = 0;
-            for (; c + LANES <= C; c += LANES) seen += local.columns<R>(top, c, LANES);
-            if (c < C) seen += select(lane_mask((1u << (C - c)) - 1), local.columns<R>(top, c, C - c), Floats{});
+            for (; c + V * LANES <= C; c += V * LANES) seen += local.columns<R, V>(top, c, LANES);
+            if (V == 1 && c < C) seen += select(lane_mask((1u << (C - c)) - 1), local.columns<R, 1>(top, c, C - c), Floats{});
         }
         return lane_bits(seen != seen);
     }
 
-    // n columns from c on. Returns the sum of all that was rounded or compared.
-    template <int R>
+    template <int V>
+    bool all_rows(Index top, Index end) const {
+        const Index whole = end - (end - top) % (TILE / V);
+        const bool seen = rows<TILE / V, V>(top, whole);
+        return rows<1, V>(whole, end) || seen;
+    }
+
+    // The tile at column c, with n lanes in each vector. Returns the sum of all that was rounded or compared.
+    template <int R, int V>
     ALWAYS_INLINE Floats columns(Index top, Index c, Index n) const {
-        Floats y[R], seen[2] = {};
-        UNROLL for (int r = 0; r < R; r++) y[r] = load_first(x.at(top + r) + c, n);
+#define EACH(...) UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) { Floats& y = tile[r][v]; __VA_ARGS__; }
+        Floats tile[R][V], seen[2] = {};
+        const Index C = x.shape[1], first = top * C + c;
+        const auto at = [=](int r, int v) INLINED { return first + r * C + v * LANES; };
+        EACH(y = load_first(x.data + at(r, v), n));
         for (Index s = 0; s < stages.shape[0]; s++) {
-            const Floats t = load_first(terms.at(s) + c, n);
-#define EACH_ROW(...) UNROLL for (int r = 0; r < R; r++) __VA_ARGS__; break
+            Floats t[V];
+            UNROLL for (int v = 0; v < V; v++) t[v] = load_first(terms.data + s * C + c + v * LANES, n);
             switch (stages.data[s]) {
-                case ADD: EACH_ROW(y[r] += t);
-                case MULTIPLY: EACH_ROW(y[r] *= t);
-                case DIVIDE: EACH_ROW(y[r] /= t);
-                case AT_LEAST: EACH_ROW(y[r] = y[r] <= t ? t : y[r]);
-                case AT_MOST: EACH_ROW(y[r] = t < y[r] ? t : y[r]);
-                case LEAK: EACH_ROW(y[r] = y[r] > 0 ? y[r] : t * y[r]);
-                case NEAREST: EACH_ROW(seen[r % 2] += y[r], y[r] = Floats(Words((y[r] + t) - t) | (Words(y[r]) & 0x80000000u)));
-                case ADD_OTHER: EACH_ROW(y[r] += load_first(other.at(top + r) + c, n));
-                case MULTIPLY_OTHER: EACH_ROW(y[r] *= load_first(other.at(top + r) + c, n));
-                case TO_FLOATS: EACH_ROW(store_first(floats.at(top + r) + c, y[r], n));
-                case TO_BITS: EACH_ROW(seen[r % 2] += y[r], put_bits(words.at(top + r), c, lane_bits(y[r] >= t) & ((1u << n) - 1)));
-                case TO_CODES: EACH_ROW(put_digits(true, codes.at(top + r) + c, __builtin_convertvector(y[r], Ints), n));
+                case ADD: EACH(y += t[v]); break;
+                case MULTIPLY: EACH(y *= t[v]); break;
+                case DIVIDE: EACH(y /= t[v]); break;
+                case AT_LEAST: EACH(y = y <= t[v] ? t[v] : y); break;
+                case AT_MOST: EACH(y = t[v] < y ? t[v] : y); break;
+                case LEAK: EACH(y = y > 0 ? y : t[v] * y); break;
+                case NEAREST: EACH(seen[r % 2] += y, y = Floats(Words((y + t[v]) - t[v]) | (Words(y) & 0x80000000u))); break;
+                case ADD_OTHER: EACH(y += load_first(other.data + at(r, v), n)); break;
+                case MULTIPLY_OTHER: EACH(y *= load_first(other.data + at(r, v), n)); break;
+                case TO_FLOATS: EACH(store_first(floats.data + at(r, v), y, n)); break;
+                case TO_BITS:
+                    EACH(seen[r % 2] += y, put_bits(words.at(top + r), c, v, lane_bits(y >= t[v]) & ((1u << n) - 1)));
+                    break;
+                case TO_CODES: EACH(put_digits(true, codes.data + at(r, v), __builtin_convertvector(y, Ints), n)); break;
                 default: __builtin_unreachable();
             }
-#undef EACH_ROW
         }
+#undef EACH
         return seen[0] + seen[1];
     }
 
-    static ALWAYS_INLINE void put_bits(Word* row, Index c, Word bits) {
-        auto* target = reinterpret_cast<std::uint8_t*>(row) + (c >> 3);
+    // The bits of vector v from column c on.
+    static ALWAYS_INLINE void put_bits(Word* row, Index c, int v, Word bits) {
+        auto* target = reinterpret_cast<std::uint8_t*>(row) + (c >> 3) + v * LANES / 8;
         if (LANES == 16) store(target, std::uint16_t(bits));
-        else *target = c & 4 ? (*target & 15) | bits << 4 : bits;
+        else *target = LANES == 4 && (c + 4 * v) & 4 ? (*target & 15) | bits << 4 : bits;
     }
 };
 
 inline void finish(In<2> x, View<const std::int32_t, 1> stages, In<2> terms, MaybeIn<2> other, Maybe<float, 2> floats,
                    Maybe<Word, 2> words, Maybe<std::uint8_t, 2> codes, Out<1> taint) {
-    constexpr int TILE = 8;
+    constexpr int TILE = Finisher::TILE, HALF = 16 / LANES, WORD = LANES == 8 ? 4 : HALF;
     const Index R = x.shape[0], C = x.shape[1], S = stages.shape[0];
     expect("x", x, x.shape);
     expect_range("stages", stages, 0, TO_CODES + 1);
@@ -81,9 +96,11 @@ inline void finish(In<2> x, View<const std::int32_t, 1> stages, In<2> terms, May
     const Finisher finisher{x, stages, terms, other, floats, words, codes};
     std::atomic<bool> tainted{false};
     parallel_runs(ceil_div(R, TILE), 0.05 * x.size() * (S + 2), [&](Index begin, Index end) {
-        const Index last = std::min(R, end * TILE), whole = last - last % TILE;
-        if (finisher.rows<TILE>(begin * TILE, whole)) tainted = true;
-        if (finisher.rows<1>(whole, last)) tainted = true;
+        // Wider tiles have fewer rows to keep track of, which tells with short vectors.
+        const auto run = C % 32 == 0   ? &Finisher::all_rows<WORD>
+                         : C % 16 == 0 ? &Finisher::all_rows<HALF>
+                                       : &Finisher::all_rows<1>;
+        if ((finisher.*run)(begin * TILE, std::min(R, end * TILE))) tainted = true;
     });
     if (tainted) *taint.data = NAN;
 }

@@ -36,6 +36,11 @@ ALWAYS_INLINE void load_columns(const float* p, Index stride, Floats (&out)[4]) 
 }
 
 ALWAYS_INLINE Words widened(const std::uint8_t* p) { return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<long long>(p)))); }
+#define NARROWED
+ALWAYS_INLINE Digits narrowed(Ints v) {
+    const __m256i fours = _mm256_shuffle_epi8(__m256i(v), _mm256_set1_epi32(0x0C080400));
+    return Digits(_mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1))));
+}
 ALWAYS_INLINE Shorts byte_pairs(Words a, Words b) { return Shorts(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
 ALWAYS_INLINE Ints short_pairs(Shorts a, Shorts b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
 
@@ -48,6 +53,7 @@ ALWAYS_INLINE Bytes look_up(Bytes table, Bytes index) {
 // An empty instruction that pins a value to a register, which stops the compiler from reordering sums.
 #define PIN(v) asm("" : "+x"(v))
 
+#define SIGN_LOOK_UPS "sign_tables_avx2.h"
 #include "count_by_table.h"
 #include "kernels.h"
 

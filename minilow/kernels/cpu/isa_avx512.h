@@ -46,7 +46,7 @@ ALWAYS_INLINE Ints add_quads(Ints sums, Words a, Words b) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
 }
 
-#define SIGN_LOOK_UPS
+#define SIGN_LOOK_UPS "sign_tables_avx512.h"
 ALWAYS_INLINE Shorts pick_shorts(Words table, Words indices) {
     return Shorts(_mm512_permutexvar_epi16(__m512i(indices), __m512i(table)));
 }

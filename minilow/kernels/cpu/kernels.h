@@ -6,6 +6,7 @@
 //   CODE_ROWS, CODE_STRIPS                 the integer product's tile: rows, by strips of 16 columns
 //   QUAD_PRODUCTS, optional                chooses multiply_quads.h over multiply_pairs.h; each names its primitives
 //   Words widened(const uint8_t* p)        p[i] in lane i
+//   Digits narrowed(Ints v), with NARROWED     the low byte of each lane, where the compiler's own way is slow
 //   Word lane_bits(Ints mask)              bit i is set where lane i is true
 //   Floats fused(Floats a, b, c)           a * b + c with one rounding
 //   Floats pick(const float* four, Words i)     four[i & 3] in each lane
@@ -14,6 +15,9 @@
 
 #ifndef PIN
 #define PIN(v)
+#endif
+#ifndef NARROWED
+ALWAYS_INLINE Digits narrowed(Ints v) { return __builtin_convertvector(v, Digits); }
 #endif
 
 #include "../formulas/training.h"

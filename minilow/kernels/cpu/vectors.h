@@ -11,6 +11,7 @@ typedef std::uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef std::int16_t Shorts __attribute__((vector_size(4 * LANES)));
 typedef std::uint16_t Halves __attribute__((vector_size(4 * LANES)));
 typedef std::uint8_t Bytes __attribute__((vector_size(4 * LANES)));
+typedef std::uint8_t Digits __attribute__((vector_size(LANES)));
 
 template <class V = Floats>
 ALWAYS_INLINE V load(const void* source) {

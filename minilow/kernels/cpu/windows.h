@@ -164,11 +164,9 @@ inline void sum_pool(In<4> x, Axes axes, float divisor, Out<3> out) {
 }
 
 // A tap's number is kept in bytes, a plane for each digit. These move one digit of `count` channels.
-typedef std::uint8_t Digits __attribute__((vector_size(LANES)));
-
 ALWAYS_INLINE void put_digits(bool wide, std::uint8_t* target, Ints taps, Index count) {
     if (!wide) return void(*target = taps[0]);
-    const Digits digits = __builtin_convertvector(taps, Digits);
+    const Digits digits = narrowed(taps);
     if (count >= LANES) return store(target, digits);
     const auto* bytes = reinterpret_cast<const std::uint8_t*>(&digits);
     UNROLL for (int piece = LANES / 2; piece > 0; piece /= 2)
