@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import minilow.functions as F
-from benchmarks import peers
+from benchmarks import machine, peers
 from benchmarks.common import Workload, check, fastest, normal, sign
 from minilow import Precision, kernels
 
@@ -35,9 +35,10 @@ def race(name, ours, a, b, tolerance=1e-6):
         halves = (torch.from_numpy(x).bfloat16() for x in (left, right))
         others[peers.BFLOAT16] = in_best_layout(torch.mm, *halves, expected, 0.01)
     if a.dtype == b.dtype == np.int8:
-        others["`torch._int_mm`"] = in_best_layout(
-            torch._int_mm, *map(torch.from_numpy, (a, b)), expected, 1e-6
-        )
+        if machine.has("avx512_vnni"):  # on AVX2 it is 60 times slower than ONNX Runtime's product
+            others["`torch._int_mm`"] = in_best_layout(
+                torch._int_mm, *map(torch.from_numpy, (a, b)), expected, 1e-6
+            )
         others[peers.ORT_INT8] = peers.ort_product(a, b)
     return Workload(name, partial(kernels.dot, *ours), others)
 
