@@ -309,8 +309,9 @@ def convolve_sums(rng):
 def depthwise_sizes(rng):
     """A window, the images and the channels: at times those that slide in registers."""
     if rng.random() < 0.3:
-        image, pad = (5, int(rng.choice([3, 9, 140]))), int(rng.integers(4))
-        return Window.make(image, 3, (int(rng.integers(1, 3)), 1), pad), 2, int(rng.choice([3, 16, 21, 48]))
+        image, pad = (5, int(rng.choice([3, 9, 17, 140]))), int(rng.integers(4))
+        channels = int(rng.choice([3, 16, 21, 48, 128]))
+        return Window.make(image, 3, (int(rng.integers(1, 3)), 1), pad), 2, channels
     return window(rng), rng.integers(1, 3), size(rng)
 
 

@@ -36,6 +36,10 @@ inline bool slides(const Window& w) {
     return plain && w.v.ksize == 3 && w.h.ksize == 3;
 }
 
+// How far to slide. Short vectors come back for the rest of a cache line, which must still be there, and pixels that
+// lie a large power of two apart crowd a few cache sets.
+inline Index longest_slide(Index C) { return LANES < 16 && C % 128 == 0 ? 16 : 128; }
+
 // The three lines that some windows of one row read.
 class Slider {
 public:
@@ -94,7 +98,7 @@ __attribute__((noinline)) inline void filter_sliding(const In<4>& x, const Windo
     const Index C = x.shape[3];
     const Slider slider(x, w, i, row, columns);
     Index ahead = (w.h.count + columns.begin) * C;
-    in_channel_vectors(0, C, [&](Index c, auto whole) INLINED {
+    const auto filter = [&](Index c, auto whole, auto plain) INLINED {
         const Index n = whole ? LANES : C - c;
         Floats weights[9];
         UNROLL for (int t = 0; t < 9; t++) weights[t] = load_before(whole, filters.taps + t * C + c, filters.taps + 9 * C);
@@ -105,9 +109,12 @@ __attribute__((noinline)) inline void filter_sliding(const In<4>& x, const Windo
             UNROLL for (int u = 0; u < 3; u++)
                 UNROLL for (int t = 0; t < 3; t++) sums[t] += values[u] * weights[3 * u + t];
             if (!complete) return;
-            store_first(out + column * C + c, filters.finished(sums[2], c, n), n);
+            store_first(out + column * C + c, plain ? sums[2] : filters.finished(sums[2], c, n), n);
             prefetch(out, ahead), ahead += LANES;
         });
+    };
+    specialized(!filters.scale && !filters.bias, [&](auto plain) INLINED {
+        in_channel_vectors(0, C, [&](Index c, auto whole) INLINED { filter(c, whole, plain); });
     });
 }
 
@@ -140,6 +147,7 @@ __attribute__((noinline)) inline void filter_stretch(const In<4>& x, const Windo
                     const Index channel = c + v * LANES, at = (p + r) * out_hop + channel;
                     const Index next = ahead + (p + r) * hop + channel;
                     store_first(out + at, filters.finished(sums[r][v], channel, n), n);
+                    if (v * LANES % 16) continue;  // the same cache line
                     prefetch(out, at + out_line), prefetch(pixels, next);
                     if (strided) prefetch(pixels, next - C), prefetch(pixels, next - line), prefetch(pixels, next - line - C);
                 }
@@ -172,7 +180,7 @@ inline void depthwise(In<4> x, In<2> weights, Axes axes, MaybeIn<1> start, Maybe
     };
     const double cycles = 1.5 * B * w.count * ceil_div(C, LANES) * (2 + double(w.taps) / w.v.spread / w.h.spread);
     if (sliding)
-        return w.each_run(B, 128, cycles, [&](Index i, Index row, Index first, Index end) {
+        return w.each_run(B, longest_slide(C), cycles, [&](Index i, Index row, Index first, Index end) {
             filter_sliding(x, w, filters(i), i, row, {first, end}, out.at(i, row));
         });
     each_stretch(w, BY_COLUMNS, B, cycles, [&](Stretch s) {
@@ -199,14 +207,16 @@ struct TapProducts {
         Index ahead = (w.h.count + columns.begin) * C + channels.begin * (columns.end - columns.begin);
         in_channel_vectors(channels.begin, channels.end, [&](Index c, auto whole) INLINED {
             float* kept = sums + (c - channels.begin);
-            Floats sum[9], seen[3][3] = {};
+            Floats sum[9];
             UNROLL for (int t = 0; t < 9; t++) sum[t] = load(kept + t * tap_pitch);
             slider.slide(c, whole, [&](Index column, const Floats* values, auto complete) INLINED {
-                UNROLL for (int u = 0; u < 3; u++) seen[u][0] = seen[u][1], seen[u][1] = seen[u][2], seen[u][2] = values[u];
-                if (!complete) return;
-                const Floats gradient = load_before(whole, gradients + column * C + c, g_end);
-                UNROLL for (int t = 0; t < 9; t++) sum[t] += seen[t / 3][t % 3] * gradient;
-                prefetch(gradients, ahead), ahead += LANES;
+                UNROLL for (int t = 0; t < 3; t++) {
+                    const Index window = column + 2 - t;  // in which these values are column t
+                    if ((!complete && window < columns.begin) || (t < 2 && window >= columns.end)) continue;
+                    const Floats gradient = load_before(whole, gradients + window * C + c, g_end);
+                    UNROLL for (int u = 0; u < 3; u++) sum[3 * u + t] += values[u] * gradient;
+                }
+                if (complete) prefetch(gradients, ahead), ahead += LANES;
             });
             UNROLL for (int t = 0; t < 9; t++) store(kept + t * tap_pitch, sum[t]);
         });
@@ -234,7 +244,7 @@ struct TapProducts {
                         UNROLL for (int v = 0; v < V; v++) {
                             const Floats gradient = load_before(whole, gradients + p * C + c + v * LANES, g_end);
                             const float* pixel = pixels + p * hop + c + v * LANES;
-                            prefetch(pixel, (R - 1) * down_hop + w.h.size * C);
+                            if (v * LANES % 16 == 0) prefetch(pixel, (R - 1) * down_hop + w.h.size * C);
                             UNROLL for (int r = 0; r < R; r++)
                                 sum[r][v] += load_before(whole, pixel + r * down_hop, x_end) * gradient;
                         }
@@ -273,7 +283,10 @@ inline void depthwise_sums(In<4> x, In<4> g, Axes axes, View<double, 2> out) {
             for (const Index last = std::min(end, n + at_once); n < last; n++) {
                 const Span columns = {n % across * RUN, std::min(w.h.count, (n % across + 1) * RUN)};
                 const Index i = n / across / w.v.count, row = n / across % w.v.count;
-                slides(w) ? products.add_sliding(i, row, columns) : products.add(i, row, columns);
+                if (!slides(w)) products.add(i, row, columns);
+                else
+                    for (Index first = columns.begin, most = longest_slide(C); first < columns.end; first += most)
+                        products.add_sliding(i, row, {first, std::min(columns.end, first + most)});
             }
             for (Index t = 0; t < w.taps; t++)
                 for (Index c = left; c < right; c++) totals[t * C + c] += sums[t * pitch + c - left];

@@ -31,7 +31,7 @@ __attribute__((noinline)) inline void look_up_tile(RowQuads a, Runs runs, const 
     Halves plain[CODE_ROWS] = {}, odd[CODE_ROWS] = {};  // the odd columns spill into `plain`, and are taken off last
     const auto add = [&](Index at, auto count) INLINED {
         Bytes parts[CODE_ROWS];
-        UNROLL for (int k = 0; k < count; k++, indices += INDEX_WORDS) {
+        UNROLL for (int k = 0; k < decltype(count)::value; k++, indices += INDEX_WORDS) {
             const Bytes index = load_table(reinterpret_cast<const std::uint8_t*>(indices));
             UNROLL for (int r = 0; r < CODE_ROWS; r++) {
                 Bytes part = look_up(load<Bytes>(rows[r] + at + k * TABLE_WORDS), index);
