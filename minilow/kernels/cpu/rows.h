@@ -62,7 +62,7 @@ inline void softmax(In<2> x, bool logarithm, Out<2> out) {
         decay_in_place(powers, (end - top) * K);
         for (Index r = top; r < end; r++) {
             float* row = out.data + r * K;
-            const float total = row_total(powers + (r - top) * K, K), shift = logarithm ? float(std::log(double(total))) : 0;
+            const float total = row_total(powers + (r - top) * K, K), shift = logarithm ? log_of_total(total) : 0;
             map_row(K, row, [=](Index k, Index n) INLINED {
                 return logarithm ? load_first(row + k, n) - shift : load_first(row + k, n) / total;
             });

@@ -1,4 +1,4 @@
-// The smooth activations x * gate(x), and the exponential of softmax. reference/gates.py defines them.
+// The smooth activations x * gate(x), and the exponential and logarithm of softmax. reference/gates.py defines them.
 #pragma once
 #include "common.h"
 
@@ -6,6 +6,16 @@ enum Gate { SILU, GELU, TANH_GELU };
 
 // e^x for x <= 0. It is 0 below -87, where it would soon be subnormal.
 FORMULA float decay(float x) { return x < -87.0f ? 0.0f : exponential(x); }
+
+// ln x for a sum of such powers, which is 1 or more. CUDA's own logarithm would round differently from the CPU's.
+FORMULA float log_of_total(double x) {
+    int halvings = 0;
+    for (; x > 1.4142 && halvings < 128; halvings++) x *= 0.5;
+    const double s = (x - 1) / (x + 1);  // ln x = 2 (s + s^3 / 3 + s^5 / 5 + ...)
+    double series = 0;
+    for (int n = 17; n > 0; n -= 2) series = series * (s * s) + 1.0 / n;
+    return float(halvings * 0.6931471805599453 + 2 * s * series);
+}
 
 struct Opening {
     float value, slope;

@@ -34,7 +34,7 @@ KERNEL void softmax(const float* x, int logarithm, float* out, i64 R, i64 K) {
         }
         FOR_EACH_IN_ROW(k, K) total += decay(row[k] - top);
         total = warp_sum(total);
-        const float shift = logf(total);
+        const float shift = log_of_total(total);
         FOR_EACH_IN_ROW(k, K) out[r * K + k] = logarithm ? (row[k] - top) - shift : decay(row[k] - top) / total;
     }
 }
