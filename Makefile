@@ -9,7 +9,9 @@ SOURCES := setup.py pyproject.toml $(wildcard minilow/kernels/cpu/*.* minilow/ke
 mnist: $(VENV)/built $(VENV)/extra-plot  ## train the binary MLP; ARGS="--download" uses the full data set
 	$(BIN)/python examples/mnist_bnn.py $(ARGS)
 
+# Many tests start a Python. Where it writes no bytecode, each would compile the package again.
 test: $(VENV)/built $(VENV)/extra-test
+	$(BIN)/python -m compileall -q minilow
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not native" $(ARGS)
 
 test-native: $(VENV)/built $(VENV)/extra-test  ## other instruction sets, sanitizers, Clang and exported C

@@ -1,8 +1,16 @@
+import gc
+
 import pytest
 
 import minilow
 from minilow.kernels.gpu import cudnn
 from tests.support import devices, families
+
+
+def pytest_collection_finish():
+    """Spare every later garbage collection the walk through pytest's own objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
