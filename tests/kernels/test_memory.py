@@ -104,8 +104,7 @@ def test_patches_of_a_large_image():
     ],
 )
 def test_a_tiny_file_with_a_large_window_takes_little(make, monkeypatch):
-    # Freezing would try these windows on some fifty samples. The one that is traced is compared instead.
-    monkeypatch.setattr(verification, "verify", lambda *_, **__: None)
+    monkeypatch.setattr(verification, "PROBE_BYTES", 0)  # one sample a probe, as these windows are slow
     layer, x = make(), normal(1, 1, 128, 128)
     y, _, peak = traced(reloaded(layer, x))
     assert peak < uploads.CACHE_BYTES + 4 * tiles.TILE_BYTES["cpu"]
