@@ -11,29 +11,54 @@ import numpy as np
 from minilow.inference.graph import DTYPES, FrozenStep, Graph, Spec, require
 from minilow.utils.files import is_path, read_npz, write_npz
 
-VERSION = 2  # a model with no dynamic axis is written as version 1
+VERSION = 3
 MAX_BYTES = 2**31  # of all the arrays
 MAX_GRAPH_BYTES = 2**24
 MAX_STEPS = 50_000
 MAX_EXPANSION = 100  # of a file that was compressed afterwards
-_FIELDS = {"op": str, "layer": str, "inputs": list, "outputs": list, "settings": dict, "arrays": list}
+_STEP_FIELDS = {
+    "op": str,
+    "layer": str,
+    "inputs": list,
+    "outputs": list,
+    "settings": dict,
+    "arrays": list,
+    "lengths": list,
+}
+_INPUT_FIELDS = {"shape": list, "dtype": str, "dynamic": list}
+_GRAPH_FIELDS = {
+    "inputs": list,
+    "steps": list,
+    "outputs": (int, list),
+    "pixels": (list, type(None)),
+    "classes": (list, type(None)),
+}
+_SINCE = {"lengths": 2, "dynamic": 2, "pixels": 3, "classes": 3}  # the version that added a field
+_FOREIGN = (
+    "it is another kind of file. Export a model of PyTorch, Keras or another framework to ONNX there, "
+    "and open the .onnx file with the minilow command or inference.import_onnx"
+)
 
 
 def write(file: Any, graph: Graph) -> None:
-    version = 2 if graph.dynamic else 1
-    fields = (*_FIELDS, "lengths") if graph.dynamic else _FIELDS
-    steps = [{name: x for name, x in vars(step).items() if name in fields} for step in graph.steps]
-    steps = [step | {"arrays": list(step["arrays"])} for step in steps]
-    inputs = [{"shape": x.shape, "dtype": x.dtype} for x in graph.inputs]
-    for x, axes in zip(inputs, graph.dynamic):
-        x["dynamic"] = axes
-    text = json.dumps({"inputs": inputs, "steps": steps, "outputs": graph.outputs}).encode()
+    """Write a graph to a file object, or atomically to a path."""
+    dynamic = graph.dynamic or [[]] * len(graph.inputs)
+    inputs = [{"shape": x.shape, "dtype": x.dtype, "dynamic": axes} for x, axes in zip(graph.inputs, dynamic)]
+    steps = [vars(step) | {"arrays": list(step.arrays)} for step in graph.steps]
+    content = {
+        "inputs": inputs,
+        "steps": steps,
+        "outputs": graph.outputs,
+        "pixels": graph.pixels,
+        "classes": graph.classes,
+    }
+    text = json.dumps(content).encode()
     arrays = {
         f"{i}.{name}": array for i, step in enumerate(graph.steps) for name, array in step.arrays.items()
     }
     size = len(text) + sum(array.nbytes + 256 for array in arrays.values()) + 512
     _check_sizes(size, len(text) + 256, len(steps))
-    header = {"minilow_frozen": np.array(version, np.int32), "graph": np.frombuffer(text, np.uint8)}
+    header = {"minilow_frozen": np.array(VERSION, np.int32), "graph": np.frombuffer(text, np.uint8)}
     write_npz(file, header | arrays, compression=False)
 
 
@@ -53,12 +78,16 @@ def _check_directory(stream: IO[bytes]) -> None:
         with zipfile.ZipFile(stream) as archive:
             members = archive.infolist()
     except Exception as error:  # zipfile lets many kinds through
+        stream.seek(0)
+        require(b"PK".startswith(stream.read(2)), _FOREIGN)  # how every zip archive begins
         raise ValueError(f"it is truncated, damaged or not an .npz file ({error})") from None
     sizes = {member.filename: member.file_size for member in members}
-    require(
-        {"minilow_frozen.npy", "graph.npy"} <= set(sizes),
-        "it has no graph; weights and snapshots are read by serializers.load_npz",
-    )
+    if not {"minilow_frozen.npy", "graph.npy"} <= set(sizes):
+        require(any(name.endswith(".npy") for name in sizes), _FOREIGN)
+        raise ValueError(
+            "it has arrays but no graph. Load weights or a snapshot with serializers.load_npz, "
+            "and save the result of inference.freeze"
+        )
     require(len(sizes) == len(members), "it names an array twice")
     _check_sizes(sum(sizes.values()), sizes["graph.npy"], 0)
     require(
@@ -81,30 +110,35 @@ def read(file: Any) -> Graph:
         content = json.loads(text.tobytes())
     except (ValueError, RecursionError) as error:
         raise ValueError(f"its graph is not JSON ({error})") from None
-    _check_fields("the graph", content, {"inputs": list, "steps": list, "outputs": (int, list)})
+    _check_fields("the graph", content, _GRAPH_FIELDS, int(version))
     _check_sizes(0, 0, len(content["steps"]))
     require(content["inputs"], "it has no input")
     for x in content["inputs"]:
-        _check_fields(
-            "an input", x, {"shape": list, "dtype": str} | ({"dynamic": list} if version > 1 else {})
-        )
+        _check_fields("an input", x, _INPUT_FIELDS, int(version))
         fit = all(type(axis) is int and 0 < axis <= len(x["shape"]) for axis in x.get("dynamic", ()))
         require(fit, "an input's dynamic axes must be among those after its batch axis")
-    fields = _FIELDS | ({"lengths": list} if version > 1 else {})
-    steps = [_step(number, entry, fields, arrays) for number, entry in enumerate(content["steps"])]
+    steps = [_step(number, entry, int(version), arrays) for number, entry in enumerate(content["steps"])]
     require(not arrays, f"no step uses its array {next(iter(arrays), '')!r}")
-    inputs = [Spec(tuple(x["shape"]), x["dtype"]) for x in content["inputs"]]
-    return Graph(inputs, steps, content["outputs"], [x["dynamic"] for x in content["inputs"] if version > 1])
+    dynamic = [x.get("dynamic", []) for x in content["inputs"]]
+    return Graph(
+        inputs=[Spec(tuple(x["shape"]), x["dtype"]) for x in content["inputs"]],
+        steps=steps,
+        outputs=content["outputs"],
+        dynamic=dynamic if any(dynamic) else [],
+        pixels=content.get("pixels"),
+        classes=content.get("classes"),
+    )
 
 
-def _check_fields(what: str, entry: Any, fields: dict[str, Any]) -> None:
+def _check_fields(what: str, entry: Any, fields: dict[str, Any], version: int) -> None:
+    fields = {name: kind for name, kind in fields.items() if _SINCE.get(name, 1) <= version}
     require(isinstance(entry, dict) and set(entry) == set(fields), f"{what} must have {', '.join(fields)}")
     for name, kind in fields.items():
         require(isinstance(entry[name], kind), f"{what} has the wrong type of {name}")
 
 
-def _step(number: int, entry: Any, fields: dict[str, Any], arrays: dict[str, np.ndarray]) -> FrozenStep:
-    _check_fields(f"step {number}", entry, fields)
+def _step(number: int, entry: Any, version: int, arrays: dict[str, np.ndarray]) -> FrozenStep:
+    _check_fields(f"step {number}", entry, _STEP_FIELDS, version)
     own = {}
     for name in entry["arrays"]:
         array = arrays.pop(f"{number}.{name}", None)

@@ -1,9 +1,10 @@
 """Freezing, running, saving and loading."""
 
+import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,10 @@ from minilow.inference import files, inspection, tracing, verification
 from minilow.inference.checking import Sized, infer, is_separable, sized
 from minilow.inference.dynamic import checked_axes, other_sizes
 from minilow.inference.folding import fold
-from minilow.inference.graph import MAX_ELEMENTS, Graph, Spec, checked_shape, leaves, mapped, require
+from minilow.inference.graph import MAX_ELEMENTS, Graph, Pixels, Spec, checked_shape, leaves, mapped, require
 from minilow.inference.lengths import BATCH, UNKNOWN, Length, Shape
 from minilow.inference.lowering import lower
+from minilow.inference.metadata import PixelsLike, checked_classes, checked_pixels
 from minilow.inference.program import KEPT_SHAPES, Compiler, Recent
 from minilow.kernels.dispatch import cpu
 from minilow.link import Link
@@ -56,6 +58,35 @@ class FrozenModel:
         self._compilers: dict[str, Compiler] = {}  # by kernel family, which decides the layouts
         self._programs, self._latest = Recent(KEPT_SHAPES), Sized(graph.steps, self._specs)
         self._last: tuple[Any, Any] = None, None
+        self._graph = self._graph_with(graph.pixels, graph.classes)
+
+    @property
+    def pixels(self) -> Pixels | None:
+        """The input values of (black, white), each a float or one for each channel; None if unknown."""
+        return self._graph.pixels
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The name of each label; None if unknown."""
+        return None if self._graph.classes is None else list(self._graph.classes)
+
+    def with_metadata(
+        self, *, pixels: PixelsLike | None = None, classes: Iterable[str] | None = None
+    ) -> "FrozenModel":
+        """Return the same model with these `pixels` and `classes`, as in `freeze`. None keeps its own."""
+        if pixels is None and classes is None:
+            return self
+        return FrozenModel(self._graph_with(pixels, classes))
+
+    def _graph_with(self, pixels: PixelsLike | None, classes: Iterable[str] | None) -> Graph:
+        graph = dataclasses.replace(self._graph)
+        if pixels is not None:
+            graph.pixels = checked_pixels(pixels, graph.inputs)
+        if classes is not None:
+            outputs = list(leaves(graph.outputs))
+            require(outputs, "classes must name scores, but the model has no output")
+            graph.classes = checked_classes(classes, self._specs[outputs[0]].shape[1:])
+        return graph
 
     def __call__(self, *inputs: np.ndarray) -> Any:
         state, (known, run) = cpu(), self._last
@@ -198,7 +229,13 @@ def _bytes(x: Spec) -> int:
     return math.prod(x.shape) * (np.dtype(x.dtype).itemsize if x.packed_axis is None else 1)
 
 
-def freeze(model: Link, example: Any, dynamic: Any = ()) -> FrozenModel:
+def freeze(
+    model: Link,
+    example: Any,
+    dynamic: Any = (),
+    pixels: PixelsLike | None = None,
+    classes: Iterable[str] | None = None,
+) -> FrozenModel:
     """Return `model`, as it runs in evaluation mode, in a form that is small, fast and needs no model class.
 
     Binary layers keep only their packed weights. Whatever monotone steps stand between a sum and the next
@@ -210,6 +247,9 @@ def freeze(model: Link, example: Any, dynamic: Any = ()) -> FrozenModel:
             the other axes' lengths.
         dynamic: The axes, besides the batch, whose lengths may differ at each call: a tuple of them, or one
             tuple for each input.
+        pixels: For a model of images, the input values of (black, white), such as (-1, 1). Each is a number,
+            or one for each channel. `minilow run` scales pictures to them.
+        classes: The name of each label of the first output. Both stay with the model in every format.
 
     A copy of the model is traced, and the result is compared with evaluation on other inputs. A ValueError
     names what cannot be frozen: a Function of your own, an input quantiser with a forward pass of your own, a
@@ -243,7 +283,7 @@ def freeze(model: Link, example: Any, dynamic: Any = ()) -> FrozenModel:
             raise ValueError(errors[0])
     for message in warnings:
         mistakes.warn(message)
-    return frozen
+    return frozen.with_metadata(pixels=pixels, classes=classes)
 
 
 def as_frozen(model: Link | FrozenModel, example: Any, dynamic: Any = ()) -> FrozenModel:
@@ -318,6 +358,10 @@ def load(path: Any) -> FrozenModel:
     kernel runs.
     """
     try:
-        return FrozenModel(files.read(path))
+        graph = files.read(path)
+        try:
+            return FrozenModel(graph)
+        except TypeError as error:  # in a file, a wrong type is damage
+            raise ValueError(str(error)) from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"cannot load {file_name(path)} as a frozen model: {error}") from None

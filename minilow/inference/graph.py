@@ -21,6 +21,9 @@ FLOATS = ("float16", "float32", "float64")
 INTEGERS = tuple(f"{sign}int{width}" for sign in ("", "u") for width in (8, 16, 32, 64))
 DTYPES = (*FLOATS, *INTEGERS, "bool")
 
+Shade = float | tuple[float, ...]  # one value for all the channels, or one for each
+Pixels = tuple[Shade, Shade]  # black and white
+
 
 class Spec(NamedTuple):
     """The shape and dtype of a value. A packed one is 'signs' (±1), 'steps' (0 and 1) or 'integers'."""
@@ -56,13 +59,15 @@ class Graph:
     """The inputs, whose shapes leave out the batch axis, are the values 0, 1, ...
 
     `outputs` is the number of a value, or a list of such outputs. `dynamic` is empty, or has for each input
-    the axes that may take other lengths than these.
+    the axes that may take other lengths than these. `pixels` and `classes` are those of `freeze`.
     """
 
     inputs: list[Spec]
     steps: list[FrozenStep]
     outputs: Any
     dynamic: list[list[int]] = field(default_factory=list)
+    pixels: Pixels | None = None
+    classes: list[str] | None = None
 
     def prune(self) -> None:
         """Drop the steps that no output depends on."""

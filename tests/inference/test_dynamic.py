@@ -204,10 +204,10 @@ def test_a_transformer_goes_on_from_its_keys_and_values():
         model(ids, cache[0])
 
 
-def test_only_a_model_with_dynamic_axes_needs_version_2():
+def test_every_model_is_written_as_one_version():
     model, x = Sequential(F.relu), normal(1, 3)
     files = (np.load(io.BytesIO(saved(inference.freeze(model, x, axes)))) for axes in ((), (1,)))
-    assert [file["minilow_frozen"] for file in files] == [1, 2]
+    assert [file["minilow_frozen"] for file in files] == [3, 3]
 
 
 @pytest.mark.parametrize("name", IN_FIXTURE)

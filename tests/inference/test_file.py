@@ -101,7 +101,7 @@ def test_files_of_other_kinds_and_versions(tmp_path):
     for content, message in [
         (b"", "truncated, damaged or not"),
         ((tmp_path / "weights.npz").read_bytes(), "serializers.load_npz"),
-        (closed(graph, arrays | {"minilow_frozen": 3}), "version 3, newer than 2"),
+        (closed(graph, arrays | {"minilow_frozen": 4}), "version 4, newer than 3"),
         (closed(graph, arrays | {"0.weight": np.array([print], object)}), "pickled"),
         (closed(graph, arrays | {"extra": x}), "no step uses its array 'extra'"),
         (
@@ -123,7 +123,7 @@ def test_stated_sizes_are_refused_before_anything_is_allocated():
         archive.writestr("9.weight.npy", b"")
         archive.getinfo("9.weight.npy").file_size = 2**40
     wide = json.loads(json.dumps(graph).replace('"pad": [1, 1]', '"pad": [9000, 9000]'))
-    tall = graph | {"inputs": [{"shape": [3, 10**6, 10**6], "dtype": "float32"}]}
+    tall = graph | {"inputs": [{"shape": [3, 10**6, 10**6], "dtype": "float32", "dynamic": []}]}
     contents = bomb, lying.getvalue(), closed(wide, arrays), closed(tall, arrays)
     tracemalloc.start()
     try:
@@ -138,7 +138,7 @@ def test_stated_sizes_are_refused_before_anything_is_allocated():
 def resized(model, x, shape):
     """Return the file of `model`, made to state another shape of input."""
     graph, arrays = opened(saved(inference.freeze(model, x)))
-    return closed(graph | {"inputs": [{"shape": shape, "dtype": "float32"}]}, arrays)
+    return closed(graph | {"inputs": [{"shape": shape, "dtype": "float32", "dynamic": []}]}, arrays)
 
 
 @pytest.mark.parametrize("layer", [L.Convolution2D, L.BinaryConvolution2D])

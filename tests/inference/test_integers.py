@@ -182,16 +182,6 @@ def test_infinite_weights_are_refused():
 
 
 @on_purpose
-def test_a_model_that_uses_nothing_new_is_described_as_the_release_did():
-    model = Sequential(Q.Ternary(), Q.Integer(4, rounding="stochastic"))
-    graph, _ = opened(saved(inference.freeze(model, normal(2, 4))))
-    assert [step["settings"]["quantizer"] for step in graph["steps"]] == [
-        {"name": "Ternary"},
-        {"name": "Integer", "bits": 4, "scaling": "tensor"},
-    ]
-
-
-@on_purpose
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [

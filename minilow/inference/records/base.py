@@ -51,7 +51,7 @@ class Record:
         name: Its name in a file, which never changes; None if it is only ever lowered to other records.
         function: The Function whose calls become this record's steps, if there is one.
         settings: The names that a step must have. By default, that Function's attributes and arguments.
-        optional: Further settings, which a step has only if they are true.
+        optional: Further settings, which the steps of older files may lack.
         shape: From (step, *input specs) to the output's Spec or a list of them; or to a shape alone, and then
             the Function is tried on single elements for its dtype. Lengths may be `Length`s. It checks all
             that a file could get wrong, allocates little and calls no kernel.

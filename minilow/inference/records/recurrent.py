@@ -178,8 +178,9 @@ def _lower(builder: Any, call: Any, inputs: list[int]) -> int:
         described = {slot: builder.describe(quantizer) for slot, quantizer in quantizers.items()}
         precisions.append(described | {"accumulate": stored.describe_accumulate(precision)})
     settings = {"cell": CELLS[function.cell], "reverse": function.reverse, "biased": bias is not None}
-    if isinstance(function, PaddedRecurrence):
-        operands, settings = [*operands, inputs[-1]], settings | {"padded": True}
+    settings["padded"] = isinstance(function, PaddedRecurrence)
+    if settings["padded"]:
+        operands.append(inputs[-1])
     count = len(call.outputs)
     first = builder.add("Recurrence", operands, settings | {"precisions": precisions}, outputs=count)
     return min(builder.cast(y, sums, dtype) for y in range(first, first + count))

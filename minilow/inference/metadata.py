@@ -1,0 +1,80 @@
+"""What a frozen model says of its data: the values of black and white pixels, and the labels' names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+
+import numpy as np
+
+from minilow.inference.graph import Pixels, Shade, Spec, require
+from minilow.inference.lengths import Shape
+from minilow.utils.arguments import real
+
+PixelsLike = Sequence[float | Sequence[float] | np.ndarray] | np.ndarray
+
+
+def checked_pixels(pixels: PixelsLike, inputs: Sequence[Spec]) -> Pixels:
+    """Return (black, white) as floats or tuples of floats. They must suit one of the inputs."""
+    pair = pixels.tolist() if isinstance(pixels, np.ndarray) else pixels
+    if not isinstance(pair, (tuple, list)):
+        raise TypeError(f"pixels must be (black, white), got {pixels!r}")
+    require(len(pair) == 2, f"pixels must be (black, white), got {pixels!r}")
+    black = _shade(pair[0])
+    white = _shade(pair[1])
+    misfits = [_misfit((black, white), x) for x in inputs]
+    require(not all(misfits), misfits[0])
+    require(np.not_equal(black, white).all(), f"pixels must differ for black and white, got {pixels!r}")
+    return black, white
+
+
+def _shade(shade: object) -> Shade:
+    if isinstance(shade, np.ndarray):
+        shade = shade.tolist()
+    try:
+        if isinstance(shade, (tuple, list)):
+            return tuple(real("each value of pixels", value) for value in shade)
+        return real("each value of pixels", shade)
+    except OverflowError:
+        raise ValueError("each value of pixels must fit a float") from None
+
+
+def _misfit(pixels: Pixels, x: Spec) -> str:
+    """Return why an input cannot take these pixels, or ''."""
+    channels = x.shape[0] if len(x.shape) > 2 else 1
+    low, high = type_range(x.dtype)
+    for shade in pixels:
+        if isinstance(shade, tuple) and len(shade) != channels:
+            return f"pixels must have one value, or one for each of {channels} channels, got {shade}"
+        if not all(low <= value <= high for value in np.ravel(shade).tolist()):
+            return f"pixels must fit the input's {x.dtype}, from {low} to {high}, got {pixels}"
+    return ""
+
+
+def type_range(dtype: str) -> tuple[float, float]:
+    """Return the least and the greatest finite value of a dtype."""
+    if dtype == "bool":
+        return 0, 1
+    if np.dtype(dtype).kind == "f":
+        greatest = float(np.finfo(dtype).max)
+        return -greatest, greatest
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+def checked_classes(classes: Iterable[str], scores: Shape) -> list[str]:
+    """Return the names as a list. `scores` is the shape of one sample's first output.
+
+    The labels run along its first or last axis, as in a segmentation's (labels, height, width) or a language
+    model's (tokens, labels). Axes of length 1 do not count.
+    """
+    if not isinstance(classes, Iterable) or isinstance(classes, (str, bytes, Set, Mapping)):
+        raise TypeError(f"classes must be a list of names in the order of their labels, got {classes!r}")
+    names = list(classes)
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"each name in classes must be a string, got {name!r}")
+    lengths = [n for n in scores if n != 1] or [1]
+    require(
+        len(names) in (lengths[0], lengths[-1]),
+        f"classes must have a name for each of {' × '.join(map(str, lengths))} scores, got {len(names)}",
+    )
+    return [str(name) for name in names]  # not NumPy's strings
