@@ -12,10 +12,10 @@ import numpy as np
 
 from minilow.datasets import images
 from minilow.datasets.views import Dataset
-from minilow.utils import mistakes
 from minilow.utils.arguments import choice, integer, pair
 
 _LITTER = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+_LITTER |= {"thumbs.db", "desktop.ini"}  # which Windows hides
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _SAMPLES = 16  # images that decide the default size
 _LARGEST_SIDE = 224  # of the default for mixed sizes
@@ -26,7 +26,8 @@ class ImageFolder(Dataset):
 
     An image is float32 of shape (channels, height, width), from 0 to 1, and upright by its EXIF tag. What is
     transparent becomes white. Files are decoded when they are asked for, and a broken one then raises a
-    ValueError that names it. Hidden files, files of other kinds and folders without images are passed over.
+    ValueError that names it. Hidden files and files of other kinds are passed over, and so is a folder
+    that has only files of other kinds.
 
     Args:
         root: The folder that has a folder for each class. Images may lie at any depth in those.
@@ -34,7 +35,8 @@ class ImageFolder(Dataset):
             default 16 images spread over the data set decide: their size if they agree, and else a square of
             their median shorter side, at most 224.
         classes: The folders' names in the order of their labels; by default, sorted. Give a validation
-            folder the `classes` and `size` of the training folder.
+            folder the `classes` and `size` of the training folder. Without it, a ValueError names an empty
+            folder, and folders that look like splits.
         channels: 3 for RGB, or 1 for grey.
 
     Attributes:
@@ -58,11 +60,9 @@ class ImageFolder(Dataset):
         self._channels = choice("channels", integer("channels", channels), (1, 3))
         size = None if size is None else pair("size", size, 1)
         files = _files_by_class(Path(root).expanduser().absolute())
-        if classes is None and len(files) > 1 and {name.lower() for name in files} <= _SPLITS:
-            mistakes.warn(
-                f"the classes of {root} are {sorted(files)}: if those are splits, pass one of them as root"
-            )
-        self.classes = sorted(files) if classes is None else _checked_classes(classes, files, root)
+        self.classes = (
+            _found_classes(files, root) if classes is None else _checked_classes(classes, files, root)
+        )
         self.paths = [path for name in self.classes for path in files.get(name, ())]
         counts = [len(files.get(name, ())) for name in self.classes]
         self.labels = np.arange(len(counts), dtype=np.int32).repeat(counts)
@@ -85,14 +85,31 @@ class ImageFolder(Dataset):
         return sizes[0] if sizes else images.upright_size(self.paths[0], self._formats)  # which raises
 
 
-def _checked_classes(classes: Iterable[str], found: Iterable[str], root: object) -> list[str]:
+def _found_classes(files: dict[str, list[str]], root: object) -> list[str]:
+    """Return the folders' sorted names, unless it is unclear that they are the classes."""
+    names = sorted(files)
+    splits = [name for name in names if name.lower() in _SPLITS]
+    if len(splits) > 1 or splits == names:
+        raise ValueError(
+            f"the folders {splits} of {root} look like splits, not classes: pass one of them as root, "
+            "or name the classes with classes="
+        )
+    if empty := [name for name in names if not files[name]]:
+        raise ValueError(
+            f"the folders {empty} of {root} are empty, so the labels' numbers are unclear: "
+            "add their images, remove them, or name the classes with classes="
+        )
+    return names
+
+
+def _checked_classes(classes: Iterable[str], files: dict[str, list[str]], root: object) -> list[str]:
     names = list(classes) if isinstance(classes, Iterable) and not isinstance(classes, (str, set)) else None
     if names is None or not all(isinstance(name, str) for name in names):
         raise TypeError(f"classes must be a list of folder names, got {classes!r}")
     names = [_composed(name) for name in names]
     if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
         raise ValueError(f"classes must name each class once, but repeats {repeated}")
-    if unknown := sorted(set(found) - set(names)):
+    if unknown := sorted(name for name in files.keys() - set(names) if files[name]):
         raise ValueError(f"{root} has images in {unknown}, which classes does not name")
     return names
 
@@ -103,6 +120,7 @@ def _composed(name: str) -> str:
 
 
 def _files_by_class(root: Path) -> dict[str, list[str]]:
+    """Return the images of each folder that has some, or that is empty."""
     above = {str(folder) for place in (root, root.resolve()) for folder in (place, *place.parents)}
     above = set(map(os.path.realpath, above))
     folders = [e for e in _entries(root) if _is_folder(e) and os.path.realpath(e) not in above]
@@ -110,9 +128,14 @@ def _files_by_class(root: Path) -> dict[str, list[str]]:
     barred = above | {os.path.realpath(folder) for folder in folders}
     files: dict[str, list[str]] = {}
     for folder in folders:
-        if paths := list(_images_under(folder.path, barred)):
+        found = list(_files_under(folder.path, barred))
+        paths = [entry.path for entry in found if _is_image(entry)]
+        if paths or not found:
             files.setdefault(_composed(folder.name), []).extend(paths)
-    if not files:
+    for entry in _entries(root):
+        if not os.path.exists(entry) and not Path(entry).suffix:  # a link to a folder that has gone
+            files.setdefault(_composed(entry.name), [])
+    if not any(files.values()):
         raise FileNotFoundError(
             f"found no image in the folders of {root}: root must have a folder for each class, "
             f"as in {root / 'cat' / '1.jpg'}, with files that end in {', '.join(images.SUFFIXES)}"
@@ -120,8 +143,8 @@ def _files_by_class(root: Path) -> dict[str, list[str]]:
     return files
 
 
-def _images_under(top: str, barred: set[str]) -> Iterator[str]:
-    """Yield each folder's images and then its subfolders', in an order that no file system changes."""
+def _files_under(top: str, barred: set[str]) -> Iterator[os.DirEntry[str]]:
+    """Yield each folder's files and then its subfolders', in an order that no file system changes."""
     seen, stack = set(), [top]
     while stack:
         folder = stack.pop()
@@ -130,7 +153,7 @@ def _images_under(top: str, barred: set[str]) -> Iterator[str]:
             continue
         seen.add(real)
         entries = _entries(folder)
-        yield from (entry.path for entry in entries if _is_image(entry))
+        yield from (entry for entry in entries if not _is_folder(entry))
         stack += [entry.path for entry in reversed(entries) if _is_folder(entry)]
 
 

@@ -65,7 +65,6 @@ def test_litter_is_passed_over(tmp_path):
         "cover.png",
     ]:
         put(tmp_path, name)
-    (tmp_path / "empty").mkdir()
     os.mkfifo(tmp_path / "a/pipe.png")
     dataset = ImageFolder(tmp_path)
     assert names(dataset, tmp_path) == good and dataset.classes == ["B", "a", "猫 1"]
@@ -91,8 +90,35 @@ def test_two_folders_share_labels(tmp_path):
     assert ImageFolder(tmp_path / "val", classes=["dog", "x", "café"]).labels.tolist() == [0, 2]
     with pytest.raises(ValueError, match=r"has images in \['ant'\]"):
         ImageFolder(tmp_path / "train", classes=["café", "dog"])
-    with pytest.warns(UserWarning, match="pass one of them as root"):
+
+
+@pytest.mark.parametrize("folders", [["train", "val"], ["Train"], ["extra", "test", "train"]])
+def test_splits_are_not_taken_for_classes(tmp_path, folders):
+    for name in folders:
+        put(tmp_path, f"{name}/cat/1.png")
+    with pytest.raises(ValueError, match="pass one of them as root"):
         ImageFolder(tmp_path)
+    assert ImageFolder(tmp_path, classes=folders).labels.tolist() == list(range(len(folders)))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda bird: bird.mkdir(),
+        lambda bird: (bird / "2019").mkdir(parents=True),
+        lambda bird: put(bird, ".gitkeep", b""),
+        lambda bird: put(bird, "Thumbs.db", b""),
+        lambda bird: bird.symlink_to("gone"),
+    ],
+)
+def test_an_empty_class_moves_no_label(tmp_path, make):
+    for name in ("ant", "cat"):
+        put(tmp_path, f"{name}/1.png")
+    make(tmp_path / "bird")
+    with pytest.raises(ValueError, match=r"\['bird'\] .* are empty.*classes="):
+        ImageFolder(tmp_path)
+    assert ImageFolder(tmp_path, classes=["ant", "bird", "cat"]).labels.tolist() == [0, 2]
+    assert ImageFolder(tmp_path, classes=["ant", "cat"]).labels.tolist() == [0, 1]
 
 
 def palette():
