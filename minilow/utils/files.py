@@ -9,7 +9,7 @@ import secrets
 import shutil
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 import numpy as np
@@ -46,29 +46,116 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
 
     Whatever happens, `path` holds either all of its old content or all of the new.
     """
-    target = os.path.realpath(path)  # write through a symbolic link
-    with explain_write_errors(path):
-        if os.path.exists(path) and not os.path.isfile(path):  # a device or pipe must not be replaced
-            with open(path, "wb") as file:
-                yield file
-            return
-        folder = os.path.dirname(target)
-        temporary = _temporary(folder)
-        try:
+    with _Replacement() as replacement, replacement.open(path) as file:
+        yield file
+
+
+def write_files(folder: str | os.PathLike[str], contents: Mapping[str, bytes]) -> None:
+    """Write all the files or none, by their paths within `folder`. Missing folders are made."""
+    with _Replacement() as replacement:
+        for name, content in contents.items():
+            path = os.path.join(folder, name)
+            with explain_write_errors(path):
+                replacement.make_folder(os.path.dirname(path))
+            with replacement.open(path) as file:
+                file.write(content)
+
+
+class _Replacement:
+    """Writes files under temporary names. When its `with` block ends, all take their places or none does."""
+
+    def __init__(self) -> None:
+        self.written: dict[str, str] = {}  # the temporary file of each real path
+        self.backups: dict[str, str] = {}  # a copy of what each held before
+        self.replaced: list[str] = []
+        self.new_folders: list[str] = []
+
+    def make_folder(self, folder: str) -> None:
+        missing = os.path.abspath(folder)
+        while not os.path.lexists(missing):
+            self.new_folders.append(missing)
+            missing = os.path.dirname(missing)
+        os.makedirs(folder or ".", exist_ok=True)
+
+    @contextlib.contextmanager
+    def open(self, path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+        with explain_write_errors(path):
+            if os.path.exists(path) and not os.path.isfile(path):  # a device or pipe must not be replaced
+                with open(path, "wb") as file:
+                    yield file
+                return
+            target = os.path.realpath(path)  # write through a symbolic link
+            if target in self.written:
+                raise ValueError(f"cannot write {os.fspath(path)}: it is a link to another of the files")
+            temporary = self.written[target] = _temporary(os.path.dirname(target))
             with open(temporary, "xb") as file:
                 yield file
-                if not file.closed:
-                    file.flush()
             _sync(temporary, os.O_RDWR)
             with contextlib.suppress(OSError):
                 shutil.copymode(target, temporary)
-            os.replace(temporary, target)
-        except BaseException:
+
+    def __enter__(self) -> "_Replacement":
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
+        done = False
+        try:
+            if error_type is None:
+                self._replace()
+                done = True
+        finally:
+            if not done:
+                self._undo()
+            for backup in self.backups.values():
+                _remove(backup)
+
+    def _replace(self) -> None:
+        for target in list(self.written)[:-1]:  # nothing can fail after the last
+            if os.path.exists(target):
+                self.backups[target] = _temporary(os.path.dirname(target))
+                with explain_write_errors(target):
+                    shutil.copy2(target, self.backups[target])
+        for target, temporary in self.written.items():
+            with explain_write_errors(target):
+                os.replace(temporary, target)
+            self.replaced.append(target)
+        for folder in {os.path.dirname(target) for target in self.written}:
+            with contextlib.suppress(OSError):  # not every system can sync a folder
+                _sync(folder, os.O_RDONLY)
+
+    def _undo(self) -> None:
+        for temporary in self.written.values():
+            _remove(temporary)
+        if len(self.replaced) == len(self.written) > 0:  # an interrupt came when all were in place
+            return
+        for target in self.replaced:
+            if target in self.backups:
+                os.replace(self.backups.pop(target), target)
+            else:
+                _remove(target)
+        for folder in sorted(self.new_folders, reverse=True):  # each before its parent
             with contextlib.suppress(OSError):
-                os.remove(temporary)
-            raise
-    with contextlib.suppress(OSError):  # not every system can sync a folder
-        _sync(folder, os.O_RDONLY)
+                os.rmdir(folder)
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.remove(path)
+
+
+def refuse_to_overwrite(
+    inputs: Iterable[str | os.PathLike[str] | None], outputs: Iterable[str | os.PathLike[str]]
+) -> None:
+    """Raise a ValueError if an output is one of the inputs, under any name. None is passed over."""
+    existing = [path for path in inputs if path is not None and os.path.isfile(path)]
+    for output in outputs:
+        target = os.path.realpath(output)  # as `atomic_write` finds it, even through a missing folder
+        for path in existing:
+            if os.path.exists(target) and os.path.samefile(path, target):
+                raise ValueError(
+                    f"writing {os.fspath(output)} would overwrite the input {os.fspath(path)}: "
+                    "choose another place for the output"
+                )
 
 
 def prepare_folder(folder: str | os.PathLike[str]) -> None:
@@ -96,8 +183,7 @@ def remove_leftovers(folder: str | os.PathLike[str]) -> None:
     """Delete the temporary files that killed processes left in `folder`."""
     for name in os.listdir(folder):
         if (match := _TEMPORARY.fullmatch(name)) and not _may_be_writing(int(match[1])):
-            with contextlib.suppress(OSError):
-                os.remove(os.path.join(folder, name))
+            _remove(os.path.join(folder, name))
 
 
 def _may_be_writing(pid: int) -> bool:

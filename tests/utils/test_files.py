@@ -1,5 +1,6 @@
 import errno
 import io
+import itertools
 import os
 import subprocess
 import sys
@@ -41,6 +42,30 @@ def test_write_errors_name_the_file_and_the_cause(tmp_path, monkeypatch, code, w
     with pytest.raises(OSError, match=f"weights.*{words}") as caught:
         files.write_npz(tmp_path / "weights", {"a": np.ones(3)})
     assert caught.value.errno == code and not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("call", "failing"), [("fsync", n) for n in range(3)] + [("replace", n) for n in range(3)]
+)
+def test_several_files_are_written_together_or_not_at_all(tmp_path, monkeypatch, call, failing):
+    works, calls = getattr(os, call), itertools.count()
+
+    def fill_the_disk(*arguments):
+        if next(calls) == failing:
+            raise OSError(errno.ENOSPC, "")
+        works(*arguments)
+
+    def contents():
+        return {path.name: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    files.write_files(tmp_path, {"a": b"old", "c": b"old"})
+    monkeypatch.setattr(os, call, fill_the_disk)
+    new = {"a": b"new", "x/y/b": b"new", "c": b"new"}
+    with pytest.raises(OSError, match="disk is full"):
+        files.write_files(tmp_path, new)
+    assert contents() == {"a": b"old", "c": b"old"}
+    files.write_files(tmp_path, new)
+    assert contents() == {"a": b"new", "x": False, "y": False, "b": b"new", "c": b"new"}
 
 
 def test_missing_folder(tmp_path):
