@@ -14,7 +14,17 @@ from minilow.inference import files, inspection, tracing, verification
 from minilow.inference.checking import Sized, infer, is_separable, sized
 from minilow.inference.dynamic import checked_axes, other_sizes
 from minilow.inference.folding import fold
-from minilow.inference.graph import MAX_ELEMENTS, Graph, Pixels, Spec, checked_shape, leaves, mapped, require
+from minilow.inference.graph import (
+    MAX_ELEMENTS,
+    Graph,
+    Pixels,
+    Spec,
+    checked_shape,
+    leaves,
+    mapped,
+    needed,
+    require,
+)
 from minilow.inference.lengths import BATCH, UNKNOWN, Length, Shape
 from minilow.inference.lowering import lower
 from minilow.inference.metadata import PixelsLike, checked_classes, checked_pixels
@@ -253,8 +263,9 @@ def freeze(
 
     A copy of the model is traced, and the result is compared with evaluation on other inputs. A ValueError
     names what cannot be frozen: a Function of your own, an input quantiser with a forward pass of your own, a
-    layer that has never run, or a value or branch that was seen to depend on the data outside minilow's
-    functions. A warning says if a sample's output depends on its batch, or if float64 slows the model down.
+    layer that has never run, a NaN in a weight or constant, or a value or branch that was seen to depend on
+    the data outside minilow's functions. A warning says if a sample's output depends on its batch, or if
+    float64 slows the model down.
     """
     with tracing.standing_in(model, example, cuda.CPU) as stand_in:
         arrays = tracing.example_arrays(example)
@@ -311,6 +322,7 @@ def _from_traces(
             f"cannot freeze the model: running it sets {', '.join(changed[:4])}, as in a layer that "
             "has never run; train or calibrate it, load its weights or call it once first"
         )
+    _refuse_nan(stand_in, traces[0])
     graph, warnings = lower(*traces, axes)
     try:
         fold(graph)
@@ -320,6 +332,21 @@ def _from_traces(
     except ValueError as error:
         raise ValueError(f"cannot freeze the model: {error}") from None
     return frozen, warnings
+
+
+def _refuse_nan(stand_in: tracing.StandIn, trace: tracing.Trace) -> None:
+    """Name a NaN among the constants that the outputs depend on. An infinity may be meant, as in a mask."""
+    uses = [(str(call), x) for call in needed(trace.calls, trace.outputs) for x in call.inputs]
+    uses += [("an output", y) for y in leaves(trace.outputs)]
+    for user, x in uses:
+        if x.varies or not tracing.has_nan(x.array):
+            continue
+        # A constant that was computed from parameters, such as W.T, has no path of its own.
+        paths = [x.path] if x.path else stand_in.paths_with_nan()
+        require(paths, f"cannot freeze {user}: a constant holds NaN")
+        raise ValueError(
+            f"cannot freeze {user}: there is NaN in {', '.join(paths[:4])}, so training has diverged"
+        )
 
 
 def _sizes_that_run(

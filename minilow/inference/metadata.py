@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any
 
 import numpy as np
 
-from minilow.inference.graph import Pixels, Shade, Spec, require
+from minilow.inference.graph import Graph, Pixels, Shade, Spec, require
 from minilow.inference.lengths import Shape
 from minilow.utils.arguments import real
 
 PixelsLike = Sequence[float | Sequence[float] | np.ndarray] | np.ndarray
+_PROPERTIES = {"pixels": "minilow.pixels", "classes": "minilow.classes"}  # their keys in ONNX's metadata
 
 
 def checked_pixels(pixels: PixelsLike, inputs: Sequence[Spec]) -> Pixels:
@@ -40,7 +43,7 @@ def _shade(shade: object) -> Shade:
 
 def _misfit(pixels: Pixels, x: Spec) -> str:
     """Return why an input cannot take these pixels, or ''."""
-    channels = x.shape[0] if len(x.shape) > 2 else 1
+    channels = channel_count(x.shape)
     low, high = type_range(x.dtype)
     for shade in pixels:
         if isinstance(shade, tuple) and len(shade) != channels:
@@ -48,6 +51,11 @@ def _misfit(pixels: Pixels, x: Spec) -> str:
         if not all(low <= value <= high for value in np.ravel(shade).tolist()):
             return f"pixels must fit the input's {x.dtype}, from {low} to {high}, got {pixels}"
     return ""
+
+
+def channel_count(shape: Shape) -> int:
+    """Return the channels of a sample. One with fewer axes than (channels, height, width) is grey."""
+    return shape[0] if len(shape) > 2 else 1
 
 
 def type_range(dtype: str) -> tuple[float, float]:
@@ -78,3 +86,14 @@ def checked_classes(classes: Iterable[str], scores: Shape) -> list[str]:
         f"classes must have a name for each of {' × '.join(map(str, lengths))} scores, got {len(names)}",
     )
     return [str(name) for name in names]  # not NumPy's strings
+
+
+def to_properties(graph: Graph) -> dict[str, str]:
+    """Return the pixels and classes that a graph has as ONNX's metadata, whose values are JSON."""
+    values = {key: getattr(graph, name) for name, key in _PROPERTIES.items()}
+    return {key: json.dumps(value) for key, value in values.items() if value is not None}
+
+
+def from_properties(properties: Mapping[str, str]) -> dict[str, Any]:
+    """Return the unchecked `pixels` and `classes` that ONNX's metadata has, by those names."""
+    return {name: json.loads(properties[key]) for name, key in _PROPERTIES.items() if key in properties}

@@ -1,9 +1,11 @@
 """Writing a model as an ONNX or a QONNX file."""
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from minilow.inference.frozen import FrozenModel, as_frozen
+from minilow.inference.metadata import PixelsLike, to_properties
 from minilow.inference.onnx_writer import OnnxWriter
 from minilow.inference.qonnx_export import QonnxWriter
 from minilow.link import Link
@@ -20,6 +22,8 @@ def export_onnx(
     *,
     dynamic: Any = (),
     format: str = "onnx",
+    pixels: PixelsLike | None = None,
+    classes: Iterable[str] | None = None,
 ) -> None:
     """Write a float32 model, as `freeze` sees it, to an ONNX file.
 
@@ -33,9 +37,12 @@ def export_onnx(
         format: 'onnx' has only standard operators (opset 18), and any batch size. Integers under fixed steps
             run on the runtime's int8 kernels, and bits are multiplied as floats. 'qonnx' has Quant and
             BipolarQuant nodes and a batch of 1, for FINN and hls4ml.
+        pixels, classes: As in `freeze`; they go into the file's metadata. None keeps a frozen model's own.
     """
     writer, onnx = _WRITERS[choice("format", format, _WRITERS)], import_extra("onnx", "onnx", "export_onnx")
-    content = writer(onnx, as_frozen(model, example, dynamic)._graph).model()
+    graph = as_frozen(model, example, dynamic).with_metadata(pixels=pixels, classes=classes)._graph
+    content = writer(onnx, graph).model()
+    onnx.helper.set_model_props(content, to_properties(graph))
     onnx.checker.check_model(content)
     with atomic_write(path) as file:
         file.write(content.SerializeToString())

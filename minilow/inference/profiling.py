@@ -18,7 +18,7 @@ _LEAST_CALLS, _MOST_CALLS = 3, 100_000
 
 
 def describe(frozen: FrozenModel) -> dict[str, Any]:
-    """Return the inputs, outputs and steps at the example's size. A step owns its constants' bytes."""
+    """Return the inputs, outputs, pixels, classes and steps. A step owns its constants' bytes."""
     graph, specs = frozen._graph, frozen._specs
     runs = frozen._compiler().runs(Sized(graph.steps, specs))
     planned = {number for native, run in runs for number in run if native}
@@ -37,6 +37,8 @@ def describe(frozen: FrozenModel) -> dict[str, Any]:
     return {
         "inputs": [{"dtype": dtype.name, "shape": shape} for dtype, shape in ends],
         "outputs": [{"dtype": specs[y].dtype, "shape": specs[y].shape[1:]} for y in leaves(graph.outputs)],
+        "pixels": frozen.pixels,
+        "classes": frozen.classes,
         "steps": steps,
     }
 

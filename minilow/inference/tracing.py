@@ -123,6 +123,15 @@ class StandIn(LinkHook):
             name + path for name, old, new in states for path in new if not same(old.get(path), new[path])
         ]
 
+    def paths_with_nan(self) -> list[str]:
+        """Return the paths of the parameters and persistent values that hold a NaN."""
+        return [
+            name + path
+            for name, _, twin in self.copies
+            for path, value in named_state(twin).items()
+            if has_nan(value)
+        ]
+
     def __call__(self, *inputs: Any) -> Any:
         self.running = ["/"]
         return mapped(_checked_output, self.model(*inputs))
@@ -222,6 +231,12 @@ def named_state(model: Link) -> dict[str, Any]:
         state |= {f"{path.rstrip('/')}/{name}": getattr(link, name) for name in persistent_names(link)}
     plain = (type(None), int, float, np.generic)
     return {path: value for path, value in state.items() if cuda.is_array(value) or isinstance(value, plain)}
+
+
+def has_nan(x: Array | float | None) -> bool:
+    """Return whether an array or a plain value holds a NaN."""
+    array = cuda.to_cpu(x) if cuda.is_array(x) else np.asarray(x)
+    return array.dtype.kind == "f" and bool(np.isnan(array).any())
 
 
 def same(a: Any, b: Any) -> bool:

@@ -242,3 +242,17 @@ def test_a_refusal_writes_nothing(model, options, message, tmp_path):
 def test_the_example_fixes_a_dynamic_axis(tmp_path):
     frozen = inference.freeze(L.BinaryConvolution2D(2, 3, 3), normal(1, 2, 5, 5), dynamic=(2, 3))
     np.testing.assert_array_equal(in_c(frozen, x := normal(2, 2, 7, 4), tmp_path), frozen(x))
+
+
+def test_a_failed_export_leaves_the_earlier_one_whole(tmp_path):
+    resource = pytest.importorskip("resource")
+    inference.export_c(L.Linear(4, 2), normal(1, 4), tmp_path, test=True)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))  # room for the header alone
+    try:
+        with pytest.raises(OSError, match="model.c: the file would pass the size limit"):
+            inference.export_c(L.Linear(100, 20), normal(1, 100), tmp_path, test=True, readmemh=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

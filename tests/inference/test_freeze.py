@@ -104,13 +104,35 @@ def test_nan_reaches_the_output_of_its_own_sample(name):
     assert_same(frozen(x), evaluate(model, x))
 
 
-def test_a_diverged_model_does_not_hide():
-    model, x = build("mlp")
-    model[3].avg_var[4] = np.nan
-    assert np.isnan(inference.freeze(model, x)(x)).all()
-    model[2].W.array[0, 0] = np.nan
-    with pytest.raises(ValueError, match="Linear in /2: its weights hold NaN"):
-        inference.freeze(model, x)
+@pytest.mark.parametrize("name", [name for name in models.MODELS if name != "attention"])  # an unused bias
+def test_a_nan_in_any_weight_or_statistic_is_refused_by_name(name):
+    model, x = build(name, 2)
+    for path, array in tracing.named_state(model).items():
+        if isinstance(array, np.ndarray) and array.dtype.kind == "f":
+            before = array.copy()
+            array.flat[-1] = np.nan
+            with pytest.raises(ValueError, match=f"NaN in {path}, so training has diverged"):
+                inference.freeze(model, x)
+            array[...] = before
+
+
+def test_a_nan_is_named_through_arithmetic_and_closures():
+    layer, x = L.Linear(4, 4), normal(2, 4)
+    layer.W.array[0, 0] = np.nan
+    for model, words in [
+        (models.Lambda(lambda m, x: x @ (2 * m.layer.W).T, layer=layer), "NaN in /layer/W"),
+        (Sequential(lambda x: layer(x)), "NaN in <Linear>/W"),
+        (Sequential(lambda x: x + np.float32([0, 0, np.nan, 0])), "Add: a constant holds NaN"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            inference.freeze(model, x)
+
+
+def test_an_infinite_mask_and_a_nan_that_no_output_needs_freeze():
+    unused, x = L.Linear(4, 4), normal(2, 4)
+    unused.W.array[0, 0] = np.nan
+    model = models.Lambda(lambda m, x: F.softmax(x + np.float32([0, -np.inf, 0, 0])), unused=unused)
+    np.testing.assert_allclose(inference.freeze(model, x)(x), evaluate(model, x), rtol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float64])

@@ -12,6 +12,7 @@ import minilow.functions as F
 import minilow.links as L
 from minilow import Sequential, inference
 from tests.inference.models import normal, reloaded, saved, trained
+from tests.inference.test_c_export import STRICT, tool
 from tests.inference.test_file import closed, load, opened
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "frozen_v3.npz"
@@ -89,6 +90,47 @@ def test_they_are_checked_on_loading(frozen, damage):
     graph, arrays = opened(saved(frozen))
     with pytest.raises(ValueError, match=f"cannot load .*{next(iter(damage))}"):
         load(closed(graph | damage, arrays))
+
+
+@pytest.mark.parametrize("format", ["onnx", "qonnx"])
+def test_they_go_to_onnx_and_back(frozen, format, tmp_path):
+    pytest.importorskip("onnx")
+    inference.export_onnx(frozen, None, tmp_path / "kept", format=format)
+    inference.export_onnx(network(), X, tmp_path / "given", format=format, pixels=PIXELS, classes=CLASSES)
+    for name in ("kept", "given"):
+        imported = inference.import_onnx(tmp_path / name)
+        assert (imported.pixels, imported.classes) == (PIXELS, CLASSES)
+
+
+@pytest.mark.parametrize("text", ["cat", "[1, 2, 3]", '["a"]'])
+def test_they_are_checked_on_import(frozen, text, tmp_path):
+    onnx = pytest.importorskip("onnx")
+    inference.export_onnx(frozen, None, path := tmp_path / "model.onnx")
+    model = onnx.load(path)
+    onnx.helper.set_model_props(model, {"minilow.classes": text})
+    onnx.save(model, path)
+    with pytest.raises(ValueError, match="cannot import .*metadata_props"):
+        inference.import_onnx(path)
+
+
+SHOW = r"""
+#include <stdio.h>
+#include "model.h"
+int main(void) {
+    const float black[MODEL_CHANNELS] = MODEL_BLACK, white[MODEL_CHANNELS] = MODEL_WHITE;
+    const char *const names[MODEL_CLASS_COUNT] = MODEL_CLASSES;
+    for (int i = 0; i < 3; i++) printf("%g %g %s|", black[i], white[i], names[i]);
+    return 0;
+}
+"""
+
+
+def test_a_c_program_reads_them_from_the_header(tmp_path):
+    inference.export_c(network(), X, tmp_path, pixels=PIXELS, classes=CLASSES)
+    (tmp_path / "show.c").write_text(SHOW)
+    tool("cc", *STRICT, "show.c", "-o", "show", cwd=tmp_path)
+    expected = "".join(f"{black:g} 2.5 {name}|" for black, name in zip(PIXELS[0], CLASSES))
+    assert tool(str(tmp_path / "show")) == expected
 
 
 def test_a_version_3_file_gives_what_it_gave():

@@ -12,6 +12,7 @@ import numpy as np
 
 from minilow.inference.frozen import FrozenModel, freeze
 from minilow.inference.graph import leaves, needed, require
+from minilow.inference.metadata import from_properties
 from minilow.inference.onnx_import import layers, levels, operators, reading
 from minilow.inference.onnx_import.reading import Network, OnnxNode
 from minilow.inference.tracing import same
@@ -29,7 +30,8 @@ def import_onnx(path: str | os.PathLike[str]) -> FrozenModel:
 
     A product whose operands were quantised runs on the bit or integer kernels, with exact sums; a warning
     names one that cannot. Axis 0 of each input is the batch, of any size, and any
-    other axis that the file leaves open is dynamic. Layers take their paths from the nodes' names.
+    other axis that the file leaves open is dynamic. Layers take their paths from the nodes' names. The
+    `pixels` and `classes` that `export_onnx` wrote come back.
 
     A ValueError lists all the unsupported operators, or names the node that cannot be used. External data
     must lie in the file's own folder. It needs the `onnx` extra.
@@ -40,12 +42,24 @@ def import_onnx(path: str | os.PathLike[str]) -> FrozenModel:
             model = _Imported(reading.read(onnx, path))
             example, dynamic = _example(model.network)
             _first_runs(model, example)
-        frozen = freeze(model, example, dynamic)
+        frozen = _with_properties(freeze(model, example, dynamic), model.network.properties)
     except ValueError as error:
         raise ValueError(f"cannot import {path}: {error}") from None
     for message in model.warnings:
         mistakes.warn(message)
     return frozen
+
+
+def files_of(path: str) -> list[str]:
+    """Return the path of an ONNX file that `import_onnx` can read, and those of its external data."""
+    return [path, *reading.data_files(import_extra("onnx", "onnx", "import_onnx"), path)]
+
+
+def _with_properties(frozen: FrozenModel, properties: dict[str, str]) -> FrozenModel:
+    try:
+        return frozen.with_metadata(**from_properties(properties))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"the minilow entries of its metadata_props do not fit it: {error}") from None
 
 
 def _example(network: Network) -> tuple[tuple[np.ndarray, ...], list[list[int]]]:

@@ -40,26 +40,44 @@ class Network(NamedTuple):
     constants: dict[str, Any]
     nodes: list[OnnxNode]
     outputs: list[str]
+    properties: dict[str, str]
 
 
-def read(onnx: Any, path: str) -> Network:
+def _parse(onnx: Any, path: str) -> Any:
     with open(path, "rb") as file:
         content = file.read()
     try:
-        model = onnx.load_model_from_string(content)
+        return onnx.load_model_from_string(content)
     except Exception as error:  # protobuf's errors have no common class that onnx names
         raise ValueError(f"it is truncated, damaged or no ONNX file ({error})") from None
+
+
+def data_files(onnx: Any, path: str) -> list[str]:
+    """Return the paths of the files that hold a model's external data."""
+    graph = _parse(onnx, path).graph
+    tensors = [*graph.initializer, *(attribute.t for node in graph.node for attribute in node.attribute)]
+    places = {place for tensor in tensors for place in _locations(tensor)}
+    return [os.path.join(os.path.dirname(path), place) for place in sorted(places)]
+
+
+def _locations(tensor: Any) -> list[str]:
+    return [entry.value for entry in tensor.external_data if entry.key == "location"]
+
+
+def read(onnx: Any, path: str) -> Network:
+    model = _parse(onnx, path)
     graph, folder = model.graph, os.path.dirname(os.path.abspath(path))
     require(graph.node and graph.output, "it holds no ONNX graph with nodes and outputs")
     opset = max((each.version for each in model.opset_import if each.domain in _DOMAINS[:2]), default=1)
     constants = {tensor.name: _array(onnx, tensor, folder) for tensor in graph.initializer}
     inputs = {x.name: _signature(onnx, x) for x in graph.input if x.name not in constants}
     nodes = [_node(onnx, node, number, opset, folder) for number, node in enumerate(graph.node)]
-    return Network(opset, inputs, constants, nodes, [y.name for y in graph.output])
+    properties = {entry.key: entry.value for entry in model.metadata_props}
+    return Network(opset, inputs, constants, nodes, [y.name for y in graph.output], properties)
 
 
 def _array(onnx: Any, tensor: Any, folder: str) -> np.ndarray:
-    for place in (entry.value for entry in tensor.external_data if entry.key == "location"):
+    for place in _locations(tensor):
         target, home = os.path.realpath(os.path.join(folder, place)), os.path.realpath(folder)
         require(
             os.path.commonpath([target, home]) == home and os.path.isfile(target),

@@ -184,7 +184,6 @@ def _lower(builder: Any, op: str, settings: Any, function: Any, inputs: list[int
         )
     W, w, dtype = builder.constants.get(inputs[1]), None, x.dtype
     if W is not None and weight_quantizer is not None:
-        require(not np.isnan(W).any(), "its weights hold NaN, so training has diverged")
         w = integers.weight_operand(product, weight_quantizer, W, axis)
     if w and w.kind == "bits" and _fits_bit_records(builder, function, inputs, x, w):
         y, dtype = _packed(builder, function, inputs, x, w, settings if convolves else {}), np.dtype("f4")
