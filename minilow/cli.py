@@ -7,6 +7,7 @@ import json
 import math
 import os
 import platform
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,13 +17,14 @@ import numpy as np
 
 import minilow
 from minilow import inference
-from minilow.datasets import images
-from minilow.inference import profiling
-from minilow.inference.frozen import FrozenModel
-from minilow.inference.graph import leaves, require
+from minilow.inference import onnx_import, profiling
+from minilow.inference.c_export import c_files
+from minilow.inference.frozen import FrozenModel, as_frozen
+from minilow.inference.graph import Shade, leaves, require
+from minilow.inference.inputs import read_input, with_classes_from
 from minilow.inference.tables import print_table
 from minilow.kernels import gpu
-from minilow.utils.files import atomic_write
+from minilow.utils.files import atomic_write, refuse_to_overwrite, write_files
 
 _FORMATS = {".npz": "npz", ".onnx": "onnx", ".qonnx": "qonnx", ".c": "c"}
 _SHOWN = 3  # the best labels of a sample
@@ -34,6 +36,18 @@ def _is_onnx(path: str) -> bool:
 
 def _open(path: str) -> FrozenModel:
     return inference.import_onnx(path) if _is_onnx(path) else inference.load(path)
+
+
+def _open_with_options(args: argparse.Namespace) -> FrozenModel:
+    """Return the model with any --pixels and --classes in place of its own."""
+    model = _open(args.model).with_metadata(pixels=args.pixels)
+    return model if args.classes is None else with_classes_from(args.classes, model)
+
+
+def _keep_inputs(args: argparse.Namespace, samples: Sequence[str], outputs: Sequence[str | Path]) -> None:
+    """Refuse outputs that would overwrite any file that the command reads."""
+    model_files = onnx_import.files_of(args.model) if _is_onnx(args.model) else [args.model]
+    refuse_to_overwrite([*model_files, args.classes, *samples], outputs)
 
 
 def _lengths(shape: Sequence[int | None]) -> str:
@@ -63,13 +77,18 @@ def info(args: argparse.Namespace) -> Any:
 
 
 def inspect(args: argparse.Namespace) -> Any:
-    """List a model's inputs, outputs and steps."""
+    """List a model's inputs, outputs, pixels, classes and steps."""
     found = profiling.describe(_open(args.model))
     if args.json:
         return found
     for kind in ("input", "output"):
         for end in found[f"{kind}s"]:
             print(f"{kind}: {end['dtype']} {_lengths(end['shape'])}")
+    if found["pixels"]:
+        black, white = found["pixels"]
+        print(f"pixels: {_shade_text(black)} (black) to {_shade_text(white)} (white)")
+    if found["classes"]:
+        print(f"classes: {', '.join(found['classes'])}")
     rows = [
         step
         | {
@@ -84,73 +103,56 @@ def inspect(args: argparse.Namespace) -> Any:
     print(f"constants: {sum(step['bytes'] for step in found['steps']):,} bytes")
 
 
-def _read_array(path: str, shape: Sequence[int | None], dtype: np.dtype) -> np.ndarray:
-    """Read a sample or a batch. Its dtype changes only if no value is lost but to float rounding."""
-    try:
-        x = np.array(np.lib.format.open_memmap(path, "r"))  # which checks the size before it reads
-    except (ValueError, EOFError) as error:
-        raise ValueError(f"{path} is damaged, or no .npy file of numbers ({error})") from None
-    if x.dtype.kind not in "biuf" or (x.dtype.kind == "f") != (dtype.kind == "f"):
-        raise ValueError(f"{path} must hold {dtype}, got {x.dtype}")
-    require(dtype.kind == "f" or (x.astype(dtype) == x).all(), f"the values in {path} must fit {dtype}")
-    return x.astype(dtype)[None] if x.ndim == len(shape) else x.astype(dtype)
-
-
-def _read_image(path: str, shape: Sequence[Any], dtype: np.dtype, ends: Sequence[float]) -> np.ndarray:
-    """A model that takes a square number of features gets a grey square."""
-    side = math.isqrt(shape[0] or 0) if len(shape) == 1 else 0
-    channels, *size = (1, side, side) if side and side**2 == shape[0] else shape or (0,)
-    require(
-        channels in (1, 3) and len(size) == 2,
-        f"to read the image {path}, the model must take (1 or 3, height, width), but it takes {tuple(shape)}",
-    )
-    if None in size:
-        size = [n or own for n, own in zip(size, images.upright_size(path, images.formats()))]
-    x = images.read(path, images.formats(), channels, (size[0], size[1])) * (ends[1] - ends[0]) + ends[0]
-    x = (x if dtype.kind == "f" else np.rint(x)).astype(dtype)
-    return x[None] if len(shape) == 3 else x.reshape(1, -1)
-
-
-def _read(args: argparse.Namespace, path: str, shape: Sequence[int | None], dtype: np.dtype) -> np.ndarray:
-    if path.lower().endswith(".npy"):
-        return _read_array(path, shape, dtype)
-    usual = (0, 255) if dtype == np.uint8 else (0, 1) if _is_onnx(args.model) else (-1, 1)
-    return _read_image(path, shape, dtype, args.pixels or usual)
+def _shade_text(shade: Shade) -> str:
+    return ",".join(f"{value:g}" for value in np.ravel(shade))
 
 
 def run(args: argparse.Namespace) -> Any:
     """Run a model on .npy files and images, and show the best labels."""
-    model = _open(args.model)
-    count, names = (
-        len(model.input_shapes),
-        Path(args.classes).read_text("utf-8-sig").rstrip().splitlines() if args.classes else None,
-    )
+    model = _open_with_options(args)
+    if args.out:
+        _keep_inputs(args, args.inputs, [args.out])
+    count = len(model.input_shapes)
     require(
         len(args.inputs) % count == 0,
         f"the model takes {count} inputs at a time, got {len(args.inputs)} files",
     )
+    names = model.classes
     rows, firsts = [], []
-    for paths in zip(*[iter(args.inputs)] * count):
-        inputs = [_read(args, *each) for each in zip(paths, model.input_shapes, model.input_dtypes)]
+    for start in range(0, len(args.inputs), count):
+        paths = args.inputs[start : start + count]
+        inputs = [read_input(path, model, number) for number, path in enumerate(paths)]
         try:
-            outputs = [np.atleast_1d(y) for y in leaves(model(*inputs))]
+            with np.errstate(all="ignore"):  # a NaN is an error below
+                outputs = [np.atleast_1d(y) for y in leaves(model(*inputs))]
+            rows += [_result(paths[0], i, sample, names) for i, sample in enumerate(zip(*outputs))]
         except ValueError as error:
             raise ValueError(f"{', '.join(paths)}: {error}") from None
         firsts.append(outputs[0])
-        rows += [_result(paths[0], i, sample, names) for i, sample in enumerate(zip(*outputs))]
     if args.out:
         with atomic_write(args.out) as file:
             np.save(file, np.concatenate(firsts))
     if args.json:
-        return [row | {"outputs": [y.tolist() for y in row["outputs"]]} for row in rows]
+        return [row | {"outputs": [_for_json(y) for y in row["outputs"]]} for row in rows]
     for row in rows:
-        scores = row["outputs"][0].ravel()
-        best = (
-            f"{names[i] if names else i} ({scores[i]:.4g})"
-            for i in np.argsort(-1.0 * scores, kind="stable")[:_SHOWN]
-        )
-        shown = ", ".join(best) if "label" in row else " and ".join(_summary(y) for y in row["outputs"])
+        if "label" in row:
+            shown = _best_labels(row["outputs"][0].ravel(), names)
+        else:
+            shown = " and ".join(_summary(y) for y in row["outputs"])
         print(f"{row['input']}{'' if len(rows) == len(firsts) else [row['sample']]}: {shown}")
+
+
+def _for_json(y: np.ndarray) -> object:
+    """Return an array as lists. JSON has no infinite numbers, so those become strings."""
+    values = np.asarray(y).astype(object)
+    values[np.isposinf(y)] = "Infinity"
+    values[np.isneginf(y)] = "-Infinity"
+    return values.tolist()
+
+
+def _best_labels(scores: np.ndarray, names: list[str] | None) -> str:
+    best = np.argsort(-1.0 * scores, kind="stable")[:_SHOWN]
+    return ", ".join(f"{names[i] if names else i} ({scores[i]:.4g})" for i in best)
 
 
 def _summary(y: np.ndarray) -> str:
@@ -158,10 +160,13 @@ def _summary(y: np.ndarray) -> str:
 
 
 def _result(path: str, number: int, outputs: Sequence[np.ndarray], names: list[str] | None) -> dict[str, Any]:
-    row, scores = {"input": path, "sample": number, "outputs": outputs}, outputs[0].squeeze()
-    if names is not None and scores.shape != (len(names),):
-        raise ValueError(f"--classes must have a line for each of {scores.size} scores, got {len(names)}")
+    if any(np.isnan(y).any() for y in outputs):
+        raise ValueError(f"the output for sample {number} holds NaN: check the input and the model's weights")
+    row = {"input": path, "sample": number, "outputs": outputs}
+    scores = outputs[0].squeeze()
     if scores.ndim == 1:
+        if names and len(names) != len(scores):  # their number may follow a dynamic axis
+            raise ValueError(f"the model has {len(names)} classes, but gives {len(scores)} scores")
         row["label"] = names[scores.argmax()] if names else int(scores.argmax())
     return row
 
@@ -208,23 +213,41 @@ def convert(args: argparse.Namespace) -> None:
         kind == "c" or not (args.vectors or args.readmemh), f"--vectors and --readmemh go with C, not {kind}"
     )
     require(args.vectors or not args.readmemh, "--readmemh needs --vectors")
-    require(
-        not (out.exists() and os.path.samefile(args.model, out)), f"OUT must not be the model itself, {out}"
-    )
-    model = _open(args.model)
+    model = _open_with_options(args)
+    if kind == "c":
+        _convert_to_c(args, model, out)
+        return
+    _keep_inputs(args, [], [out])
     if kind == "npz":
         model.save(out)
-    elif kind == "c":
-        x = [_read(args, path, model.input_shapes[0], model.input_dtypes[0]) for path in args.vectors]
-        directory, name = (out.parent, out.stem) if out.suffix.lower() == ".c" else (out, "model")
-        inference.export_c(
-            model, np.concatenate(x) if x else None, directory, name, test=bool(x), readmemh=args.readmemh
-        )
     else:
         inference.export_onnx(model, None, out, format=str(kind))
 
 
+def _convert_to_c(args: argparse.Namespace, model: FrozenModel, out: Path) -> None:
+    folder, name = (out.parent, out.stem) if out.suffix.lower() == ".c" else (out, "model")
+    batches = [read_input(path, model) for path in args.vectors]
+    example = np.concatenate(batches) if batches else None
+    files = c_files(as_frozen(model, example), example, name, test=bool(batches), readmemh=args.readmemh)
+    _keep_inputs(args, args.vectors, [folder / file for file in files])
+    write_files(folder, files)
+
+
+def _shade(text: str) -> Shade:
+    """Read one number, or one for each channel with commas between them."""
+    try:
+        values = tuple(float(part) for part in text.split(","))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be a number, or numbers with commas, got {text!r}") from None
+    return values if len(values) > 1 else values[0]
+
+
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str | None = None, **options: Any) -> None:
+        super().__init__(prog, description=description, **options)
+        # Before Python 3.14, argparse takes a value such as -2.1,-2,-1.8 for an option.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
     def error(self, message: str) -> Any:
         self.exit(2, f"error: {message} (see {self.prog} --help)\n")
 
@@ -245,14 +268,14 @@ def _parser() -> argparse.ArgumentParser:
         if command in (run, convert):
             add(
                 "--pixels",
-                type=float,
+                type=_shade,
                 nargs=2,
                 metavar=("BLACK", "WHITE"),
-                help="an image's range: by default 0 255 for uint8, 0 1 for ONNX, and else -1 1",
+                help="the range that the model takes, in place of its own; commas give one for each channel",
             )
+            add("--classes", metavar="FILE", help="the labels' names, one on each line, in UTF-8")
     add = adders[run]
     add("inputs", metavar="INPUT", nargs="+", help="an image, or an .npy file with a sample or a batch")
-    add("--classes", metavar="FILE", help="the labels' names, one on each line")
     add("--out", metavar="FILE", help="save the first output of all the samples there, as .npy")
     add = adders[bench]
     add("--batch", type=int, default=1)
@@ -272,7 +295,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         result = args.command(args)
         if args.json:
-            print(json.dumps(result))
+            print(json.dumps(result, allow_nan=False))
         sys.stdout.flush()
     except BrokenPipeError:  # as under `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

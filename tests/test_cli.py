@@ -1,8 +1,11 @@
 """The `minilow` command."""
 
 import json
+import os
 import subprocess
 import sys
+import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,7 +28,7 @@ def frozen():
         L.BatchNormalization(4),
         L.BinaryLinear(64, 3),
     )
-    return inference.freeze(trained(minilow.Sequential(*layers, F.tanh), X), X)
+    return inference.freeze(trained(minilow.Sequential(*layers, F.tanh), X), X, pixels=(-1, 1))
 
 
 @pytest.fixture
@@ -68,6 +71,142 @@ def test_run_takes_batches_samples_and_images(command, frozen, tmp_path):
     )
 
 
+GREYS = np.arange(256, dtype=np.uint8).reshape(16, 16)
+
+
+def save_echo(dtype, channels=1, **metadata):
+    """Save a model that returns its pixels, and a picture with every grey."""
+    model = minilow.Sequential(lambda x: F.cast(x, np.float32).reshape(len(x), -1))
+    inference.freeze(model, np.ones((1, channels, 16, 16), dtype), **metadata).save("echo.npz")
+    Image.fromarray(GREYS).save("greys.png")
+
+
+def echoed(command, model, options=""):
+    return np.array(command(f"run {model} greys.png --json {options}")[0]["outputs"][0])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.uint16, np.int16, np.int32, np.int64])
+def test_an_integer_model_that_says_nothing_takes_its_types_range(command, dtype):
+    save_echo(dtype)
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    expected = np.linspace(float(low), float(high), 256)
+    np.testing.assert_allclose(echoed(command, "echo.npz"), expected, rtol=0, atol=2e-7 * high)
+
+
+def test_a_float_model_that_says_nothing_needs_pixels(command):
+    pytest.importorskip("onnx")
+    save_echo(np.float32)
+    command("convert echo.npz echo.onnx")
+    for model in ("echo.npz", "echo.onnx"):
+        for line in (f"run {model} greys.png", f"convert {model} echo.c --vectors greys.png"):
+            with pytest.raises(SystemExit, match="does not say what range.*--pixels BLACK WHITE"):
+                command(line)
+        np.testing.assert_allclose(echoed(command, model, "--pixels 255 0"), 255 - GREYS.ravel(), atol=1e-4)
+
+
+def test_every_form_of_a_model_takes_the_same_pixels(command):
+    pytest.importorskip("onnx")
+    save_echo(np.float32, 3)
+    Path("names").write_text("".join(f"ä{i}\n" for i in range(768)), "utf-8")
+    command("convert echo.npz a.onnx --pixels -2,-1,0 3 --classes names")
+    for line in ("a.onnx b.npz", "b.npz c.qonnx", "c.qonnx d.onnx", "d.onnx e.npz", "e.npz f.npz"):
+        command(f"convert {line}")
+    for model in ("a.onnx", "b.npz", "c.qonnx", "d.onnx", "f.npz"):
+        np.testing.assert_allclose(
+            echoed(command, model), np.linspace([-2, -1, 0], 3, 256).T.ravel(), atol=1e-6
+        )
+        assert command(f"run {model} greys.png").startswith("greys.png: ä255 (3)")
+    assert "pixels: -2,-1,0 (black) to 3 (white)\nclasses: ä0, ä1, " in command("inspect f.npz")
+    found = command("inspect c.qonnx --json")
+    assert (found["pixels"], len(found["classes"])) == ([[-2, -1, 0], 3], 768)
+    assert echoed(command, "f.npz", "--pixels 0 1").max() == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_classes_in_another_encoding(command, encoding):
+    Path("names").write_text("a\nb\nc" if "utf" in encoding else "a\nb\né", encoding)
+    with pytest.raises(SystemExit, match="^error: names is not UTF-8 text: save it as UTF-8"):
+        command("run m.npz x.npy --classes names")
+
+
+def test_too_few_classes(command):
+    Path("names").write_text("a\nb\n")
+    with pytest.raises(SystemExit, match="^error: names must have one line .* each of 3 scores, got 2"):
+        command("run m.npz x.npy --classes names")
+
+
+def test_a_model_of_another_kind_is_told_what_to_do(command):
+    Path("keras.h5").write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(100))
+    Path("pickle.pth").write_bytes(b"\x80\x02}q\x00.")
+    with zipfile.ZipFile("torch.pt", "w") as archive:
+        archive.writestr("archive/data.pkl", b"\x80\x02}q\x00.")
+    for name in ("keras.h5", "pickle.pth", "torch.pt"):
+        with pytest.raises(SystemExit, match=f"^error: cannot load {name} .* another kind of file.* to ONNX"):
+            command(f"inspect {name}")
+    minilow.serializers.save_npz("weights.npz", L.Linear(2, 2))
+    with pytest.raises(SystemExit, match="weights.npz .*load_npz.*inference.freeze"):
+        command("run weights.npz x.npy")
+
+
+def test_nan_is_an_error_and_infinities_are_valid_json(command):
+    inference.freeze(minilow.Sequential(lambda x: 2 * x), np.ones((1, 3), np.float32)).save("twice.npz")
+    np.save("inf.npy", [1, np.inf, -np.inf])
+    assert command("run twice.npz inf.npy --json")[0]["outputs"] == [[2, "Infinity", "-Infinity"]]
+    np.save("nan.npy", [[1, 2, 3], [1, np.nan, 3]])
+    for options in ("", "--json", "--out y.npy"):
+        with pytest.raises(SystemExit, match="nan.npy: the output for sample 1 holds NaN"):
+            command(f"run twice.npz nan.npy {options}")
+    assert not Path("y.npy").exists()
+
+
+def contents():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+@pytest.mark.parametrize("source", ["m.npz", "x.npy", "names"])
+@pytest.mark.parametrize(
+    ("line", "output"),
+    [
+        ("run m.npz x.npy --out y.npy", "y.npy"),
+        *(
+            ("convert m.npz net.c --vectors x.npy --readmemh", name)
+            for name in ("net.c", "net.h", "net_test.c", "net_mem/model_input.mem")
+        ),
+    ],
+)
+def test_no_input_is_overwritten_through_a_link(command, line, output, source, link):
+    Path("names").write_text("a\nb\nc\n")
+    Path("net_mem").mkdir()
+    link(os.path.abspath(source), output)
+    before = contents()
+    with pytest.raises(SystemExit, match=f"writing {output} would overwrite the input {source}"):
+        command(f"{line} --classes names")
+    assert contents() == before
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run m.npz x.npy --out m.npz",
+        "run m.npz x.npy --out nowhere/../x.npy",
+        "run m.onnx x.npy --out data",
+        "convert m.onnx data --format npz",
+        "convert m.onnx m.onnx",
+        "convert m.npz names --format onnx --classes names",
+    ],
+)
+def test_no_input_is_overwritten_by_name(command, line):
+    onnx = pytest.importorskip("onnx")
+    Path("names").write_text("a\nb\nc\n")
+    command("convert m.npz m.onnx")
+    onnx.save(onnx.load("m.onnx"), "m.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    before = contents()
+    with pytest.raises(SystemExit, match="would overwrite the input"):
+        command(line)
+    assert contents() == before
+
+
 def test_bench(command):
     found = command("bench m.npz --seconds 0 --batch 2 --json")
     assert found["seconds"] > 0 and {"/0", "/2"} <= {row["layer"] for row in found["layers"]}
@@ -93,19 +232,24 @@ def test_convert(command, frozen, tmp_path):
     [
         ("inspect none.npz", "none.npz"),
         ("inspect x.npy", "cannot load"),
+        ("run m.npz vast.npy", "the values in vast.npy must fit float32"),
+        ("run m.npz x.npy --pixels 1 1", "pixels must differ"),
+        ("run m.npz x.npy --pixels 0,0,0 1", "each of 1 channels"),
+        ("convert m.npz n.npz --pixels 0 nan", "pixels must be finite"),
         ("run m.npz m.npz", "m.npz is damaged"),
         ("run m.npz short.npy", "short.npy: x must have shape"),
         ("run m.npz bytes.npy", "must hold float32, got uint8"),
         ("run m.npz pickled.npy", "no .npy file of numbers"),
         ("bench m.npz --batch 0", "--batch"),
         ("convert m.npz m.tflite", "OUT must end in"),
-        ("convert m.npz ./m.npz", "the model itself"),
+        ("convert m.npz ./m.npz", "would overwrite the input m.npz"),
         ("convert m.npz 1.c", "C identifier"),
     ],
 )
 def test_an_error_is_one_line(command, line, words):
     np.save("short.npy", X[..., :5])
     np.save("bytes.npy", np.zeros(X.shape, np.uint8))
+    np.save("vast.npy", np.full(X.shape, 1e300))
     np.save("pickled.npy", np.array([{}]))
     with pytest.raises(SystemExit, match=f"^error: .*{words}.*$"):
         command(line)

@@ -1,0 +1,105 @@
+"""Reading what a user gives a frozen model: arrays, pictures and the labels' names."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from minilow.datasets import images
+from minilow.inference.frozen import FrozenModel
+from minilow.inference.graph import Pixels, Spec, require
+from minilow.inference.metadata import checked_pixels, type_range
+
+
+def read_input(path: str, model: FrozenModel, number: int = 0) -> np.ndarray:
+    """Return a batch for one of the model's inputs, from an .npy file or a picture."""
+    shape, dtype = model.input_shapes[number], model.input_dtypes[number]
+    if path.lower().endswith(".npy"):
+        return _read_array(path, len(shape), dtype)
+    picture = _read_picture(path, shape)
+    return scale_picture(picture, pixels_of(model, number), dtype)[None]
+
+
+def _read_array(path: str, sample_axes: int, dtype: np.dtype) -> np.ndarray:
+    """Read a sample or a batch. Its dtype changes only if no value is lost but to float rounding."""
+    try:
+        x = np.array(np.lib.format.open_memmap(path, "r"))  # which checks the size before it reads
+    except (ValueError, EOFError) as error:
+        raise ValueError(f"{path} is damaged, or no .npy file of numbers ({error})") from None
+    if x.dtype.kind not in "biuf" or (x.dtype.kind == "f") != (dtype.kind == "f"):
+        raise ValueError(f"{path} must hold {dtype}, got {x.dtype}")
+    with np.errstate(over="ignore"):
+        converted = x.astype(dtype)
+    kept = np.isinf(converted) == np.isinf(x) if dtype.kind == "f" else converted == x
+    require(kept.all(), f"the values in {path} must fit {dtype}")
+    return converted[None] if x.ndim == sample_axes else converted
+
+
+def picture_shape(shape: Sequence[int | None]) -> Sequence[int | None] | None:
+    """Return the (channels, height, width) of the pictures that an input takes, or None if it takes none.
+
+    One with a square number of features takes a grey square.
+    """
+    if len(shape) == 1 and shape[0]:
+        side = math.isqrt(shape[0])
+        return (1, side, side) if side**2 == shape[0] else None
+    return shape if len(shape) == 3 and shape[0] in (1, 3) else None
+
+
+def _read_picture(path: str, shape: Sequence[int | None]) -> np.ndarray:
+    """Return a sample from 0 to 1, scaled and cut as ImageFolder does it."""
+    wanted = picture_shape(shape)
+    if wanted is None:
+        raise ValueError(
+            f"to read the image {path}, the model must take (1 or 3, height, width), but it takes {shape}"
+        )
+    channels, height, width = wanted
+    if height is None or width is None:
+        own_height, own_width = images.upright_size(path, images.formats())
+        height = height or own_height
+        width = width or own_width
+    picture = images.read(path, images.formats(), 1 if channels == 1 else 3, (height, width))
+    return picture if len(shape) == 3 else picture.ravel()
+
+
+def pixels_of(model: FrozenModel, number: int = 0) -> Pixels:
+    """Return (black, white) for an input: what the model says, or else an integer type's range."""
+    dtype = model.input_dtypes[number]
+    if model.pixels is not None:
+        return checked_pixels(model.pixels, [Spec(model.input_shapes[number], dtype.name)])
+    require(
+        dtype.kind != "f",
+        "the model does not say what range of pixels it takes: give --pixels BLACK WHITE, "
+        "which is -1 1 for the models of minilow's examples; minilow convert stores it in the file",
+    )
+    return type_range(dtype.name)
+
+
+def scale_picture(picture: np.ndarray, pixels: Pixels, dtype: np.dtype) -> np.ndarray:
+    """Take a picture from 0 for black and 1 for white to `pixels`. Its channels are on axis 0."""
+    by_channel = (-1, *[1] * (picture.ndim - 1))
+    black = np.array(pixels[0], np.float64).reshape(by_channel)
+    white = np.array(pixels[1], np.float64).reshape(by_channel)
+    x = black + picture * (white - black)
+    if dtype.kind != "f":
+        low, high = type_range(dtype.name)
+        x = np.rint(x).clip(low, np.nextafter(high + 1.0, 0))  # as a float, int64's greatest would overflow
+    return x.astype(dtype)
+
+
+def with_classes_from(path: str, model: FrozenModel) -> FrozenModel:
+    """Return the model with the labels' names of a UTF-8 file that has one on each line."""
+    not_utf8 = f"{path} is not UTF-8 text: save it as UTF-8, with the name of a class on each line"
+    try:
+        text = Path(path).read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(not_utf8) from None
+    require("\0" not in text, not_utf8)
+    names = [line.strip() for line in text.rstrip().split("\n")] if text.strip() else []
+    try:
+        return model.with_metadata(classes=names)
+    except ValueError as error:
+        raise ValueError(f"{path} must have one line for each class: {error}") from None
