@@ -2,7 +2,7 @@
 
 import os
 
-from mnist_bnn import last_accuracy, load_digits, make_parser, make_trainer, pool, run
+from mnist_bnn import keep_inputs, last_accuracy, load_digits, make_parser, make_trainer, pool, run
 
 import minilow
 import minilow.functions as F
@@ -29,6 +29,9 @@ def main():
     parser.add_argument("--weights", choices=("xnor", "dorefa"), default="xnor")
     parser.add_argument("--float-model", metavar="FILE", help="the float.npz of an earlier run")
     args = parser.parse_args()
+    stages = ["activations", "weights"] if args.float_model else ["float", "activations", "weights"]
+    for name in stages:
+        keep_inputs([args.data, args.float_model], args.out, f"{name}.npz", f"{name}/log", f"{name}/*.png")
     train, test = load_digits(args, 3)
     minilow.random.seed(args.seed)
     network = CNN().to_device(args.gpu)

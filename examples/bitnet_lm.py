@@ -13,6 +13,7 @@ from mnist_bnn import positive, run
 import minilow
 import minilow.functions as F
 from minilow import Precision, cuda, inference, models, optimizers
+from minilow.utils.files import refuse_to_overwrite
 
 
 def loss_on(model, codes, starts, tokens):
@@ -34,15 +35,18 @@ def perplexity(model, codes, batchsize):
     return math.exp(total / len(starts))
 
 
-def frozen_with_cache(model, codes):
+def frozen_with_cache(model, codes, alphabet):
     """Return the model as (ids, keys, values) → (scores, keys, values), for any number of tokens in each."""
     heads, width = model.blocks[0].heads, model.position.W.shape[1]
     past = np.zeros((1, len(model.blocks), heads, 1, width // heads), np.float32)
-    return inference.freeze(model, (codes[None, :2], past, past), dynamic=[(1,), (3,), (3,)])
+    return inference.freeze(
+        model, (codes[None, :2], past, past), dynamic=[(1,), (3,), (3,)], classes=alphabet
+    )
 
 
-def sample(frozen, context, alphabet, code, length, rng):
+def sample(frozen, context, code, length, rng):
     """Each call takes one new character. When the context is full, it starts again from its later half."""
+    alphabet = frozen.classes
     nothing = np.zeros((1, *(n or 0 for n in frozen.input_shapes[1])), np.float32)
     codes, keys, values = [code], nothing, nothing
     for _ in range(length):
@@ -94,6 +98,8 @@ def main():
         raise ValueError(f"--seed must be at least 0, got {args.seed}")
     if args.frozen and not os.path.isdir(os.path.dirname(args.frozen) or "."):
         raise FileNotFoundError(f"--frozen must lie in a folder that exists, got {args.frozen}")
+    if args.frozen:
+        refuse_to_overwrite([args.text], [args.frozen])
     alphabet, train, validation = load_characters(args)
     if len(train) <= args.context:
         raise ValueError(
@@ -116,11 +122,11 @@ def main():
         if step + 1 in reports:
             score, seconds = perplexity(model, validation, args.batchsize), time.perf_counter() - start
             print(f"iteration {step + 1}: validation perplexity {score:.3f} ({seconds:.0f} s)", flush=True)
-    frozen = frozen_with_cache(model, train)
+    frozen = frozen_with_cache(model, train, alphabet)
     if args.frozen:
         frozen.save(args.frozen)
         frozen = inference.load(args.frozen)
-    print(f"sample:\n{sample(frozen, args.context, alphabet, validation[0], args.sample, rng)}")
+    print(f"sample:\n{sample(frozen, args.context, validation[0], args.sample, rng)}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import glob
 import os
 import sys
 
@@ -11,6 +12,10 @@ import minilow.links as L
 import minilow.quantizers as Q
 from minilow import datasets, distributed, iterators, optimizers, serializers, training
 from minilow.training import extensions
+from minilow.utils.files import refuse_to_overwrite
+
+PIXELS = (-1, 1)  # black and white, as the models get them
+DIGITS = list("0123456789")
 
 
 def reading_pixels(layer):
@@ -79,12 +84,19 @@ def load_digits(args, ndim, say=print):
     return [datasets.TupleDataset(images - 1, labels) for images, labels in arrays]
 
 
+def keep_inputs(inputs, folder, *patterns):
+    """Refuse an input that is among the files that the run writes in `folder`."""
+    names = [name for pattern in patterns for name in glob.glob(pattern, root_dir=folder)]
+    refuse_to_overwrite(inputs, [os.path.join(folder, name) for name in names])
+
+
 def make_trainer(args, optimizer, train, test, subfolder=""):
     """Train for `args.epoch` epochs with a cosine decay of Adam's rate, testing and logging after each."""
     model = optimizer.target
     batches = iterators.SerialIterator(train, args.batchsize)
     updater = training.updaters.StandardUpdater(batches, optimizer, device=args.gpu)
     trainer = training.Trainer(updater, (args.epoch, "epoch"), out=os.path.join(args.out, subfolder))
+    keep_inputs([args.data], trainer.out, "log", "*.png")
     test_batches = iterators.SerialIterator(test, args.batchsize, repeat=False, shuffle=False)
     trainer.extend(extensions.Evaluator(test_batches, model, device=args.gpu))
     trainer.extend(extensions.CosineShift("alpha"))
@@ -113,6 +125,7 @@ def main():
     parser.add_argument("--mpi", action="store_true", help="train on all the processes of mpiexec")
     args = parser.parse_args()
     args.batchsize = args.batchsize or {"mlp": 256, "cnn": 64}[args.model]
+    keep_inputs([args.data, args.resume], args.out, "model.npz", "log", "*.png")
 
     minilow.random.seed(args.seed)
     network = mlp(args.unit, args.gradient_bits) if args.model == "mlp" else cnn(args.gradient_bits)
@@ -135,7 +148,8 @@ def main():
     trainer.run()
 
     if leader:
-        minilow.inference.freeze(network.to_cpu(), example).save(os.path.join(args.out, "model.npz"))
+        frozen = minilow.inference.freeze(network.to_cpu(), example, pixels=PIXELS, classes=DIGITS)
+        frozen.save(os.path.join(args.out, "model.npz"))
         print(f"test accuracy: {last_accuracy(trainer):.4f}")
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 
-from mnist_bnn import last_accuracy, load_digits, make_parser, make_trainer, positive, run
+from mnist_bnn import keep_inputs, last_accuracy, load_digits, make_parser, make_trainer, positive, run
 
 import minilow
 import minilow.functions as F
@@ -11,6 +11,7 @@ import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, optimizers
 from minilow.training import extensions
+from minilow.utils.files import atomic_write
 
 
 def mx(element):
@@ -64,6 +65,7 @@ def main():
     parser.add_argument("--unit", type=positive, default=256, help="width of the MLP")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     args = parser.parse_args()
+    keep_inputs([args.data], args.out, "formats.*")
     train, test = load_digits(args, 1)
 
     results = []
@@ -71,8 +73,8 @@ def main():
         bits, accuracy = FORMATS[name].weight.bits if FORMATS[name] else 32, train_in(name, args, train, test)
         results.append({"format": name, "bits": bits, "accuracy": accuracy})
         print(f"{name:12}{bits:3} bits   test accuracy {accuracy:.4f}", flush=True)
-    with open(os.path.join(args.out, "formats.json"), "w") as file:
-        json.dump(results, file, indent=1)
+    with atomic_write(os.path.join(args.out, "formats.json")) as file:
+        file.write(json.dumps(results, indent=1).encode())
     if extensions.PlotReport.available():
         plot(results, path := os.path.join(args.out, "formats.png"))
         print(f"plot: {path}")

@@ -1,22 +1,24 @@
 """Classify image files with a frozen model, such as the model.npz of mnist_bnn.py or train_images.py.
 
-An image is taken for a handwritten digit, and is cleaned and centred as MNIST's were. With --classes, or
-for a model of another size than 28×28 grey pixels, it is only scaled and cut as ImageFolder does it.
+With a model of MNIST, an image is cleaned and centred as MNIST's digits were. That is one of 28×28 grey
+pixels whose classes are 0 to 9, or have no names. With any other model, or with --classes, an image is only
+scaled and cut as ImageFolder does it.
 """
 
 import argparse
-import math
 import sys
 
 import numpy as np
 
 import minilow
-from minilow.datasets import images
+from minilow.inference import inputs
 
 try:
     from PIL import Image, ImageFilter, ImageOps
 except ImportError:
     sys.exit("error: predict.py needs Pillow: install minilow's 'plot' extra")
+
+DIGITS = list("0123456789")
 
 
 def read_ink(path):
@@ -88,7 +90,7 @@ def rim(pixels):
 
 
 def like_mnist(ink):
-    """Fit the digit into 20×20 pixels and put its centre of mass in the middle of 28×28, in [-1, 1]."""
+    """Fit the digit into 20×20 pixels and put its centre of mass in the middle of 28×28, from 0 to 1."""
     digit = Image.fromarray(np.where(ink > 0.15, ink, 0).astype(np.float32))  # less is the paper's grain
     digit = digit.crop(Image.fromarray(ink > 0.3).getbbox())
     size = [max(1, round(20 * side / max(digit.size))) for side in digit.size]
@@ -97,53 +99,64 @@ def like_mnist(ink):
     top, left = (np.clip(round(14 - middle), 0, 28 - side) for middle, side in zip(centre, small.shape))
     canvas = np.zeros((28, 28), np.float32)
     canvas[top : top + small.shape[0], left : left + small.shape[1]] = small / min(small.max(), 1)
-    return 2 * canvas.clip(0, 1) - 1
+    return canvas.clip(0, 1)
 
 
-def like_a_folder(path, shape):
-    """Read an image as ImageFolder does, in [-1, 1]."""
-    return 2 * images.read(path, images.formats(), shape[0], shape[1:]) - 1
+def open_model(args):
+    """Return the model, with any --pixels and --classes in place of its own."""
+    model = minilow.inference.load(args.model).with_metadata(pixels=args.pixels)
+    shape = model.input_shapes[0]
+    if None in shape:
+        raise ValueError(f"{args.model} must take images of one size, but has dynamic axes: {shape}")
+    if len(model.input_shapes) > 1 or not (takes_28_by_28(model) or inputs.picture_shape(shape)):
+        raise ValueError(
+            f"{args.model} must take 28×28 pixels of a digit, or (1 or 3, height, width) of a picture, "
+            f"but takes {model.input_shapes}"
+        )
+    return model if args.classes is None else inputs.with_classes_from(args.classes, model)
 
 
-def read_classes(path, count):
-    with open(path, encoding="utf-8") as file:
-        names = file.read().splitlines()
-    if len(names) != count:
-        raise ValueError(f"{path} must have a line for each of {count} classes, but has {len(names)}")
-    return names
+def takes_28_by_28(model):
+    return model.input_shapes[0] in ((784,), (28, 28), (1, 28, 28), (28, 28, 1))
+
+
+def read_digit(path, model):
+    """Return a batch of one cleaned digit."""
+    picture = like_mnist(read_ink(path)).reshape(model.input_shapes[0])
+    return inputs.scale_picture(picture, inputs.pixels_of(model), model.input_dtypes[0])[None]
+
+
+def classify(model, x):
+    with np.errstate(all="ignore"):
+        scores = model(x)
+    if np.isnan(scores).any():
+        raise ValueError("the scores hold NaN: check the model's weights")
+    return model.classes[scores.argmax()] if model.classes else scores.argmax()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", metavar="MODEL")
     parser.add_argument("images", metavar="IMAGE", nargs="+")
+    parser.add_argument("--classes", metavar="FILE", help="a name on each line, in place of the model's own")
     parser.add_argument(
-        "--classes", metavar="FILE", help="a name on each line, as in train_images.py's classes.txt"
+        "--pixels", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="in place of the model's own range"
     )
     args = parser.parse_args()
     if hasattr(sys.stdout, "reconfigure"):  # a file's name may have letters that the console's codec lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        model = minilow.inference.load(args.model)
-        shape, dtype = model.input_shapes[0], model.input_dtypes[0]
-        if None in shape:
-            raise ValueError(f"{args.model} must take images of one size, but has dynamic axes: {shape}")
-        digits = args.classes is None and math.prod(shape) == 28 * 28
-        if len(model.input_shapes) > 1 or not (digits or (len(shape) == 3 and shape[0] in (1, 3))):
-            raise ValueError(
-                f"{args.model} must take 28×28 pixels of a digit, or (1 or 3, height, width) of a picture, "
-                f"but takes {model.input_shapes}"
-            )
-        count = model(np.zeros((1, *shape), dtype)).size
-        names = range(count) if args.classes is None else read_classes(args.classes, count)
+        model = open_model(args)
+        inputs.pixels_of(model)  # so that a missing range is reported once
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
 
+    digits = args.classes is None and takes_28_by_28(model) and model.classes in (None, DIGITS)
     failed = False
     for path in args.images:
         try:
-            x = like_mnist(read_ink(path)) if digits else like_a_folder(path, shape)
-            print(f"{path}: {names[model(x.reshape(1, *shape).astype(dtype)).argmax()]}")
+            x = read_digit(path, model) if digits else inputs.read_input(path, model)
+            print(f"{path}: {classify(model, x)}")
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             print(f"error: {path}: {getattr(error, 'strerror', None) or error}", file=sys.stderr)
             failed = True

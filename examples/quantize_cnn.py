@@ -2,7 +2,18 @@
 
 import os
 
-from mnist_bnn import last_accuracy, load_digits, make_parser, make_trainer, pool, positive, run
+from mnist_bnn import (
+    DIGITS,
+    PIXELS,
+    keep_inputs,
+    last_accuracy,
+    load_digits,
+    make_parser,
+    make_trainer,
+    pool,
+    positive,
+    run,
+)
 
 import minilow
 import minilow.functions as F
@@ -63,6 +74,10 @@ def main():
     parser.add_argument("--width", type=positive, default=32, help="channels of the first layer")
     parser.add_argument("--weights", metavar="FILE", help="the float.npz of an earlier run, to skip training")
     args = parser.parse_args()
+    name = f"int{args.bits}"
+    keep_inputs([args.data, args.weights], args.out, f"{name}.npz", f"{name}/log", f"{name}/*.png")
+    if not args.weights:
+        keep_inputs([args.data], args.out, "float.npz")
     sets = train_set, test_set = load_digits(args, 3)
     os.makedirs(args.out, exist_ok=True)
 
@@ -84,15 +99,16 @@ def main():
 
     minilow.random.seed(args.seed)  # so that --weights gives the same result
     args.epoch = args.tune
-    results[f"int{args.bits}, fine-tuned"] = train(network, args, 1e-3, sets, f"int{args.bits}")
+    results[f"{name}, fine-tuned"] = train(network, args, 1e-3, sets, name)
 
-    frozen = minilow.inference.freeze(network, images[0])
-    frozen.save(path := os.path.join(args.out, f"int{args.bits}.npz"))
-    results[f"int{args.bits}, frozen"] = accuracy(frozen, test_set)
+    frozen = minilow.inference.freeze(network, images[0], pixels=PIXELS, classes=DIGITS)
+    path = os.path.join(args.out, f"{name}.npz")
+    frozen.save(path)
+    results[f"{name}, frozen"] = accuracy(frozen, test_set)
 
     print(f"\n{path} has {os.path.getsize(path):,} bytes")
-    for name, value in results.items():
-        print(f"{name:18} test accuracy {value:.4f}")
+    for form, value in results.items():
+        print(f"{form:18} test accuracy {value:.4f}")
 
 
 if __name__ == "__main__":

@@ -3,13 +3,14 @@
 import argparse
 import dataclasses
 import functools
+import io
 import os
-import shutil
 import textwrap
 import zipfile
+from pathlib import Path
 
 import numpy as np
-from mnist_bnn import positive, run
+from mnist_bnn import DIGITS, PIXELS, keep_inputs, positive, run
 
 import minilow
 import minilow.functions as F
@@ -17,15 +18,17 @@ import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, datasets, distributed, iterators, models, optimizers, serializers, training
 from minilow.training import extensions, triggers
+from minilow.utils.files import write_files
 
 ACCURACY = "validation/main/accuracy"
 DEBIAN_FASHION = "/usr/share/datasets/fashion-mnist"
 TRAIN_FOLDERS, TEST_FOLDERS = ("train", "training"), ("val", "valid", "validation", "test", "testing")
+CLOTHES = ["top", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot"]
 BUILT_IN = {
-    "mnist": (datasets.get_mnist, 10),
-    "fashion-mnist": (datasets.get_fashion_mnist, 10),
-    "cifar10": (datasets.get_cifar10, 10),
-    "cifar100": (datasets.get_cifar100, 100),
+    "mnist": (datasets.get_mnist, DIGITS),
+    "fashion-mnist": (datasets.get_fashion_mnist, CLOTHES),
+    "cifar10": (datasets.get_cifar10, range(10)),
+    "cifar100": (datasets.get_cifar100, range(100)),
 }
 # These take gradient_bits. The others multiply floats in the backward pass.
 INTEGER_PRECISIONS = {
@@ -126,7 +129,7 @@ def load_data(args, say):
             raise FileNotFoundError(f"{error} (see --data and --download)") from None
         train, test = datasets.get_mnist_sample(ndim=3)
         say("using the digits shipped with minilow (--download or --data DIR gives the full set)")
-    return train, test, [str(label) for label in range(classes)]
+    return train, test, [str(label) for label in classes]
 
 
 def choose_precision(args):
@@ -261,14 +264,23 @@ def resume(path, trainer, leader, keep_best):
     # The best epoch may lie behind us, and its model in another folder.
     earlier, own = (os.path.join(folder, "best.npz") for folder in (os.path.dirname(path), trainer.out))
     if leader and os.path.exists(earlier) and os.path.realpath(earlier) != os.path.realpath(own):
-        os.makedirs(trainer.out, exist_ok=True)
-        shutil.copy(earlier, own)
+        write_files(trainer.out, {"best.npz": Path(earlier).read_bytes()})
     if keep_best and not (os.path.exists(earlier) or os.path.exists(own)):
         raise FileNotFoundError(f"--keep-best needs the earlier run's {earlier}")
 
 
+def save(folder, frozen):
+    """Write the model and its classes together, so that neither is left beside an earlier run's other."""
+    model = io.BytesIO()
+    frozen.save(model)
+    names = "".join(f"{name}\n" for name in frozen.classes)
+    write_files(folder, {"model.npz": model.getvalue(), "classes.txt": names.encode("utf-8", "replace")})
+
+
 def main():
     args = parse_arguments()
+    inputs = [args.data, args.checkpoint, args.resume]
+    keep_inputs(inputs, args.out, "best.npz", "model.npz", "classes.txt", "log")
     minilow.random.seed(args.seed)
     notes = []  # until it is known which process prints
     train, test, classes = load_data(args, notes.append)
@@ -297,9 +309,7 @@ def main():
     accuracies = [entry[ACCURACY] for entry in trainer.get_extension("LogReport").log]
     if args.keep_best:
         serializers.load_npz(os.path.join(args.out, "best.npz"), network)
-    minilow.inference.freeze(predictor.to_cpu(), example).save(os.path.join(args.out, "model.npz"))
-    with open(os.path.join(args.out, "classes.txt"), "w", encoding="utf-8", errors="replace") as file:
-        print(*classes, sep="\n", file=file)
+    save(args.out, minilow.inference.freeze(predictor.to_cpu(), example, pixels=PIXELS, classes=classes))
     print(f"test accuracy: {max(accuracies) if args.keep_best else accuracies[-1]:.4f}")
 
 

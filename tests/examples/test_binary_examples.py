@@ -55,6 +55,8 @@ def test_the_tutorial_trains_on_the_shipped_digits_and_resumes(python, tmp_path)
     assert "\r" not in first.stdout + first.stderr
     assert len(json.loads((tmp_path / "result/log").read_text())) == 4
     assert {"loss.png", "accuracy.png", "model.npz"} <= set(os.listdir(tmp_path / "result"))
+    frozen = minilow.inference.load(tmp_path / "result/model.npz")
+    assert (frozen.pixels, frozen.classes) == ((-1, 1), list("0123456789"))
 
     assert accuracy(python(*command, "--out", "again", "--resume", "result/snapshot_iter_80")) == accuracy(
         first

@@ -46,6 +46,7 @@ def test_the_transformer_learns_a_repeated_text(example, tmp_path, options):
         past = np.zeros((2, 1, 4, 3, 8), np.float32)
         scores, keys, _ = inference.load("model.npz")(np.zeros((2, 9), np.int32), past, past)
         assert scores.shape == (2, 9, len(set(TEXT))) and keys.shape == (2, 1, 4, 12, 8)
+        assert inference.load("model.npz").classes == sorted(set(TEXT))
 
 
 def test_the_transformer_refuses_a_text_shorter_than_its_context(example, tmp_path):
@@ -105,6 +106,27 @@ def test_a_float_cnn_goes_to_integers(example, tmp_path):
     )
     assert f"test accuracy {scores['float32']}" in printed and "SNR (dB)" in printed
     assert (tmp_path / "result/int4.npz").stat().st_size < (tmp_path / "result/int8.npz").stat().st_size
+    frozen = inference.load("result/int4.npz")
+    assert (frozen.pixels, frozen.classes) == ((-1, 1), list("0123456789"))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("bitnet_lm", "--frozen result/model.npz --text result/model.npz"),
+        ("quantize_cnn", "--weights result/int4.npz"),
+        ("binarize_in_stages", "--float-model result/weights.npz"),
+        ("mnist_bnn", "--resume result/model.npz"),
+        ("mnist_bnn", "--data result/model.npz"),
+    ],
+)
+def test_no_example_overwrites_its_input(example, tmp_path, name, options):
+    path = tmp_path / options.split()[-1]
+    path.parent.mkdir()
+    path.write_text(TEXT * 20, "utf-8")
+    with pytest.raises(SystemExit, match=f"would overwrite the input result/{path.name}"):
+        example(name, *options.split())
+    assert path.read_text("utf-8") == TEXT * 20
 
 
 def test_the_formats_are_compared(example, tmp_path):

@@ -95,7 +95,8 @@ def digits(tmp_path_factory):
     x = minilow.iterators.concat_examples(minilow.datasets.get_mnist_sample(scale=2)[1][:])
     x = np.stack([x[0][x[1] == label][0] for label in range(10)]) - 1
     path = tmp_path_factory.mktemp("predict") / "model.npz"
-    inference.freeze(L.Linear(784, 10, initialW=x, initial_bias=-(x * x).sum(axis=1) / 2), x).save(path)
+    nearest = L.Linear(784, 10, initialW=x, initial_bias=-(x * x).sum(axis=1) / 2)
+    inference.freeze(nearest, x, pixels=(-1, 1), classes=predict.DIGITS).save(path)
     return [Image.fromarray(np.rint(127.5 * (row + 1)).astype(np.uint8).reshape(28, 28)) for row in x], path
 
 
@@ -130,6 +131,35 @@ def test_bad_files_are_named_and_the_rest_go_on(digits, tmp_path, monkeypatch, c
     assert "cannot load 7.png" in run(monkeypatch, "7.png", "7.png")
     inference.freeze(L.Linear(3, 2), np.ones((1, 3), np.float32)).save("other.npz")
     assert "must take 28×28" in run(monkeypatch, "other.npz", "7.png")
+
+
+def test_the_range_of_pixels_is_never_guessed(digits, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    digits[0][7].save("7.png")
+    mean = L.Linear(784, 2, initialW=np.float32([[1], [0]]).repeat(784, 1) / 784)  # 0 if that is positive
+    inference.freeze(mean, np.ones((1, 784), np.float32)).save("bare.npz")
+    assert "give --pixels BLACK WHITE" in run(monkeypatch, "bare.npz", "7.png")
+    for black, label in ((-1, 1), (0, 0)):
+        assert run(monkeypatch, "bare.npz", "7.png", "--pixels", black, 1) == 0
+        assert capsys.readouterr().out == f"7.png: {label}\n"
+
+
+def test_a_picture_for_other_classes_is_not_cleaned_as_a_digit(digits, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Image.new("L", (28, 28)).save("blank.png")
+    inference.load(digits[1]).with_metadata(classes=list("abcdefghij")).save("letters.npz")
+    assert run(monkeypatch, "letters.npz", "blank.png") == 0
+    assert capsys.readouterr().out[-2] in "abcdefghij"
+
+
+def test_nan_scores_are_an_error(digits, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    digits[0][7].save("7.png")
+    roots = minilow.Sequential(minilow.functions.sqrt)
+    inference.freeze(roots, np.ones((1, 784), np.float32), pixels=(-1, 1)).save("roots.npz")
+    assert run(monkeypatch, "roots.npz", "7.png") == 1
+    out, err = capsys.readouterr()
+    assert not out and "7.png: the scores hold NaN" in err
 
 
 def test_a_name_that_the_console_cannot_show_is_escaped(digits, tmp_path, monkeypatch):

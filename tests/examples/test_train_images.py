@@ -3,6 +3,7 @@
 import importlib
 import json
 import re
+import shutil
 import sys
 
 import numpy as np
@@ -66,12 +67,13 @@ def test_it_learns_the_shipped_digits_and_resumes_bit_for_bit(train):
 def test_a_folder_ends_on_a_model_that_names_its_pictures(train, pictures, monkeypatch, capsys, tmp_path):
     assert accuracy(train(*pictures, "--model", "resnet", "--epoch", 10)) == 1
     paths = [pictures[-1] / "val" / name / "0.png" for name in COLOURS]
-    assert predict(monkeypatch, capsys, "result/model.npz", *paths) == ["0", "1", "2"]
+    assert predict(monkeypatch, capsys, "result/model.npz", *paths) == [*COLOURS]
+    assert inference.load("result/model.npz").pixels == (-1, 1)
     assert predict(monkeypatch, capsys, "result/model.npz", *paths, "--classes", "result/classes.txt") == [
         *COLOURS
     ]
     (tmp_path / "few.txt").write_text("cat\n")
-    assert "each of 3 classes" in predict(
+    assert "each of 3 scores" in predict(
         monkeypatch, capsys, "result/model.npz", *paths, "--classes", "few.txt"
     )
 
@@ -136,7 +138,7 @@ def test_a_grey_run_from_pytorchs_weights_goes_on(train, tmp_path, monkeypatch):
     assert arrays("again/best.npz")["conv1/W"].shape == (16, 3, 3, 3)
     for name in ("model.npz", "snapshot_iter_1"):
         with pytest.raises(SystemExit, match="frozen model, or a snapshot"):
-            train(*options, f"result/{name}")
+            train(*options, f"result/{name}", "--out", "again")
 
 
 @pytest.mark.parametrize(
@@ -155,6 +157,21 @@ def test_layouts_of_folders(train, tmp_path, folders, classes, tested):
             Image.new("RGB", (4, 4), 50 * i).save(folder / f"{i}.png")
     assert f"and {tested} test" in train(*MLP, "--dataset", "folder", "--data", "data", "--epoch", 1)
     assert (tmp_path / "result/classes.txt").read_text().split() == classes
+
+
+def test_an_empty_test_class_moves_no_label(train, pictures, tmp_path):
+    shutil.copytree(pictures[-1], "data")
+    for path in (tmp_path / "data/val/blue").iterdir():
+        path.unlink()
+    assert accuracy(train(*pictures[:-1], "data", *MLP, "--precision", "float", "--epoch", 20)) == 1
+
+
+def test_the_checkpoint_is_never_overwritten(train, pictures, tmp_path):
+    train(*pictures, *MLP, "--epoch", 1)
+    before = (tmp_path / "result/best.npz").read_bytes()
+    with pytest.raises(SystemExit, match="would overwrite the input result/best.npz"):
+        train(*pictures, *MLP, "--checkpoint", "result/best.npz")
+    assert (tmp_path / "result/best.npz").read_bytes() == before
 
 
 def test_on_a_gpu(train, pictures, gpu):
