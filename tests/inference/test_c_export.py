@@ -174,7 +174,7 @@ def test_under_clang_and_its_sanitizers(name, tmp_path):
     x = pixels(8, 3, 11, 9) if name in WHOLE else normal(8, 3, 6, 8)
     (model := (WHOLE | NETWORKS)[name]())(x)
     inference.export_c(model, x, tmp_path, test=True)
-    checks = "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-ffp-contract=off"
+    checks = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
     tool("clang", *STRICT, *checks, "model.c", "model_test.c", "-lm", cwd=tmp_path)
     assert "8 of 8" in tool(str(tmp_path / "a.out"))
 
@@ -256,3 +256,20 @@ def test_a_failed_export_leaves_the_earlier_one_whole(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    "compiler",
+    [
+        ("arm-none-eabi-gcc", "-mcpu=cortex-m4", "-mfloat-abi=hard"),
+        ("clang", "--target=aarch64-none-elf", "-ffreestanding"),
+    ],
+    ids=["gcc", "clang"],
+)
+def test_a_compilers_defaults_fuse_no_multiply_add(compiler, tmp_path):
+    inference.export_c(L.Linear(20, 3), normal(1, 20), tmp_path)
+    (tmp_path / "math.h").touch()  # this model needs nothing of it, and the target may have no C library
+    assembly = tool(*compiler, "-O2", "-I.", "-S", "-o", "-", "model.c", cwd=tmp_path)
+    assert not re.search(r"\b(vfma|fmadd|fmla)\b", assembly)
+    assert re.search(r"\b(vmla|vmul|fmul)\b", assembly)

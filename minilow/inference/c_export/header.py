@@ -13,7 +13,7 @@ from minilow.inference.lengths import Shape
 from minilow.inference.metadata import channel_count
 
 _HEADER = """\
-/* A neural network, written by minilow. Compile it as C99, or else with -ffp-contract=off.
+/* A neural network, written by minilow. It needs C99 or later.
  *
  * Flash: {flash:,} bytes of constants, and the code of {loops} loops.
  * RAM:   {ram:,} bytes in one static arena, and the stack of two calls. So only one call may run at a time.

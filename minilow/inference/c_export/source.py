@@ -15,6 +15,13 @@ from minilow.inference.native.arena import lowest_gaps
 from minilow.kernels.window import Window
 
 _ITEM_BYTES = {"floats": 4, "words": 4, "bytes": 1}
+_NO_FUSING = """\
+/* A fused multiply-add rounds otherwise than the model did, which can change its bits and integers. */
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC optimize("fp-contract=off")
+#else
+#pragma STDC FP_CONTRACT OFF
+#endif"""
 _HELPERS = {
     "ones": """\
 /* The number of bits that are set. */
@@ -187,7 +194,7 @@ class CFile:
         return -(-max((start + sizes[name] for name, start in self._starts().items()), default=0) // 4) * 4
 
     def text(self, name: str) -> str:
-        head = [f'#include "{name}.h"', "#include <math.h>"]
+        head = [f'#include "{name}.h"', "#include <math.h>", _NO_FUSING]
         if size := self.arena_bytes:
             members = (
                 f"float floats[{size // 4}];",
