@@ -10,7 +10,7 @@ PATCH, TOKENS, HEADS = 7, 16, 4
 
 
 def projection(in_size, out_size):
-    return L.ElasticLinear(in_size, out_size, scale_init="row_mean", chain_rule=True)
+    return L.ElasticLinear(in_size, out_size, scale_init="row_mean")
 
 
 def normalization(width):

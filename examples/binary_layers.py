@@ -16,10 +16,11 @@ LAYERS = {
     "BNNLinear": L.BNNLinear,
     "BGEMMLinear": L.BGEMMLinear,
     "BiRealLinear": L.BiRealLinear,
-    "ElasticLinear, slow sw": L.ElasticLinear,
     "ElasticLinear": L.ElasticLinear,
-    "ElasticLinear, row_mean": functools.partial(L.ElasticLinear, scale_init="row_mean"),
-    "ElasticLinear, chain_rule": functools.partial(L.ElasticLinear, chain_rule=True),
+    # These take the original's estimator for the gradients.
+    "ElasticLinear, original": functools.partial(L.ElasticLinear, chain_rule=False),
+    "ElasticLinear, slow sw": functools.partial(L.ElasticLinear, chain_rule=False),
+    "ElasticLinear, row_mean": functools.partial(L.ElasticLinear, chain_rule=False, scale_init="row_mean"),
 }
 
 
