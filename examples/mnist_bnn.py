@@ -90,6 +90,11 @@ def keep_inputs(inputs, folder, *patterns):
     refuse_to_overwrite(inputs, [os.path.join(folder, name) for name in names])
 
 
+def in_a_quantizer(name):
+    """As `ignore_names`, this loads a file's weights whatever precision they were trained in."""
+    return "quantizer" in name
+
+
 def make_trainer(args, optimizer, train, test, subfolder=""):
     """Train for `args.epoch` epochs with a cosine decay of Adam's rate, testing and logging after each."""
     model = optimizer.target

@@ -5,6 +5,7 @@ import os
 from mnist_bnn import (
     DIGITS,
     PIXELS,
+    in_a_quantizer,
     keep_inputs,
     last_accuracy,
     load_digits,
@@ -84,7 +85,7 @@ def main():
     minilow.random.seed(args.seed)
     network = cnn(args.width).to_device(args.gpu)
     if args.weights:
-        serializers.load_npz(args.weights, network)
+        serializers.load_npz(args.weights, network, ignore_names=in_a_quantizer)
     else:
         train(network, args, 3e-3, sets, "float")
         serializers.save_npz(os.path.join(args.out, "float.npz"), network)

@@ -10,7 +10,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
-from mnist_bnn import DIGITS, PIXELS, keep_inputs, positive, run
+from mnist_bnn import DIGITS, PIXELS, in_a_quantizer, keep_inputs, positive, run
 
 import minilow
 import minilow.functions as F
@@ -200,17 +200,35 @@ def wants_colour(path):
         return "conv1/W" in saved and saved["conv1/W"].shape[1] == 3
 
 
+def may_hide_its_formats(path):
+    """Return whether a checkpoint has quantisers' state, but does not say for which formats."""
+    with np.load(path) as saved:
+        return "__minilow_formats__" not in saved and any("quantizer" in name for name in saved)
+
+
+def is_head(name):
+    return name.startswith("fc")
+
+
 def start_from(path, network, say):
-    """Load a checkpoint: all of it, or else without the quantisers' state, or else without the head too."""
-    load = serializers.load_npz if path.endswith(".npz") else serializers.load_state_dict
-    quantizers, head = (lambda name: "_quantizer" in name), (lambda name: name.startswith("fc"))
-    for ignored in ([], [quantizers]):
+    """Load as much of a checkpoint as fits. Its quantisers' steps serve only the formats that learnt them."""
+    load = serializers.load_state_dict
+    attempts = [[], [in_a_quantizer], [is_head], [in_a_quantizer, is_head]]
+    if path.lower().endswith(".npz"):
+        load = serializers.load_npz
+        if zipfile.is_zipfile(path) and may_hide_its_formats(path):
+            attempts = [[in_a_quantizer], [in_a_quantizer, is_head]]
+    for ignored in attempts:
         try:
-            return load(path, network, ignore_names=ignored)
+            load(path, network, ignore_names=ignored)
+            break
         except ValueError:
-            pass
-    load(path, network, ignore_names=[quantizers, head])
-    say(f"the head in {path} does not fit, so a new one is trained")
+            if ignored is attempts[-1]:
+                raise
+    if in_a_quantizer in ignored:
+        say(f"{path} does not have this run's formats, so the quantisers start afresh")
+    if is_head in ignored:
+        say(f"the head in {path} does not fit, so a new one is trained")
 
 
 def make_optimizer(args, model):

@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pytest
 
+import minilow
 from minilow import inference
 from minilow.training import extensions
 
@@ -108,6 +109,15 @@ def test_a_float_cnn_goes_to_integers(example, tmp_path):
     assert (tmp_path / "result/int4.npz").stat().st_size < (tmp_path / "result/int8.npz").stat().st_size
     frozen = inference.load("result/int4.npz")
     assert (frozen.pixels, frozen.classes) == ((-1, 1), list("0123456789"))
+
+
+def test_weights_of_another_precision_go_to_integers(example):
+    network = importlib.import_module("quantize_cnn").cnn(2)
+    minilow.set_precision(network, minilow.Precision.integer(2, 2))
+    network(np.random.default_rng(0).standard_normal((4, 1, 28, 28), np.float32))
+    minilow.serializers.save_npz("int2.npz", network)
+    printed = example("quantize_cnn", "--width", 2, "--tune", 1, "--weights", "int2.npz")
+    assert "int4, frozen" in printed
 
 
 @pytest.mark.parametrize(

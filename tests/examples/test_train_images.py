@@ -11,12 +11,14 @@ import pytest
 from PIL import Image
 from safetensors.numpy import save_file
 
-from minilow import datasets, inference, models, serializers, state_dicts
+from minilow import datasets, inference, models, serializers
+from minilow.serializers import state_dicts
 from tests.datasets import test_cifar
 from tests.support.training_runs import ROOT
 from tests.test_distributed import mpiexec
 
 MLP = "--model", "mlp", "--width", 1 / 32
+STEP = "hidden/0/weight_quantizer/rho"
 COLOURS = {"blue": (40, 40, 200), "grün": (40, 200, 40), "red": (200, 40, 40)}
 
 
@@ -124,6 +126,38 @@ def test_starting_from_pytorchs_weights_and_then_from_that_run(train, pictures):
     assert "a new one" not in train(*options, "--checkpoint", "result/best.npz")
     np.testing.assert_equal(arrays("int8/best.npz")["layer3/2/conv2/W"], saved["layer3/2/conv2/W"])
     np.testing.assert_equal(arrays("int8/best.npz")["fc/W"], arrays("result/best.npz")["fc/W"])
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4", "binary", "ternary", "fp8", "float"])
+def test_a_checkpoints_steps_serve_only_its_own_formats(train, pictures, precision):
+    train(*pictures, *MLP, "--epoch", 2, "--precision", "int8", "--out", "first")
+    options = *pictures, *MLP, "--epoch", 1, "--lr", 0, "--seed", 1, "--precision", precision
+    printed = train(*options, "--checkpoint", "first/best.npz")
+    first, second = arrays("first/best.npz"), arrays("result/best.npz")
+    assert ("start afresh" in printed) == (precision != "int8") and "a new one" not in printed
+    np.testing.assert_equal(second["fc/0/W"], first["fc/0/W"])
+    if precision in ("int8", "int4"):
+        assert (second[STEP] == first[STEP]).all() == (precision == "int8")
+
+
+def test_a_new_head_keeps_the_other_layers_steps(train, pictures):
+    shutil.copytree(pictures[-1], "two", ignore=shutil.ignore_patterns("red"))
+    options = *MLP, "--epoch", 1, "--precision", "int8"
+    train(*pictures, *options, "--out", "first")
+    printed = train(*pictures[:-1], "two", *options, "--lr", 0, "--checkpoint", "first/best.npz")
+    assert "a new one" in printed and "afresh" not in printed
+    np.testing.assert_equal(arrays("result/best.npz")[STEP], arrays("first/best.npz")[STEP])
+
+
+def test_steps_of_unknown_formats_start_afresh(train, pictures):
+    train(*pictures, *MLP, "--epoch", 1, "--precision", "int8", "--out", "first")
+    saved = arrays("first/best.npz") | {"__minilow_version__": 1}
+    del saved["__minilow_formats__"]
+    np.savez("old.npz", **saved)
+    printed = train(
+        *pictures, *MLP, "--epoch", 1, "--lr", 0, "--precision", "int4", "--checkpoint", "old.npz"
+    )
+    assert "start afresh" in printed and (arrays("result/best.npz")[STEP] != saved[STEP]).any()
 
 
 def test_a_grey_run_from_pytorchs_weights_goes_on(train, tmp_path, monkeypatch):
