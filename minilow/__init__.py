@@ -20,7 +20,6 @@ from minilow import (
     optimizers,
     quantizers,
     random,
-    released_paths,  # noqa: F401
     serializers,
     training,
     utils,
@@ -38,7 +37,7 @@ from minilow.optimizers.update_rule import UpdateRule
 from minilow.quantizers.precision import Precision
 from minilow.reporter import report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Chain",

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dis
 import numbers
-import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +11,6 @@ import numpy as np
 from minilow import cuda, operators, reductions, variable
 from minilow.cuda import Array
 from minilow.function import is_tracing, read_by_python
-from minilow.utils import mistakes
 from minilow.utils.arguments import axis_index, axis_tuple, unpacked
 from minilow.utils.arrays import open_shape
 
@@ -36,27 +33,36 @@ def _arithmetic(kind: type[operators.Pairwise], reflected: bool = False) -> Any:
 
 
 def _alike(x: Variable, other: Any) -> tuple[Variable, Any]:
-    """Give a constant the Variable's dtype, and a mask or integers that of a wider kind of Variable."""
+    """Give both operands one dtype: that of the wider kind. Integers promote as in NumPy."""
     if isinstance(other, variable.Variable):
-        if _RANKS.get(x.dtype.kind) == _RANKS.get(other.dtype.kind):
+        if x.dtype.kind in "iu" and other.dtype.kind in "iu":
+            dtype = np.promote_types(x.dtype, other.dtype)
+        elif x.dtype.kind == other.dtype.kind:
             return x, other
-        dtype = max(x.dtype, other.dtype, key=lambda dtype: _RANKS[dtype.kind])
+        else:
+            dtype = max(x.dtype, other.dtype, key=lambda dtype: _RANKS[dtype.kind])
         return x.astype(dtype, copy=False), other.astype(dtype, copy=False)
     is_number = isinstance(other, (numbers.Real, np.bool_))
     if not is_number and not cuda.is_array(other):
         raise TypeError(f"the operand must be a Variable, an array or a number, got {type(other).__name__}")
     if x.dtype.kind != "f":
-        theirs = (np.asarray(other) if is_number else other).dtype
-        if x.dtype == bool:
-            x = x.astype(np.float32 if is_number and theirs.kind != "b" else theirs, copy=False)
-        elif theirs.kind == "f" and is_tracing():  # x may stand for an array, which NumPy would widen
-            x = x.astype(np.result_type(x.dtype, other))
-        elif is_number and theirs.kind == "i" and not np.iinfo(x.dtype).min <= other <= np.iinfo(x.dtype).max:
-            x = x.astype(np.int64)
-        elif theirs.kind == "f":
-            raise TypeError(f"a floating-point operand needs a floating-point Variable, got {x.dtype}")
+        x = x.astype(_dtype_beside(x.dtype, other, is_number), copy=False)
     with x._on_its_device():
-        return x, x.xp.full((), other, x.dtype) if is_number else other.astype(x.dtype, copy=False)
+        if is_number:
+            return x, variable.wrap(x.xp.full((), other, x.dtype))
+        return x, other.astype(x.dtype, copy=False)
+
+
+def _dtype_beside(own: np.dtype, constant: Any, is_number: bool) -> np.dtype:
+    """Return the dtype in which a mask or integers meet a number or an array."""
+    theirs = (np.asarray(constant) if is_number else constant).dtype
+    if own.kind == "b":
+        return np.dtype(np.float32) if is_number and theirs.kind != "b" else theirs
+    if theirs.kind == "f" and not is_tracing():  # there it may stand for an array, which NumPy would widen
+        raise TypeError(f"a floating-point operand needs a floating-point Variable, got {own}")
+    if isinstance(constant, int):  # Python's own takes any dtype that holds it
+        return own if np.iinfo(own).min <= constant <= np.iinfo(own).max else np.dtype(np.int64)
+    return np.promote_types(own, theirs)
 
 
 def _comparison(relation: str) -> Any:
@@ -71,31 +77,6 @@ def _comparison(relation: str) -> Any:
                 return NotImplemented
             other = cuda.to_device(cuda.device_of(self._values()), other)
         return operators.Compare(relation)(self, other)
-
-    return method
-
-
-def _equality(relation: str) -> Any:
-    """Elementwise `==` or `!=`. Containers use it too, so for two Variables its truth is identity."""
-    compare = _comparison(relation)
-
-    def method(self: Variable, other: Any) -> Any:
-        caller = sys._getframe(1)
-        instruction = dis.opname[caller.f_code.co_code[caller.f_lasti]]  # tells `a == b` from `a in items`
-        both = isinstance(other, variable.Variable)
-        if self._array is None or (instruction == "CONTAINS_OP" and (both or self.size != 1)):
-            return NotImplemented
-        if not both and (instruction == "COMPARE_OP" or self.size == 1):
-            return compare(self, other)
-        try:  # `list.index` and the like come here too
-            result = compare(self, other)
-        except (ValueError, TypeError, RuntimeError):  # of other shapes or devices, so they are not equal
-            return NotImplemented
-        if result is NotImplemented:
-            return result
-        explicit = instruction == "COMPARE_OP" and not isinstance(self, variable.Parameter)
-        result._identity = relation, self is other, explicit
-        return result
 
     return method
 
@@ -127,7 +108,6 @@ class ArrayMethods:
     __array_priority__ = 200  # the same for CuPy
 
     requires_grad: bool
-    _identity: Any = None  # of `a == b`: its relation, `a is b`, and whether a user wrote it out
 
     __add__, __radd__ = _arithmetic(operators.Add), _arithmetic(operators.Add, True)
     __sub__, __rsub__ = _arithmetic(operators.Subtract), _arithmetic(operators.Subtract, True)
@@ -136,7 +116,8 @@ class ArrayMethods:
     __pow__, __rpow__ = _arithmetic(operators.Power), _arithmetic(operators.Power, True)
     __matmul__, __rmatmul__ = _arithmetic(operators.MatMul), _arithmetic(operators.MatMul, True)
 
-    __eq__, __ne__, __hash__ = _equality("equal"), _equality("not_equal"), object.__hash__
+    __hash__ = object.__hash__  # no two objects share one, so a dictionary never asks `==`
+    __eq__, __ne__ = _comparison("equal"), _comparison("not_equal")
     __lt__, __le__ = _comparison("less"), _comparison("less_equal")
     __gt__, __ge__ = _comparison("greater"), _comparison("greater_equal")
     __and__ = __rand__ = _comparison("logical_and")
@@ -162,14 +143,6 @@ class ArrayMethods:
         return (self[i] for i in range(len(self)))
 
     def __bool__(self: Any) -> bool:
-        if self._identity is not None:
-            relation, same, explicit = self._identity
-            if explicit and not same and bool((self.array if relation == "equal" else ~self.array).all()):
-                mistakes.warn(
-                    "these two Variables have equal values, but as a condition == and != ask whether they "
-                    "are one object: write (a == b).all() for the values, or `a is b`"
-                )
-            return same == (relation == "equal")
         if self._array is None or self.dtype != bool:
             raise TypeError("a Variable has no truth value: test its array")
         return bool(np.asarray(self))

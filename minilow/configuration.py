@@ -1,4 +1,4 @@
-"""Modes of the current thread."""
+"""Modes, such as training and evaluation."""
 
 import contextlib
 import threading
@@ -7,6 +7,7 @@ from typing import Any
 
 from minilow.utils.arguments import choice
 
+# The values of each mode, with its default first.
 _OPTIONS: dict[str, tuple[Any, ...]] = {
     "train": (True, False),
     "enable_backprop": (True, False),
@@ -15,7 +16,9 @@ _OPTIONS: dict[str, tuple[Any, ...]] = {
 
 
 class Configuration(threading.local):
-    """Modes of the current thread; a new thread starts from the defaults.
+    """The modes. What the main thread assigns is the default of every thread.
+
+    An assignment in another thread or inside `using_config` holds for that thread alone.
 
     Attributes:
         train: Batch statistics, dropout and stochastic rounding apply while this is true.
@@ -30,9 +33,19 @@ class Configuration(threading.local):
     _tracer: Callable[..., None] | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "_tracer":
-            choice(name, value, _OPTIONS[choice("name", name, _OPTIONS)])
-        super().__setattr__(name, value)
+        _check(name, value)
+        is_main = threading.current_thread() is threading.main_thread()
+        if name in vars(self) or name not in _OPTIONS or not is_main:
+            vars(self)[name] = value
+        else:
+            setattr(Configuration, name, value)  # which a thread reads where it has no value of its own
+
+    def __delattr__(self, name: str) -> None:
+        """Undo an assignment, as a test's patch does."""
+        if name in vars(self):
+            del vars(self)[name]
+        else:
+            setattr(self, name, _OPTIONS[choice("name", name, _OPTIONS)][0])
 
     def __repr__(self) -> str:
         return f"config({', '.join(f'{name}={getattr(self, name)!r}' for name in _OPTIONS)})"
@@ -41,15 +54,25 @@ class Configuration(threading.local):
 config = Configuration()
 
 
+def _check(name: str, value: Any) -> None:
+    if name != "_tracer":
+        choice(name, value, _OPTIONS[choice("name", name, _OPTIONS)])
+
+
 @contextlib.contextmanager
 def using_config(name: str, value: Any) -> Iterator[None]:
     """Set `config.<name>` in this thread for the length of a `with` block."""
-    previous = getattr(config, name, None)
-    setattr(config, name, value)
+    _check(name, value)
+    own = vars(config)  # of this thread
+    had_own, previous = name in own, own.get(name)
+    own[name] = value
     try:
         yield
     finally:
-        setattr(config, name, previous)
+        if had_own:
+            own[name] = previous
+        else:
+            own.pop(name, None)
 
 
 def no_backprop_mode() -> contextlib.AbstractContextManager[None]:

@@ -9,7 +9,7 @@ import importlib
 import pickle
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -159,7 +159,7 @@ class _Ranks(Group):
     def start(self, link: Link) -> None:
         self._known = None
         self._common = self.gather("setting up", random.get_state())[0]
-        self._broadcast(link, keep_averaged=False)
+        self._broadcast(link, [False] * self.size)
         random.set_state(self._common)
         # Lazy weights are drawn in the first forward pass, so for that one all stay on the common stream.
         if all(param.array is not None for param in link.params()):
@@ -176,7 +176,7 @@ class _Ranks(Group):
         mine = (_landmarks(link) != self._known, [param.grad is not None for param in params], scales[:1])
         changed, has_grads, all_scales = zip(*self.gather("updating", mine))
         if any(changed):  # a forward pass has made or initialised something, on some rank
-            self._broadcast(link, keep_averaged=True)
+            self._broadcast(link, changed)
             self._known = _landmarks(link)
         params = [param for param, *has in zip(params, *has_grads) if any(has)]
         for param in params:
@@ -208,8 +208,11 @@ class _Ranks(Group):
             cuda.assign(array, buffer[start : start + array.size].reshape(array.shape))
             start += array.size
 
-    def _broadcast(self, link: Link, keep_averaged: bool) -> None:
-        """Give every value of `link` that of the lowest rank that has one."""
+    def _broadcast(self, link: Link, changed: Sequence[bool]) -> None:
+        """Give every value of `link` that of one rank that has it: the lowest whose model `changed`, if any.
+
+        After a change, the statistics that are about to be averaged stay each rank's own.
+        """
         slots: list[tuple[str, Any, str, Any]]
         slots = [(path, param, "array", param.array) for path, param in link.namedparams()]
         slots += [(f"{type(owner).__name__}.{name}", owner, name, v) for owner, name, v in _persistents(link)]
@@ -218,6 +221,7 @@ class _Ranks(Group):
         comm = _of_any_size(self._comm)
         for (_, owner, name, value), *views in zip(slots, *layouts):
             holders = [rank for rank, (_, shape) in enumerate(views) if shape is not None]
+            holders.sort(key=lambda rank: not changed[rank])
             if not holders:
                 continue
             on_host = cuda.to_cpu(value) if cuda.is_array(value) else value
@@ -226,7 +230,7 @@ class _Ranks(Group):
                 setattr(owner, name, agreed)
             elif not cuda.is_array(value):
                 setattr(owner, name, cuda.to_device(owner.device, agreed))
-            elif isinstance(owner, Parameter) or not (keep_averaged and _is_averaged(value)):
+            elif isinstance(owner, Parameter) or not (any(changed) and _is_averaged(value)):
                 cuda.assign(value, agreed)
 
     def serialize(self, serializer: Serializer) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
+import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from minilow import cuda, hooks, variable
+from minilow import cuda, hooks, retention, variable
 from minilow.configuration import config, using_config
 from minilow.cuda import CPU, Array
 from minilow.graph import Node
@@ -33,33 +34,42 @@ class Function:
     Attributes:
         needs_grad: One flag per input, set before `forward`: whether backward will want its gradient.
         output_data: In `backward`, the outputs named in `retain_outputs`, with None for the others.
+        keeps_inputs: Set it to False in a class whose backward reads none of its inputs' values. Otherwise
+            `forward` gets a copy of each array that its caller could refill before `backward`.
     """
 
+    keeps_inputs = True
     needs_grad: tuple[bool, ...] = ()
     output_data: Arrays = ()
     _serial = 0  # order of application
     _device = CPU
     _output_count = 1
     _sources: Sequence[Node | None] = ()
+    _output_nodes: Sequence[weakref.ref[Node]] = ()  # if there are several
+    _stamps: Sequence[retention.Stamp] = ()
     _kept_inputs: Collection[int] | None = None
     _kept_outputs: Collection[int] = ()
     _local_function_hooks: dict[str, FunctionHook] | None = None
 
-    # The next three methods run for every operation. They use plain loops: comprehensions cost a call.
+    # The next four methods run for every operation. They use plain loops: comprehensions cost a call.
 
     def __call__(self, *inputs: Any) -> Any:
         if self._serial:
             self = copy.copy(self)  # an instance is one place in one graph
             self._kept_inputs, self._kept_outputs, self.output_data = None, (), ()
             self._device, self._output_count = CPU, 1
+            self._stamps = self._output_nodes = ()
         self._serial = next(_serials)
         recording = config.enable_backprop
-        variables, values, needs_grad, plain = [], [], [], True
+        variables, values, needs_grad = [], [], []
+        plain, exposed = True, False
         for x in inputs:
             if not isinstance(x, variable.Variable):
                 x = variable.as_variable(x)
             if type(x._array) is not ndarray:
                 plain = False
+            if x._exposed:
+                exposed = True
             variables.append(x)
             values.append(x._array)
             needs_grad.append(recording and x.requires_grad)
@@ -69,6 +79,8 @@ class Function:
             self._device = cuda.common_device(self.label, [x._values() for x in variables])
         if type(self).check_type_forward is not Function.check_type_forward:
             type_check.run(self.label, self.check_type_forward, arrays)
+        if exposed and True in needs_grad:
+            arrays = self._protected(variables)
 
         if plain and not (entered.function_hooks or self._local_function_hooks):
             results = self.forward(arrays)
@@ -79,11 +91,30 @@ class Function:
         outputs = []
         for y in results:
             outputs.append(variable.wrap(y if type(y) is ndarray else self._checked("forward", y)))
+        if exposed and not (self.keeps_inputs and True in needs_grad):  # or they are protected already
+            _expose_views(variables, outputs)
         if True in self.needs_grad:  # forward may have cleared it, to give constants
             self._record(variables, arrays, outputs)
         if config._tracer is not None:
             config._tracer(self, variables, outputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _protected(self, inputs: list[variable.Variable]) -> Arrays:
+        """Return the inputs' arrays, having copied or stamped each that could change before backward."""
+        arrays = []
+        stamps: list[retention.Stamp] = []
+        for x in inputs:
+            array = x._array
+            copied = x._exposed and self.keeps_inputs
+            if isinstance(x, variable.Parameter):
+                copied = copied and array.size <= retention.SMALL
+                stamps.append(retention.ParameterStamp(x, array, copied))
+            elif copied and retention.InputStamp.suits(x):
+                copied = False
+                stamps.append(retention.InputStamp(array))
+            arrays.append(retention.private_copy(array) if copied else array)
+        self._stamps = stamps
+        return tuple(arrays)
 
     def _record(
         self, inputs: list[variable.Variable], arrays: Arrays, outputs: list[variable.Variable]
@@ -92,9 +123,7 @@ class Function:
         self._sources = sources
         for x in inputs:
             sources.append((x._node or x._graph_node()) if x.requires_grad else None)
-        if len(outputs) > 1:
-            self._output_count = len(outputs)
-        kept = self._kept_inputs
+        kept = self._kept_inputs if self.keeps_inputs else ()
         if kept is None:
             self._inputs = arrays
         else:
@@ -106,9 +135,14 @@ class Function:
             node = Node(y, self, index)
             if node.dtype.kind == "f":
                 y.requires_grad, y._node = True, node
+        if len(outputs) > 1:
+            self._output_count = len(outputs)
+            self._output_nodes = [weakref.ref(y._node) for y in outputs if y._node is not None]
 
     def _input_gradients(self, arrived: dict[Node, Array]) -> list[tuple[Node, Array]]:
         """Run `backward` on the gradients of the outputs, and check what it returns."""
+        for stamp in self._stamps:
+            stamp.check(self.label)
         grad_outputs: list[Array] = [None] * self._output_count
         for node, g in arrived.items():
             grad_outputs[node.index] = g if type(g) is ndarray else self._checked("backward", g)
@@ -233,6 +267,16 @@ def read_by_python(x: variable.Variable) -> None:
     """Tell a tracer that the values of `x` have left the Functions: it is called with no function."""
     if config._tracer is not None:
         config._tracer(None, [x], [])
+
+
+def _expose_views(inputs: list[variable.Variable], outputs: list[variable.Variable]) -> None:
+    """Mark the outputs that are views of a caller's array. Those of a parameter are covered by its stamp."""
+    for x in inputs:
+        if x._exposed and not isinstance(x, variable.Parameter):
+            memory = retention.owner(x._array)
+            for y in outputs:
+                if retention.owner(y._array) is memory:
+                    y._exposed = True
 
 
 def _only(kept: Collection[int], arrays: Sequence[Array]) -> Arrays:

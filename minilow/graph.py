@@ -27,7 +27,7 @@ multiply: Callable[[Array, Array], Array] = operator.mul
 class Node:
     """The place of a variable in the graph. It outlives the variable, and so its array."""
 
-    __slots__ = ("creator", "dtype", "index", "shape", "variable")
+    __slots__ = ("__weakref__", "creator", "dtype", "index", "shape", "variable")
 
     def __init__(self, variable: Variable, creator: Function | None = None, index: int = 0) -> None:
         self.variable = weakref.ref(variable)
@@ -81,4 +81,6 @@ def unchain(start: Node) -> None:
         creator, node.creator = node.creator, None
         if creator is not None and creator not in seen:
             seen.add(creator)
+            # Its other outputs too, such as a recurrent state that `start` was not computed from.
+            nodes.extend(output for reference in creator._output_nodes if (output := reference()))
             nodes.extend(source for source in creator._sources if source is not None)

@@ -12,9 +12,11 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from minilow import cuda, hooks
+from minilow.configuration import config
 from minilow.utils import mistakes
 from minilow.utils.arguments import choice, integer
 from minilow.utils.arrays import plain
+from minilow.utils.references import held_by
 from minilow.variable import Parameter
 
 LinkT = TypeVar("LinkT", bound="Link")
@@ -24,6 +26,8 @@ _LAYER_SETTINGS += ["binarize_input", "surrogate", "momentum"]
 
 class Serializer(Protocol):
     """What `serialize` methods are given. The same method saves, checks a file and loads it."""
+
+    chainer_order: bool  # whether the file numbers the links of a Sequential as Chainer does
 
     def __getitem__(self, key: str) -> Serializer:
         """Return the serializer of a child."""
@@ -35,6 +39,9 @@ class Serializer(Protocol):
         for a free axis, says what would fit. A value that equals `default` is left out of the file.
         """
 
+    def note_link(self, link: Link) -> None:
+        """Say that the entries here are those of `link`, before any of them is saved or loaded."""
+
 
 def is_loading(serializer: Serializer) -> bool:
     """Return whether `serializer` loads; otherwise the object must stay as it is.
@@ -42,6 +49,19 @@ def is_loading(serializer: Serializer) -> bool:
     While it loads, `serialize` may raise for a value that it cannot use: the whole load is then undone.
     """
     return getattr(serializer, "loads", False)
+
+
+class SharedFlag:
+    """A link's flag about its parameters, such as whether data have set them. `copy('share')` shares it."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, link: Link | None, owner: type) -> Any:
+        return self if link is None else vars(link)["_flags"][self.name]
+
+    def __set__(self, link: Link, value: bool) -> None:
+        vars(link).setdefault("_flags", {})[self.name] = value
 
 
 class Link:
@@ -54,7 +74,7 @@ class Link:
     name: str | None = None
     _device = cuda.CPU
     _local_link_hooks: dict[str, hooks.LinkHook] | None = None
-    _members_checked = False
+    _children_checked = False
     _persistent: tuple[str, ...] = ()
     _switches: tuple[str, ...] = ()  # flags that are saved only when false, so that Chainer's files fit
 
@@ -68,8 +88,9 @@ class Link:
         super().__setattr__(name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._members_checked:
-            warn_of_unregistered(self)
+        if self.name is None and not self._children_checked and config.train and config.enable_backprop:
+            check_children(self, through_functions=False)
+            self._children_checked = True
         if self._local_link_hooks or hooks.entered.link_hooks:
             return hooks.call_link(self, self.forward, args, kwargs)
         if self._device >= 0:
@@ -114,8 +135,9 @@ class Link:
 
     def add_persistent(self, name: str, value: Any) -> None:
         """Set attribute `name` to an array or number that is saved and moved with the link, not trained."""
-        setattr(self, name, value)
+        vars(self)[name] = None  # so that its name is not taken for a misspelling
         self.register_persistent(name)
+        setattr(self, name, value)
 
     def register_persistent(self, name: str) -> None:
         """Make the existing attribute `name` persistent."""
@@ -229,17 +251,15 @@ class Link:
         """Return a copy with no gradients and no optimiser state.
 
         Its parameters' arrays are the same objects ('share'), copies ('copy') or drawn afresh ('init').
-        'share' shares persistent arrays too. Run the link once first, so that lazy shapes and scales are set.
+        'share' shares persistent arrays too, and what data set in them later. But a layer that still waits
+        for its input size shares nothing.
         """
         choice("mode", mode, ("share", "copy", "init"))
         replacements: dict[int, Any] = {}
         for param in self.params():
             replacements[id(param.grad)] = replacements[id(param.update_rule)] = None
-            if mode == "share":
-                replacements[id(param.array)] = param.array
         if mode == "share":
-            values = (getattr(link, name) for link in self.links() for name in link._persistent)
-            replacements.update({id(value): value for value in values if cuda.is_array(value)})
+            replacements |= {id(value): value for value in self._shared_values()}
         for hook in (hook for link in self.links() for hook in (link._local_link_hooks or {}).values()):
             replacements |= {id(file): file for file in vars(hook).values() if isinstance(file, io.IOBase)}
         twin = copy.deepcopy(self, replacements)
@@ -251,6 +271,15 @@ class Link:
             for link in twin.links():
                 link._restart()
         return twin
+
+    def _shared_values(self) -> Iterator[Any]:
+        lazy = [link for link in self.links() if any(p.array is None for _, p in link._members(Parameter))]
+        its_quantizers = [child for link in lazy for child in link.children() if "_flags" in vars(child)]
+        for link in set(self.links()).difference(lazy, its_quantizers):
+            yield from (param.array for _, param in link._members(Parameter))
+            yield from (value for name in link._persistent if cuda.is_array(value := getattr(link, name)))
+            if "_flags" in vars(link):
+                yield vars(link)["_flags"]
 
     def _restart(self) -> None:
         """Forget that parameters were set from data, now that they have their initial values again."""
@@ -265,15 +294,21 @@ class Link:
             theirs = sources[path].array
             if param.array is not None and theirs is not None and theirs.shape != param.shape:
                 raise ValueError(f"link must have {path} of shape {param.shape}, got {theirs.shape}")
+        others = dict(link.namedlinks())
+        for path, mine in self.namedlinks():
+            if path in others:
+                mine._check_source(others[path])
         for path, param in targets.items():
             param.array = _assigned(param.array, sources[path].array, param._device)
         if copy_persistent:
-            others = dict(link.namedlinks())
             for path, mine in self.namedlinks():
                 for name in mine._persistent + mine._switches:
                     setattr(
                         mine, name, _assigned(getattr(mine, name), getattr(others[path], name), mine._device)
                     )
+
+    def _check_source(self, link: Link) -> None:
+        """Raise if the values of `link` would mean something else here, though their shapes fit."""
 
     def repeat(self, n_repeat: int, mode: str = "init") -> Sequential:
         """Return a Sequential of `n_repeat` copies of this link; `mode` is that of `copy`."""
@@ -281,12 +316,15 @@ class Link:
 
     def serialize(self, serializer: Serializer) -> None:
         """Save or load the parameters, persistent values and children."""
+        serializer.note_link(self)
         for name, param in self._members(Parameter):
             loaded = serializer(name, param.array, shape=param._pattern)
             if param.array is None and loaded is not None:
                 param.array = cuda.to_device(param._device, loaded.astype(param.initial_dtype()))
             elif loaded is None and is_loading(serializer):  # a failed load is being undone
                 param.array = None
+            elif is_loading(serializer):
+                param.note_change()
         for name in self._persistent:
             value = getattr(self, name)
             loaded = serializer(name, value, shape=self._persistent_shape(name))
@@ -318,23 +356,66 @@ class Link:
         return self._members(Link)
 
 
-def warn_of_unregistered(link: Link) -> None:
-    """Warn, once, of links and parameters that `link` holds only in a plain list, tuple or dict."""
-    if link._members_checked:
-        return
-    link._members_checked = True
+def check_children(model: Link, through_functions: bool = True) -> None:
+    """Raise if `model` holds a parameter that is not among its own, and so would not be trained or saved.
+
+    One whose updates are disabled is exempt, and so is one that has an optimiser.
+    """
+    own = {*model.links(), *model.params()}
+    for path, link in model.namedlinks():
+        for place, member, is_layer in _holdings(link, through_functions):
+            if member in own:
+                continue
+            if isinstance(member, Link) and link in member.links():
+                continue  # a link above this one, as a lambda's `self` may be
+            for param in member.params() if isinstance(member, Link) else [member]:
+                is_left_out = param not in own and param.update_enabled and param.update_rule is None
+                if is_left_out and (is_layer or param.grad is not None):
+                    raise ValueError(
+                        f"{type(link).__name__} {path} holds a {type(member).__name__} only in {place}, so "
+                        "it would be neither trained nor saved. Make it a child: an attribute, or an item "
+                        "of a ChainList or Sequential. If it is to stay as it is, disable its updates"
+                    )
+
+
+def _holdings(link: Link, through_functions: bool) -> Iterator[tuple[str, Any, bool]]:
+    """Yield where the link refers to a link or parameter, that one, and whether it is surely a layer.
+
+    A function may refer to a link for other reasons, so outside a Sequential only a gradient tells.
+    """
+    kinds = Link, Parameter
     for name, value in vars(link).items():
-        if mistakes.holds_unnamed(value, (Link, Parameter)):  # registering gives a name
-            mistakes.warn(
-                f"{type(link).__name__}.{name} is a plain {type(value).__name__}, so the links or parameters "
-                "in it are neither trained nor saved: put links in a minilow.ChainList, or make each an "
-                "attribute"
-            )
+        for member in held_by(value, kinds, through_functions=False):
+            yield f"its plain {type(value).__name__} {name!r}", member, True
+    if not through_functions:
+        return
+    for position, layer in enumerate(link) if isinstance(link, Sequential) else ():
+        for member in held_by(layer, kinds, through_functions=True):
+            # In a copy of a model, a lambda's `self` is still the original.
+            yield f"the function at index {position}", member, not _has_layer(member, layer)
+    for name, value in [*vars(link).items(), ("forward", link.forward)]:
+        for member in held_by(value, kinds, through_functions=True):
+            yield f"a function of its {name!r}", member, False
+
+
+def _has_layer(member: Link | Parameter, layer: object) -> bool:
+    links = member.links() if isinstance(member, Link) else ()
+    return any(item is layer for link in links if isinstance(link, Sequential) for item in link)
+
+
+def restart(link: Link) -> None:
+    """Let the link set from its next batch, once more, whatever it set from the first."""
+    link._restart()
 
 
 def persistent_names(link: Link) -> tuple[str, ...]:
     """Return the names of the link's own attributes that are saved but not trained."""
     return link._persistent
+
+
+def own_params(link: Link) -> list[tuple[str, Parameter]]:
+    """Return the names and parameters of the link itself, without those of its children."""
+    return link._members(Parameter)
 
 
 def saved_params(link: Link, serializer: Serializer, path: str = "") -> Iterator[tuple[str, Parameter]]:
@@ -451,15 +532,13 @@ class Sequential(ChainList):
             return NotImplemented
         return Sequential(*self, *other)
 
-    def _saved_children(self, serializer: Any) -> list[tuple[str, Link]]:
-        if not getattr(serializer, "from_chainer", False):
+    def _saved_children(self, serializer: Serializer) -> list[tuple[str, Link]]:
+        if not serializer.chainer_order:
             return super()._saved_children(serializer)
         # Chainer files every link it appends at 1 + the first link's position among all layers, functions
         # included. So the links from that place on are numbered backwards.
         kept = next((i + 1 for i, layer in enumerate(self._items) if isinstance(layer, Link)), 0)
         links = [link for _, link in self._numbered()]
-        if len(links) > kept + 1:
-            serializer.reordered.append(self.name)
         numbered = [(str(i), link) for i, link in enumerate(links[:kept] + links[kept:][::-1])]
         return numbered + super()._saved_children(serializer)[len(links) :]
 

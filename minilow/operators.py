@@ -1,5 +1,6 @@
 """The bases of elementwise functions, and the functions behind a Variable's own operators and methods."""
 
+import copy
 import math
 from typing import Any
 
@@ -76,6 +77,8 @@ class Pairwise(Function):
 
 
 class Add(Pairwise):
+    keeps_inputs = False
+
     def compute(self, a: Array, b: Array) -> Array:
         return graph.add(a, b)
 
@@ -88,6 +91,8 @@ class Add(Pairwise):
 
 
 class Subtract(Pairwise):
+    keeps_inputs = False
+
     def compute(self, a: Array, b: Array) -> Array:
         return a - b
 
@@ -129,8 +134,9 @@ class Power(Pairwise):
 
 
 class Negative(Function):
+    keeps_inputs = False
+
     def forward(self, inputs: Arrays) -> Arrays:
-        self.retain_inputs(())
         return (-inputs[0],)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
@@ -169,11 +175,12 @@ def clip(x: Any, x_min: float | None, x_max: float | None) -> Any:
 
 
 class Cast(Function):
+    keeps_inputs = False
+
     def __init__(self, typ: str) -> None:
         self.typ = typ
 
     def forward(self, inputs: Arrays) -> Arrays:
-        self.retain_inputs(())
         self._dtype = inputs[0].dtype
         return (inputs[0].astype(self.typ),)
 
@@ -222,11 +229,12 @@ def check_matmul_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> None:
 
 
 class Reshape(Function):
+    keeps_inputs = False
+
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.shape = shape
 
     def forward(self, inputs: Arrays) -> Arrays:
-        self.retain_inputs(())
         self._shape = inputs[0].shape
         return (inputs[0].reshape(self.shape),)
 
@@ -235,11 +243,12 @@ class Reshape(Function):
 
 
 class Transpose(Function):
+    keeps_inputs = False
+
     def __init__(self, axes: tuple[int, ...] | None) -> None:
         self.axes = axes
 
     def forward(self, inputs: Arrays) -> Arrays:
-        self.retain_inputs(())
         return (inputs[0].T if self.axes is None else inputs[0].transpose(self.axes),)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
@@ -250,25 +259,33 @@ class Transpose(Function):
 
 
 class GetItem(Function):
+    keeps_inputs = False
+
     def __init__(self, index: tuple[Any, ...]) -> None:
         self.index = index
 
     def forward(self, inputs: Arrays) -> Arrays:
-        self.retain_inputs(())
         self._shape = inputs[0].shape
         if type(inputs[0]) is not np.ndarray and cuda.on_gpu(inputs[0]):
             check_host_indices(self.index, self._shape)  # CuPy would wrap them round
+        if True in self.needs_grad:  # the caller may refill an index before backward
+            self.index = tuple(copy.deepcopy(part) if _picks(part) else part for part in self.index)
         return (inputs[0][self.index],)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         (g,) = grad_outputs
         xp = cuda.get_array_module(g)
         gx = xp.zeros(self._shape, g.dtype)
-        if any(isinstance(part, (list, tuple)) or cuda.is_array(part) for part in self.index):
+        if any(map(_picks, self.index)):
             xp.add.at(gx, self.index, g)  # an element may be picked more than once
         else:
             gx[self.index] = g
         return (gx,)
+
+
+def _picks(part: Any) -> bool:
+    """Return whether this part of an index lists its elements, unlike a number or a slice."""
+    return isinstance(part, (list, tuple)) or cuda.is_array(part)
 
 
 def get_item(x: Any, slices: Any) -> Any:

@@ -31,7 +31,8 @@ class WeightDecay:
 class GradientClipping:
     """Scale all gradients by min(1, threshold / norm), where norm is their joint L2 norm, taken in float64.
 
-    All-zero gradients stay zero, and a NaN in one makes all NaN. Nothing is read back from a GPU.
+    A parameter whose updates are disabled does not count. All-zero gradients stay zero, and a NaN in one
+    makes all NaN. Nothing is read back from a GPU.
     """
 
     name = "GradientClipping"
@@ -43,7 +44,7 @@ class GradientClipping:
             raise ValueError(f"threshold must be positive, got {threshold}")
 
     def __call__(self, optimizer: Any) -> None:
-        params = [param for param in optimizer.target.params() if param.grad is not None]
+        params = [p for p in optimizer.target.params() if p.grad is not None and p.update_enabled]
         if not params:
             return
         xp = params[0].xp

@@ -1,6 +1,8 @@
 """The one source of randomness: initial weights, shuffling, augmentation, dropout and stochastic rounding."""
 
 import contextlib
+import itertools
+import os
 import threading
 from collections.abc import Iterator
 
@@ -11,21 +13,45 @@ from minilow.utils.arguments import integer
 __all__ = ["generator", "seed"]
 
 _WORD = 2**64
+_unseeded_keys = itertools.count()
 
 
 class _Current(threading.local):
     generator = np.random.Generator(np.random.PCG64())  # all threads share it, outside `own_stream`
+    seeded = False  # whether the user chose the state of that shared one
 
 
 _current = _Current()
 
 
+def _after_fork() -> None:
+    if not _Current.seeded:
+        _Current.generator.bit_generator.state = np.random.PCG64().state
+
+
+if hasattr(os, "register_at_fork"):  # Windows does not fork
+    os.register_at_fork(after_in_child=_after_fork)
+
+
 def seed(n: int) -> None:
     """Seed initialisation, shuffling, augmentation, dropout and stochastic rounding, on every device.
 
-    `n` is a non-negative integer. NumPy's global generator is neither used nor changed.
+    `n` is a non-negative integer. NumPy's global generator is neither used nor changed. A forked process
+    goes on from its parent's state if that was seeded or loaded, and otherwise draws numbers of its own.
     """
     generator().bit_generator.state = np.random.PCG64(integer("n", n, 0)).state
+    note_seeded()
+
+
+def repeatable_key() -> int:
+    """Draw a key as `next_key` does. Without a seed, count the calls, as every run and rank does alike."""
+    return next_key() if _Current.seeded else next(_unseeded_keys)
+
+
+def note_seeded() -> None:
+    """Note that the state was chosen, by a seed or a file, so that a forked process keeps it."""
+    if generator() is _Current.generator:
+        _Current.seeded = True
 
 
 def generator() -> np.random.Generator:

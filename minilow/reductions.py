@@ -12,9 +12,7 @@ from minilow.utils.arrays import widen
 
 
 class Reduction(Function):
-    """A reduction over a sorted tuple of non-negative axes."""
-
-    uses_values = True  # whether the gradient depends on x and y
+    """A reduction over a sorted tuple of non-negative axes. If it `keeps_inputs`, it keeps y too."""
 
     def __init__(self, axis: tuple[int, ...], keepdims: bool) -> None:
         self.axis = axis
@@ -34,13 +32,12 @@ class Reduction(Function):
         y = self.compute(cuda.get_array_module(x), x, axes).astype(x.dtype, copy=False)
         self._shape, self._reduced_shape = x.shape, y.shape
         self._strides = x.strides
-        self.retain_inputs((0,) if self.uses_values else ())
-        self.retain_outputs((0,) if self.uses_values else ())
+        self.retain_outputs((0,) if self.keeps_inputs else ())
         return (y if self.keepdims else y.squeeze(axes),)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         g = grad_outputs[0].reshape(self._reduced_shape)
-        y = self.output_data[0].reshape(self._reduced_shape) if self.uses_values else None
+        y = self.output_data[0].reshape(self._reduced_shape) if self.keeps_inputs else None
         xp = cuda.get_array_module(g)
         # gx gets the layout of x, as the function that made x will want it.
         order = sorted(range(g.ndim), key=lambda axis: -abs(self._strides[axis]))
@@ -51,7 +48,7 @@ class Reduction(Function):
 
 
 class Sum(Reduction):
-    uses_values = False
+    keeps_inputs = False
 
     def compute(self, xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
         return widen(x).sum(axis=axes, keepdims=True)
@@ -61,7 +58,7 @@ class Sum(Reduction):
 
 
 class Mean(Reduction):
-    uses_values = False
+    keeps_inputs = False
 
     def compute(self, xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
         self._count = math.prod(x.shape[axis] for axis in axes)

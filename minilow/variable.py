@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from minilow import cuda, graph
+from minilow import cuda, graph, retention
 from minilow.array_methods import ArrayMethods
 from minilow.cuda import Array
 from minilow.utils.arguments import unpacked
@@ -19,9 +19,8 @@ from minilow.utils.arrays import plain
 class Variable(ArrayMethods):
     """An array with a gradient and a record of the function that made it.
 
-    It has an array's operators and everyday methods. Comparisons are elementwise and give boolean Variables,
-    which NumPy's functions accept. As a condition, `a == b` between two Variables asks whether they are one
-    object, so that `in` and dictionaries work.
+    It has an array's operators and everyday methods. Comparisons, `==` among them, are elementwise and give
+    boolean Variables, which NumPy's functions accept. As a key of a dictionary or set, a Variable is itself.
 
     Args:
         data: A NumPy or CuPy array, or None. It is copied only if it is byte-swapped or unaligned.
@@ -39,6 +38,7 @@ class Variable(ArrayMethods):
     _grad: Array = None
     _node: graph.Node | None = None
     _changes_in_place = False  # then read-only arrays are copied too
+    _exposed = False  # whether a caller holds the array's memory, and so may change it
     grad_loss_scale: float | None = None
     label_count: Any = None
 
@@ -70,10 +70,16 @@ class Variable(ArrayMethods):
         if value is not None and not cuda.is_array(value):
             raise TypeError(f"data must be a NumPy or CuPy array, got {type(value).__name__}")
         old, self._array = self._array, plain(value, self._changes_in_place)
-        if old is not None and (value is None or (old.shape, old.dtype) != (self.shape, self.dtype)):
+        self._exposed = True
+        if value is old:  # as after `array -= step`
+            self.note_change()
+        elif old is not None and (value is None or (old.shape, old.dtype) != (self.shape, self.dtype)):
             self._node = self._grad = None
 
     data = array
+
+    def note_change(self) -> None:
+        """Count a change of the values in place. Only a Parameter keeps that count."""
 
     @property
     def grad(self) -> Array:
@@ -227,8 +233,12 @@ class Parameter(Variable):
     Attributes:
         update_rule: The optimiser's state for this parameter, or None before `setup`.
         default_dtype: The dtype of an array made by an initializer that names none.
+        version: Counts the updates and loads. Backward raises if it has moved since forward.
+        path: For messages, its path in the model that an optimiser was last set up on.
     """
 
+    version = 0
+    path: str | None = None
     update_rule: Any = None
     _bounds: tuple[float, float] | None = None
     default_dtype: Any = np.float32
@@ -248,6 +258,10 @@ class Parameter(Variable):
         self._pattern = None if shape is None else unpacked((shape,))
         if self._pattern is not None and None not in self._pattern:
             self.initialize(self._pattern)
+
+    def note_change(self) -> None:
+        """Count a change of the values in place, after which an earlier graph has no backward."""
+        self.version += 1
 
     @property
     def update_enabled(self) -> bool:
@@ -325,14 +339,19 @@ def as_variable(value: Any) -> Variable:
     if isinstance(value, Variable):
         return value
     if isinstance(value, np.ndarray):
-        return wrap(plain(value))
-    if not cuda.on_gpu(value) and not isinstance(value, np.generic):
+        variable = wrap(plain(value))
+    elif isinstance(value, np.generic):
+        variable = wrap(np.asarray(value))
+    elif cuda.on_gpu(value):
+        variable = wrap(value)
+    else:
         raise TypeError(f"expected a Variable or a NumPy or CuPy array, got {type(value).__name__}")
-    return wrap(np.asarray(value) if isinstance(value, np.generic) else value)
+    variable._exposed = True
+    return variable
 
 
 def wrap(array: Array) -> Variable:
-    """Make a constant Variable of a checked array, at a fraction of the constructor's cost."""
+    """Make a constant Variable of a checked array that no caller will change. It is quick."""
     variable = object.__new__(Variable)
     variable._array = array
     variable.requires_grad = False
@@ -348,6 +367,11 @@ def backward_pass(y: Variable, retain_grad: bool, loss_scale: float | None) -> C
     with cuda.using_device(device):
         seed = y._seed("grad", y._grad)
         seed = seed if loss_scale is None else seed * y.dtype.type(loss_scale)
+    if not y.requires_grad and y._grad is None:
+        raise RuntimeError(
+            "the loss has no graph, so backward would do nothing: compute it outside no_backprop_mode, "
+            "from Variables that require a gradient"
+        )
     gradients = graph.backpropagate(
         {y._node: seed} if y._node and y.creator is not None else {}, keep_all=retain_grad
     )
@@ -389,22 +413,21 @@ def grad(
 
 def _accumulate(gradients: Iterable[tuple[graph.Node, Array]], seed: Array, loss_scale: float | None) -> None:
     """Store gradients so that no two variables share memory: users and hooks change them in place."""
-    owners = {id(_owner(seed))}
+    owners = {id(retention.owner(seed))}
     for node, gradient in gradients:
         variable = node.variable()
         if variable is None or variable._node is not node:
             continue
         if variable._grad is not None and node.creator is None:
-            gradient = variable._grad + gradient
-        elif id(_owner(gradient)) in owners or not _is_writable(gradient):
+            earlier = variable._grad
+            if variable.grad_loss_scale != loss_scale:
+                earlier = earlier * ((loss_scale or 1) / (variable.grad_loss_scale or 1))
+            gradient = earlier + gradient
+        elif id(retention.owner(gradient)) in owners or not _is_writable(gradient):
             gradient = gradient.copy()
         variable._grad = np.asarray(gradient) if isinstance(gradient, np.generic) else gradient
         variable.grad_loss_scale = loss_scale
-        owners.add(id(_owner(variable._grad)))
-
-
-def _owner(array: Array) -> Array:
-    return array if array.base is None else array.base
+        owners.add(id(retention.owner(variable._grad)))
 
 
 def _is_writable(array: Array) -> bool:

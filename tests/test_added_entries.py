@@ -1,4 +1,4 @@
-"""What version 1 of the formats gained after release 0.1.0 keeps opening too.
+"""The entries that were added to version 1 of the formats keep opening too.
 
 The fixture was written by `python -m tests.test_added_entries` when they were added.
 """

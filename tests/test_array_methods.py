@@ -1,11 +1,11 @@
 """A Variable compares, masks and reduces as an array does."""
 
 import operator
-import weakref
 
 import numpy as np
 import pytest
 
+import minilow
 import minilow.functions as F
 from minilow import Parameter, Variable, cuda
 from minilow.gradient_check import check_backward
@@ -23,7 +23,7 @@ def test_the_accuracy_of_an_argmax():
     labels = F.argmax(np.eye(3, dtype=np.float32), 1)
     for truth in ([0, 1, 2], np.arange(3), Variable(np.arange(3))):
         assert np.mean(labels == truth) == 1 and np.count_nonzero(truth != labels) == 0
-    assert [int(labels[1] == 1), float(labels[1] == labels[2]), int(labels == labels)] == [1, 0, 1]
+    assert [int(labels[1] == 1), float(labels[1] == labels[2])] == [1, 0]
     assert type(np.mean(labels == 1)) is np.float64 and np.arange(3)[labels > 0].tolist() == [1, 2]
 
 
@@ -43,26 +43,21 @@ def test_comparisons_are_numpys(relation, x, device):
         assert y.creator is None
 
 
-@pytest.mark.filterwarnings("error")
-def test_containers_go_by_identity():
-    a, b, wide, lazy = Variable(np.ones(2)), Variable(np.ones(2)), Variable(np.ones(3)), Parameter()
-    nan = Variable(np.full(1, np.nan))
-    items = [None, "a", np.ones(2), lazy, wide, a]
-    assert a in items and b not in items and lazy in items and Parameter() not in items
-    assert (
-        [lazy, wide, a, b].index(b) == 3 and {a: 1, b: 2}[b] == 2 and weakref.WeakKeyDictionary({nan: 1})[nan]
-    )
-    assert [1, 0.5, np.ones(2), wide, a].index(a) == 4 and [a, 0].count(0) == 1 and a != []
-    first, second = Parameter(0, (2,)), Parameter(0, (2,))
-    assert first == first and first != second and a != wide and a != None  # noqa: E711
-    assert Variable(np.array(2)) in [1, 2] and not (a == b + 1)  # noqa: SIM201
+def test_variables_are_keys_by_identity():
+    a, b, lazy = Variable(np.ones(2)), Variable(np.ones(2)), Parameter()
+    assert {a: 1, b: 2, lazy: 3}[b] == 2 and len({a, b, a}) == 2 and Parameter() not in {lazy}
+    assert a != None and a != "a" and a in [a, b]  # noqa: E711
 
 
-def test_equal_values_in_two_variables_are_not_called_unequal_in_silence():
-    a, b = Variable(np.ones(1)), Variable(np.ones(1))
-    with pytest.warns(UserWarning, match=r"\(a == b\).all\(\)"):
-        assert not (a == b)  # noqa: SIM201
-    assert (a == b).all() and not (a != b).any()
+@pytest.mark.parametrize("make", [Variable, Parameter])
+def test_equality_is_elementwise_wherever_it_is_asked(make):
+    a, same, other = (make(np.array([value])) for value in (1.0, 1.0, 2.0))
+    assert a == same and operator.eq(a, same) and not operator.ne(a, same) and a != other
+    assert a in [other, same] and [other, same].index(a) == 1
+    wide = make(np.ones(2))
+    assert operator.eq(wide, make(np.array([1.0, 2]))).array.tolist() == [True, False]
+    with pytest.raises(ValueError, match="ambiguous"):
+        bool(wide == wide)
     with pytest.raises(ValueError, match="ambiguous"):
         bool(Variable(np.ones(2)) == 1)
 
@@ -120,3 +115,25 @@ def test_methods_pass_gradients():
 def test_bad_input(call, message):
     with pytest.raises(TypeError, match=message):
         call(Variable(FLOATS))
+
+
+INTEGERS = ["u1", "i1", "i2", "u4", "i4", "i8", "u8"]
+
+
+@pytest.mark.parametrize("operation", [operator.add, operator.sub, operator.mul, operator.truediv])
+@pytest.mark.parametrize("own", INTEGERS)
+def test_integers_promote_as_in_numpy(operation, own, device):
+    x = np.array([100, 127], own)
+    v = Variable(cuda.to_device(device, x))
+    for dtype in INTEGERS:
+        other = np.array([3, 120], dtype)
+        moved = cuda.to_device(device, other)
+        for ours, theirs in ((moved, other), (Variable(moved), other), (other[0], other[0])):
+            np.testing.assert_array_equal(host(operation(v, ours)), operation(x, theirs), strict=True)
+            np.testing.assert_array_equal(host(operation(ours, v)), operation(theirs, x), strict=True)
+    np.testing.assert_array_equal(host(operation(v, 3)), operation(x, 3), strict=True)
+
+
+def test_promoted_integers_freeze():
+    x, model = np.uint8([[100, 200]]), minilow.Sequential(lambda x: x * np.int32([3, 3]))
+    assert minilow.inference.freeze(model, x)(x).tolist() == [[300, 600]]

@@ -29,7 +29,13 @@ def unversioned(entries):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_sequential_gives_chainers_outputs_and_keeps_them_when_saved_again(name, path):
     entries = {path + key: array for key, array in np.load(FILES / f"{name}.npz").items()}
-    load_npz(unversioned(entries) if path else FILES / f"{name}.npz", model := MODELS[name](), path=path)
+    order = True if name == "repeat" else None  # the other fits in one way alone
+    load_npz(
+        unversioned(entries) if path else FILES / f"{name}.npz",
+        model := MODELS[name](),
+        path=path,
+        chainer_order=order,
+    )
     save_npz(file := io.BytesIO(), model)
     load_npz(file, again := MODELS[name]())
     for each in (model, again):
@@ -61,7 +67,7 @@ def values(model):
     ],
 )
 def test_chainers_numbering_applies_to_its_files_alone(layout, numbers):
-    load_npz(unversioned(numbered(len(numbers))), model := sequential(layout))
+    load_npz(unversioned(numbered(len(numbers))), model := sequential(layout), chainer_order=True)
     assert values(model) == numbers
     save_npz(file := io.BytesIO(), numbered(len(numbers)))
     load_npz(file, model)
@@ -73,9 +79,9 @@ def test_nesting_and_a_path_into_it():
     entries = numbered(3, "b/")
     for i in range(3):
         entries |= {key: W + 10 * i for key, W in numbered(3, f"a/{i}/").items()}
-    load_npz(file := unversioned(entries), model)
+    load_npz(file := unversioned(entries), model, chainer_order=True)
     assert values(model) == [0, 2, 1, 20, 22, 21, 10, 12, 11, 0, 1, 2]
-    load_npz(file, part := sequential("LfLL"), path="a/1")
+    load_npz(file, part := sequential("LfLL"), path="a/1", chainer_order=True)
     assert values(part) == [10, 12, 11]
 
 
@@ -83,7 +89,9 @@ def test_an_optimisers_file_is_numbered_likewise():
     entries = {"t": 1, "epoch": 0}
     for key, v in numbered(4).items():
         entries |= {f"{key}/t": 1, f"{key}/v": v}
-    load_npz(unversioned(entries), optimizers.MomentumSGD().setup(model := sequential("LLLL")))
+    load_npz(
+        unversioned(entries), optimizers.MomentumSGD().setup(model := sequential("LLLL")), chainer_order=True
+    )
     assert [param.update_rule.state["v"].item() for param in model.params()] == [0, 3, 2, 1]
 
 
@@ -115,8 +123,29 @@ def test_a_file_from_numpy_that_fits_only_in_order_loads_in_order():
     np.testing.assert_array_equal(model(EXPECTED["x"]).array, source(EXPECTED["x"]).array)
 
 
-def test_an_uncompressed_file_that_fits_in_both_orders_is_not_reordered_in_silence(tmp_path):
-    np.savez(path := tmp_path / "weights.npz", **numbered(3))
-    with pytest.warns(UserWarning, match="weights.npz is taken for Chainer's.*save_npz"):
-        load_npz(path, model := sequential("LLL"))
-    assert values(model) == [0, 2, 1]
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("size", [1, None])
+def test_a_file_that_fits_in_both_orders_must_be_told_which(save, strict, size, tmp_path):
+    save(path := tmp_path / "weights.npz", **numbered(4))
+    model = Sequential(*(L.Linear(size, 1, nobias=True, initialW=9) for _ in range(4)))
+    with pytest.raises(
+        ValueError, match="weights.npz fits in two ways.*chainer_order=True.*chainer_order=False"
+    ):
+        load_npz(path, model, strict=strict)
+    assert [p.item() for p in model.params(include_uninit=False)] == ([9] * 4 if size else [])
+    for order, numbers in ((False, [0, 1, 2, 3]), (True, [0, 3, 2, 1])):
+        load_npz(path, model, strict=strict, chainer_order=order)
+        assert values(model) == numbers
+
+
+@pytest.mark.parametrize("layout", ["LL", "fLLL", "fffLLL"])
+def test_where_the_orders_are_the_same_nothing_is_asked(layout):
+    load_npz(unversioned(numbered(layout.count("L"))), model := sequential(layout))
+    assert values(model) == list(range(layout.count("L")))
+
+
+def test_nor_where_only_links_without_values_change_places():
+    model = Sequential(*sequential("L"), Sequential(F.relu), Sequential(F.tanh))
+    load_npz(unversioned(numbered(1)), model)
+    assert values(model) == [0]

@@ -1,9 +1,10 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from minilow import Variable, config, no_backprop_mode, using_config
+from minilow import Variable, config, links, no_backprop_mode, using_config
 
 
 def test_modes_nest_and_are_restored_after_an_error():
@@ -40,3 +41,27 @@ def test_each_thread_has_its_own_modes():
 def test_unknown_names_and_values_are_refused(name, value):
     with pytest.raises(ValueError, match="must be one of"), using_config(name, value):
         pass
+
+
+def in_a_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def test_the_main_threads_assignment_is_every_threads_default(monkeypatch):
+    norm, x = links.BatchNormalization(2), np.float32([[1, 2], [3, 5]])
+    with ThreadPoolExecutor(1) as pool, monkeypatch.context() as patch:
+        assert pool.submit(lambda: config.train).result()  # so the thread is older than the change
+        patch.setattr(config, "train", False)
+        pool.submit(norm, x).result()
+        with using_config("train", True):
+            assert not in_a_thread(lambda: config.train)
+    assert not norm.avg_mean.any() and config.train and in_a_thread(lambda: config.train)
+
+
+def test_any_other_assignment_holds_for_its_own_thread():
+    assert in_a_thread(lambda: setattr(config, "train", False) or config.train) is False
+    with using_config("train", True):
+        config.train = False
+        assert in_a_thread(lambda: config.train)
+    assert config.train

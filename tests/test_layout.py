@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 FILES = sorted((ROOT / "minilow").rglob("*.py"))
 TREES = {path: ast.parse(path.read_text(encoding="utf-8")) for path in FILES}
 CORE = {"configuration", "function", "graph", "hooks", "link", "operators", "reporter", "variable"}
-CORE |= {"array_methods", "reductions"}
+CORE |= {"array_methods", "reductions", "retention"}
 LAYERS = [
     {"cuda", "random", "utils"},
     {"kernels"},
@@ -23,9 +23,9 @@ LAYERS = [
     {"function_hooks", "gradient_check", "initializers", "quantizers"},
     {"functions"},
     {"links"},
-    {"datasets", "iterators", "optimizer_hooks", "optimizers", "serializers", "state_dicts", "training"},
+    {"datasets", "iterators", "optimizer_hooks", "optimizers", "serializers", "training"},
     {"distributed", "inference", "models"},
-    {"__init__", "__main__", "cli", "released_paths"},
+    {"__init__", "__main__", "cli"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 STANDARD = {"_replace", "_asdict", "_fields", "_getframe"}  # documented parts of Python

@@ -1,4 +1,4 @@
-"""Programs written for release 0.1.0 keep working, and the files that it wrote keep opening."""
+"""Frozen models and training states of version 1 keep opening, with the same results."""
 
 import io
 import json
@@ -13,7 +13,6 @@ from tests.support import release
 
 FROZEN, STATES = dict(np.load(release.FROZEN)), dict(np.load(release.STATES))
 MODELS = [key.removesuffix("/file") for key in FROZEN if key.endswith("/file")]
-INTERFACE = json.loads(release.INTERFACE.read_text(encoding="utf-8"))
 
 
 def steps_of(name):
@@ -54,7 +53,7 @@ def test_training_goes_on_from_a_saved_model_and_optimiser(name):
     with minilow.using_config("train", False):
         np.testing.assert_allclose(release.predict(model), STATES[f"{name}/prediction"], atol=1e-5)
     release.train(optimizer, 3)
-    # The release lost small float16 steps, and let Bop flip a weight that was not binarised: see below.
+    # Their writer lost small float16 steps, and let Bop flip a weight that was not binarised: see below.
     corrected = {"/half/W", "/half/b", *(["/xnor/W"] if "Bop" in name else [])}
     params = dict(model.namedparams(include_uninit=False))
     ends = np.cumsum([param.size for param in params.values()])
@@ -90,19 +89,3 @@ def test_a_saved_bop_hands_a_switched_off_weight_to_a_fresh_others(name):
     else:
         np.testing.assert_array_equal(W.array, plain.W.array)
     assert "average" not in W.update_rule.state and W.update_rule.t == 3
-
-
-def takes_the_same_calls(now, then):
-    """Released parameters keep their places, names and defaults, and any new one is optional."""
-    positional = [parameter for parameter in then if parameter[1].startswith("POSITIONAL")]
-    optional = all(p[2] is not None or p[1].startswith("VAR") for p in now if p not in then)
-    return now[: len(positional)] == positional and all(p in now for p in then) and optional
-
-
-def test_every_released_path_name_and_signature_is_there():
-    changed = []
-    for path, then in INTERFACE.items():
-        value = release.look_up(path)
-        if then is not None and not takes_the_same_calls(release.signature(value), then):
-            changed.append(path)
-    assert changed == []

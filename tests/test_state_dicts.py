@@ -234,3 +234,61 @@ def test_only_a_file_needs_the_extra(tmp_path, monkeypatch):
     load_state_dict(arrays(), network())
     with pytest.raises(ImportError, match="'safetensors' extra"):
         load_state_dict(tmp_path / "a", network())
+
+
+def sharded(folder, stem="model"):
+    from safetensors.numpy import save_file
+
+    weight_map = {name: f"{stem}-0000{i % 2 + 1}-of-00002.safetensors" for i, name in enumerate(SHAPES)}
+    for file in set(weight_map.values()):
+        save_file({name: x for name, x in arrays().items() if weight_map[name] == file}, folder / file)
+    index = folder / f"{stem}.safetensors.index.json"
+    index.write_text(json.dumps({"metadata": {"total_size": 1}, "weight_map": weight_map}))
+    (folder / "config.json").write_text("{}")
+    return index
+
+
+@pytest.mark.parametrize("stem", ["model", "diffusion_pytorch_model"])
+def test_a_sharded_checkpoint_loads_by_its_index_or_its_folder(tmp_path, stem):
+    index = sharded(tmp_path, stem)
+    for source in (index, str(index), tmp_path):
+        load_state_dict(source, model := network())
+        np.testing.assert_allclose(scores(model), expected_scores(), rtol=1e-5)
+
+
+def test_a_folder_with_one_file_loads(tmp_path):
+    from safetensors.numpy import save_file
+
+    save_file(arrays(), tmp_path / "weights.safetensors")
+    (tmp_path / "._weights.safetensors").write_bytes(b"from macOS")
+    load_state_dict(tmp_path, model := network())
+    np.testing.assert_allclose(scores(model), expected_scores(), rtol=1e-5)
+
+
+def test_a_sharded_checkpoint_that_is_not_whole_names_the_cause(tmp_path):
+    index, model = sharded(tmp_path), network()
+    with pytest.raises(ValueError, match="config.json is no index"):
+        load_state_dict(tmp_path / "config.json", model)
+    text = index.read_text()
+    for old, new, error, words in (
+        ("00002-of", "00003-of", FileNotFoundError, "needs model-00003-of-00002.safetensors beside it"),
+        ("00002-of", "00001-of", ValueError, "00001-of-00002.safetensors lacks 1.weight"),
+        ("model-00002", "../model-00002", ValueError, "outside its folder"),
+    ):
+        index.write_text(text.replace(old, new))
+        with pytest.raises(error, match=words):
+            load_state_dict(index, model)
+    index.unlink()
+    with pytest.raises(ValueError, match="need their .safetensors.index.json"):
+        load_state_dict(tmp_path, model)
+    (empty := tmp_path / "empty").mkdir()
+    with pytest.raises(FileNotFoundError, match="holds no .safetensors file"):
+        load_state_dict(empty, model)
+
+
+@pytest.mark.parametrize("count, kept", [(1200, 1200), (np.inf, 65504)])
+def test_a_checkpoint_whose_every_entry_was_halved_loads(count, kept):
+    halves = {name: x.astype(np.float16) for name, x in arrays().items()}
+    load_state_dict(halves | {"1.num_batches_tracked": np.float16(count)}, model := network())
+    np.testing.assert_allclose(scores(model), expected_scores(), rtol=1e-5)
+    assert kept == model[1].N

@@ -67,11 +67,12 @@ def split_dataset_random(dataset: Any, first_size: int, seed: int | None = None)
     """Return `first_size` examples chosen at random, and the rest. Nothing is copied.
 
     A `seed` from 0 to 2³² − 1 always gives the same split, which is also Chainer's. Without one the split
-    follows `minilow.random`; so give one if a run may be resumed, or has several processes.
+    follows `minilow.random.seed`. Without either, a program's n-th split is the same in every run, so that
+    neither a resumed run nor another rank trains on the part that was held out.
     """
     check_dataset(dataset)
     first_size = integer("first_size", first_size, 0, len(dataset))
-    seed = random.next_key() % 2**32 if seed is None else integer("seed", seed, 0, 2**32 - 1)
+    seed = random.repeatable_key() % 2**32 if seed is None else integer("seed", seed, 0, 2**32 - 1)
     order = np.random.RandomState(seed).permutation(len(dataset))
     return Subset(dataset, order[:first_size]), Subset(dataset, order[first_size:])
 

@@ -34,10 +34,11 @@ def log_softmax_array(xp: Any, x: Array, axis: int) -> Array:
 class ReLU(Function):
     """Backward keeps one bit for each element."""
 
+    keeps_inputs = False
+
     def forward(self, inputs: Arrays) -> Arrays:
         (x,) = inputs
         floating(x=x)
-        self.retain_inputs(())
         self._order = MemoryOrder(x)
         y, self._mask = gates.relu(x, self._order, any(self.needs_grad))
         return (y,)
@@ -194,6 +195,7 @@ def gelu(x: Any, approximate: bool = False) -> Variable:
 
 
 class Softmax(Function):
+    keeps_inputs = False
     logarithm = False
 
     def __init__(self, axis: int) -> None:
@@ -202,7 +204,6 @@ class Softmax(Function):
     def forward(self, inputs: Arrays) -> Arrays:
         (x,) = inputs
         floating(x=x)
-        self.retain_inputs(())
         self.retain_outputs((0,))
         return (gates.softmax(x, axis_index(self.axis, x.ndim), self.logarithm),)
 

@@ -196,8 +196,9 @@ def cast(x: Any, typ: Any) -> Variable:
 
 
 class Identity(Function):
+    keeps_inputs = False
+
     def forward(self, inputs: Arrays) -> Arrays:
-        self.retain_inputs(())
         return inputs
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:

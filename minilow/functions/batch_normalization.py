@@ -10,9 +10,8 @@ from minilow.function import Arrays, Function
 from minilow.kernels import normalization
 from minilow.kernels.layout import Columns
 from minilow.kernels.memory import recycling
-from minilow.utils import mistakes
 from minilow.utils.arguments import floating, integer, real
-from minilow.variable import Variable
+from minilow.variable import Variable, as_variable
 
 
 def feature_axes(ndim: int, feature_ndim: int, axis: Any) -> list[int]:
@@ -79,14 +78,10 @@ class BatchNormalization(_Normalization):
         cuda.common_device(self.label, [x, *(v for v in running.values() if v is not None)])
         if not len(x):
             raise ValueError(f"x must hold at least one sample, got shape {inputs[0].shape}")
-        if len(x) == 1:
-            mistakes.warn(
-                "in training mode, batch normalisation of one sample gives a constant and spoils the running "
-                'statistics: use a larger batch, or evaluate under using_config("train", False)'
-            )
         with np.errstate(over="ignore", invalid="ignore"):  # an overflow shows in the output
             mean, var = normalization.moments(x)
-            self._average(mean, var * (len(x) / max(len(x) - 1, 1)))
+            if len(x) > 1:
+                self._average(mean, var * (len(x) / (len(x) - 1)))
             return self._normalize(inputs, x, mean, var)
 
     def _average(self, mean: Array, var: Array) -> None:
@@ -145,10 +140,16 @@ def batch_normalization(
     all other axes; or over `axis`, if it is given. A constant feature gives beta. `running_mean` and
     `running_var` are updated in place, to decay·old + (1 − decay)·new, with the unbiased variance. A
     feature for which either would become infinite or NaN keeps its old values.
+
+    One value for each feature has no variance. The running statistics then normalise it, if both are given,
+    and stay as they are.
     """
     for name, average in (("running_mean", running_mean), ("running_var", running_var)):
         if average is not None and not cuda.is_array(average):
             raise TypeError(f"{name} must be an array or None, got {type(average).__name__}")
+    x, gamma = as_variable(x), as_variable(gamma)
+    if x.size == gamma.size and running_mean is not None and running_var is not None:
+        return fixed_batch_normalization(x, gamma, beta, running_mean, running_var, eps, axis)
     return BatchNormalization(eps, running_mean, running_var, decay, axis)(x, gamma, beta)
 
 

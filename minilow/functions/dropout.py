@@ -8,7 +8,7 @@ from minilow.cuda import Array, on_device_of_arguments
 from minilow.function import Arrays, Function
 from minilow.kernels import noise
 from minilow.utils.arguments import floating, real
-from minilow.variable import as_variable
+from minilow.variable import as_variable, wrap
 
 
 class Dropout(Function):
@@ -55,7 +55,7 @@ def dropout(x: Any, ratio: float = 0.5, *, mask: Array = None, return_mask: bool
         y = x
     else:
         keep = noise.uniform(x.array, random.next_key()) >= ratio
-        y = Dropout(ratio)(x, keep)
+        y = Dropout(ratio)(x, wrap(keep))
         if return_mask:
             mask = x.xp.asarray(keep.astype(x.dtype) * (1 / (1 - ratio)))
     return (y, mask) if return_mask else y

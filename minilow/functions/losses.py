@@ -219,6 +219,8 @@ def sigmoid_cross_entropy(x: Any, t: Any, normalize: bool = True, reduce: str = 
 
 
 class Hinge(Function):
+    keeps_inputs = False
+
     def __init__(self, norm: str, reduce: str) -> None:
         self.norm, self.reduce = norm, reduce
 
@@ -230,7 +232,6 @@ class Hinge(Function):
         t, valid = checked_ids("t", t, x.shape[1], None, wide.dtype)
         signs = xp.where(_one_hot(t, x.shape[1]), -valid[:, None], valid[:, None])
         margins = xp.maximum(1 + signs * wide, 0)
-        self.retain_inputs(())
         terms = margins if self.norm == "L1" else margins * margins
         self._slopes = signs * (margins > 0 if self.norm == "L1" else 2 * margins)
         if self.reduce == "mean":
@@ -253,6 +254,8 @@ def hinge(x: Any, t: Any, norm: str = "L1", reduce: str = "mean") -> Variable:
 
 
 class HuberLoss(Function):
+    keeps_inputs = False
+
     def __init__(self, delta: float, reduce: str) -> None:
         self.delta, self.reduce = delta, reduce
 
@@ -263,7 +266,6 @@ class HuberLoss(Function):
             raise ValueError(f"t must have the shape of x, {x.shape}, got {t.shape}")
         if x.ndim < 2 and self.reduce != "no":
             raise ValueError(f"x must have a second axis to sum along, got shape {x.shape}: pass reduce='no'")
-        self.retain_inputs(())
         xp, d = cuda.get_array_module(x), widen(x) - widen(t)
         self._slopes = xp.minimum(xp.maximum(d, -self.delta), self.delta)
         terms = self._slopes * (d - self._slopes / 2)
@@ -286,6 +288,8 @@ def huber_loss(x: Any, t: Any, delta: float, reduce: str = "sum_along_second_axi
 class MeanError(Function):
     """The mean of |x0 − x1| to the power 1 or 2."""
 
+    keeps_inputs = False
+
     def __init__(self, power: int) -> None:
         self.power = power
 
@@ -294,7 +298,6 @@ class MeanError(Function):
         floating(x0=x0, x1=x1)
         if x0.shape != x1.shape:
             raise ValueError(f"x1 must have the shape of x0, {x0.shape}, got {x1.shape}")
-        self.retain_inputs(())
         d = self._difference = widen(x0) - widen(x1)
         return (((d * d if self.power == 2 else abs(d)).sum() / d.size).astype(x0.dtype),)
 

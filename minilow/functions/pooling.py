@@ -7,8 +7,7 @@ from minilow.cuda import Array
 from minilow.function import Arrays, Function
 from minilow.kernels import pooling
 from minilow.kernels.memory import recycling
-from minilow.kernels.window import Window
-from minilow.utils import mistakes
+from minilow.kernels.window import Pair, Window
 from minilow.utils.arguments import choice, floating, single
 from minilow.variable import Variable, as_variable
 
@@ -19,22 +18,48 @@ def _check_images(x: Array) -> None:
         raise ValueError(f"x must have shape (B, C, H, W), got {x.shape}")
 
 
-def _window(x: Array, ksize: Any, stride: Any, pad: Any, cover_all: bool) -> Window:
-    _check_images(x)
-    return Window.make(x.shape[2:], ksize, ksize if stride is None else stride, pad, 1, cover_all)
+def _check_padding(ksize: Pair, pad: Pair) -> None:
+    if pad[0] >= ksize[0] or pad[1] >= ksize[1]:
+        raise ValueError(
+            f"pad must be below ksize, or a window would hold only padding; got {pad} and {ksize}"
+        )
 
 
-class MaxPooling2D(Function):
+class _Pooling(Function):
+    """`empty_windows` keeps the windows that hold only padding, as frozen files before version 3 do."""
+
+    keeps_inputs = False
+
     def __init__(
-        self, ksize: Any, stride: Any, pad: Any, cover_all: bool, return_indices: bool = False
+        self, ksize: Any, stride: Any, pad: Any, cover_all: bool = False, empty_windows: bool = False
     ) -> None:
         self.ksize, self.stride, self.pad = ksize, stride, pad
-        self.cover_all, self.return_indices = bool(cover_all), bool(return_indices)
+        self.cover_all, self.empty_windows = bool(cover_all), empty_windows
+
+    def _window_over(self, x: Array) -> Window:
+        _check_images(x)
+        stride = self.ksize if self.stride is None else self.stride
+        return Window.make(x.shape[2:], self.ksize, stride, self.pad, 1, self.cover_all, self.empty_windows)
+
+
+class MaxPooling2D(_Pooling):
+    def __init__(
+        self,
+        ksize: Any,
+        stride: Any,
+        pad: Any,
+        cover_all: bool,
+        return_indices: bool = False,
+        empty_windows: bool = False,
+    ) -> None:
+        super().__init__(ksize, stride, pad, cover_all, empty_windows)
+        self.return_indices = bool(return_indices)
 
     @recycling
     def forward(self, inputs: Arrays) -> Arrays:
-        self.retain_inputs(())
-        self._window = _window(inputs[0], self.ksize, self.stride, self.pad, self.cover_all)
+        self._window = self._window_over(inputs[0])
+        if not self.empty_windows:
+            _check_padding(self._window.ksize, self._window.pad)
         y, choices = pooling.max_pool(inputs[0], self._window, self.return_indices or any(self.needs_grad))
         if any(self.needs_grad):
             self._choices = choices
@@ -45,14 +70,10 @@ class MaxPooling2D(Function):
         return (pooling.unpool(grad_outputs[0], self._window, self._choices),)
 
 
-class AveragePooling2D(Function):
-    def __init__(self, ksize: Any, stride: Any, pad: Any, cover_all: bool = False) -> None:
-        self.ksize, self.stride, self.pad, self.cover_all = ksize, stride, pad, bool(cover_all)
-
+class AveragePooling2D(_Pooling):
     @recycling
     def forward(self, inputs: Arrays) -> Arrays:
-        self.retain_inputs(())
-        self._window = _window(inputs[0], self.ksize, self.stride, self.pad, self.cover_all)
+        self._window = self._window_over(inputs[0])
         return (pooling.sum_pool(inputs[0], self._window, self._window.tap_count),)
 
     @recycling
@@ -65,18 +86,11 @@ def max_pooling_2d(
 ) -> Any:
     """Return the maximum of each window of x (B, C, H, W). `stride` defaults to `ksize`.
 
-    Padding reads −inf, and under `cover_all` the last windows may overhang the far edges. At a tie the first
-    element, row by row, gets the gradient; a NaN wins. `return_indices` adds that element's int32 place in
-    its window as a second result.
+    Padding reads −inf, and `pad` must be below `ksize`. Under `cover_all` the last windows may overhang the
+    far edges, as long as they hold a pixel. At a tie the first element, row by row, gets the gradient; a NaN
+    wins. `return_indices` adds that element's int32 place in its window as a second result.
     """
-    function = MaxPooling2D(ksize, stride, pad, cover_all, return_indices)
-    y = function(x)
-    if (pad or stride) and function._window.has_empty_window:
-        mistakes.warn(
-            "a window of max_pooling_2d holds only padding, so it gives -inf: pass cover_all=False, and keep "
-            "pad below ksize"
-        )
-    return y
+    return MaxPooling2D(ksize, stride, pad, cover_all, return_indices)(x)
 
 
 def average_pooling_2d(
@@ -85,7 +99,7 @@ def average_pooling_2d(
     """Return the mean of each window of x (B, C, H, W). `stride` defaults to `ksize`.
 
     Padding reads 0, and so does what lies beyond the far edges, which the last windows may overhang under
-    `cover_all`.
+    `cover_all`, as long as they hold a pixel.
     """
     return AveragePooling2D(ksize, stride, pad, cover_all)(x)
 
@@ -112,12 +126,13 @@ def average_pooling_1d(
 ) -> Variable:
     """`average_pooling_2d` along the last axis of x (B, C, L).
 
-    With `pad_value=None` the padding does not count, and a window that holds nothing else gives NaN.
+    With `pad_value=None` the padding does not count, and `pad` must be below `ksize`.
     """
     counts_padding = choice("pad_value", pad_value, (0, None)) is not None
     rows, *geometry = _as_rows(x, ksize, stride, pad)
     y = average_pooling_2d(rows, *geometry)
     if not counts_padding:
+        _check_padding(geometry[0], geometry[2])
         with cuda.using_device(cuda.device_of(y.array)):
             ones = y.xp.ones((1, 1, *rows.shape[2:]), y.dtype)
         y = y / average_pooling_2d(ones, *geometry)
@@ -125,6 +140,8 @@ def average_pooling_1d(
 
 
 class Unpooling2D(Function):
+    keeps_inputs = False
+
     def __init__(self, ksize: Any, stride: Any, pad: Any, outsize: Any, cover_all: bool) -> None:
         self.ksize, self.stride = ksize, ksize if stride is None else stride
         self.pad, self.outsize, self.cover_all = pad, outsize, bool(cover_all)
@@ -136,17 +153,19 @@ class Unpooling2D(Function):
         given = (None, None) if self.outsize is None else self.outsize
         spare = [s - 1 if self.cover_all and n is None else 0 for s, n in zip(window.stride, given)]
         outsize = window.size[0] - spare[0], window.size[1] - spare[1]
-        if min(outsize) < 1 or (window := Window.make(outsize, *geometry, self.cover_all)).out_size != size:
-            raise ValueError(
-                f"outsize must be a size that pooling with cover_all={self.cover_all} takes to that of x, "
-                f"{size}; got {outsize}"
-            )
-        return window
+        # The last window that `cover_all` adds may be empty. Pooling drops it, and x may have it or not.
+        for empty_windows in (True, False) if min(outsize) > 0 else ():
+            window = Window.make(outsize, *geometry, self.cover_all, empty_windows)
+            if window.out_size == size:
+                return window
+        raise ValueError(
+            f"outsize must be a size that pooling with cover_all={self.cover_all} takes to that of x, "
+            f"{size}; got {outsize}"
+        )
 
     @recycling
     def forward(self, inputs: Arrays) -> Arrays:
         _check_images(inputs[0])
-        self.retain_inputs(())
         self._window = self.window(inputs[0].shape[2:])
         return (pooling.unpool(inputs[0], self._window),)
 

@@ -76,6 +76,7 @@ class Recurrence(Function):
         of_input, of_hidden = (active(side.precision.input) for side in self.sides)
         if slots.awaits_data(of_input):
             slots.parameters(of_input, arrays[0], -1)
+        slots.follow_sign(of_input, arrays[0])
         if slots.awaits_data(of_hidden):
             in_floats = Recurrence(CELLS[self.cell], self.schedule, self.reverse)
             # The ordered engine gives every device the same step.
@@ -184,6 +185,8 @@ class PaddedRecurrence(Recurrence):
 class Unpad(Function):
     """Takes the rows `kept` of a matrix. With `total`, it puts them back among that many rows of zeros."""
 
+    keeps_inputs = False
+
     def __init__(self, kept: Array, total: int | None = None) -> None:
         self.kept, self.total = kept, total
 
@@ -195,7 +198,6 @@ class Unpad(Function):
         return y
 
     def forward(self, inputs: Arrays) -> Arrays:
-        self.retain_inputs(())
         self._rows = len(inputs[0]) if self.total is None else None
         return (self._move(inputs[0], self.total),)
 

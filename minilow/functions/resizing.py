@@ -19,9 +19,14 @@ CACHED = 2**17  # elements
 
 
 class ResizeImages(Function):
+    """The mode 'nearest_in_floats' is that of frozen files before version 3: it may take the pixel before."""
+
+    keeps_inputs = False
+
     def __init__(self, output_shape: Sequence[int], mode: str, align_corners: bool) -> None:
         self.output_shape = pair("output_shape", output_shape, 1)
-        self.mode, self.align_corners = choice("mode", mode, ("bilinear", "nearest")), bool(align_corners)
+        self.mode = choice("mode", mode, ("bilinear", "nearest", "nearest_in_floats"))
+        self.align_corners = bool(align_corners)
 
     def samplings(self, size: Sequence[int]) -> list[Sampling]:
         """Return the vertical and the horizontal map from images of this size."""
@@ -33,7 +38,6 @@ class ResizeImages(Function):
         floating(x=x)
         if x.ndim != 4 or 0 in x.shape[2:]:
             raise ValueError(f"x must have shape (B, C, H, W) with H and W at least 1, got {x.shape}")
-        self.retain_inputs(())
         self._size = x.shape[2:]
         down, across = self.samplings(self._size)
         # Whole rows are quicker to move than pixels, so the columns are resized on the fewer rows.
@@ -77,4 +81,4 @@ def resize_images(
         align_corners: For 'bilinear', whether the centres of the corner pixels coincide; if false, the outer
             edges do, as in OpenCV.
     """
-    return ResizeImages(output_shape, mode, align_corners)(x)
+    return ResizeImages(output_shape, choice("mode", mode, ("bilinear", "nearest")), align_corners)(x)

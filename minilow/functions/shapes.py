@@ -56,6 +56,8 @@ def swapaxes(x: Any, axis1: int, axis2: int) -> Variable:
 
 
 class BroadcastTo(Function):
+    keeps_inputs = False
+
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.shape = shape
 
@@ -64,7 +66,6 @@ class BroadcastTo(Function):
         shape = tuple(self.shape)
         if not broadcasts_to(x.shape, shape):
             raise ValueError(f"x must broadcast to shape {shape}, got shape {x.shape}")
-        self.retain_inputs(())
         self._shape = x.shape
         return (cuda.get_array_module(x).broadcast_to(x, shape),)
 
@@ -98,6 +99,8 @@ def tile(x: Any, reps: Any) -> Variable:
 class Repeat(Function):
     """Repeats each slice along an axis its own number of times."""
 
+    keeps_inputs = False
+
     def __init__(self, repeats: Sequence[int], axis: int) -> None:
         self.repeats, self.axis = repeats, axis
 
@@ -106,7 +109,6 @@ class Repeat(Function):
         return np.repeat(np.arange(len(self.repeats)), self.repeats)
 
     def forward(self, inputs: Arrays) -> Arrays:
-        self.retain_inputs(())
         self._sampling = Sampling(self.sources()[None], None, len(self.repeats))
         return (self._sampling.apply(inputs[0], self.axis),)
 
@@ -161,6 +163,8 @@ def _pieces(array: Any, axis: int, cuts: Sequence[int]) -> Arrays:
 
 
 class Concat(Function):
+    keeps_inputs = False
+
     def __init__(self, axis: int) -> None:
         self.axis = axis
 
@@ -170,7 +174,6 @@ class Concat(Function):
             raise TypeError(f"xs must have one dtype, got {', '.join(str(x.dtype) for x in inputs)}")
         if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in inputs}) > 1:
             raise ValueError(f"xs may differ along axis {axis} only, got shapes {[x.shape for x in inputs]}")
-        self.retain_inputs(())
         self._cuts = list(itertools.accumulate(x.shape[axis] for x in inputs[:-1]))
         return (cuda.get_array_module(inputs[0]).concatenate(inputs, axis),)
 
@@ -200,12 +203,13 @@ def stack(xs: Iterable[Any], axis: int = 0) -> Variable:
 
 
 class SplitAxis(Function):
+    keeps_inputs = False
+
     def __init__(self, indices: tuple[int, ...], axis: int) -> None:
         self.indices = indices
         self.axis = axis
 
     def forward(self, inputs: Arrays) -> Arrays:
-        self.retain_inputs(())
         self._shape, self._dtype = inputs[0].shape, inputs[0].dtype
         return _pieces(inputs[0], self.axis, self.indices)
 
@@ -246,13 +250,14 @@ def separate(x: Any, axis: int = 0) -> tuple[Variable, ...]:
 
 
 class Pad(Function):
+    keeps_inputs = False
+
     def __init__(self, pad_width: list[list[int]], constant_values: Any) -> None:
         self.pad_width = pad_width
         self.constant_values = constant_values
 
     def forward(self, inputs: Arrays) -> Arrays:
         (x,) = inputs
-        self.retain_inputs(())
         self._inside = tuple(slice(before, before + n) for (before, _), n in zip(self.pad_width, x.shape))
         if not x.ndim:
             return (x,)

@@ -26,9 +26,9 @@ def calibrate(model: Link, batches: Iterable[Any], method: str = "mse") -> None:
 
     The model runs once over `batches`, in evaluation mode and with those quantisers switched off, so the
     result depends neither on the steps before nor on the order of the data. Memory does not grow with their
-    number. A quantiser that is not reached, or whose inputs are all zeros, stays as it is. Nothing else
-    changes, except that a layer which has never run gets its shape; after an error, nothing has changed at
-    all.
+    number. A quantiser that is not reached stays as it is. So does one whose inputs are all zeros, if it has
+    a step; otherwise it takes the widest range of the other inputs, or ±1, until training starts it. Nothing
+    else changes, except that a layer which has never run gets its shape; after an error, nothing has changed.
 
     Args:
         batches: Any finite iterable. A batch is an array or a tuple of them, which are the model's arguments,
@@ -57,13 +57,18 @@ def calibrate(model: Link, batches: Iterable[Any], method: str = "mse") -> None:
             )
         pairs: list[tuple[Any, Link]]
         pairs = [pair for _, real, twin in stand_in.copies for pair in zip(real.links(), twin.links())]
-        samples = [(real, watcher.seen[twin].sample()) for real, twin in pairs if twin in watcher.seen]
+        seen = [(real, watcher.seen[twin]) for real, twin in pairs if twin in watcher.seen]
+        samples = [(real, values.sample()) for real, values in seen]
         starts = [(real, real.choose(sample, method)) for real, sample in samples if sample is not None]
         for real, twin in pairs:
             if twin not in watcher.seen:
                 _take_shapes(real, twin)
         for real, start in starts:
             real.start(*start)
+        reach = max(values.peak for _, values in seen) or 1
+        for (real, sample), (_, values) in zip(samples, seen):
+            if sample is None and values.reached and not real.has_step:
+                real.start_without_data(reach)
 
 
 def _finite(batches: Any) -> Iterator[Any]:
@@ -118,13 +123,17 @@ class _Seen:
         self.constant = quantizer.starts_in_evaluation
         self.histogram = Histogram()
         self.weights: Array = None
+        self.reached = False
+        self.peak = 0.0  # of inputs; weights do not count
 
     def __call__(self, x: Array) -> Array:
         if not x.size or (self.constant and self.weights is not None):
             return x
         if not (peak := float(abs(x).max())) < GREATEST_STEP:
             raise ValueError(f"the values that reach {self.path} must be finite, got {peak}")
+        self.reached = True
         if not (self.constant or self.per_channel):
+            self.peak = max(self.peak, peak)
             self.histogram.add(x)
         elif self.weights is None:
             self.weights = weights_to_fit(x) if self.constant else x

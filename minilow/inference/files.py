@@ -118,6 +118,9 @@ def read(file: Any) -> Graph:
         fit = all(type(axis) is int and 0 < axis <= len(x["shape"]) for axis in x.get("dynamic", ()))
         require(fit, "an input's dynamic axes must be among those after its batch axis")
     steps = [_step(number, entry, int(version), arrays) for number, entry in enumerate(content["steps"])]
+    if version < 3:
+        for step in steps:
+            _keep_result(step)
     require(not arrays, f"no step uses its array {next(iter(arrays), '')!r}")
     dynamic = [x.get("dynamic", []) for x in content["inputs"]]
     return Graph(
@@ -128,6 +131,14 @@ def read(file: Any) -> Graph:
         pixels=content.get("pixels"),
         classes=content.get("classes"),
     )
+
+
+def _keep_result(step: FrozenStep) -> None:
+    """Give a step from before version 3 the settings under which it computes what it did."""
+    if step.op in ("MaxPooling2D", "AveragePooling2D"):
+        step.settings["empty_windows"] = True
+    elif step.op == "ResizeImages" and step.settings.get("mode") == "nearest":
+        step.settings["mode"] = "nearest_in_floats"
 
 
 def _check_fields(what: str, entry: Any, fields: dict[str, Any], version: int) -> None:

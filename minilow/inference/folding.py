@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from minilow.inference.checking import infer
-from minilow.inference.graph import FrozenStep, Graph, Spec, leaves, window_of
+from minilow.inference.graph import FrozenStep, Graph, Spec, leaves
 from minilow.inference.records import OPERATIONS, packed
 from minilow.inference.records.constants import CONSTANT
 from minilow.inference.records.integers import ENCODED
@@ -143,10 +143,7 @@ class _Folder:
 
     def pass_pooling(self, pack: FrozenStep, step: FrozenStep, x: Spec) -> bool:
         """A maximum passes a test if any value does. Flipped bits say that it fails, so they are ANDed."""
-        window = window_of(step, x)
-        overhangs = any(s + p > k for s, p, k in zip(window.stride, window.pad, window.ksize))
-        at_some_size = self.graph.dynamic and step.settings["cover_all"] and overhangs
-        if pack.settings["axis"] != 1 or window.has_empty_window or at_some_size:
+        if pack.settings["axis"] != 1:
             return False
         step.op, step.arrays = "BitPooling", {"minimum": pack.arrays["flip"]}
         del step.settings["return_indices"]

@@ -135,6 +135,7 @@ def window_of(step: FrozenStep, x: Spec, ksize: Any = None) -> Window:
     """Return the checked window, at the least size, of a pooling or (given `ksize`) a convolution."""
     require(len(x.shape) == 4, f"the input must have shape (B, C, H, W), got {x.shape}")
     settings = step.settings
+    empty_windows = ksize is not None or ("empty_windows" in settings and flag(step, "empty_windows"))
     ksize = ksize or settings["ksize"]
     window = Window.make(
         (least(x.shape[2]), least(x.shape[3])),
@@ -143,6 +144,7 @@ def window_of(step: FrozenStep, x: Spec, ksize: Any = None) -> Window:
         settings["pad"],
         settings.get("dilate", 1),
         "cover_all" in settings and flag(step, "cover_all"),
+        empty_windows,
     )
     return limited(window)
 
@@ -173,6 +175,6 @@ def limited(window: Window) -> Window:
 
 def window_counts(step: FrozenStep, x: Spec, ksize: Any = None) -> Shape:
     """Return the height and width of that window's result."""
-    window, cover_all = window_of(step, x, ksize), step.settings.get("cover_all", False)
-    axes = zip(x.shape[2:], window.ksize, window.stride, window.pad, window.dilate)
-    return tuple(window_count(*axis, cover_all) for axis in axes)
+    window = window_of(step, x, ksize)
+    axes = zip(x.shape[2:], window.ksize, window.stride, window.pad, window.dilate, window.overhang)
+    return tuple(window_count(*axis) for axis in axes)

@@ -211,6 +211,6 @@ class Builder:
 
     def add_call(self, record: Record, call: Call, inputs: list[int]) -> int:
         """Add one step, whose settings are the attributes of the traced Function."""
-        names = [*record.settings, *record.optional]
+        names = [*record.settings, *(name for name in record.optional if getattr(call.function, name))]
         both = ({name: getattr(each.function, name) for name in names} for each in (call, call.twin))
         return self.add_following(str(record.name), inputs, *both, outputs=len(call.outputs))

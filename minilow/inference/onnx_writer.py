@@ -160,8 +160,7 @@ class OnnxWriter:
         if self.graph.dynamic or not is_known(
             self.input(step).shape[2:]
         ):  # then only the most padding suits every size
-            covers = step.settings.get("cover_all", False)
-            ends = [p + s - 1 if covers else p for p, s in zip(window.pad, window.stride)]
+            ends = [p + overhang for p, overhang in zip(window.pad, window.overhang)]
         pads = [*window.pad, *ends]
         if not implicit or max(pads) >= min(window.ksize):
             x, pads = self.node("Pad", x, [0, 0, *window.pad, 0, 0, *ends], value), [0] * 4

@@ -62,9 +62,11 @@ def _beside(table: np.ndarray, like: Array) -> Array:
 
 
 def interpolation(size: int, count: int, mode: str, align_corners: bool) -> Sampling:
-    """Return the map from `size` pixels to `count`: 'nearest', or linear."""
-    places = np.arange(count)
+    """Return the map from `size` pixels to `count`, in one of the modes of `ResizeImages`."""
+    places = np.arange(count, dtype=np.int64)
     if mode == "nearest":
+        return Sampling((places * size // count)[None], None, size)
+    if mode == "nearest_in_floats":
         return Sampling(np.minimum((places * (size / count)).astype(np.int64), size - 1)[None], None, size)
     if align_corners:
         centres = np.linspace(0, size - 1, count)

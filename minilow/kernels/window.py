@@ -72,9 +72,11 @@ class Window:
 
     Attributes:
         axes: The vertical and the horizontal Axis as plain tuples, which is how kernels take a window.
+        overhang: By how many pixels the last windows may pass the padding, on images of any size.
     """
 
-    def __init__(self, vertical: Axis, horizontal: Axis) -> None:
+    def __init__(self, vertical: Axis, horizontal: Axis, overhang: Pair = (0, 0)) -> None:
+        self.overhang = overhang
         self.vertical, self.horizontal = vertical, horizontal
         self.axes = tuple(vertical), tuple(horizontal)
         self.size, self.ksize, self.stride, self.pad, self.dilate, self.out_size, _ = zip(*self.axes)
@@ -83,11 +85,21 @@ class Window:
 
     @staticmethod
     def make(
-        size: Pair, ksize: Any, stride: Any, pad: Any, dilate: Any = 1, cover_all: bool = False
+        size: Pair,
+        ksize: Any,
+        stride: Any,
+        pad: Any,
+        dilate: Any = 1,
+        cover_all: bool = False,
+        empty_windows: bool = True,
     ) -> Window:
-        """Check the arguments, each an integer or a pair, and work out the output size."""
+        """Check the arguments, each an integer or a pair, and work out the output size.
+
+        Without `empty_windows`, as in pooling, `cover_all` adds no window that starts beyond the last pixel.
+        """
         ksize, stride = pair("ksize", ksize, 1), pair("stride", stride, 1)
-        return _window(size, ksize, stride, pair("pad", pad, 0), pair("dilate", dilate, 1), cover_all)
+        pad, dilate = pair("pad", pad, 0), pair("dilate", dilate, 1)
+        return _window(size, ksize, stride, pad, dilate, cover_all, empty_windows)
 
     @staticmethod
     def leading_to(size: Pair, ksize: Any, stride: Any, pad: Any, dilate: Any, outsize: Any) -> Window:
@@ -112,7 +124,7 @@ class Window:
                     f"for a length of {count} in x, got {tuple(outsize)}"
                 )
             axes.append(Axis(length, k, s, p, d, count))
-        return Window(*axes)
+        return Window(axes[0], axes[1])
 
     @functools.cached_property
     def transposed(self) -> Window:
@@ -139,14 +151,20 @@ class Window:
 
 
 @functools.lru_cache(256)  # of about 2 kB each
-def _window(size: Pair, ksize: Pair, stride: Pair, pad: Pair, dilate: Pair, cover_all: bool) -> Window:
-    axes = [Axis(*axis, window_count(*axis, cover_all)) for axis in zip(size, ksize, stride, pad, dilate)]
+def _window(
+    size: Pair, ksize: Pair, stride: Pair, pad: Pair, dilate: Pair, cover_all: bool, empty_windows: bool
+) -> Window:
+    overhang = [s - 1 if cover_all else 0 for s in stride]
+    if not empty_windows:
+        overhang = [min(most, max(k - 1 - p, 0)) for most, k, p in zip(overhang, ksize, pad)]
+    counts = map(window_count, size, ksize, stride, pad, dilate, overhang)
+    axes = [Axis(*axis) for axis in zip(size, ksize, stride, pad, dilate, counts)]
     if min(axes[0].count, axes[1].count, *size) < 1:
         raise ValueError(
             f"x must be at least as large as the window: got images of {size} "
             f"for ksize={ksize}, pad={pad} and dilate={dilate}"
         )
-    return Window(*axes)
+    return Window(axes[0], axes[1], (overhang[0], overhang[1]))
 
 
 def _find_borders(window: Window) -> tuple[np.ndarray, ...]:

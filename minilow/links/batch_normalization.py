@@ -16,7 +16,8 @@ from minilow.variable import Parameter, Variable, as_variable
 class BatchNormalization(Link):
     """Normalises by the batch's statistics in training, and by `avg_mean` and `avg_var` in evaluation.
 
-    See `F.batch_normalization`. Evaluation changes nothing. With a float16 `dtype`, the averages are float32.
+    See `F.batch_normalization`. A batch with one value for each channel is treated as in evaluation, which
+    changes nothing. With a float16 `dtype`, the averages are float32.
 
     Args:
         size: The shape of gamma and beta, usually the number of channels. None takes it from the first input.
@@ -85,7 +86,7 @@ class BatchNormalization(Link):
             self._create(tuple(x.shape[i] for i in feature_axes(x.ndim, 1, self.axis)))
         gamma = self.xp.ones_like(self.avg_mean) if self.gamma is None else self.gamma
         beta = self.xp.zeros_like(self.avg_mean) if self.beta is None else self.beta
-        if not config.train:
+        if not config.train or x.size == self.avg_mean.size:
             return fixed_batch_normalization(x, gamma, beta, self.avg_mean, self.avg_var, self.eps, self.axis)
         self.N += bool(finetune)
         decay = 1 - 1 / self.N if finetune else self.decay

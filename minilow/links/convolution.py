@@ -45,6 +45,8 @@ class Convolution2D(WeightedLink):
         use_cudnn: False keeps this layer on im2col when it is on a GPU.
     """
 
+    out_channels: int
+
     def __init__(
         self,
         in_channels: int | None,
@@ -136,6 +138,8 @@ class BinaryConvolution2D(Convolution2D):
 
 class Convolution1D(WeightedLink):
     """`F.convolution_1d` with W (out_channels, in_channels/groups, k). The arguments are Convolution2D's."""
+
+    out_channels: int
 
     def __init__(
         self,
@@ -239,6 +243,8 @@ class Deconvolution2D(WeightedLink):
     The other arguments are Convolution2D's. As in Chainer, initializers take out_channels/groups·kh·kw for
     the fan-in.
     """
+
+    out_channels: int
 
     def __init__(
         self,

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from minilow import initializers
-from minilow.link import Link
+from minilow.link import Link, check_children
 from minilow.quantizers import stored
 from minilow.quantizers.base import Quantizer, active
 from minilow.quantizers.precision import FORWARD_SLOTS, GRADIENT_SLOTS, Precision, checked
-from minilow.quantizers.slots import assign, check_gradient_slot, is_link
+from minilow.quantizers.slots import assign, check_gradient_slot, is_link, is_quantizer
 from minilow.utils import mistakes
 from minilow.variable import Parameter, Variable
 
@@ -60,8 +60,7 @@ class QuantizedLink(Link):
 
     def __setattr__(self, name: str, value: Any) -> None:
         slot = name.removesuffix("_quantizer")
-        # A subclass with its own forward pass may keep a quantiser under such a name.
-        if slot != name and slot in FORWARD_SLOTS and (_is_built_in(self) or mistakes.set_from_outside(self)):
+        if slot != name and slot in FORWARD_SLOTS:
             precision = dataclasses.replace(self._precision or Precision(), **{slot: value})
             vars(self)[name] = value  # so that it is not copied
             self.precision = precision
@@ -140,10 +139,6 @@ class QuantizedLink(Link):
         return False
 
 
-def _is_built_in(layer: Link) -> bool:
-    return type(layer).forward.__module__.startswith("minilow.")
-
-
 class WeightedLink(QuantizedLink):
     """A layer with one weight W, whose input size may wait for the first input, and an optional bias b."""
 
@@ -193,6 +188,20 @@ class WeightedLink(QuantizedLink):
         return {"nobias": self.b is None, **({"precision": self.precision} if self.precision else {})}
 
 
+def forward_formats(link: Link) -> dict[str, str]:
+    """Return the number formats of a layer's forward pass by name. A quantiser's own has the name ''."""
+    formats = {"": stored.format_name(link)} if is_quantizer(link) else {}
+    precision = link.precision if isinstance(link, QuantizedLink) else None
+    if precision is None:
+        return formats
+    for slot in FORWARD_SLOTS:
+        if (quantizer := getattr(precision, slot)) is not None:
+            formats[f"{slot}_quantizer"] = stored.format_name(quantizer)
+    if not isinstance(accumulator := precision.accumulate, str):
+        formats["sum_quantizer"] = f"Accumulator(bits={accumulator.bits}, overflow={accumulator.overflow})"
+    return formats
+
+
 def set_precision(model: Link, precision: Precision | None, exclude: Iterable[str] = ()) -> None:
     """Give every linear, convolutional and recurrent layer of `model` this precision, in place.
 
@@ -203,6 +212,7 @@ def set_precision(model: Link, precision: Precision | None, exclude: Iterable[st
     if not isinstance(model, Link):
         raise TypeError(f"model must be a Link, got {type(model).__name__}")
     checked(precision)
+    check_children(model)
     links = dict(model.namedlinks())
     spared = set()
     for path in [exclude] if isinstance(exclude, str) else exclude:

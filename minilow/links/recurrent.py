@@ -50,6 +50,8 @@ class RNNCell(QuantizedLink):
     A quantiser that has parameters is copied for each of the two products, whose widths differ.
     """
 
+    hidden_size: int
+
     def __init__(
         self,
         in_size: int | None,
@@ -152,6 +154,7 @@ class RNN(Link):
         precision, quantize_input, quantize_weight: Setting one sets it in every cell.
     """
 
+    hidden_size: int
     precision = _of_the_cells("precision")
     quantize_input = _of_the_cells("quantize_input")
     quantize_weight = _of_the_cells("quantize_weight")

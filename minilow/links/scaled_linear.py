@@ -7,7 +7,7 @@ import numpy as np
 
 from minilow import cuda, initializers
 from minilow.functions.scaled_linear import ScaledLinear, mean
-from minilow.link import Link
+from minilow.link import Link, SharedFlag
 from minilow.links.quantized import UNSET, mark_weight, start_bias, warn_of_float64
 from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Sign, Surrogate
@@ -19,6 +19,7 @@ class _ScaledLinear(Link):
     za: Any
     zw: Any
     gamma: Any
+    initialized = SharedFlag()
     _elastic = False
     _bias_inside = False
     _chain_rule = True
@@ -127,13 +128,14 @@ class ElasticLinear(_ScaledLinear):
     σ is the sign with 0 as +1; with `keep_zero` it is 0 at 0, and the product runs on floats. The scales
     start as in BGEMMLinear, and an sa within 1e-12 of 0 divides as 1e-12.
 
-    With Fx = g·σ(w), Fw = gᵀ·σ(q), D the `surrogate`, and γ = 1/√(size of the first batch), the gradients are
+    The gradients are those of y itself, with the `surrogate` D as the slope of σ and the means as constants.
+    `chain_rule=False` takes the original's estimator instead. With Fx = g·σ(w), Fw = gᵀ·σ(q) and
+    γ = 1/√(size of the first batch), that is
 
         gx = Fx·D(q)      gsa = γ·Σ Fx·(σ(q) − q·[|q| ≤ 1])
         gW = Fw·D(w)      gsw = γ·Σₖ Fw·σ(w)
 
-    These ignore the sizes and signs of the scales. `chain_rule=True` differentiates y itself instead, with D
-    as the slope of σ and the means as constants.
+    It ignores the signs of the scales, so a unit whose sw turns negative learns in reverse.
     """
 
     _elastic = True
@@ -148,7 +150,7 @@ class ElasticLinear(_ScaledLinear):
         clip: float | None = None,
         keep_zero: bool = False,
         scale_init: str = "original",
-        chain_rule: bool = False,
+        chain_rule: bool = True,
     ) -> None:
         super().__init__(in_size, out_size, nobias, scale_init=scale_init)
         self._chain_rule = bool(chain_rule)

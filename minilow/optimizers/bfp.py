@@ -49,7 +49,7 @@ class BFPOptimizer(Wrapper):
         if "narrow" in rule.state:  # p as the last step left it
             same = rule._array("narrow", param) == array
             return xp.where(same, wide, array) if on_gpu(array) or not same.all() else wide
-        # A file of release 0.1.0 lacks it. There, trust what rounding can explain.
+        # An early file lacks it. There, trust what rounding can explain.
         largest = abs(wide).max() if wide.size else 0
         return xp.where(abs(wide - array) <= self._slack * largest, wide, array)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from minilow import random, serializers
-from minilow.link import Link, Serializer
+from minilow.link import Link, Serializer, is_loading
 
 
 class Group:
@@ -43,3 +43,5 @@ def serialize_random_state(serializer: Serializer) -> None:
     words = serializer("random_state", random.get_state(), default=np.zeros(6, np.uint64))
     if words.any():
         random.set_state(words)
+        if is_loading(serializer):
+            random.note_seeded()

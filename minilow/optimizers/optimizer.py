@@ -8,7 +8,7 @@ import numpy as np
 
 from minilow import serializers
 from minilow.cuda import using_device
-from minilow.link import Link, Serializer, saved_params, warn_of_unregistered
+from minilow.link import Link, Serializer, check_children, saved_params
 from minilow.optimizers.group import Group
 from minilow.optimizers.loss_scaling import LossScaler, unscaled
 from minilow.optimizers.update_rule import Held, Hyperparameter, Shapes, UpdateHooks, UpdateRule
@@ -27,6 +27,7 @@ class Shared:
         self.target: Link | None = None
         self.t = 0
         self.epoch = 0
+        self.has_updated = False  # since `setup`, whatever count was loaded
         self.hyperparam = Hyperparameter()
         self.rules: dict[Parameter, UpdateRule] = {}
         self.hooks = UpdateHooks()
@@ -82,21 +83,26 @@ class GradientMethod:
         if "_shared" in vars(self) and name in vars(self.hyperparam):
             setattr(self.hyperparam, name, value)
         else:
-            if not hasattr(self, name) and mistakes.set_from_outside(self):
+            if name[0] != "_" and self._has_all_attributes() and not hasattr(self, name):
                 mistakes.warn_of_unknown(self, name, self.hyperparam.get_dict(), _USUAL_SETTINGS)
             super().__setattr__(name, value)
+
+    def _has_all_attributes(self) -> bool:
+        """Until `setup`, a user's subclass may still be making its own."""
+        return "_shared" in vars(self) and (mistakes.is_built_in(self) or self.target is not None)
 
     def setup(self: OptimizerT, link: Link) -> OptimizerT:
         """Start afresh on the parameters of `link`, present and future; return the optimiser."""
         if not isinstance(link, Link):
             raise TypeError(f"link must be a Link, got {type(link).__name__}")
-        for each in link.links():
-            warn_of_unregistered(each)
+        check_children(link)
         if next(link.params(), None) is None:
             raise ValueError(f"link must have parameters to train; this {type(link).__name__} has none")
         (self._shared.wrapper or self)._check_target(link)
         self.target, self.t, self.epoch, self._shared.rules = link, 0, 0, {}
-        for param in link.params():
+        self._shared.has_updated = False
+        for path, param in link.namedparams():
+            param.path = path
             self._rule(param)
         self._shared.group.start(link)
         return self
@@ -104,7 +110,8 @@ class GradientMethod:
     def update(self, lossfun: Callable[..., Variable] | None = None, *args: Any, **kwds: Any) -> None:
         """Take one step, along the gradient of `lossfun(*args, **kwds)` or else the gradients already there.
 
-        A gradient of None counts as zeros. A parameter with no array yet is passed over.
+        A gradient of None counts as zeros. A parameter with no array yet is passed over, and so is one with
+        no gradient that requires none. A loss without a graph, as under `no_backprop_mode`, raises.
         """
         shared, target = self._shared, target_of(self)
         outer = shared.wrapper or self
@@ -118,6 +125,9 @@ class GradientMethod:
             backward = backward_pass(loss, False, shared.scaler.scale)
             del loss  # so that the gradients can take the place of the activations
             shared.scaler.backward(backward)
+        if not shared.has_updated:  # now the gradients show what the model uses
+            check_children(target)
+            shared.has_updated = True
         # A chain of links that were moved beforehand does not know their device.
         device = target.device if target.device >= 0 else next(iter(shared.rules), target).device
         with using_device(device), shared.group.step(target):
@@ -135,6 +145,7 @@ class GradientMethod:
                 for param in params:
                     rule = param.update_rule
                     rule.t += 1
+                    param.note_change()
                     if param.dtype == np.float16:
                         with rule._in_float32(param):
                             outer._step(param, rule)
@@ -238,7 +249,7 @@ class GradientMethod:
 
     def _updates(self, param: Parameter) -> bool:
         """Return whether this step treats `param`."""
-        return True
+        return param.requires_grad or param.grad is not None
 
     def _state_shapes(self, param: Parameter, rule: UpdateRule, held: Held) -> Shapes:
         """Return the entries of `rule.state` that are saved; `held` tells which optional ones there are."""
@@ -247,9 +258,6 @@ class GradientMethod:
     def _step(self, param: Parameter, rule: UpdateRule) -> None:
         """Update `param.array` from `param.grad`, and apply the bounds."""
         rule._step(param)
-
-
-Optimizer = GradientMethod  # its name in release 0.1.0
 
 
 def target_of(optimizer: GradientMethod) -> Link:

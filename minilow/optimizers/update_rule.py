@@ -131,7 +131,7 @@ class UpdateRule:
         self._saved_shapes: Shapes | None = None  # from the optimiser, which knows the parameter
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in vars(self) and mistakes.set_from_outside(self) and name in self.hyperparam.get_dict():
+        if name not in vars(self) and vars(self).get("_owned") and name in self.hyperparam.get_dict():
             mistakes.warn(f"setting {name} on an update rule has no effect: set its hyperparam.{name}")
         super().__setattr__(name, value)
 
@@ -171,6 +171,7 @@ class UpdateRule:
             with cuda.using_device(param.device), self._in_float32(param), unscaled([param]):
                 self._call_hooks("pre", param)
                 self.t += 1
+                param.note_change()
                 self._step(param)
                 self._call_hooks("post", param)
 

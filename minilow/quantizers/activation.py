@@ -13,7 +13,7 @@ from minilow.function import Arrays
 from minilow.kernels import BitMatrix, binarizers
 from minilow.kernels.bits import compare
 from minilow.kernels.layout import dense
-from minilow.link import Link
+from minilow.link import Link, SharedFlag
 from minilow.quantizers.base import Backward, Quantizer, may_encode, value_of
 from minilow.utils.arguments import integer
 from minilow.variable import Parameter
@@ -34,6 +34,7 @@ class ActivationBinarizer(Quantizer, Link):
     bits = 1
     granularity = "element"
     channels_at = 1
+    initialized = SharedFlag()
 
     def __init__(self, channels: int | None = None, *, enabled: bool = True) -> None:
         self.rho = Parameter(0.0, (1,))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -138,8 +137,11 @@ class Quantizer:
 
 
 def active(quantizer: Quantizer | None) -> Quantizer | None:
-    """Return the quantiser, unless it is switched off. A subclass's own method `is_identity` is no switch."""
-    return None if quantizer is None or (off := quantizer.is_identity) and not callable(off) else quantizer
+    """Return the quantiser, unless it is switched off."""
+    if quantizer is None:
+        return None
+    off = quantizer.is_identity
+    return None if off and not callable(off) else quantizer  # a method would always count as true
 
 
 def holds(quantizer: Quantizer, shortcut: str) -> bool:
@@ -163,11 +165,8 @@ def _sibling_overrides(kind: type, owner: type, methods: tuple[str, ...]) -> boo
 
 
 def may_encode(quantizer: Quantizer) -> bool:
-    """In a built-in `encode`, return whether it still gives `quantize`, or an override of that asks."""
-    if holds(quantizer, "encode"):
-        return True
-    caller = sys._getframe(2)
-    return caller.f_code.co_name == "quantize" and any(x is quantizer for x in caller.f_locals.values())
+    """In a built-in `encode`, return whether it still gives `quantize`."""
+    return holds(quantizer, "encode")
 
 
 def parameters_of(quantizer: Quantizer, x: Array) -> tuple[Parameter, ...]:

@@ -13,7 +13,7 @@ from minilow.cuda import Array, get_array_module
 from minilow.function import Arrays
 from minilow.kernels import IntMatrix, rounding
 from minilow.kernels.reference.rounding import Levels
-from minilow.link import Link, Serializer
+from minilow.link import Link, Serializer, SharedFlag
 from minilow.quantizers.base import Backward, Quantizer, may_encode, value_of
 from minilow.quantizers.fitting import (
     GREATEST_STEP,
@@ -29,6 +29,7 @@ from minilow.utils.arguments import choice, floating, integer
 from minilow.variable import Parameter
 
 _MOST_RHO = 200  # takes any exponent to the greatest step
+_CALLS_PER_WAIT = 32  # between two looks at a guessed sign on a GPU
 
 
 class LearnedInteger(Quantizer, Link):
@@ -53,7 +54,8 @@ class LearnedInteger(Quantizer, Link):
 
     Args:
         scaling: One step for the 'tensor', or for weights one for each slice along axis 0 ('channel').
-        signed: None decides at the start: unsigned if nothing was negative.
+        signed: None follows the data. It starts unsigned if nothing was negative, and becomes signed for good
+            once training meets a value below −s/2. s then starts again, unless it was assigned or is held.
         narrow: Raises a signed lo by one, which makes the range symmetric.
         asymmetric: Gives each step an integer z from lo to hi, which is not trained. Otherwise z is 0.
         power_of_two: Rounds log₂ s to a whole number. Its gradient passes straight through.
@@ -61,11 +63,16 @@ class LearnedInteger(Quantizer, Link):
     Attributes:
         zero_point: z as int32, with one value or one per channel; None unless `asymmetric`.
         has_step: Whether s has been set, from data or through `step`.
-        initialized: Whether data have decided all that was left to them. All of these are saved.
+        initialized: Whether data have decided all that was left to them. Without `has_step`, `calibrate` saw
+            only zeros, and s stands in until training starts it. All of these are saved.
     """
 
     granularity = "element"
     starts_in_evaluation = False  # true for weights, whose values need no batch
+    has_step, initialized, unsigned = SharedFlag(), SharedFlag(), SharedFlag()
+    _step_is_assigned = False
+    _least_seen: Array = None  # on a GPU, since the sign was last checked
+    _unchecked_calls = 0
 
     def __init__(
         self,
@@ -94,8 +101,14 @@ class LearnedInteger(Quantizer, Link):
 
     def _restart(self) -> None:
         self.has_step, self.initialized, self.unsigned = False, False, self._signed is False
+        self._step_is_assigned = False
         if self.rho.array is not None:
             self._store(np.ones(len(self.rho)), np.zeros(len(self.rho)))
+
+    def _check_source(self, link: Link) -> None:
+        for name in ("bits", "scaling", "narrow", "asymmetric", "power_of_two"):
+            if getattr(link, name, None) != getattr(self, name):
+                raise ValueError(f"link must have quantisers of the same formats, got {link!r} for {self!r}")
 
     def _persistent_shape(self, name: str) -> tuple[int | None, ...] | None:
         return self.rho.known_shape
@@ -143,7 +156,7 @@ class LearnedInteger(Quantizer, Link):
         if not ((steps >= LEAST_STEP) & (steps <= GREATEST_STEP)).all():
             raise ValueError(f"step must be positive, from 2**-126 to 2**127, got {value!r}")
         self._store(np.broadcast_to(steps, count))
-        self.has_step = True
+        self.has_step = self._step_is_assigned = True
 
     def _shape_is_open(self) -> bool:
         """Return whether one step stands for channels that have not been seen yet."""
@@ -189,9 +202,46 @@ class LearnedInteger(Quantizer, Link):
     def _may_start(self) -> bool:
         return config.train or self.starts_in_evaluation
 
+    def _awaits_data(self) -> bool:
+        """Return whether the next values would start it. A step that zeros left open waits for training."""
+        if self.initialized:
+            return config.train and not self.has_step
+        return self._may_start()
+
     def prepare_parameters(self, x: Array) -> None:
+        self._start_once(x)
+        self._follow_sign(x)
+
+    def _follow_sign(self, x: Array) -> None:
+        """In training, give up a guess of 'unsigned' that would cut off values of `x`."""
+        is_guessed = self._signed is None and self.unsigned
+        if not (is_guessed and config.train and x.size):
+            return
+        least = x.min()
+        if cuda.on_gpu(x):
+            least = self._least_now_and_then(least)
+        if not least < 0 or not least < -float(self._steps().min()) / 2:  # or it rounds to 0 anyway
+            return
+        if not float(abs(x).max()) < GREATEST_STEP:
+            return
+        keeps_step = self._step_is_assigned or not self.rho.update_enabled
+        sample = sample_of(x, self.scaling == "channel")
+        self.start(*self.choose(sample, None if keeps_step else "mse", signed=True))
+
+    def _least_now_and_then(self, least: Array) -> float:
+        """Gather the least values on the GPU, and read them seldom, since that waits for it."""
+        if self._least_seen is not None and cuda.device_of(self._least_seen) == cuda.device_of(least):
+            least = get_array_module(least).minimum(least, self._least_seen)
+        self._least_seen, self._unchecked_calls = least, self._unchecked_calls + 1
+        if self._unchecked_calls < _CALLS_PER_WAIT:
+            return 0
+        self._least_seen, self._unchecked_calls = None, 0
+        return float(least)
+
+    def _start_once(self, x: Array) -> None:
         self.shape_parameters(x)
-        if self.initialized or not x.size or (self.has_step and not self._may_start()):
+        can_evaluate = self.initialized or self.has_step
+        if not x.size or (can_evaluate and not self._awaits_data()):
             return
         floating(x=x)
         x = weights_to_fit(x) if self.starts_in_evaluation else x
@@ -205,9 +255,15 @@ class LearnedInteger(Quantizer, Link):
             sample = sample_of(x, self.scaling == "channel")
             self.start(*self.choose(sample, None if self.has_step else "mse"))
 
-    def choose(self, sample: Sample, method: str | None) -> tuple[bool, np.ndarray, np.ndarray]:
-        """Return the arguments of `start` for a sample, by a method of `calibrate`. With None, s stays."""
-        unsigned = self._signed is False or (self._signed is None and bool(sample.values.min() >= 0))
+    def choose(
+        self, sample: Sample, method: str | None, signed: bool = False
+    ) -> tuple[bool, np.ndarray, np.ndarray]:
+        """Return the arguments of `start` for a sample, by a method of `calibrate`. With None, s stays.
+
+        `signed` settles an open sign, whatever the sample holds.
+        """
+        guess = not signed and bool(sample.values.min() >= 0)
+        unsigned = guess if self._signed is None else not self._signed
         span, share = (
             span_of(self.bits, not unsigned, self.narrow),
             KEPT_SHARE if method == "percentile" else 1,
@@ -226,17 +282,25 @@ class LearnedInteger(Quantizer, Link):
         self._store(steps, zeros)
         self.unsigned, self.has_step, self.initialized = unsigned, True, True
 
+    def start_without_data(self, reach: float) -> None:
+        """Let evaluation hold ±`reach`. The first training batch still starts the sign, s and z."""
+        high = self.span[1]
+        count = 1 if self.rho.array is None else len(self.rho)
+        step = np.clip(reach / high, LEAST_STEP, GREATEST_STEP)
+        self._store(np.full(count, np.exp2(np.ceil(np.log2(step))) if self.power_of_two else step))
+        self.initialized = True
+
     def forward(self, x: Any) -> Any:
         return self(x)
 
     def quantize(self, x: Array) -> Array:
-        LearnedInteger.prepare_parameters(self, x)  # for a direct call; an override has run by now
+        self._start_once(x)  # for a direct call
         return rounding.to_values(x, Levels(*self.span), self._steps(), self.zero_point)
 
     def encode(self, x: Array) -> IntMatrix | None:
         if not (has_codes(self.bits, x) and may_encode(self)):
             return None
-        LearnedInteger.prepare_parameters(self, x)  # for a direct call; an override has run by now
+        self._start_once(x)  # for a direct call
         return rounding.to_codes(x, Levels(*self.span), self._steps(), self.zero_point)
 
     def gradient(self, x: Array, g: Array) -> Array:
@@ -268,4 +332,4 @@ def learned_in(model: Link) -> list[LearnedInteger]:
 def let_start(model: Link) -> None:
     """Let the missing steps of a throwaway model start from the next batch, even in evaluation."""
     for quantizer in learned_in(model):
-        quantizer.starts_in_evaluation |= not quantizer.has_step
+        quantizer.starts_in_evaluation |= not (quantizer.has_step or quantizer.initialized)

@@ -37,9 +37,13 @@ def is_link(quantizer: Quantizer | None) -> bool:
     return isinstance(quantizer, Link)
 
 
+def is_quantizer(link: Link) -> bool:
+    return isinstance(link, Quantizer)
+
+
 def quantizers_in(model: Link) -> list[Link]:
     """Return the links in and below `model` that are quantisers."""
-    return [link for link in model.links() if isinstance(link, Quantizer)]
+    return [link for link in model.links() if is_quantizer(link)]
 
 
 def assign(quantizer: Quantizer, slot: str, shapes: Iterable[Any]) -> None:
@@ -63,7 +67,13 @@ def check_gradient_slot(quantizer: Quantizer | None, slot: str) -> None:
 
 def awaits_data(quantizer: Quantizer | None) -> bool:
     """Return whether it is a learned step that would start from the next values that it sees."""
-    return isinstance(quantizer, LearnedInteger) and not quantizer.initialized and quantizer._may_start()
+    return isinstance(quantizer, LearnedInteger) and quantizer._awaits_data()
+
+
+def follow_sign(quantizer: Quantizer | None, x: Array) -> None:
+    """Before the pieces of `x` are quantised one by one, let all of it correct a guessed sign."""
+    if isinstance(quantizer, LearnedInteger):
+        quantizer._follow_sign(x)
 
 
 def is_elementwise(quantizer: Quantizer | None) -> bool:

@@ -20,6 +20,7 @@ from minilow.quantizers.signs import Sign, Step
 from minilow.quantizers.slots import place
 from minilow.quantizers.weights import XNOR, DoReFa, DoReFaActivation, Integer, Ternary
 from minilow.utils.arguments import choice, integer
+from minilow.variable import Parameter
 
 # The name in a file, which never changes; the class; and the attributes that decide its values.
 _STORED: dict[str, tuple[Any, tuple[str, ...]]] = {
@@ -38,21 +39,41 @@ _STORED: dict[str, tuple[Any, tuple[str, ...]]] = {
     "Float": (Float, ("format", "rounding", "scaling", "daz")),
     "MX": (MX, ("format", "block")),
 }
-_DECIDING = ("quantize", "encode", "make_rounder", "channels_at")
-_HARMLESS = ("_settings", "_restart")
+_DECIDING = ("quantize", "encode", "make_rounder")
+_HARMLESS = ("_settings", "_restart", "_check_source")
 
 
 def _stored_name(quantizer: Quantizer) -> str | None:
     """Return the name of the built-in quantiser that evaluates as this one does, if there is one."""
     for name, (kind, _) in _STORED.items():
-        helpers = [x for x in dir(kind) if x[0] == "_" != x[1] and x not in _HARMLESS]
-        if isinstance(quantizer, kind) and vars(quantizer).keys().isdisjoint(_DECIDING):
-            members = (*_DECIDING, "bits", "span", *helpers)
-            if all(
-                getattr(type(quantizer), x, None) is getattr(kind, x) for x in members if hasattr(kind, x)
-            ):
-                return name
+        if isinstance(quantizer, kind) and _evaluates_as(quantizer, kind):
+            return name
     return None
+
+
+def _evaluates_as(quantizer: Any, kind: Any) -> bool:
+    """Return whether an instance of `kind` overrides nothing that decides its values."""
+    per_token = kind is Integer and quantizer.scaling == "token"
+    if quantizer.channels_at != (-1 if per_token else kind.channels_at):
+        return False
+    helpers = [x for x in dir(kind) if x[0] == "_" != x[1] and x not in _HARMLESS]
+    members = [x for x in (*_DECIDING, "bits", "span", *helpers) if hasattr(kind, x)]
+    inherits = all(getattr(type(quantizer), x) is getattr(kind, x) for x in members)
+    return inherits and vars(quantizer).keys().isdisjoint(_DECIDING)
+
+
+def format_name(quantizer: Any) -> str:
+    """Return how a file of weights names a quantiser's values in evaluation. What it learns is left out."""
+    name = _stored_name(quantizer)
+    if name is None:
+        return f"{type(quantizer).__name__}(bits={quantizer.bits})"
+    settings = {setting: getattr(quantizer, setting) for setting in _STORED[name][1]}
+    if isinstance(quantizer, LearnedInteger):
+        settings |= {"asymmetric": quantizer.asymmetric, "power_of_two": quantizer.power_of_two}
+    if settings.get("rounding") == "stochastic":
+        settings["rounding"] = "rne"
+    shown = [f"{key}={value}" for key, value in settings.items() if not isinstance(value, Parameter)]
+    return f"{name}({', '.join(shown)})"
 
 
 def describe(quantizer: Any) -> dict[str, Any] | None:
@@ -70,8 +91,6 @@ def describe(quantizer: Any) -> dict[str, Any] | None:
     if isinstance(quantizer, RSign):
         return {"name": name, "threshold": quantizer.threshold.array.tolist()}
     settings = {setting: getattr(quantizer, setting) for setting in _STORED[name][1]}
-    if settings.get("method") == "twn":  # release 0.1.0 knows no other, and reads no such setting
-        del settings["method"]
     if isinstance(quantizer, LearnedInteger):
         zeros = None if quantizer.zero_point is None else quantizer.zero_point.tolist()
         settings |= {"signed": not quantizer.unsigned, "step": quantizer._steps().tolist(), "zero": zeros}

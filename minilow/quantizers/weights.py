@@ -147,11 +147,12 @@ class Ternary(Quantizer):
     """
 
     bits = 2
-    method = "twn"
 
     def __init__(self, method: str = "twn") -> None:
-        if choice("method", method, ("twn", "absmean")) != "twn":
-            self.method = method
+        self.method = choice("method", method, ("twn", "absmean"))
+
+    def _settings(self) -> dict[str, str]:
+        return {} if self.method == "twn" else {"method": self.method}
 
     def quantize(self, x: Array) -> Array:
         if self.method == "absmean":
@@ -190,26 +191,17 @@ class Integer(Quantizer):
         rounding: 'rne', or 'stochastic', which is unbiased, and is 'rne' in evaluation.
     """
 
-    rounding = "rne"
-
     def __init__(self, bits: int, scaling: str = "tensor", *, rounding: str = "rne") -> None:
         self.bits = integer("bits", bits, 2, MAX_BITS)
         self.scaling = choice("scaling", scaling, ("tensor", "channel", "token"))
         self.granularity = "tensor" if scaling == "tensor" else "channel"  # a token lies within one sample
-        if choice("rounding", rounding, ("rne", "stochastic")) != "rne":  # a subclass may use the name too
-            self.rounding = rounding
+        if scaling == "token":
+            self.channels_at = -1
+        self.rounding = choice("rounding", rounding, ("rne", "stochastic"))
 
     def _settings(self) -> dict[str, int | str]:
         random = {"rounding": self.rounding} if self.rounding == "stochastic" else {}
         return {"bits": self.bits, "scaling": self.scaling, **random}
-
-    @property
-    def channels_at(self) -> int | None:
-        return vars(self).get("channels_at", -1 if getattr(self, "scaling", None) == "token" else None)
-
-    @channels_at.setter
-    def channels_at(self, axis: int | None) -> None:
-        vars(self)["channels_at"] = axis
 
     def _grid(self, x: Array) -> tuple[Levels, Array, int]:
         """Return the levels, the steps, which are 0 for zeros, and the key of the draws."""

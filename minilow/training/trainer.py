@@ -18,6 +18,7 @@ from minilow.training.extensions.base import LAST, READER, is_leader
 from minilow.training.extensions.snapshots import Snapshot, snapshot
 from minilow.training.interrupt import TERMINATED, DeferredInterrupt, Interrupted
 from minilow.training.intervals import Duration, Interval, Trigger, get_trigger, serialize_if_stateful
+from minilow.training.run import TrainingRun
 from minilow.training.triggers import ValueTrigger
 from minilow.training.updaters import StandardUpdater
 from minilow.utils.arguments import real
@@ -68,6 +69,7 @@ class Trainer:
         self.out = os.fspath(out)
         self.observation: dict[str, Any] = {}
         self._entries: dict[str, _Entry] = {}
+        self._run = TrainingRun()
         self._earlier_time = 0.0
         self._started_at: float | None = None
         self._done = False
@@ -255,6 +257,7 @@ class Trainer:
         """Save or load the updater, and every extension and trigger that has state."""
         self.updater.serialize(serializer["updater"])
         self.updater.process_group.serialize_own(serializer, self._serialize_own)
+        self._run.serialize(serializer)
         elapsed = self.elapsed_time
         self._earlier_time += real("elapsed_time", serializer("elapsed_time", elapsed), 0, 2**40) - elapsed
 

@@ -65,6 +65,6 @@ def widen(x: Any) -> Any:
     return x.astype(np.float32) if x.dtype == np.float16 else x
 
 
-def window_count(size: int, k: int, stride: int, pad: int, dilate: int, cover_all: bool) -> int:
-    """Return how many windows fit along one axis; with `cover_all`, the last may overhang the far edge."""
-    return (size + 2 * pad - dilate * (k - 1) - 1 + (stride - 1 if cover_all else 0)) // stride + 1
+def window_count(size: int, k: int, stride: int, pad: int, dilate: int, overhang: int) -> int:
+    """Return how many windows fit along one axis, if the last may pass the padding by `overhang` pixels."""
+    return (size + 2 * pad - dilate * (k - 1) - 1 + overhang) // stride + 1

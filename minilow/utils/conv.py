@@ -13,7 +13,7 @@ __all__ = ["col2im_cpu", "col2im_gpu", "get_conv_outsize", "im2col_cpu", "im2col
 
 def get_conv_outsize(size: int, k: int, s: int, p: int, cover_all: bool = False, d: int = 1) -> int:
     """Return ⌊(size + 2p − d(k − 1) − 1)/s⌋ + 1, rounded up instead under `cover_all`."""
-    return window_count(size, k, s, p, d, cover_all)
+    return window_count(size, k, s, p, d, s - 1 if cover_all else 0)
 
 
 def _taps(shape: tuple[int, ...], sy: int, sx: int, dy: int, dx: int) -> Iterator[tuple[int, int, Any]]:

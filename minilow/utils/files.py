@@ -242,12 +242,6 @@ def read_npz(file: Any, *, allow_none: bool = False) -> dict[str, Any]:
             raise ValueError(f"{file_name(file)} is not an .npz file of plain arrays: {error}") from None
 
 
-def is_compressed(file: Any) -> bool:
-    """Return whether an archive that `read_npz` could read has a compressed member."""
-    with zipfile.ZipFile(file) as archive:
-        return any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist())
-
-
 def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, allow_none: bool) -> Any:
     npy = np.lib.format
     with archive.open(member) as entry:

@@ -2,7 +2,8 @@
 
 import contextlib
 import difflib
-import itertools
+import functools
+import inspect
 import sys
 import threading
 import warnings
@@ -63,16 +64,6 @@ def warn(message: str) -> None:
         _state.given.add(key)
 
 
-def set_from_outside(owner: Any) -> bool:
-    """In `__setattr__`, return whether the assignment is neither in a method of `owner` nor in minilow."""
-    frame: Any = sys._getframe(1)
-    while frame.f_code.co_name != "__setattr__" or frame.f_back.f_code.co_name == "__setattr__":
-        frame = frame.f_back
-    frame = frame.f_back
-    in_method = frame.f_code.co_varnames[:1] == ("self",) and frame.f_locals.get("self") is owner
-    return not in_method and not _module(frame).startswith("minilow.")
-
-
 def warn_of_unknown(owner: Any, name: str, settings: Iterable[str], elsewhere: Iterable[str]) -> None:
     """Say that setting the attribute `name` does nothing, if it looks like a setting's name.
 
@@ -86,23 +77,25 @@ def warn_of_unknown(owner: Any, name: str, settings: Iterable[str], elsewhere: I
         warn(f"{type(owner).__name__} has no setting {name}, so setting it has no effect; {advice}")
 
 
+def is_built_in(owner: object) -> bool:
+    """Return whether minilow defines the class of `owner`, and so knows all of its attributes."""
+    return type(owner).__module__.startswith("minilow.")
+
+
 def warn_if_misspelt(owner: Any, name: str, base: type, elsewhere: Iterable[str]) -> None:
-    """In `__setattr__`, warn if a user sets what a built-in object lacks, under a name like a setting's.
+    """In `__setattr__`, warn if a built-in object gets a new attribute with a name like a setting's.
 
-    Its settings are what it adds to `base`.
+    Its settings are what it adds to `base`. Its class declares those that look alike, by annotating them.
     """
-    kind = type(owner)
-    if name[0] == "_" or hasattr(kind, name) or not kind.__module__.startswith("minilow."):
+    kind: type = type(owner)
+    if name[0] == "_" or not is_built_in(owner) or name in _declared(kind):
         return
-    if set_from_outside(owner):
-        added = [x for x in dir(owner) if x[0] != "_" and not hasattr(base, x)]
-        settings = [x for x in added if not callable(getattr(kind, x, None))]
-        warn_of_unknown(owner, name, settings, elsewhere)
+    added = [x for x in dir(owner) if x[0] != "_" and not hasattr(base, x)]
+    settings = [x for x in added if not callable(getattr(kind, x, None))]
+    warn_of_unknown(owner, name, settings, elsewhere)
 
 
-def holds_unnamed(value: Any, kinds: tuple[Any, ...], depth: int = 3) -> bool:
-    """Return whether `value` is a plain container in which an object of these kinds has no `name`."""
-    if not depth or not isinstance(value, (list, tuple, set, dict)):
-        return False
-    items = itertools.islice(value.values() if isinstance(value, dict) else value, 100)
-    return any(x.name is None if isinstance(x, kinds) else holds_unnamed(x, kinds, depth - 1) for x in items)
+@functools.lru_cache(256)
+def _declared(kind: type) -> set[str]:
+    annotated = (name for parent in kind.__mro__ for name in inspect.get_annotations(parent))
+    return {*dir(kind), *annotated}

@@ -1,10 +1,14 @@
+import json
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 from minilow import random
 from minilow.datasets import TransformDataset, split_dataset_random
+from tests.support.training_runs import CHILD
 
 
 def test_a_transform_is_applied_under_every_kind_of_index():
@@ -39,3 +43,10 @@ def test_without_a_seed_the_split_follows_the_generator():
 def test_bad_input(call, name):
     with pytest.raises((TypeError, ValueError), match=f"{name} must"):
         call()
+
+
+def test_an_unseeded_program_holds_out_the_same_examples_in_every_run():
+    code = "import minilow; print([minilow.datasets.split_dataset_random(range(50), 9)[0][:] for _ in 'ab'])"
+    first, again = (subprocess.check_output([sys.executable, "-c", code], **CHILD) for _ in range(2))
+    one, other = json.loads(first)
+    assert first == again and one != other

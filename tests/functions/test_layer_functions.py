@@ -1,6 +1,7 @@
 """The functions behind Chainer's further layers: its own results, the edges, and a stored frozen model."""
 
 import io
+import itertools
 import json
 
 import numpy as np
@@ -212,3 +213,39 @@ if __name__ == "__main__":
     frozen = inference.freeze(models.trained(model, x), x)
     outputs = {f"output{i}": y for i, y in enumerate(frozen(x))}
     np.savez_compressed(FIXTURE, frozen=np.frombuffer(saved(frozen), np.uint8), input=x, **outputs)
+
+
+@pytest.mark.parametrize("ksize", [1, 2, 3])
+@pytest.mark.parametrize("stride", [1, 2, 3, 4])
+def test_no_window_of_a_pooling_is_all_padding_and_none_with_a_pixel_is_lost(ksize, stride):
+    for size, pad in itertools.product(range(3, 9), range(ksize)):
+        x = np.ones((1, 1, size, size), np.float32)
+        starts = np.arange(-(-(size + 2 * pad - ksize) // stride) + 1) * stride - pad
+        count = (starts < size).sum()
+        y = F.max_pooling_2d(x, ksize, stride, pad)
+        np.testing.assert_array_equal(y.array, np.ones((1, 1, count, count), np.float32), strict=True)
+        assert F.max_pooling_1d(x[:, :, 0], ksize, stride, pad).shape == (1, 1, count)
+        mean = F.average_pooling_2d(x, ksize, stride, pad, cover_all=True)
+        assert mean.shape == y.shape and mean.array.all()
+        assert F.unpooling_2d(y, ksize, stride, pad, outsize=(size, size)).shape == x.shape
+
+
+def test_a_pooling_at_any_size_has_no_empty_window_when_it_is_frozen():
+    model = minilow.Sequential(lambda x: F.max_pooling_2d(x, 2, pad=1))
+    frozen = minilow.inference.freeze(model, np.ones((1, 1, 6, 6), np.float32), dynamic=(2, 3))
+    assert frozen(np.ones((1, 1, 5, 8), np.float32)).tolist() == [[[[1] * 5] * 3]]
+
+
+def test_padding_as_wide_as_the_window_is_refused_where_it_has_no_value():
+    x = np.ones((1, 1, 5, 5), np.float32)
+    with pytest.raises(ValueError, match="pad must be below ksize"):
+        F.max_pooling_2d(x, (3, 2), 1, 2)
+    with pytest.raises(ValueError, match="pad must be below ksize"):
+        F.average_pooling_1d(x[0], 2, 1, 2, pad_value=None)
+
+
+def test_the_nearest_pixel_is_found_in_integers():
+    for size, count in itertools.product(range(1, 100), (7, 14, 56, 69, 82)):
+        x = np.arange(size, dtype=np.float32).reshape(1, 1, 1, -1)
+        y = F.resize_images(x, (1, count), mode="nearest")
+        assert y.array.ravel().tolist() == [i * size // count for i in range(count)]

@@ -40,6 +40,8 @@ def test_scaled_layers(device, vector):
     kind = {"bnn": L.BNNLinear, "bgemm": L.BGEMMLinear, "bireal": L.BiRealLinear}.get(
         variant, L.ElasticLinear
     )
+    if kind is L.ElasticLinear:
+        options["chain_rule"] = False  # the original's estimator
     link = kind(*vector["W"].shape[::-1], nobias="b" not in vector, **options)
     link.W.array[...] = vector["W"]
     if "b" in vector:

@@ -184,7 +184,7 @@ OTHERS = {
         lambda: Sequential(conv(5), lambda x: x.reshape(len(x), -1), norm(), dense(4)),
         IMAGE,
     ),
-    "window of padding": (lambda: cnn(norm(), pool(2, 2, 2)), IMAGE),
+    "window of padding": (lambda: cnn(norm(), pool(2, 3, 1)), IMAGE),
     "scaled padding": (lambda: cnn(norm(), precision=Precision.xnor(), pad=1, pad_value=1), IMAGE),
     "real inputs": (
         lambda: Sequential(
@@ -524,5 +524,5 @@ def frozen_at_any_size(name):
 
 # Some of these models make such mistakes on purpose, to be frozen all the same.
 on_purpose = pytest.mark.filterwarnings(
-    "ignore:.*(depends on the rest of its batch|gets float64|holds only padding|no input is negative)"
+    "ignore:.*(depends on the rest of its batch|gets float64|no input is negative)"
 )

@@ -1,5 +1,6 @@
 """`calibrate` and `error_report`."""
 
+import io
 import itertools
 import math
 import tracemalloc
@@ -232,3 +233,19 @@ def test_the_report_covers_quantisers_outside_links_and_layers_in_floats():
 def test_the_report_needs_steps():
     with pytest.raises(RuntimeError, match="calibrate"):
         error_report(mlp(Precision.integer()), normal(4, 9))
+
+
+@pytest.mark.parametrize("options", [{}, {"asymmetric": True}, {"power_of_two": True}, {"signed": False}])
+def test_a_layer_that_saw_only_zeros_freezes_and_starts_in_training(options):
+    model = Sequential(L.Linear(4, 4, initialW=np.eye(4)), F.relu, L.Linear(4, 2, initialW=1))
+    minilow.set_precision(model, Precision(Q.LearnedInteger(8, **options), Precision.integer().weight))
+    model[0].input_quantizer, x = Q.LearnedInteger(8), abs(normal(20, 4))
+    minilow.calibrate(model, [-x])
+    minilow.serializers.save_npz(file := io.BytesIO(), model)
+    minilow.serializers.load_npz(file, model)
+    frozen = minilow.inference.freeze(model, -x)
+    for inputs in (-x, x):
+        np.testing.assert_array_equal(frozen(inputs), evaluate(model, inputs))
+    np.testing.assert_allclose(frozen(x)[:, 0], x.sum(axis=1), atol=0.1)
+    model(x / 10)
+    assert model[2].input_quantizer.step < x.max() / 10 / 100

@@ -1,5 +1,6 @@
 """Dense and convolutional layers, batch normalisation, and `set_precision`."""
 
+import copy
 import io
 
 import numpy as np
@@ -89,9 +90,7 @@ def test_batch_normalization_keeps_running_statistics_and_evaluation_changes_not
 def test_batch_normalization_without_parameters_and_in_float64():
     link = L.BatchNormalization(dtype=np.float64, use_gamma=False, use_beta=False)
     assert not list(link.params())
-    with pytest.warns(UserWarning, match="of one sample"):
-        assert link(np.ones((1, 2))).array.tolist() == [[0, 0]]
-    assert link.avg_var.dtype == np.float64
+    assert link(np.ones((2, 2))).array.tolist() == [[0, 0]] * 2
 
 
 def test_set_precision_spares_what_is_excluded_and_gives_each_layer_its_own_binarizer():
@@ -172,7 +171,7 @@ def test_scales_exist_from_construction_and_are_not_set_again_after_loading(kind
     assert layer(x[0, 0]).shape == (5,)
 
 
-@pytest.mark.parametrize("kind", [*SCALED, lambda *sizes: L.ElasticLinear(*sizes, chain_rule=True)])
+@pytest.mark.parametrize("kind", [*SCALED, lambda *sizes: L.ElasticLinear(*sizes, chain_rule=False)])
 def test_zero_batches_and_zero_scales_give_no_nan(kind):
     layer = kind(40, 5)
     for x, scale in ((np.zeros((3, 40), np.float32), None), (normal(3, 40), None), (normal(3, 40), 0)):
@@ -232,3 +231,57 @@ def test_a_sharing_copy_evaluates_with_the_running_averages_of_the_original():
     with minilow.using_config("train", False):
         np.testing.assert_array_equal(shared(x).array, model(x).array)
     assert not separate[0].avg_mean.any()
+
+
+@pytest.mark.parametrize("finetune", [False, True])
+@pytest.mark.parametrize("shape", [(1, 3), (1, 3, 1, 1)])
+def test_batch_normalization_of_one_value_a_channel_is_that_of_evaluation(shape, finetune):
+    link = L.BatchNormalization(3)
+    link(normal(9, *shape[1:]) + 2, finetune=finetune)
+    before, x = copy.deepcopy(minilow.serializers.collect(link.serialize)), minilow.Variable(normal(*shape))
+    y = link(x, finetune=finetune)
+    F.sum(y).backward()
+    slope = (link.avg_var + link.eps) ** -0.5
+    np.testing.assert_allclose(y.array.ravel(), (x.array.ravel() - link.avg_mean) * slope, rtol=1e-5)
+    np.testing.assert_allclose(x.grad.ravel(), slope, rtol=1e-5)
+    averages = {"running_mean": link.avg_mean, "running_var": link.avg_var}
+    np.testing.assert_array_equal(F.batch_normalization(x, link.gamma, link.beta, **averages).array, y.array)
+    np.testing.assert_equal(minilow.serializers.collect(link.serialize), before)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_elastic_layer_learns_with_its_defaults(seed):
+    minilow.random.seed(seed)
+    train, test = minilow.datasets.get_mnist_sample()
+    model = Sequential(L.ElasticLinear(784, 10), L.BatchNormalization(10))
+    optimizer, batches = (
+        minilow.optimizers.Adam().setup(model),
+        minilow.iterators.SerialIterator(train, 100),
+    )
+    for _ in range(200):
+        x, t = minilow.iterators.concat_examples(batches.next())
+        optimizer.update(lambda x, t: F.softmax_cross_entropy(model(x), t), x, t)
+    x, t = minilow.iterators.concat_examples(test[:])
+    with minilow.using_config("train", False):
+        assert F.accuracy(model(x), t).item() > 0.8  # with `chain_rule=False`, seed 2 gets 0.54
+
+
+@pytest.mark.parametrize(
+    "precision", [None, Precision(L.ActivationBinarizer(40)), Precision.integer()], ids=repr
+)
+def test_a_sharing_copy_does_not_start_the_scales_again(precision):
+    layer = L.Linear(40, 3, precision=precision) if precision else L.BGEMMLinear(40, 3)
+    twin, x = layer.copy(), normal(30, 40)
+    y = layer(x).array
+    twin(100 * x)
+    np.testing.assert_array_equal(layer(x).array, y)
+    np.testing.assert_array_equal(twin(x).array, y)
+
+
+def test_a_layer_without_its_input_size_shares_nothing():
+    layer = L.Linear(None, 3, precision=Precision.integer())
+    twin, x = layer.copy(), normal(30, 40)
+    y = layer(x).array
+    twin(100 * x)
+    twin.b.array += 1
+    np.testing.assert_array_equal(layer(x).array, y)

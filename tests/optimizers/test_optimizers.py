@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import minilow
+import minilow.functions as F
+import minilow.links as L
 from minilow import optimizers as O
 from minilow import serializers
 from minilow.optimizer_hooks import GradientClipping, WeightDecay
@@ -266,3 +268,32 @@ def test_bop_does_not_hide_a_nan():
     link.W.grad = np.float32([0, np.nan, 0])
     O.Bop().setup(link).update()
     np.testing.assert_array_equal(link.W.array, [np.nan, np.nan, 1])
+
+
+@pytest.mark.parametrize("freeze", ["disable_update", "rule", "requires_grad"])
+def test_a_frozen_layer_neither_moves_nor_counts_in_the_clipping(freeze):
+    model = minilow.Sequential(L.Linear(1, 1, True, 1e-3), L.Linear(1, 1, True, 1e3))
+    optimizer = O.SGD(1).setup(model)
+    optimizer.add_hook(GradientClipping(1))
+    optimizer.add_hook(WeightDecay(1e-7))
+    if freeze == "disable_update":
+        model[0].disable_update()
+    elif freeze == "rule":
+        model[0].W.update_rule.enabled = False
+    else:
+        model[0].W.requires_grad = False
+    optimizer.update(lambda: F.sum(model(np.float32([[5000]]))))
+    assert model[0].W.item() == np.float32(1e-3) and model[1].W.item() == pytest.approx(999, abs=1e-3)
+
+
+def test_a_loss_without_a_graph_is_refused():
+    layer, x = L.Linear(1, 1), np.ones((1, 1), np.float32)
+    optimizer, kept = O.SGD(1).setup(layer), F.sum(layer(x))
+    with minilow.no_backprop_mode():
+        with pytest.raises(RuntimeError, match="no graph.*no_backprop_mode"):
+            optimizer.update(lambda: F.sum(layer(x)))
+        with pytest.raises(RuntimeError, match="no graph.*no_backprop_mode"):
+            F.sum(layer(x)).backward()
+        assert optimizer.t == 0
+        optimizer.update(lambda: kept)
+    assert layer.b.item() == -1

@@ -1,7 +1,5 @@
 """The formats that are a step times an integer, against their formulas."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -220,20 +218,6 @@ def test_absmean_ternary():
     assert (repr(quantizer), repr(Q.Ternary())) == ("Ternary(method='absmean')", "Ternary()")
 
 
-def test_subclasses_that_skip_the_constructor_keep_working():
-    class Ternary(Q.Ternary):
-        def __init__(self):
-            pass
-
-    class Integer(Q.Integer):
-        def __init__(self):
-            self.bits, self.scaling = 4, "channel"
-
-    x = normal(3, 8)
-    for ours, theirs in ((Ternary(), Q.Ternary()), (Integer(), Q.Integer(4, "channel"))):
-        assert_array_equal(value_of(ours, x, 1).unpack(), theirs.quantize(x))
-
-
 @pytest.mark.parametrize(
     "make, name",
     [
@@ -253,21 +237,6 @@ def test_subclasses_that_skip_the_constructor_keep_working():
 def test_bad_settings_are_named(make, name):
     with pytest.raises(ValueError, match=f"^{name} must"):
         make()
-
-
-def test_subclasses_keep_their_own_uses_of_the_newer_names():
-    class Floor(Q.Integer):
-        rounding = staticmethod(np.floor)
-
-        def quantize(self, x):
-            return self.rounding(x)
-
-    @dataclasses.dataclass(frozen=True)
-    class Named(Precision):
-        name: str = ""
-
-    assert Floor(4)(F32([1.7])).array == 1
-    assert Named(*[None] * 6, "fast", "mine").name == "mine"
 
 
 def test_channels_at_can_be_set():

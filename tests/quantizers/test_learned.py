@@ -102,7 +102,7 @@ def test_the_first_usable_batch_decides_once(x, span):
         assert (quantizer.step, quantizer.signed, quantizer.initialized) == (None, None, False)
     quantizer(x)
     step = float(quantizer.step)
-    quantizer(-100 * x)
+    quantizer(100 * x)
     assert (quantizer.step, quantizer.span, quantizer.signed) == (step, span, span[0] < 0)
 
 
@@ -295,3 +295,63 @@ def test_a_layer_given_one_step_for_its_channels_can_resume():
     first.weight_quantizer.step = second.weight_quantizer.step = 0.01
     y = first(x := normal(3, 5))
     assert_array_equal(evaluate(reloaded(first, second), x), y.array)
+
+
+@pytest.mark.parametrize("asymmetric", [False, True])
+@pytest.mark.parametrize("start", ["call", "calibrate", "load"])
+def test_a_guessed_sign_follows_the_training_data(start, asymmetric):
+    def make():
+        precision = Precision(Q.LearnedInteger(8, asymmetric=asymmetric))
+        return L.Linear(8, 8, nobias=True, initialW=np.eye(8), precision=precision)
+
+    layer, x = make(), normal(50, 8)
+    if start == "calibrate":
+        minilow.calibrate(layer, [np.ones_like(x)])
+    else:
+        layer(np.ones_like(x))
+    if start == "load":
+        minilow.serializers.save_npz(file := io.BytesIO(), layer)
+        minilow.serializers.load_npz(file, layer := make())
+    with minilow.using_config("train", False):
+        assert layer(x).array.min() == 0 and layer.input_quantizer.signed is False
+    np.testing.assert_allclose(layer(x).array, x, atol=0.1)
+    layer(abs(x))
+    assert layer.input_quantizer.signed is True
+
+
+def test_a_sign_that_was_given_stays_and_so_does_one_that_cuts_nothing_off():
+    given, guessed, x = Q.LearnedInteger(4, signed=False), Q.LearnedInteger(4), abs(normal(50))
+    given(x), given(-x), guessed(x)
+    guessed(x - 0.4 * guessed.step - x.min()), guessed(F32([-1, np.nan])), guessed(F32([-np.inf]))
+    assert (given.signed, guessed.signed) == (False, False)
+
+
+@pytest.mark.parametrize("hold", [lambda q: setattr(q, "step", 0.5), lambda q: q.disable_update()])
+def test_a_step_that_was_assigned_or_is_held_outlasts_the_sign(hold):
+    (quantizer := Q.LearnedInteger(4))(F32([7.5, 0.5]))
+    hold(quantizer)
+    step = quantizer.step
+    assert quantizer(F32([-100])).item() == -8 * step and quantizer.step == step
+
+
+def test_the_sign_may_change_between_two_uses_in_one_graph():
+    quantizer, x = Q.LearnedInteger(8), Variable(normal(20))
+    (F.sum(quantizer(abs(x))) + F.sum(quantizer(x))).backward()
+    assert quantizer.signed and np.median(abs(x.grad - 1 - np.sign(x.array))) == 0
+
+
+def test_a_recurrent_layers_sign_follows_a_late_time_step():
+    rnn, x = L.RNN(4, 3, precision=Precision.integer()), abs(normal(5, 2, 4))
+    rnn(x)
+    x[-1] *= -1
+    F.sum(rnn(x)[0]).backward()
+    assert rnn.cells[0].input_quantizer.signed is True
+
+
+def test_on_a_gpu_the_sign_follows_within_32_calls_and_waits_once(gpu):
+    quantizer, x = Q.LearnedInteger(8).to_gpu(), gpu.xp.asarray(normal(50))
+    quantizer(abs(x))
+    with gpu.no_sync():
+        for _ in range(30):
+            quantizer(x)
+    np.testing.assert_allclose(minilow.cuda.to_cpu(quantizer(x).array), normal(50), atol=0.1)

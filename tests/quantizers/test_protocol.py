@@ -216,15 +216,6 @@ def test_one_bit_dorefa_activations_run_on_bits(dtype, device, capsys):
 
 
 @every_use
-def test_an_override_may_call_its_parents_encode(use):
-    class Unpacked(Q.Sign):
-        def quantize(self, x):
-            return 2 * super().encode(x).unpack()
-
-    np.testing.assert_allclose(run(use, Unpacked())[0], run(use, mixed(Doubled, Q.Sign()))[0], atol=1e-4)
-
-
-@every_use
 def test_a_siblings_encode_does_not_hide_an_override(use):
     class Packed(Q.Sign):
         def encode(self, x):

@@ -1,14 +1,10 @@
-"""What release 0.1.0 promised: its names and signatures, and files that it wrote, with their outputs.
+"""Files of version 1 with every operation and optimiser, and their outputs.
 
-The fixtures were written by `python -m tests.support.release` under that release. Writing them again with
-later code would pin nothing.
+The fixtures were written by `python -m tests.support.release` when that version was current. Writing them
+again with later code would pin nothing.
 """
 
-import importlib
-import inspect
 import io
-import json
-import pkgutil
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +20,6 @@ from tests.support import families
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FROZEN, STATES = FIXTURES / "frozen_operations_v1.npz", FIXTURES / "training_state_v1.npz"
-INTERFACE = FIXTURES / "interface_0.1.0.json"
 
 QUANTIZERS = [
     *(Q.Sign(zero=zero) for zero in (1, -1, 0)),
@@ -88,48 +83,6 @@ def train(optimizer, steps):
             param.grad = (ramp / 8).astype(param.dtype).reshape(param.shape)
         optimizer.update()
     return np.concatenate([param.array.ravel() for param in params])
-
-
-def signature(function):
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return None
-    return [[p.name, p.kind.name, None if p.default is p.empty else _shown(p.default)] for p in parameters]
-
-
-def _shown(default):
-    return getattr(default, "__name__", None) or repr(default)
-
-
-def look_up(path):
-    module, _, names = path.partition(":")
-    found = importlib.import_module(module)
-    for name in filter(None, names.split(".")):
-        found = getattr(found, name)
-    return found
-
-
-def interface():
-    """Return every module's path, and each public name and member with its signature or None."""
-    found = {}
-    for module in pkgutil.walk_packages(minilow.__path__, "minilow."):
-        if not module.name.endswith(("__main__", "._native")):
-            found[module.name] = None
-    for path in ["minilow", *found]:
-        for name in getattr(look_up(path), "__all__", ()) if ".kernels." not in path else ():
-            value = look_up(f"{path}:{name}")
-            found[f"{path}:{name}"] = signature(value) if callable(value) else None
-            if inspect.isclass(value) and not issubclass(value, Exception):
-                found |= _members(f"{path}:{name}", value)
-    return found | _members(
-        "minilow.inference._frozen:FrozenModel", look_up("minilow.inference._frozen:FrozenModel")
-    )
-
-
-def _members(path, kind):
-    members = {name: getattr(kind, name) for name in dir(kind) if not name.startswith("_")}
-    return {f"{path}.{name}": signature(x) if inspect.isfunction(x) else None for name, x in members.items()}
 
 
 def _frozen_cases():
@@ -198,5 +151,3 @@ if __name__ == "__main__":
     minilow.random.seed(0)
     _write_frozen()
     _write_states()
-    lines = (f"{json.dumps(path)}: {json.dumps(entry)}" for path, entry in interface().items())
-    INTERFACE.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")

@@ -40,22 +40,6 @@ def after_a_dummy_batch():
     thrice(layer, abs(X))
 
 
-class Blocks(minilow.Chain):
-    def __init__(self, container, register=False):
-        super().__init__(head=L.Linear(6, 6))
-        self.blocks = container(block := L.Linear(6, 6))
-        if register:
-            self.add_link("block", block)
-
-    def forward(self, x):
-        return self.head(x)
-
-
-def trained(model):
-    optimizer = optimizers.SGD().setup(model)
-    thrice(lambda x: optimizer.update(lambda: F.sum(model(x))), X)
-
-
 def assign(owner, name, value):
     for _ in range(3):
         setattr(owner, name, value)
@@ -75,17 +59,13 @@ MISTAKES = {
     "recurrent": (lambda: thrice(L.RNN(6, 2, precision=Precision.binary()), abs(X)[None]), "RNN /: no input"),
     "switched on later": (switched_on_later, "no input is negative"),
     "after a dummy batch": (after_a_dummy_batch, "no input is negative"),
-    "one sample": (lambda: thrice(Sequential(L.BatchNormalization()), X[:1]), 'Normalization /0: .*"train"'),
-    "one pixel": (lambda: thrice(L.BatchNormalization(), IMAGES[:1, :, :1, :1]), "one sample"),
-    "list": (lambda: trained(Blocks(lambda link: [link])), "Blocks.blocks is a plain list.*ChainList"),
-    "nested": (lambda: thrice(Sequential(Blocks(lambda link: {"a": (link,)})), X), "plain dict.*ChainList"),
-    "parameters": (lambda: trained(Blocks(lambda link: [minilow.Parameter(0, 2)])), "make each an attribute"),
     "rate": (
         lambda: assign(optimizers.Adam(), "learning_rate", 0.1),
         "Adam has no setting learning_rate.*alpha",
     ),
     "misspelt rate": (lambda: assign(optimizers.Adam(), "learnig_rate", 0.1), "no setting learnig_rate"),
     "misspelt decay": (lambda: assign(optimizers.AdamW(), "weigth_decay", 0.1), "no setting weigth_decay"),
+    "own optimiser": (lambda: assign(Counting().setup(L.Linear(2, 2)), "alpah", 0.1), "did you mean alpha"),
     "wrapped": (lambda: assign(optimizers.Bop(), "treshold", 0.1), "did you mean threshold"),
     "rule": (
         lambda: assign(optimizers.SGD().setup(L.Linear(2, 2)).target.W.update_rule, "lr", 1),
@@ -94,16 +74,10 @@ MISTAKES = {
     "switch": (lambda: assign(L.Linear(2), "quantise_weights", False), "did you mean quantize_weight"),
     "argument": (lambda: assign(L.BinaryLinear(2), "binarize_input", False), "are .*quantize_input"),
     "momentum": (lambda: assign(L.BatchNormalization(), "momentum", 0.5), "its settings are .*decay"),
-    "set": (lambda: trained(Blocks(lambda link: {link})), "plain set"),
     "no precision": (lambda: assign(Sequential(), "precision", Precision()), "Sequential has no setting"),
     "float64": (lambda: thrice(Sequential(L.BinaryLinear(2)), X.astype(float)), "/0: .*float64.*astype"),
     "float64, scaled": (lambda: thrice(L.BiRealLinear(6, 2), X.astype(float)), "float64"),
     "float64 example": (lambda: frozen_under(Q.Sign(), X.astype(float)), "Linear in /0 has float32.*astype"),
-    "padding": (lambda: thrice(lambda x: F.max_pooling_2d(x, 2, pad=1), IMAGES), "cover_all=False"),
-    "stride": (
-        lambda: thrice(Sequential(lambda x: F.max_pooling_2d(x, 1, 3)), IMAGES),
-        "Sequential /: a win",
-    ),
     "shared scale": (lambda: frozen_under(Q.Integer(8)), "depends on the rest of its batch: in Linear in /0"),
     "shared exponent": (lambda: frozen_under(Q.BFP(4, "tile")), "batch.*BFP"),
     "shared mean": (lambda: inference.freeze(*(lambda m: (m, m(X).array))(L.ElasticLinear(6, 6))), "batch"),
@@ -120,15 +94,6 @@ def test_one_warning_at_the_users_line(name):
     assert re.search(message, str(caught[0].message))
 
 
-class OwnQuantizer(L.Linear):
-    def __init__(self):
-        super().__init__(6, 2)
-        self.weight_quantizer = Q.Sign()
-
-    def forward(self, x):
-        return F.linear(x, self.weight_quantizer(self.W))
-
-
 class Counting(optimizers.Adam):
     def __init__(self):
         super().__init__()
@@ -143,14 +108,12 @@ def test_a_correct_program_is_warned_of_nothing():
     thrice(L.Linear(6, 2), X.astype(float))
     thrice(L.BatchNormalization(), IMAGES[:1])
     evaluate(L.BatchNormalization(6), X[:1])
-    trained(Blocks(lambda link: [link], register=True))
+    minilow.Link().add_persistent("momentum", 0.5)
     assign(Counting(), "steps", 3)
     for name in ("base_lr", "initial_alpha", "best_loss"):
         assign(optimizers.Adam(), name, 0.1)
     for name in ("note", "old_precision"):
         assign(L.Linear(2), name, None)
-    assert OwnQuantizer().precision is None
-    F.max_pooling_2d(IMAGES, 2, pad=1, cover_all=False)
     inference.freeze(L.BinaryLinear(6, 2), X)
     minilow.summary(L.Linear(6, 2, precision=Precision(Q.Integer(8))), X)
     for quantizer in (Q.Integer(8, "channel"), Q.BFP(4), Q.MX("e2m1"), Q.Float("e4m3"), Q.XNOR(), Q.Sign()):

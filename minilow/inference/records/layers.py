@@ -174,6 +174,8 @@ def _prelu_onnx(out: Any, step: FrozenStep, x: str, *vectors: str) -> str:
 def _pooling_shape(step: FrozenStep, x: Spec) -> list[Spec]:
     y = Spec((*x.shape[:2], *window_counts(step, x)), float_dtype(x))
     with_indices = "return_indices" in step.settings and flag(step, "return_indices")
+    if step.op == "MaxPooling2D" and "empty_windows" not in step.settings:
+        require(not window_of(step, x).has_empty_window, "pad must be below ksize")
     return [y, Spec(y.shape, "int32")] if with_indices else [y]
 
 
@@ -196,8 +198,7 @@ def max_pooling_onnx(out: Any, step: FrozenStep, x: str) -> str:
 
 def _max_pooling_lower(builder: Any, call: Any, inputs: list[int]) -> int:
     y = builder.add_call(MAX_POOLING, call, inputs)
-    if not window_of(builder.steps[-1], Spec(call.inputs[0].array.shape, "")).has_empty_window:
-        builder.repeaters[y] = builder.repeaters.get(inputs[0])
+    builder.repeaters[y] = builder.repeaters.get(inputs[0])
     return y
 
 
@@ -228,14 +229,19 @@ def _resize_shape(step: FrozenStep, x: Spec) -> Spec:
 
 def _resize_onnx(out: Any, step: FrozenStep, x: str) -> str:
     function, size = ResizeImages(**step.settings), out.numbers(step, "output_shape")
-    if function.mode == "nearest":  # a runtime's own rounding could pick the next pixel
+    if function.mode != "bilinear":  # a runtime's own rounding could pick the next pixel
         for axis in (3, 2):
             old, new = (
                 out.node("Gather", out.node("Shape", x), np.int64(axis)),
                 out.node("Gather", size, np.int64(axis - 2)),
             )
-            places = out.node("Mul", out.node("Range", np.int64(0), new, np.int64(1)), old)
-            x = out.node("Gather", x, out.node("Div", places, new), axis=axis)
+            places = out.node("Range", np.int64(0), new, np.int64(1))
+            if function.mode == "nearest":
+                sources = out.node("Div", out.node("Mul", places, old), new)
+            else:
+                ratio = out.node("Div", out.cast(old, "float64"), out.cast(new, "float64"))
+                sources = out.cast(out.node("Mul", out.cast(places, "float64"), ratio), "int64")
+            x = out.node("Gather", x, sources, axis=axis)
         return x
     sizes = out.node("Concat", out.node("Shape", x, end=2), size, axis=0)
     corners = "align_corners" if function.align_corners else "half_pixel"
@@ -275,7 +281,7 @@ RECORDS = [
         _pooling_shape,
         _average_onnx,
         work=_no_macs,
-        optional=["cover_all"],
+        optional=["cover_all", "empty_windows"],
     ),
     MAX_POOLING := Record(
         "MaxPooling2D",
@@ -285,5 +291,6 @@ RECORDS = [
         max_pooling_onnx,
         lower=_max_pooling_lower,
         work=_no_macs,
+        optional=["empty_windows"],
     ),
 ]

@@ -49,6 +49,10 @@ class PrintReport:
         out.flush()
         self._printed = len(log)
 
+    def finalize(self) -> None:
+        if isinstance(self._log_report, LogReport):
+            self._log_report.finalize()
+
     def serialize(self, serializer: Any) -> None:
         if isinstance(self._log_report, LogReport):
             self._log_report.serialize(serializer)

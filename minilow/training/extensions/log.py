@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,11 +13,16 @@ from minilow.training.extensions.base import is_leader, key_list, output_path
 from minilow.training.means import Periods
 from minilow.utils.files import atomic_write
 
+_SHORT = 100  # entries, up to which the file is written after each
+_PAUSE = 20  # a longer one is written again after so many times as long as its last writing took
+
 
 class LogReport:
     """Keeps the means of the reported scalars over each period, with 'epoch', 'iteration' and 'elapsed_time'.
 
-    The file is a JSON list of these entries, in which a NaN or infinite mean is null.
+    The file is a JSON list of these entries, in which a NaN or infinite mean is null. It is rewritten whole.
+    So if hundreds of entries come faster than that, they are written several at a time, and the last ones
+    when the run ends.
 
     Args:
         keys: What to keep; by default, everything.
@@ -43,33 +49,50 @@ class LogReport:
         self._filename = filename or log_name
         self.writes_files = self._filename is not None
         self.log: list[dict[str, Any]] = []
+        self._unwritten: str | None = None  # the path of a file that lacks the latest entries
+        self._next_writing: dict[str, float] = {}  # by path, for the last one written
 
     def initialize(self, trainer: Any) -> None:
         # A resumed run may have nothing left to do, and should still leave its log.
-        if self.log and (path := self._path(trainer)) and not os.path.exists(path):
+        if self.log and (path := self._path(trainer, self.log[-1])) and not os.path.exists(path):
             self._write(path)
 
     def __call__(self, trainer: Any) -> None:
         entry = self._periods.observe(trainer)
-        if entry is None:
-            return
+        if entry is not None:
+            self._add(entry, trainer)
+        path = self._unwritten
+        if path and (len(self.log) <= _SHORT or time.monotonic() >= self._next_writing.get(path, 0)):
+            self._write(path)
+
+    def finalize(self) -> None:
+        if self._unwritten:
+            self._write(self._unwritten)
+
+    def _add(self, entry: dict[str, Any], trainer: Any) -> None:
         entry["elapsed_time"] = trainer.elapsed_time
         if self._postprocess is not None:
             self._postprocess(entry)
         # Through JSON once, so that NumPy's scalars become Python's, as they do in a snapshot.
-        self.log.append(json.loads(json.dumps(entry, default=lambda array: array.tolist())))
-        if path := self._path(trainer):
-            self._write(path)
+        entry = json.loads(json.dumps(entry, default=lambda array: array.tolist()))
+        path = self._path(trainer, entry)
+        if path != self._unwritten:  # the name has a field, which has moved on
+            self.finalize()
+        self.log.append(entry)
+        self._unwritten = path
 
-    def _path(self, trainer: Any) -> str | None:
+    def _path(self, trainer: Any, entry: dict[str, Any]) -> str | None:
         if self._filename is None or not is_leader(trainer):
             return None
-        return output_path(trainer, self._filename.format(**self.log[-1]))
+        return output_path(trainer, self._filename.format(**entry))
 
     def _write(self, path: str) -> None:
+        start, self._unwritten = time.monotonic(), None
         entries = [{key: _finite(value) for key, value in entry.items()} for entry in self.log]
         with atomic_write(path) as file:
             file.write(json.dumps(entries, indent=4).encode() + b"\n")
+        end = time.monotonic()
+        self._next_writing = {path: end + _PAUSE * (end - start)}
 
     def serialize(self, serializer: Serializer) -> None:
         self.log = serialize_json(serializer, "log", self.log, self._is_log)

@@ -29,6 +29,8 @@ def snapshot(
 
     `serializers.load_npz(file, trainer)` before `trainer.run()` resumes from it, bit for bit.
 
+    Another run's files are never deleted. One whose name is needed moves to the folder 'earlier_runs'.
+
     Args:
         savefun: Called with (path, object) to write the file; by default `save_npz`, uncompressed.
         filename: The file in the trainer's folder, formatted with the trainer.
@@ -36,8 +38,9 @@ def snapshot(
         condition: A snapshot is taken only if this returns true.
         writer: Not supported; it raises.
         snapshot_on_error: Not supported, since a failed iteration leaves no consistent state; it raises.
-        n_retains: Keep only this many of the newest files whose names fit `filename`; -1 keeps all.
-        autoload: When training starts, load the newest such file, if there is one.
+        n_retains: Keep only so many of this run's newest snapshots, those before a resumption included; -1
+            keeps all.
+        autoload: When training starts, load the newest file whose name fits `filename`, if there is one.
     """
     if writer is not None or snapshot_on_error:
         raise ValueError("writer and snapshot_on_error are not supported: leave them out")
@@ -74,6 +77,8 @@ class Snapshot:
             paths = trainer.updater.process_group.gather("finding a snapshot", self._existing(trainer))[0]
             if paths:
                 serializers.load_npz(paths[-1], trainer if self.target is None else self.target)
+                if is_leader(trainer):
+                    trainer._run.claim(trainer.out, paths[-1])
 
     def initialize(self, trainer: Any) -> None:
         if is_leader(trainer):
@@ -91,15 +96,19 @@ class Snapshot:
             serializers.collect(target.serialize)  # hands this process's own state to the leader
             return None
         path = output_path(trainer, self._filename.format(trainer))
+        run, out = trainer._run, trainer.out
         with atomic_write(path) as file:
             if self._savefun is None:
                 serializers.save_npz(file, target, compression=False)
             else:
                 self._savefun(file.name, target)
+            run.make_room(out, path)  # only now that the new one is whole
+        run.claim(out, path)
         if self._n_retains > 0:
-            older = [other for other in self._existing(trainer) if not os.path.samefile(other, path)]
+            others = [other for other in self._existing(trainer) if not os.path.samefile(other, path)]
+            older = [other for other in others if run.owns(out, other)]
             for other in older[::-1][self._n_retains - 1 :]:
-                os.remove(other)
+                run.remove(out, other)
         return path
 
     def _existing(self, trainer: Any) -> list[str]:

@@ -1,8 +1,9 @@
-"""PyTorch's state dicts: reading one, and finding where each of its arrays belongs in a model."""
+"""PyTorch's state dicts: finding where each of their arrays belongs in a model."""
 
 import collections
 import os
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,49 +12,63 @@ from minilow import cuda
 from minilow.link import ChainList, Link, persistent_names
 from minilow.links.convolution import DepthwiseConvolution2D
 from minilow.quantizers.slots import quantizers_in
-from minilow.utils.arguments import import_extra
+from minilow.serializers import safetensors_files
+from minilow.serializers.loading import Check, name_filter
+from minilow.serializers.visitors import Contents
+from minilow.utils.files import file_name
 from minilow.variable import Parameter
 
 _LAYER_NAMES = {"W": "weight", "b": "bias"}
 _NORM_NAMES = {"gamma": "weight", "beta": "bias", "avg_mean": "running_mean", "avg_var": "running_var"}
 _NORM_NAMES |= {"N": "num_batches_tracked"}
 _Numbers = dict[str, dict[str, bool]]  # such as {'layer1.': {'0': True}}; false if all its names are ignored
-_DTYPES = {"BOOL": "?", "BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"}
-_DTYPES |= {f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)}
 
 
-def read(source: Any) -> dict[str, np.ndarray]:
-    """Return copies of the arrays of a .safetensors file or a dict, with bfloat16 as float32."""
+def load_state_dict(source: Any, model: Link, *, ignore_names: Any = None) -> None:
+    """Load PyTorch's weights into `model`, on the device where it is. Lazy shapes come from `source`.
+
+    The parameter '/layer1/0/bn1/gamma' takes 'layer1.0.bn1.weight'. In minilow's links, W and gamma are
+    'weight', b and beta 'bias', and batch norm's avg_mean, avg_var and N 'running_mean', 'running_var' and
+    'num_batches_tracked'. Any other attribute keeps its name. A Sequential's layers are matched in order.
+    `source` may lack all but one name of a tied weight. It may lack the state of quantisers too: steps that
+    data had set for other weights then start again.
+
+    If `source` does not fit, a ValueError names every missing, unexpected and misshapen entry and every tied
+    weight with two values, or else the first value that cannot be used. Nothing has then changed. Nothing is
+    ever unpickled.
+
+    Args:
+        source: A dict of arrays, or the path of a .safetensors file, of the index of a sharded one, or of a
+            folder that holds either. Files need the `safetensors` extra. float16, bfloat16 and float64 are
+            converted to the model's dtypes.
+        ignore_names: PyTorch's names to pass over, on both sides, given as for `load_npz`.
+    """
+    if not isinstance(model, Link):
+        raise TypeError(f"model must be a Link, got {type(model).__name__}")
+    skipped, arrays = name_filter(ignore_names), _read(source)
+    found = places(model, arrays, skipped)
+    entries = {place.path: place.converted(arrays[place.name]) for place in found if place.name in arrays}
+    names = {place.path: place.name for place in found}
+    for name in sorted(arrays.keys() - names.values()):
+        key = f"/{name}"  # no path starts with a slash, so it is unexpected
+        entries[key], names[key] = arrays[name], name
+
+    def ignored(key: str) -> bool:
+        return key not in names or skipped(names[key])
+
+    origin = file_name(source) if isinstance(source, (str, os.PathLike)) else "the state dict"
+    check = Check(model.serialize, Contents(entries, ignored=ignored, names=names), "", strict=True)
+    check.load(f"{origin} does not fit this {type(model).__name__}; nothing was loaded")
+
+
+def _read(source: Any) -> dict[str, np.ndarray]:
     if isinstance(source, Mapping):
         return {name: _array(name, value) for name, value in source.items()}
     if not isinstance(source, (str, os.PathLike)):
         raise TypeError(
             f"source must be the path of a .safetensors file or a dict of arrays, got {type(source).__name__}"
         )
-    path = os.fspath(source)
-    with open(path, "rb") as file:
-        start = file.read(9)
-        if start[8:] != b"{" and start.startswith((b"PK", b"\x80")):
-            raise ValueError(
-                f"{path} is a pickle or a zip archive, as torch.save writes, and minilow never unpickles. "
-                "Fetch the model's .safetensors file, or convert this one: safetensors.torch.save_file("
-                "torch.load(path, weights_only=True), 'model.safetensors'). An .npz file goes to load_npz"
-            )
-        safetensors = import_extra("safetensors", "safetensors", "reading a .safetensors file")
-        try:
-            tensors = safetensors.deserialize(start + file.read())
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{path} is truncated, damaged or not a .safetensors file ({error})") from None
-    return {name: _decoded(f"{name} in {path}", tensor) for name, tensor in sorted(tensors)}
-
-
-def _decoded(name: str, tensor: dict[str, Any]) -> np.ndarray:
-    if tensor["dtype"] not in _DTYPES:
-        raise ValueError(f"{name} must have one of the dtypes {', '.join(_DTYPES)}, got {tensor['dtype']}")
-    array = np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]])
-    if tensor["dtype"] == "BF16":  # the upper half of a float32
-        array = (array.astype(np.uint32) << 16).view(np.float32)
-    return array.reshape(tensor["shape"])
+    return safetensors_files.read(Path(source))
 
 
 def _array(name: Any, value: Any) -> np.ndarray:
@@ -92,6 +107,9 @@ class Place(NamedTuple):
         value = getattr(self.link, self.attribute)
         if isinstance(value, Parameter) and value.known_shape == () and array.shape == (1,):
             return array.reshape(())  # a PReLU's single slope
+        if self.name.endswith(_NORM_NAMES["N"]) and array.dtype.kind == "f":
+            # `.half()` on every entry converts the count too, and one above 65,504 becomes infinite.
+            return np.nan_to_num(array, posinf=65_504).astype(np.int64)
         if isinstance(self.link, DepthwiseConvolution2D) and self.attribute == "W" and array.ndim == 4:
             multiplier = self.link.channel_multiplier
             if array.shape[1] == 1 and len(array) % multiplier == 0:  # (channels·multiplier, 1, kh, kw)

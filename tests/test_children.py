@@ -1,0 +1,150 @@
+"""A link that a model holds, but not as a child, would be neither trained nor saved."""
+
+import collections
+import functools
+import io
+import types
+
+import numpy as np
+import pytest
+
+import minilow
+import minilow.functions as F
+import minilow.links as L
+from minilow import Chain, Sequential, optimizers, serializers
+from tests.inference.models import evaluate, normal
+
+X = normal(4, 6)
+GLOBAL = None
+
+
+class Holder(Chain):
+    def __init__(self, held, use):
+        super().__init__(head=L.Linear(6, 6))
+        self.held, self.use = held, use
+
+    def forward(self, x):
+        return self.use(self.held, self.head(x))
+
+
+class Wrapper:
+    def __init__(self, link):
+        self.link = link
+
+    def __call__(self, x):
+        return self.link(x)
+
+
+def in_a_global(link):
+    globals()["GLOBAL"] = link
+    return Sequential(L.Linear(6, 6), lambda x: sum(GLOBAL(x) for _ in range(2)))
+
+
+def first(held, x):
+    return next(iter(held))(x)
+
+
+CONTAINERS = {
+    "list": lambda link: Holder([link], first),
+    "tuple": lambda link: Holder((link,), first),
+    "set": lambda link: Holder({link}, first),
+    "deque": lambda link: Holder(collections.deque([link]), first),
+    "nested": lambda link: Sequential(Holder({"a": [link]}, lambda held, x: held["a"][0](x))),
+    "namespace": lambda link: Holder(types.SimpleNamespace(a=link), lambda held, x: held.a(x)),
+    "slice": lambda link: Holder(Sequential(link)[:1], first),
+    "parameters": lambda link: Holder([link.W], lambda held, x: F.linear(x, held[0])),
+}
+LAYERS = {
+    "closure": lambda link: Sequential(L.Linear(6, 6), lambda x: link(x)),
+    "global": in_a_global,
+    "default": lambda link: Sequential(L.Linear(6, 6), lambda x, inner=link: inner(x)),
+    "partial": lambda link: Sequential(L.Linear(6, 6), functools.partial(F.linear, W=link.W)),
+    "method": lambda link: Sequential(L.Linear(6, 6), link.forward),
+    "object": lambda link: Sequential(L.Linear(6, 6), Wrapper(link)),
+}
+ALL = CONTAINERS | LAYERS | {"attribute": lambda link: Holder(None, lambda _, x: link(x))}
+refused = functools.partial(pytest.raises, ValueError, match="neither trained nor saved. Make it a child")
+
+
+def train(model):
+    optimizer = optimizers.SGD().setup(model)
+    optimizer.update(lambda: F.sum(model(X)))
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_training_is_refused_before_anything_moves(name):
+    model = ALL[name](L.Linear(6, 6))
+    before = [param.array.copy() for param in model.params()]
+    with refused():
+        train(model)
+    np.testing.assert_equal([param.array for param in model.params()], before)
+
+
+@pytest.mark.parametrize("name", CONTAINERS | LAYERS)
+def test_saving_loading_and_setting_a_precision_are_refused(name):
+    model = ALL[name](L.Linear(None, 6))
+    serializers.save_npz(file := io.BytesIO(), serializers.collect(model.serialize))
+    with refused():
+        serializers.save_npz(io.BytesIO(), model)
+    with refused():
+        serializers.load_npz(file, model)
+    with refused():
+        minilow.set_precision(model, minilow.Precision.binary())
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_a_loop_without_an_optimiser_is_refused_but_evaluation_runs(name):
+    model = ALL[name](L.Linear(6, 6))
+    assert evaluate(model, X).shape == X.shape
+    with refused():
+        model(X)
+
+
+def test_a_model_of_lambdas_alone_and_a_list_that_is_filled_late():
+    link = L.Linear(6, 6)
+    with refused():
+        optimizers.SGD().setup(Sequential(lambda x: link(x)))
+    optimizer = optimizers.SGD().setup(model := Holder([], first))
+    model.held.append(link)
+    with refused():
+        optimizer.update(lambda: F.sum(model(X)))
+
+
+@pytest.mark.parametrize("exempt", [L.Linear.disable_update, lambda link: optimizers.SGD().setup(link)])
+@pytest.mark.parametrize("name", ALL)
+def test_a_teacher_or_a_link_with_its_own_optimiser_is_exempt(name, exempt):
+    exempt(link := L.Linear(6, 6))
+    train(model := ALL[name](link))
+    serializers.save_npz(io.BytesIO(), model)
+    assert link.W.grad is not None and link.W not in set(model.params())
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_link_that_is_a_child_elsewhere_in_the_model_is_trained(name):
+    link = L.Linear(6, 6)
+    model, before = Sequential(ALL[name](link), link), link.W.array.copy()
+    train(model)
+    assert (link.W.array != before).any()
+
+
+class Block(Chain):
+    def __init__(self):
+        self.ratio, self.other = 0.1, L.Linear(6, 6)
+        self.layers = Sequential(L.Linear(6, 6), lambda x: F.dropout(x, self.ratio))
+
+    def forward(self, x):
+        return self.layers(self.other(x))
+
+
+def test_a_lambda_may_read_the_settings_of_a_link_above_it_or_of_its_original():
+    block = Block()
+    train(repeated := block.repeat(2))
+    optimizers.SGD().setup(block.layers).update(lambda: F.sum(block(X)))
+    assert repeated[1].other.W.update_rule.t == block.layers[0].W.update_rule.t == 1
+
+
+def test_a_loss_may_use_a_link_that_gets_no_gradient():
+    teacher = L.Linear(6, 6)
+    model = L.Classifier(L.Linear(6, 6), lambda y, t: F.softmax_cross_entropy(y, F.softmax(teacher(X))))
+    optimizers.SGD().setup(model).update(model, X, np.zeros(4, np.int32))
+    assert teacher.W.grad is None and model.predictor.W.update_rule.t == 1
