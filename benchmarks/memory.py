@@ -20,7 +20,7 @@ from benchmarks import loading, networks, steps
 from benchmarks.common import measure, normal, ratio
 from benchmarks.operations import our_pass, torch_pass
 from minilow import Precision, Sequential, inference
-from minilow.kernels.memory import release
+from minilow.kernels.device.memory import release
 
 SIDE, SMALL_SIDE = 2048, 648  # ten times the pixels
 CONVOLUTIONS = {

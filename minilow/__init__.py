@@ -1,6 +1,6 @@
 """Define-by-run binary, integer, block-floating-point and FP8 networks on real bit and integer kernels."""
 
-from minilow.variable import Parameter, Variable, grad  # first: the core's modules refer to each other
+from minilow.core.variable import Parameter, Variable, grad  # first: the core's modules refer to each other
 
 # isort: split
 from minilow import (
@@ -24,18 +24,18 @@ from minilow import (
     training,
     utils,
 )
-from minilow.configuration import config, no_backprop_mode, using_config
-from minilow.function import Function
-from minilow.hooks import FunctionHook, LinkHook
-from minilow.inference.calibration import calibrate
-from minilow.inference.error_report import error_report
-from minilow.inference.summary import summary
-from minilow.link import Chain, ChainList, Link, Sequential
+from minilow.compression.calibration import calibrate
+from minilow.compression.error_report import error_report
+from minilow.compression.summary import summary
+from minilow.core.configuration import config, no_backprop_mode, using_config
+from minilow.core.function import Function
+from minilow.core.hooks import FunctionHook, LinkHook
+from minilow.core.link import Chain, ChainList, Link, Sequential
+from minilow.core.reporter import report
 from minilow.links.quantized import set_precision
 from minilow.optimizers.optimizer import GradientMethod
 from minilow.optimizers.update_rule import UpdateRule
 from minilow.quantizers.precision import Precision
-from minilow.reporter import report
 
 __version__ = "0.2.0"
 

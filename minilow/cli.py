@@ -17,14 +17,15 @@ import numpy as np
 
 import minilow
 from minilow import inference
-from minilow.inference import onnx_import, profiling
-from minilow.inference.c_export import c_files
+from minilow.inference import profiling
 from minilow.inference.frozen import FrozenModel, as_frozen
-from minilow.inference.graph import Shade, leaves, require
+from minilow.inference.graph.nodes import Shade, leaves, require
 from minilow.inference.inputs import read_input, with_classes_from
-from minilow.inference.tables import print_table
+from minilow.interchange.c import c_files
+from minilow.interchange.onnx import importing
 from minilow.kernels import gpu
 from minilow.utils.files import atomic_write, refuse_to_overwrite, write_files
+from minilow.utils.tables import print_table
 
 _FORMATS = {".npz": "npz", ".onnx": "onnx", ".qonnx": "qonnx", ".c": "c"}
 _SHOWN = 3  # the best labels of a sample
@@ -46,7 +47,7 @@ def _open_with_options(args: argparse.Namespace) -> FrozenModel:
 
 def _keep_inputs(args: argparse.Namespace, samples: Sequence[str], outputs: Sequence[str | Path]) -> None:
     """Refuse outputs that would overwrite any file that the command reads."""
-    model_files = onnx_import.files_of(args.model) if _is_onnx(args.model) else [args.model]
+    model_files = importing.files_of(args.model) if _is_onnx(args.model) else [args.model]
     refuse_to_overwrite([*model_files, args.classes, *samples], outputs)
 
 

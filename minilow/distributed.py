@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda, random, serializers
+from minilow.core.link import Link, Serializer, persistent_names
+from minilow.core.variable import Parameter
 from minilow.cuda import Array
 from minilow.datasets.views import Subset, check_dataset
-from minilow.link import Link, Serializer, persistent_names
 from minilow.optimizers.group import Group
 from minilow.optimizers.optimizer import GradientMethod, Wrapper
 from minilow.utils.arguments import import_extra
-from minilow.variable import Parameter
 
 __all__ = ["DataParallel", "scatter_dataset"]
 

@@ -5,8 +5,8 @@ import time
 from typing import IO, Any
 
 from minilow import cuda
-from minilow.function import Arrays
-from minilow.hooks import FunctionHook
+from minilow.core.function import Arrays
+from minilow.core.hooks import FunctionHook
 from minilow.utils.arguments import choice
 
 __all__ = ["TimerHook"]

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda
-from minilow.configuration import no_backprop_mode, using_config
+from minilow.core.configuration import no_backprop_mode, using_config
+from minilow.core.variable import Variable, grad
 from minilow.cuda import Array
 from minilow.utils.arguments import floating, real
-from minilow.variable import Variable, grad
 
 __all__ = ["check_backward", "numerical_grad"]
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from minilow.core.variable import Parameter
 from minilow.cuda import on_device_of_arguments, using_device
 from minilow.utils.arguments import real
 from minilow.utils.arrays import widen
-from minilow.variable import Parameter
 
 __all__ = ["GradientClipping", "WeightDecay"]
 

@@ -11,7 +11,7 @@ import minilow
 import minilow.links as L
 from minilow import Precision, inference, serializers
 from minilow import optimizers as O
-from minilow.operators import RELATIONS
+from minilow.core.operators import RELATIONS
 from tests.support import release
 
 FIXTURE = release.FIXTURES / "added_entries_v1.npz"

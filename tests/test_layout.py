@@ -14,19 +14,19 @@ import minilow
 ROOT = Path(__file__).parents[1]
 FILES = sorted((ROOT / "minilow").rglob("*.py"))
 TREES = {path: ast.parse(path.read_text(encoding="utf-8")) for path in FILES}
-CORE = {"configuration", "function", "graph", "hooks", "link", "operators", "reporter", "variable"}
-CORE |= {"array_methods", "reductions", "retention"}
 LAYERS = [
     {"cuda", "random", "utils"},
     {"kernels"},
-    CORE,
+    {"core"},
     {"function_hooks", "gradient_check", "initializers", "quantizers"},
     {"functions"},
     {"links"},
     {"datasets", "iterators", "optimizer_hooks", "optimizers", "serializers", "training"},
     {"distributed", "inference", "models"},
+    {"compression", "interchange"},
     {"__init__", "__main__", "cli"},
 ]
+FACADES = {"minilow.inference.__init__"}  # which offer names from above, where the manual shows them
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 STANDARD = {"_replace", "_asdict", "_fields", "_getframe"}  # documented parts of Python
 
@@ -41,15 +41,8 @@ def part_of(module):
     return module.split(".")[1]
 
 
-def package_of(module):
-    """The autograd's modules count as one package, and each other top-level module as its own."""
-    return "core" if part_of(module) in CORE else part_of(module)
-
-
-def imports(node, at_run_time=False):
+def imports(node):
     """Yield (module, name) for all that is imported from minilow. A package is its `__init__`."""
-    if at_run_time and isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-        return
     if isinstance(node, ast.Import | ast.ImportFrom):
         assert not getattr(node, "level", 0), "imports are absolute"
         for alias in node.names:
@@ -64,27 +57,33 @@ def imports(node, at_run_time=False):
                     parts[-1],
                 )
     for child in ast.iter_child_nodes(node):
-        yield from imports(child, at_run_time)
+        yield from imports(child)
 
 
 @every_file
 def test_imports_point_downwards(path):
     own, parts = part_of(module_of(path)), {part_of(module) for module, _ in imports(TREES[path])}
-    assert {part for part in parts if LEVEL[part] > LEVEL[own]} == set()
-    if own in CORE:
+    assert module_of(path) in FACADES or {part for part in parts if LEVEL[part] > LEVEL[own]} == set()
+    if own == "core":
         assert "kernels" not in parts, "the autograd core knows no kernel"
 
 
-def test_the_only_cycle_is_variable_function_and_their_operators():
-    one = dict.fromkeys(
-        [f"minilow.{name}" for name in ("function", "operators", "reductions", "array_methods")],
-        "minilow.variable",
-    )
+def test_the_only_cycle_is_inside_the_core():
+    """Imports for annotations count too."""
+
+    def unit(module):
+        return "core" if part_of(module) == "core" else module
+
     needs = collections.defaultdict(set)
     for path, tree in TREES.items():
-        own = one.get(module_of(path), module_of(path))
-        needs[own] |= {one.get(module, module) for module, _ in imports(tree, at_run_time=True)} - {own}
-    assert len(list(graphlib.TopologicalSorter(needs).static_order())) == len(FILES) - len(one)
+        own = unit(module_of(path))
+        needs[own] |= {unit(module) for module, _ in imports(tree)} - {own}
+    assert set(graphlib.TopologicalSorter(needs).static_order()) == set(needs)
+
+
+def test_the_top_level_holds_only_modules_that_users_import():
+    loose = {path.stem for path in FILES if path.parent.name == "minilow"}
+    assert loose - set(minilow.__all__) == {"__init__", "__main__", "cli"}
 
 
 def is_private(name):
@@ -114,14 +113,14 @@ def used_in(tree):
 
 DEFINED = collections.defaultdict(set)
 for _path, _tree in TREES.items():
-    DEFINED[package_of(module_of(_path))].update(defined_in(_tree))
+    DEFINED[part_of(module_of(_path))].update(defined_in(_tree))
 
 
 @every_file
 def test_no_package_reads_a_private_attribute_of_another(path):
-    package = package_of(module_of(path))
+    package = part_of(module_of(path))
     foreign = set(used_in(TREES[path])) - DEFINED[package] - STANDARD
-    foreign |= {name for module, name in imports(TREES[path]) if package_of(module) != package}
+    foreign |= {name for module, name in imports(TREES[path]) if part_of(module) != package}
     assert set(filter(is_private, foreign)) == set()
 
 
@@ -136,7 +135,7 @@ def test_only_the_quantizers_ask_which_class_one_has(path):
             words = {getattr(x, field, None) for x in ast.walk(node) for field in ("id", "attr", "value")}
             if words & classes or (is_test and "quantizer" in ast.unparse(node.args[0])):
                 asked.append(ast.unparse(node))
-    assert package_of(module_of(path)) == "quantizers" or asked == []
+    assert part_of(module_of(path)) == "quantizers" or asked == []
 
 
 def test_no_module_has_a_private_name_and_no_two_classes_share_one():

@@ -8,7 +8,7 @@ import pytest
 
 import minilow
 from minilow import inference, serializers
-from minilow.inference.graph import leaves
+from minilow.inference.graph.nodes import leaves
 from tests.support import release
 
 FROZEN, STATES = dict(np.load(release.FROZEN)), dict(np.load(release.STATES))

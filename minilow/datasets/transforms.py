@@ -7,7 +7,7 @@ import numpy as np
 
 from minilow import cuda, random
 from minilow.cuda import Array
-from minilow.kernels.memory import recycling
+from minilow.kernels.device.memory import recycling
 from minilow.utils.arguments import pair
 
 

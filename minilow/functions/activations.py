@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
+from minilow.core.function import Arrays, Function
+from minilow.core.operators import Clip, Elementwise
+from minilow.core.variable import Variable
 from minilow.cuda import Array
-from minilow.function import Arrays, Function
-from minilow.kernels import gates
 from minilow.kernels.layout import MemoryOrder
+from minilow.kernels.ops import gates
 from minilow.kernels.reference import gates as kinds
-from minilow.operators import Clip, Elementwise
 from minilow.utils.arguments import axis_index, floating, integer, real
 from minilow.utils.arrays import widen
-from minilow.variable import Variable
 
 
 def sigmoid_array(xp: Any, x: Array) -> Array:

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from minilow.function import Arrays, Function
-from minilow.kernels.attention import Stacks
-from minilow.kernels.memory import recycling
+from minilow.core.function import Arrays, Function
+from minilow.core.variable import Variable
+from minilow.kernels.device.memory import recycling
+from minilow.kernels.ops.attention import Stacks
 from minilow.utils.arguments import floating
 from minilow.utils.arrays import batches_fit, broadcasts_to
-from minilow.variable import Variable
 
 
 class Attention(Function):

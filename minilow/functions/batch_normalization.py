@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda
+from minilow.core.function import Arrays, Function
+from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
-from minilow.function import Arrays, Function
-from minilow.kernels import normalization
+from minilow.kernels.device.memory import recycling
 from minilow.kernels.layout import Columns
-from minilow.kernels.memory import recycling
+from minilow.kernels.ops import normalization
 from minilow.utils.arguments import floating, integer, real
-from minilow.variable import Variable, as_variable
 
 
 def feature_axes(ndim: int, feature_ndim: int, axis: Any) -> list[int]:

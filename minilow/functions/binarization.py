@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from minilow.function import Arrays, Function
-from minilow.kernels import binarizers
+from minilow.core.function import Arrays, Function
+from minilow.core.variable import Variable
+from minilow.kernels.ops import binarizers
 from minilow.utils.arguments import floating
-from minilow.variable import Variable
 
 
 class BinarizeActivation(Function):

@@ -3,19 +3,19 @@
 from typing import Any, NamedTuple
 
 from minilow import cuda
-from minilow.configuration import config
+from minilow.core.configuration import config
+from minilow.core.function import Arrays
+from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
-from minilow.function import Arrays
 from minilow.functions.quantized_product import Product
-from minilow.kernels import convolution
-from minilow.kernels.ordered_convolution import OrderedConvolution
-from minilow.kernels.products import Form
-from minilow.kernels.transposed_convolution import TransposedConvolution
+from minilow.kernels.conv import convolution
+from minilow.kernels.conv.ordered import OrderedConvolution
+from minilow.kernels.conv.transposed import TransposedConvolution
+from minilow.kernels.matmul.products import Form
 from minilow.kernels.window import Window
 from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Sign
 from minilow.utils.arguments import choice, integer, single
-from minilow.variable import Variable, as_variable
 
 
 class Convolution2D(Product):

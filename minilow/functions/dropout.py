@@ -3,12 +3,12 @@
 from typing import Any
 
 from minilow import random
-from minilow.configuration import config
+from minilow.core.configuration import config
+from minilow.core.function import Arrays, Function
+from minilow.core.variable import as_variable, wrap
 from minilow.cuda import Array, on_device_of_arguments
-from minilow.function import Arrays, Function
-from minilow.kernels import noise
+from minilow.kernels.ops import noise
 from minilow.utils.arguments import floating, real
-from minilow.variable import as_variable, wrap
 
 
 class Dropout(Function):

@@ -3,11 +3,11 @@
 from typing import Any
 
 from minilow import cuda
-from minilow.function import Arrays, Function
+from minilow.core.function import Arrays, Function
+from minilow.core.variable import Variable
 from minilow.functions.checks import checked_ids
 from minilow.utils.arguments import floating, integer
 from minilow.utils.arrays import widen
-from minilow.variable import Variable
 
 
 class EmbedID(Function):

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda
+from minilow.core.function import Arrays, Function
+from minilow.core.variable import Variable
 from minilow.cuda import Array
-from minilow.function import Arrays, Function
-from minilow.kernels.memory import recycling
+from minilow.kernels.device.memory import recycling
 from minilow.utils.arguments import floating, integer, real
 from minilow.utils.arrays import widen
-from minilow.variable import Variable
 
 RUN = 256  # pixels that are summed in their own dtype, before float64 takes over
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from minilow.function import Arrays, Function
-from minilow.kernels.memory import recycling
-from minilow.kernels.normalization import normalize_rows, normalize_rows_gradients
+from minilow.core.function import Arrays, Function
+from minilow.core.variable import Variable
+from minilow.kernels.device.memory import recycling
+from minilow.kernels.ops.normalization import normalize_rows, normalize_rows_gradients
 from minilow.utils.arguments import floating, real
-from minilow.variable import Variable
 
 
 class LayerNormalization(Function):

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda
+from minilow.core.function import Arrays, Function
+from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
-from minilow.function import Arrays, Function
 from minilow.functions.activations import log_softmax_array, sigmoid_array, softplus_array
 from minilow.functions.checks import check_rows_and_labels, checked_ids, integers
 from minilow.utils.arguments import choice, floating, integer, real
 from minilow.utils.arrays import widen
-from minilow.variable import Variable, as_variable
 
 latest = threading.local()  # its `ignored_label` is that of this thread's last mean over labels
 

@@ -3,13 +3,13 @@
 from typing import Any
 
 from minilow import cuda
+from minilow.core.function import Arrays, Function
+from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
-from minilow.function import Arrays, Function
-from minilow.kernels import pooling
-from minilow.kernels.memory import recycling
+from minilow.kernels.device.memory import recycling
+from minilow.kernels.ops import pooling
 from minilow.kernels.window import Pair, Window
 from minilow.utils.arguments import choice, floating, single
-from minilow.variable import Variable, as_variable
 
 
 def _check_images(x: Array) -> None:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from minilow.function import Arrays, Function
-from minilow.kernels import prelu as kernel
+from minilow.core.function import Arrays, Function
+from minilow.core.variable import Variable
+from minilow.kernels.device.memory import recycling
 from minilow.kernels.layout import Columns
-from minilow.kernels.memory import recycling
+from minilow.kernels.ops import prelu as kernel
 from minilow.utils.arguments import floating
-from minilow.variable import Variable
 
 
 class PReLU(Function):

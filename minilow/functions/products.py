@@ -4,20 +4,20 @@ import dataclasses
 import math
 from typing import Any
 
-from minilow import operators
-from minilow.configuration import config
+from minilow.core import operators
+from minilow.core.configuration import config
+from minilow.core.function import Arrays
+from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
-from minilow.function import Arrays
 from minilow.functions.quantized_product import DENSE, Product
 from minilow.functions.shapes import BroadcastTo
-from minilow.kernels import products
+from minilow.kernels.matmul import products
 from minilow.kernels.operand import Engine, Operand
 from minilow.quantizers import slots
 from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Sign, Step
 from minilow.utils.arguments import choice, integer, real
 from minilow.utils.arrays import broadcasts_to
-from minilow.variable import Variable, as_variable
 
 
 class Linear(Product):

@@ -5,20 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from minilow.core.function import Arrays, Function
+from minilow.core.operators import Cast
+from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
-from minilow.function import Arrays, Function
 from minilow.functions.sum_gradient import backward_product, nonzero
+from minilow.kernels.device.memory import recycling
 from minilow.kernels.layout import move_axis, working
-from minilow.kernels.memory import recycling
+from minilow.kernels.matmul.products import Form, bias_gradient, engine_for
 from minilow.kernels.operand import Engine, FloatMatrix, Operand
-from minilow.kernels.products import Form, bias_gradient, engine_for
-from minilow.operators import Cast
 from minilow.quantizers import slots
 from minilow.quantizers.accumulator import weights_for
 from minilow.quantizers.base import Quantized, Quantizer, active
 from minilow.quantizers.precision import Precision, checked
 from minilow.utils.arguments import floating
-from minilow.variable import Variable, as_variable
 
 FULL = Precision()
 DENSE = Form()

@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minilow import cuda
+from minilow.core.function import Arrays, Function
+from minilow.core.variable import Parameter, Variable
 from minilow.cuda import Array, get_array_module
-from minilow.function import Arrays, Function
 from minilow.functions.quantized_product import FULL, sum_dtype
 from minilow.functions.time_steps import RecurrentProduct, Run, Schedule
-from minilow.kernels.dispatch import backend
+from minilow.kernels.device.dispatch import backend
+from minilow.kernels.device.memory import recycling
 from minilow.kernels.layout import dense
-from minilow.kernels.memory import recycling
-from minilow.kernels.products import bias_gradient
+from minilow.kernels.matmul.products import bias_gradient
 from minilow.kernels.reference.cells import CELLS, GRU, LSTM
 from minilow.quantizers import slots
 from minilow.quantizers.base import active
 from minilow.quantizers.precision import FORWARD_SLOTS, Precision
-from minilow.variable import Parameter, Variable
 
 
 class Side(NamedTuple):

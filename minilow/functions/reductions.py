@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from minilow.core.reductions import Max, Mean, Min, Reduction, Sum
+from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
-from minilow.reductions import Max, Mean, Min, Reduction, Sum
 from minilow.utils.arguments import axis_index, axis_tuple, floating
 from minilow.utils.arrays import widen
-from minilow.variable import Variable, as_variable
 
 
 def _reduce(kind: type[Reduction], x: Any, axis: Any, keepdims: bool) -> Variable:

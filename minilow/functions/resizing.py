@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from minilow.core.function import Arrays, Function
+from minilow.core.variable import Variable
 from minilow.cuda import Array, get_array_module
-from minilow.function import Arrays, Function
+from minilow.kernels.device.memory import recycling
 from minilow.kernels.layout import channels_first, channels_last
-from minilow.kernels.memory import recycling
-from minilow.kernels.sampling import Sampling, interpolation
+from minilow.kernels.ops.sampling import Sampling, interpolation
 from minilow.utils.arguments import choice, floating, pair
 from minilow.utils.arrays import widen
-from minilow.variable import Variable
 
 CACHED = 2**17  # elements
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from minilow.core.function import Arrays, Function
 from minilow.cuda import Array, get_array_module
-from minilow.function import Arrays, Function
 from minilow.functions.quantized_product import QuantizedProduct, sum_dtype
 from minilow.kernels.layout import dense
-from minilow.kernels.normalization import column_sums
 from minilow.kernels.operand import FloatMatrix
+from minilow.kernels.ops.normalization import column_sums
 from minilow.quantizers.precision import Precision
 
 LEAST_SCALE = 1e-12  # x is divided by no less than this

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda
-from minilow.function import Arrays, Function
+from minilow.core.function import Arrays, Function
+from minilow.core.operators import Reshape, Transpose
+from minilow.core.operators import get_item as get_item
+from minilow.core.variable import Variable, as_variable
 from minilow.functions.checks import check_rows_and_labels, checked_ids
-from minilow.kernels.sampling import Sampling
-from minilow.operators import Reshape, Transpose
-from minilow.operators import get_item as get_item
+from minilow.kernels.ops.sampling import Sampling
 from minilow.utils.arguments import axis_index, choice, integer
 from minilow.utils.arrays import broadcasts_to, open_shape, sum_to, widen
-from minilow.variable import Variable, as_variable
 
 
 def _integers(name: str, values: Any, low: int | None = None) -> tuple[int, ...]:

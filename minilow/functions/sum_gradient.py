@@ -9,10 +9,10 @@ from typing import Any
 
 from minilow import cuda
 from minilow.cuda import Array
-from minilow.kernels.arithmetic import divide
-from minilow.kernels.integer_products import as_integers
 from minilow.kernels.integers import IntMatrix
+from minilow.kernels.matmul.integers import as_integers
 from minilow.kernels.operand import Engine, Operand
+from minilow.kernels.ops.arithmetic import divide
 
 
 def nonzero(scale: Array) -> Array:

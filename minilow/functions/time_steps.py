@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minilow import cuda
+from minilow.core.function import Arrays
 from minilow.cuda import Array
-from minilow.function import Arrays
 from minilow.functions.quantized_product import QuantizedProduct
 from minilow.functions.sum_gradient import backward_product, nonzero, unscaled
-from minilow.kernels import products
 from minilow.kernels.block_matrix import in_runs
-from minilow.kernels.fixed_weights import FixedWeights
-from minilow.kernels.integer_products import as_integers
 from minilow.kernels.layout import dense
+from minilow.kernels.matmul import products
+from minilow.kernels.matmul.fixed_weights import FixedWeights
+from minilow.kernels.matmul.integers import as_integers
 from minilow.kernels.operand import Engine, FloatMatrix, Operand
 from minilow.quantizers import slots
 from minilow.quantizers.accumulator import weights_for

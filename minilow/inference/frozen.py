@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda
-from minilow.inference import files, inspection, tracing, verification
-from minilow.inference.checking import Sized, infer, is_separable, sized
-from minilow.inference.dynamic import checked_axes, other_sizes
-from minilow.inference.folding import fold
-from minilow.inference.graph import (
+from minilow.core.link import Link
+from minilow.core.variable import as_variable
+from minilow.inference import inspection
+from minilow.inference.graph import files
+from minilow.inference.graph.checking import Sized, infer, is_separable, sized
+from minilow.inference.graph.folding import fold
+from minilow.inference.graph.lengths import BATCH, UNKNOWN, Length, Shape
+from minilow.inference.graph.nodes import (
     MAX_ELEMENTS,
     Graph,
     Pixels,
@@ -25,17 +28,16 @@ from minilow.inference.graph import (
     needed,
     require,
 )
-from minilow.inference.lengths import BATCH, UNKNOWN, Length, Shape
-from minilow.inference.lowering import lower
 from minilow.inference.metadata import PixelsLike, checked_classes, checked_pixels
-from minilow.inference.program import KEPT_SHAPES, Compiler, Recent
-from minilow.kernels.dispatch import cpu
-from minilow.link import Link
+from minilow.inference.runtime.program import KEPT_SHAPES, Compiler, Recent
+from minilow.inference.tracing import tracer, verification
+from minilow.inference.tracing.dynamic import checked_axes, other_sizes
+from minilow.inference.tracing.lowering import lower
+from minilow.kernels.device.dispatch import cpu
 from minilow.quantizers.learned import let_start
 from minilow.utils import mistakes
 from minilow.utils.arrays import plain
 from minilow.utils.files import file_name
-from minilow.variable import as_variable
 
 PIECE_BYTES = 1 << 20  # of the largest value, for each thread, when a batch goes through in pieces
 _SIZES, _TRIALS = 5, 3  # other sizes at which dynamic axes are checked, and at which they may be traced
@@ -267,8 +269,8 @@ def freeze(
     the data outside minilow's functions. A warning says if a sample's output depends on its batch, or if
     float64 slows the model down.
     """
-    with tracing.standing_in(model, example, cuda.CPU) as stand_in:
-        arrays = tracing.example_arrays(example)
+    with tracer.standing_in(model, example, cuda.CPU) as stand_in:
+        arrays = tracer.example_arrays(example)
         if len({len(x) for x in arrays}) > 1:
             raise ValueError(
                 f"example must have one batch size on axis 0, got shapes {[x.shape for x in arrays]}; "
@@ -297,6 +299,11 @@ def freeze(
     return frozen.with_metadata(pixels=pixels, classes=classes)
 
 
+def graph_of(frozen: FrozenModel) -> Graph:
+    """Return the graph, for a back end to write."""
+    return frozen._graph
+
+
 def as_frozen(model: Link | FrozenModel, example: Any, dynamic: Any = ()) -> FrozenModel:
     """Freeze a link for an export, or check that a frozen model takes the example, if there is one."""
     if not isinstance(model, FrozenModel):
@@ -305,13 +312,13 @@ def as_frozen(model: Link | FrozenModel, example: Any, dynamic: Any = ()) -> Fro
         dynamic == (), f"dynamic must be () for a frozen model, which has its axes already; got {dynamic!r}"
     )
     if example is not None:
-        model(*tracing.example_arrays(example))
+        model(*tracer.example_arrays(example))
     return model
 
 
 def _from_traces(
-    stand_in: tracing.StandIn,
-    traces: tuple[tracing.Trace, tracing.Trace],
+    stand_in: tracer.StandIn,
+    traces: tuple[tracer.Trace, tracer.Trace],
     axes: list[list[int]],
     examples: list[Any],
     rng: np.random.Generator,
@@ -334,12 +341,12 @@ def _from_traces(
     return frozen, warnings
 
 
-def _refuse_nan(stand_in: tracing.StandIn, trace: tracing.Trace) -> None:
+def _refuse_nan(stand_in: tracer.StandIn, trace: tracer.Trace) -> None:
     """Name a NaN among the constants that the outputs depend on. An infinity may be meant, as in a mask."""
     uses = [(str(call), x) for call in needed(trace.calls, trace.outputs) for x in call.inputs]
     uses += [("an output", y) for y in leaves(trace.outputs)]
     for user, x in uses:
-        if x.varies or not tracing.has_nan(x.array):
+        if x.varies or not tracer.has_nan(x.array):
             continue
         # A constant that was computed from parameters, such as W.T, has no path of its own.
         paths = [x.path] if x.path else stand_in.paths_with_nan()
@@ -350,7 +357,7 @@ def _refuse_nan(stand_in: tracing.StandIn, trace: tracing.Trace) -> None:
 
 
 def _sizes_that_run(
-    stand_in: tracing.StandIn, arrays: list[np.ndarray], axes: list[list[int]]
+    stand_in: tracer.StandIn, arrays: list[np.ndarray], axes: list[list[int]]
 ) -> Iterator[Any]:
     """Yield the example at the other sizes that the model takes. It must take one."""
     refusals, found = [], False
@@ -368,7 +375,7 @@ def _sizes_that_run(
     )
 
 
-def _traced(stand_in: tracing.StandIn, batch: list[np.ndarray], with_makers: bool) -> tracing.Trace:
+def _traced(stand_in: tracer.StandIn, batch: list[np.ndarray], with_makers: bool) -> tracer.Trace:
     try:
         return stand_in.trace(batch, with_makers=with_makers)
     except ValueError as error:

@@ -10,7 +10,7 @@ import numpy as np
 
 from minilow.datasets import images
 from minilow.inference.frozen import FrozenModel
-from minilow.inference.graph import Pixels, Spec, require
+from minilow.inference.graph.nodes import Pixels, Spec, require
 from minilow.inference.metadata import checked_pixels, type_range
 
 

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from minilow.functions import convolution
-from minilow.inference.checking import sized
-from minilow.inference.graph import FrozenStep, Graph, Spec, require
+from minilow.inference.graph.checking import sized
+from minilow.inference.graph.nodes import FrozenStep, Graph, Spec, require
 from minilow.inference.records import OPERATIONS, integers, packed
 from minilow.inference.records.base import precision_of, quantizer_of
 from minilow.inference.records.layers import batch_norm_terms
-from minilow.inference.stepping import each_step
-from minilow.kernels import products
-from minilow.kernels.integer_products import as_integers
+from minilow.inference.runtime.stepping import each_step
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import move_axis
+from minilow.kernels.matmul import products
+from minilow.kernels.matmul.integers import as_integers
 from minilow.kernels.operand import Operand
 from minilow.quantizers import stored
 from minilow.quantizers.accumulator import weights_for

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference.graph import Graph, Pixels, Shade, Spec, require
-from minilow.inference.lengths import Shape
+from minilow.inference.graph.lengths import Shape
+from minilow.inference.graph.nodes import Graph, Pixels, Shade, Spec, require
 from minilow.utils.arguments import real
 
 PixelsLike = Sequence[float | Sequence[float] | np.ndarray] | np.ndarray

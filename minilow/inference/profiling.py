@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference.checking import Sized
 from minilow.inference.frozen import FrozenModel
-from minilow.inference.graph import leaves
+from minilow.inference.graph.checking import Sized
+from minilow.inference.graph.nodes import leaves
 
 _LEAST_CALLS, _MOST_CALLS = 3, 100_000
 

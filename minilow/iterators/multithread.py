@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from minilow import random
+from minilow.core.link import Serializer, is_loading
 from minilow.iterators.serial import SerialIterator, shuffled
-from minilow.link import Serializer, is_loading
 from minilow.utils.arguments import integer
 
 Place = tuple[int, int, int]  # of a batch: its epoch, its first position and the batch size

@@ -11,7 +11,7 @@ import numpy as np
 
 from minilow import cuda
 from minilow.cuda import Array
-from minilow.kernels.dispatch import backend
+from minilow.kernels.device.dispatch import backend
 from minilow.kernels.layout import dense, working
 from minilow.kernels.operand import Operand
 from minilow.kernels.reference.bits import to_words

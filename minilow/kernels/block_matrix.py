@@ -10,10 +10,10 @@ import numpy as np
 
 from minilow import cuda
 from minilow.cuda import Array
-from minilow.kernels.dispatch import backend
+from minilow.kernels.device.dispatch import backend
+from minilow.kernels.device.uploads import indices
 from minilow.kernels.integers import IntMatrix, Span
 from minilow.kernels.operand import FloatMatrix, Operand
-from minilow.kernels.uploads import indices
 
 SHORTEST_BLOCK = 8  # with fewer terms to a scale, floats are faster
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from minilow.cuda import Array, get_array_module
-from minilow.kernels.dispatch import backend
+from minilow.kernels.device.dispatch import backend
 
 _FLOAT = np.dtype(np.float32)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minilow.cuda import Array
-from minilow.kernels.uploads import tables
+from minilow.kernels.device.uploads import tables
 from minilow.utils.arguments import integer, pair
 from minilow.utils.arrays import window_count
 

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda, initializers
-from minilow.configuration import config
+from minilow.core.configuration import config
+from minilow.core.link import Link, Serializer, is_loading
+from minilow.core.variable import Parameter, Variable, as_variable
 from minilow.functions.batch_normalization import batch_normalization, feature_axes, fixed_batch_normalization
-from minilow.link import Link, Serializer, is_loading
 from minilow.utils.arguments import count, floating, integer, real
 from minilow.utils.arrays import widen
-from minilow.variable import Parameter, Variable, as_variable
 
 
 class BatchNormalization(Link):

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from minilow.core.link import Chain
+from minilow.core.reporter import report
+from minilow.core.variable import Variable
 from minilow.functions.losses import accuracy, latest, softmax_cross_entropy
-from minilow.link import Chain
-from minilow.reporter import report
-from minilow.variable import Variable
 
 
 class Classifier(Chain):

@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from minilow.core.variable import Variable, as_variable
 from minilow.functions import convolution
 from minilow.links.linear import binary_precision
 from minilow.links.quantized import WeightedLink
 from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Surrogate
 from minilow.utils.arguments import choice, integer, pair, single
-from minilow.variable import Variable, as_variable
 
 
 def _per_group(name: str, channels: int, groups: int) -> int:

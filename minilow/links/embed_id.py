@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from minilow.core.link import Link
+from minilow.core.variable import Parameter, Variable
 from minilow.functions.embedding import embed_id
 from minilow.initializers import Normal
-from minilow.link import Link
 from minilow.utils.arguments import integer
-from minilow.variable import Parameter, Variable
 
 
 class EmbedID(Link):

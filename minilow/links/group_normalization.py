@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from minilow.core.link import Link
+from minilow.core.variable import Parameter, Variable, as_variable
 from minilow.functions.group_normalization import group_normalization
-from minilow.link import Link
 from minilow.utils.arguments import integer, real
-from minilow.variable import Parameter, Variable, as_variable
 
 
 class GroupNormalization(Link):

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from minilow.core.link import Link
+from minilow.core.variable import Parameter, Variable, as_variable
 from minilow.functions.layer_normalization import RMSNormalization as RMSFunction
 from minilow.functions.layer_normalization import layer_normalization
-from minilow.link import Link
 from minilow.utils.arguments import integer, real
-from minilow.variable import Parameter, Variable, as_variable
 
 
 class LayerNormalization(Link):

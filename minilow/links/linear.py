@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from minilow.core.variable import Variable
 from minilow.functions.products import flattened, linear
 from minilow.links.quantized import WeightedLink
 from minilow.quantizers.precision import Precision, gradient_quantizer
 from minilow.quantizers.signs import Sign, Surrogate
 from minilow.utils.arguments import integer
-from minilow.variable import Variable
 
 
 def binary_precision(

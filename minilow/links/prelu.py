@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from minilow.core.link import Link
+from minilow.core.variable import Parameter, Variable, as_variable
 from minilow.functions.prelu import PReLU as Slopes
-from minilow.link import Link
 from minilow.utils.arguments import integer
-from minilow.variable import Parameter, Variable, as_variable
 
 
 class PReLU(Link):

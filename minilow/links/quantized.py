@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from minilow import initializers
-from minilow.link import Link, check_children
+from minilow.core.link import Link, check_children
+from minilow.core.variable import Parameter, Variable
 from minilow.quantizers import stored
 from minilow.quantizers.base import Quantizer, active
 from minilow.quantizers.precision import FORWARD_SLOTS, GRADIENT_SLOTS, Precision, checked
 from minilow.quantizers.slots import assign, check_gradient_slot, is_link, is_quantizer
 from minilow.utils import mistakes
-from minilow.variable import Parameter, Variable
 
 MIN_TELLING_SIZE = 16  # fewer inputs may all be positive by chance
 

@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda, initializers
-from minilow.function import is_tracing
+from minilow.core.function import is_tracing
+from minilow.core.link import ChainList, Link
+from minilow.core.variable import Parameter, Variable, as_variable
 from minilow.functions import concat, dropout, separate, stack, swapaxes
 from minilow.functions.recurrence import PaddedRecurrence, Recurrence, Side, Unpad, checked_lengths
 from minilow.functions.time_steps import Schedule
 from minilow.kernels.reference.cells import GATES
-from minilow.link import ChainList, Link
 from minilow.links.quantized import QuantizedLink
 from minilow.quantizers.precision import FORWARD_SLOTS, Precision
 from minilow.quantizers.slots import is_link
 from minilow.utils.arguments import choice, floating, integer, real
-from minilow.variable import Parameter, Variable, as_variable
 
 
 def _states(state: Any, cell: str, shape: tuple[int, ...], x: Variable) -> list[Variable]:

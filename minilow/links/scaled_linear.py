@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda, initializers
+from minilow.core.link import Link, SharedFlag
+from minilow.core.variable import Parameter, Variable, as_variable
 from minilow.functions.scaled_linear import ScaledLinear, mean
-from minilow.link import Link, SharedFlag
 from minilow.links.quantized import UNSET, mark_weight, start_bias, warn_of_float64
 from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Sign, Surrogate
 from minilow.utils.arguments import choice, floating, integer
-from minilow.variable import Parameter, Variable, as_variable
 
 
 class _ScaledLinear(Link):

@@ -5,11 +5,11 @@ from typing import Any
 import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
-from minilow.link import Chain, Sequential
+from minilow.core.link import Chain, Sequential
+from minilow.core.variable import Variable
 from minilow.models.resnet import STAGES, convolution, norm, pool
 from minilow.quantizers.precision import Precision, gradient_quantizer
 from minilow.utils.arguments import choice, integer
-from minilow.variable import Variable
 
 DEPTHS = (18, 34, 20, 32, 44, 56, 110)
 

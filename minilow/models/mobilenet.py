@@ -4,11 +4,11 @@ from typing import Any
 
 import minilow.functions as F
 import minilow.links as L
-from minilow.link import Chain, Sequential
+from minilow.core.link import Chain, Sequential
+from minilow.core.variable import Variable
 from minilow.models.resnet import convolution, norm
 from minilow.quantizers.precision import Precision, checked
 from minilow.utils.arguments import integer, real
-from minilow.variable import Variable
 
 # The output channels and the stride of each block.
 BLOCKS = [(64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), *[(512, 1)] * 5, (1024, 2), (1024, 1)]

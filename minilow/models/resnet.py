@@ -4,11 +4,11 @@ from typing import Any
 
 import minilow.functions as F
 import minilow.links as L
+from minilow.core.link import Chain, Sequential
+from minilow.core.variable import Variable
 from minilow.initializers import HeNormal
-from minilow.link import Chain, Sequential
 from minilow.quantizers.precision import Precision
 from minilow.utils.arguments import choice, integer
-from minilow.variable import Variable
 
 # The blocks of each stage, by depth. The networks with three stages are for small images, such as CIFAR's.
 STAGES: dict[int, tuple[int, ...]]

@@ -4,10 +4,10 @@ from typing import Any
 
 import minilow.functions as F
 import minilow.links as L
-from minilow.link import Chain, ChainList
+from minilow.core.link import Chain, ChainList
+from minilow.core.variable import Variable, as_variable
 from minilow.quantizers.precision import Precision
 from minilow.utils.arguments import integer
-from minilow.variable import Variable, as_variable
 
 
 class DecoderBlock(Chain):

@@ -1,12 +1,12 @@
 """Weights kept in block floating point, with a wider copy for the updates."""
 
-from minilow.configuration import using_config
+from minilow.core.configuration import using_config
+from minilow.core.variable import Parameter
 from minilow.cuda import Array, get_array_module, on_gpu
 from minilow.optimizers.optimizer import GradientMethod, Wrapper
 from minilow.optimizers.update_rule import Held, Shapes, UpdateRule
 from minilow.quantizers.formats import BFP, MAX_MANT_BITS
 from minilow.utils.arguments import integer
-from minilow.variable import Parameter
 
 
 class BFPOptimizer(Wrapper):

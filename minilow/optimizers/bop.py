@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from minilow.configuration import using_config
+from minilow.core.configuration import using_config
+from minilow.core.link import Link
+from minilow.core.variable import Parameter, Variable
 from minilow.cuda import Array
-from minilow.kernels.binarizers import binarize
-from minilow.link import Link
+from minilow.kernels.ops.binarizers import binarize
 from minilow.optimizers.optimizer import GradientMethod, Wrapper, target_of
 from minilow.optimizers.rules import Adam
 from minilow.optimizers.update_rule import Held, Shapes, UpdateRule, apply_bounds
 from minilow.quantizers import slots
 from minilow.quantizers.base import active
-from minilow.variable import Parameter, Variable
 
 _LEAST = 2.0**-24  # the least positive float16
 

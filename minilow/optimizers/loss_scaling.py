@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from minilow.link import Serializer
+from minilow.core.link import Serializer
+from minilow.core.variable import Parameter
 from minilow.serializers import serialize_count
 from minilow.utils.arguments import real
-from minilow.variable import Parameter
 
 _LARGEST = 2.0**15  # the largest power of two in float16
 

@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from minilow import serializers
+from minilow.core.link import Link, Serializer, check_children, saved_params
+from minilow.core.variable import Parameter, Variable, backward_pass
 from minilow.cuda import using_device
-from minilow.link import Link, Serializer, check_children, saved_params
 from minilow.optimizers.group import Group
 from minilow.optimizers.loss_scaling import LossScaler, unscaled
 from minilow.optimizers.update_rule import Held, Hyperparameter, Shapes, UpdateHooks, UpdateRule
 from minilow.utils import mistakes
 from minilow.utils.arguments import integer, real
-from minilow.variable import Parameter, Variable, backward_pass
 
 OptimizerT = TypeVar("OptimizerT", bound="GradientMethod")
 _USUAL_SETTINGS = ("lr", "alpha", "learning_rate", "momentum", "weight_decay", "epsilon")

@@ -4,14 +4,14 @@ import math
 import types
 from typing import Any
 
+from minilow.core.link import Serializer, is_loading
+from minilow.core.variable import Parameter
 from minilow.cuda import Array
-from minilow.kernels.updates import adam
-from minilow.link import Serializer, is_loading
+from minilow.kernels.ops.updates import adam
 from minilow.optimizers.optimizer import GradientMethod
 from minilow.optimizers.update_rule import UpdateRule
 from minilow.utils.arguments import choice, real
 from minilow.utils.arrays import widen
-from minilow.variable import Parameter
 
 
 class SGDRule(UpdateRule):

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda, serializers
+from minilow.core.link import Serializer
+from minilow.core.variable import Parameter
 from minilow.cuda import Array
-from minilow.link import Serializer
 from minilow.optimizers.loss_scaling import unscaled
 from minilow.utils import mistakes
 from minilow.utils.arguments import choice, real
 from minilow.utils.arrays import widen
-from minilow.variable import Parameter
 
 Shapes = dict[str, Any]  # of state entries by name, with None for a length that is not known yet
 Held = Callable[[str], bool]  # whether the state that is being saved or loaded has an entry of this name

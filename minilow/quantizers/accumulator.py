@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from minilow.kernels import accumulation
-from minilow.kernels.convolution import Convolution
+from minilow.kernels.conv.convolution import Convolution
+from minilow.kernels.matmul import accumulation
+from minilow.kernels.matmul.products import Form
 from minilow.kernels.operand import Operand
-from minilow.kernels.products import Form
 from minilow.utils.arguments import choice, integer
 
 
@@ -38,5 +38,5 @@ def weights_for(accumulator: Accumulator | None, x: Operand, w: Operand, form: F
     """Return the operand that makes the forward product of x and w use the accumulator, if there is one."""
     if accumulator is None:
         return w
-    conv = form if isinstance(form, Convolution) else None
-    return accumulation.accumulated(x, w, conv, accumulator.bits, accumulator.overflow == "saturate")
+    pad_value = form.pad_value if isinstance(form, Convolution) else None
+    return accumulation.accumulated(x, w, pad_value, accumulator.bits, accumulator.overflow == "saturate")

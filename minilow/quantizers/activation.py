@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from minilow.configuration import config
+from minilow.core.configuration import config
+from minilow.core.function import Arrays
+from minilow.core.link import Link, SharedFlag
+from minilow.core.variable import Parameter
 from minilow.cuda import Array, get_array_module
-from minilow.function import Arrays
-from minilow.kernels import BitMatrix, binarizers
+from minilow.kernels import BitMatrix
 from minilow.kernels.bits import compare
 from minilow.kernels.layout import dense
-from minilow.link import Link, SharedFlag
+from minilow.kernels.ops import binarizers
 from minilow.quantizers.base import Backward, Quantizer, may_encode, value_of
 from minilow.utils.arguments import integer
-from minilow.variable import Parameter
 
 
 class ActivationBinarizer(Quantizer, Link):

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minilow import cuda, hooks
+from minilow import cuda
+from minilow.core import hooks
+from minilow.core.function import Arrays, Function
+from minilow.core.link import Link
+from minilow.core.variable import Parameter, Variable, as_variable
 from minilow.cuda import Array
-from minilow.function import Arrays, Function
 from minilow.kernels.layout import move_axis
 from minilow.kernels.operand import Operand
-from minilow.link import Link
 from minilow.utils.arguments import floating
-from minilow.variable import Parameter, Variable, as_variable
 
 Backward = Callable[[Array], Arrays]
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from minilow.cuda import Array, get_array_module
-from minilow.kernels import rounding
 from minilow.kernels.layout import working
+from minilow.kernels.ops import rounding
 from minilow.kernels.reference.rounding import Levels
 from minilow.quantizers.base import Quantizer
 from minilow.quantizers.fixed import Fixed

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from minilow.cuda import Array, get_array_module
-from minilow.kernels import IntMatrix, rounding
+from minilow.kernels import IntMatrix
 from minilow.kernels.layout import working
+from minilow.kernels.ops import rounding
 from minilow.kernels.reference.formats import ROUNDINGS
 from minilow.kernels.reference.rounding import Levels
 from minilow.quantizers.base import Quantizer, may_encode

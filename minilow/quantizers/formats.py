@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda, random
-from minilow.configuration import config, using_config
+from minilow.core.configuration import config, using_config
 from minilow.cuda import Array
-from minilow.kernels import formats
 from minilow.kernels.block_matrix import SHORTEST_BLOCK
-from minilow.kernels.dispatch import backend
-from minilow.kernels.formats import Blocks
+from minilow.kernels.device.dispatch import backend
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import MemoryOrder
+from minilow.kernels.ops import formats
+from minilow.kernels.ops.formats import Blocks
 from minilow.kernels.reference import formats as kinds
 from minilow.kernels.reference.formats import ROUNDINGS, SATURATE, STOCHASTIC, TO_INFINITY, Format
 from minilow.quantizers.base import Quantizer, may_encode

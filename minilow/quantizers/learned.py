@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda
-from minilow.configuration import config
+from minilow.core.configuration import config
+from minilow.core.function import Arrays
+from minilow.core.link import Link, Serializer, SharedFlag
+from minilow.core.variable import Parameter
 from minilow.cuda import Array, get_array_module
-from minilow.function import Arrays
-from minilow.kernels import IntMatrix, rounding
+from minilow.kernels import IntMatrix
+from minilow.kernels.ops import rounding
 from minilow.kernels.reference.rounding import Levels
-from minilow.link import Link, Serializer, SharedFlag
 from minilow.quantizers.base import Backward, Quantizer, may_encode, value_of
 from minilow.quantizers.fitting import (
     GREATEST_STEP,
@@ -26,7 +28,6 @@ from minilow.quantizers.fitting import (
 )
 from minilow.quantizers.levels import MAX_BITS, has_codes, span_of
 from minilow.utils.arguments import choice, floating, integer
-from minilow.variable import Parameter
 
 _MOST_RHO = 200  # takes any exponent to the greatest step
 _CALLS_PER_WAIT = 32  # between two looks at a guessed sign on a GPU

@@ -1,7 +1,7 @@
 """What the formats that are a step times an integer share."""
 
 from minilow import random
-from minilow.configuration import config
+from minilow.core.configuration import config
 from minilow.cuda import Array
 from minilow.kernels.reference.formats import ROUNDINGS, STOCHASTIC
 from minilow.kernels.reference.rounding import OUTWARDS, Levels

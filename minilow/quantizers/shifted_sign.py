@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from minilow.core.function import Arrays
+from minilow.core.link import Link
+from minilow.core.variable import Parameter
 from minilow.cuda import Array, get_array_module
-from minilow.function import Arrays
-from minilow.kernels import BitMatrix, binarizers
+from minilow.kernels import BitMatrix
 from minilow.kernels.bits import compare
 from minilow.kernels.layout import dense
-from minilow.link import Link
+from minilow.kernels.ops import binarizers
 from minilow.quantizers.base import Backward, Quantizer, may_encode, value_of
 from minilow.quantizers.signs import Sign, Surrogate, reach
 from minilow.utils.arguments import integer
-from minilow.variable import Parameter
 
 
 class RSign(Quantizer, Link):

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from minilow.cuda import Array, get_array_module
-from minilow.kernels import BitMatrix, IntMatrix, binarizers, pack, rounding
+from minilow.kernels import BitMatrix, IntMatrix, pack
 from minilow.kernels.bits import apply_mask, compare
 from minilow.kernels.layout import move_axis
+from minilow.kernels.ops import binarizers, rounding
 from minilow.quantizers.base import Backward, Quantizer, may_encode, straight_through
 from minilow.quantizers.levels import SIGNS, has_codes
 from minilow.utils.arguments import choice, real

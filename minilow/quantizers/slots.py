@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from minilow.core.function import Arrays
+from minilow.core.link import Link
+from minilow.core.variable import Parameter, Variable
 from minilow.cuda import Array, get_array_module
-from minilow.function import Arrays
-from minilow.kernels import rounding
 from minilow.kernels.layout import dense, move_axis, moved_axes, working
 from minilow.kernels.operand import FloatMatrix, Operand
-from minilow.link import Link
+from minilow.kernels.ops import rounding
 from minilow.quantizers.base import (
     Quantized,
     Quantizer,
@@ -27,7 +28,6 @@ from minilow.quantizers.learned import LearnedInteger
 from minilow.quantizers.levels import MAX_CODE_BITS, current, span_of
 from minilow.quantizers.weights import Integer
 from minilow.utils.arrays import spans_leading_axes
-from minilow.variable import Parameter, Variable
 
 _ONE = np.ones(1, np.float32)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minilow.core.variable import Parameter
 from minilow.kernels.layout import move_axis
 from minilow.kernels.operand import Operand
 from minilow.kernels.reference.rounding import Levels
@@ -20,7 +21,6 @@ from minilow.quantizers.signs import Sign, Step
 from minilow.quantizers.slots import place
 from minilow.quantizers.weights import XNOR, DoReFa, DoReFaActivation, Integer, Ternary
 from minilow.utils.arguments import choice, integer
-from minilow.variable import Parameter
 
 # The name in a file, which never changes; the class; and the attributes that decide its values.
 _STORED: dict[str, tuple[Any, tuple[str, ...]]] = {

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from minilow.cuda import Array, get_array_module
-from minilow.kernels import BitMatrix, IntMatrix, binarizers, pack, rounding
+from minilow.kernels import BitMatrix, IntMatrix, pack
 from minilow.kernels.bits import compare
 from minilow.kernels.layout import vector, working
+from minilow.kernels.ops import binarizers, rounding
 from minilow.kernels.reference.rounding import Levels
 from minilow.quantizers.base import Backward, Quantizer, may_encode, straight_through
 from minilow.quantizers.levels import MAX_BITS, SIGNS, current, has_codes, span_of

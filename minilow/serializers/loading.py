@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda, random
-from minilow.link import Link, check_children, own_params, persistent_names, restart
+from minilow.core.link import Link, check_children, own_params, persistent_names, restart
 from minilow.links.quantized import forward_formats
 from minilow.quantizers.slots import is_quantizer
 from minilow.serializers.visitors import Checker, Contents, Keeper, Loader, Restorer, Serialize, joined

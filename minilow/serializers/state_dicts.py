@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minilow import cuda
-from minilow.link import ChainList, Link, persistent_names
+from minilow.core.link import ChainList, Link, persistent_names
+from minilow.core.variable import Parameter
 from minilow.links.convolution import DepthwiseConvolution2D
 from minilow.quantizers.slots import quantizers_in
 from minilow.serializers import safetensors_files
 from minilow.serializers.loading import Check, name_filter
 from minilow.serializers.visitors import Contents
 from minilow.utils.files import file_name
-from minilow.variable import Parameter
 
 _LAYER_NAMES = {"W": "weight", "b": "bias"}
 _NORM_NAMES = {"gamma": "weight", "beta": "bias", "avg_mean": "running_mean", "avg_var": "running_var"}

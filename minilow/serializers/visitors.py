@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda
-from minilow.link import Link, Serializer, is_loading
+from minilow.core.link import Link, Serializer, is_loading
 from minilow.utils.arguments import count
 
 Serialize = Callable[[Any], None]

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda
-from minilow.link import Serializer
+from minilow.core.link import Serializer
+from minilow.core.variable import Variable
 from minilow.optimizers.group import Group
 from minilow.serializers import serialize_json
 from minilow.training.intervals import get_trigger, serialize_if_stateful
-from minilow.variable import Variable
 
 
 class Means:

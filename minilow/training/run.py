@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from minilow.link import Serializer
+from minilow.core.link import Serializer
 from minilow.serializers import is_saving, is_stored, serialize_json
 
 EARLIER = "earlier_runs"  # the folder for another run's files whose names this one needs

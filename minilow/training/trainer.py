@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable
 from signal import SIGTERM
 from typing import Any, NamedTuple
 
-from minilow import reporter
+from minilow.core import reporter
+from minilow.core.link import Serializer, is_loading
 from minilow.cuda import using_device
-from minilow.link import Serializer, is_loading
 from minilow.training.extensions.base import LAST, READER, is_leader
 from minilow.training.extensions.snapshots import Snapshot, snapshot
 from minilow.training.interrupt import TERMINATED, DeferredInterrupt, Interrupted

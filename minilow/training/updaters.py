@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from minilow import cuda
+from minilow.core.link import Serializer
 from minilow.iterators import concat_examples
-from minilow.link import Serializer
 from minilow.optimizers.group import Group, serialize_random_state
 from minilow.optimizers.optimizer import GradientMethod, target_of
 from minilow.serializers import serialize_count

@@ -51,7 +51,9 @@ def warn(message: str) -> None:
         return
     frames = _callers()
     calls = [
-        frame for frame in frames if _module(frame) == "minilow.link" and frame.f_code.co_name == "__call__"
+        frame
+        for frame in frames
+        if _module(frame) == "minilow.core.link" and frame.f_code.co_name == "__call__"
     ]
     if links := [frame.f_locals["self"] for frame in calls]:
         path = "".join(f"/{link.name}" for link in reversed(links) if link.name)

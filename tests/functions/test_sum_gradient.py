@@ -10,7 +10,7 @@ import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, Variable
-from minilow.kernels import table
+from minilow.kernels.matmul import table
 
 F32 = np.float32
 
@@ -69,13 +69,13 @@ OPERANDS = {
 
 @pytest.fixture
 def kernels_used(monkeypatch):
-    plan, used = table.plan, []
+    plan, used = table.look_up, []
 
     def spy(*arguments):
         used.append((found := plan(*arguments)).kernel)
         return found
 
-    monkeypatch.setattr(table, "plan", spy)
+    monkeypatch.setattr(table, "look_up", spy)
     return used
 
 

@@ -5,8 +5,8 @@ import warnings
 
 import numpy as np
 
-from minilow.inference.native.arena import Arena
-from minilow.kernels.dispatch import cpu
+from minilow.inference.runtime.arena import Arena
+from minilow.kernels.device.dispatch import cpu
 from tests.inference.test_file import MUTATED, check_mutations
 from tests.support.families import NATIVE, using
 

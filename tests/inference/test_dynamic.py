@@ -9,7 +9,7 @@ import minilow
 import minilow.functions as F
 import minilow.links as L
 from minilow import Sequential, inference
-from minilow.inference.graph import leaves
+from minilow.inference.graph.nodes import leaves
 from tests.inference import models
 from tests.inference.models import DYNAMIC, Lambda, evaluate, frozen_at_any_size, normal, on_purpose, saved
 from tests.inference.test_freeze import assert_same

@@ -12,9 +12,9 @@ import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, Sequential, Variable, inference
-from minilow.inference import tracing
-from minilow.inference.checking import OPERATIONS
-from minilow.inference.graph import leaves
+from minilow.inference.graph.checking import OPERATIONS
+from minilow.inference.graph.nodes import leaves
+from minilow.inference.tracing import tracer as tracing
 from tests.inference import models
 from tests.inference.models import Lambda, build, evaluate, normal, on_purpose, ops, reloaded, saved
 from tests.support import families

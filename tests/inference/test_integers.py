@@ -14,8 +14,8 @@ import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, Sequential, inference
-from minilow.inference.graph import leaves
-from minilow.kernels import dispatch
+from minilow.inference.graph.nodes import leaves
+from minilow.kernels.device import dispatch
 from tests.inference import models
 from tests.inference.models import build, evaluate, normal, on_purpose, ops, reloaded, saved
 from tests.inference.test_file import closed, load, opened

@@ -12,8 +12,8 @@ import minilow.functions as F
 import minilow.links as L
 from minilow import Sequential, inference
 from tests.inference.models import normal, reloaded, saved, trained
-from tests.inference.test_c_export import STRICT, tool
 from tests.inference.test_file import closed, load, opened
+from tests.interchange.test_c_export import STRICT, tool
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "frozen_v3.npz"
 X = normal(2, 3, 4, 4)

@@ -12,8 +12,7 @@ import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, Sequential, inference
-from minilow.inference import program
-from minilow.inference.native import arena, passes, runner
+from minilow.inference.runtime import arena, passes, program, runner
 from tests.inference import models
 from tests.inference.models import (
     Lambda,

@@ -7,13 +7,14 @@ import minilow
 import minilow.functions as F
 import minilow.links as L
 from minilow import Sequential, cuda, inference
-from minilow.function import traced_by
-from minilow.inference import checking, records
+from minilow.core.function import traced_by
+from minilow.core.operators import Elementwise
+from minilow.inference import records
 from minilow.inference.frozen import FrozenModel
-from minilow.inference.graph import FrozenStep, Spec, leaves
-from minilow.inference.lengths import BATCH, UNKNOWN, Length, sliced
+from minilow.inference.graph import checking
+from minilow.inference.graph.lengths import BATCH, UNKNOWN, Length, sliced
+from minilow.inference.graph.nodes import FrozenStep, Spec, leaves
 from minilow.inference.records.base import Record
-from minilow.operators import Elementwise
 from tests.functions.test_on_gpu import CASES
 from tests.inference import models
 from tests.inference.models import evaluate, normal, on_purpose, ops, reloaded

@@ -11,8 +11,9 @@ import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, Sequential, Variable, inference
-from minilow.inference import folding, tracing
+from minilow.inference.graph import folding
 from minilow.inference.records import integers
+from minilow.inference.tracing import tracer as tracing
 from tests.inference import models
 from tests.inference.models import Lambda, evaluate, normal, reloaded
 

@@ -7,7 +7,8 @@ import minilow
 import minilow.functions as F
 import minilow.quantizers as Q
 from minilow import Precision, Variable, cuda, kernels
-from minilow.kernels import IntMatrix, table
+from minilow.kernels import IntMatrix
+from minilow.kernels.matmul import table
 from tests.support.families import FAMILIES, using
 
 F32 = np.float32
@@ -102,8 +103,8 @@ def by_blocks(a, b, size):
 @pytest.fixture
 def used(monkeypatch):
     """The kernels of a layer's products, in order."""
-    names, plan = [], table.plan
-    monkeypatch.setattr(table, "plan", lambda *args: names.append((found := plan(*args)).kernel) or found)
+    names, plan = [], table.look_up
+    monkeypatch.setattr(table, "look_up", lambda *args: names.append((found := plan(*args)).kernel) or found)
     return names
 
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from minilow.kernels import cores
+from minilow.kernels.device import cores
 
 V2 = "30 23 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
 V1 = (

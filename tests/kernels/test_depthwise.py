@@ -7,9 +7,11 @@ import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, Sequential, Variable, inference, kernels, using_config
-from minilow.kernels import IntMatrix, integer_convolution, table
-from minilow.kernels.bit_convolution import popcount
-from minilow.kernels.convolution import Convolution
+from minilow.kernels import IntMatrix
+from minilow.kernels.conv import integers as integer_convolution
+from minilow.kernels.conv import table
+from minilow.kernels.conv.bits import popcount
+from minilow.kernels.conv.convolution import Convolution
 from minilow.kernels.window import Window
 from tests.support import naive
 from tests.support.families import using

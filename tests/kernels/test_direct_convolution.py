@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from minilow.kernels.convolution import Convolution
+from minilow.kernels.conv.convolution import Convolution
 from minilow.kernels.layout import channels_first, channels_last
 from minilow.kernels.operand import FloatMatrix
 from minilow.kernels.window import Window

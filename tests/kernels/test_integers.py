@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from minilow import kernels
-from minilow.kernels import IntMatrix, integer_convolution, table
-from minilow.kernels.convolution import Convolution
+from minilow.kernels import IntMatrix
+from minilow.kernels.conv import integers as integer_convolution
+from minilow.kernels.conv import table
+from minilow.kernels.conv.convolution import Convolution
 from minilow.kernels.operand import FloatMatrix
 from minilow.kernels.window import Window
 from tests.support.families import FAMILIES, using

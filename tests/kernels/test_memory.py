@@ -15,8 +15,9 @@ import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, Sequential, Variable, inference
-from minilow.inference import verification
-from minilow.kernels import tiles, uploads
+from minilow.inference.tracing import verification
+from minilow.kernels.conv import tiles
+from minilow.kernels.device import uploads
 from tests.inference.models import evaluate, on_purpose
 from tests.support import naive
 from tests.support.families import NATIVE, use_tiles_of, using

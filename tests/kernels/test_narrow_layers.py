@@ -7,7 +7,10 @@ import minilow
 import minilow.functions as F
 import minilow.quantizers as Q
 from minilow import Precision, Variable
-from minilow.kernels import arithmetic, bit_convolution, integer_convolution, layout
+from minilow.kernels import layout
+from minilow.kernels.conv import bits as bit_convolution
+from minilow.kernels.conv import integers as integer_convolution
+from minilow.kernels.ops import arithmetic
 from tests.support.kernel_cases import normal
 
 

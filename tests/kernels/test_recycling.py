@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from numpy._core.multiarray import get_handler_name
 
-from minilow.kernels import memory
-from minilow.kernels.dispatch import cpu
+from minilow.kernels.device import memory
+from minilow.kernels.device.dispatch import cpu
 
 pytestmark = pytest.mark.skipif(cpu().native is None, reason="needs the native module")
 MIB = 1 << 20

@@ -8,7 +8,7 @@ import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, Variable, inference, kernels
-from minilow.kernels import table
+from minilow.kernels.matmul import table
 from minilow.kernels.operand import Operand, Plan
 from tests.inference.models import evaluate, normal, reloaded
 from tests.support.families import using
@@ -82,9 +82,11 @@ def test_a_row_gives_it_a_kernel(monkeypatch, capsys):
 
 def test_frozen_records_take_their_kernels_from_the_same_table(monkeypatch):
     model, x = minilow.Sequential(L.BinaryConvolution2D(3, 4, 3), L.BinaryLinear(None, 2)), normal(2, 3, 5, 5)
-    asked, plan = [], table.plan
+    asked, plan = [], table.look_up
     monkeypatch.setattr(
-        table, "plan", lambda job, a, b, *rest: asked.append((job, a.kind, b.kind)) or plan(job, a, b, *rest)
+        table,
+        "look_up",
+        lambda rows, job, a, b, *rest: asked.append((job, a.kind, b.kind)) or plan(rows, job, a, b, *rest),
     )
     expected, trained = evaluate(model, x), list(asked)
     frozen = reloaded(inference.freeze(model, x))  # which has not run yet, so has no plans

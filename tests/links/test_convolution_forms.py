@@ -11,7 +11,7 @@ import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, Sequential, Variable, cuda, inference, optimizers, serializers
-from minilow.kernels.convolution import Convolution
+from minilow.kernels.conv.convolution import Convolution
 from minilow.quantizers import slots
 from tests.inference import models
 from tests.inference.models import evaluate, normal, on_purpose, ops, reloaded
@@ -204,9 +204,9 @@ def test_summary_and_the_frozen_kernels(make, shape, name, kernel, capsys, monke
     places = (x if isinstance(layer, L.Deconvolution2D) else y)[0, 0].size
     assert row[:4] == ["/0", type(layer).__name__, *("x".join(map(str, v.shape[1:])) for v in (x, y))]
     assert f"{layer.W.size * places:,}" in row and row[-1] == kernel
-    frozen, plan, used = reloaded(inference.freeze(model, x)), minilow.kernels.table.plan, set()
+    frozen, plan, used = reloaded(inference.freeze(model, x)), minilow.kernels.matmul.table.look_up, set()
     monkeypatch.setattr(
-        minilow.kernels.table, "plan", lambda *given: used.add((p := plan(*given)).kernel) or p
+        minilow.kernels.matmul.table, "look_up", lambda *given: used.add((p := plan(*given)).kernel) or p
     )
     with using("reference"):  # whose records ask the table
         frozen(x)

@@ -13,7 +13,7 @@ import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, Variable, cuda, optimizers, serializers
-from minilow.kernels import table
+from minilow.kernels.matmul import table
 from tests.support.cases import as_tuple
 from tests.support.families import NATIVE, using
 
@@ -163,8 +163,8 @@ def test_integer_products_are_planned_once_for_all_steps(name, monkeypatch):
     precision, integers = INTEGERS[name]
     rnn, x = L.RNN(15, 13, precision=precision), normal(3, 21, 15)
     rnn(x)
-    used, plan = [], table.plan
-    monkeypatch.setattr(table, "plan", lambda *args: used.append((found := plan(*args)).kernel) or found)
+    used, plan = [], table.look_up
+    monkeypatch.setattr(table, "look_up", lambda *args: used.append((found := plan(*args)).kernel) or found)
     results(L.RNN.forward, rnn, x, LENGTHS)
     planned = "yyxx" + "WW" * (3 if precision.grad_weight else 1)
     assert [kernel in ("int8", "popcount") for kernel in used] == [each in integers for each in planned]
@@ -198,8 +198,8 @@ def test_dtypes(device, cell, dtype, tolerance):
 
 
 def test_binary_layers_multiply_no_floats(monkeypatch):
-    used, plan = set(), table.plan
-    monkeypatch.setattr(table, "plan", lambda *args: used.add((found := plan(*args)).kernel) or found)
+    used, plan = set(), table.look_up
+    monkeypatch.setattr(table, "look_up", lambda *args: used.add((found := plan(*args)).kernel) or found)
     results(L.RNN.forward, L.RNN(64, 64, precision=Precision.binary()), normal(4, 16, 64), None)
     assert used == {"popcount", "sum table"}  # forward, and backward
 

@@ -3,7 +3,8 @@
 import contextlib
 
 from minilow import kernels
-from minilow.kernels import dispatch, tiles
+from minilow.kernels.conv import tiles
+from minilow.kernels.device import dispatch
 
 FAMILIES = kernels.info()["available"]
 NATIVE = [name for name in FAMILIES if name != "reference"]

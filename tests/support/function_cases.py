@@ -12,7 +12,7 @@ from minilow.functions.dropout import dropout
 from minilow.functions.embedding import embed_id
 from minilow.functions.layer_normalization import layer_normalization
 from minilow.functions.prelu import prelu
-from minilow.kernels import noise
+from minilow.kernels.ops import noise
 from tests.support.cases import Case, floats
 
 

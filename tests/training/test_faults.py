@@ -12,8 +12,8 @@ import pytest
 
 import minilow
 from minilow import optimizers
+from minilow.core.reporter import report
 from minilow.iterators import SerialIterator
-from minilow.reporter import report
 from minilow.training import Trainer, extensions, updaters
 from tests.support import training_runs as runs
 

@@ -10,8 +10,8 @@ import pytest
 
 import minilow
 from minilow import optimizers, serializers
+from minilow.core.reporter import report
 from minilow.iterators import SerialIterator, concat_examples
-from minilow.reporter import report
 from minilow.training import Trainer, extensions, updaters
 from tests.support import training_runs as runs
 

@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from minilow.functions.attention import Attention
-from minilow.inference.graph import FrozenStep, Spec, flag, require
-from minilow.inference.lengths import broadcast, is_known, may_equal
+from minilow.inference.graph.lengths import broadcast, is_known, may_equal
+from minilow.inference.graph.nodes import FrozenStep, Spec, flag, require
 from minilow.inference.records.base import Record, Work, float_dtype
 
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minilow.inference.graph import FLOATS, MAX_ELEMENTS, FrozenStep, Spec, leaves, require
-from minilow.inference.lengths import broadcast
+from minilow.inference.graph.lengths import broadcast
+from minilow.inference.graph.nodes import FLOATS, MAX_ELEMENTS, FrozenStep, Spec, leaves, require
 from minilow.quantizers import stored
 from minilow.quantizers.precision import Precision
 from minilow.utils.arguments import choice, real

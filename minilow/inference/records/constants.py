@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference.graph import (
+from minilow.inference.graph.nodes import (
     FLOATS,
     MAX_CONSTANT,
     FrozenStep,

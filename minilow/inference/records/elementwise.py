@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from minilow import operators
-from minilow.configuration import using_config
+from minilow.core import operators
+from minilow.core.configuration import using_config
 from minilow.functions import activations, arithmetic
 from minilow.functions.binarization import BinarizeActivation
 from minilow.functions.scaled_linear import mean
-from minilow.inference.graph import DTYPES, FrozenStep, Spec, flag, require
-from minilow.inference.lengths import Shape, broadcast
+from minilow.inference.graph.lengths import Shape, broadcast
+from minilow.inference.graph.nodes import DTYPES, FrozenStep, Spec, flag, require
 from minilow.inference.records import onnx_products
 from minilow.inference.records.base import (
     Record,

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from minilow.configuration import using_config
-from minilow.inference.graph import (
+from minilow.core.configuration import using_config
+from minilow.inference.graph.nodes import (
     MAX_CONSTANT,
     FrozenStep,
     Spec,
@@ -22,14 +22,14 @@ from minilow.inference.graph import (
 from minilow.inference.records.base import Record
 from minilow.inference.records.constants import pack_codes, unpack_codes
 from minilow.inference.records.onnx_products import Scaled
-from minilow.kernels import products, table
-from minilow.kernels.bit_products import sum_table
 from minilow.kernels.bits import BitMatrix
 from minilow.kernels.block_matrix import BlockMatrix, even_edges
-from minilow.kernels.convolution import Convolution
-from minilow.kernels.dispatch import cpu
+from minilow.kernels.conv.convolution import Convolution
+from minilow.kernels.device.dispatch import cpu
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import move_axis
+from minilow.kernels.matmul import products, table
+from minilow.kernels.matmul.bits import sum_table
 from minilow.kernels.operand import FloatMatrix, Operand
 from minilow.kernels.reference.bits import to_bits, to_words
 from minilow.quantizers import slots, stored

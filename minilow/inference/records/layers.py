@@ -14,7 +14,8 @@ from minilow.functions.layer_normalization import LayerNormalization, RMSNormali
 from minilow.functions.pooling import AveragePooling2D, MaxPooling2D, Unpooling2D
 from minilow.functions.prelu import PReLU
 from minilow.functions.resizing import ResizeImages
-from minilow.inference.graph import (
+from minilow.inference.graph.lengths import Shape, is_known, may_equal
+from minilow.inference.graph.nodes import (
     FrozenStep,
     Spec,
     flag,
@@ -24,7 +25,6 @@ from minilow.inference.graph import (
     window_counts,
     window_of,
 )
-from minilow.inference.lengths import Shape, is_known, may_equal
 from minilow.inference.records.base import (
     Record,
     Work,
@@ -34,7 +34,7 @@ from minilow.inference.records.base import (
     only_first_varies,
     same_floats,
 )
-from minilow.kernels.dispatch import cpu
+from minilow.kernels.device.dispatch import cpu
 from minilow.utils.arguments import integer, real
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference.graph import FrozenStep
+from minilow.inference.graph.nodes import FrozenStep
 from minilow.inference.records.base import quantizer_of
 from minilow.inference.records.integers import INTEGER_WEIGHT, stored_codes
 from minilow.quantizers import stored

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference.graph import FrozenStep, require, spreading_window
+from minilow.inference.graph.nodes import FrozenStep, require, spreading_window
 from minilow.kernels.reference.formats import ROUNDINGS
 from minilow.quantizers import stored
 

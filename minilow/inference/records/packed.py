@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference.graph import (
+from minilow.inference.graph.lengths import Shape, is_known, least, may_equal
+from minilow.inference.graph.nodes import (
     MAX_CONSTANT,
     FrozenStep,
     Spec,
@@ -23,14 +24,15 @@ from minilow.inference.graph import (
     window_counts,
     window_of,
 )
-from minilow.inference.lengths import Shape, is_known, least, may_equal
 from minilow.inference.records.base import Record
 from minilow.inference.records.layers import WINDOW, max_pooling_onnx
-from minilow.kernels import pooling, products, table
 from minilow.kernels.bits import BitMatrix, Threshold, word_count
-from minilow.kernels.convolution import Convolution
+from minilow.kernels.conv import table as conv_table
+from minilow.kernels.conv.convolution import Convolution
 from minilow.kernels.layout import working
+from minilow.kernels.matmul import products, table
 from minilow.kernels.operand import FloatMatrix, Operand, Plan
+from minilow.kernels.ops import pooling
 from minilow.kernels.reference.bits import to_words
 from minilow.utils.arguments import choice, integer
 
@@ -155,7 +157,7 @@ def plan_of(step: FrozenStep, x: Spec) -> Plan:
     if "groups" not in settings:
         return table.plan("product", example, w.merged(1, outputs), *arguments)
     convolution = Convolution(window_of(step, x, window), settings["groups"], settings["pad_value"])
-    return table.plan("convolution", example, w, convolution, *arguments)
+    return conv_table.plan("convolution", example, w, convolution, *arguments)
 
 
 def _dense_spec(step: FrozenStep, x: Spec) -> Spec:

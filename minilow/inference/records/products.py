@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from minilow import operators
-from minilow.configuration import using_config
+from minilow.core import operators
+from minilow.core.configuration import using_config
 from minilow.functions import convolution, products
 from minilow.functions.convolution import Convolution2D, TransposedConvolution2D
 from minilow.functions.scaled_linear import ScaledLinear, divisor, mean
-from minilow.inference.graph import FrozenStep, Spec, flag, require, spreading_window
-from minilow.inference.lengths import Shape, broadcast, may_equal
+from minilow.inference.graph.lengths import Shape, broadcast, may_equal
+from minilow.inference.graph.nodes import FrozenStep, Spec, flag, require, spreading_window
 from minilow.inference.records import integers, onnx_integers, onnx_products
 from minilow.inference.records.base import (
     Record,
@@ -26,7 +26,7 @@ from minilow.inference.records.base import (
 )
 from minilow.inference.records.constants import stored_weight
 from minilow.inference.records.packed import GEOMETRY, convolved, store_bits
-from minilow.kernels.integer_products import KERNEL as INTEGER_KERNEL
+from minilow.kernels.matmul.integers import KERNEL as INTEGER_KERNEL
 from minilow.kernels.operand import Operand
 from minilow.kernels.reference.bits import to_bits
 from minilow.quantizers import slots, stored

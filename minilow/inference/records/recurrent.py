@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from minilow.configuration import using_config
+from minilow.core.configuration import using_config
+from minilow.core.variable import as_variable
 from minilow.functions.recurrence import PaddedRecurrence, Recurrence, Side
 from minilow.functions.time_steps import Schedule
-from minilow.inference.graph import INTEGERS, FrozenStep, Spec, flag, require
-from minilow.inference.lengths import may_equal, quotient
+from minilow.inference.graph.lengths import may_equal, quotient
+from minilow.inference.graph.nodes import INTEGERS, FrozenStep, Spec, flag, require
 from minilow.inference.records import integers, onnx_products
 from minilow.inference.records.base import (
     Record,
@@ -23,13 +24,12 @@ from minilow.inference.records.base import (
     quantizer_of,
 )
 from minilow.inference.records.constants import stored_weight
-from minilow.kernels.integer_products import KERNEL as INTEGER_KERNEL
+from minilow.kernels.matmul.integers import KERNEL as INTEGER_KERNEL
 from minilow.kernels.reference.cells import CELLS, GATES
 from minilow.quantizers import stored
 from minilow.quantizers.base import active
 from minilow.quantizers.precision import FORWARD_SLOTS, Precision
 from minilow.utils.arguments import choice
-from minilow.variable import as_variable
 
 
 def _has_lengths(step: FrozenStep) -> bool:

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from minilow import operators, reductions
+from minilow.core import operators, reductions
 from minilow.functions import shapes
 from minilow.functions.reductions import LogSumExp
-from minilow.inference.graph import MAX_ELEMENTS, FrozenStep, Spec, checked_shape, flag, require
-from minilow.inference.lengths import Length, Shape, broadcast, may_equal, quotient, sliced
+from minilow.inference.graph.lengths import Length, Shape, broadcast, may_equal, quotient, sliced
+from minilow.inference.graph.nodes import MAX_ELEMENTS, FrozenStep, Spec, checked_shape, flag, require
 from minilow.inference.records.base import Record, off_batch_axis
-from minilow.inference.tracing import same
+from minilow.inference.tracing.tracer import same
 from minilow.utils.arguments import integer
 
 _END = 2**62  # beyond any axis

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from minilow import random, reporter
-from minilow.configuration import no_backprop_mode, using_config
+from minilow import random
+from minilow.core import reporter
+from minilow.core.configuration import no_backprop_mode, using_config
+from minilow.core.link import Link
 from minilow.cuda import using_device
 from minilow.iterators import concat_examples
-from minilow.link import Link
 from minilow.optimizers.group import Group
 from minilow.training.extensions.base import WRITER
 from minilow.training.means import Means

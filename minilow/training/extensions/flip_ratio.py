@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from minilow import cuda, reporter, serializers
+from minilow import cuda, serializers
+from minilow.core import reporter
+from minilow.core.link import Serializer
+from minilow.core.variable import Parameter
 from minilow.cuda import Array
-from minilow.kernels.binarizers import binarize
-from minilow.link import Serializer
+from minilow.kernels.ops.binarizers import binarize
 from minilow.training.extensions.base import WRITER
 from minilow.training.extensions.plot import PlotReport
-from minilow.variable import Parameter
 
 
 class FlipRatio:

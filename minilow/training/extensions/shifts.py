@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minilow.link import Serializer
+from minilow.core.link import Serializer
+from minilow.core.reporter import report
 from minilow.optimizers.update_rule import Hyperparameter
-from minilow.reporter import report
 from minilow.serializers import is_saving, serialize_json
 from minilow.training.extensions.base import READER, WRITER
 from minilow.training.intervals import training_length

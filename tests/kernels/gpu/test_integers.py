@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from minilow import cuda, kernels
-from minilow.kernels import BitMatrix, IntMatrix, table
+from minilow.kernels import BitMatrix, IntMatrix
+from minilow.kernels.conv import table
 from tests.kernels.test_integers import any_convolution, any_operand, codes, kernel_for
 from tests.support.devices import upload
 

@@ -1,0 +1,1 @@
+"""Taking a trained model down to few bits, and measuring what that costs."""

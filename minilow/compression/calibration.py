@@ -1,0 +1,189 @@
+"""Setting a model's learned steps from data."""
+
+import dataclasses
+import itertools
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from minilow import cuda
+from minilow.core.hooks import FunctionHook, LinkCall, LinkHook
+from minilow.core.link import Link, persistent_names
+from minilow.core.variable import Parameter, Variable
+from minilow.cuda import Array
+from minilow.functions.quantized_product import Product
+from minilow.functions.recurrence import Recurrence
+from minilow.inference.tracing import tracer
+from minilow.iterators import concat_examples
+from minilow.quantizers.fitting import GREATEST_STEP, METHODS, Histogram, Sample, sample_of, weights_to_fit
+from minilow.quantizers.learned import LearnedInteger, learned_in
+from minilow.quantizers.precision import Precision
+from minilow.utils.arguments import choice
+
+
+def calibrate(model: Link, batches: Iterable[Any], method: str = "mse") -> None:
+    """Set the step of every `Q.LearnedInteger` in `model` from data, with its zero point and an open sign.
+
+    The model runs once over `batches`, in evaluation mode and with those quantisers switched off, so the
+    result depends neither on the steps before nor on the order of the data. Memory does not grow with their
+    number. A quantiser that is not reached stays as it is. So does one whose inputs are all zeros, if it has
+    a step; otherwise it takes the widest range of the other inputs, or ±1, until training starts it. Nothing
+    else changes, except that a layer which has never run gets its shape; after an error, nothing has changed.
+
+    Args:
+        batches: Any finite iterable. A batch is an array or a tuple of them, which are the model's arguments,
+            or a list of examples such as `SerialIterator` gives. It is moved to the model's device.
+        method: 'mse' searches for the least squared error. 'max' takes the least step that clips nothing, and
+            'percentile' the least that holds 99.99% of the magnitudes, or if `asymmetric`, of each side.
+    """
+    choice("method", method, METHODS)
+    if not isinstance(model, Link):
+        raise TypeError(f"model must be a Link, got {type(model).__name__}")
+    arguments = (_arguments(batch, model.device) for batch in _finite(batches))
+    if (first := next(arguments, None)) is None:
+        raise ValueError("batches must hold at least one batch, got none")
+    with (
+        tracer.standing_in(model, first if len(first) > 1 else first[0]) as stand_in,
+        _Watcher(stand_in) as watcher,
+        _WideSums(),
+    ):
+        watcher.watch(stand_in.model)
+        for inputs in itertools.chain([first], arguments):
+            _run(stand_in.model, inputs)
+        if not watcher.seen:
+            raise ValueError(
+                "model must have a Q.LearnedInteger, got none: give it one with "
+                "minilow.set_precision(model, minilow.Precision.integer())"
+            )
+        pairs: list[tuple[Any, Link]]
+        pairs = [pair for _, real, twin in stand_in.copies for pair in zip(real.links(), twin.links())]
+        seen = [(real, watcher.seen[twin]) for real, twin in pairs if twin in watcher.seen]
+        samples = [(real, values.sample()) for real, values in seen]
+        starts = [(real, real.choose(sample, method)) for real, sample in samples if sample is not None]
+        for real, twin in pairs:
+            if twin not in watcher.seen:
+                _take_shapes(real, twin)
+        for real, start in starts:
+            real.start(*start)
+        reach = max(values.peak for _, values in seen) or 1
+        for (real, sample), (_, values) in zip(samples, seen):
+            if sample is None and values.reached and not real.has_step:
+                real.start_without_data(reach)
+
+
+def _finite(batches: Any) -> Iterator[Any]:
+    if cuda.is_array(batches) or isinstance(batches, Variable) or not isinstance(batches, Iterable):
+        raise TypeError(f"batches must be an iterable of batches, such as [x], got {type(batches).__name__}")
+    repeats = isinstance(batches, itertools.repeat) and operator.length_hint(batches, -1) < 0
+    if repeats or isinstance(batches, itertools.cycle) or getattr(batches, "repeat", False) is True:
+        raise ValueError(
+            f"batches must come to an end, got a {type(batches).__name__} that repeats for ever: "
+            "make it with repeat=False, or take some with itertools.islice"
+        )
+    return iter(batches)
+
+
+def _arguments(batch: Any, device: int) -> tuple[Array, ...]:
+    batch = concat_examples(batch) if isinstance(batch, list) else batch
+    arrays = [
+        x.array if isinstance(x, Variable) else x for x in (batch if isinstance(batch, tuple) else [batch])
+    ]
+    if not arrays or not all(map(cuda.is_array, arrays)):
+        raise TypeError(f"a batch must be an array or a tuple of them, got {type(batch).__name__}")
+    return tuple(cuda.to_device(device, x) for x in arrays)
+
+
+def _run(model: Link, inputs: tuple[Array, ...]) -> None:
+    try:
+        model(*inputs)
+    except TypeError as error:
+        if len(inputs) == 1:
+            raise
+        raise TypeError(
+            f"a batch must hold the model's arguments, with no labels unless it takes them; got "
+            f"{len(inputs)} arrays, on which it failed: {error}"
+        ) from error
+
+
+def _take_shapes(real: Link, twin: Link) -> None:
+    """If the twin has made its lazily shaped values, on which the steps depend, hand them over."""
+    params = {name: x for name, x in vars(real).items() if isinstance(x, Parameter)}
+    if any(x.array is None and getattr(twin, name).array is not None for name, x in params.items()):
+        for name, param in params.items():
+            param.array = getattr(twin, name).array
+        for name in persistent_names(twin):
+            real.add_persistent(name, getattr(twin, name))
+
+
+class _Seen:
+    """What one quantiser was given. Weights are the same at every call, so they are counted once."""
+
+    def __init__(self, quantizer: LearnedInteger, path: str) -> None:
+        self.path, self.per_channel = path, quantizer.scaling == "channel"
+        self.constant = quantizer.starts_in_evaluation
+        self.histogram = Histogram()
+        self.weights: Array = None
+        self.reached = False
+        self.peak = 0.0  # of inputs; weights do not count
+
+    def __call__(self, x: Array) -> Array:
+        if not x.size or (self.constant and self.weights is not None):
+            return x
+        if not (peak := float(abs(x).max())) < GREATEST_STEP:
+            raise ValueError(f"the values that reach {self.path} must be finite, got {peak}")
+        self.reached = True
+        if not (self.constant or self.per_channel):
+            self.peak = max(self.peak, peak)
+            self.histogram.add(x)
+        elif self.weights is None:
+            self.weights = weights_to_fit(x) if self.constant else x
+        elif not tracer.same(self.weights, x):
+            raise ValueError(
+                f"{self.path} has scaling='channel', so its input must be weights, but it varies"
+            )
+        return x
+
+    def sample(self) -> Sample | None:
+        sample = (
+            self.histogram.sample() if self.weights is None else sample_of(self.weights, self.per_channel)
+        )
+        return sample if sample.values.any() else None
+
+
+class _Watcher(LinkHook):
+    """Makes the stand-in's learned quantisers note their inputs and pass them on, as their links turn up."""
+
+    name = "minilow.calibrate"
+
+    def __init__(self, stand_in: tracer.StandIn) -> None:
+        self.paths = stand_in.paths
+        self.known: set[Link] = set()
+        self.seen: dict[Link, _Seen] = {}
+
+    def forward_preprocess(self, args: LinkCall) -> None:
+        if args.link not in self.known:  # it is reached through a closure or a global
+            self.watch(args.link)
+
+    def watch(self, model: Link) -> None:
+        for quantizer in set(learned_in(model)) - self.known:
+            self.seen[quantizer] = _Seen(quantizer, self.paths[id(quantizer)])
+            vars(quantizer).update(
+                quantize=self.seen[quantizer], prepare_parameters=quantizer.shape_parameters
+            )
+        self.known.update(model.links())
+
+
+class _WideSums(FunctionHook):
+    """Takes the narrow accumulators, which refuse floats, from each product, in a layer or not."""
+
+    name = "minilow.WideSums"
+
+    def forward_preprocess(self, function: Any, in_data: Any) -> None:
+        if isinstance(function, Product):
+            function.precision = _widened(function.precision)
+        elif isinstance(function, Recurrence):
+            function.sides = [side._replace(precision=_widened(side.precision)) for side in function.sides]
+
+
+def _widened(precision: Precision) -> Precision:
+    return dataclasses.replace(precision, accumulate="fast") if precision.accumulator else precision

@@ -1,0 +1,86 @@
+"""A table of a model's layers."""
+
+import io
+import math
+from typing import Any
+
+from minilow import links as L
+from minilow.core.link import Link
+from minilow.inference.frozen import freeze
+from minilow.inference.records import BY_FUNCTION
+from minilow.inference.records.base import Work
+from minilow.inference.tracing import tracer
+from minilow.inference.tracing.tracer import Call, Value
+from minilow.kernels import info
+from minilow.kernels.matmul.integers import KERNEL
+from minilow.quantizers.learned import let_start
+from minilow.utils import mistakes
+from minilow.utils.tables import print_table
+
+_HEADINGS = (
+    *("layer", "kind", "input", "output", "input bits", "weight bits"),
+    *("binary MACs", "integer MACs", "float MACs", "bytes", "kernel"),
+)
+_INTEGER_MACS = _HEADINGS.index("integer MACs")  # a model with none goes without that column
+
+
+def summary(model: Link, example: Any) -> None:
+    """Print a row for each product, pooling and other operation with parameters, as evaluation runs them.
+
+    Multiply-adds (MACs) are per sample, and binary, integer or float as their kernel is. Bytes count a
+    layer's parameters and statistics once, with its weights at their quantiser's width. The last line gives
+    the size of the file that `inference.freeze` would save, or why there is none. `example` is a batch, or a
+    tuple of them. `model` is left unchanged, even if it has never run.
+    """
+    with tracer.standing_in(model, example) as stand_in:
+        twin, arrays = stand_in.model, tracer.example_arrays(example)
+        let_start(twin)
+        calls, links = stand_in.trace([x.copy() for x in arrays]).calls, dict(twin.namedlinks())
+    counted: set[Value] = set()
+    shown = [call for call in calls if call.layer or _work(call)]
+    rows = [_row(call, _work(call) or Work(), links, len(arrays[0]), counted) for call in shown]
+    total = ["total", *[""] * 5, *(sum(row[i] or 0 for row in rows) for i in (6, 7, 8, 9)), ""]
+    table, numbers = [_HEADINGS, *rows, total], range(4, 10)
+    if not total[_INTEGER_MACS]:
+        table, numbers = [[*row[:_INTEGER_MACS], *row[_INTEGER_MACS + 1 :]] for row in table], range(4, 9)
+    print_table(table, numbers)
+    place = f"GPU {model.device}" if model.device >= 0 else f"the CPU's {info()['isa']} kernels"
+    print(f"{twin.count_params():,} parameters, on {place}")
+    try:
+        with mistakes.quiet():
+            freeze(twin, example).save(file := io.BytesIO())
+        print(f"frozen file: {file.getbuffer().nbytes:,} bytes")
+    except (ValueError, TypeError) as error:
+        print(f"no frozen file: {error}")
+
+
+def kind_of(call: Call, link: Link | None) -> str:
+    """Name a built-in link by its class. In one of the user's own, a parameter may serve any operation."""
+    return type(link).__name__ if type(link).__name__ in L.__all__ else call.function.label
+
+
+def _work(call: Call) -> Work | None:
+    record = BY_FUNCTION.get(type(call.function))
+    return record.work(call) if record and record.work else None
+
+
+def _row(call: Call, work: Work, links: dict[str, Link], batch: int, counted: set[Value]) -> list[Any]:
+    y = call.outputs[0].array
+    x = next(value for value in call.inputs if value.varies or work.kernel).array
+    widths = {value: 8 * value.array.itemsize for value in call.inputs}
+    widths |= {call.inputs[at]: work.bits[1] for at in work.weights}
+    if work.over_time and len(x) % batch == 0:
+        x, y = (rows.reshape(batch, -1, rows.shape[1]) for rows in (x, y))
+    numbers: list[Any] = [8 * x.itemsize, "", "", "", ""]
+    if work.kernel:
+        column = 0 if work.kernel.startswith("popcount") else 1 if work.kernel.startswith(KERNEL) else 2
+        numbers = [*work.bits, *(work.macs // batch if i == column else 0 for i in range(3))]
+    own = [value for value in widths if value.path and value not in counted]
+    counted.update(own)
+    size = sum(math.ceil(value.array.size * widths[value] / 8) for value in own)
+    kind = kind_of(call, links.get(call.layer))
+    return [call.layer, kind, _shape(x, batch), _shape(y, batch), *numbers, size, work.kernel]
+
+
+def _shape(x: Any, batch: int) -> str:
+    return "x".join(map(str, x.shape[1:] if x.ndim > 1 and len(x) == batch else x.shape))

@@ -1,0 +1,1 @@
+"""Autograd and links. Nothing here knows a layer or a number format."""

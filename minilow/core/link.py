@@ -1,0 +1,547 @@
+"""Links: objects that own parameters, saved values and other links."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import io
+import textwrap
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from minilow import cuda
+from minilow.core import hooks
+from minilow.core.configuration import config
+from minilow.core.variable import Parameter
+from minilow.utils import mistakes
+from minilow.utils.arguments import choice, integer
+from minilow.utils.arrays import plain
+from minilow.utils.references import held_by
+
+LinkT = TypeVar("LinkT", bound="Link")
+_LAYER_SETTINGS = ["precision", "quantize_input", "quantize_weight", "input_quantizer", "weight_quantizer"]
+_LAYER_SETTINGS += ["binarize_input", "surrogate", "momentum"]
+
+
+class Serializer(Protocol):
+    """What `serialize` methods are given. The same method saves, checks a file and loads it."""
+
+    chainer_order: bool  # whether the file numbers the links of a Sequential as Chainer does
+
+    def __getitem__(self, key: str) -> Serializer:
+        """Return the serializer of a child."""
+
+    def __call__(self, key: str, value: Any, *, shape: Any = None, default: Any = None) -> Any:
+        """Save `value`, or load it (an array in place), and return what the caller should now hold.
+
+        If `value` is None, a load returns a NumPy array, or None again if None was saved; `shape`, with None
+        for a free axis, says what would fit. A value that equals `default` is left out of the file.
+        """
+
+    def note_link(self, link: Link) -> None:
+        """Say that the entries here are those of `link`, before any of them is saved or loaded."""
+
+
+def is_loading(serializer: Serializer) -> bool:
+    """Return whether `serializer` loads; otherwise the object must stay as it is.
+
+    While it loads, `serialize` may raise for a value that it cannot use: the whole load is then undone.
+    """
+    return getattr(serializer, "loads", False)
+
+
+class SharedFlag:
+    """A link's flag about its parameters, such as whether data have set them. `copy('share')` shares it."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, link: Link | None, owner: type) -> Any:
+        return self if link is None else vars(link)["_flags"][self.name]
+
+    def __set__(self, link: Link, value: bool) -> None:
+        vars(link).setdefault("_flags", {})[self.name] = value
+
+
+class Link:
+    """A building block of a model. Calling it runs `forward`.
+
+    Assigning a Parameter or a Link to an attribute registers it, inside `init_scope()` or not.
+    Parameters and links have paths such as '/l1/W'.
+    """
+
+    name: str | None = None
+    _device = cuda.CPU
+    _local_link_hooks: dict[str, hooks.LinkHook] | None = None
+    _children_checked = False
+    _persistent: tuple[str, ...] = ()
+    _switches: tuple[str, ...] = ()  # flags that are saved only when false, so that Chainer's files fit
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, (Parameter, Link)):
+            value.name = name
+        elif name in self._persistent:
+            value = plain(value, writable=True)
+        elif name not in self.__dict__:
+            mistakes.warn_if_misspelt(self, name, Link, _LAYER_SETTINGS)
+        super().__setattr__(name, value)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.name is None and not self._children_checked and config.train and config.enable_backprop:
+            check_children(self, through_functions=False)
+            self._children_checked = True
+        if self._local_link_hooks or hooks.entered.link_hooks:
+            return hooks.call_link(self, self.forward, args, kwargs)
+        if self._device >= 0:
+            with cuda.using_device(self._device):
+                return self.forward(*args, **kwargs)
+        return self.forward(*args, **kwargs)
+
+    def _no_forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define forward")
+
+    forward: Callable[..., Any] = _no_forward
+
+    @property
+    def local_link_hooks(self) -> dict[str, hooks.LinkHook]:
+        """The hooks that were added to this link, by name."""
+        if self._local_link_hooks is None:
+            self._local_link_hooks = {}
+        return self._local_link_hooks
+
+    def add_hook(self: LinkT, hook: hooks.LinkHook, name: str | None = None) -> LinkT:
+        """Have `hook` watch this link's calls, under `name` or its own; return self."""
+        hooks.add_hook(self.local_link_hooks, hooks.LinkHook, hook, name, self)
+        return self
+
+    def delete_hook(self, name: str) -> None:
+        """Remove the hook called `name`."""
+        hooks.delete_hook(self.local_link_hooks, name, self)
+
+    def init_scope(self) -> contextlib.AbstractContextManager[None]:
+        """Do nothing: assignment registers anyway. Models written for Chainer use it."""
+        return contextlib.nullcontext()
+
+    def add_param(
+        self, name: str, shape: Any = None, dtype: Any = np.float32, initializer: Any = None
+    ) -> None:
+        """Register a new Parameter as attribute `name`."""
+        param = Parameter(initializer, shape)
+        param.default_dtype = dtype
+        if param.array is not None:
+            param.array = param.array.astype(dtype, copy=False)
+        setattr(self, name, param)
+
+    def add_persistent(self, name: str, value: Any) -> None:
+        """Set attribute `name` to an array or number that is saved and moved with the link, not trained."""
+        vars(self)[name] = None  # so that its name is not taken for a misspelling
+        self.register_persistent(name)
+        setattr(self, name, value)
+
+    def register_persistent(self, name: str) -> None:
+        """Make the existing attribute `name` persistent."""
+        value = getattr(self, name)
+        self._persistent = tuple(sorted({*self._persistent, name}))
+        if plain(value, writable=True) is not value:
+            setattr(self, name, value)
+
+    def _members(self, kind: type) -> list[tuple[str, Any]]:
+        """Return the link's own parameters or children, in the order of their names."""
+        return sorted([item for item in vars(self).items() if isinstance(item[1], kind)])
+
+    def children(self) -> Iterator[Link]:
+        """Yield the links directly below this one."""
+        return (child for _, child in self._members(Link))
+
+    def namedlinks(self, skipself: bool = False) -> Iterator[tuple[str, Link]]:
+        """Yield (path, link) for this link, whose path is '/', and for all below it."""
+        if not skipself:
+            yield "/", self
+        for name, child in self._members(Link):
+            for path, link in child.namedlinks():
+                yield f"/{name}{path}".rstrip("/"), link
+
+    def links(self, skipself: bool = False) -> Iterator[Link]:
+        """Yield this link and all below it, each once."""
+        found, waiting = {}, self._members(Link)[::-1] if skipself else [("", self)]
+        while waiting:  # as `namedlinks`, but every update pays for this, so it makes no paths
+            link = waiting.pop()[1]
+            if id(link) not in found:
+                found[id(link)] = link
+                waiting += link._members(Link)[::-1]
+        return iter(found.values())
+
+    def namedparams(self, include_uninit: bool = True) -> Iterator[tuple[str, Parameter]]:
+        """Yield (path, parameter) for every parameter in and below this link."""
+        for path, link in self.namedlinks():
+            for name, param in link._members(Parameter):
+                if include_uninit or param.array is not None:
+                    yield f"{path.rstrip('/')}/{name}", param
+
+    def params(self, include_uninit: bool = True) -> Iterator[Parameter]:
+        """Yield every parameter in and below this link; a shared one comes once."""
+        params = {id(param): param for link in self.links() for _, param in link._members(Parameter)}
+        return iter([param for param in params.values() if include_uninit or param.array is not None])
+
+    def count_params(self) -> int:
+        """Return the number of trainable values; parameters with no array yet count as 0."""
+        return sum(param.size for param in self.params(include_uninit=False))
+
+    def cleargrads(self) -> None:
+        """Forget all gradients. Call it before each backward pass, which adds to them."""
+        for param in self.params():
+            param.cleargrad()
+
+    def zerograds(self) -> None:
+        """Set all gradients to zeros."""
+        for param in self.params():
+            param.zerograd()
+
+    def enable_update(self) -> None:
+        """Let optimisers change the parameters again."""
+        for param in self.params():
+            param.update_enabled = True
+
+    def disable_update(self) -> None:
+        """Keep optimisers from changing the parameters."""
+        for param in self.params():
+            param.update_enabled = False
+
+    @property
+    def update_enabled(self) -> bool:
+        """Whether optimisers may change any of the parameters. Setting it sets them all."""
+        return any(param.update_enabled for param in self.params())
+
+    @update_enabled.setter
+    def update_enabled(self, value: bool) -> None:
+        (self.enable_update if value else self.disable_update)()
+
+    @property
+    def xp(self) -> Any:
+        """`numpy` or `cupy`, whichever holds the link's arrays."""
+        return np if self._device == cuda.CPU else cuda.load_cupy()
+
+    @property
+    def device(self) -> int:
+        """The number of the link's GPU, or -1 for the CPU."""
+        return self._device
+
+    def to_device(self: LinkT, device: Any) -> LinkT:
+        """Move parameters, persistent arrays and optimiser state to the CPU (-1) or a GPU; return self."""
+        number = cuda.device_number(device)
+        for link in self.links():
+            link._device = number
+            for name in link._persistent:
+                if cuda.is_array(value := getattr(link, name)):
+                    setattr(link, name, cuda.to_device(number, value))
+        for param in self.params():
+            param.to_device(number)
+        return self
+
+    def to_cpu(self: LinkT) -> LinkT:
+        """Move the link to the CPU and return it."""
+        return self.to_device(cuda.CPU)
+
+    def to_gpu(self: LinkT, device: Any = None) -> LinkT:
+        """Move the link to a GPU, by default the current one, and return it."""
+        return self.to_device(cuda.gpu_number(device))
+
+    def copy(self: LinkT, mode: str = "share") -> LinkT:
+        """Return a copy with no gradients and no optimiser state.
+
+        Its parameters' arrays are the same objects ('share'), copies ('copy') or drawn afresh ('init').
+        'share' shares persistent arrays too, and what data set in them later. But a layer that still waits
+        for its input size shares nothing.
+        """
+        choice("mode", mode, ("share", "copy", "init"))
+        replacements: dict[int, Any] = {}
+        for param in self.params():
+            replacements[id(param.grad)] = replacements[id(param.update_rule)] = None
+        if mode == "share":
+            replacements |= {id(value): value for value in self._shared_values()}
+        for hook in (hook for link in self.links() for hook in (link._local_link_hooks or {}).values()):
+            replacements |= {id(file): file for file in vars(hook).values() if isinstance(file, io.IOBase)}
+        twin = copy.deepcopy(self, replacements)
+        twin.name = None
+        if mode == "init":
+            for param in twin.params(include_uninit=False):
+                if param.initializer is not None:
+                    param.initialize(param.shape)
+            for link in twin.links():
+                link._restart()
+        return twin
+
+    def _shared_values(self) -> Iterator[Any]:
+        lazy = [link for link in self.links() if any(p.array is None for _, p in link._members(Parameter))]
+        its_quantizers = [child for link in lazy for child in link.children() if "_flags" in vars(child)]
+        for link in set(self.links()).difference(lazy, its_quantizers):
+            yield from (param.array for _, param in link._members(Parameter))
+            yield from (value for name in link._persistent if cuda.is_array(value := getattr(link, name)))
+            if "_flags" in vars(link):
+                yield vars(link)["_flags"]
+
+    def _restart(self) -> None:
+        """Forget that parameters were set from data, now that they have their initial values again."""
+
+    def copyparams(self, link: Link, copy_persistent: bool = True) -> None:
+        """Copy the values of `link`, which has the same structure, into this link."""
+        sources = dict(link.namedparams())
+        targets = dict(self.namedparams())
+        for path, param in targets.items():
+            if path not in sources:
+                raise ValueError(f"link must have the parameter {path}; it has {', '.join(sources)}")
+            theirs = sources[path].array
+            if param.array is not None and theirs is not None and theirs.shape != param.shape:
+                raise ValueError(f"link must have {path} of shape {param.shape}, got {theirs.shape}")
+        others = dict(link.namedlinks())
+        for path, mine in self.namedlinks():
+            if path in others:
+                mine._check_source(others[path])
+        for path, param in targets.items():
+            param.array = _assigned(param.array, sources[path].array, param._device)
+        if copy_persistent:
+            for path, mine in self.namedlinks():
+                for name in mine._persistent + mine._switches:
+                    setattr(
+                        mine, name, _assigned(getattr(mine, name), getattr(others[path], name), mine._device)
+                    )
+
+    def _check_source(self, link: Link) -> None:
+        """Raise if the values of `link` would mean something else here, though their shapes fit."""
+
+    def repeat(self, n_repeat: int, mode: str = "init") -> Sequential:
+        """Return a Sequential of `n_repeat` copies of this link; `mode` is that of `copy`."""
+        return Sequential(*(self.copy(mode) for _ in range(integer("n_repeat", n_repeat, 0))))
+
+    def serialize(self, serializer: Serializer) -> None:
+        """Save or load the parameters, persistent values and children."""
+        serializer.note_link(self)
+        for name, param in self._members(Parameter):
+            loaded = serializer(name, param.array, shape=param._pattern)
+            if param.array is None and loaded is not None:
+                param.array = cuda.to_device(param._device, loaded.astype(param.initial_dtype()))
+            elif loaded is None and is_loading(serializer):  # a failed load is being undone
+                param.array = None
+            elif is_loading(serializer):
+                param.note_change()
+        for name in self._persistent:
+            value = getattr(self, name)
+            loaded = serializer(name, value, shape=self._persistent_shape(name))
+            setattr(self, name, cuda.to_device(self._device, loaded) if value is None else loaded)
+        for name, child in self._saved_children(serializer):
+            child.serialize(serializer[name])
+        for name in self._switches:
+            setattr(self, name, bool(serializer(name, bool(getattr(self, name)), default=True)))
+
+    def _saved_children(self, serializer: Serializer) -> list[tuple[str, Link]]:
+        """Return the children under the names that they have in the serializer's file."""
+        return self._members(Link)
+
+    def _persistent_shape(self, name: str) -> tuple[int | None, ...] | None:
+        """Return the shape that a file must give a persistent value that is still None."""
+        return None
+
+    def _settings(self) -> dict[str, Any]:
+        """Return what printing the link shows between its brackets."""
+        return {}
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
+        children = "".join(f"{name}: {child!r}\n" for name, child in self._printed_children())
+        body = "\n" + textwrap.indent(children, "  ") if children else ""
+        return f"{type(self).__name__}({settings}{body})"
+
+    def _printed_children(self) -> list[tuple[str, Any]]:
+        return self._members(Link)
+
+
+def check_children(model: Link, through_functions: bool = True) -> None:
+    """Raise if `model` holds a parameter that is not among its own, and so would not be trained or saved.
+
+    One whose updates are disabled is exempt, and so is one that has an optimiser.
+    """
+    own = {*model.links(), *model.params()}
+    for path, link in model.namedlinks():
+        for place, member, is_layer in _holdings(link, through_functions):
+            if member in own:
+                continue
+            if isinstance(member, Link) and link in member.links():
+                continue  # a link above this one, as a lambda's `self` may be
+            for param in member.params() if isinstance(member, Link) else [member]:
+                is_left_out = param not in own and param.update_enabled and param.update_rule is None
+                if is_left_out and (is_layer or param.grad is not None):
+                    raise ValueError(
+                        f"{type(link).__name__} {path} holds a {type(member).__name__} only in {place}, so "
+                        "it would be neither trained nor saved. Make it a child: an attribute, or an item "
+                        "of a ChainList or Sequential. If it is to stay as it is, disable its updates"
+                    )
+
+
+def _holdings(link: Link, through_functions: bool) -> Iterator[tuple[str, Any, bool]]:
+    """Yield where the link refers to a link or parameter, that one, and whether it is surely a layer.
+
+    A function may refer to a link for other reasons, so outside a Sequential only a gradient tells.
+    """
+    kinds = Link, Parameter
+    for name, value in vars(link).items():
+        for member in held_by(value, kinds, through_functions=False):
+            yield f"its plain {type(value).__name__} {name!r}", member, True
+    if not through_functions:
+        return
+    for position, layer in enumerate(link) if isinstance(link, Sequential) else ():
+        for member in held_by(layer, kinds, through_functions=True):
+            # In a copy of a model, a lambda's `self` is still the original.
+            yield f"the function at index {position}", member, not _has_layer(member, layer)
+    for name, value in [*vars(link).items(), ("forward", link.forward)]:
+        for member in held_by(value, kinds, through_functions=True):
+            yield f"a function of its {name!r}", member, False
+
+
+def _has_layer(member: Link | Parameter, layer: object) -> bool:
+    links = member.links() if isinstance(member, Link) else ()
+    return any(item is layer for link in links if isinstance(link, Sequential) for item in link)
+
+
+def restart(link: Link) -> None:
+    """Let the link set from its next batch, once more, whatever it set from the first."""
+    link._restart()
+
+
+def persistent_names(link: Link) -> tuple[str, ...]:
+    """Return the names of the link's own attributes that are saved but not trained."""
+    return link._persistent
+
+
+def own_params(link: Link) -> list[tuple[str, Parameter]]:
+    """Return the names and parameters of the link itself, without those of its children."""
+    return link._members(Parameter)
+
+
+def saved_params(link: Link, serializer: Serializer, path: str = "") -> Iterator[tuple[str, Parameter]]:
+    """Yield what `namedparams` does, under the paths of the serializer's file."""
+    for name, param in link._members(Parameter):
+        yield f"{path}/{name}", param
+    for name, child in link._saved_children(serializer):
+        yield from saved_params(child, serializer, f"{path}/{name}")
+
+
+def _assigned(target: Any, source: Any, device: int) -> Any:
+    """Return `target` holding the value of `source`, in place where both are arrays."""
+    if not cuda.is_array(source):
+        return target if source is None else copy.deepcopy(source)
+    if target is None:
+        with cuda.using_device(device):
+            return cuda.to_device(device, source).copy()
+    cuda.assign(target, source)
+    return target
+
+
+class Chain(Link):
+    """A link made of named links, given as keywords or assigned as attributes."""
+
+    def __init__(self, **links: Link) -> None:
+        for name, link in links.items():
+            self.add_link(name, link)
+
+    def add_link(self, name: str, link: Link) -> None:
+        """Register `link` as attribute `name`."""
+        if not isinstance(link, Link):
+            raise TypeError(f"{name} must be a Link, got {type(link).__name__}")
+        setattr(self, name, link)
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
+
+
+class ChainList(Link):
+    """A link made of a list of links, whose names are their positions."""
+
+    def __init__(self, *links: Any) -> None:
+        self._items: list[Any] = []
+        self.extend(links)
+
+    def _check(self, item: Any) -> None:
+        if not isinstance(item, Link):
+            raise TypeError(f"link must be a Link, got {type(item).__name__}")
+
+    def _numbered(self) -> list[tuple[str, Link]]:
+        # Only links are counted, as in Chainer.
+        return [(str(i), link) for i, link in enumerate(x for x in self._items if isinstance(x, Link))]
+
+    def _members(self, kind: type) -> list[tuple[str, Any]]:
+        return (self._numbered() if kind is Link else []) + super()._members(kind)
+
+    def _replace(self, items: list[Any]) -> None:
+        for item in items:
+            self._check(item)
+        self._items = items
+        for name, link in self._numbered():
+            link.name = name
+
+    def insert(self, index: int, link: Any) -> None:
+        """Put `link` before position `index`."""
+        self._replace([*self._items[:index], link, *self._items[index:]])
+
+    def extend(self, links: Any) -> None:
+        """Put `links` at the end."""
+        self._replace([*self._items, *links])
+
+    def append(self, link: Any) -> None:
+        """Put `link` at the end; `add_link` is another name for this."""
+        self.extend([link])
+
+    add_link = append
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._items[index]
+
+    def __setitem__(self, index: Any, link: Any) -> None:
+        items = list(self._items)
+        items[index] = link
+        self._replace(items)
+
+    def __delitem__(self, index: Any) -> None:
+        del self._items[index]
+        self._replace(self._items)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+
+class Sequential(ChainList):
+    """Links and plain functions, called one after another. A tuple result becomes several arguments."""
+
+    def _check(self, item: Any) -> None:
+        if not callable(item):
+            raise TypeError(f"each layer must be a Link or a function, got {type(item).__name__}")
+
+    def forward(self, *inputs: Any) -> Any:
+        if not self._items:
+            raise RuntimeError("Sequential needs at least one layer, got none")
+        result: Any = inputs
+        for layer in self._items:
+            result = layer(*result) if isinstance(result, tuple) else layer(result)
+        return result
+
+    def __add__(self, other: Sequential) -> Sequential:
+        if not isinstance(other, Sequential):
+            return NotImplemented
+        return Sequential(*self, *other)
+
+    def _saved_children(self, serializer: Serializer) -> list[tuple[str, Link]]:
+        if not serializer.chainer_order:
+            return super()._saved_children(serializer)
+        # Chainer files every link it appends at 1 + the first link's position among all layers, functions
+        # included. So the links from that place on are numbered backwards.
+        kept = next((i + 1 for i, layer in enumerate(self._items) if isinstance(layer, Link)), 0)
+        links = [link for _, link in self._numbered()]
+        numbered = [(str(i), link) for i, link in enumerate(links[:kept] + links[kept:][::-1])]
+        return numbered + super()._saved_children(serializer)[len(links) :]
+
+    def _printed_children(self) -> list[tuple[str, Any]]:
+        return [(str(i), layer) for i, layer in enumerate(self._items)]

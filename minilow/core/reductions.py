@@ -1,0 +1,92 @@
+"""The Functions behind a Variable's reducing methods. float16 is summed in float32."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from minilow import cuda
+from minilow.core.function import Arrays, Function
+from minilow.cuda import Array
+from minilow.utils.arrays import widen
+
+
+class Reduction(Function):
+    """A reduction over a sorted tuple of non-negative axes. If it `keeps_inputs`, it keeps y too."""
+
+    def __init__(self, axis: tuple[int, ...], keepdims: bool) -> None:
+        self.axis = axis
+        self.keepdims = keepdims
+
+    def compute(self, xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
+        """Return the result with the reduced axes kept."""
+        raise NotImplementedError
+
+    def gradient(self, xp: Any, x: Array, y: Array, g: Array) -> Array:
+        """Return what broadcasts to the gradient of x, given y and g with the reduced axes kept."""
+        raise NotImplementedError
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        (x,) = inputs
+        axes = tuple(self.axis)
+        y = self.compute(cuda.get_array_module(x), x, axes).astype(x.dtype, copy=False)
+        self._shape, self._reduced_shape = x.shape, y.shape
+        self._strides = x.strides
+        self.retain_outputs((0,) if self.keeps_inputs else ())
+        return (y if self.keepdims else y.squeeze(axes),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        g = grad_outputs[0].reshape(self._reduced_shape)
+        y = self.output_data[0].reshape(self._reduced_shape) if self.keeps_inputs else None
+        xp = cuda.get_array_module(g)
+        # gx gets the layout of x, as the function that made x will want it.
+        order = sorted(range(g.ndim), key=lambda axis: -abs(self._strides[axis]))
+        gx = xp.empty([self._shape[axis] for axis in order], g.dtype)
+        gx = gx.transpose([order.index(axis) for axis in range(g.ndim)])
+        gx[...] = self.gradient(xp, inputs[0], y, g)
+        return (gx,)
+
+
+class Sum(Reduction):
+    keeps_inputs = False
+
+    def compute(self, xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
+        return widen(x).sum(axis=axes, keepdims=True)
+
+    def gradient(self, xp: Any, x: Array, y: Array, g: Array) -> Array:
+        return g
+
+
+class Mean(Reduction):
+    keeps_inputs = False
+
+    def compute(self, xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
+        self._count = math.prod(x.shape[axis] for axis in axes)
+        return widen(x).sum(axis=axes, keepdims=True) / self._count
+
+    def gradient(self, xp: Any, x: Array, y: Array, g: Array) -> Array:
+        return widen(g) / self._count
+
+
+class Max(Reduction):
+    def compute(self, xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
+        return x.max(axis=axes, keepdims=True)
+
+    def gradient(self, xp: Any, x: Array, y: Array, g: Array) -> Array:
+        return g * (x == y)
+
+
+class Min(Reduction):
+    def compute(self, xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
+        return x.min(axis=axes, keepdims=True)
+
+    def gradient(self, xp: Any, x: Array, y: Array, g: Array) -> Array:
+        return g * (x == y)
+
+
+class ArgMax(Function):
+    def __init__(self, axis: int | None) -> None:
+        self.axis = axis
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (inputs[0].argmax(axis=self.axis).astype(np.int32),)

@@ -1,0 +1,128 @@
+"""The check of a whole graph against its steps' records, which also gives every value's shape."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from minilow.inference.graph import following
+from minilow.inference.graph.lengths import BATCH, Length, Shape, is_known
+from minilow.inference.graph.nodes import (
+    DTYPES,
+    LARGE,
+    MAX_CONSTANT,
+    MAX_ELEMENTS,
+    MAX_GROWTH,
+    FrozenStep,
+    Graph,
+    Spec,
+    checked_shape,
+    leaves,
+    require,
+)
+from minilow.inference.records import OPERATIONS
+from minilow.utils.arguments import choice
+
+Specs = dict[int, Spec]  # by value
+
+
+class Sized(NamedTuple):
+    """A graph at one size: its steps, with the settings that they have there, and every value's spec."""
+
+    steps: Any
+    specs: Specs
+
+
+def infer(graph: Graph, batch: int | Length = BATCH, earlier: Specs | None = None) -> Specs:
+    """Return the spec of every value at the example's lengths."""
+    return sized(
+        graph, batch, [x.shape for x in graph.inputs], Sized(graph.steps, earlier) if earlier else None
+    ).specs
+
+
+def sized(graph: Graph, batch: int | Length, shapes: Sequence[Shape], earlier: Sized | None = None) -> Sized:
+    """Return the graph for samples of these shapes, or raise a ValueError that names the faulty step.
+
+    Limits are checked if the batch size is given. With an `earlier` result, a step whose inputs are as they
+    were there is not checked again.
+    """
+    specs, steps, may_be_empty = {}, [], bool(graph.dynamic) and any(0 in shape for shape in shapes)
+    for value, (x, shape) in enumerate(zip(graph.inputs, shapes)):
+        _check_limit(shape, MAX_ELEMENTS, may_be_empty)
+        specs[value] = Spec((batch, *shape), choice("an input's dtype", x.dtype, DTYPES))
+    for number, step in enumerate(graph.steps):
+        if earlier and all(specs[x] == earlier.specs[x] for x in step.reads):
+            step = earlier.steps[number]
+            specs.update({y: earlier.specs[y] for y in step.outputs})
+        else:
+            try:
+                step = following.resolved(step, specs)
+                specs.update(_outputs(step, specs, batch, may_be_empty, earlier))
+            except Exception as error:  # settings from a file can be of any type, and fail in as many ways
+                reason = f"{error} is missing" if isinstance(error, KeyError) else error
+                raise ValueError(f"step {number} ({f'{step.op} {step.layer}'.strip()}): {reason}") from None
+        steps.append(step)
+    for value in leaves(graph.outputs):
+        require(_known(value, specs) and specs[value].dtype in DTYPES, f"the output {value!r} is no array")
+    if isinstance(batch, int):
+        _check_growth(graph, specs, batch)
+    return Sized(steps, specs)
+
+
+def _check_limit(shape: Shape, limit: int, may_be_empty: bool) -> None:
+    checked_shape([n or 1 for n in shape] if may_be_empty else shape, limit)
+
+
+def _check_growth(graph: Graph, specs: Specs, batch: int) -> None:
+    """A small file with a small input and output must not make a vast value between them."""
+    constants = (step.outputs[0] for step in graph.steps if not step.inputs)
+    ends = {*range(len(graph.inputs)), *constants, *leaves(graph.outputs)}
+    limit = max(LARGE * batch, MAX_GROWTH * sum(math.prod(specs[value].shape) for value in ends))
+    shape = max((y.shape for y in specs.values()), key=math.prod)
+    require(
+        math.prod(shape) <= limit,
+        f"the shape {shape} passes the limit of {limit} elements for inputs, outputs and constants so small",
+    )
+
+
+def _known(value: object, specs: Specs) -> bool:
+    return type(value) is int and value in specs
+
+
+def _outputs(
+    step: FrozenStep, specs: Specs, batch: int | Length, may_be_empty: bool, earlier: Sized | None
+) -> Specs:
+    require(step.op in OPERATIONS, "this version of minilow has no such operation")
+    record = OPERATIONS[step.op]
+    names = sorted(record.settings)
+    given = sorted(step.settings.keys() - record.optional)
+    require(given == names, f"the settings must be {names}, got {sorted(step.settings)}")
+    for name in step.arrays:
+        require(record.arrays is None or name in record.arrays, f"it takes no array {name!r}")
+    require(all(_known(value, specs) for value in step.inputs), "it reads a value that no earlier step makes")
+    inputs = [specs[value] for value in step.inputs]
+    for x in inputs:
+        require(x.packed_axis is None or x.dtype in record.reads, f"it cannot read packed {x.dtype}")
+    results = record.infer(step, *inputs, dtype=earlier.specs[step.outputs[0]].dtype if earlier else None)
+    fresh = {value for value in step.outputs if type(value) is int and value not in specs}
+    require(len(fresh) == len(step.outputs) == len(results), f"it must make {len(results)} new values")
+    if isinstance(batch, int) and batch:
+        for y in results:
+            _check_limit(y.shape, MAX_ELEMENTS * batch if inputs else MAX_CONSTANT, may_be_empty)
+    return dict(zip(step.outputs, results))
+
+
+def is_separable(graph: Graph, any_batch: Sized) -> bool:
+    """Return whether a batch may go through in pieces: its samples stay on axis 0, and never mix."""
+    batched, specs = set(range(len(graph.inputs))), any_batch.specs
+    for step in any_batch.steps:
+        if batched.intersection(step.inputs):
+            inputs, shapes = [specs[x] for x in step.inputs], [specs[y].shape for y in step.outputs]
+            if not (all(map(_is_batch, shapes)) and OPERATIONS[step.op].separable(step, *inputs)):
+                return False
+            batched.update(step.outputs)
+    return batched.issuperset(leaves(graph.outputs))
+
+
+def _is_batch(shape: tuple[Length, ...]) -> bool:
+    """Return whether axis 0, and it alone, is a multiple of the batch size."""
+    return not is_known(shape[:1]) and shape[0] == shape[0].factor * BATCH and is_known(shape[1:])

@@ -1,0 +1,161 @@
+"""The file of a frozen model: an .npz archive of a version, the graph as JSON, and the steps' arrays."""
+
+import contextlib
+import json
+import os
+import zipfile
+from typing import IO, Any
+
+import numpy as np
+
+from minilow.inference.graph.nodes import DTYPES, FrozenStep, Graph, Spec, require
+from minilow.utils.files import is_path, read_npz, write_npz
+
+VERSION = 3
+MAX_BYTES = 2**31  # of all the arrays
+MAX_GRAPH_BYTES = 2**24
+MAX_STEPS = 50_000
+MAX_EXPANSION = 100  # of a file that was compressed afterwards
+_STEP_FIELDS = {
+    "op": str,
+    "layer": str,
+    "inputs": list,
+    "outputs": list,
+    "settings": dict,
+    "arrays": list,
+    "lengths": list,
+}
+_INPUT_FIELDS = {"shape": list, "dtype": str, "dynamic": list}
+_GRAPH_FIELDS = {
+    "inputs": list,
+    "steps": list,
+    "outputs": (int, list),
+    "pixels": (list, type(None)),
+    "classes": (list, type(None)),
+}
+_SINCE = {"lengths": 2, "dynamic": 2, "pixels": 3, "classes": 3}  # the version that added a field
+_FOREIGN = (
+    "it is another kind of file. Export a model of PyTorch, Keras or another framework to ONNX there, "
+    "and open the .onnx file with the minilow command or inference.import_onnx"
+)
+
+
+def write(file: Any, graph: Graph) -> None:
+    """Write a graph to a file object, or atomically to a path."""
+    dynamic = graph.dynamic or [[]] * len(graph.inputs)
+    inputs = [{"shape": x.shape, "dtype": x.dtype, "dynamic": axes} for x, axes in zip(graph.inputs, dynamic)]
+    steps = [vars(step) | {"arrays": list(step.arrays)} for step in graph.steps]
+    content = {
+        "inputs": inputs,
+        "steps": steps,
+        "outputs": graph.outputs,
+        "pixels": graph.pixels,
+        "classes": graph.classes,
+    }
+    text = json.dumps(content).encode()
+    arrays = {
+        f"{i}.{name}": array for i, step in enumerate(graph.steps) for name, array in step.arrays.items()
+    }
+    size = len(text) + sum(array.nbytes + 256 for array in arrays.values()) + 512
+    _check_sizes(size, len(text) + 256, len(steps))
+    header = {"minilow_frozen": np.array(VERSION, np.int32), "graph": np.frombuffer(text, np.uint8)}
+    write_npz(file, header | arrays, compression=False)
+
+
+def _check_sizes(size: int, graph_size: int, steps: int) -> None:
+    require(size <= MAX_BYTES, f"the arrays take {size} bytes, and the limit is {MAX_BYTES}")
+    require(
+        graph_size <= MAX_GRAPH_BYTES,
+        f"the graph takes {graph_size} bytes, and the limit is {MAX_GRAPH_BYTES}",
+    )
+    require(steps <= MAX_STEPS, f"there are {steps} steps, and the limit is {MAX_STEPS}")
+
+
+def _check_directory(stream: IO[bytes]) -> None:
+    """Check the sizes that the archive states, before anything is read."""
+    actual = stream.seek(0, os.SEEK_END)
+    try:
+        with zipfile.ZipFile(stream) as archive:
+            members = archive.infolist()
+    except Exception as error:  # zipfile lets many kinds through
+        stream.seek(0)
+        require(b"PK".startswith(stream.read(2)), _FOREIGN)  # how every zip archive begins
+        raise ValueError(f"it is truncated, damaged or not an .npz file ({error})") from None
+    sizes = {member.filename: member.file_size for member in members}
+    if not {"minilow_frozen.npy", "graph.npy"} <= set(sizes):
+        require(any(name.endswith(".npy") for name in sizes), _FOREIGN)
+        raise ValueError(
+            "it has arrays but no graph. Load weights or a snapshot with serializers.load_npz, "
+            "and save the result of inference.freeze"
+        )
+    require(len(sizes) == len(members), "it names an array twice")
+    _check_sizes(sum(sizes.values()), sizes["graph.npy"], 0)
+    require(
+        sum(sizes.values()) <= MAX_EXPANSION * actual,
+        f"it states {sum(sizes.values())} bytes of arrays, past the limit for a file of {actual} bytes",
+    )
+    methods = {member.compress_type for member in members}
+    require(methods <= {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}, "it uses an unknown kind of compression")
+
+
+def read(file: Any) -> Graph:
+    """Return the graph of a file. Its structure is checked here, and its meaning by `check`."""
+    with open(file, "rb") if is_path(file, "read") else contextlib.nullcontext(file) as stream:
+        _check_directory(stream)
+        arrays = read_npz(stream)
+    version, text = arrays.pop("minilow_frozen"), arrays.pop("graph")
+    require(version.shape == () and version.dtype.kind in "iu" and version > 0, "its version is damaged")
+    require(version <= VERSION, f"it has format version {version}, newer than {VERSION}: upgrade minilow")
+    try:
+        content = json.loads(text.tobytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"its graph is not JSON ({error})") from None
+    _check_fields("the graph", content, _GRAPH_FIELDS, int(version))
+    _check_sizes(0, 0, len(content["steps"]))
+    require(content["inputs"], "it has no input")
+    for x in content["inputs"]:
+        _check_fields("an input", x, _INPUT_FIELDS, int(version))
+        fit = all(type(axis) is int and 0 < axis <= len(x["shape"]) for axis in x.get("dynamic", ()))
+        require(fit, "an input's dynamic axes must be among those after its batch axis")
+    steps = [_step(number, entry, int(version), arrays) for number, entry in enumerate(content["steps"])]
+    if version < 3:
+        for step in steps:
+            _keep_result(step)
+    require(not arrays, f"no step uses its array {next(iter(arrays), '')!r}")
+    dynamic = [x.get("dynamic", []) for x in content["inputs"]]
+    return Graph(
+        inputs=[Spec(tuple(x["shape"]), x["dtype"]) for x in content["inputs"]],
+        steps=steps,
+        outputs=content["outputs"],
+        dynamic=dynamic if any(dynamic) else [],
+        pixels=content.get("pixels"),
+        classes=content.get("classes"),
+    )
+
+
+def _keep_result(step: FrozenStep) -> None:
+    """Give a step from before version 3 the settings under which it computes what it did."""
+    if step.op in ("MaxPooling2D", "AveragePooling2D"):
+        step.settings["empty_windows"] = True
+    elif step.op == "ResizeImages" and step.settings.get("mode") == "nearest":
+        step.settings["mode"] = "nearest_in_floats"
+
+
+def _check_fields(what: str, entry: Any, fields: dict[str, Any], version: int) -> None:
+    fields = {name: kind for name, kind in fields.items() if _SINCE.get(name, 1) <= version}
+    require(isinstance(entry, dict) and set(entry) == set(fields), f"{what} must have {', '.join(fields)}")
+    for name, kind in fields.items():
+        require(isinstance(entry[name], kind), f"{what} has the wrong type of {name}")
+
+
+def _step(number: int, entry: Any, version: int, arrays: dict[str, np.ndarray]) -> FrozenStep:
+    _check_fields(f"step {number}", entry, _STEP_FIELDS, version)
+    own = {}
+    for name in entry["arrays"]:
+        array = arrays.pop(f"{number}.{name}", None)
+        if array is None or not isinstance(name, str):
+            raise ValueError(f"the array {number}.{name} is missing")
+        require(array.dtype.name in DTYPES, f"the array {number}.{name} must hold numbers, got {array.dtype}")
+        # A byte other than 0 and 1 would be neither true nor false.
+        own[name] = np.asarray(array.view(np.uint8) != 0 if array.dtype == bool else array, order="C")
+    return FrozenStep(**entry | {"arrays": own})

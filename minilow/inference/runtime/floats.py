@@ -1,0 +1,113 @@
+"""The native forms of products with a real input. Each runs the kernel that evaluation takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minilow.inference.runtime.nodes import StepView
+from minilow.inference.runtime.passes import Band, Lane, Producer, Stage
+from minilow.inference.runtime.planner import Native, Planner
+from minilow.kernels.conv.convolution import Convolution
+from minilow.kernels.layout import channels_last, dense
+from minilow.kernels.matmul import products
+from minilow.kernels.operand import FloatMatrix
+from minilow.kernels.reference.stages import ADD
+
+MAC_COST = 1 / 80  # nanoseconds
+PANEL = 64  # the outputs of a dense layer whose weights lie together
+
+
+def stand_in(shape: tuple[int, ...]) -> FloatMatrix:
+    """Return an operand from which to choose an engine."""
+    return FloatMatrix(np.broadcast_to(np.float32(0), shape))
+
+
+def plus(bias: np.ndarray | None) -> list[Stage]:
+    return [] if bias is None else [(ADD, bias)]
+
+
+def linear(node: StepView, weights: Callable[[], np.ndarray], bias: Any) -> Native:
+    """`weights()` gives (outputs, inputs)."""
+    outputs, length = node.y.shape[-1], node.x.shape[-1]
+    whole = outputs // PANEL * PANEL
+
+    def laid_out() -> list[np.ndarray]:
+        W = weights()
+        stacks = W[:whole].reshape(-1, PANEL, length), W[None, whole:]
+        return [stack.swapaxes(1, 2).copy().swapaxes(1, 2) for stack in stacks]
+
+    def emit(p: Planner) -> None:
+        x, panels = p.rows(node.source, -1), p.once((node.step, "panels"), laid_out)
+
+        def write(lane: Lane, band: Band, out: np.ndarray) -> None:
+            for stack, part in zip(panels, (out[:, :whole], out[:, whole:])):
+                if stack.size:
+                    rows = np.broadcast_to(x[band.rows], (len(stack), len(out), length))
+                    lane.call(
+                        "dot_ordered",
+                        rows,
+                        stack,
+                        False,
+                        part.reshape(len(out), len(stack), -1).swapaxes(0, 1),
+                    )
+
+        p.start(node.result, -1, Producer(write, MAC_COST * length), plus(bias))
+
+    return Native(emit)
+
+
+def convolution(node: StepView, conv: Convolution, weights: Callable[[], np.ndarray], bias: Any) -> Native:
+    """`weights()` gives (outputs, height, width, channels of a group)."""
+    depth = node.x.shape[1] // conv.groups
+
+    def laid_out() -> np.ndarray:
+        """The kernel copies the filters for each patch, which is quickest if the outputs are neighbours."""
+        filters = weights().reshape(conv.groups, -1, *conv.window.ksize, depth)
+        return filters.transpose(0, 4, 2, 3, 1).copy().transpose(0, 4, 1, 2, 3)
+
+    def emit(p: Planner) -> None:
+        x, filters = channels_last(p.floats(node.source, 1)), p.once((node.step, "filters"), laid_out)
+
+        def write(lane: Lane, band: Band, out: np.ndarray) -> None:
+            lane.call("convolve", x[band.pixels], filters, band.window.axes, bias, band.images(out))
+
+        p.start(node.result, 1, Producer(write, MAC_COST * depth * conv.window.tap_count, conv.window))
+
+    return Native(emit)
+
+
+def is_depthwise(node: StepView, conv: Convolution) -> bool:
+    return 1 < conv.groups == node.x.shape[1]
+
+
+def filter_channels(p: Planner, node: StepView, x: int, conv: Convolution, weights: Any, *terms: Any) -> None:
+    """Add a depthwise convolution. `terms` are the scale of x, those of the filters, and the bias."""
+    images, (of_x, *others) = p.dense(x, 1), terms
+    taps = p.once((node.step, "taps"), lambda: dense(weights().reshape(node.y.shape[1], -1).T))
+
+    def write(lane: Lane, band: Band, out: np.ndarray) -> None:
+        part = images[band.pixels]
+        scale = None if of_x is None else np.full(len(part), of_x, np.float32)
+        lane.call("depthwise", part, taps, band.window.axes, None, scale, *others, band.images(out))
+
+    p.start(node.result, 1, Producer(write, 0.03 * conv.window.tap_count, conv.window))
+
+
+def product(
+    node: StepView, conv: Convolution | None, weights: Callable[[], np.ndarray], bias: Any, own: bool
+) -> Native | None:
+    """Return None where evaluation takes BLAS. With `own`, it prefers minilow's kernel on every CPU."""
+    if conv and is_depthwise(node, conv):
+        fits = node.y.shape[1] == conv.groups
+        return (
+            Native(lambda p: filter_channels(p, node, node.source, conv, weights, None, None, bias))
+            if fits
+            else None
+        )
+    x, w = stand_in((1, 1)), stand_in((node.y.shape[1], 1) if conv else (node.y.shape[-1], node.x.shape[-1]))
+    if not (products.has_pool(x.like) if own else products.engine_for(x, w, form=conv) == "pool"):
+        return None
+    return convolution(node, conv, weights, bias) if conv else linear(node, weights, bias)

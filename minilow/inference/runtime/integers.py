@@ -1,0 +1,178 @@
+"""The native forms of products of integers. Weights of up to four bits stay packed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minilow.inference.runtime import floats
+from minilow.inference.runtime.arena import placeholder
+from minilow.inference.runtime.nodes import StepView
+from minilow.inference.runtime.passes import Band, Lane, Producer, Stage
+from minilow.inference.runtime.planner import Native, Planner, Rounding
+from minilow.kernels.conv.convolution import Convolution
+from minilow.kernels.device.dispatch import cpu
+from minilow.kernels.layout import vector
+from minilow.kernels.matmul.integers import WITH_QUADS, as_bytes, as_images, as_integers
+from minilow.kernels.reference.packed_codes import MAX_TERMS, pack_fields
+from minilow.kernels.reference.rounding import Levels
+from minilow.kernels.reference.stages import ADD
+
+MAC_COST = 1 / 350  # nanoseconds
+FEW_ROWS = (
+    8  # up to here, or to eight times as many with `vpdpbusd`, packed weights are multiplied as they are
+)
+WIDENED_BYTES = 2**18  # of the weights that more rows widen at a time
+
+
+class Peaks(NamedTuple):
+    """Rounding under a step that takes the greatest magnitude, of each row or of them all, to `top`."""
+
+    top: int
+    by_rows: bool
+
+
+class Input(NamedTuple):
+    """scale·(codes − zero), with one scale or one for each row."""
+
+    codes: np.ndarray
+    span: tuple[int, int]
+    scale: np.ndarray
+    zero: float = 0
+
+
+class Weights:
+    """An operand of integers or bits, (outputs, ...), laid out for `dot_codes` or `dot_packed`.
+
+    Args:
+        image: The (height, width, channels) of the input's codes, if the layer reads them flattened.
+    """
+
+    def __init__(self, w: Any, groups: int, image: tuple[int, ...] | None) -> None:
+        gain, w, outputs = 2 if w.kind == "bits" and w.signed else 1, as_integers(w), w.shape[0]
+        codes, self.span, like = w.codes, w.span, w.taint
+        if image:
+            codes = codes.reshape(outputs, image[2], *image[:2]).transpose(0, 2, 3, 1)
+        codes = as_bytes(codes.reshape(groups, outputs // groups, -1))
+        self.length, self.factor = codes.shape[2], vector(w.factor(), outputs, like).reshape(groups, -1)
+        self.zero = None if w.zero is None else vector(w.zero, outputs, like).reshape(groups, -1)
+        arrange, top = cpu().native.arrange_codes, (w.span[1] - w.span[0]) // gain
+        self.format: Any = None
+        if top < 16 and groups == 1 and self.length <= MAX_TERMS:
+            fields = (codes[0] - np.uint8(w.span[0] % 256)) >> gain - 1
+            self.format = 1 if top < 2 else 2 if top < 4 else 4, gain, w.span[0]
+            self.strips, self.sums = pack_fields(fields, self.format[0]), fields.sum(axis=1, dtype=np.int32)
+            self.strip_words = arrange(codes[:, :1], w.span, None).shape[2]
+        else:
+            self.strips = arrange(codes, w.span, None)
+
+    def multiply(self, lane: Lane, x: Input, images: tuple[Any, ...], out: np.ndarray) -> None:
+        """`images` is the first four arguments of `dot_codes`, and out is (groups, rows, outputs)."""
+        zero, scale = np.full(1, x.zero, np.float32) if x.zero else None, x.scale.reshape(1, -1)
+        step = 64 * max(1, WIDENED_BYTES // (16 * self.strip_words)) if self.format else out.shape[2]
+        for left in range(0, out.shape[2], step):
+            part, strips = np.s_[..., left : left + step], self.strips
+            if self.format:
+                packed = strips[left // 16 : (left + step) // 16]
+                strips = lane.scratch("strips", (1, len(packed), self.strip_words), np.uint32)
+                lane.call("widen_codes", packed, self.format, self.length, strips)
+            zeros = zero, None if self.zero is None else self.zero[part]
+            plain = 0, None, None, None  # no wrapping, and no blocks
+            lane.call(
+                "dot_codes",
+                *images,
+                x.span,
+                strips,
+                self.span,
+                *zeros,
+                *plain,
+                scale,
+                self.factor[part],
+                None,
+                out[part],
+            )
+
+
+def _rounded(p: Planner, node: StepView, grid: Rounding) -> Input:
+    scale = np.full(1, grid.step, np.float32) / np.float32(grid.levels.gain)
+    return Input(p.codes(node.source, grid), grid.levels[:2], scale, grid.zero)
+
+
+def _scaled_to_peaks(p: Planner, node: StepView, peaks: Peaks, axis: int) -> Input:
+    """A NaN or an infinity spoils its step, and so all that shares it."""
+    key, top = (node.source, peaks, axis), peaks.top
+    if key not in p.forms:
+        x = p.dense(node.source, axis)
+        rows = x.reshape((-1, x.shape[-1]) if peaks.by_rows else (1, -1))
+        steps, unused = (placeholder(rows.shape[:1], np.float32) for _ in range(2))
+        codes = placeholder(rows.shape, np.uint8)
+        p.call("row_peaks", rows, steps)
+        p.call("divide", steps[None], np.full(1, top, np.float32))
+        p.call("round_to_levels", rows, steps, None, Levels(-top, top), 0, None, codes, unused)
+        p.forms[key] = Input(codes.reshape(x.shape), (-top, top), steps)
+    return p.forms[key]
+
+
+def product(
+    node: StepView, conv: Convolution | None, rounding: Any, weights: Callable[[], Any], stages: list[Stage]
+) -> Native | None:
+    """Return the sums of the integer operand `weights()` with x under `rounding`: a Rounding or Peaks."""
+    grid = rounding if isinstance(rounding, Rounding) else None
+
+    def emit(p: Planner) -> None:
+        x = _rounded(p, node, grid) if grid else _scaled_to_peaks(p, node, rounding, 1 if conv else -1)
+        image = x.codes.shape[1:] if x.codes.ndim > len(node.x.shape) else None
+        w = p.once((node.step, image), lambda: Weights(weights(), conv.groups if conv else 1, image))
+        rows = x.codes if conv else x.codes.reshape(-1, w.length)
+
+        def write(lane: Lane, band: Band, out: np.ndarray) -> None:
+            part = x._replace(
+                codes=rows[band.pixels], scale=x.scale[band.rows] if len(x.scale) > 1 else x.scale
+            )
+            if conv:
+                images = conv.by_group(part.codes), band.window.axes, False, 0
+                w.multiply(lane, part, images, conv.grouped(band.images(out)))
+            elif (
+                w.format
+                and w.zero is None
+                and len(out) <= FEW_ROWS * (8 if cpu().family in WITH_QUADS else 1)
+            ):
+                packed = w.strips, w.format, w.sums
+                lane.call(
+                    "dot_packed", part.codes, x.span, int(x.zero), *packed, part.scale, w.factor[0], out
+                )
+            else:
+                w.multiply(lane, part, as_images(part.codes[None]), out[None])
+
+        p.start(
+            node.result,
+            1 if conv else -1,
+            Producer(write, MAC_COST * w.length, conv.window if conv else None),
+            stages,
+        )
+
+    return None if grid and not conv and len(node.x.shape) == 4 else Native(emit, lambda _: grid)
+
+
+def depthwise(node: StepView, conv: Convolution, grid: Rounding, bias: Any) -> Native | None:
+    """As in evaluation, the float kernel sums the integers, which float32 holds exactly."""
+
+    def levels() -> np.ndarray:
+        return node.constant(1).with_scale(None).unpack()
+
+    def emit(p: Planner) -> None:
+        x, maker = p.another(node.source), node.makers[1]
+        p.extend(
+            p.on_grid(node.source, grid, 1), x, 1, [*grid.stages(), *[(ADD, -grid.zero)] * bool(grid.zero)]
+        )
+        of_x = np.float32(grid.step) / np.float32(grid.levels.gain)
+        of_w = vector(maker.arrays.get("scale", 1), conv.groups, np.empty(0, np.float32))
+        floats.filter_channels(p, node, x, conv, levels, of_x, of_w, bias)
+
+    exact = math.prod(conv.window.ksize) * 510 * 510 <= 2**24 and not isinstance(
+        node.makers[1].settings["span"], str
+    )
+    return Native(emit) if exact and node.y.shape[1] == conv.groups else None

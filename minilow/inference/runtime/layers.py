@@ -1,0 +1,305 @@
+"""The native forms of elementwise steps, norms, pooling, and steps that only move data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minilow.functions.batch_normalization import feature_axes
+from minilow.inference.graph.nodes import window_of
+from minilow.inference.records.base import quantizer_of
+from minilow.inference.records.layers import batch_norm_terms
+from minilow.inference.runtime.arena import placeholder
+from minilow.inference.runtime.nodes import StepView
+from minilow.inference.runtime.passes import Band, Lane, Producer, Stage
+from minilow.inference.runtime.planner import Native, Planner, Rounding, last
+from minilow.kernels.layout import channels_first
+from minilow.kernels.reference import gates
+from minilow.kernels.reference import stages as kinds
+from minilow.kernels.reference.bits import to_words
+from minilow.kernels.window import Window
+from minilow.quantizers import stored
+
+_ONE = np.ones((), np.float32)
+
+
+def grid_of(description: Any) -> Rounding | None:
+    """Return the one Rounding to which a described quantiser rounds everything, if there is one."""
+    found = stored.grid(quantizer_of(description))
+    if found is None or found.step.size > 1 or found.levels.high - found.levels.low > 255:
+        return None
+    return Rounding(
+        found.levels, found.step.item(), 0 if found.zero is None else found.zero.item(), found.levels.low
+    )
+
+
+def _staged(
+    node: StepView, stages: Callable[[], list[Stage]], axis: int | None = None, x: Any = None
+) -> Native:
+    x = node.source if x is None else x
+
+    def emit(p: Planner) -> None:
+        with np.errstate(all="ignore"):
+            p.extend(x, node.result, p.axis_of(x) if axis is None else axis, stages())
+
+    return Native(emit, stages=stages, axis=axis)
+
+
+def _arithmetic(node: StepView) -> Native | None:
+    op, shape, pair = node.step.op, node.y.shape, node.varying
+    if len(pair) == 2:
+        kind = kinds.ADD_OTHER if op == "Add" else kinds.MULTIPLY_OTHER
+        fits = op in ("Add", "Multiply") and node.x.shape == node.inputs[1].shape
+        return Native(lambda p: p.combine(pair[0], pair[1], node.result, kind)) if fits else None
+    at = int(node.only_x_varies)
+    axes = [i for i, n in enumerate(node.inputs[at].shape, -len(node.inputs[at].shape)) if n > 1]
+    if len(axes) > 1 or node.inputs[1 - at].shape != shape or (op == "Divide" and not at):
+        return None
+
+    def stages() -> list[Stage]:
+        if op == "Subtract":
+            return (
+                [(kinds.ADD, -node.vector(1))] if at else [(kinds.MULTIPLY, -1), (kinds.ADD, node.vector(0))]
+            )
+        return [({"Add": kinds.ADD, "Multiply": kinds.MULTIPLY, "Divide": kinds.DIVIDE}[op], node.vector(at))]
+
+    return _staged(node, stages, axes[0] if axes else None, node.varying[0])
+
+
+def _clip(node: StepView) -> Native:
+    bounds = (kinds.AT_LEAST, node.settings["x_min"]), (kinds.AT_MOST, node.settings["x_max"])
+    return _staged(node, lambda: [stage for stage in bounds if stage[1] is not None])
+
+
+def _relu(node: StepView) -> Native:
+    """Before a rounding, it only raises the least integer."""
+    on_floats = _staged(node, lambda: [(kinds.AT_LEAST, 0)])
+
+    def takes(grid: Rounding | None) -> Rounding | None:
+        return grid._replace(floor=max(grid.floor, grid.zero)) if grid and _keeps_order(grid) else None
+
+    def emit(p: Planner) -> None:
+        grid = p.wanted(node.result)
+        if grid and (raised := takes(grid)):
+            p.forms[node.result, grid] = p.codes(node.source, raised)
+        else:
+            on_floats.emit(p)
+
+    return on_floats._replace(emit=emit, takes=takes)
+
+
+def _quantize(node: StepView) -> Native | None:
+    grid = grid_of(node.settings["quantizer"])
+    if grid is None or not grid.is_plain or grid.levels.gain != 1:
+        return None
+    back = [*[(kinds.ADD, -grid.zero)] * bool(grid.zero), (kinds.MULTIPLY, grid.step)]
+    return _staged(node, lambda: [*grid.stages(), *back])
+
+
+def _batch_norm(node: StepView) -> Native | None:
+    axes = feature_axes(len(node.x.shape), len(node.inputs[1].shape), node.settings["axis"])
+
+    def stages() -> list[Stage]:
+        mean, slope, beta = batch_norm_terms(node.step, *map(node.constant, range(1, 5)))
+        return [(kinds.ADD, -mean), (kinds.MULTIPLY, slope), (kinds.ADD, beta)]
+
+    return _staged(node, stages, axes[0]) if node.only_x_varies and len(axes) == 1 else None
+
+
+def _prelu(node: StepView) -> Native | None:
+    def stages() -> list[Stage]:
+        leak = kinds.LEAK, node.vector(1)
+        return (
+            [(kinds.ADD, -node.vector(2)), leak, (kinds.ADD, node.vector(3))] if node.inputs[2:] else [leak]
+        )
+
+    ndim = len(node.inputs[1].shape)
+    return _staged(node, stages, 1 if ndim else None) if node.only_x_varies and ndim < 2 else None
+
+
+def _pack(node: StepView) -> Native | None:
+    levels = node.settings["axis"], node.arrays["threshold"], node.arrays["flip"]
+    if node.x.dtype != "float32":
+        return None
+    return Native(lambda p: p.pack(node.source, node.result, *levels), computes=False)
+
+
+def _by_rows(
+    node: StepView, write: Callable[[Lane, np.ndarray, np.ndarray], None], axis: Any = -1
+) -> Native | None:
+    """For a kernel that works along the last axis, or with `axis=None` on single elements."""
+
+    def emit(p: Planner) -> None:
+        at = p.axis_of(node.source) if axis is None else axis
+        x = p.rows(node.source, at)
+        p.start(node.result, at, Producer(lambda lane, band, out: write(lane, x[band.rows], out), 0.5))
+
+    return Native(emit) if node.only_x_varies else None
+
+
+def _gate(node: StepView) -> Native | None:
+    gate = {None: gates.SILU, False: gates.GELU, True: gates.TANH_GELU}[node.settings.get("approximate")]
+    return _by_rows(
+        node, lambda lane, x, out: lane.call("self_gate", gate, x.ravel(), None, out.ravel()), None
+    )
+
+
+def _softmax(node: StepView) -> Native | None:
+    ndim, logarithm = len(node.x.shape), node.step.op == "LogSoftmax"
+    # Evaluation takes this kernel if the axis is last in memory, as it is after these.
+    follows_rows = node.follows in ("Linear", "BitLinear") or (ndim, node.follows) == (
+        2,
+        "FixedBatchNormalization",
+    )
+    if node.settings["axis"] % ndim != ndim - 1 or not follows_rows:
+        return None
+    return _by_rows(node, lambda lane, x, out: lane.call("softmax", x, logarithm, out))
+
+
+def _row_norm(node: StepView) -> Native | None:
+    def write(lane: Lane, x: np.ndarray, out: np.ndarray) -> None:
+        terms = node.vector(1), node.vector(2), node.settings["eps"]
+        lane.call("normalize_rows", x, *terms, out, lane.scratch("statistics", (len(x), 2)))
+
+    return _by_rows(node, write)
+
+
+def _pool_floats(p: Planner, x: int, y: int, window: Window, averages: bool) -> None:
+    images = p.dense(x, 1)
+
+    def write(lane: Lane, band: Band, out: np.ndarray) -> None:
+        part = images[band.pixels]
+        result = out.reshape(len(part), -1, out.shape[1])
+        if averages:
+            lane.call("sum_pool", part, band.window.axes, window.tap_count, result)
+        else:
+            lane.call("max_pool", part, band.window.axes, result, np.empty((0, *result.shape), np.uint8))
+
+    p.start(y, 1, Producer(write, 0.03 * window.tap_count, window))
+
+
+def _average_pooling(node: StepView) -> Native:
+    return Native(lambda p: _pool_floats(p, node.source, node.result, window_of(node.step, node.x), True))
+
+
+def _mean(node: StepView) -> Native | None:
+    if len(node.x.shape) != 4 or node.settings["axis"] != [2, 3]:
+        return None
+    size: Any = node.x.shape[2:]
+    window = Window.make(size, size, 1, 0)
+    return Native(lambda p: _pool_floats(p, node.source, node.result, window, True), computes=False)
+
+
+def _keeps_order(grid: Rounding | None) -> Rounding | None:
+    return grid if grid and not grid.levels.wraps else None
+
+
+def _max_pooling(node: StepView) -> Native:
+    """Rounding keeps the order of values, so it may come first."""
+    window = window_of(node.step, node.x)
+
+    def takes(grid: Rounding | None) -> Rounding | None:
+        return None if window.has_empty_window else _keeps_order(grid)
+
+    def emit(p: Planner) -> None:
+        if (grid := takes(p.wanted(node.result))) is None:
+            return _pool_floats(p, node.source, node.result, window, False)
+        out = p.forms[node.result, grid] = placeholder(last(node.y.shape, 1), np.uint8)
+        _pool_codes(p, node.source, grid, window, out)
+
+    return Native(emit, takes)
+
+
+def _pool_codes(p: Planner, x: int, grid: Rounding, window: Window, out: np.ndarray) -> None:
+    rows = out.reshape(len(out), -1, out.shape[3])
+    p.call("max_pool_codes", p.codes(x, grid), grid.levels.low < 0, window.axes, rows)
+
+
+def _bit_pooling(node: StepView) -> Native:
+    def emit(p: Planner) -> None:
+        x, window = p.words(node.source), window_of(node.step, node.x)
+        out = placeholder((len(x), window.out_pixels, x.shape[3]), np.uint32)
+        clean, unused = np.broadcast_to(_ONE, x.shape[:3]), placeholder(out.shape[:2], np.float32)
+        p.call("pool_bits", x, clean, to_words(node.arrays["minimum"]), window.axes, out, unused)
+        p.forms[node.result, "words"] = out.reshape(len(x), *window.out_size, -1)
+
+    return Native(emit)
+
+
+def _concat(node: StepView) -> Native | None:
+    """Along the channels of images, whose integers are joined as they are."""
+
+    def emit(p: Planner) -> None:
+        grid, start = p.wanted(node.result), 0
+        out = placeholder(last(node.y.shape, 1), np.uint8 if grid else np.float32)
+        for value, x in zip(node.step.inputs, node.inputs):
+            part, start = out[..., start : start + x.shape[1]], start + x.shape[1]
+            if grid:  # a window of one pixel copies
+                _pool_codes(p, value, grid, Window.make((x.shape[2], x.shape[3]), 1, 1, 0), part)
+            else:
+                p.copy(p.floats(value, 1).transpose(0, 2, 3, 1), part)
+        if grid:
+            p.forms[node.result, grid] = out
+        else:
+            p.forms[node.result], p.ready[node.result] = channels_first(out), len(p.schedule) - 1
+
+    fits = len(node.y.shape) == 4 and node.settings["axis"] == 1 and not any(node.makers)
+    return Native(emit, lambda grid: grid, False) if fits else None
+
+
+def _view(p: Planner, node: StepView, array: np.ndarray) -> None:
+    p.forms[node.result], p.ready[node.result] = array, p.ready.get(node.source, -1)
+
+
+def _reshape(node: StepView) -> Native | None:
+    x, y = node.x.shape, node.y.shape
+    flattens = len(x) == 4 and y == (x[0], math.prod(x[1:]))
+
+    def emit(p: Planner) -> None:
+        if flattens and (grid := p.wanted(node.result)):  # the dense layers' weights will follow this order
+            p.forms[node.result, grid] = p.codes(node.source, grid)
+        elif [n for n in x if n > 1] == [n for n in y if n > 1]:
+            _view(p, node, p.floats(node.source, 1 if len(x) > 2 else -1).reshape(y))
+        else:
+            _view(p, node, p.dense(node.source, -1).reshape(y))
+
+    return Native(emit, lambda grid: grid if flattens else None, False) if node.makers[0] is None else None
+
+
+def _transpose(node: StepView) -> Native | None:
+    axes = node.settings["axes"]
+    return Native(lambda p: _view(p, node, p.floats(node.source).transpose(axes)), computes=False)
+
+
+def _cast(node: StepView) -> Native | None:
+    """No plan makes uint8, so it is converted as it enters, if at all."""
+    if node.x.dtype != "uint8":
+        return None
+    return Native(lambda p: p.casts.update({node.result: node.source}), computes=False)
+
+
+FORMS: dict[str, Callable[[StepView], Native | None]] = {
+    **dict.fromkeys(("Add", "Subtract", "Multiply", "Divide"), _arithmetic),
+    "Negative": lambda node: _staged(node, lambda: [(kinds.MULTIPLY, -1)]),
+    "LeakyReLU": lambda node: _staged(node, lambda: [(kinds.LEAK, node.settings["slope"])]),
+    "Clip": _clip,
+    "ReLU": _relu,
+    "PReLU": _prelu,
+    "Quantize": _quantize,
+    "FixedBatchNormalization": _batch_norm,
+    "Pack": _pack,
+    **dict.fromkeys(("SiLU", "GELU"), _gate),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
+    **dict.fromkeys(("LayerNormalization", "RMSNormalization"), _row_norm),
+    "AveragePooling2D": _average_pooling,
+    "MaxPooling2D": _max_pooling,
+    "BitPooling": _bit_pooling,
+    "Mean": _mean,
+    "Concat": _concat,
+    "Reshape": _reshape,
+    "Transpose": _transpose,
+    "Cast": _cast,
+}

@@ -1,0 +1,57 @@
+"""A step together with what is known of its values before any call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from minilow.inference.graph.nodes import FrozenStep, Spec
+from minilow.inference.records import OPERATIONS
+
+MAX_AXES = 4  # that a plan can transpose
+
+
+class StepView:
+    """A step at one input shape.
+
+    Attributes:
+        inputs: The specs of all the step's inputs, of which `x` is the first. `y` is the first output's.
+        makers: For each input, the step of the constant that it is, or None.
+        varying: The values that it reads and that are no constants.
+        follows: The operation that makes x, or None for an input.
+        holds_bytes: Whether x was uint8 a step ago.
+    """
+
+    def __init__(self, step: FrozenStep, specs: dict[int, Spec], makers: dict[int, FrozenStep]) -> None:
+        self.step, self.settings, self.arrays = step, step.settings, step.arrays
+        self.inputs, before = [specs[x] for x in step.inputs], [makers.get(x) for x in step.inputs]
+        self.makers: list[Any] = [None if maker is None or maker.inputs else maker for maker in before]
+        self.varying = [x for x, maker in zip(step.inputs, self.makers) if maker is None]
+        self.follows = before[0].op if before[0] else None
+        self.holds_bytes = (
+            before[0] and self.follows == "Cast" and specs[before[0].inputs[0]].dtype == "uint8"
+        )
+        self.source, self.result = step.inputs[0], step.outputs[0]
+        self.x, self.y = self.inputs[0], specs[self.result]
+
+    @property
+    def suits_a_plan(self) -> bool:
+        """Whether it has one float32 or packed result, and no value that is empty or has too many axes."""
+        shapes = [self.y.shape, *(x.shape for x, maker in zip(self.inputs, self.makers) if maker is None)]
+        fit = all(0 < len(shape) <= MAX_AXES and 0 not in shape for shape in shapes)
+        fit = fit and bool(self.varying)
+        return fit and len(self.step.outputs) == 1 and self.y.dtype in ("float32", "signs", "steps")
+
+    @property
+    def only_x_varies(self) -> bool:
+        return self.makers[0] is None and None not in self.makers[1:]
+
+    def constant(self, position: int) -> Any:
+        """Return the value of a constant input, which is decoded afresh."""
+        maker = self.makers[position]
+        return OPERATIONS[maker.op].prepare(maker)()
+
+    def vector(self, position: int) -> Any:
+        """Return a constant input as a float32 vector, or None if there are not so many inputs."""
+        return np.ravel(self.constant(position)).astype(np.float32) if position < len(self.inputs) else None

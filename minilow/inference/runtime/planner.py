@@ -1,0 +1,262 @@
+"""Turning a run of steps into passes, and each value into the forms that its readers ask for."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minilow.inference.graph.nodes import FrozenStep, Spec
+from minilow.inference.runtime.arena import CallGroup, CallPlan, placeholder
+from minilow.inference.runtime.passes import Band, Lane, Pass, Producer, Stage
+from minilow.kernels.bits import word_count
+from minilow.kernels.layout import move_axis
+from minilow.kernels.reference import stages as kinds
+from minilow.kernels.reference.rounding import Levels
+from minilow.kernels.window import Window
+
+
+class Rounding(NamedTuple):
+    """The integers to which a layer rounds its input. After a ReLU, none is below `floor`."""
+
+    levels: Levels
+    step: float
+    zero: float
+    floor: float
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether stages alone can round to it."""
+        return not (self.levels.rounding or self.levels.wraps)
+
+    def stages(self) -> list[Stage]:
+        """Those that give the integers. Clamping first keeps the values small enough to round."""
+        stages = [(kinds.MULTIPLY, self.levels.gain), (kinds.DIVIDE, self.step)]
+        return [
+            *(stage for stage in stages if stage[1] != 1),
+            *[(kinds.ADD, self.zero)] * bool(self.zero),
+            (kinds.AT_LEAST, self.floor),
+            (kinds.AT_MOST, self.levels.high),
+            (kinds.NEAREST, kinds.SHIFTER),
+        ]
+
+
+PIXELS = Rounding(Levels(0, 255), 1, 0, 0)
+
+
+class Native(NamedTuple):
+    """A step's native form.
+
+    Attributes:
+        emit: Adds it to a Planner.
+        takes: From the Rounding on which all want its output, or None, to the same for its inputs.
+        computes: False if it alone is not worth a plan, as when it only moves data.
+        stages, axis: If it is elementwise, its stages and the axis of their terms, for other back ends.
+    """
+
+    emit: Callable[[Planner], None]
+    takes: Callable[[Any], Rounding | None] = lambda grid: None
+    computes: bool = True
+    stages: Callable[[], list[Stage]] | None = None
+    axis: int | None = None
+
+
+class Planner:
+    """Collects the passes of some steps. A value that none of them makes enters the plan on demand.
+
+    Args:
+        steps: Each with the values that it reads, constants aside, and its native form.
+        leaving: The values that are wanted afterwards.
+        given: The values that are inputs of the model, and so most likely in C order.
+        once: `once(key, make)` keeps a layout of weights for all the model's plans.
+    """
+
+    def __init__(
+        self,
+        steps: Sequence[tuple[FrozenStep, list[int], Native]],
+        specs: dict[int, Spec],
+        leaving: list[int],
+        given: range,
+        once: Callable[..., Any],
+    ) -> None:
+        self.specs, self.leaving, self.given, self.once = specs, leaving, given, once
+        self.readers = collections.Counter([*leaving, *(x for _, inputs, _ in steps for x in inputs)])
+        self.wishes: dict[int, set[Rounding | None]] = {value: {None} for value in leaving}
+        for step, inputs, native in reversed(steps):
+            for value in inputs:
+                self.wishes.setdefault(value, set()).add(native.takes(self.wanted(step.outputs[0])))
+        self.schedule: list[Pass | CallGroup] = []
+        self.tails: dict[int, Pass] = {}  # the pass that ends in each value
+        self.forms: dict[Any, Any] = {}  # by value, or by (value, what kind)
+        self.ready: dict[int, int] = {}  # the latest place in the schedule at which a value's floats are made
+        self.casts: dict[int, int] = {}  # the uint8 value that a float32 one equals
+        self.entries: list[tuple[int, np.ndarray]] = []
+        self.taint = placeholder((1,), np.float32)  # which tells if a NaN was rounded
+        for _, _, native in steps:
+            native.emit(self)
+
+    def plan(self, threads: int) -> CallPlan:
+        exits = [self.floats(y) if self.specs[y].packed_axis is None else self.words(y) for y in self.leaving]
+        groups = [x.group(threads, self.taint) if isinstance(x, Pass) else x for x in self.schedule]
+        return CallPlan(groups, [array for _, array in self.entries], exits, self.taint)
+
+    def wanted(self, value: int) -> Rounding | None:
+        """Return the Rounding on which all the readers of a value take it, if there is one."""
+        wishes = self.wishes.get(value, ())
+        return next(iter(wishes)) if len(wishes) == 1 else None
+
+    def call(self, kernel: str, *arguments: Any) -> None:
+        """Add a short call, outside any pass."""
+        self.schedule.append(CallGroup([[(kernel, arguments)]]))
+
+    def start(self, y: int, axis: int, source: Producer | np.ndarray, stages: Sequence[Stage] = ()) -> Pass:
+        """Add the pass that makes y."""
+        shape = self.specs[y].shape
+        self.tails[y], self.ready[y] = (
+            Pass(source, shape, axis % len(shape), list(stages)),
+            len(self.schedule),
+        )
+        self.schedule.append(self.tails[y])
+        return self.tails[y]
+
+    def axis_of(self, x: int) -> int:
+        """Return the axis that is, or is best made, the last in memory."""
+        ndim = len(self.specs[x].shape)
+        if x in self.tails:
+            return self.tails[x].axis
+        is_line = ndim == 3 and x in self.forms and self.forms[x].swapaxes(1, 2).flags.c_contiguous
+        return 1 if ndim == 4 or is_line else ndim - 1
+
+    def _open_tail(self, x: int, axis: int) -> Pass | None:
+        """Return the pass that ends in x, if its channels are on that axis and it has yet to round."""
+        tail = self.tails.get(x)
+        return tail if tail and tail.axis == axis % len(tail.shape) and not tail.rounding else None
+
+    def extend(self, x: int, y: int, axis: int, stages: Sequence[Stage]) -> Pass:
+        """Make y by taking x through more stages: in the same pass, if nothing else reads x."""
+        tail = self._open_tail(x, axis)
+        if tail is None or self.readers[x] > 1:
+            return self.start(y, axis, self._reader(x, axis), stages)
+        tail.stages += stages
+        self.tails[y], self.ready[y] = self.tails.pop(x), self.ready[x]
+        return tail
+
+    def combine(self, a: int, b: int, y: int, kind: int) -> None:
+        """Make y from two values of one shape, by a stage in which their order does not matter."""
+        a, b = sorted((a, b), key=lambda value: self.ready.get(value, -1))
+        axis = self.axis_of(b)
+        other, tail = self.rows(a, axis), self._open_tail(b, axis)
+        if tail and tail.other is None and self.ready.get(a, -1) < self.ready[b]:
+            self.extend(b, y, axis, [(kind, 0)]).other = other
+        else:
+            self.start(y, axis, self.rows(b, axis), [(kind, 0)]).other = other
+
+    def _enter(self, x: int, axis: int, dtype: Any = np.float32) -> np.ndarray:
+        array = move_axis(placeholder(last(self.specs[x].shape, axis), dtype), -1, axis)
+        self.entries.append((self.casts.get(x, x), array))
+        return array
+
+    def floats(self, x: int, axis: int = -1) -> np.ndarray:
+        """Return x in its own shape, in any layout. If it has yet to enter, `axis` is best last in memory."""
+        if x not in self.forms:
+            if tail := self.tails.get(x):
+                tail.floats = placeholder((tail.rows, tail.channels), np.float32)
+                self.forms[x] = move_axis(tail.floats.reshape(last(tail.shape, tail.axis)), -1, tail.axis)
+            else:  # NumPy is slow to transpose
+                self.forms[x] = self._enter(x, -1 if self.casts.get(x, x) in self.given else axis)
+        return self.forms[x]
+
+    def dense(self, x: int, axis: int) -> np.ndarray:
+        """Return x with an axis moved last, in C order."""
+        moved = move_axis(self.floats(x, axis), axis, -1)
+        if moved.flags.c_contiguous:
+            return moved
+        if (key := (x, axis % moved.ndim)) not in self.forms:
+            self.forms[key], self.ready[x] = placeholder(moved.shape, np.float32), len(self.schedule)
+            self.copy(moved, self.forms[key])
+        return self.forms[key]
+
+    def copy(self, x: np.ndarray, target: np.ndarray) -> None:
+        """Copy floats of up to four axes. The target's last one is contiguous."""
+        more = (None,) * (4 - x.ndim)
+        self.call("gather", x[more], target[more])
+
+    def rows(self, x: int, axis: int) -> np.ndarray:
+        return self.dense(x, axis).reshape(-1, self.specs[x].shape[axis])
+
+    def _reader(self, x: int, axis: int) -> Producer | np.ndarray:
+        """Return what starts a pass on x. Images in another layout are transposed a band at a time."""
+        images = move_axis(self.floats(x, axis), axis, -1)
+        if images.ndim < 4 or images.flags.c_contiguous:
+            return self.rows(x, axis)
+
+        def write(lane: Lane, band: Band, out: np.ndarray) -> None:
+            lane.call("gather", images[band.pixels], band.images(out))
+
+        return Producer(write, 0.2, Window.make((images.shape[1], images.shape[2]), 1, 1, 0))
+
+    def _rounder(self, x: int, axis: int, stages: list[Stage]) -> Pass:
+        if (tail := self._open_tail(x, axis)) is None:
+            shape = self.specs[x].shape
+            self.schedule.append(tail := Pass(self._reader(x, axis), shape, axis % len(shape), []))
+        tail.rounding = stages
+        return tail
+
+    def pack(self, x: int, y: int, axis: int, threshold: np.ndarray, flip: np.ndarray) -> None:
+        """Make y the bits (x ≥ threshold) XOR flip."""
+        stages: list[Stage] = []
+        if flip.any():  # "not x ≥ t" is −x > −t, and nothing is above infinity
+            with np.errstate(all="ignore"):
+                above = np.where(threshold == -np.inf, np.nan, np.nextafter(-threshold, np.float32(np.inf)))
+            threshold = np.where(flip, np.where(np.isnan(threshold), -np.inf, above), threshold)
+            stages = [(kinds.MULTIPLY, np.where(flip, -1, 1))]
+        tail = self._rounder(x, axis, [*stages, (kinds.TO_BITS, threshold)])
+        tail.words = placeholder((tail.rows, word_count(tail.channels)), np.uint32)
+        self.forms[y, "words"] = tail.words.reshape(*last(tail.shape, tail.axis)[:-1], -1)
+
+    def words(self, x: int) -> np.ndarray:
+        """Return the bits of a packed value."""
+        if (x, "words") not in self.forms:
+            *rows, channels = last(self.specs[x].shape, self.specs[x].packed_axis or -1)
+            self.forms[x, "words"] = placeholder((*rows, word_count(channels)), np.uint32)
+            self.entries.append((x, self.forms[x, "words"]))
+        return self.forms[x, "words"]
+
+    def codes(self, x: int, grid: Rounding) -> np.ndarray:
+        """Return the bytes to which x rounds. An image's are channels-last, even if x has flattened it."""
+        key, axis = (x, grid), 1 if len(self.specs[x].shape) == 4 else -1
+        if key not in self.forms and x in self.casts and grid == PIXELS:
+            self.forms[key] = move_axis(self._enter(x, axis, np.uint8), axis, -1)
+        elif key not in self.forms:
+            tail = self._rounder(self.on_grid(x, grid, axis), axis, [*grid.stages(), (kinds.TO_CODES, 0)])
+            tail.codes = placeholder((tail.rows, tail.channels), np.uint8)
+            self.forms[key] = tail.codes.reshape(last(tail.shape, tail.axis))
+        return self.forms[key]
+
+    def on_grid(self, x: int, grid: Rounding, axis: int) -> int:
+        """Return x; or, if stages cannot round to the grid, a value that already lies on it."""
+        if grid.is_plain:
+            return x
+        rows, step, y = self.rows(x, axis), np.full(1, grid.step, np.float32), self.another(x)
+
+        def write(lane: Lane, band: Band, out: np.ndarray) -> None:
+            given, unused = rows[band.rows].reshape(1, -1), lane.scratch("taint", (1,))
+            lane.call("round_to_levels", given, step, None, grid.levels, 0, out.reshape(1, -1), None, unused)
+
+        self.start(y, axis, Producer(write, 0.2))
+        return y
+
+    def another(self, like: int) -> int:
+        """Return the number of a new float32 value, shaped like another, that has one reader."""
+        value = min(self.specs) - 1
+        self.specs[value], self.readers[value] = Spec(self.specs[like].shape, "float32"), 1
+        return value
+
+
+def last(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    """Return a shape with one axis moved last."""
+    lengths = list(shape)
+    lengths.append(lengths.pop(axis))
+    return tuple(lengths)

@@ -1,0 +1,181 @@
+"""A checked graph as a function of inputs of one shape: native plans, and records for the other steps."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minilow.inference.graph.checking import Sized
+from minilow.inference.graph.nodes import FrozenStep, Graph, leaves, mapped
+from minilow.inference.records import OPERATIONS
+from minilow.inference.runtime.arena import Arena
+from minilow.inference.runtime.forms import FORMS, PRODUCTS, native_form
+from minilow.inference.runtime.nodes import StepView
+from minilow.inference.runtime.planner import Planner
+from minilow.inference.runtime.runner import Runner
+from minilow.kernels.device.dispatch import cpu
+
+Action = tuple[Callable[..., Any], list[int], list[int]]  # a function, its inputs and its outputs
+KEPT_SHAPES = 64
+
+
+class Recent:
+    """What `make` gave for the keys that were last asked for. Several threads may ask at once."""
+
+    def __init__(self, count: int) -> None:
+        self.count, self.lock = count, threading.Lock()
+        self.kept: collections.OrderedDict[Any, Any] = collections.OrderedDict()
+
+    def __call__(self, key: Any, make: Callable[[], Any]) -> Any:
+        with self.lock:
+            if key in self.kept:
+                self.kept.move_to_end(key)
+                return self.kept[key]
+        value = make()
+        with self.lock:
+            self.kept[key] = value
+            if len(self.kept) > self.count:
+                self.kept.popitem(last=False)
+        return value
+
+
+class Compiler:
+    """Makes the programs of a graph for the current kernel family. They share its weights and its arenas."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.makers = {value: step for step in graph.steps for value in step.outputs}
+        self.constants = {value for value, step in self.makers.items() if not step.inputs}
+        self.last_readers = {x: i for i, step in enumerate(graph.steps) for x in step.inputs}
+        self.last_readers |= dict.fromkeys(leaves(graph.outputs), len(graph.steps))
+        self.weights: dict[Any, Any] = {}
+        self.arenas: list[Arena] = []
+        # What does not change with the input's size is prepared once, as a transformer's cache grows.
+        self.parts: dict[Any, Recent] = collections.defaultdict(lambda: Recent(KEPT_SHAPES))
+
+    def once(self, key: Any, make: Callable[[], Any]) -> Any:
+        return self.weights[key] if key in self.weights else self.weights.setdefault(key, make())
+
+    def runs(self, sized: Sized) -> list[tuple[bool, list[int]]]:
+        """Cut the steps, by number, into runs that are native and runs that are not."""
+        forms = {i: self._form(i, sized) for i, step in enumerate(sized.steps) if step.inputs}
+        runs = (list(run) for _, run in itertools.groupby(forms, lambda i: forms[i] is None))
+        return [(any(forms[i] and forms[i].computes for i in run), run) for run in runs]
+
+    def _form(self, i: int, sized: Sized) -> Any:
+        step, specs = sized.steps[i], sized.specs
+        if step.op not in FORMS or cpu().family == "reference":
+            return None
+        key = tuple(specs[x] for x in (*step.inputs, *step.outputs)), _followed(step)
+        return self.parts[i, "form"](key, lambda: native_form(StepView(step, specs, self.makers)))
+
+    def program(self, sized: Sized) -> Callable[..., Any]:
+        actions: list[Action] = []
+        for native, run in self.runs(sized):
+            actions += [self._planned(run, sized)] if native else [self._recorded(i, sized) for i in run]
+        return self._function(actions, list(range(len(self.graph.inputs))), self.graph.outputs)
+
+    def by_layers(self, sized: Sized) -> list[tuple[list[int], Action]]:
+        """Return the program in pieces, each with the numbers of its steps. A product starts a new one."""
+        pieces: list[tuple[list[int], Action]] = []
+        for native, run in self.runs(sized):
+            starts = [k for k, i in enumerate(run) if not (k and native) or sized.steps[i].op in PRODUCTS]
+            for part in (run[start:end] for start, end in itertools.pairwise([*starts, None])):
+                pieces.append(
+                    (part, self._planned(part, sized) if native else self._recorded(part[0], sized))
+                )
+        return pieces
+
+    def _constant(self, value: int) -> Any:
+        def make() -> Any:
+            made = OPERATIONS[self.makers[value].op].prepare(self.makers[value])()
+            if isinstance(made, np.ndarray):
+                made.flags.writeable = False
+            return made
+
+        return self.once(value, make)
+
+    def _recorded(self, i: int, sized: Sized) -> Action:
+        step, specs = sized.steps[i], [sized.specs[x] for x in sized.steps[i].inputs]
+        record = OPERATIONS[step.op]
+
+        def make() -> Action:
+            given = (
+                self._constant(x) if x in self.constants else spec for x, spec in zip(step.inputs, specs)
+            )
+            if record.run_on_constants and (quick := record.run_on_constants(step, *given)):
+                return quick, [x for x in step.inputs if x not in self.constants], step.outputs
+            return record.prepare(step, *specs), step.inputs, step.outputs
+
+        return self.parts[i]((tuple(x.shape[1:] for x in specs), _followed(step)), make)  # for any batch
+
+    def _planned(self, run: list[int], sized: Sized) -> Action:
+        steps, threads = [sized.steps[i] for i in run], cpu().threads
+        made = [step.outputs[0] for step in steps]
+        read = dict.fromkeys(x for step in steps for x in step.inputs)
+        inputs = sorted(read.keys() - made - self.constants)
+        outputs = [y for y in made if self.last_readers.get(y, 0) > run[-1]]
+        if not outputs:  # as in a file with steps that nothing reads
+            return lambda: None, [], []
+
+        def make() -> Action:
+            specs = {value: sized.specs[value] for value in (*read, *made)}
+            varying = ([x for x in step.inputs if x not in self.constants] for step in steps)
+            forms = list(zip(steps, varying, (self._form(i, sized) for i in run)))
+            planner = Planner(forms, specs, outputs, range(len(self.graph.inputs)), self.once)
+            plan, sources = planner.plan(threads), [inputs.index(x) for x, _ in planner.entries]
+            compiler, few = (
+                weakref.proxy(self),
+                Sized({i: sized.steps[i] for i in run}, specs),
+            )  # with no cycle
+
+            def by_records(*values: Any) -> Any:
+                actions = [compiler._recorded(i, few) for i in run]
+                results = compiler._function(actions, inputs, outputs, own=False)(*values)
+                return results if len(outputs) > 1 else results[0]
+
+            return (
+                Runner(plan, self.arenas, sources, [specs[y] for y in outputs], by_records),
+                inputs,
+                outputs,
+            )
+
+        shapes = tuple(sized.specs[value] for value in (*inputs, *made))
+        return self.parts[run[0], run[-1]]((shapes, threads, *map(_followed, steps)), make)
+
+    def _function(
+        self, actions: list[Action], inputs: list[int], results: Any, own: bool = True
+    ) -> Callable[..., Any]:
+        if len(actions) == 1 and actions[0][1:] == (inputs, [results]) and isinstance(actions[0][0], Runner):
+            return actions[0][0]
+        read = (*(x for _, values, _ in actions for x in values), *leaves(results))
+        constants = {x: self._constant(x) for x in read if x in self.constants}
+        last_reader = {value: i for i, (_, values, _) in enumerate(actions) for value in values}
+        last_reader |= dict.fromkeys(leaves(results), -1)
+        spent = [{x for x in values if last_reader[x] == i} for i, (_, values, _) in enumerate(actions)]
+
+        def function(*arrays: np.ndarray) -> Any:
+            values = constants | dict(zip(inputs, arrays))
+            for (run, reads, outputs), done in zip(actions, spent):
+                y = run(*[values[value] for value in reads])
+                values.update(zip(outputs, y if len(outputs) > 1 else (y,)))
+                for value in done:
+                    del values[value]
+            return mapped(lambda value: _own(values[value]) if own else values[value], results)
+
+        return function
+
+
+def _followed(step: FrozenStep) -> str:
+    """Return what tells apart the settings that a step has at different sizes."""
+    return repr(step.settings) if step.lengths else ""
+
+
+def _own(y: np.ndarray) -> np.ndarray:
+    return y if y.flags.writeable else y.copy()

@@ -1,0 +1,1 @@
+"""From a model that runs to its graph."""

@@ -1,0 +1,1 @@
+"""Writing frozen models for other tools, and reading theirs."""

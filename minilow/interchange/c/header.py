@@ -1,0 +1,93 @@
+"""The header of an exported model."""
+
+from __future__ import annotations
+
+import math
+import string
+
+import numpy as np
+
+from minilow.inference.graph.lengths import Shape
+from minilow.inference.graph.nodes import Graph
+from minilow.inference.metadata import channel_count
+from minilow.interchange.c.source import CFile, c_type, literal
+
+_HEADER = """\
+/* A neural network, written by minilow. It needs C99 or later.
+ *
+ * Flash: {flash:,} bytes of constants, and the code of {loops} loops.
+ * RAM:   {ram:,} bytes in one static arena, and the stack of two calls. So only one call may run at a time.
+ */
+#ifndef {upper}_H_INCLUDED
+#define {upper}_H_INCLUDED
+
+#include <stdint.h>
+
+#define {upper}_INPUT_SIZE {inputs}
+#define {upper}_OUTPUT_SIZE {outputs}
+#define {upper}_FLASH_BYTES {flash}
+#define {upper}_RAM_BYTES {ram}
+{metadata}
+#ifdef __cplusplus
+extern "C" {{
+#endif
+
+/* Takes one sample of shape {input_shape}, and writes its result of shape {output_shape}, both in C order. */
+void {name}_run(const {type} *input, float *output);
+
+#ifdef __cplusplus
+}}
+#endif
+#endif
+"""
+# The bytes that stand for themselves in a string. A question mark could begin a trigraph.
+_PLAIN = frozenset((string.ascii_letters + string.digits + " !#%&'()+,-./:;<=>[]^_{|}~").encode())
+
+
+def header_text(name: str, graph: Graph, source: CFile, input_shape: Shape, output_shape: Shape) -> str:
+    """Return NAME.h. The shapes are those of one sample."""
+    upper = name.upper()
+    return _HEADER.format(
+        name=name,
+        upper=upper,
+        type=c_type(graph.inputs[0].dtype),
+        input_shape=input_shape,
+        output_shape=output_shape,
+        inputs=math.prod(input_shape),
+        outputs=math.prod(output_shape),
+        flash=source.constant_bytes,
+        ram=source.arena_bytes,
+        loops=len(source.calls),
+        metadata=_pixels(upper, graph) + _classes(upper, graph),
+    )
+
+
+def _pixels(upper: str, graph: Graph) -> str:
+    if graph.pixels is None:
+        return ""
+    channels = channel_count(graph.inputs[0].shape)
+    text = (
+        "\n/* The input values of a black and a white pixel, as initialisers with one for each channel. */\n"
+    )
+    text += f"#define {upper}_CHANNELS {channels}\n"
+    for word, shade in zip(("BLACK", "WHITE"), graph.pixels):
+        values = np.broadcast_to(np.array(shade, np.float32), channels)
+        text += f"#define {upper}_{word} {{{', '.join(map(literal, values))}}}\n"
+    return text
+
+
+def _classes(upper: str, graph: Graph) -> str:
+    if graph.classes is None:
+        return ""
+    text = "\n/* The labels' names in UTF-8, as an initialiser, which takes no flash unless it is used. */\n"
+    text += f"#define {upper}_CLASS_COUNT {len(graph.classes)}\n"
+    text += f"#define {upper}_CLASSES {{ \\\n"
+    for name in graph.classes:
+        text += f"    {_string(name)}, \\\n"
+    return text + "}\n"
+
+
+def _string(text: str) -> str:
+    """Return a string literal. Octal escapes end after three digits, which hexadecimal ones do not."""
+    characters = (chr(x) if x in _PLAIN else f"\\{x:03o}" for x in text.encode("utf-8", "replace"))
+    return f'"{"".join(characters)}"'

@@ -1,0 +1,242 @@
+"""Each operation of a graph as a stream."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minilow.inference import inspection
+from minilow.inference.graph.checking import Sized
+from minilow.inference.graph.nodes import require, window_of
+from minilow.inference.records import OPERATIONS
+from minilow.inference.records.base import quantizer_of
+from minilow.inference.runtime import forms, layers
+from minilow.inference.runtime.nodes import StepView
+from minilow.inference.runtime.planner import Rounding
+from minilow.interchange.c import products, stages
+from minilow.interchange.c.source import CFile, Stored, loop, over
+from minilow.interchange.c.stages import Bits, compact
+from minilow.interchange.c.streams import Loops, Stream
+from minilow.kernels.reference.stages import ADD, DIVIDE, MULTIPLY
+from minilow.quantizers import stored
+
+_OPERATORS = {"Add": "{} + {}", "Subtract": "{} - {}", "Multiply": "{} * {}", "Divide": "{} / {}"}
+_OPERATORS |= {"Maximum": "fmaxf({}, {})", "Minimum": "fminf({}, {})", "Power": "powf({}, {})"}
+
+
+def write(sized: Sized, output: int, source: CFile) -> None:
+    """Add the loops of a graph at batch 1, whose value 0 is the input."""
+    out, layer = Loops(sized, output, source), ""
+    require(sized.specs[0].dtype in ("float32", "uint8", "int8"), "its input must be float32, uint8 or int8")
+    for step in (step for step in sized.steps if step.inputs):
+        node, layer = StepView(step, sized.specs, out.makers), step.layer or layer
+        try:
+            shape, dtype, _ = node.y
+            require(dtype in ("float32", "signs", "steps"), f"it must give float32, got {dtype}")
+            require(shape[:1] == (1,) and len(shape) > 1, f"it must keep the batch on axis 0, got {shape}")
+            require(len(step.outputs) == 1, "it must have one output; in place of a split, take slices")
+            require(node.varying, "it must depend on the input")
+            out.keep(node.result, _FORMS.get(step.op, _elementwise)(out, node))
+        except ValueError as error:
+            place = f"in {layer}" if step.layer else f"after {layer or 'the input'}"
+            raise ValueError(f"{step.op} {place}: {error}") from None
+    out.finish()
+
+
+def _same(out: Loops, node: StepView) -> None:
+    require(node.makers[0] is None, "its first input must depend on the model's input")
+
+
+def _elementwise(out: Loops, node: StepView) -> Stream:
+    op = node.step.op
+    if op in stages.FUNCTIONS:
+        return out.stream(node.source).then([(op, 0)])
+    native: Any = layers.FORMS[op](node) if op in layers.FORMS else None
+    if native and native.stages:
+        more = stages.made(native.stages())
+        by_channel = any(term.size > 1 for _, term in more)
+        if not by_channel or native.axis % len(node.y.shape) == 1:
+            return out.stream(node.varying[0], exact=by_channel).then(more)
+    require(op in _OPERATORS, "it has no form in C")
+    return _combined(out, node)
+
+
+def _changed(out: Loops, value: int, result: str) -> Stream:
+    """Go on in floats, with an expression of `v` that is no stage."""
+    stream = out.settled(out.stream(value, exact=True))
+    return dataclasses.replace(stream, lines=[*out.floats(stream), f"v = {result};"], reach=0, stages=())
+
+
+def _operand(out: Loops, node: StepView, at: int) -> str:
+    """Return the element of an input that meets element (c, p) of the result."""
+    shape, value = node.inputs[at].shape, node.step.inputs[at]
+    shape = (*[1] * (len(node.y.shape) - len(shape)), *shape)
+    axes = zip(_places(node), shape[1:], itertools.count(2))
+    index = " + ".join(f"{i} * {math.prod(shape[after:])}" for i, n, after in axes if n > 1) or "0"
+    if node.makers[at]:
+        return f"{out.source.array('constants', node.vector(at))}[{index}]"
+    x = out.whole(value)
+    fits = shape == node.y.shape and (x.channels, x.pixels) == out.size(node.result)
+    return x.read("p", "c") if fits else x.read_flat(index)
+
+
+def _combined(out: Loops, node: StepView) -> Stream:
+    """An operand that is not stored yet may stay so."""
+    full = [i for i, x in enumerate(node.inputs) if x.shape == node.y.shape and not node.makers[i]]
+    require(full, "one of its inputs must have the shape of the result")
+    at = max(full, key=lambda i: out.origin(node.step.inputs[i]) in out.waiting)
+    operands = ["v", _operand(out, node, 1 - at)][:: 1 - 2 * at]
+    return _changed(out, node.step.inputs[at], _OPERATORS[node.step.op].format(*operands))
+
+
+def _quantize(out: Loops, node: StepView) -> Stream:
+    quantizer = quantizer_of(node.settings["quantizer"])
+    if len(tests := stored.comparisons(quantizer)) == 1:
+        test = f"v >= {out.source.per_channel('threshold', tests[0].least)} ? 1.0f : {tests[0].low}.0f"
+        return _changed(out, node.source, test).then(
+            [(MULTIPLY, 1 if tests[0].scale is None else tests[0].scale)]
+        )
+    grid: Any = stored.grid(quantizer)
+    require(grid and grid.step.size == 1, f"it must round under one fixed step, got {quantizer!r}")
+    zero = 0 if grid.zero is None else grid.zero.item()
+    whole = stages.to_integers(Rounding(grid.levels, grid.step.item(), zero, grid.levels.low))
+    return out.stream(node.source).then(
+        [*whole, (ADD, -zero), (MULTIPLY, grid.step), (DIVIDE, grid.levels.gain)]
+    )
+
+
+def _pack(out: Loops, node: StepView) -> Stored:
+    require(node.settings["axis"] == 1, "its channels must lie on axis 1")
+    return out.as_bits(node.source, node.arrays["threshold"], node.arrays["flip"], node.settings["signed"])
+
+
+def _input_of_product(out: Loops, node: StepView, convolves: bool) -> tuple[Stored, Any]:
+    """Return the buffer, and any scale that `inspection` does not give."""
+    described = node.settings.get("input")
+    if node.x.packed_axis is not None:
+        return out.stored[node.source], None
+    if described is None:
+        return (out.as_floats if convolves else out.whole)(node.source), None
+    if len(tests := stored.comparisons(quantizer_of(described))) == 1:
+        return out.as_bits(node.source, tests[0].least, False, tests[0].low < 0), tests[0].scale
+    grid = layers.grid_of(described)
+    require(
+        grid,
+        f"its input must be floats, or at most 8 bits under one fixed step; got {described['name']}",
+    )
+    return out.store(out.stream(node.source, exact=convolves), grid), None
+
+
+def _product(out: Loops, node: StepView) -> Stream | Stored:
+    settings, convolves = node.settings, "groups" in node.settings
+    require(convolves or len(node.y.shape) == 2, f"a dense layer must read one row, got shape {node.x.shape}")
+    require(settings.get("accumulate", "fast") in ("fast", "ordered"), "it must have no accumulator")
+    require(node.only_x_varies, "its weights must be constants")
+    held = inspection.as_integers_with_scales(inspection.held_by(node.step, node.makers))
+    x, scale = _input_of_product(out, node, convolves)
+    scale = held.get("input_scale") if scale is None else scale
+    W, pad_value = held["weight"], settings.get("pad_value", 0)
+    require(not pad_value or scale is None, "a pad_value needs an input with no scale")
+    window = window_of(node.step, node.x, W.shape[2:]) if convolves else None
+    lines, reach = products.sums(out.source, x, W, window, settings.get("groups", 1), pad_value)
+    terms = (MULTIPLY, scale), (MULTIPLY, held.get("scale")), (ADD, held.get("bias"))
+    title = f"{'convolution' if convolves else 'dense layer'} {node.step.layer}"
+    stream = Stream(title, out.size(node.result), lines, reach).then([t for t in terms if t[1] is not None])
+    if "threshold" not in held:
+        return stream
+    return out.store(stream, Bits(compact(held["threshold"]), held["flip"], settings["output"] == "signs"))
+
+
+def _max_pooling(out: Loops, node: StepView) -> Stream:
+    stream = out.stream(node.source, exact=True)
+    return dataclasses.replace(
+        stream, pools=(*stream.pools, (window_of(node.step, node.x), len(stream.stages)))
+    )
+
+
+def _bit_pooling(out: Loops, node: StepView) -> Stored:
+    return out.pooled(out.stored[node.source], window_of(node.step, node.x), node.arrays["minimum"])
+
+
+def _reduced(out: Loops, node: StepView) -> Stream:
+    x = out.as_floats(node.source)
+    add = [f"v += {x.read('q', 'c')};"]
+    if node.step.op in ("Mean", "Max"):
+        require(node.settings["axis"] == list(range(2, len(node.x.shape))), "it must be over all the pixels")
+        lines, count = loop("q", x.pixels, add), x.pixels
+    else:
+        lines, count = over(window := window_of(node.step, node.x), add), window.tap_count
+    if node.step.op == "Max":
+        lines = loop("q", x.pixels, [f"v = fmaxf(v, {x.read('q', 'c')});"])
+        return Stream("maximum", out.size(node.result), ["float v = -INFINITY;", *lines])
+    return Stream("average", out.size(node.result), ["float v = 0;", *lines]).then([(DIVIDE, count)])
+
+
+def _concat(out: Loops, node: StepView) -> Stream:
+    require(node.settings["axis"] == 1 and not any(node.makers), "it must join the channels of values")
+    lines, start = ["float v = 0;"], 0
+    for x in map(out.as_floats, node.step.inputs):
+        lines.append(f"if (c >= {start} && c < {start + x.channels}) v = {x.read('p', f'(c - {start})')};")
+        start += x.channels
+    return Stream("concatenation", out.size(node.result), lines)
+
+
+def _softmax(out: Loops, node: StepView) -> Stream:
+    require(node.settings["axis"] % len(node.x.shape) == 1, "it must be along axis 1")
+    x = out.as_floats(node.source)
+    each = x.read("p", "c")
+    first = [
+        "float top = -INFINITY, total = 0;",
+        *loop("c", x.channels, [f"if ({each} > top) top = {each};"]),
+    ]
+    first += loop("c", x.channels, [f"total += expf({each} - top);"])
+    result = f"expf({each} - top) / total" if node.step.op == "Softmax" else f"{each} - top - logf(total)"
+    return Stream(node.step.op, out.size(node.result), [f"float v = {result};"], per_pixel=tuple(first))
+
+
+def _places(node: StepView) -> list[str]:
+    """Return the indices, after the batch's, of element (c, p) of the result."""
+    shape = node.y.shape
+    return ["c", *(f"p / {math.prod(shape[i + 1 :])} % {shape[i]}" for i in range(2, len(shape)))]
+
+
+def _view(out: Loops, node: StepView) -> Stream:
+    """NumPy's own view gives the strides of a transpose, a slice or a broadcast."""
+    _same(out, node)
+    numbers = np.arange(math.prod(node.x.shape)).reshape(node.x.shape)
+    view = OPERATIONS[node.step.op].prepare(node.step, node.x._replace(dtype="int64"))(numbers)
+    require(np.shares_memory(view, numbers), "it must pick by slices, and not by arrays")
+    terms = (f"{i} * {stride // view.itemsize}" for i, stride in zip(_places(node), view.strides[1:]))
+    element = out.whole(node.source).read_flat(" + ".join([str(view.flat[0]), *terms]))
+    return Stream(node.step.op, out.size(node.result), [f"float v = {element};"])
+
+
+def _pad(out: Loops, node: StepView) -> Stream:
+    value = np.array(node.settings["constant_values"], np.float32)
+    require(value.ndim == 0, "it must pad with one value")
+    places = [f"({i} - {width[0]})" for i, width in zip(_places(node), node.settings["pad_width"][1:])]
+    inside = " && ".join(f"{i} >= 0 && {i} < {n}" for i, n in zip(places, node.x.shape[1:]))
+    index = " + ".join(f"{i} * {math.prod(node.x.shape[axis + 2 :])}" for axis, i in enumerate(places))
+    lines = [f"float v = {out.source.per_channel('value', value)};"]
+    lines.append(f"if ({inside}) v = {out.whole(node.source).read_flat(index)};")
+    return Stream("padding", out.size(node.result), lines)
+
+
+_FORMS: dict[str, Callable[[Loops, StepView], Any]] = {
+    **dict.fromkeys(("Reshape", "Cast"), _same),
+    **dict.fromkeys(forms.PRODUCTS, _product),
+    **dict.fromkeys(("AveragePooling2D", "Mean", "Max"), _reduced),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
+    **dict.fromkeys(("Transpose", "GetItem", "BroadcastTo"), _view),
+    "Pack": _pack,
+    "Quantize": _quantize,
+    "MaxPooling2D": _max_pooling,
+    "BitPooling": _bit_pooling,
+    "Concat": _concat,
+    "Pad": _pad,
+}

@@ -1,0 +1,113 @@
+"""The elementwise stages that follow a sum, in C and in NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minilow.inference.graph.nodes import require
+from minilow.inference.runtime.planner import Rounding
+from minilow.interchange.c.source import CFile
+from minilow.kernels.reference import stages as kinds
+from minilow.kernels.reference.formats import ROUNDINGS
+
+Stage = tuple[Any, np.ndarray]  # a kind, and one float32 term or one for each channel
+_IN_C: dict[Any, tuple[str, str]] = {
+    kinds.ADD: ("shift", "v + {}"),
+    kinds.MULTIPLY: ("factor", "v * {}"),
+    kinds.DIVIDE: ("divisor", "v / {}"),
+    kinds.AT_LEAST: ("least", "v > {0} ? v : {0}"),
+    kinds.AT_MOST: ("most", "v > {0} ? {0} : v"),
+    kinds.LEAK: ("slope", "v > 0 ? v : v * {}"),
+}
+FUNCTIONS = {
+    "Sigmoid": "1 / (1 + expf(-v))",
+    "Tanh": "tanhf(v)",
+    "SiLU": "v / (1 + expf(-v))",
+    "Absolute": "fabsf(v)",
+}
+_ROUNDERS: dict[Any, tuple[str, Any]] = {
+    kinds.NEAREST: ("rintf(v)", np.rint),
+    "down": ("floorf(v)", np.floor),
+    "up": ("ceilf(v)", np.ceil),
+    "rtz": ("truncf(v)", np.trunc),
+    "rnaz": ("roundf(v)", lambda v: np.trunc(v + np.copysign(np.float64(0.5), v)).astype(v.dtype)),
+}
+
+
+class Bits(NamedTuple):
+    """The bit (v ≥ threshold) XOR flip, which stands for −1 or 0 where it is clear."""
+
+    threshold: np.ndarray
+    flip: np.ndarray
+    signed: bool
+
+
+def compact(values: Any, dtype: Any = np.float32) -> np.ndarray:
+    """Return a vector, of one value if all are alike."""
+    values = np.ravel(values).astype(dtype)
+    return values[:1] if (values == values[0]).all() else values
+
+
+def made(stages: Sequence[Any]) -> list[Stage]:
+    """Return a plan's stages as those of this module, without any that change nothing."""
+    found = [(kind, compact(term)) for kind, term in stages]
+    idle = {kinds.ADD: 0, kinds.MULTIPLY: 1, kinds.DIVIDE: 1}
+    return [(kind, term) for kind, term in found if kind not in idle or (term != idle[kind]).any()]
+
+
+def to_integers(grid: Rounding) -> list[Stage]:
+    mode = ROUNDINGS[grid.levels.rounding] if grid.levels.rounding else kinds.NEAREST
+    require(
+        not grid.levels.wraps and mode in _ROUNDERS, "its integers must saturate, and not round as 'rntz'"
+    )
+    return made([*grid.stages()[:-1], (mode, 0)])
+
+
+def to_codes(grid: Rounding) -> list[Stage]:
+    """Return the stages that give the integers, counted from the least."""
+    return made([*to_integers(grid), (kinds.ADD, -grid.levels.low)])
+
+
+def in_c(source: CFile, stages: Sequence[Stage]) -> list[str]:
+    lines = []
+    for kind, term in stages:
+        if kind in _IN_C:
+            stem, text = _IN_C[kind]
+            lines.append(f"v = {text.format(source.per_channel(stem, term))};".replace("+ -", "- "))
+        else:
+            lines.append(f"v = {FUNCTIONS.get(kind) or _ROUNDERS[kind][0]};")
+    return lines
+
+
+def in_numpy(stages: Sequence[Stage], v: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        for kind, term in stages:
+            v = _ROUNDERS[kind][1](v) if kind in _ROUNDERS else kinds.CHANGES[kind](v, term, None)
+    return v
+
+
+def are_monotone(stages: Sequence[Stage]) -> bool:
+    return not any(kind in FUNCTIONS or (kind == kinds.LEAK and term.min() < 0) for kind, term in stages)
+
+
+def falling(stages: Sequence[Stage], form: Any) -> np.ndarray:
+    """Return in which channels monotone stages, and then a form's test, reverse the order."""
+    falls = form.flip if isinstance(form, Bits) else np.zeros(1, bool)
+    for kind, term in stages:
+        falls = falls ^ (term < 0) if kind in (kinds.MULTIPLY, kinds.DIVIDE) else falls
+    return falls
+
+
+def as_line(stages: Sequence[Stage]) -> tuple[np.ndarray, np.ndarray]:
+    """Return, in float64, the slope and the intercept of the stages without their clamps and bends."""
+    slope, intercept = np.ones(1), np.zeros(1)
+    for kind, term in stages:
+        if kind in (kinds.MULTIPLY, kinds.DIVIDE):
+            slope = kinds.CHANGES[kind](slope, term, None)
+        if kind in (kinds.MULTIPLY, kinds.DIVIDE, kinds.ADD):
+            intercept = kinds.CHANGES[kind](intercept, term, None)
+    last = next(kind for kind, _ in reversed(stages) if kind in _ROUNDERS)
+    return slope, intercept + {"down": 0, "rtz": 0, "up": 1}.get(last, 0.5)

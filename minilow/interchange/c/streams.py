@@ -1,0 +1,183 @@
+"""Values and the loops that store them: only where a later loop needs all of one, and then as it is wanted.
+
+So a layer's sums go through its norm and activation, and into the next layer's bits or bytes, one by one.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from minilow.inference.graph.checking import Sized
+from minilow.inference.graph.nodes import FrozenStep
+from minilow.interchange.c import rounding, stages
+from minilow.interchange.c.source import CFile, Stored, loop, over
+from minilow.interchange.c.stages import Bits, Stage, compact
+from minilow.kernels.window import Window
+
+Size = tuple[int, int]  # channels and pixels
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """A value that is not stored yet.
+
+    Attributes:
+        size: That of what `lines` give, for pixel p and channel c: the integer `sum`, or else the float `v`.
+        reach: The greatest size of the sum; 0 for floats.
+        pools: The max poolings that are yet to come, each with the number of stages before it.
+        per_pixel: Lines that run before those of a pixel's channels.
+    """
+
+    title: str
+    size: Size
+    lines: list[str]
+    reach: int = 0
+    stages: tuple[Stage, ...] = ()
+    pools: tuple[tuple[Window, int], ...] = ()
+    per_pixel: tuple[str, ...] = ()
+
+    @property
+    def final_size(self) -> Size:
+        return (self.size[0], self.pools[-1][0].out_pixels) if self.pools else self.size
+
+    def then(self, more: list[Any]) -> Stream:
+        return dataclasses.replace(self, stages=(*self.stages, *stages.made(more)))
+
+
+class Loops:
+    """Takes a graph at batch 1, whose value 0 is the input."""
+
+    def __init__(self, sized: Sized, output: int, source: CFile) -> None:
+        self.specs, self.output, self.source = sized.specs, output, source
+        self.makers = {value: step for step in sized.steps for value in step.outputs}
+        self.readers = collections.Counter(x for step in sized.steps for x in self._operands(step))
+        self.readers[output] += 1
+        self.waiting: dict[int, Stream] = {}
+        self.stored: dict[Any, Stored] = {}
+
+    def _operands(self, step: FrozenStep) -> list[int]:
+        return (
+            step.inputs[:1] if step.op in ("Reshape", "BroadcastTo") else step.inputs
+        )  # its other input gives the batch
+
+    def size(self, value: int) -> Size:
+        shape = self.specs[value].shape
+        return math.prod(shape[1:2]), math.prod(shape[2:])
+
+    def keep(self, value: int, result: Stream | Stored | None) -> None:
+        """None says that the value is its input in another shape or dtype."""
+        if isinstance(result, Stored):
+            self.stored[value] = result
+        elif result and self.readers[value] > 1:
+            self.stored[value] = self.store(result, None)
+        elif result:
+            self.waiting[value] = result
+
+    def finish(self) -> None:
+        stream = self.settled(self.stream(self.output))
+        self._emit(stream, self.floats(stream), Stored("output", "", *stream.size), "v")
+
+    def origin(self, value: int) -> int:
+        """Return the value of which this one is only another shape or dtype."""
+        while value not in self.stored and value not in self.waiting and value in self.makers:
+            value = self.makers[value].inputs[0]
+        return value
+
+    def _load(self, x: Stored, size: Size) -> Stream:
+        same = (x.channels, x.pixels) == size
+        element = x.read("p", "c") if same else x.read_flat(f"c * {size[1]} + p")
+        line = f"int32_t sum = {element};" if x.peak else f"float v = {element};"
+        return Stream("the input" if not x.kind else x.name, size, [line], x.peak)
+
+    def whole(self, value: int) -> Stored:
+        """Return the floats of a value, or the input, in a buffer that may have another shape."""
+        origin = self.origin(value)
+        if origin in self.waiting:
+            self.stored[origin] = self.store(self.waiting.pop(origin), None)
+        if origin == 0:
+            return Stored("input", "", *self.size(value), peak=0 if self.specs[0].dtype == "float32" else 255)
+        return self.stored[origin]
+
+    def stream(self, value: int, exact: bool = False) -> Stream:
+        """With `exact`, it has the value's own channels and pixels, and not those from before a reshape."""
+        origin, size = self.origin(value), self.size(value)
+        chain, alone = value, True
+        while chain != origin:
+            alone, chain = alone and self.readers[chain] == 1, self.makers[chain].inputs[0]
+        if alone and origin in self.waiting and not (exact and self.waiting[origin].final_size != size):
+            return self.waiting.pop(origin)
+        return self._load(self.whole(value), size)
+
+    def floats(self, stream: Stream) -> list[str]:
+        converted = ["float v = (float)sum;"] if stream.reach else []
+        return [*stream.lines, *converted, *stages.in_c(self.source, stream.stages)]
+
+    def _emit(self, stream: Stream, lines: list[str], y: Stored, value: str) -> Stored:
+        body = [*stream.per_pixel, *loop("c", y.channels, [*lines, *y.write(value)])]
+        kind = {"words": "bits", "": "floats"}.get(y.kind, y.kind)
+        title = f"{stream.title}, to {y.name}: {y.channels} channels of {y.pixels} pixels, as {kind}"
+        self.source.function(title, loop("p", y.pixels, body))
+        return y
+
+    def settled(self, stream: Stream) -> Stream:
+        """Do its poolings in floats."""
+        while stream.pools:
+            (window, at), *later = stream.pools
+            x = self.store(dataclasses.replace(stream, stages=stream.stages[:at], pools=()), None)
+            lines = [
+                "float v = -INFINITY;",
+                *over(window, [f"if ({x.read('q', 'c')} > v) v = {x.read('q', 'c')};"]),
+            ]
+            pools = tuple((window, place - at) for window, place in later)
+            stream = Stream(
+                "max pooling", (x.channels, window.out_pixels), lines, 0, stream.stages[at:], pools
+            )
+        return stream
+
+    def store(self, stream: Stream, form: Any) -> Stored:
+        """`form` is None for floats, Bits or a Rounding. Those keep the order, so poolings may wait."""
+        keeps_order = form is not None and stages.are_monotone(stream.stages)
+        if not keeps_order or any(window.has_empty_window for window, _ in stream.pools):
+            stream = self.settled(stream)
+        if form is None:
+            return self._emit(stream, self.floats(stream), self.source.buffer("floats", *stream.size), "v")
+        if stream.reach and keeps_order:
+            lines = stream.lines + rounding.exactly(self.source, list(stream.stages), form, stream.reach)
+        elif isinstance(form, Bits):
+            test = f"v >= {self.source.per_channel('threshold', form.threshold)}"
+            test = f"({test}) != {self.source.per_channel('flip', form.flip)}" if form.flip.any() else test
+            lines = [*self.floats(stream), f"const int32_t code = {test};"]
+        else:
+            lines = [*self.floats(stream.then(stages.to_codes(form))), "const int32_t code = (int32_t)v;"]
+        if isinstance(form, Bits):
+            y = self.source.buffer("words", *stream.size, 1 + form.signed, -form.signed, 1)
+        else:
+            ends = [int(n - form.zero) for n in form.levels[:2]]
+            y = self.source.buffer("bytes", *stream.size, 1, ends[0], max(map(abs, ends)))
+        self._emit(stream, lines, y, "code")
+        for window, at in stream.pools:
+            y = self.pooled(y, window, stages.falling(stream.stages[at:], form))
+        return y
+
+    def pooled(self, x: Stored, window: Window, minimum: np.ndarray) -> Stored:
+        y = self.source.buffer(x.kind, x.channels, window.out_pixels, x.gain, x.offset, x.peak)
+        better = "code < 0 || n > code"
+        if minimum.any():
+            better = f"code < 0 || ({self.source.per_channel('minimum', minimum)} ? n < code : n > code)"
+        lines = over(window, [f"const int32_t n = {x.read('q', 'c')};", f"if ({better}) code = n;"])
+        return self._emit(Stream("max pooling", (0, 0), []), ["int32_t code = -1;", *lines], y, "code")
+
+    def as_bits(self, value: int, threshold: Any, flip: Any, signed: bool) -> Stored:
+        form = Bits(compact(threshold), compact(flip, bool), signed)
+        uniform = form.threshold.size == form.flip.size == 1 and len(self.specs[value].shape) == 2
+        return self.store(self.stream(value, exact=not uniform), form)
+
+    def as_floats(self, value: int) -> Stored:
+        """Return a buffer with the value's own channels and pixels."""
+        x, size = self.whole(value), self.size(value)
+        return x if (x.channels, x.pixels) == size else self.store(self._load(x, size), None)

@@ -1,0 +1,1 @@
+"""ONNX and QONNX, in and out."""

@@ -1,0 +1,181 @@
+"""From an ONNX file to a frozen model. Its nodes run as minilow's functions, and `freeze` traces those."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import os
+import re
+from typing import Any
+
+import numpy as np
+
+from minilow.core.link import Chain, Link
+from minilow.core.variable import Parameter, Variable, as_variable
+from minilow.inference.frozen import FrozenModel, freeze
+from minilow.inference.graph.nodes import leaves, needed, require
+from minilow.inference.metadata import from_properties
+from minilow.inference.tracing.tracer import same
+from minilow.interchange.onnx.importing import layers, levels, operators, reading
+from minilow.interchange.onnx.importing.reading import Network, OnnxNode
+from minilow.utils import mistakes
+from minilow.utils.arguments import import_extra
+
+_EXAMPLE_LENGTH = 64  # of an axis that the file leaves open
+_FORMS = levels.FORMS | operators.MOVES | operators.FORMS | layers.FORMS
+
+
+def import_onnx(path: str | os.PathLike[str]) -> FrozenModel:
+    """Return the frozen model of a QONNX, quantise-dequantise or plain float ONNX file.
+
+    A product whose operands were quantised runs on the bit or integer kernels, with exact sums; a warning
+    names one that cannot. Axis 0 of each input is the batch, of any size, and any
+    other axis that the file leaves open is dynamic. Layers take their paths from the nodes' names. The
+    `pixels` and `classes` that `export_onnx` wrote come back.
+
+    A ValueError lists all the unsupported operators, or names the node that cannot be used. External data
+    must lie in the file's own folder. It needs the `onnx` extra.
+    """
+    onnx, path = import_extra("onnx", "onnx", "import_onnx"), os.fspath(path)
+    try:
+        with mistakes.quiet(), np.errstate(all="ignore"):
+            model = _Imported(reading.read(onnx, path))
+            example, dynamic = _example(model.network)
+            _first_runs(model, example)
+        frozen = _with_properties(freeze(model, example, dynamic), model.network.properties)
+    except ValueError as error:
+        raise ValueError(f"cannot import {path}: {error}") from None
+    for message in model.warnings:
+        mistakes.warn(message)
+    return frozen
+
+
+def files_of(path: str) -> list[str]:
+    """Return the path of an ONNX file that `import_onnx` can read, and those of its external data."""
+    return [path, *reading.data_files(import_extra("onnx", "onnx", "import_onnx"), path)]
+
+
+def _with_properties(frozen: FrozenModel, properties: dict[str, str]) -> FrozenModel:
+    try:
+        return frozen.with_metadata(**from_properties(properties))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"the minilow entries of its metadata_props do not fit it: {error}") from None
+
+
+def _example(network: Network) -> tuple[tuple[np.ndarray, ...], list[list[int]]]:
+    rng, arrays, dynamic = np.random.default_rng(0), [], []
+    for (_, *lengths), dtype in network.inputs.values():
+        x = rng.random((2, *(n or _EXAMPLE_LENGTH for n in lengths)), np.float32)
+        arrays.append((x if dtype.kind == "f" else x * (256 if dtype == np.uint8 else 2)).astype(dtype))
+        dynamic.append([axis for axis, n in enumerate(lengths, 1) if n is None])
+    return tuple(arrays), dynamic
+
+
+def _first_runs(model: _Imported, example: tuple[np.ndarray, ...]) -> None:
+    """Make the layers, and check that a file for one batch size keeps the samples of a larger one apart."""
+
+    def run(samples: list[int]) -> list[np.ndarray]:
+        return [as_variable(y).array for y in leaves(model(*(Variable(x[samples]) for x in example)))]
+
+    count = model.declared_batch
+    alone = run([0] * (count or 2))
+    if count is None:
+        return
+    try:
+        for y, *twice in zip(alone, run([0] * 2 * count), run([0] * count + [1] * count)):
+            require(y.ndim and twice[0].shape == (2 * len(y), *y.shape[1:]), "an output loses the batch axis")
+            require(same(*(each[: len(y)] for each in twice)), "it mixes the samples")
+    except ValueError as error:
+        raise ValueError(
+            f"its batch size of {count} is built in, so export it with a dynamic batch axis. "
+            f"At twice that size: {error}"
+        ) from None
+
+
+def _check_operators(network: Network) -> None:
+    """What comes from weights and shapes alone may use more operators than what comes from the data."""
+    fixed, unknown = {"", *network.constants}, collections.Counter[str]()
+    for node in network.nodes:
+        is_fixed = node.op == "Shape" or fixed.issuperset(node.reads)
+        fixed.update(node.outputs if is_fixed else ())
+        if node.op not in _FORMS and not (is_fixed and node.op in operators.ON_CONSTANTS):
+            unknown[node.op] += 1
+    listed = ", ".join(f"{op} ({count}×)" for op, count in sorted(unknown.items()))
+    require(not unknown, f"these operators are not supported: {listed}")
+
+
+def _is_constant(value: Any) -> bool:
+    return not isinstance(value.x if isinstance(value, levels.Rounded) else value, Variable)
+
+
+class _Imported(Chain):
+    """Runs a network's nodes. Those that read only constants run once, as it is made."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        require(network.inputs, "it has no input")
+        self.declared_batch = next(iter(network.inputs.values()))[0][0]
+        network = network._replace(nodes=needed(network.nodes, network.outputs))
+        _check_operators(network)
+        self.network, self.warnings, self.paths = network, dict[str, None](), dict[str, str]()
+        values, nodes = {"": None, **network.constants}, []
+        for node in network.nodes:
+            if all(name in values for name in node.reads):
+                self._run(node, values, 0)
+            else:
+                nodes.append(node)
+        read = {*network.outputs, *(name for node in nodes for name in node.reads)}
+        self.network = network._replace(nodes=nodes, constants={x: values[x] for x in read & values.keys()})
+
+    def forward(self, *inputs: Any) -> Any:
+        values = self.network.constants | {
+            x: Variable(y) if _is_constant(y) else y for x, y in zip(self.network.inputs, inputs)
+        }
+        for node in self.network.nodes:
+            self._run(node, values, len(inputs[0]))
+        for name in self.network.outputs:
+            require(name in values, f"no node makes its output {name!r}")
+        outputs = tuple(levels.plain(values[name]) for name in self.network.outputs)
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    def _run(self, node: OnnxNode, values: dict[str, Any], batch: int) -> None:
+        try:
+            for name in node.reads:
+                require(name in values, f"it reads {name!r}, which has no value by then")
+            results = leaves(self._results(node, [values[name] for name in node.reads], batch))
+        except Exception as error:  # a file's attributes can be of any type, and fail in as many ways
+            reason = re.sub(r".*\(\) got an unexpected keyword argument", "unsupported attribute", str(error))
+            raise ValueError(f"{node.op} node {node.name!r}: {reason}") from None
+        values.update((name, y) for name, y in zip(node.outputs, results) if name)
+
+    def _results(self, node: OnnxNode, inputs: list[Any], batch: int) -> Any:
+        constant = all(map(_is_constant, inputs))
+        if node.op in operators.FORMS or node.op in operators.ON_CONSTANTS:
+            inputs = [levels.plain(x) for x in inputs]
+            if constant:
+                return node.by_reference(*inputs)
+        if node.op in layers.FORMS:
+            hold, warn = (functools.partial(method, node) for method in (self._held, self._warn))
+            inputs = [
+                layers.Site(self.network.opset, batch, self.declared_batch, len(node.outputs), hold, warn),
+                *inputs,
+            ]
+        results = _FORMS[node.op](*inputs, **node.attributes)
+        return [y.array if constant and isinstance(y, Variable) else y for y in leaves(results)]
+
+    def _held(self, node: OnnxNode, name: str, array: Any) -> Any:
+        if not isinstance(array, np.ndarray):
+            return array
+        if node.outputs[0] not in self.paths:
+            path = re.sub(r"\W+", "_", node.name).strip("_") or node.op
+            while hasattr(self, path):
+                path += f"_{len(self.paths)}"
+            self.paths[node.outputs[0]] = path
+            setattr(self, path, Link())
+        link = getattr(self, self.paths[node.outputs[0]])
+        if not hasattr(link, name):
+            setattr(link, name, Parameter(np.array(array, order="C")))
+        return getattr(link, name)
+
+    def _warn(self, node: OnnxNode, message: str) -> None:
+        self.warnings[f"{node.op} node {node.name!r}: {message}"] = None

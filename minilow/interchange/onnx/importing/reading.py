@@ -1,0 +1,119 @@
+"""An ONNX file as plain nodes and arrays."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minilow.inference.graph.nodes import DTYPES, require
+
+# QONNX's operators have had three homes, and ONNX Runtime has its own QuantizeLinear for 4 and 16 bits.
+_DOMAINS = (
+    "",
+    "ai.onnx",
+    "qonnx.custom_op.general",
+    "onnx.brevitas",
+    "finn.custom_op.general",
+    "com.microsoft",
+)
+
+
+class OnnxNode(NamedTuple):
+    """`by_reference` runs it on arrays, in the `onnx` library. An input that is left out is named ''."""
+
+    op: str
+    name: str
+    reads: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any]
+    by_reference: Callable[..., list[np.ndarray]]
+
+
+class Network(NamedTuple):
+    """The inputs' shapes have None where any length will do."""
+
+    opset: int
+    inputs: dict[str, tuple[list[int | None], np.dtype]]
+    constants: dict[str, Any]
+    nodes: list[OnnxNode]
+    outputs: list[str]
+    properties: dict[str, str]
+
+
+def _parse(onnx: Any, path: str) -> Any:
+    with open(path, "rb") as file:
+        content = file.read()
+    try:
+        return onnx.load_model_from_string(content)
+    except Exception as error:  # protobuf's errors have no common class that onnx names
+        raise ValueError(f"it is truncated, damaged or no ONNX file ({error})") from None
+
+
+def data_files(onnx: Any, path: str) -> list[str]:
+    """Return the paths of the files that hold a model's external data."""
+    graph = _parse(onnx, path).graph
+    tensors = [*graph.initializer, *(attribute.t for node in graph.node for attribute in node.attribute)]
+    places = {place for tensor in tensors for place in _locations(tensor)}
+    return [os.path.join(os.path.dirname(path), place) for place in sorted(places)]
+
+
+def _locations(tensor: Any) -> list[str]:
+    return [entry.value for entry in tensor.external_data if entry.key == "location"]
+
+
+def read(onnx: Any, path: str) -> Network:
+    model = _parse(onnx, path)
+    graph, folder = model.graph, os.path.dirname(os.path.abspath(path))
+    require(graph.node and graph.output, "it holds no ONNX graph with nodes and outputs")
+    opset = max((each.version for each in model.opset_import if each.domain in _DOMAINS[:2]), default=1)
+    constants = {tensor.name: _array(onnx, tensor, folder) for tensor in graph.initializer}
+    inputs = {x.name: _signature(onnx, x) for x in graph.input if x.name not in constants}
+    nodes = [_node(onnx, node, number, opset, folder) for number, node in enumerate(graph.node)]
+    properties = {entry.key: entry.value for entry in model.metadata_props}
+    return Network(opset, inputs, constants, nodes, [y.name for y in graph.output], properties)
+
+
+def _array(onnx: Any, tensor: Any, folder: str) -> np.ndarray:
+    for place in _locations(tensor):
+        target, home = os.path.realpath(os.path.join(folder, place)), os.path.realpath(folder)
+        require(
+            os.path.commonpath([target, home]) == home and os.path.isfile(target),
+            f"the data of {tensor.name!r} must be a file in the model's own folder, got {place!r}",
+        )
+    try:
+        return onnx.numpy_helper.to_array(tensor, folder)
+    except Exception as error:  # onnx raises many kinds
+        raise ValueError(f"the tensor {tensor.name!r} is damaged ({error})") from None
+
+
+def _signature(onnx: Any, x: Any) -> tuple[list[int | None], np.dtype]:
+    kind, names = x.type.tensor_type, {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(t)): t for t in DTYPES}
+    require(
+        kind.elem_type in names and kind.shape.dim,
+        f"the input {x.name!r} must be a tensor of real numbers with a shape, whose first axis is the batch",
+    )
+    return [n.dim_value if n.dim_value > 0 else None for n in kind.shape.dim], np.dtype(names[kind.elem_type])
+
+
+def _node(onnx: Any, node: Any, number: int, opset: int, folder: str) -> OnnxNode:
+    attributes = {}
+    for attribute in node.attribute:
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.TensorProto):
+            value = _array(onnx, value, folder)
+            attribute.t.CopyFrom(onnx.numpy_helper.from_array(value))  # the library gets no path to follow
+        attributes[attribute.name] = value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def by_reference(*arrays: np.ndarray) -> list[np.ndarray]:
+        from onnx.reference import ReferenceEvaluator
+
+        results = ReferenceEvaluator(node, opsets={"": opset}).run(None, dict(zip(node.input, arrays)))
+        return [np.asarray(y) for y in results]
+
+    op = node.op_type if node.domain in _DOMAINS else f"{node.domain}.{node.op_type}"
+    return OnnxNode(
+        op, node.name or f"{op}_{number}", list(node.input), list(node.output), attributes, by_reference
+    )

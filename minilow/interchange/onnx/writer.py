@@ -1,0 +1,200 @@
+"""A frozen graph in ONNX's standard operators. Packed bits become floats that are ±1, or 0 and 1."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minilow.inference.graph.checking import infer
+from minilow.inference.graph.lengths import BATCH, Length, is_known
+from minilow.inference.graph.nodes import FrozenStep, Graph, Spec, leaves, require, window_of
+from minilow.inference.records import OPERATIONS
+from minilow.kernels.window import Window
+
+OPSET, IR_VERSION = 18, 8
+
+
+class OnnxWriter:
+    """Has each step's record add its nodes. Values go by their names in the ONNX graph."""
+
+    title, domains = "ONNX", dict[str, int]()  # those besides the standard one, with their versions
+
+    def __init__(self, onnx: Any, graph: Graph) -> None:
+        self.onnx, self.graph = onnx, graph
+        self.specs = infer(graph)
+        self.makers = {value: step for step in graph.steps for value in step.outputs}
+        self.nodes: list[Any] = []
+        self.initializers: list[Any] = []
+        self.inputs = _numbered("input", len(graph.inputs))
+        self.names: dict[int, Any] = dict(enumerate(self.inputs))
+        self.count = itertools.count()
+        self.unfollowed: list[Any] = []  # the `lengths` of the current step that its form has yet to use
+
+    def model(self) -> Any:
+        helper, names = self.onnx.helper, self.names
+        for step in self.graph.steps:
+            try:
+                dtypes = {self.specs[value].dtype for value in (*step.inputs, *step.outputs)}
+                require(not dtypes & {"float16", "float64"}, "only float32 models are exported")
+                self.unfollowed = list(step.lengths)
+                results = self.write(step, *(names[value] for value in step.inputs))
+                require(
+                    not self.unfollowed, "its settings follow a dynamic axis, and ONNX takes only fixed ones"
+                )
+            except ValueError as error:
+                where = f" in {step.layer}" if step.layer else ""
+                raise ValueError(f"cannot export {step.op}{where} to {self.title}: {error}") from None
+            names.update(zip(step.outputs, leaves(results)))
+        values = list(leaves(self.graph.outputs))
+        outputs = dict(zip(_numbered("output", len(values)), values))
+        for name, value in outputs.items():
+            if self.nodes and self.nodes[-1].output == [names[value]] and len(outputs) == 1:
+                self.nodes[-1].output[0] = name  # hls4ml loses an output that comes from an Identity
+            else:
+                self.nodes.append(helper.make_node("Identity", [names[value]], [name]))
+        ends = (
+            [self.info(*end) for end in zip(self.inputs, names)],
+            [self.info(*end) for end in outputs.items()],
+        )
+        nodes, read = _needed(self.nodes, set(outputs))
+        model = helper.make_model(
+            helper.make_graph(nodes, "minilow", *ends, [x for x in self.initializers if x.name in read]),
+            opset_imports=[helper.make_opsetid(*each) for each in ({"": OPSET} | self.domains).items()],
+            ir_version=IR_VERSION,
+            producer_name="minilow",
+        )
+        return self.onnx.shape_inference.infer_shapes(model) if self.graph.dynamic else model
+
+    def info(self, name: str, value: int) -> Any:
+        shape = [{BATCH: "batch"}.get(n) if isinstance(n, Length) else n for n in self.specs[value].shape]
+        if self.graph.dynamic and name in self.inputs:
+            shape = [f"{name}_axis{i}" if i in self.graph.dynamic[value] else n for i, n in enumerate(shape)]
+        elif self.graph.dynamic:  # ONNX's own inference fills in the fixed lengths
+            shape = [n if n == "batch" else None for n in shape]
+        return self.onnx.helper.make_tensor_value_info(name, self.code(self.specs[value].dtype), shape)
+
+    def code(self, dtype: str) -> int:
+        return self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+    def node(self, op: str, *inputs: Any, **attributes: Any) -> str:
+        """Add a node. An input that is no name is a constant: a float is float32, and a list int64."""
+        name = f"{op}{next(self.count)}"
+        sources = [x if isinstance(x, str) else self.constant(x) for x in inputs]
+        self.nodes.append(self.onnx.helper.make_node(op, sources, [name], **attributes))
+        return name
+
+    def constant(self, value: Any) -> str:
+        array = np.asarray(value, {float: np.float32, list: np.int64}.get(type(value)))
+        self.initializers.append(
+            self.onnx.numpy_helper.from_array(array, f"constant{len(self.initializers)}")
+        )
+        return self.initializers[-1].name
+
+    def cast(self, x: Any, dtype: str) -> str:
+        return self.node("Cast", x, to=self.code(dtype))
+
+    def input(self, step: FrozenStep, position: int = 0) -> Spec:
+        return self.specs[step.inputs[position]]
+
+    def followed(self, step: FrozenStep, *at: Any) -> str | None:
+        """Return a vector of the one number at this place in the settings, if that follows a dynamic axis."""
+        for length in (length for length in step.lengths if length["at"] == list(at)):
+            self.unfollowed = [other for other in self.unfollowed if other is not length]
+            total = self.constant([0])
+            for value, axis in length["of"]:
+                total = self.node(
+                    "Add", total, self.node("Shape", self.names[value], start=axis, end=axis + 1)
+                )
+            scaled = self.node("Div", self.node("Mul", total, [length["times"]]), [length["over"]])
+            return self.node("Add", scaled, [length["plus"]])
+        return None
+
+    def numbers(self, step: FrozenStep, name: str) -> Any:
+        """Return a setting that is a list of integers, as a list or, if it is not fixed, as a name."""
+        parts = [self.followed(step, name, i) or [n] for i, n in enumerate(step.settings[name])]
+        return self.node("Concat", *parts, axis=0) if step.lengths else list(step.settings[name])
+
+    def along(self, array: np.ndarray, value: int, axis: int) -> np.ndarray:
+        """Shape a vector so that it broadcasts along one axis of a value."""
+        ndim = len(self.specs[value].shape)
+        return array.reshape(-1, *[1] * (ndim - 1 - axis % ndim))
+
+    def scan(
+        self, body: Callable[..., list[str]], states: Any, scanned: list[str], reverse: bool
+    ) -> list[str]:
+        """Add a loop over axis 0 of floats and any masks. `body` gives the new states and one result."""
+        helper, outer, self.nodes = self.onnx.helper, self.nodes, []
+        dtypes = ["float32"] * (len(states) + 1) + ["bool"] * (len(scanned) - 1)
+        inputs = {f"step{next(self.count)}": dtype for dtype in dtypes}
+        outputs = {self.node("Identity", name): "float32" for name in body(*inputs)}
+        ends = [
+            [helper.make_tensor_value_info(x, self.code(t), None) for x, t in end.items()]
+            for end in (inputs, outputs)
+        ]
+        graph, self.nodes = helper.make_graph(self.nodes, "step", *ends), outer
+        results = [f"Scan{next(self.count)}" for _ in outputs]
+        directions = {
+            "scan_input_directions": [int(reverse)] * len(scanned),
+            "scan_output_directions": [int(reverse)],
+        }
+        self.nodes.append(
+            helper.make_node(
+                "Scan", [*states, *scanned], results, body=graph, num_scan_inputs=len(scanned), **directions
+            )
+        )
+        return results
+
+    def write(self, step: FrozenStep, *inputs: str) -> Any:
+        form: Any = OPERATIONS[step.op].onnx
+        require(form, "it has no form in standard operators")
+        if callable(form):
+            return form(self, step, *inputs)
+        return self.node(form, *inputs, **step.settings)
+
+    def padded(self, step: FrozenStep, x: str, value: float, implicit: bool, ksize: Any = None) -> Any:
+        """Return x and a window's attributes. The operator pads by itself if `implicit` and it can."""
+        window = window_of(step, self.input(step), ksize)
+        axes = zip(window.size, window.ksize, window.stride, window.pad, window.dilate, window.out_size)
+        ends = [max((n - 1) * s + d * (k - 1) + 1 - size - p, 0) for size, k, s, p, d, n in axes]
+        if self.graph.dynamic or not is_known(
+            self.input(step).shape[2:]
+        ):  # then only the most padding suits every size
+            ends = [p + overhang for p, overhang in zip(window.pad, window.overhang)]
+        pads = [*window.pad, *ends]
+        if not implicit or max(pads) >= min(window.ksize):
+            x, pads = self.node("Pad", x, [0, 0, *window.pad, 0, 0, *ends], value), [0] * 4
+        geometry = {"kernel_shape": window.ksize, "strides": window.stride, "pads": pads}
+        return x, geometry | ({"dilations": window.dilate} if ksize else {})
+
+    def convolved(self, step: FrozenStep, ksize: Any, x: str, *weights: str) -> str:
+        value = step.settings["pad_value"]
+        x, geometry = self.padded(step, x, float(value), not value, ksize)
+        return self.node("Conv", x, *weights, group=step.settings["groups"], **geometry)
+
+    def spread(self, window: Window, groups: int, x: str, W: str) -> str:
+        """Add the adjoint of the convolution with this window and W."""
+        axes = window.vertical, window.horizontal
+        spare = [axis.ends(0, axis.count)[1] + 1 - axis.size for axis in axes]  # beyond the far edges
+        pads, extra = [*window.pad, *(max(n, 0) for n in spare)], [max(-n, 0) for n in spare]
+        geometry = {
+            "strides": window.stride,
+            "dilations": window.dilate,
+            "pads": pads,
+            "output_padding": extra,
+        }
+        return self.node("ConvTranspose", x, W, group=groups, **geometry)
+
+
+def _needed(nodes: list[Any], names: set[str]) -> tuple[list[Any], set[str]]:
+    """Return the nodes that `names` depend on, and all the names that those read, in their loops too."""
+    kept = []
+    for node in reversed(nodes):
+        if names.intersection(node.output):
+            names.update(node.input, *(inner.input for each in node.attribute for inner in each.g.node))
+            kept.append(node)
+    return kept[::-1], names
+
+
+def _numbered(stem: str, count: int) -> list[str]:
+    return [stem] if count == 1 else [f"{stem}{i}" for i in range(count)]

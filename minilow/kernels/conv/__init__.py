@@ -1,0 +1,1 @@
+"""Convolutions and their adjoints, on floats, integers and bits."""

@@ -1,0 +1,167 @@
+"""The convolution and its adjoints for groups of one input channel, on operands of any kind.
+
+One float kernel does them all: sums of bits and integers are exact in it, and are scaled afterwards. Where a
+group has several outputs, its channel is repeated for each. A planner returns None for any other convolution,
+and leaves floats to cuDNN where there is one.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from minilow.cuda import Array, get_array_module
+from minilow.kernels.bits import BitMatrix, Threshold
+from minilow.kernels.conv.geometry import ConvolutionGeometry
+from minilow.kernels.device.dispatch import backend
+from minilow.kernels.layout import dense, vector
+from minilow.kernels.operand import Engine, Operand, Plan
+
+MAX_REPEATED = 2**22  # elements of one image with its channels repeated; a larger one goes by tiles
+KERNEL = "depthwise"
+_NO_TERMS = None, None, None, None
+
+
+def _applies(conv: ConvolutionGeometry, channels: int, outputs: int) -> bool:
+    return 1 < conv.groups == channels and (
+        outputs == channels or conv.window.pixels * outputs <= MAX_REPEATED
+    )
+
+
+def _repeated(x: Array, outputs: int) -> Array:
+    """Return dense images with a channel for each output."""
+    times = outputs // x.shape[3]
+    if times == 1:
+        return dense(x)
+    out = get_array_module(x).empty((*x.shape[:3], outputs), x.dtype)
+    for i in range(times):  # several times as fast as `repeat`
+        out[..., i::times] = x
+    return out
+
+
+def _taps(w: Array) -> Array:
+    return dense(w.reshape(len(w), -1).T)
+
+
+def _forward(x: Array, taps: Array, conv: ConvolutionGeometry, terms: tuple[Array, ...]) -> Array:
+    y = get_array_module(x).empty((len(x), *conv.window.out_size, taps.shape[1]), x.dtype)
+    backend(y).depthwise(_repeated(x, taps.shape[1]), taps, conv.window.axes, *terms, y)
+    return y
+
+
+def _backward(g: Array, taps: Array, conv: ConvolutionGeometry) -> Array:
+    window, times = conv.window, g.shape[3] // conv.groups
+    gx = get_array_module(g).empty((len(g), *window.size, g.shape[3]), g.dtype)
+    backend(gx).depthwise(dense(g), dense(taps[::-1]), window.transposed.axes, *_NO_TERMS, gx)
+    return sum((gx[..., i::times] for i in range(1, times)), gx[..., ::times])
+
+
+def _tap_sums(g: Array, x: Array, conv: ConvolutionGeometry) -> Array:
+    sums = get_array_module(g).empty((conv.window.tap_count, g.shape[3]), np.float64)
+    backend(g).depthwise_sums(_repeated(x, g.shape[3]), dense(g), conv.window.axes, sums)
+    return sums.T.astype(g.dtype, order="C").reshape(-1, *conv.window.ksize, 1)
+
+
+def convolution(
+    x: Operand, w: Operand, conv: ConvolutionGeometry, engine: Engine, bias: Array = None
+) -> Plan | None:
+    if conv.cudnn or not _applies(conv, conv.groups * w.shape[3], w.shape[0]):
+        return None
+    taps, terms = _taps(w.unpack()), (None, None, None, None if bias is None else dense(bias))
+    return conv.finished(Plan(KERNEL, lambda x: _forward(x.unpack(), taps, conv, terms)), w)
+
+
+def input_gradient(g: Operand, w: Operand, conv: ConvolutionGeometry, engine: Engine) -> Plan | None:
+    if conv.cudnn or not _applies(conv, conv.groups * w.shape[3], w.shape[0]):
+        return None
+    return Plan(KERNEL, lambda g: _backward(g.unpack(), _taps(w.unpack()), conv))
+
+
+def weight_gradient(g: Operand, x: Operand, conv: ConvolutionGeometry, engine: Engine) -> Plan | None:
+    if conv.cudnn or not _applies(conv, x.shape[3], g.shape[3]):
+        return None
+    return Plan(KERNEL, lambda g: _tap_sums(g.unpack(), x.unpack(), conv))
+
+
+def _split(x: Any, axes: int) -> tuple[Array, Array]:
+    """Return bits or integers as floats, and their scale if it varies along the first `axes` alone, else 1.
+
+    That scale is left out of the floats.
+    """
+    if x.scale is None or math.prod(x.scale.shape[axes:]) != 1:
+        return x.unpack(), 1
+    if isinstance(x, BitMatrix):
+        return BitMatrix(x.words, x.length, x.signed, None, x.like).unpack(), x.scale
+    return x.with_scale(None).unpack(), x.scale
+
+
+def _sums_are_exact(a: Any, b: Any, terms: int) -> bool:
+    """Return whether float32 holds every sum of that many products of their integers."""
+    for x in (a, b):
+        if x.kind == "integers":  # a zero point may lie halfway
+            terms *= max(-x.span[0], x.span[1]) if x.zero is None else 2 * (x.span[1] - x.span[0])
+    return terms <= 2**24 and not any(x.kind == "integers" and x.edges is not None for x in (a, b))
+
+
+def exact_convolution(
+    x: Any,
+    w: Any,
+    conv: ConvolutionGeometry,
+    engine: Engine,
+    bias: Array = None,
+    threshold: Threshold | None = None,
+) -> Plan | None:
+    """For bits and integers. With an integer `threshold`, it gives bits."""
+    if not (
+        _applies(conv, conv.groups * w.shape[3], w.shape[0]) and _sums_are_exact(x, w, conv.window.tap_count)
+    ):
+        return None
+    levels, scale = _split(w, 1)
+    taps, bias = _taps(levels), None if bias is None else dense(bias)
+    scale = vector(scale, taps.shape[1], taps) * (taps.sum(axis=0) * 0 + 1)  # a NaN spoils the whole filter
+    # The padding takes no scale, so under one its share is added afterwards. Else it is part of the sum.
+    plain = x.scale is None and (x.kind == "bits" or (x.zero is None and x.span[1] < 128))
+    fill = conv.pad_value if plain else 0
+    start = fill * taps.sum(axis=0) if fill else None
+
+    def run(x: Operand) -> Array:
+        values, of_images = _split(x, 1)
+        if fill:
+            values -= fill
+        return _forward(values, taps, conv, (start, vector(of_images, len(values), taps), scale, bias))
+
+    if threshold is not None:
+        pack = threshold.packer(4)
+        return Plan(KERNEL, lambda x: pack(run(x)))
+    return Plan(KERNEL, run) if plain else conv.finished(Plan(KERNEL, run), w)
+
+
+def exact_input_gradient(g: Operand, w: Operand, conv: ConvolutionGeometry, engine: Engine) -> Plan | None:
+    terms = conv.window.tap_count * w.shape[0] // conv.groups
+    if not (_applies(conv, conv.groups * w.shape[3], w.shape[0]) and _sums_are_exact(g, w, terms)):
+        return None
+
+    def run(g: Operand) -> Array:
+        (values, of_images), (levels, scale) = _split(g, 1), _split(w, 0)
+        gx = _backward(values, _taps(levels), conv)
+        for factor in (of_images, scale):
+            if not isinstance(factor, int):
+                gx *= factor[..., None]
+        return gx
+
+    return Plan(KERNEL, run)
+
+
+def exact_weight_gradient(g: Operand, x: Operand, conv: ConvolutionGeometry, engine: Engine) -> Plan | None:
+    if not (
+        _applies(conv, x.shape[3], g.shape[3]) and _sums_are_exact(g, x, 128)
+    ):  # the kernel's longest run of floats
+        return None
+
+    def run(g: Operand) -> Array:
+        (rows, of_g), (values, of_x) = _split(g, 0), _split(x, 0)
+        return _tap_sums(rows, values, conv) * of_x * of_g
+
+    return Plan(KERNEL, run)

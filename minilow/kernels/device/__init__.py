@@ -1,0 +1,1 @@
+"""Which kernels run, on how many threads, and in which memory."""

@@ -1,0 +1,1 @@
+"""Matrix products of floats, integers and bits."""

@@ -1,0 +1,111 @@
+"""The matrix products that read bits: popcount, and tables of signed sums."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from minilow import cuda
+from minilow.cuda import Array
+from minilow.kernels.bits import BitMatrix, Threshold, word_count
+from minilow.kernels.device.dispatch import backend, cpu
+from minilow.kernels.layout import dense
+from minilow.kernels.operand import Engine, Operand, Plan
+
+# With fewer bit rows, tables cost more than they save; with shorter ones, a word is mostly empty.
+MIN_TABLE_ROWS = 40
+MIN_TABLE_LENGTH = 24
+_FLOAT, _WORD = np.dtype(np.float32), np.dtype(np.uint32)
+
+
+def tables_pay(bits: BitMatrix, rows: int, length: int) -> bool:
+    """Return whether real × bits should use tables of sums. It never depends on the number of real rows."""
+    return rows >= MIN_TABLE_ROWS and length >= MIN_TABLE_LENGTH and not cuda.on_gpu(bits.words)
+
+
+def word_columns(bits: BitMatrix) -> Array:
+    """Return the words of (B, N, K) bits as (B, W, N), the layout of the real × bits kernels."""
+    columns = bits.words.swapaxes(1, 2)
+    if columns.strides[2] == columns.itemsize:
+        return columns
+    return bits._memo("columns", lambda: columns.copy(order="C"))
+
+
+def popcount(
+    a: BitMatrix,
+    b: BitMatrix,
+    engine: Engine,
+    bias: Array = None,
+    threshold: Threshold | None = None,
+    border: tuple[Array, Array] = (None, None),
+) -> Plan:
+    """Exact sums times the scales, plus `bias`; or, with an integer `threshold`, the bits that it makes.
+
+    `border` is an integer to add for each kind of row, and each row's kind.
+    """
+    kernels, xp, (stack, count, length) = backend(a._taint), cuda.get_array_module(a.words), b.shape
+    layout = ("panels", cpu().family) if xp is np else "panels"
+    panels, factor = b._memo(layout, lambda: kernels.arrange(b._dense())), b._factor()
+    dot, empty, (offset, kind) = kernels.dot_bits, xp.empty, border
+    a_signed, b_signed = a.signed, b.signed
+    bias = None if bias is None else dense(bias).reshape(stack, count)
+
+    def to_floats(a: BitMatrix, out: Array = None) -> Array:
+        out = empty((stack, a.words.shape[1], count), _FLOAT) if out is None else out
+        words, scale = a._dense(), a._factor()
+        dot(words, panels, length, a_signed, b_signed, scale, factor, offset, kind, bias, None, out, None)
+        return out
+
+    if threshold is None:
+        return Plan("popcount", to_floats)
+    (limit, factor), width, signed = threshold.unflipped(factor), word_count(count), threshold.signed
+
+    def to_bits(a: BitMatrix, out: Array = None) -> BitMatrix:
+        out = empty((stack, a.words.shape[1], width), _WORD) if out is None else out
+        dot(
+            a.words,
+            panels,
+            length,
+            a_signed,
+            b_signed,
+            a._taint,
+            factor,
+            offset,
+            kind,
+            None,
+            limit,
+            None,
+            out,
+        )
+        return BitMatrix(out, count, signed, None, a._taint)
+
+    return Plan("popcount", to_bits)
+
+
+def sum_table(a: Operand, b: BitMatrix, engine: Engine, bias: Array = None) -> Plan | None:
+    stack, count, length = b.shape
+    if not tables_pay(b, count, length):
+        return None
+    dot, columns, signed, factor = backend(b._taint).dot_real, word_columns(b), b.signed, b._factor()
+
+    def run(a: Operand, out: Array = None) -> Array:
+        real = a.unpack()
+        out = np.empty((stack, real.shape[1], count), _FLOAT) if out is None else out
+        dot(real, columns, signed, factor, out)
+        if bias is not None:
+            out += bias
+        return out
+
+    return Plan("sum table", run)
+
+
+def mirrored_sum_table(a: BitMatrix, b: Operand, engine: Engine, bias: Array = None) -> Plan | None:
+    """The transpose of b·aᵀ."""
+
+    def run(a: BitMatrix, out: Array = None) -> Array:
+        out = np.empty((*a.shape[:2], b.shape[1]), _FLOAT) if out is None else out
+        backend(out).dot_real(b.unpack(), word_columns(a), a.signed, a._factor(), out.swapaxes(1, 2))
+        if bias is not None:
+            out += bias
+        return out
+
+    return Plan("sum table", run) if tables_pay(a, *a.shape[1:]) else None

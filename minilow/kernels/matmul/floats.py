@@ -1,0 +1,36 @@
+"""The product of floats. Any other kind of operand is unpacked."""
+
+import numpy as np
+
+from minilow.cuda import Array, get_array_module
+from minilow.kernels.device.dispatch import backend
+from minilow.kernels.operand import Engine, Operand, Plan
+
+
+@np.errstate(invalid="ignore")  # OpenBLAS's gemv may flag stale bytes in lanes that it does not use
+def _by_blas(left: Array, right: Array, out: Array) -> None:
+    xp = get_array_module(out)
+    if not out.flags.c_contiguous:
+        out[...] = left @ right.swapaxes(1, 2)
+    elif len(out) == 1:  # CuPy's batched product would copy a transposed operand
+        xp.matmul(left[0], right[0].T, out=out[0])
+    else:
+        xp.matmul(left, right.swapaxes(1, 2), out=out)
+
+
+def product(a: Operand, b: Operand, engine: Engine, bias: Array = None) -> Plan:
+    """BLAS, or under the other engines minilow's own kernel. The last axis of `out` must be contiguous."""
+    right, xp = b.unpack(), get_array_module(b.like)
+
+    def run(a: Operand, out: Array = None) -> Array:
+        left = a.unpack()
+        out = xp.empty((*left.shape[:2], right.shape[1]), left.dtype) if out is None else out
+        if engine != "blas":
+            backend(out).dot_ordered(left, right, False, out)
+        else:
+            _by_blas(left, right, out)
+        if bias is not None:
+            out += bias
+        return out
+
+    return Plan("blas" if engine == "blas" else "fma", run)

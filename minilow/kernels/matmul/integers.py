@@ -1,0 +1,142 @@
+"""The matrix product of integers by integers or bits: exact sums, and then the scales."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minilow import cuda
+from minilow.cuda import Array
+from minilow.kernels.bits import BitMatrix
+from minilow.kernels.device.dispatch import backend, cpu
+from minilow.kernels.device.uploads import indices
+from minilow.kernels.integers import IntMatrix
+from minilow.kernels.layout import dense
+from minilow.kernels.matmul.bits import word_columns
+from minilow.kernels.operand import Engine, Operand, Plan
+
+KERNEL = "int8"
+LONGEST_BLOCK = 4096
+WITH_QUADS = ("avx512_vpopcnt", "avx512_vnni", "neon_dot")  # the families that multiply bytes fastest
+_FLOAT, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)
+_ONE = np.ones((1, 1, 1), _FLOAT)
+
+
+def as_integers(x: Any) -> IntMatrix:
+    """Return bits with a byte for each, or integers as they are."""
+    if x.kind == "integers":
+        return x
+    rows, taint = math.prod(x.shape[:-1]), x.like
+    codes = cuda.get_array_module(taint).empty((rows, x.length), _BYTE)
+    backend(taint).widen_bits(x._dense().reshape(rows, x.words.shape[-1]), x.signed, codes)
+    codes = (codes.view(np.int8) if x.signed else codes).reshape(x.shape)
+    if rows and not cuda.on_gpu(taint) and taint.max() == 1:  # no NaN, so no row needs a mark of its own
+        taint = np.ones((1,) * taint.ndim, _FLOAT)
+    return IntMatrix.unchecked(codes, (-1 if x.signed else 0, 1), x.scale, None, taint)
+
+
+def as_bytes(codes: Array, axes: tuple[int, ...] = (-1,)) -> Array:
+    """View the codes as uint8. They are copied unless they are contiguous along one of `axes`."""
+    for axis in axes:
+        if codes.strides[axis] == 1 or codes.shape[axis] == 1:
+            return codes.view(_BYTE)
+    return codes.copy(order="C").view(_BYTE)
+
+
+def has_kernel(a: IntMatrix, b: IntMatrix | None, edges: Any) -> bool:
+    """Return whether `dot_codes` takes these zeros, with blocks between `edges`. For bits, b is None."""
+    if edges is None:
+        return a.zero is None or a.zero.size == 1
+    short = edges[-1] <= LONGEST_BLOCK or (edges[1:] - edges[:-1]).max() <= LONGEST_BLOCK
+    return short and a.zero is None and (b is None or (b.zero is None and b.span[1] < 128))
+
+
+def multiplier(
+    b: IntMatrix, bias: Array = None, edges: Any = None, b_blocks: Array = None, wrap: int = 0
+) -> Callable[..., None]:
+    """Return `dot_codes` with its second operand, (G, N, K), laid out.
+
+    `edges` is None or a NumPy array, and `b_blocks` None or the scales (G, N, J) of those blocks.
+    """
+    kernels, xp, (stack, count, _) = backend(b.taint), cuda.get_array_module(b.taint), b.shape
+    places, ones = None, None
+    if edges is not None:
+        places, ones = indices(edges, b.taint), _ONE if xp is np else xp.ones((1, 1, 1), _FLOAT)
+        b_blocks = xp.ones((1, 1, count), _FLOAT) if b_blocks is None else dense(b_blocks.swapaxes(1, 2))
+    layout = "panels", cpu().family == "reference", None if edges is None else edges.tobytes()
+    panels = b.memo(layout, lambda: kernels.arrange_codes(as_bytes(b.codes, (-1, -2)), b.span, places))
+    dot, span, zero, factor = kernels.dot_codes, b.span, b.zero, b.factor()
+    bias = None if bias is None else bias.astype(_FLOAT, copy=False).reshape(stack, count)
+
+    def multiply(a: IntMatrix, images: tuple[Any, ...], a_blocks: Array, a_factor: Array, out: Array) -> None:
+        """`images` is the kernel's first four arguments, made from the codes of a."""
+        zeros = None if a.zero is None else a.zero.reshape(1), zero
+        blocks = places, ones if a_blocks is None else a_blocks, b_blocks
+        dot(*images, a.span, panels, span, *zeros, wrap, *blocks, a_factor, factor, bias, out)
+
+    return multiply
+
+
+def as_images(lines: Array, transposed: bool = False) -> tuple[Any, ...]:
+    """Describe a stack of matrices as images of one line, under a window of one pixel."""
+    count = lines.shape[1]
+    axes = (1, 1, 1, 0, 1, 1, 1), (count, 1, 1, 0, 1, count, 1)
+    return as_bytes(lines)[:, None, None], axes, transposed, 0
+
+
+def _in_memory_order(codes: Array) -> tuple[Any, ...]:
+    transposed = codes.strides[1] == 1 != codes.strides[2] and min(codes.shape[1:]) > 0
+    return as_images(codes.swapaxes(1, 2) if transposed else codes, transposed)
+
+
+def tables_pay(codes: IntMatrix, rows: int, bits: BitMatrix, bit_rows: int, length: int) -> bool:
+    """Return whether tables of sums beat bits that are widened to bytes. Both give the same result."""
+    plain = codes.zero is None and codes.edges is None and not cuda.on_gpu(bits.words)
+    full = rows >= 64 or rows % 32 > 24 or rows == 32  # a table has 32 rows
+    fewest = 512 if cpu().family in WITH_QUADS else 96
+    return plain and full and bit_rows >= fewest and 32 <= length <= 2**23
+
+
+def product_with_bits(a: IntMatrix, b: BitMatrix, engine: Engine, bias: Array = None) -> Plan | None:
+    """Tables of sums, for enough rows on both sides; else `product`."""
+    if not has_kernel(a, None, a.edges):
+        return None
+    widened: Any = functools.cache(lambda: product(a, b, engine, bias))
+    stack, count, length = b.shape
+
+    def run(x: IntMatrix, out: Array = None) -> Array:
+        if not tables_pay(x, x.shape[1], b, count, length):
+            return widened().run(x, out)
+        out = np.empty((stack, x.shape[1], count), _FLOAT) if out is None else out
+        codes = as_bytes(x.codes, (-1, -2))
+        factors = None, x.factor(), b._factor()
+        backend(out).dot_codes_by_bits(codes, x.span, word_columns(b), b.signed, *factors, out)
+        if bias is not None:
+            out += bias
+        return out
+
+    return Plan(KERNEL, run)
+
+
+def product(a: Operand, b: Any, engine: Engine, bias: Array = None) -> Plan | None:
+    """Bytes by bytes. Bits are widened, and two operands with blocks must have the same ones."""
+    first, second = as_integers(a), b if b.kind == "integers" else b._memo("integers", lambda: as_integers(b))
+    edges = second.edges if first.edges is None else first.edges
+    agree = first.edges is None or second.edges is None or first.edges.tobytes() == second.edges.tobytes()
+    if not (agree and has_kernel(first, second, edges)):
+        return None
+    multiply = multiplier(second, bias, edges, second.block_scale)
+    empty, count = cuda.get_array_module(b.like).empty, b.shape[1]
+
+    def run(x: Operand, out: Array = None) -> Array:
+        x = first if x is a else as_integers(x)
+        out = empty((*x.shape[:2], count), _FLOAT) if out is None else out
+        if out.size:
+            multiply(x, _in_memory_order(x.codes), x.block_scale, x.factor(), out)
+        return out
+
+    return Plan(KERNEL, run)

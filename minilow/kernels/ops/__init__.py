@@ -1,0 +1,1 @@
+"""The kernels of everything but products: rounding, norms, activations, pooling and updates."""

@@ -1,0 +1,39 @@
+"""Plain arithmetic that runs on all threads for large arrays, as in a shortcut and in its gradient."""
+
+import numpy as np
+
+from minilow.cuda import Array
+from minilow.kernels.device.dispatch import backend
+from minilow.kernels.device.memory import recycling
+from minilow.kernels.layout import MemoryOrder, dense, is_large
+from minilow.utils.arrays import spans_leading_axes
+
+
+def add(a: Array, b: Array) -> Array:
+    """Return a + b. Large arrays of one shape give the layout of a."""
+    return _on_all_threads("add", a, b) if _are_large(a, b) else a + b
+
+
+def multiply(a: Array, b: Array) -> Array:
+    """Return a * b, likewise."""
+    return _on_all_threads("multiply", a, b) if _are_large(a, b) else a * b
+
+
+def _are_large(a: Array, b: Array) -> bool:
+    return is_large(a) and is_large(b) and a.shape == b.shape
+
+
+@recycling
+def _on_all_threads(kernel: str, a: Array, b: Array) -> Array:
+    order, out = MemoryOrder(b if 0 in a.strides else a), np.empty(a.size, a.dtype)
+    getattr(backend(out), kernel)(order.view(a), order.view(b), out)
+    return order.restore(out, a.dtype)
+
+
+def divide(x: Array, divisor: Array) -> None:
+    """Divide x in place by `divisor[..., None]`."""
+    by_rows = divisor.ndim == x.ndim - 1 and divisor.size > 1 and spans_leading_axes(divisor, x)
+    if by_rows and is_large(x) and x.flags.c_contiguous and divisor.dtype == x.dtype:
+        backend(x).divide(x.reshape(divisor.size, -1), dense(divisor).ravel())
+    else:
+        x /= divisor[..., None]

@@ -1,0 +1,71 @@
+"""Binarisers that return floats, and their gradients, for arrays of any layout and float dtype."""
+
+import numpy as np
+
+from minilow.cuda import Array, get_array_module
+from minilow.kernels.device.dispatch import backend
+from minilow.kernels.layout import Columns, MemoryOrder, dense, vector
+from minilow.kernels.reference.binarizers import CHUNK, SURROGATES
+
+Level = Array  # a number, or an array with one value or one per channel
+
+
+def _channels(x: Array, axis: int | None) -> tuple[MemoryOrder, Array]:
+    order = MemoryOrder(x, axis)
+    seen = order.view(x)
+    return order, seen.reshape(1, 1, x.size) if axis is None else seen
+
+
+def binarize(
+    x: Array, threshold: Level, strict: bool, low: Level, high: Level, axis: int | None = None
+) -> Array:
+    """Return high where x > threshold (≥ unless `strict`), else low. Channels run along `axis`."""
+    order, seen = _channels(x, axis)
+    out = get_array_module(x).empty(seen.shape, seen.dtype)
+    threshold, low, high = (vector(level, seen.shape[1], seen) for level in (threshold, low, high))
+    backend(seen).binarize(seen, threshold, strict, low, high, out)
+    return order.restore(out, x.dtype)
+
+
+def mean_magnitude(x: Array, per_row: bool) -> Array:
+    """Return mean |x| over each slice along axis 0, or (with shape (1,)) over everything."""
+    seen = _channels(x, 0 if per_row else None)[1]
+    rows = seen.swapaxes(0, 1).reshape(seen.shape[1], seen.shape[0] * seen.shape[2])
+    rows = rows if rows.flags.c_contiguous else rows.copy(order="C")
+    sums = get_array_module(x).empty((len(rows), -(-rows.shape[1] // CHUNK)), rows.dtype)
+    backend(rows).abs_sums(rows, sums)
+    return (sums.sum(axis=1, dtype=np.float64) / max(rows.shape[1], 1)).astype(x.dtype)
+
+
+def surrogate(x: Array, g: Array, name: str, clip: float, factor: float, overwrite: bool = False) -> Array:
+    """Return g·factor·D(x) for the surrogate `name`. It may `overwrite` g."""
+    return _surrogate(Columns(x, ()), x, g, None, name, clip, factor, overwrite)[0]
+
+
+def shifted_surrogate(
+    x: Array, g: Array, threshold: Array, name: str, clip: float, overwrite: bool
+) -> tuple[Array, Array]:
+    """Return g·D(x − threshold), with channels on axis 1, and in float64 its sum in each channel."""
+    return _surrogate(Columns(x, (1,)), x, g, dense(threshold), name, clip, 1, overwrite)
+
+
+def _surrogate(
+    columns: Columns, x: Array, g: Array, threshold: Array, name: str, clip: float, factor: float, over: bool
+) -> tuple[Array, Array]:
+    rows, xp = columns.view(x), get_array_module(x)
+    weights = columns.view(g).astype(rows.dtype, copy=False)
+    out = weights if over else xp.empty(rows.shape, rows.dtype)
+    sums = None if threshold is None else xp.empty((1, rows.shape[1]), np.float64)
+    settings = SURROGATES.index(name), float(clip), float(factor)
+    backend(rows).surrogate(rows, weights, threshold, *settings, out, sums)
+    return columns.restore(out, g.dtype), None if sums is None else sums[0]
+
+
+def threshold_gradient(x: Array, g: Array, threshold: Array, scale: Array) -> tuple[Array, Array, Array]:
+    """Return gx, gs and gt of y = s·[x > threshold], with channels on axis 1; gs and gt are float64."""
+    xp = get_array_module(x)
+    order, seen = _channels(x, 1)
+    gx, sums = xp.empty(seen.shape, seen.dtype), xp.empty((2, seen.shape[1]), np.float64)
+    levels = vector(threshold, seen.shape[1], seen), vector(scale, 1, seen)
+    backend(seen).threshold_gradient(seen, order.view(g).astype(seen.dtype, copy=False), *levels, gx, sums)
+    return order.restore(gx, g.dtype), sums[0].sum(), sums[1]
