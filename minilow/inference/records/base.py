@@ -63,8 +63,6 @@ class Record:
         run: From (step, *input specs) to a function of the input values. By default the Function runs.
         run_on_constants: From (step, *inputs), each the value of a constant or else a Spec, to a quicker
             function of the inputs that are no constants, or to None.
-        lower: From (builder, traced call, input values) to the first output value, having added the steps. By
-            default that is one step, with the Function's settings.
         work: From a traced call to its Work, if `summary` always gives it a row.
         arrays: The names of the arrays that a step may hold, or None to leave that check to `shape`.
         reads: The dtypes of the packed values that it takes.
@@ -80,7 +78,6 @@ class Record:
     separable: Callable[..., bool] = lambda step, *inputs: True
     run: Callable[..., Callable[..., Any]] | None = None
     run_on_constants: Callable[..., Callable[..., Any] | None] | None = None
-    lower: Callable[..., int] | None = None
     work: Callable[..., Work] | None = None
     arrays: Collection[str] | None = ()
     reads: Collection[str] = ()

@@ -17,7 +17,7 @@ from minilow.inference.graph.nodes import (
     require,
 )
 from minilow.inference.records.base import Record, quantizer_of
-from minilow.quantizers import slots, stored
+from minilow.quantizers import stored
 from minilow.utils.arguments import choice, integer
 
 MAX_TABLE_BITS = 16
@@ -38,32 +38,6 @@ def unpack_codes(stream: np.ndarray, bits: int, shape: Any) -> np.ndarray:
     octets = np.zeros((len(digits), 1 if bits <= 8 else 2 if bits <= 16 else 4), np.uint8)
     octets[:, : -(-bits // 8)] = np.packbits(digits, axis=1, bitorder="little")
     return octets.view(f"<u{octets.shape[1]}").reshape(shape)
-
-
-def stored_weight(builder: Any, W: int, quantizer: Any, axis: int) -> int:
-    """Return the value of the constant W, quantised and stored at that width."""
-    if (key := (W, id(quantizer), axis)) not in builder.shared:
-        op, settings, arrays = _smallest(quantizer, builder.constants[W], axis)
-        builder.shared[key] = builder.add(op, (), settings, arrays)
-    return builder.shared[key]
-
-
-def _smallest(quantizer: Any, W: np.ndarray, axis: int) -> tuple[str, dict[str, Any], dict[str, Any]]:
-    """Return the op, settings and arrays of the smallest step that gives exactly the quantised `W`."""
-    values = slots.rounded(quantizer, W, axis)
-    settings: dict[str, Any] = {"shape": list(W.shape), "dtype": W.dtype.name}
-    if quantizer.bits < MAX_CODE_BITS and (arrays := stored.to_codes(quantizer, W, axis)):
-        settings |= {"quantizer": stored.describe(quantizer), "axis": axis}
-        return "CodedWeight", settings, arrays | {"codes": pack_codes(arrays["codes"], quantizer.bits)}
-    for rows in (1, len(W)):
-        found = [np.unique(row, return_inverse=True) for row in values.reshape(rows, -1)]
-        bits = max(1, (max(len(levels) for levels, _ in found) - 1).bit_length())
-        small = rows * 2**bits * W.itemsize + W.size * bits / 8 < W.nbytes
-        if small and bits <= min(quantizer.bits, MAX_TABLE_BITS):
-            table = np.stack([np.pad(levels, (0, 2**bits - len(levels))) for levels, _ in found])
-            stream = pack_codes(np.stack([indices for _, indices in found]), bits)
-            return "TableWeight", settings | {"bits": bits}, {"codes": stream, "table": table}
-    return "Constant", {}, {"value": values}
 
 
 def _constant(step: FrozenStep) -> Spec:

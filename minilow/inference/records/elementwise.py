@@ -61,16 +61,6 @@ def _clip_onnx(out: Any, step: FrozenStep, x: str) -> str:
     return out.node("Clip", x, *("" if bound is None else float(bound) for bound in bounds))
 
 
-def _clipped_relu_lower(builder: Any, call: Any, inputs: list[int]) -> int:
-    return builder.add_call(CLIP, call, inputs)
-
-
-def _hard_sigmoid_lower(builder: Any, call: Any, inputs: list[int]) -> int:
-    slope, offset = (builder.constant(np.array(n, call.inputs[0].array.dtype)) for n in (0.2, 0.5))
-    line = builder.add("Add", [builder.add("Multiply", [inputs[0], slope]), offset])
-    return builder.add("Clip", [line], {"x_min": 0.0, "x_max": 1.0})
-
-
 def _compare_shape(step: FrozenStep, a: Spec, b: Spec) -> Shape:
     return broadcast(a.shape, b.shape)
 
@@ -126,13 +116,6 @@ def _quantize_run(step: FrozenStep, x: Spec) -> Callable[..., Any]:
     return run
 
 
-def _quantize_lower(builder: Any, call: Any, inputs: list[int]) -> int:
-    quantizer = call.function.quantizer
-    y = builder.add("Quantize", inputs[:1], {"quantizer": builder.describe(quantizer), "axis": None})
-    builder.repeaters[y] = stored.repeater(quantizer)
-    return y
-
-
 def _quantize_onnx(out: Any, step: FrozenStep, x: str) -> str:
     description, axis = step.settings["quantizer"], _channel_axis(step)
     if step.settings["axis"] is None and quantizer_of(description).channels_at == -1:
@@ -168,9 +151,7 @@ RECORDS = [
     Record("Sin", arithmetic.Sin, onnx="Sin"),
     Record("Cos", arithmetic.Cos, onnx="Cos"),
     Record("Sign", arithmetic.Signum, onnx="Sign", monotone=True),
-    CLIP := Record("Clip", operators.Clip, ("x_min", "x_max"), onnx=_clip_onnx, monotone=True),
-    Record(None, activations.ClippedReLU, lower=_clipped_relu_lower),
-    Record(None, activations.HardSigmoid, lower=_hard_sigmoid_lower),
+    Record("Clip", operators.Clip, ("x_min", "x_max"), onnx=_clip_onnx, monotone=True),
     Record("ReLU", activations.ReLU, shape=same_floats, onnx="Relu", monotone=True),
     Record("Sigmoid", activations.Sigmoid, onnx="Sigmoid", monotone=True),
     Record("Tanh", activations.Tanh, onnx="Tanh", monotone=True),
@@ -214,6 +195,5 @@ RECORDS = [
         monotone=_keeps_order,
         separable=_reads_no_scale,
         run=_quantize_run,
-        lower=_quantize_lower,
     ),
 ]

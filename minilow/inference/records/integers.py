@@ -20,7 +20,7 @@ from minilow.inference.graph.nodes import (
     require,
 )
 from minilow.inference.records.base import Record
-from minilow.inference.records.constants import pack_codes, unpack_codes
+from minilow.inference.records.constants import unpack_codes
 from minilow.inference.records.onnx_products import Scaled
 from minilow.kernels.bits import BitMatrix
 from minilow.kernels.block_matrix import BlockMatrix, even_edges
@@ -31,7 +31,7 @@ from minilow.kernels.layout import move_axis
 from minilow.kernels.matmul import products, table
 from minilow.kernels.matmul.bits import sum_table
 from minilow.kernels.operand import FloatMatrix, Operand
-from minilow.kernels.reference.bits import to_bits, to_words
+from minilow.kernels.reference.bits import to_words
 from minilow.quantizers import slots, stored
 from minilow.quantizers.accumulator import weights_for
 from minilow.quantizers.precision import Precision
@@ -46,41 +46,6 @@ def encoded(quantizer: Any, x: np.ndarray, axis: int) -> Any:
     """Return the operand that evaluation makes of x in a layer that sums in float32."""
     with using_config("train", False):
         return slots.operand(quantizer, x, axis, np.float32, True, False).value
-
-
-def weight_operand(product: Any, quantizer: Any, W: np.ndarray, axis: int) -> Any:
-    """Return the operand that a traced QuantizedProduct made of W."""
-    W = W.astype(_FLOAT) if product.packed and W.itemsize == 8 else W
-    return product.form.usable(slots.operand(quantizer, W, axis, product.dtype, product.packed, False).value)
-
-
-def integer_weight(builder: Any, W: int, quantizer: Any, w: Any, axis: int) -> int | None:
-    """Return the value that holds the operand `w` of the constant W, or None if it has no such form."""
-    if w.kind not in ("bits", "integers"):
-        return None
-    if (key := (ENCODED, W, id(quantizer), axis)) not in builder.shared:
-        values = w.unpack()
-        require(np.isfinite(values).all(), "its weights hold NaN or an infinity, so training has diverged")
-        step = _step_for(w, axis)
-        exact = np.array_equal(_operand(step).unpack(), values)
-        builder.shared[key] = builder.add(step.op, (), step.settings, step.arrays) if exact else None
-    return builder.shared[key]
-
-
-def _step_for(w: Any, axis: int) -> FrozenStep:
-    arrays = {name: x.copy() for name in ("scale", "zero") if (x := getattr(w, name, None)) is not None}
-    block, span = None, w.span if w.kind == "integers" else "signs" if w.signed else "steps"
-    if w.kind == "bits":
-        codes, bits = to_bits(w.words)[..., : w.length], 1
-    else:
-        codes, (low, high) = w.codes, w.span
-        bits = max(high, -low - 1).bit_length() + 1 if low else max(high.bit_length(), 1)
-        if w.edges is not None:
-            block = [1 if w.row_edges is None else int(w.row_edges[1]), int(w.edges[1])]
-            arrays["exponents"] = (np.frexp(w.block_scale[..., :: block[0], :])[1] - 1).astype(np.int16)
-    codes = move_axis(codes, -1, axis)
-    settings = {"shape": codes.shape, "axis": axis % w.ndim, "bits": bits, "span": span, "block": block}
-    return FrozenStep("IntegerWeight", [], [], settings, {"codes": pack_codes(codes, bits)} | arrays)
 
 
 def _span(step: FrozenStep) -> tuple[int, int]:
@@ -128,7 +93,7 @@ def _spec(step: FrozenStep) -> Spec:
     return Spec(shape, ENCODED, axis)
 
 
-def _operand(step: FrozenStep) -> Any:
+def operand_of(step: FrozenStep) -> Any:
     codes = np.ascontiguousarray(move_axis(stored_codes(step), step.settings["axis"], -1))
     span, scale, taint = (
         step.settings["span"],
@@ -147,7 +112,7 @@ def _operand(step: FrozenStep) -> Any:
 def _onnx(out: Any, step: FrozenStep) -> Scaled:
     axis, arrays = step.settings["axis"], step.arrays
     if "exponents" in arrays:
-        return Scaled(out.constant(move_axis(_operand(step).unpack(), -1, axis)))
+        return Scaled(out.constant(move_axis(operand_of(step).unpack(), -1, axis)))
     name, (low, high) = out.cast(stored_codes(step), "float32"), _span(step)
     scale: Any = np.expand_dims(arrays["scale"], axis) if "scale" in arrays else None
     peak = max(-low, high)
@@ -253,7 +218,7 @@ RECORDS = [
         ("shape", "axis", "bits", "span", "block"),
         _spec,
         _onnx,
-        run=lambda step: lambda: _operand(step),
+        run=lambda step: lambda: operand_of(step),
         arrays=("codes", "scale", "zero", "exponents"),
     )
 ]

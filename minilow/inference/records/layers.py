@@ -196,12 +196,6 @@ def max_pooling_onnx(out: Any, step: FrozenStep, x: str) -> str:
     return out.node("MaxPool", x, **geometry)
 
 
-def _max_pooling_lower(builder: Any, call: Any, inputs: list[int]) -> int:
-    y = builder.add_call(MAX_POOLING, call, inputs)
-    builder.repeaters[y] = builder.repeaters.get(inputs[0])
-    return y
-
-
 def _average_onnx(out: Any, step: FrozenStep, x: str) -> str:
     if _is_global(out, step):
         return out.node("GlobalAveragePool", x)
@@ -289,7 +283,6 @@ RECORDS = [
         (*WINDOW, "cover_all", "return_indices"),
         _pooling_shape,
         max_pooling_onnx,
-        lower=_max_pooling_lower,
         work=_no_macs,
         optional=["empty_windows"],
     ),

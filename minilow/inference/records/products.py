@@ -11,7 +11,7 @@ from minilow.core import operators
 from minilow.core.configuration import using_config
 from minilow.functions import convolution, products
 from minilow.functions.convolution import Convolution2D, TransposedConvolution2D
-from minilow.functions.scaled_linear import ScaledLinear, divisor, mean
+from minilow.functions.scaled_linear import ScaledLinear
 from minilow.inference.graph.lengths import Shape, broadcast, may_equal
 from minilow.inference.graph.nodes import FrozenStep, Spec, flag, require, spreading_window
 from minilow.inference.records import integers, onnx_integers, onnx_products
@@ -24,12 +24,9 @@ from minilow.inference.records.base import (
     precision_of,
     quantizer_of,
 )
-from minilow.inference.records.constants import stored_weight
-from minilow.inference.records.packed import GEOMETRY, convolved, store_bits
-from minilow.kernels.matmul.integers import KERNEL as INTEGER_KERNEL
+from minilow.inference.records.packed import GEOMETRY, convolved
 from minilow.kernels.operand import Operand
-from minilow.kernels.reference.bits import to_bits
-from minilow.quantizers import slots, stored
+from minilow.quantizers import slots
 from minilow.quantizers.precision import Precision
 
 _OPERANDS = ("input", "weight")
@@ -111,17 +108,11 @@ def _product(name: str, function: Any, geometry: tuple[str, ...], shape: Any, on
     def separable(step: FrozenStep, *inputs: Spec) -> bool:
         return all(slots.is_elementwise(quantizer_of(step.settings[slot])) for slot in _OPERANDS)
 
-    def lower(builder: Any, call: Any, inputs: list[int]) -> int:
-        traced, x = call.function, call.inputs[0].array
-        settings = {setting: getattr(traced, setting) for setting in geometry}
-        return _lower(builder, name, settings, traced, inputs[: 3 if traced.has_bias else 2], x)
-
     return Record(
         *(name, function, (*_OPERANDS, "accumulate", *geometry), checked, write),
         separable=separable,
         run=run,
         run_on_constants=run_on_constants,
-        lower=lower,
         work=_work,
         reads=[integers.ENCODED],
     )
@@ -137,156 +128,21 @@ def _work(call: Any) -> Work:
     return Work(kernel_of(function.product), bits, (1,), macs)
 
 
-def _rearranged(function: type, record: Record, geometry: tuple[str, ...]) -> Record:
-    """Return the record of a convolution that is `record`, once its operands are filters and images."""
-
-    def lower(builder: Any, call: Any, inputs: list[int]) -> int:
-        traced, (x, W), x_twin = call.function, (v.array for v in call.inputs[:2]), call.twin.inputs[0].array
-        images, twin = (traced.arranged(array, W)[0] for array in (x, x_twin))
-        source = inputs[0]
-        if x.ndim == 3:
-            source = builder.to_shape("Reshape", source, images.shape, twin.shape)
-            builder.repeaters[source] = builder.repeaters.get(inputs[0])
-        operands = [
-            source,
-            _filters(builder, inputs[1], traced.layout(W.shape)),
-            *inputs[2 : 2 + traced.has_bias],
-        ]
-        settings = {setting: getattr(traced, setting) for setting in geometry}
-        y = _lower(builder, str(record.name), settings, traced, operands, images)
-        shapes = (each.outputs[0].array.shape for each in (call, call.twin))
-        return builder.to_shape("Reshape", y, *shapes) if x.ndim == 3 else y
-
-    return Record(None, function, lower=lower, work=_work)
-
-
-def _filters(builder: Any, W: int, layout: convolution.Layout) -> int:
-    """Return the value that holds the weight W as filters."""
-    if (W, layout) not in builder.shared:
-        if W in builder.constants:
-            filters = builder.constant(layout.to_filters(builder.constants[W]))
-        else:
-            blocks = builder.to_shape("Reshape", W, layout.blocks, layout.blocks)
-            swapped = builder.add("Transpose", [blocks], {"axes": (0, 2, 1, 3)})
-            filters = builder.to_shape("Reshape", swapped, layout.filters, layout.filters)
-        builder.shared[W, layout] = filters
-    return builder.shared[W, layout]
-
-
-def _lower(builder: Any, op: str, settings: Any, function: Any, inputs: list[int], x: np.ndarray) -> int:
-    """Add a product; `x` stands for its input's shape and dtype."""
-    (input_quantizer, weight_quantizer), axis = function.quantizers, function.axes[1]
-    product, convolves, result = function.product, isinstance(function, Convolution2D), x.dtype
-    if product.packed and x.itemsize == 8:  # as under `grad_sums`
-        inputs, x = (
-            [builder.cast(inputs[0], result, "f4"), *inputs[1:]],
-            np.broadcast_to(np.float32(0), x.shape),
-        )
-    W, w, dtype = builder.constants.get(inputs[1]), None, x.dtype
-    if W is not None and weight_quantizer is not None:
-        w = integers.weight_operand(product, weight_quantizer, W, axis)
-    if w and w.kind == "bits" and _fits_bit_records(builder, function, inputs, x, w):
-        y, dtype = _packed(builder, function, inputs, x, w, settings if convolves else {}), np.dtype("f4")
-    else:
-        if w:
-            value = integers.integer_weight(builder, inputs[1], weight_quantizer, w, axis)
-            value = stored_weight(builder, inputs[1], weight_quantizer, axis) if value is None else value
-            inputs, weight_quantizer = [inputs[0], value, *inputs[2:]], None
-        described = {"input": builder.describe(input_quantizer), "weight": builder.describe(weight_quantizer)}
-        described["accumulate"] = stored.describe_accumulate(function.precision)
-        twin = {name: getattr(builder.current.twin.function, name) for name in settings}
-        y = builder.add_following(op, inputs, settings | described, twin | described)
-    if getattr(function, "alpha", 1) != 1:
-        y = builder.add("Multiply", [y, builder.constant(np.array(function.alpha, dtype))])
-    return builder.cast(y, dtype, result)
-
-
-def _fits_bit_records(builder: Any, function: Any, inputs: list[int], x: np.ndarray, w: Any) -> bool:
-    """Return whether constant bits are multiplied by floats, or by bits that a threshold can make."""
-    quantizer, one_bank = function.quantizers[0], w.ndim == 2 or isinstance(function, Convolution2D)
-    if not (one_bank and all(b in builder.constants for b in inputs[2:])):
-        return False
-    if isinstance(function, TransposedConvolution2D):  # its own record takes bits
-        return False
-    if len(stored.comparisons(quantizer)) == 1:
-        return not function.product.kernel.startswith(INTEGER_KERNEL)
-    return (
-        integers.encoded(quantizer, np.empty((0, *x.shape[1:]), x.dtype), function.axes[0]).kind == "floats"
-    )
-
-
-def _packed(builder: Any, function: Any, inputs: list[int], x: np.ndarray, w: Any, geometry: Any) -> int:
-    """Add a product with the weight bits `w`, and a Pack if the input's quantiser is one comparison."""
-    source, quantizer, axis = inputs[0], function.quantizers[0], function.axes[0] % x.ndim
-    arrays = {"bias": builder.constants[inputs[2]].astype(np.float32)} if inputs[2:] else {}
-    if w.scale is not None:
-        arrays["scale"] = np.broadcast_to(w.scale.ravel(), w.shape[:1]).copy()
-    elif quantizer is None:
-        quantizer = builder.repeaters.get(source)  # sums of signs are the same integers on every kernel
-    tests = stored.comparisons(quantizer, x.dtype)
-    if len(tests) == 1:
-        (test,) = tests
-        if test.scale is not None:
-            arrays["input_scale"] = test.scale.astype(np.float32)
-        threshold = np.broadcast_to(test.least, x.shape[axis]).copy()
-        if (key := (source, axis, test.low, threshold.tobytes())) not in builder.shared:
-            levels, signed = {"threshold": threshold, "flip": np.zeros(len(threshold), bool)}, test.low < 0
-            builder.shared[key] = builder.add("Pack", [source], {"axis": axis, "signed": signed}, levels)
-        source = builder.shared[key]
-    elif quantizer is not None:
-        source = builder.add("Quantize", [source], {"quantizer": builder.describe(quantizer), "axis": axis})
-    settings = geometry | {"signed": bool(w.signed), "output": "float32"}
-    y = builder.add("BitConvolution" if geometry else "BitLinear", [source], settings, arrays)
-    store_bits(builder.steps[-1], to_bits(w.words)[..., : w.length])
-    return y
-
-
-def _scaled_linear_lower(builder: Any, call: Any, inputs: list[int]) -> int:
-    """Spell the layer out, rounding for rounding, around a plain binary product."""
-    function, x, constant = call.function, call.inputs[0].array, builder.constant
-    require(all(value in builder.constants for value in inputs[1:]), "its parameters must be constants")
-    dtype = np.dtype(function.product.dtype)
-    W, sa, sw, za, zw, _, *bias = (builder.constants[value].astype(dtype) for value in inputs[1:])
-    q = builder.cast(inputs[0], x.dtype, dtype)
-    if function.elastic:
-        builder.mixes_samples("the input is centred on the whole batch; use BiRealLinear")
-        q, w = builder.add("Divide", [builder.add("Center", [q]), constant(divisor(sa))]), W - mean(W)
-    else:
-        q, w = builder.add("Subtract", [q, constant(za)]), W - zw
-    inside, outside = (bias, []) if function.bias_inside else ([], bias)
-    y = _lower(
-        builder,
-        "Linear",
-        {},
-        function,
-        [q, *map(constant, (w, *inside))],
-        np.broadcast_to(dtype.type(0), x.shape),
-    )
-    y = builder.add("Multiply", [y, constant(sw * sa)])
-    for b in outside:
-        y = builder.add("Add", [y, constant(b)])
-    return builder.cast(y, dtype, x.dtype)
-
-
 RECORDS = [
     Record("MatMul", operators.MatMul, (), _matmul_shape, "MatMul"),
     _product("Linear", products.Linear, (), _dense_shape, onnx_products.dense),
-    _PLAIN := _product(
-        "Convolution2D", Convolution2D, GEOMETRY, _convolution_shape, onnx_products.convolution
-    ),
-    _TRANSPOSED := _product(
+    _product("Convolution2D", Convolution2D, GEOMETRY, _convolution_shape, onnx_products.convolution),
+    _product(
         "TransposedConvolution2D",
         TransposedConvolution2D,
         _SPREADING,
         _transposed_shape,
         onnx_products.transposed,
     ),
-    _rearranged(convolution.Convolution1D, _PLAIN, GEOMETRY),
-    _rearranged(convolution.DepthwiseConvolution2D, _PLAIN, GEOMETRY),
-    _rearranged(convolution.Deconvolution2D, _TRANSPOSED, _SPREADING),
-    _MATRIX := _product(
-        "MatrixProduct", products.MatrixProduct, ("transb",), _dense_shape, onnx_products.dense
-    ),
-    Record(None, products.ScaledProduct, lower=_MATRIX.lower, work=_work),
-    Record(None, ScaledLinear, lower=_scaled_linear_lower, work=_work),
+    Record(None, convolution.Convolution1D, work=_work),
+    Record(None, convolution.DepthwiseConvolution2D, work=_work),
+    Record(None, convolution.Deconvolution2D, work=_work),
+    _product("MatrixProduct", products.MatrixProduct, ("transb",), _dense_shape, onnx_products.dense),
+    Record(None, products.ScaledProduct, work=_work),
+    Record(None, ScaledLinear, work=_work),
 ]

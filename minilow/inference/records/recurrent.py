@@ -23,10 +23,7 @@ from minilow.inference.records.base import (
     precision_of,
     quantizer_of,
 )
-from minilow.inference.records.constants import stored_weight
-from minilow.kernels.matmul.integers import KERNEL as INTEGER_KERNEL
-from minilow.kernels.reference.cells import CELLS, GATES
-from minilow.quantizers import stored
+from minilow.kernels.reference.cells import GATES
 from minilow.quantizers.base import active
 from minilow.quantizers.precision import FORWARD_SLOTS, Precision
 from minilow.utils.arguments import choice
@@ -153,39 +150,6 @@ def _cell_onnx(out: Any, cell: str, a: list[str], k: list[str], old: Any) -> lis
     return [gate("Tanh" if cell == "tanh" else "Relu", 0)]
 
 
-def _stored_weight(builder: Any, product: Any, W: int, quantizer: Any) -> tuple[int, Any]:
-    """Return the value of a constant weight, and the quantiser that is left to apply."""
-    repeater = stored.repeater(quantizer)  # taking the signs again keeps the layer on the bit kernels
-    if repeater is None or product.kernel.startswith(INTEGER_KERNEL):
-        w = integers.weight_operand(product, quantizer, builder.constants[W], -1)
-        if (value := integers.integer_weight(builder, W, quantizer, w, -1)) is not None:
-            return value, None
-    return stored_weight(builder, W, quantizer, -1), repeater
-
-
-def _lower(builder: Any, call: Any, inputs: list[int]) -> int:
-    function, dtype = call.function, call.inputs[0].array.dtype
-    sums = (
-        np.dtype("f4") if function.products[0].packed and dtype.itemsize == 8 else dtype
-    )  # under `grad_sums`
-    operands, precisions = [builder.cast(x, dtype, sums) for x in inputs[: function.sides[0].weight]], []
-    for product, (precision, weight, bias) in zip(function.products, function.sides):
-        W = inputs[weight]
-        quantizers = {slot: active(getattr(precision, slot)) for slot in FORWARD_SLOTS}
-        if quantizers["weight"] is not None and W in builder.constants:
-            W, quantizers["weight"] = _stored_weight(builder, product, W, quantizers["weight"])
-        operands += [W] if bias is None else [W, inputs[bias]]
-        described = {slot: builder.describe(quantizer) for slot, quantizer in quantizers.items()}
-        precisions.append(described | {"accumulate": stored.describe_accumulate(precision)})
-    settings = {"cell": CELLS[function.cell], "reverse": function.reverse, "biased": bias is not None}
-    settings["padded"] = isinstance(function, PaddedRecurrence)
-    if settings["padded"]:
-        operands.append(inputs[-1])
-    count = len(call.outputs)
-    first = builder.add("Recurrence", operands, settings | {"precisions": precisions}, outputs=count)
-    return min(builder.cast(y, sums, dtype) for y in range(first, first + count))
-
-
 def _work(call: Any) -> Work:
     function, x = call.function, call.inputs[0].array
     precision, weights = function.sides[0].precision, tuple(side.weight for side in function.sides)
@@ -205,11 +169,10 @@ RECORDS = [
         _onnx,
         separable=never,
         run=_run,
-        lower=_lower,
         work=_work,
         reads=[integers.ENCODED],
         rounds_inside=True,
         optional=["padded"],
     ),
-    Record(None, PaddedRecurrence, lower=_lower, work=_work),
+    Record(None, PaddedRecurrence, work=_work),
 ]

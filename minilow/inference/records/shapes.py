@@ -15,7 +15,6 @@ from minilow.functions.reductions import LogSumExp
 from minilow.inference.graph.lengths import Length, Shape, broadcast, may_equal, quotient, sliced
 from minilow.inference.graph.nodes import MAX_ELEMENTS, FrozenStep, Spec, checked_shape, flag, require
 from minilow.inference.records.base import Record, off_batch_axis
-from minilow.inference.tracing.tracer import same
 from minilow.utils.arguments import integer
 
 _END = 2**62  # beyond any axis
@@ -133,12 +132,7 @@ def _to_shape(name: str, function: type, shape: Any, operator: str, change: Call
             lengths = out.node("Mul", factors, lengths)
         return out.node(operator, x, lengths)
 
-    def lower(builder: Any, call: Any, inputs: list[int]) -> int:
-        y = builder.to_shape(name, inputs[0], call.outputs[0].array.shape, call.twin.outputs[0].array.shape)
-        builder.repeaters[y] = builder.repeaters.get(inputs[0])
-        return y
-
-    return Record(name, function, ("shape", "batch_axes"), shape, onnx, run=run, lower=lower)
+    return Record(name, function, ("shape", "batch_axes"), shape, onnx, run=run)
 
 
 def _index(step: FrozenStep) -> tuple[Any, ...]:
@@ -223,40 +217,6 @@ def _get_item_onnx(out: Any, step: FrozenStep, x: str) -> str:
     return x
 
 
-def _stored_index(function: operators.GetItem) -> tuple[list[Any], dict[str, np.ndarray]]:
-    index: list[Any] = []
-    arrays = {}
-    for i, part in enumerate(function.index):
-        if isinstance(part, (list, tuple, np.ndarray)):
-            arrays[f"index{i}"], part = np.array(part), f"index{i}"
-        index.append(
-            [part.start, part.stop, part.step] if isinstance(part, slice) else "..." if part is ... else part
-        )
-    return index, arrays
-
-
-def _get_item_lower(builder: Any, call: Any, inputs: list[int]) -> int:
-    (index, arrays), (twin, twin_arrays) = _stored_index(call.function), _stored_index(call.twin.function)
-    require(
-        (index == twin or builder.lengths)
-        and all(same(arrays[name], twin_arrays.get(name)) for name in arrays),
-        "its index changes with the data or the batch size",
-    )
-    return builder.add_following("GetItem", inputs, {"index": index}, {"index": twin}, arrays=arrays)
-
-
-def _repeat_lower(builder: Any, call: Any, inputs: list[int]) -> int:
-    function = call.function
-    require(
-        same(function.sources(), call.twin.function.sources())
-        if builder.lengths
-        else function.repeats == call.twin.function.repeats,
-        "its counts change with the data or the batch size",
-    )
-    index = [[None, None, None]] * function.axis + ["sources"]
-    return builder.add("GetItem", inputs, {"index": index}, {"sources": function.sources()})
-
-
 def _select_shape(step: FrozenStep, x: Spec, t: Spec) -> Shape:
     fits = len(x.shape) == 2 and may_equal(x.shape[:1], t.shape)
     require(fits, f"x and t must have shapes (N, classes) and (N,), got {x.shape} and {t.shape}")
@@ -285,7 +245,6 @@ def _range_onnx(out: Any, step: FrozenStep, zero: str) -> str:
 
 RECORDS = [
     Record("Range", None, ("start", "stop"), _range_shape, _range_onnx, run=_range_run),
-    Record(None, shapes.Repeat, lower=_repeat_lower),
     Record("SelectItem", shapes.SelectItem, (), _select_shape, _select_onnx),
     _reduction("Sum", reductions.Sum, "ReduceSum"),
     _reduction("Mean", reductions.Mean, "ReduceMean"),
@@ -314,7 +273,6 @@ RECORDS = [
         _get_item_onnx,
         separable=lambda step, x: step.settings["index"][:1] == [[None, None, None]],
         run=_get_item_run,
-        lower=_get_item_lower,
         arrays=None,
     ),
 ]

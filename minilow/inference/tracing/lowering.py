@@ -14,6 +14,7 @@ from minilow.inference.graph.following import Lengths
 from minilow.inference.graph.nodes import FrozenStep, Graph, Spec, leaves, mapped, needed, require
 from minilow.inference.records import BY_FUNCTION, TRAINING_ONLY
 from minilow.inference.records.base import Record
+from minilow.inference.tracing.rules import RULES
 from minilow.inference.tracing.tracer import Call, Trace, Value, same
 from minilow.quantizers import stored
 
@@ -193,8 +194,8 @@ class Builder:
     def call(self, call: Call) -> None:
         """Add the steps of a traced call."""
         kind = type(call.function)
-        require(kind in BY_FUNCTION, TRAINING_ONLY.get(kind, _NO_CODE))
-        record, inputs = BY_FUNCTION[kind], [self.value(*pair) for pair in zip(call.inputs, call.twin.inputs)]
+        require(kind in RULES or kind in BY_FUNCTION, TRAINING_ONLY.get(kind, _NO_CODE))
+        inputs = [self.value(*pair) for pair in zip(call.inputs, call.twin.inputs)]
         wide = any(x.varies and x.array.dtype == np.float64 for x in call.inputs)
         if wide and any(x.path and x.array.dtype == np.float32 for x in call.inputs):
             self.warnings.setdefault(
@@ -202,7 +203,11 @@ class Builder:
                 f"{call} has float32 parameters but gets float64, which makes the frozen model many times "
                 "slower: convert the example, and later inputs, with astype(numpy.float32)",
             )
-        y = record.lower(self, call, inputs) if record.lower else self.add_call(record, call, inputs)
+        y = (
+            RULES[kind](self, call, inputs)
+            if kind in RULES
+            else self.add_call(BY_FUNCTION[kind], call, inputs)
+        )
         call.numbers = list(range(y, y + len(call.outputs)))
         for outputs in (call.outputs, call.twin.outputs):
             self.numbers.update(zip(outputs, call.numbers))

@@ -1,0 +1,108 @@
+"""The traced calls that do not become one node with their Function's attributes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minilow.core import operators
+from minilow.functions import activations, convolution, recurrence, shapes
+from minilow.functions.pooling import MaxPooling2D
+from minilow.functions.products import Linear, MatrixProduct, ScaledProduct
+from minilow.functions.scaled_linear import ScaledLinear
+from minilow.inference.graph.nodes import (
+    require,
+)
+from minilow.inference.records import OPERATIONS
+from minilow.inference.tracing import products
+from minilow.inference.tracing.tracer import same
+from minilow.quantizers import stored
+from minilow.quantizers.base import Quantize
+
+
+def _clipped_relu_lower(builder: Any, call: Any, inputs: list[int]) -> int:
+    return builder.add_call(OPERATIONS["Clip"], call, inputs)
+
+
+def _hard_sigmoid_lower(builder: Any, call: Any, inputs: list[int]) -> int:
+    slope, offset = (builder.constant(np.array(n, call.inputs[0].array.dtype)) for n in (0.2, 0.5))
+    line = builder.add("Add", [builder.add("Multiply", [inputs[0], slope]), offset])
+    return builder.add("Clip", [line], {"x_min": 0.0, "x_max": 1.0})
+
+
+def _quantize_lower(builder: Any, call: Any, inputs: list[int]) -> int:
+    quantizer = call.function.quantizer
+    y = builder.add("Quantize", inputs[:1], {"quantizer": builder.describe(quantizer), "axis": None})
+    builder.repeaters[y] = stored.repeater(quantizer)
+    return y
+
+
+def _max_pooling_lower(builder: Any, call: Any, inputs: list[int]) -> int:
+    y = builder.add_call(OPERATIONS["MaxPooling2D"], call, inputs)
+    builder.repeaters[y] = builder.repeaters.get(inputs[0])
+    return y
+
+
+def _stored_index(function: operators.GetItem) -> tuple[list[Any], dict[str, np.ndarray]]:
+    index: list[Any] = []
+    arrays = {}
+    for i, part in enumerate(function.index):
+        if isinstance(part, (list, tuple, np.ndarray)):
+            arrays[f"index{i}"], part = np.array(part), f"index{i}"
+        index.append(
+            [part.start, part.stop, part.step] if isinstance(part, slice) else "..." if part is ... else part
+        )
+    return index, arrays
+
+
+def _get_item_lower(builder: Any, call: Any, inputs: list[int]) -> int:
+    (index, arrays), (twin, twin_arrays) = _stored_index(call.function), _stored_index(call.twin.function)
+    require(
+        (index == twin or builder.lengths)
+        and all(same(arrays[name], twin_arrays.get(name)) for name in arrays),
+        "its index changes with the data or the batch size",
+    )
+    return builder.add_following("GetItem", inputs, {"index": index}, {"index": twin}, arrays=arrays)
+
+
+def _repeat_lower(builder: Any, call: Any, inputs: list[int]) -> int:
+    function = call.function
+    require(
+        same(function.sources(), call.twin.function.sources())
+        if builder.lengths
+        else function.repeats == call.twin.function.repeats,
+        "its counts change with the data or the batch size",
+    )
+    index = [[None, None, None]] * function.axis + ["sources"]
+    return builder.add("GetItem", inputs, {"index": index}, {"sources": function.sources()})
+
+
+def _to_shape(op: str, builder: Any, call: Any, inputs: list[int]) -> int:
+    y = builder.to_shape(op, inputs[0], call.outputs[0].array.shape, call.twin.outputs[0].array.shape)
+    builder.repeaters[y] = builder.repeaters.get(inputs[0])
+    return y
+
+
+# From (builder, traced call, input values) to the first output value, having added the nodes.
+RULES: dict[type, Callable[..., int]] = {
+    activations.ClippedReLU: _clipped_relu_lower,
+    activations.HardSigmoid: _hard_sigmoid_lower,
+    Quantize: _quantize_lower,
+    MaxPooling2D: _max_pooling_lower,
+    operators.GetItem: _get_item_lower,
+    shapes.Repeat: _repeat_lower,
+    operators.Reshape: functools.partial(_to_shape, "Reshape"),
+    shapes.BroadcastTo: functools.partial(_to_shape, "BroadcastTo"),
+    Linear: functools.partial(products.product, "Linear"),
+    MatrixProduct: functools.partial(products.product, "MatrixProduct"),
+    ScaledProduct: functools.partial(products.product, "MatrixProduct"),
+    convolution.Convolution2D: functools.partial(products.product, "Convolution2D"),
+    convolution.TransposedConvolution2D: functools.partial(products.product, "TransposedConvolution2D"),
+    convolution.Convolution1D: functools.partial(products.rearranged, "Convolution2D"),
+    convolution.DepthwiseConvolution2D: functools.partial(products.rearranged, "Convolution2D"),
+    convolution.Deconvolution2D: functools.partial(products.rearranged, "TransposedConvolution2D"),
+    ScaledLinear: products.scaled_linear,
+    recurrence.Recurrence: products.recurrence,
+    recurrence.PaddedRecurrence: products.recurrence,
+}

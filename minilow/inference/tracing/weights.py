@@ -1,0 +1,76 @@
+"""Storing a quantised weight at its own width."""
+
+from typing import Any
+
+import numpy as np
+
+from minilow.inference.graph.nodes import (
+    FrozenStep,
+    require,
+)
+from minilow.inference.records import integers
+from minilow.inference.records.constants import MAX_CODE_BITS, MAX_TABLE_BITS, pack_codes
+from minilow.kernels.layout import move_axis
+from minilow.kernels.reference.bits import to_bits
+from minilow.quantizers import slots, stored
+
+
+def stored_weight(builder: Any, W: int, quantizer: Any, axis: int) -> int:
+    """Return the value of the constant W, quantised and stored at that width."""
+    if (key := (W, id(quantizer), axis)) not in builder.shared:
+        op, settings, arrays = _smallest(quantizer, builder.constants[W], axis)
+        builder.shared[key] = builder.add(op, (), settings, arrays)
+    return builder.shared[key]
+
+
+def _smallest(quantizer: Any, W: np.ndarray, axis: int) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """Return the op, settings and arrays of the smallest step that gives exactly the quantised `W`."""
+    values = slots.rounded(quantizer, W, axis)
+    settings: dict[str, Any] = {"shape": list(W.shape), "dtype": W.dtype.name}
+    if quantizer.bits < MAX_CODE_BITS and (arrays := stored.to_codes(quantizer, W, axis)):
+        settings |= {"quantizer": stored.describe(quantizer), "axis": axis}
+        return "CodedWeight", settings, arrays | {"codes": pack_codes(arrays["codes"], quantizer.bits)}
+    for rows in (1, len(W)):
+        found = [np.unique(row, return_inverse=True) for row in values.reshape(rows, -1)]
+        bits = max(1, (max(len(levels) for levels, _ in found) - 1).bit_length())
+        small = rows * 2**bits * W.itemsize + W.size * bits / 8 < W.nbytes
+        if small and bits <= min(quantizer.bits, MAX_TABLE_BITS):
+            table = np.stack([np.pad(levels, (0, 2**bits - len(levels))) for levels, _ in found])
+            stream = pack_codes(np.stack([indices for _, indices in found]), bits)
+            return "TableWeight", settings | {"bits": bits}, {"codes": stream, "table": table}
+    return "Constant", {}, {"value": values}
+
+
+def weight_operand(product: Any, quantizer: Any, W: np.ndarray, axis: int) -> Any:
+    """Return the operand that a traced QuantizedProduct made of W."""
+    W = W.astype(np.float32) if product.packed and W.itemsize == 8 else W
+    return product.form.usable(slots.operand(quantizer, W, axis, product.dtype, product.packed, False).value)
+
+
+def integer_weight(builder: Any, W: int, quantizer: Any, w: Any, axis: int) -> int | None:
+    """Return the value that holds the operand `w` of the constant W, or None if it has no such form."""
+    if w.kind not in ("bits", "integers"):
+        return None
+    if (key := (integers.ENCODED, W, id(quantizer), axis)) not in builder.shared:
+        values = w.unpack()
+        require(np.isfinite(values).all(), "its weights hold NaN or an infinity, so training has diverged")
+        step = _step_for(w, axis)
+        exact = np.array_equal(integers.operand_of(step).unpack(), values)
+        builder.shared[key] = builder.add(step.op, (), step.settings, step.arrays) if exact else None
+    return builder.shared[key]
+
+
+def _step_for(w: Any, axis: int) -> FrozenStep:
+    arrays = {name: x.copy() for name in ("scale", "zero") if (x := getattr(w, name, None)) is not None}
+    block, span = None, w.span if w.kind == "integers" else "signs" if w.signed else "steps"
+    if w.kind == "bits":
+        codes, bits = to_bits(w.words)[..., : w.length], 1
+    else:
+        codes, (low, high) = w.codes, w.span
+        bits = max(high, -low - 1).bit_length() + 1 if low else max(high.bit_length(), 1)
+        if w.edges is not None:
+            block = [1 if w.row_edges is None else int(w.row_edges[1]), int(w.edges[1])]
+            arrays["exponents"] = (np.frexp(w.block_scale[..., :: block[0], :])[1] - 1).astype(np.int16)
+    codes = move_axis(codes, -1, axis)
+    settings = {"shape": codes.shape, "axis": axis % w.ndim, "bits": bits, "span": span, "block": block}
+    return FrozenStep("IntegerWeight", [], [], settings, {"codes": pack_codes(codes, bits)} | arrays)
