@@ -15,6 +15,7 @@ from minilow.inference.graph import checking
 from minilow.inference.graph.lengths import BATCH, UNKNOWN, Length, sliced
 from minilow.inference.graph.nodes import FrozenStep, Spec, leaves
 from minilow.inference.records.base import Record
+from minilow.interchange.onnx.converters import CONVERTERS
 from tests.functions.test_on_gpu import CASES
 from tests.inference import models
 from tests.inference.models import evaluate, normal, on_purpose, ops, reloaded
@@ -70,7 +71,8 @@ class Softsign(Elementwise):
 
 def test_an_activation_is_one_class_and_one_record(device, monkeypatch, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
-    record = Record("Softsign", Softsign, onnx="Softsign", monotone=True)
+    record = Record("Softsign", Softsign, monotone=True)
+    monkeypatch.setitem(CONVERTERS, "Softsign", "Softsign")
     monkeypatch.setitem(records.OPERATIONS, record.name, record)
     monkeypatch.setitem(records.BY_FUNCTION, record.function, record)
     x = normal(5, 8)

@@ -28,30 +28,10 @@ def _separable(step: FrozenStep, *inputs: Spec) -> bool:
     return all(is_known(x.shape[-2:]) for x in inputs)  # or the samples are the tokens
 
 
-def _onnx(out: Any, step: FrozenStep, q: str, k: str, v: str, mask: str | None = None) -> str:
-    def length(x: str, axis: int) -> str:
-        return out.node("Squeeze", out.node("Gather", out.node("Shape", x), [axis]))
-
-    ndim = len(out.input(step, 1).shape)
-    columns = out.node("Transpose", k, perm=[*range(ndim - 2), ndim - 1, ndim - 2])
-    root = out.node("Sqrt", out.cast(length(q, -1), "float32"))
-    scores = out.node("Div", out.node("MatMul", q, columns), root)
-    if mask is not None and out.input(step, 3).dtype == "bool":
-        scores = out.node("Where", mask, scores, -math.inf)
-    elif mask is not None:
-        scores = out.node("Add", scores, mask)
-    if step.settings["causal"]:  # counted from the end, a key must not come after its query
-        queries, keys = (out.node("Range", out.node("Neg", length(x, -2)), 0, 1) for x in (q, k))
-        allowed = out.node("LessOrEqual", keys, out.node("Unsqueeze", queries, [1]))
-        scores = out.node("Where", allowed, scores, -math.inf)
-    blind = out.node("Equal", out.node("ReduceMax", scores, [-1]), -math.inf)
-    return out.node("Where", blind, 0.0, out.node("MatMul", out.node("Softmax", scores, axis=-1), v))
-
-
 def _work(call: Any) -> Work:
     q, k, y = (value.array for value in (*call.inputs[:2], call.outputs[0]))
     macs = math.prod(y.shape[:-1]) * k.shape[-2] * (q.shape[-1] + y.shape[-1])
     return Work("attention", (8 * q.itemsize,) * 2, macs=macs)
 
 
-RECORDS = [Record("Attention", Attention, ("causal",), _shape, _onnx, separable=_separable, work=_work)]
+RECORDS = [Record("Attention", Attention, ("causal",), _shape, separable=_separable, work=_work)]

@@ -55,8 +55,6 @@ class Record:
         shape: From (step, *input specs) to the output's Spec or a list of them; or to a shape alone, and then
             the Function is tried on single elements for its dtype. Lengths may be `Length`s. It checks all
             that a file could get wrong, allocates little and calls no kernel.
-        onnx: The operator that takes the same inputs and settings; or a function of (writer, step, *input
-            names) that adds nodes and returns the names of the outputs; or None if ONNX lacks it.
         monotone: Whether each output rises or falls with its own element of an input, so that a later sign
             can become a threshold on that; or a function of (step, the input's position) that says so.
         separable: From (step, *input specs) to whether samples are treated alone, if they stay on axis 0.
@@ -73,7 +71,6 @@ class Record:
     function: Any = None
     settings: Collection[str] = ()
     shape: Callable[..., Any] = elementwise
-    onnx: str | Callable[..., Any] | None = None
     monotone: bool | Callable[[FrozenStep, int], bool] = False
     separable: Callable[..., bool] = lambda step, *inputs: True
     run: Callable[..., Callable[..., Any]] | None = None

@@ -81,10 +81,7 @@ def _decode(step: FrozenStep) -> np.ndarray:
 
 
 def _record(name: str, settings: tuple[str, ...], arrays: Any, shape: Any, value: Any) -> Record:
-    def onnx(out: Any, step: FrozenStep) -> str:
-        return out.constant(value(step))
-
-    return Record(name, None, settings, shape, onnx, run=lambda step: lambda: value(step), arrays=arrays)
+    return Record(name, None, settings, shape, run=lambda step: lambda: value(step), arrays=arrays)
 
 
 RECORDS = [

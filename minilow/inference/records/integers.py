@@ -21,7 +21,6 @@ from minilow.inference.graph.nodes import (
 )
 from minilow.inference.records.base import Record
 from minilow.inference.records.constants import unpack_codes
-from minilow.inference.records.onnx_products import Scaled
 from minilow.kernels.bits import BitMatrix
 from minilow.kernels.block_matrix import BlockMatrix, even_edges
 from minilow.kernels.conv.convolution import Convolution
@@ -48,7 +47,7 @@ def encoded(quantizer: Any, x: np.ndarray, axis: int) -> Any:
         return slots.operand(quantizer, x, axis, np.float32, True, False).value
 
 
-def _span(step: FrozenStep) -> tuple[int, int]:
+def span_of_weight(step: FrozenStep) -> tuple[int, int]:
     span = step.settings["span"]
     return _ALPHABETS[choice("span", span, _ALPHABETS)] if isinstance(span, str) else tuple(span)
 
@@ -59,14 +58,14 @@ def stored_codes(step: FrozenStep) -> np.ndarray:
     codes = unpack_codes(step.arrays["codes"], step.settings["bits"], step.settings["shape"])
     if span == "signs":
         return 2 * codes.view(np.int8) - 1
-    return (codes << spare).view(np.int8) >> spare if _span(step)[0] else codes
+    return (codes << spare).view(np.int8) >> spare if span_of_weight(step)[0] else codes
 
 
 def _spec(step: FrozenStep) -> Spec:
     settings, arrays = step.settings, step.arrays
     shape, bits = checked_shape(settings["shape"], MAX_CONSTANT), integer("bits", settings["bits"], 1, 8)
     require(len(shape) > 1, f"the weight must have two axes or more, got shape {shape}")
-    axis, (low, high) = integer("axis", settings["axis"], 0, len(shape) - 1), _span(step)
+    axis, (low, high) = integer("axis", settings["axis"], 0, len(shape) - 1), span_of_weight(step)
     rows, is_bits = shape[:axis] + shape[axis + 1 :], isinstance(settings["span"], str)
     if is_bits:
         require(bits == 1 and arrays.keys() <= {"codes", "scale"}, "bits take one bit each, and only a scale")
@@ -103,25 +102,10 @@ def operand_of(step: FrozenStep) -> Any:
     if isinstance(span, str):
         return BitMatrix(to_words(codes > 0), codes.shape[-1], span == "signs", scale)
     if step.settings["block"] is None:
-        return IntMatrix.unchecked(codes, _span(step), scale, step.arrays.get("zero"), taint)
+        return IntMatrix.unchecked(codes, span_of_weight(step), scale, step.arrays.get("zero"), taint)
     (height, width), (rows, length) = step.settings["block"], codes.shape[-2:]
     scales = np.ldexp(_FLOAT.type(1), step.arrays["exponents"]).take(np.arange(rows) // height, axis=-2)
-    return BlockMatrix(codes, _span(step), scales, even_edges(length, width), None, taint)
-
-
-def _onnx(out: Any, step: FrozenStep) -> Scaled:
-    axis, arrays = step.settings["axis"], step.arrays
-    if "exponents" in arrays:
-        return Scaled(out.constant(move_axis(operand_of(step).unpack(), -1, axis)))
-    name, (low, high) = out.cast(stored_codes(step), "float32"), _span(step)
-    scale: Any = np.expand_dims(arrays["scale"], axis) if "scale" in arrays else None
-    peak = max(-low, high)
-    if "zero" in arrays:
-        name, peak = out.node("Sub", name, np.expand_dims(arrays["zero"], axis)), high - low
-        if (arrays["zero"] % 1).any():  # then the integers are the odd ones
-            name, peak = out.node("Mul", name, 2.0), 2 * peak
-            scale = _FLOAT.type(0.5) if scale is None else scale / 2
-    return Scaled(name, peak, scale, [i for i, n in enumerate(np.shape(scale)) if n > 1])
+    return BlockMatrix(codes, span_of_weight(step), scales, even_edges(length, width), None, taint)
 
 
 def check_weight(W: Spec, quantizer: Any, axis: int) -> Spec:
@@ -217,7 +201,6 @@ RECORDS = [
         None,
         ("shape", "axis", "bits", "span", "block"),
         _spec,
-        _onnx,
         run=lambda step: lambda: operand_of(step),
         arrays=("codes", "scale", "zero", "exponents"),
     )

@@ -25,7 +25,7 @@ from minilow.inference.graph.nodes import (
     window_of,
 )
 from minilow.inference.records.base import Record
-from minilow.inference.records.layers import WINDOW, max_pooling_onnx
+from minilow.inference.records.layers import WINDOW
 from minilow.kernels.bits import BitMatrix, Threshold, word_count
 from minilow.kernels.conv import table as conv_table
 from minilow.kernels.conv.convolution import Convolution
@@ -97,14 +97,6 @@ def _pack_run(step: FrozenStep, x: Spec) -> Callable[..., Any]:
         return pack(x[None] if ndim == 2 else x.transpose(0, 2, 3, 1) if image else x)
 
     return run
-
-
-def _pack_onnx(out: Any, step: FrozenStep, x: str) -> str:
-    y = out.specs[step.outputs[0]]
-    threshold, flip = (out.along(step.arrays[name], step.outputs[0], y.packed_axis) for name in _TEST)
-    low = np.float32(-1 if y.dtype == "signs" else 0)
-    above = out.node("GreaterOrEqual", x, threshold.astype(np.float32))
-    return out.node("Where", above, np.where(flip, low, 1), np.where(flip, 1, low))
 
 
 def _weight_shape(step: FrozenStep, x: Spec) -> tuple[int, ...]:
@@ -208,27 +200,6 @@ def _convolution_run(step: FrozenStep, spec: Spec) -> Callable[..., Any]:
     return lambda x: convolve(x if scale is None else x.scaled(scale)).transpose(0, 3, 1, 2)
 
 
-def _product_onnx(out: Any, step: FrozenStep, x: str) -> str:
-    W, arrays = stored_bits(step).astype(np.int8), step.arrays
-    W = 2 * W - 1 if step.settings["signed"] else W
-    W = W.transpose(0, 3, 1, 2) if W.ndim == 4 else W
-    whole, scales = out.input(step).packed_axis is not None, ["input_scale", "scale"]
-    if "input_scale" in arrays and step.settings.get("pad_value"):  # the padding takes no scale
-        x, whole = out.node("Mul", x, arrays[scales.pop(0)]), False
-    if "groups" in step.settings:
-        y, axis = out.convolved(step, W.shape[2:], x, out.cast(W, "float32")), 1
-    else:
-        x = out.node("Flatten", x) if W.ndim == 4 else x
-        y, axis = out.node("MatMul", x, out.cast(W.reshape(len(W), -1).T, "float32")), -1
-    # Rounding changes no integer, but stops a runtime from moving a scale or a norm into the weights,
-    # after which a sum of 0 would come out with either sign.
-    y = out.node("Round", y) if whole else y
-    for name in (*scales, "bias"):
-        op = "Add" if name == "bias" else "Mul"
-        y = out.node(op, y, out.along(arrays[name], step.outputs[0], axis)) if name in arrays else y
-    return _pack_onnx(out, step, y) if "threshold" in arrays else y
-
-
 def _pooling_spec(step: FrozenStep, x: Spec) -> Spec:
     window = window_of(step, x)
     _fixed_images(x)
@@ -238,19 +209,14 @@ def _pooling_spec(step: FrozenStep, x: Spec) -> Spec:
     return x._replace(shape=(*x.shape[:2], *window.out_size))
 
 
-def _pooling_onnx(out: Any, step: FrozenStep, x: str) -> str:
-    direction = np.where(step.arrays["minimum"], -1, 1).astype(np.float32)[:, None, None]
-    return out.node("Mul", max_pooling_onnx(out, step, out.node("Mul", x, direction)), direction)
-
-
 def _product(name: str, geometry: tuple[str, ...], shape: Any, run: Any) -> Record:
     settings = ("shape", "signed", "output", *geometry)
     arrays = ("weight", "input_scale", "scale", "bias", *_TEST)
-    return Record(name, None, settings, shape, _product_onnx, run=run, arrays=arrays, reads=_BITS)
+    return Record(name, None, settings, shape, run=run, arrays=arrays, reads=_BITS)
 
 
 RECORDS = [
-    PACK := Record("Pack", None, ("axis", "signed"), _pack_spec, _pack_onnx, run=_pack_run, arrays=_TEST),
+    PACK := Record("Pack", None, ("axis", "signed"), _pack_spec, run=_pack_run, arrays=_TEST),
     BIT_LINEAR := _product("BitLinear", (), _dense_spec, _dense_run),
     BIT_CONVOLUTION := _product("BitConvolution", GEOMETRY, _convolution_spec, _convolution_run),
     Record(
@@ -258,7 +224,6 @@ RECORDS = [
         None,
         (*WINDOW, "cover_all"),
         _pooling_spec,
-        _pooling_onnx,
         run=lambda step, x: pooling.bit_pooler(window_of(step, x), step.arrays["minimum"]),
         arrays=("minimum",),
         reads=_BITS,

@@ -14,7 +14,7 @@ from minilow.functions.convolution import Convolution2D, TransposedConvolution2D
 from minilow.functions.scaled_linear import ScaledLinear
 from minilow.inference.graph.lengths import Shape, broadcast, may_equal
 from minilow.inference.graph.nodes import FrozenStep, Spec, flag, require, spreading_window
-from minilow.inference.records import integers, onnx_integers, onnx_products
+from minilow.inference.records import integers
 from minilow.inference.records.base import (
     Record,
     Work,
@@ -63,7 +63,7 @@ def _transposed_shape(step: FrozenStep, x: Spec, W: Spec, b: Spec | None = None)
     return (x.shape[0], outputs, *size)
 
 
-def _product(name: str, function: Any, geometry: tuple[str, ...], shape: Any, onnx: Any) -> Record:
+def _product(name: str, function: Any, geometry: tuple[str, ...], shape: Any) -> Record:
     """Return the record of a Product, whose arguments after the precision are `geometry`."""
 
     def made(step: FrozenStep, precision: Precision | None) -> Any:
@@ -99,17 +99,11 @@ def _product(name: str, function: Any, geometry: tuple[str, ...], shape: Any, on
         precision = precision_of(step.settings, _OPERANDS, Spec(w.shape, integers.ENCODED, -1))
         return integers.planned(made(step, precision), w, b)
 
-    def write(out: Any, step: FrozenStep, x: str, W: Any, *bias: str) -> str:
-        if y := onnx_integers.product(out, step, x, *bias):
-            return y
-        given = (step.settings[slot] for slot in _OPERANDS), (x, W), step.inputs, made(step, None).axes
-        return onnx(out, step, *(onnx_products.quantized(out, *each) for each in zip(*given)), *bias)
-
     def separable(step: FrozenStep, *inputs: Spec) -> bool:
         return all(slots.is_elementwise(quantizer_of(step.settings[slot])) for slot in _OPERANDS)
 
     return Record(
-        *(name, function, (*_OPERANDS, "accumulate", *geometry), checked, write),
+        *(name, function, (*_OPERANDS, "accumulate", *geometry), checked),
         separable=separable,
         run=run,
         run_on_constants=run_on_constants,
@@ -129,20 +123,19 @@ def _work(call: Any) -> Work:
 
 
 RECORDS = [
-    Record("MatMul", operators.MatMul, (), _matmul_shape, "MatMul"),
-    _product("Linear", products.Linear, (), _dense_shape, onnx_products.dense),
-    _product("Convolution2D", Convolution2D, GEOMETRY, _convolution_shape, onnx_products.convolution),
+    Record("MatMul", operators.MatMul, (), _matmul_shape),
+    _product("Linear", products.Linear, (), _dense_shape),
+    _product("Convolution2D", Convolution2D, GEOMETRY, _convolution_shape),
     _product(
         "TransposedConvolution2D",
         TransposedConvolution2D,
         _SPREADING,
         _transposed_shape,
-        onnx_products.transposed,
     ),
     Record(None, convolution.Convolution1D, work=_work),
     Record(None, convolution.DepthwiseConvolution2D, work=_work),
     Record(None, convolution.Deconvolution2D, work=_work),
-    _product("MatrixProduct", products.MatrixProduct, ("transb",), _dense_shape, onnx_products.dense),
+    _product("MatrixProduct", products.MatrixProduct, ("transb",), _dense_shape),
     Record(None, products.ScaledProduct, work=_work),
     Record(None, ScaledLinear, work=_work),
 ]

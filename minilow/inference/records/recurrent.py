@@ -13,7 +13,7 @@ from minilow.functions.recurrence import PaddedRecurrence, Recurrence, Side
 from minilow.functions.time_steps import Schedule
 from minilow.inference.graph.lengths import may_equal, quotient
 from minilow.inference.graph.nodes import INTEGERS, FrozenStep, Spec, flag, require
-from minilow.inference.records import integers, onnx_products
+from minilow.inference.records import integers
 from minilow.inference.records.base import (
     Record,
     Work,
@@ -29,37 +29,37 @@ from minilow.quantizers.precision import FORWARD_SLOTS, Precision
 from minilow.utils.arguments import choice
 
 
-def _has_lengths(step: FrozenStep) -> bool:
+def has_lengths(step: FrozenStep) -> bool:
     """Return whether its last input is those."""
     return "padded" in step.settings and flag(step, "padded")
 
 
-def _parts(step: FrozenStep, inputs: Any) -> tuple[Any, Any, list[Any]]:
+def parts(step: FrozenStep, inputs: Any) -> tuple[Any, Any, list[Any]]:
     """Split the inputs into x, the states, and (W, b) for the products of x and of the hidden state."""
     states = 2 if step.settings["cell"] == "lstm" else 1
     per_side = 2 if flag(step, "biased") else 1
-    inputs = inputs[:-1] if _has_lengths(step) else inputs
+    inputs = inputs[:-1] if has_lengths(step) else inputs
     require(len(inputs) == 1 + states + 2 * per_side, f"it must have {1 + states + 2 * per_side} inputs")
     sides = inputs[-2 * per_side : -per_side], inputs[-per_side:]
     return inputs[0], inputs[1 : 1 + states], [side if per_side == 2 else (side[0], None) for side in sides]
 
 
 def _precisions(step: FrozenStep, inputs: Any) -> list[Precision]:
-    sides, described = _parts(step, inputs)[2], step.settings["precisions"]
+    sides, described = parts(step, inputs)[2], step.settings["precisions"]
     require(len(described) == 2, "it must have two precisions")
     return [precision_of(settings, FORWARD_SLOTS, W) for settings, (W, _) in zip(described, sides)]
 
 
 def _shape(step: FrozenStep, *inputs: Spec) -> list[Spec]:
     gates, precisions = GATES[choice("cell", step.settings["cell"], GATES)], _precisions(step, inputs)
-    x, states, sides = _parts(step, inputs)
+    x, states, sides = parts(step, inputs)
     sides = [(integers.check_weight(W, p.weight, -1), b) for p, (W, b) in zip(precisions, sides)]
     flag(step, "reverse")
     dtypes = [float_dtype(spec) for spec in (x, *states, *sides[0], *sides[1]) if spec]
     (rows, features), (batch, size) = x.shape, states[0].shape
     require(quotient(rows, batch) and states[0] == states[-1], "the states must have a row for each sequence")
     lengths = inputs[-1]
-    fits = not _has_lengths(step) or (lengths.dtype in INTEGERS and may_equal(lengths.shape, (batch,)))
+    fits = not has_lengths(step) or (lengths.dtype in INTEGERS and may_equal(lengths.shape, (batch,)))
     require(fits, "the lengths must be an integer for each sequence")
     fast = all(precision.accumulate != "ordered" for precision in precisions)
     require(fast or "float64" not in dtypes, "the ordered engine takes no float64")
@@ -80,10 +80,10 @@ def _run(step: FrozenStep, *specs: Spec) -> Callable[..., Any]:
         return Side(precision, as_variable(W), None if b is None else as_variable(b))
 
     def run(*values: Any) -> list[np.ndarray]:
-        x, states, weights = _parts(step, values)
+        x, states, weights = parts(step, values)
         cell, reverse, batch = step.settings["cell"], step.settings["reverse"], len(states[0])
         function = Recurrence(cell, Schedule(len(x) // batch, batch), reverse)
-        if _has_lengths(step):
+        if has_lengths(step):
             function = PaddedRecurrence(cell, as_variable(values[-1]), reverse)
         sides = (side(precision, *pair) for precision, pair in zip(precisions, weights))
         with using_config("train", False), using_config("enable_backprop", False):
@@ -91,63 +91,6 @@ def _run(step: FrozenStep, *specs: Spec) -> Callable[..., Any]:
         return [y.array for y in results]
 
     return run
-
-
-def _onnx(out: Any, step: FrozenStep, *names: Any) -> list[str]:
-    """A Scan over the time steps, since ONNX's own cells can quantise nothing."""
-    (x, states, sides), (x_value, state_values, side_values) = _parts(step, names), _parts(step, step.inputs)
-    batch, size = out.node("Shape", states[0], end=1), out.input(step, 1).shape[1]
-    scanned = [out.node("Reshape", x, out.node("Concat", [-1], batch, out.node("Shape", x, start=1), axis=0))]
-    if _has_lengths(step):
-        count = out.node("Squeeze", out.node("Shape", scanned[0], end=1))
-        times = out.node("Unsqueeze", out.node("Range", np.int64(0), count, np.int64(1)), [1, 2])
-        scanned.append(out.node("Less", times, out.node("Unsqueeze", out.cast(names[-1], "int64"), [1])))
-
-    def body(*given: str) -> list[str]:
-        old, (row, *active) = given[: len(states)], given[len(states) :]
-
-        def masked(x: str, otherwise: Any = 0.0) -> str:  # so that a finished sequence moves no scale
-            return out.node("Where", *active, x, otherwise) if active else x
-
-        def product(x: str, value: int, side: int) -> list[str]:
-            (W, b), settings, W_value = sides[side], step.settings["precisions"][side], side_values[side][0]
-            operands = zip((settings["input"], settings["weight"]), (masked(x), W), (value, W_value))
-            quantized = [onnx_products.quantized(out, *each, -1) for each in operands]
-            linear = FrozenStep("Linear", [value, W_value], [], settings)
-            y = onnx_products.dense(out, linear, quantized[0], quantized[1], *[b] * bool(b))
-            y = onnx_products.quantized(out, settings["output"], masked(y), value, -1).floats(out).name
-            gates = range(0, size * GATES[step.settings["cell"]], size)
-            return [out.node("Slice", y, [start], [start + size], [1]) for start in gates]
-
-        new = _cell_onnx(
-            out, step.settings["cell"], product(row, x_value, 0), product(old[0], state_values[0], 1), old
-        )
-        return [*map(masked, new, old), masked(new[0])]
-
-    *last, y = out.scan(body, states, scanned, step.settings["reverse"])
-    return [out.node("Reshape", y, [-1, size]), *last]
-
-
-def _cell_onnx(out: Any, cell: str, a: list[str], k: list[str], old: Any) -> list[str]:
-    """Return the new states, from the gates of the two products."""
-
-    def gate(function: str, i: int) -> str:
-        return out.node(function, out.node("Add", a[i], k[i]))
-
-    if cell == "lstm":
-        kept, added = (
-            out.node("Mul", gate("Sigmoid", 1), old[1]),
-            out.node("Mul", gate("Sigmoid", 0), gate("Tanh", 2)),
-        )
-        c = out.node("Add", kept, added)
-        return [out.node("Mul", gate("Sigmoid", 3), out.node("Tanh", c)), c]
-    if cell == "gru":
-        z, n = (
-            gate("Sigmoid", 1),
-            out.node("Tanh", out.node("Add", a[2], out.node("Mul", gate("Sigmoid", 0), k[2]))),
-        )
-        return [out.node("Add", out.node("Mul", out.node("Sub", 1.0, z), n), out.node("Mul", z, old[0]))]
-    return [gate("Tanh" if cell == "tanh" else "Relu", 0)]
 
 
 def _work(call: Any) -> Work:
@@ -166,7 +109,6 @@ RECORDS = [
         Recurrence,
         _SETTINGS,
         _shape,
-        _onnx,
         separable=never,
         run=_run,
         work=_work,

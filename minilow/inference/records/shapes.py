@@ -17,19 +17,13 @@ from minilow.inference.graph.nodes import MAX_ELEMENTS, FrozenStep, Spec, checke
 from minilow.inference.records.base import Record, off_batch_axis
 from minilow.utils.arguments import integer
 
-_END = 2**62  # beyond any axis
 
-
-def _reduction(name: str, function: type, operator: str) -> Record:
+def _reduction(name: str, function: type) -> Record:
     def shape(step: FrozenStep, x: Spec) -> Shape:
         axes, keep = [integer("axis", i, 0) for i in step.settings["axis"]], flag(step, "keepdims")
         return tuple(1 if i in axes else n for i, n in enumerate(x.shape) if keep or i not in axes)
 
-    def onnx(out: Any, step: FrozenStep, x: str) -> str:
-        axes, keep = step.settings["axis"], step.settings["keepdims"]
-        return out.node(operator, x, axes, keepdims=keep, noop_with_empty_axes=1)
-
-    return Record(name, function, ("axis", "keepdims"), shape, onnx)
+    return Record(name, function, ("axis", "keepdims"), shape)
 
 
 def _argmax_shape(step: FrozenStep, x: Spec) -> Shape:
@@ -37,20 +31,9 @@ def _argmax_shape(step: FrozenStep, x: Spec) -> Shape:
     return () if axis is None else x.shape[: integer("axis", axis, 0)] + x.shape[axis + 1 :]
 
 
-def _argmax_onnx(out: Any, step: FrozenStep, x: str) -> str:
-    axis = step.settings["axis"]
-    x = out.node("Reshape", x, [-1]) if axis is None else x
-    return out.cast(out.node("ArgMax", x, axis=axis or 0, keepdims=0), "int32")
-
-
 def _transpose_shape(step: FrozenStep, x: Spec) -> Shape:
     axes = step.settings["axes"]
     return x.shape[::-1] if axes is None else tuple(x.shape[integer("axes", i)] for i in axes)
-
-
-def _transpose_onnx(out: Any, step: FrozenStep, x: str) -> str:
-    axes = step.settings["axes"]
-    return out.node("Transpose", x, **({"perm": [i % len(axes) for i in axes]} if axes else {}))
 
 
 def _split_shape(step: FrozenStep, x: Spec) -> list[Spec]:
@@ -59,12 +42,6 @@ def _split_shape(step: FrozenStep, x: Spec) -> list[Spec]:
     cuts = itertools.pairwise([0, *step.settings["indices"], None])
     lengths = [sliced(x.shape[axis], slice(*cut)) for cut in cuts]
     return [Spec((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype) for n in lengths]
-
-
-def _split_onnx(out: Any, step: FrozenStep, x: str) -> list[str]:
-    inner = (out.followed(step, "indices", i) or [cut] for i, cut in enumerate(step.settings["indices"]))
-    cuts = itertools.pairwise([[0], *inner, [_END]])
-    return [out.node("Slice", x, start, stop, [step.settings["axis"]]) for start, stop in cuts]
 
 
 def _concat_shape(step: FrozenStep, *inputs: Spec) -> Shape:
@@ -80,12 +57,6 @@ def _pad_shape(step: FrozenStep, x: Spec) -> Spec:
     require(values.dtype.kind in "biuf", "constant_values must be numbers")
     np.pad(np.zeros((1,) * len(x.shape), x.dtype), 0, constant_values=values)
     return Spec(tuple(n + width for n, width in zip(x.shape, widths, strict=True)), x.dtype)
-
-
-def _pad_onnx(out: Any, step: FrozenStep, x: str) -> str:
-    value = np.array(step.settings["constant_values"], out.input(step).dtype)
-    require(value.ndim == 0, "it may pad with one value only")
-    return out.node("Pad", x, np.array(step.settings["pad_width"], np.int64).T.ravel(), value)
 
 
 # The lengths at a Reshape's or BroadcastTo's `batch_axes` are per sample. A second input gives the batch.
@@ -119,23 +90,15 @@ def _broadcast_shape(step: FrozenStep, x: Spec, like: Spec | None = None) -> Spe
     return Spec(shape, x.dtype)
 
 
-def _to_shape(name: str, function: type, shape: Any, operator: str, change: Callable[..., Any]) -> Record:
+def _to_shape(name: str, function: type, shape: Any, change: Callable[..., Any]) -> Record:
     def run(step: FrozenStep, *inputs: Spec) -> Callable[..., Any]:
         fixed = tuple(step.settings["shape"])
         return lambda x, like=None: change(x, fixed if like is None else _target(step, like))
 
-    def onnx(out: Any, step: FrozenStep, x: str, like: str = "") -> str:
-        lengths = out.numbers(step, "shape")
-        if like:
-            per_sample = [i in step.settings["batch_axes"] for i in range(len(step.settings["shape"]))]
-            factors = out.node("Where", np.array(per_sample), out.node("Shape", like, end=1), [1])
-            lengths = out.node("Mul", factors, lengths)
-        return out.node(operator, x, lengths)
-
-    return Record(name, function, ("shape", "batch_axes"), shape, onnx, run=run)
+    return Record(name, function, ("shape", "batch_axes"), shape, run=run)
 
 
-def _index(step: FrozenStep) -> tuple[Any, ...]:
+def index_of(step: FrozenStep) -> tuple[Any, ...]:
     """Return GetItem's index: a list stands for a slice, and a string for '...' or an array of the step."""
     named = {"...": ..., **step.arrays}
     return tuple(
@@ -144,7 +107,7 @@ def _index(step: FrozenStep) -> tuple[Any, ...]:
     )
 
 
-def _axes_taken(part: Any) -> int:
+def axes_taken(part: Any) -> int:
     """Return how many axes a part of an index reads. A mask reads as many as it has."""
     if part is None or part is ...:
         return 0
@@ -153,15 +116,15 @@ def _axes_taken(part: Any) -> int:
 
 def _get_item_shape(step: FrozenStep, x: Spec) -> Spec:
     """NumPy's rule: integers and arrays pick elements together."""
-    index, lengths = _index(step), list(x.shape)
-    spare = len(lengths) - sum(map(_axes_taken, index))
+    index, lengths = index_of(step), list(x.shape)
+    spare = len(lengths) - sum(map(axes_taken, index))
     require(
         spare >= 0 and sum(part is ... for part in index) < 2, f"the index does not fit the shape {x.shape}"
     )
     kept: list[Any] = []
     picks, places = [], []
     for place, part in enumerate(index):
-        taken = tuple(lengths.pop(0) for _ in range(spare if part is ... else _axes_taken(part)))
+        taken = tuple(lengths.pop(0) for _ in range(spare if part is ... else axes_taken(part)))
         if step.lengths and isinstance(part, slice) and type(part.stop) is type(taken[0]) is int:
             # The model's own check of a length is not traced, and a slice that is cut short may broadcast.
             require(part.stop <= taken[0], f"it takes the first {part.stop} of only {taken[0]}")
@@ -189,43 +152,14 @@ def _picked(part: np.ndarray, lengths: Shape) -> Shape:
 
 
 def _get_item_run(step: FrozenStep, x: Spec) -> Callable[..., Any]:
-    index = _index(step)
+    index = index_of(step)
     return lambda x: np.asarray(x[index])
-
-
-def _get_item_onnx(out: Any, step: FrozenStep, x: str) -> str:
-    index, axis = _index(step), 0
-    picks: Any = [np.asarray(part) for part in index if isinstance(part, (int, np.ndarray))]
-    plain = all(pick.dtype != bool for pick in picks) and (len(picks) == 1 or not step.arrays)
-    require(plain, "it may hold one integer array, and slices")
-    for i, part in enumerate(index):
-        if part is ...:
-            axis += len(out.input(step).shape) - sum(map(_axes_taken, index))
-        elif part is None:
-            x, axis = out.node("Unsqueeze", x, [axis]), axis + 1
-        elif not isinstance(part, slice):
-            followed = out.followed(step, "index", i)
-            picks = out.node("Squeeze", followed) if followed else np.asarray(part, np.int64)
-            x, axis = out.node("Gather", x, picks, axis=axis), axis + np.ndim(part)
-        else:
-            if part != slice(None):
-                first, last = (0, _END) if (part.step or 1) > 0 else (_END, -_END)
-                ends = (b if a is None else a for a, b in ((part.start, first), (part.stop, last)))
-                start, stop = (out.followed(step, "index", i, j) or [end] for j, end in enumerate(ends))
-                x = out.node("Slice", x, start, stop, [axis], [part.step or 1])
-            axis += 1
-    return x
 
 
 def _select_shape(step: FrozenStep, x: Spec, t: Spec) -> Shape:
     fits = len(x.shape) == 2 and may_equal(x.shape[:1], t.shape)
     require(fits, f"x and t must have shapes (N, classes) and (N,), got {x.shape} and {t.shape}")
     return t.shape
-
-
-def _select_onnx(out: Any, step: FrozenStep, x: str, t: str) -> str:
-    column = out.node("GatherElements", x, out.node("Unsqueeze", out.cast(t, "int64"), [1]), axis=1)
-    return out.node("Squeeze", column, [1])
 
 
 def _range_shape(step: FrozenStep, zero: Spec) -> Spec:
@@ -238,39 +172,32 @@ def _range_run(step: FrozenStep, zero: Spec) -> Callable[..., Any]:
     return lambda zero: np.arange(step.settings["start"], step.settings["stop"]).astype(zero.dtype)
 
 
-def _range_onnx(out: Any, step: FrozenStep, zero: str) -> str:
-    ends = (out.node("Squeeze", out.followed(step, end) or [step.settings[end]]) for end in ("start", "stop"))
-    return out.cast(out.node("Range", *ends, np.int64(1)), out.input(step).dtype)
-
-
 RECORDS = [
-    Record("Range", None, ("start", "stop"), _range_shape, _range_onnx, run=_range_run),
-    Record("SelectItem", shapes.SelectItem, (), _select_shape, _select_onnx),
-    _reduction("Sum", reductions.Sum, "ReduceSum"),
-    _reduction("Mean", reductions.Mean, "ReduceMean"),
-    _reduction("Max", reductions.Max, "ReduceMax"),
-    _reduction("Min", reductions.Min, "ReduceMin"),
-    _reduction("LogSumExp", LogSumExp, "ReduceLogSumExp"),
-    Record("ArgMax", reductions.ArgMax, ("axis",), _argmax_shape, _argmax_onnx),
-    Record("Transpose", operators.Transpose, ("axes",), _transpose_shape, _transpose_onnx),
+    Record("Range", None, ("start", "stop"), _range_shape, run=_range_run),
+    Record("SelectItem", shapes.SelectItem, (), _select_shape),
+    _reduction("Sum", reductions.Sum),
+    _reduction("Mean", reductions.Mean),
+    _reduction("Max", reductions.Max),
+    _reduction("Min", reductions.Min),
+    _reduction("LogSumExp", LogSumExp),
+    Record("ArgMax", reductions.ArgMax, ("axis",), _argmax_shape),
+    Record("Transpose", operators.Transpose, ("axes",), _transpose_shape),
     Record(
         "SplitAxis",
         shapes.SplitAxis,
         ("indices", "axis"),
         _split_shape,
-        _split_onnx,
         separable=off_batch_axis,
     ),
-    Record("Concat", shapes.Concat, ("axis",), _concat_shape, "Concat", separable=off_batch_axis),
-    Record("Pad", shapes.Pad, ("pad_width", "constant_values"), _pad_shape, _pad_onnx),
-    RESHAPE := _to_shape("Reshape", operators.Reshape, _reshape_shape, "Reshape", np.ndarray.reshape),
-    _to_shape("BroadcastTo", shapes.BroadcastTo, _broadcast_shape, "Expand", np.broadcast_to),
+    Record("Concat", shapes.Concat, ("axis",), _concat_shape, separable=off_batch_axis),
+    Record("Pad", shapes.Pad, ("pad_width", "constant_values"), _pad_shape),
+    RESHAPE := _to_shape("Reshape", operators.Reshape, _reshape_shape, np.ndarray.reshape),
+    _to_shape("BroadcastTo", shapes.BroadcastTo, _broadcast_shape, np.broadcast_to),
     Record(
         "GetItem",
         operators.GetItem,
         ("index",),
         _get_item_shape,
-        _get_item_onnx,
         separable=lambda step, x: step.settings["index"][:1] == [[None, None, None]],
         run=_get_item_run,
         arrays=None,

@@ -7,6 +7,7 @@ from typing import Any
 from minilow.core.link import Link
 from minilow.inference.frozen import FrozenModel, as_frozen, graph_of
 from minilow.inference.metadata import PixelsLike, to_properties
+from minilow.interchange.onnx.converters import CONVERTERS
 from minilow.interchange.onnx.qonnx import QonnxWriter
 from minilow.interchange.onnx.writer import OnnxWriter
 from minilow.utils.arguments import choice, import_extra
@@ -41,7 +42,7 @@ def export_onnx(
     """
     writer, onnx = _WRITERS[choice("format", format, _WRITERS)], import_extra("onnx", "onnx", "export_onnx")
     graph = graph_of(as_frozen(model, example, dynamic).with_metadata(pixels=pixels, classes=classes))
-    content = writer(onnx, graph).model()
+    content = writer(onnx, graph, CONVERTERS).model()
     onnx.helper.set_model_props(content, to_properties(graph))
     onnx.checker.check_model(content)
     with atomic_write(path) as file:

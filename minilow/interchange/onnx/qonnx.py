@@ -16,7 +16,7 @@ from minilow.inference.graph.checking import infer
 from minilow.inference.graph.nodes import FrozenStep, Graph, leaves, require
 from minilow.inference.records.base import quantizer_of
 from minilow.inference.runtime.forms import PRODUCTS
-from minilow.interchange.onnx.writer import OnnxWriter
+from minilow.interchange.onnx.writer import Converter, OnnxWriter
 from minilow.kernels.reference.formats import ROUNDINGS
 from minilow.quantizers import stored
 from minilow.quantizers.levels import span_of, width_of
@@ -28,9 +28,9 @@ MODES = {"rne": "ROUND", "rnaz": "HALF_UP", "rntz": "HALF_DOWN", "rtz": "DOWN", 
 class QonnxWriter(OnnxWriter):
     title, domains = "QONNX", {DOMAIN: 1}
 
-    def __init__(self, onnx: Any, graph: Graph) -> None:
+    def __init__(self, onnx: Any, graph: Graph, converters: dict[str, Converter]) -> None:
         require(not graph.dynamic, "cannot export to QONNX, whose tools take no dynamic axes")
-        super().__init__(onnx, graph)
+        super().__init__(onnx, graph, converters)
         self.specs = infer(graph, 1)
         self.readers = collections.Counter(leaves([graph.outputs, *(step.inputs for step in graph.steps)]))
 

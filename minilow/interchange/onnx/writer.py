@@ -9,19 +9,21 @@ import numpy as np
 from minilow.inference.graph.checking import infer
 from minilow.inference.graph.lengths import BATCH, Length, is_known
 from minilow.inference.graph.nodes import FrozenStep, Graph, Spec, leaves, require, window_of
-from minilow.inference.records import OPERATIONS
 from minilow.kernels.window import Window
 
 OPSET, IR_VERSION = 18, 8
+# The operator that takes an operation's own inputs and settings; or a function of (writer, step, *input
+# names) that adds nodes and returns the names of the outputs.
+Converter = str | Callable[..., Any]
 
 
 class OnnxWriter:
-    """Has each step's record add its nodes. Values go by their names in the ONNX graph."""
+    """Has each step's converter add its nodes. Values go by their names in the ONNX graph."""
 
     title, domains = "ONNX", dict[str, int]()  # those besides the standard one, with their versions
 
-    def __init__(self, onnx: Any, graph: Graph) -> None:
-        self.onnx, self.graph = onnx, graph
+    def __init__(self, onnx: Any, graph: Graph, converters: dict[str, Converter]) -> None:
+        self.onnx, self.graph, self.converters = onnx, graph, converters
         self.specs = infer(graph)
         self.makers = {value: step for step in graph.steps for value in step.outputs}
         self.nodes: list[Any] = []
@@ -146,13 +148,15 @@ class OnnxWriter:
         return results
 
     def write(self, step: FrozenStep, *inputs: str) -> Any:
-        form: Any = OPERATIONS[step.op].onnx
-        require(form, "it has no form in standard operators")
-        if callable(form):
-            return form(self, step, *inputs)
-        return self.node(form, *inputs, **step.settings)
+        require(step.op in self.converters, "it has no form in standard operators")
+        converter = self.converters[step.op]
+        if callable(converter):
+            return converter(self, step, *inputs)
+        return self.node(converter, *inputs, **step.settings)
 
-    def padded(self, step: FrozenStep, x: str, value: float, implicit: bool, ksize: Any = None) -> Any:
+    def padded(
+        self, step: FrozenStep, x: str, value: float | np.uint8, implicit: bool, ksize: Any = None
+    ) -> Any:
         """Return x and a window's attributes. The operator pads by itself if `implicit` and it can."""
         window = window_of(step, self.input(step), ksize)
         axes = zip(window.size, window.ksize, window.stride, window.pad, window.dilate, window.out_size)
@@ -172,7 +176,7 @@ class OnnxWriter:
         x, geometry = self.padded(step, x, float(value), not value, ksize)
         return self.node("Conv", x, *weights, group=step.settings["groups"], **geometry)
 
-    def spread(self, window: Window, groups: int, x: str, W: str) -> str:
+    def spread(self, window: Window, groups: int, x: str, W: str | np.ndarray) -> str:
         """Add the adjoint of the convolution with this window and W."""
         axes = window.vertical, window.horizontal
         spare = [axis.ends(0, axis.count)[1] + 1 - axis.size for axis in axes]  # beyond the far edges

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,11 @@ from typing import Any
 import numpy as np
 
 from minilow.inference.graph.nodes import FrozenStep, require, spreading_window
+from minilow.inference.records import OPERATIONS
+from minilow.inference.records.integers import operand_of, span_of_weight, stored_codes
+from minilow.interchange.onnx.converters import integers
+from minilow.interchange.onnx.writer import Converter, OnnxWriter
+from minilow.kernels.layout import move_axis
 from minilow.kernels.reference.formats import ROUNDINGS
 from minilow.quantizers import stored
 
@@ -28,16 +34,16 @@ class Scaled:
     scale: Any = None
     axes: Sequence[int] = ()
 
-    def floats(self, out: Any) -> Scaled:
+    def floats(self, out: OnnxWriter) -> Scaled:
         """Take the scale in."""
         return self if self.scale is None else Scaled(out.node("Mul", self.name, self.scale))
 
-    def summed_along(self, out: Any, axes: Sequence[int]) -> Scaled:
+    def summed_along(self, out: OnnxWriter, axes: Sequence[int]) -> Scaled:
         """Take the scale in if it varies within a sum."""
         return self if set(self.axes).isdisjoint(axes) else self.floats(out)
 
 
-def quantized(out: Any, description: Any, x: str | Scaled, value: int, axis: int) -> Scaled:
+def quantized(out: OnnxWriter, description: Any, x: str | Scaled, value: int, axis: int) -> Scaled:
     """Apply a described quantiser, or None, to the `value` named x, whose channels are on `axis`."""
     if isinstance(x, Scaled) or description is None:
         return x if isinstance(x, Scaled) else Scaled(x)
@@ -61,7 +67,7 @@ def quantized(out: Any, description: Any, x: str | Scaled, value: int, axis: int
     return Scaled(out.node("Round", out.node("Div", x, divisor)), top, step, kept)
 
 
-def _on_grid(out: Any, x: str, grid: stored.Grid, ndim: int) -> Scaled:
+def _on_grid(out: OnnxWriter, x: str, grid: stored.Grid, ndim: int) -> Scaled:
     (low, high, rounding, wraps, gain), axes = grid.levels, [0] if grid.step.size > 1 else []
     shape = (-1, *[1] * (ndim - 1)) if axes else ()
     step, zero = grid.step.reshape(shape), None if grid.zero is None else grid.zero.reshape(shape)
@@ -73,7 +79,7 @@ def _on_grid(out: Any, x: str, grid: stored.Grid, ndim: int) -> Scaled:
     return Scaled(out.node("Sub", n, zero), high - low, step, axes)
 
 
-def _whole(out: Any, v: str, mode: str) -> str:
+def _whole(out: OnnxWriter, v: str, mode: str) -> str:
     if mode in (operators := {"rne": "Round", "up": "Ceil", "down": "Floor"}):
         return out.node(operators[mode], v)
     whole = out.node("Floor", size := out.node("Abs", v))
@@ -85,7 +91,7 @@ def _whole(out: Any, v: str, mode: str) -> str:
     return out.node("Mul", whole, out.node("Sign", v))
 
 
-def _wrapped(out: Any, n: str, low: int, high: int) -> str:
+def _wrapped(out: OnnxWriter, n: str, low: int, high: int) -> str:
     """Wrap whole numbers into a range of a power of two. float64 keeps every step exact."""
     n, count = out.cast(n, "float64"), np.float64(high - low + 1)
     n = out.node("Sub", out.node("Mod", n, count, fmod=1), np.float64(low))
@@ -93,7 +99,7 @@ def _wrapped(out: Any, n: str, low: int, high: int) -> str:
     return out.cast(out.node("Add", rest, np.float64(low)), "float32")
 
 
-def _exact_sums(out: Any, multiply: Callable[[str], str], x: Scaled, reach: int) -> str:
+def _exact_sums(out: OnnxWriter, multiply: Callable[[str], str], x: Scaled, reach: int) -> str:
     """Return `multiply(x)` in float64. x goes by digits so small that float32 holds `reach` times each."""
     require(2 * reach <= EXACT, "its sums are too long to wrap exactly in float32")
     base = 2 ** ((EXACT // reach).bit_length() - 1)
@@ -107,7 +113,13 @@ def _exact_sums(out: Any, multiply: Callable[[str], str], x: Scaled, reach: int)
 
 
 def _finished(
-    out: Any, step: FrozenStep, multiply: Callable[[str], str], x: Scaled, W: Scaled, terms: int, *bias: str
+    out: OnnxWriter,
+    step: FrozenStep,
+    multiply: Callable[[str], str],
+    x: Scaled,
+    W: Scaled,
+    terms: int,
+    *bias: str,
 ) -> str:
     """Return the sums, in the step's accumulator, times the scales, plus the bias."""
     accumulator = stored.rebuild_accumulate(step.settings["accumulate"])
@@ -128,7 +140,7 @@ def _finished(
     return out.node("Add", y, *bias) if bias else y
 
 
-def dense(out: Any, step: FrozenStep, x: Scaled, W: Scaled, *bias: str) -> str:
+def dense(out: OnnxWriter, step: FrozenStep, x: Scaled, W: Scaled, *bias: str) -> str:
     ranks, transposed = [len(out.input(step, i).shape) for i in (0, 1)], step.settings.get("transb", True)
     *lead, rows, columns = range(ranks[1])
     x, W = x.summed_along(out, [ranks[0] - 1]), W.summed_along(out, [columns if transposed else rows])
@@ -140,7 +152,7 @@ def dense(out: Any, step: FrozenStep, x: Scaled, W: Scaled, *bias: str) -> str:
     return _finished(out, step, lambda x: out.node("MatMul", x, W.name), x, W, terms, *bias)
 
 
-def convolution(out: Any, step: FrozenStep, x: Scaled, W: Scaled, *bias: str) -> str:
+def convolution(out: OnnxWriter, step: FrozenStep, x: Scaled, W: Scaled, *bias: str) -> str:
     shape, fill = out.input(step, 1).shape, step.settings["pad_value"]
     x, W = x.summed_along(out, (1, 2, 3)), W.summed_along(out, (1, 2, 3))
     if fill and x.scale is not None:  # the padding takes no scale, but it may be one of the levels
@@ -158,7 +170,7 @@ def convolution(out: Any, step: FrozenStep, x: Scaled, W: Scaled, *bias: str) ->
     return _filtered(out, step, convolve, dataclasses.replace(x, name=name), W, *bias)
 
 
-def transposed(out: Any, step: FrozenStep, x: Scaled, W: Scaled, *bias: str) -> str:
+def transposed(out: OnnxWriter, step: FrozenStep, x: Scaled, W: Scaled, *bias: str) -> str:
     (_, depth, *ksize), groups = out.input(step, 1).shape, step.settings["groups"]
     x, W = x.summed_along(out, (1, 2, 3)), W.summed_along(out, (1, 2, 3))
     swapped = out.node(
@@ -170,7 +182,7 @@ def transposed(out: Any, step: FrozenStep, x: Scaled, W: Scaled, *bias: str) -> 
 
 
 def _filtered(
-    out: Any, step: FrozenStep, convolve: Callable[[str], str], x: Scaled, W: Scaled, *bias: str
+    out: OnnxWriter, step: FrozenStep, convolve: Callable[[str], str], x: Scaled, W: Scaled, *bias: str
 ) -> str:
     """`_finished` for images, whose channels each have a filter."""
     scale = out.node("Reshape", W.scale, [-1, 1, 1]) if W.axes else W.scale
@@ -179,3 +191,48 @@ def _filtered(
         math.prod(out.input(step, 1).shape[1:]),
     )
     return _finished(out, step, convolve, x, Scaled(W.name, W.peak, scale), terms, *biases)
+
+
+def _integer_weight(out: OnnxWriter, step: FrozenStep) -> Scaled:
+    axis, arrays = step.settings["axis"], step.arrays
+    if "exponents" in arrays:
+        return Scaled(out.constant(move_axis(operand_of(step).unpack(), -1, axis)))
+    name, (low, high) = out.cast(stored_codes(step), "float32"), span_of_weight(step)
+    scale: Any = np.expand_dims(arrays["scale"], axis) if "scale" in arrays else None
+    peak = max(-low, high)
+    if "zero" in arrays:
+        name, peak = out.node("Sub", name, np.expand_dims(arrays["zero"], axis)), high - low
+        if (arrays["zero"] % 1).any():  # then the integers are the odd ones
+            name, peak = out.node("Mul", name, 2.0), 2 * peak
+            scale = np.float32(0.5) if scale is None else scale / 2
+    return Scaled(name, peak, scale, [i for i, n in enumerate(np.shape(scale)) if n > 1])
+
+
+def _constant(out: OnnxWriter, step: FrozenStep) -> str:
+    return out.constant(OPERATIONS[step.op].prepare(step)())
+
+
+def _product(
+    multiply: Callable[..., str], out: OnnxWriter, step: FrozenStep, x: str, W: str | Scaled, *bias: str
+) -> str:
+    if y := integers.product(out, step, x, *bias):
+        return y
+    x_axis = w_axis = 1 if "groups" in step.settings else -1
+    if not step.settings.get("transb", True):
+        w_axis = -2
+    left = quantized(out, step.settings["input"], x, step.inputs[0], x_axis)
+    right = quantized(out, step.settings["weight"], W, step.inputs[1], w_axis)
+    return multiply(out, step, left, right, *bias)
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Constant": _constant,
+    "TableWeight": _constant,
+    "CodedWeight": _constant,
+    "IntegerWeight": _integer_weight,
+    "MatMul": "MatMul",
+    "Linear": functools.partial(_product, dense),
+    "MatrixProduct": functools.partial(_product, dense),
+    "Convolution2D": functools.partial(_product, convolution),
+    "TransposedConvolution2D": functools.partial(_product, transposed),
+}

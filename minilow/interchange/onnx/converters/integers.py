@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from minilow.inference.graph.nodes import FrozenStep
 from minilow.inference.records.base import quantizer_of
-from minilow.inference.records.integers import INTEGER_WEIGHT, stored_codes
+from minilow.inference.records.integers import stored_codes
+from minilow.interchange.onnx.writer import OnnxWriter
 from minilow.quantizers import stored
 
 _MIDDLE = 128  # both operands go as uint8, since AVX2's products of uint8 by int8 saturate
 
 
-def _weights(out: Any, step: FrozenStep) -> tuple[np.ndarray, np.ndarray] | None:
+def _weights(out: OnnxWriter, step: FrozenStep) -> tuple[np.ndarray, np.ndarray] | None:
     """Return the integers less their zero points, if they fit a byte, and one scale or one per output."""
     maker = out.makers.get(step.inputs[1])
-    if maker is None or maker.op != INTEGER_WEIGHT.name or "exponents" in maker.arrays:
+    if maker is None or maker.op != "IntegerWeight" or "exponents" in maker.arrays:
         return None
     codes, scale, zero = stored_codes(maker), maker.arrays.get("scale"), maker.arrays.get("zero")
     if any(x is not None and x.size not in (1, len(x)) for x in (scale, zero)):
@@ -27,7 +26,7 @@ def _weights(out: Any, step: FrozenStep) -> tuple[np.ndarray, np.ndarray] | None
     return (W, np.ones(1, np.float32) if scale is None else scale.ravel()) if fits else None
 
 
-def product(out: Any, step: FrozenStep, x: str, *bias: str) -> str | None:
+def product(out: OnnxWriter, step: FrozenStep, x: str, *bias: str) -> str | None:
     """Return None unless QuantizeLinear can round the input, and the sums fit int32."""
     settings, grid = step.settings, stored.grid(quantizer_of(step.settings["input"]))
     usual = step.op in ("Linear", "Convolution2D") and settings["accumulate"] == "fast"

@@ -1,0 +1,105 @@
+"""Operations that rearrange, join, pick and reduce, in ONNX."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Any
+
+import numpy as np
+
+from minilow.inference.graph.nodes import FrozenStep, require
+from minilow.inference.records.shapes import axes_taken, index_of
+from minilow.interchange.onnx.writer import Converter, OnnxWriter
+
+_END = 2**62  # beyond any axis
+
+
+def _reduction(operator: str, out: OnnxWriter, step: FrozenStep, x: str) -> str:
+    axes, keep = step.settings["axis"], step.settings["keepdims"]
+    return out.node(operator, x, axes, keepdims=keep, noop_with_empty_axes=1)
+
+
+def _to_shape(operator: str, out: OnnxWriter, step: FrozenStep, x: str, like: str = "") -> str:
+    lengths = out.numbers(step, "shape")
+    if like:
+        per_sample = [i in step.settings["batch_axes"] for i in range(len(step.settings["shape"]))]
+        factors = out.node("Where", np.array(per_sample), out.node("Shape", like, end=1), [1])
+        lengths = out.node("Mul", factors, lengths)
+    return out.node(operator, x, lengths)
+
+
+def _argmax(out: OnnxWriter, step: FrozenStep, x: str) -> str:
+    axis = step.settings["axis"]
+    x = out.node("Reshape", x, [-1]) if axis is None else x
+    return out.cast(out.node("ArgMax", x, axis=axis or 0, keepdims=0), "int32")
+
+
+def _transpose(out: OnnxWriter, step: FrozenStep, x: str) -> str:
+    axes = step.settings["axes"]
+    return out.node("Transpose", x, **({"perm": [i % len(axes) for i in axes]} if axes else {}))
+
+
+def _split(out: OnnxWriter, step: FrozenStep, x: str) -> list[str]:
+    inner = (out.followed(step, "indices", i) or [cut] for i, cut in enumerate(step.settings["indices"]))
+    cuts = itertools.pairwise([[0], *inner, [_END]])
+    return [out.node("Slice", x, start, stop, [step.settings["axis"]]) for start, stop in cuts]
+
+
+def _pad(out: OnnxWriter, step: FrozenStep, x: str) -> str:
+    value = np.array(step.settings["constant_values"], out.input(step).dtype)
+    require(value.ndim == 0, "it may pad with one value only")
+    return out.node("Pad", x, np.array(step.settings["pad_width"], np.int64).T.ravel(), value)
+
+
+def _get_item(out: OnnxWriter, step: FrozenStep, x: str) -> str:
+    index, axis = index_of(step), 0
+    picks: Any = [np.asarray(part) for part in index if isinstance(part, (int, np.ndarray))]
+    plain = all(pick.dtype != bool for pick in picks) and (len(picks) == 1 or not step.arrays)
+    require(plain, "it may hold one integer array, and slices")
+    for i, part in enumerate(index):
+        if part is ...:
+            axis += len(out.input(step).shape) - sum(map(axes_taken, index))
+        elif part is None:
+            x, axis = out.node("Unsqueeze", x, [axis]), axis + 1
+        elif not isinstance(part, slice):
+            followed = out.followed(step, "index", i)
+            picks = out.node("Squeeze", followed) if followed else np.asarray(part, np.int64)
+            x, axis = out.node("Gather", x, picks, axis=axis), axis + np.ndim(part)
+        else:
+            if part != slice(None):
+                first, last = (0, _END) if (part.step or 1) > 0 else (_END, -_END)
+                ends = (b if a is None else a for a, b in ((part.start, first), (part.stop, last)))
+                start, stop = (out.followed(step, "index", i, j) or [end] for j, end in enumerate(ends))
+                x = out.node("Slice", x, start, stop, [axis], [part.step or 1])
+            axis += 1
+    return x
+
+
+def _select(out: OnnxWriter, step: FrozenStep, x: str, t: str) -> str:
+    column = out.node("GatherElements", x, out.node("Unsqueeze", out.cast(t, "int64"), [1]), axis=1)
+    return out.node("Squeeze", column, [1])
+
+
+def _range(out: OnnxWriter, step: FrozenStep, zero: str) -> str:
+    ends = (out.node("Squeeze", out.followed(step, end) or [step.settings[end]]) for end in ("start", "stop"))
+    return out.cast(out.node("Range", *ends, np.int64(1)), out.input(step).dtype)
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Sum": functools.partial(_reduction, "ReduceSum"),
+    "Mean": functools.partial(_reduction, "ReduceMean"),
+    "Max": functools.partial(_reduction, "ReduceMax"),
+    "Min": functools.partial(_reduction, "ReduceMin"),
+    "LogSumExp": functools.partial(_reduction, "ReduceLogSumExp"),
+    "Reshape": functools.partial(_to_shape, "Reshape"),
+    "BroadcastTo": functools.partial(_to_shape, "Expand"),
+    "Concat": "Concat",
+    "ArgMax": _argmax,
+    "Transpose": _transpose,
+    "SplitAxis": _split,
+    "Pad": _pad,
+    "GetItem": _get_item,
+    "SelectItem": _select,
+    "Range": _range,
+}
