@@ -19,8 +19,7 @@ import minilow.quantizers as Q
 from benchmarks import loading, networks, steps
 from benchmarks.common import measure, normal, ratio
 from benchmarks.operations import our_pass, torch_pass
-from minilow import Precision, Sequential, inference
-from minilow.kernels.device.memory import release
+from minilow import Precision, Sequential, clear_cache, inference
 
 SIDE, SMALL_SIDE = 2048, 648  # ten times the pixels
 CONVOLUTIONS = {
@@ -69,7 +68,7 @@ def call_memory(call):
     call()  # loads code and starts threads
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse pages that are free but resident
-    release()
+    clear_cache()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = kilobytes("VmRSS")
     call()

@@ -32,6 +32,7 @@ from minilow.core.function import Function
 from minilow.core.hooks import FunctionHook, LinkHook
 from minilow.core.link import Chain, ChainList, Link, Sequential
 from minilow.core.reporter import report
+from minilow.kernels.device.memory import clear_cache
 from minilow.links.quantized import set_precision
 from minilow.optimizers.optimizer import GradientMethod
 from minilow.optimizers.update_rule import UpdateRule
@@ -53,6 +54,7 @@ __all__ = [
     "UpdateRule",
     "Variable",
     "calibrate",
+    "clear_cache",
     "config",
     "cuda",
     "datasets",

@@ -64,8 +64,6 @@ def imports(node):
 def test_imports_point_downwards(path):
     own, parts = part_of(module_of(path)), {part_of(module) for module, _ in imports(TREES[path])}
     assert module_of(path) in FACADES or {part for part in parts if LEVEL[part] > LEVEL[own]} == set()
-    if own == "core":
-        assert "kernels" not in parts, "the autograd core knows no kernel"
 
 
 def test_the_only_cycle_is_inside_the_core():

@@ -7,21 +7,16 @@ cycles and is freed as soon as its last variable is. A node holds no array: func
 from __future__ import annotations
 
 import heapq
-import operator
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from minilow.cuda import Array
+from minilow.kernels.ops.arithmetic import add
 
 if TYPE_CHECKING:
     from minilow.core.function import Function
     from minilow.core.variable import Variable
-
-
-# How gradients, and the operands of + and *, are combined. `minilow.functions` puts in faster equals.
-add: Callable[[Array, Array], Array] = operator.add
-multiply: Callable[[Array, Array], Array] = operator.mul
 
 
 class Node:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda
-from minilow.core import graph
 from minilow.core.function import Arrays, Function
 from minilow.cuda import Array
+from minilow.kernels.ops import arithmetic
 from minilow.utils.arguments import choice, floating, real
 from minilow.utils.arrays import batches_fit, check_host_indices, sum_to
 
@@ -81,7 +81,7 @@ class Add(Pairwise):
     keeps_inputs = False
 
     def compute(self, a: Array, b: Array) -> Array:
-        return graph.add(a, b)
+        return arithmetic.add(a, b)
 
     def gradient(self, index: int, a: Array, b: Array, g: Array) -> Array:
         return g
@@ -105,10 +105,10 @@ class Multiply(Pairwise):
     uses = ((1,), (0,))
 
     def compute(self, a: Array, b: Array) -> Array:
-        return graph.multiply(a, b)
+        return arithmetic.multiply(a, b)
 
     def gradient(self, index: int, a: Array, b: Array, g: Array) -> Array:
-        return graph.multiply(g, a if index else b)
+        return arithmetic.multiply(g, a if index else b)
 
 
 class Divide(Pairwise):

@@ -14,6 +14,7 @@ import numpy as np
 
 from minilow import cuda
 from minilow.cuda import Array
+from minilow.kernels.device.memory import PoolMemory
 
 if TYPE_CHECKING:
     from minilow.core.variable import Parameter, Variable
@@ -59,8 +60,8 @@ def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
 
 def owner(array: Array) -> object:
     """Return the object that holds the memory of `array`, which is the same for all of its views."""
-    while getattr(array, "base", None) is not None:
-        array = array.base
+    while (base := getattr(array, "base", None)) is not None and type(base) is not PoolMemory:
+        array = base
     return array
 
 

@@ -7,14 +7,12 @@ import numpy as np
 
 from minilow import cuda, random
 from minilow.cuda import Array
-from minilow.kernels.device.memory import recycling
 from minilow.utils.arguments import pair
 
 
 class Transform:
     """A function of images that leaves its argument unchanged."""
 
-    @recycling
     def __call__(self, data: Any) -> Any:
         """Transform an image (channels, height, width), a batch of them, or the first field of a tuple."""
         if isinstance(data, tuple) and data:

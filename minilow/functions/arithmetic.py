@@ -7,15 +7,12 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda
-from minilow.core import graph, operators
+from minilow.core import operators
 from minilow.core.function import Arrays, Function
 from minilow.core.operators import Absolute, Elementwise, Pairwise
 from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
-from minilow.kernels.ops import arithmetic
 from minilow.utils.arrays import sum_to
-
-graph.add, graph.multiply = arithmetic.add, arithmetic.multiply  # autograd itself knows no kernel
 
 
 def add(*xs: Any) -> Variable:

@@ -6,7 +6,6 @@ import numpy as np
 
 from minilow.core.function import Arrays, Function
 from minilow.core.variable import Variable
-from minilow.kernels.device.memory import recycling
 from minilow.kernels.ops.attention import Stacks
 from minilow.utils.arguments import floating
 from minilow.utils.arrays import batches_fit, broadcasts_to
@@ -18,12 +17,10 @@ class Attention(Function):
     def __init__(self, causal: bool) -> None:
         self.causal = causal
 
-    @recycling
     def forward(self, inputs: Arrays) -> Arrays:
         _check(*inputs)
         return (Stacks(self.causal, *inputs).attend(),)
 
-    @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         gradients = Stacks(self.causal, *inputs).gradients(grad_outputs[0], any(self.needs_grad[3:]))
         return tuple(gradients[: len(inputs)])

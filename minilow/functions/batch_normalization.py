@@ -8,7 +8,6 @@ from minilow import cuda
 from minilow.core.function import Arrays, Function
 from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
-from minilow.kernels.device.memory import recycling
 from minilow.kernels.layout import Columns
 from minilow.kernels.ops import normalization
 from minilow.utils.arguments import floating, integer, real
@@ -71,7 +70,6 @@ class BatchNormalization(_Normalization):
             real("decay", decay, 0, 1),
         )
 
-    @recycling
     def forward(self, inputs: Arrays) -> Arrays:
         running = {"running_mean": self.running_mean, "running_var": self.running_var}
         x = self._read(inputs[0], gamma=inputs[1], beta=inputs[2], **running)
@@ -95,7 +93,6 @@ class BatchNormalization(_Normalization):
         for old, new in updates:
             old[...] = xp.where(finite, new, old)
 
-    @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         x, g = self._x, self._columns.view(grad_outputs[0])
         gbeta, moment = normalization.column_sums(x, self._mean, g)
@@ -109,12 +106,10 @@ class BatchNormalization(_Normalization):
 
 
 class FixedBatchNormalization(_Normalization):
-    @recycling
     def forward(self, inputs: Arrays) -> Arrays:
         x = self._read(inputs[0], **dict(zip(("gamma", "beta", "mean", "var"), inputs[1:])))
         return self._normalize(inputs, x, inputs[3].ravel(), inputs[4].ravel().astype(np.float64))
 
-    @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         g = self._columns.view(grad_outputs[0])
         gbeta, moment = normalization.column_sums(self._x, self._mean, g)

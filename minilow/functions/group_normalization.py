@@ -9,7 +9,6 @@ from minilow import cuda
 from minilow.core.function import Arrays, Function
 from minilow.core.variable import Variable
 from minilow.cuda import Array
-from minilow.kernels.device.memory import recycling
 from minilow.utils.arguments import floating, integer, real
 from minilow.utils.arrays import widen
 
@@ -28,7 +27,6 @@ class GroupNormalization(Function):
         totals = sums.reshape(len(sums), self.groups, depth).sum(axis=2)
         return totals.repeat(depth, axis=1) / (depth * pixels)
 
-    @recycling
     def forward(self, inputs: Arrays) -> Arrays:
         x, gamma, beta = inputs
         floating(x=x)
@@ -54,7 +52,6 @@ class GroupNormalization(Function):
         y += _spread(beta - rest * scale * gamma, rows)
         return (y.reshape(x.shape).astype(x.dtype, copy=False),)
 
-    @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         gamma, (gy,), (centred, rest, scale) = inputs[1], grad_outputs, self._kept
         g, pixels = _rows(gy), centred.shape[2]

@@ -4,7 +4,6 @@ from typing import Any
 
 from minilow.core.function import Arrays, Function
 from minilow.core.variable import Variable
-from minilow.kernels.device.memory import recycling
 from minilow.kernels.ops.normalization import normalize_rows, normalize_rows_gradients
 from minilow.utils.arguments import floating, real
 
@@ -16,7 +15,6 @@ class LayerNormalization(Function):
     def __init__(self, eps: float) -> None:
         self.eps = eps
 
-    @recycling
     def forward(self, inputs: Arrays) -> Arrays:
         floating(**dict(zip(self.names, inputs, strict=True)))
         x, *vectors = inputs
@@ -26,7 +24,6 @@ class LayerNormalization(Function):
         y, self._statistics = normalize_rows(self.eps, *inputs)
         return (y,)
 
-    @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         x, gamma, *beta = inputs
         gradients = normalize_rows_gradients(x, grad_outputs[0], gamma, self._statistics, bool(beta))

@@ -1,7 +1,6 @@
 """Losses and accuracy. float16 is computed in float32, and a NaN prediction makes the loss NaN."""
 
 import math
-import threading
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,6 @@ from minilow.functions.checks import check_rows_and_labels, checked_ids, integer
 from minilow.utils.arguments import choice, floating, integer, real
 from minilow.utils.arrays import widen
 
-latest = threading.local()  # its `ignored_label` is that of this thread's last mean over labels
-
 
 class LabelMean(Function):
     """A function whose result may be a mean over labels, and then says over how many."""
@@ -26,7 +23,7 @@ class LabelMean(Function):
 
     def apply(self, *inputs: Any) -> Variable:
         result = self(*inputs)
-        result.label_count, latest.ignored_label = self._count, self.ignore_label
+        result.label_count = self._count
         return result
 
 

@@ -6,7 +6,6 @@ from minilow import cuda
 from minilow.core.function import Arrays, Function
 from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
-from minilow.kernels.device.memory import recycling
 from minilow.kernels.ops import pooling
 from minilow.kernels.window import Pair, Window
 from minilow.utils.arguments import choice, floating, single
@@ -55,7 +54,6 @@ class MaxPooling2D(_Pooling):
         super().__init__(ksize, stride, pad, cover_all, empty_windows)
         self.return_indices = bool(return_indices)
 
-    @recycling
     def forward(self, inputs: Arrays) -> Arrays:
         self._window = self._window_over(inputs[0])
         if not self.empty_windows:
@@ -65,18 +63,15 @@ class MaxPooling2D(_Pooling):
             self._choices = choices
         return (y, pooling.indices(choices, self._window)) if self.return_indices else (y,)
 
-    @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         return (pooling.unpool(grad_outputs[0], self._window, self._choices),)
 
 
 class AveragePooling2D(_Pooling):
-    @recycling
     def forward(self, inputs: Arrays) -> Arrays:
         self._window = self._window_over(inputs[0])
         return (pooling.sum_pool(inputs[0], self._window, self._window.tap_count),)
 
-    @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         return (pooling.unpool(grad_outputs[0], self._window, divisor=self._window.tap_count),)
 
@@ -163,13 +158,11 @@ class Unpooling2D(Function):
             f"{size}; got {outsize}"
         )
 
-    @recycling
     def forward(self, inputs: Arrays) -> Arrays:
         _check_images(inputs[0])
         self._window = self.window(inputs[0].shape[2:])
         return (pooling.unpool(inputs[0], self._window),)
 
-    @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         return (pooling.sum_pool(grad_outputs[0], self._window),)
 

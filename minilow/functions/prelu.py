@@ -4,7 +4,6 @@ from typing import Any
 
 from minilow.core.function import Arrays, Function
 from minilow.core.variable import Variable
-from minilow.kernels.device.memory import recycling
 from minilow.kernels.layout import Columns
 from minilow.kernels.ops import prelu as kernel
 from minilow.utils.arguments import floating
@@ -13,7 +12,6 @@ from minilow.utils.arguments import floating
 class PReLU(Function):
     """Its inputs are x and the slope, and for RPReLU also shift_in and shift_out."""
 
-    @recycling
     def forward(self, inputs: Arrays) -> Arrays:
         x, slope, *shifts = inputs
         vectors = dict(zip(("slope", "shift_in", "shift_out"), inputs[1:])) if shifts else {"W": slope}
@@ -30,7 +28,6 @@ class PReLU(Function):
         self._x = self._columns.view(x)
         return (self._columns.restore(kernel.forward(self._x, slope, *shifts), x.dtype),)
 
-    @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         (_, *vectors), (g,) = inputs, grad_outputs
         gx, sums = kernel.gradients(self._x, self._columns.view(g), *vectors[:2])

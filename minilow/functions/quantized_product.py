@@ -10,7 +10,6 @@ from minilow.core.operators import Cast
 from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
 from minilow.functions.sum_gradient import backward_product, nonzero
-from minilow.kernels.device.memory import recycling
 from minilow.kernels.layout import move_axis, working
 from minilow.kernels.matmul.products import Form, bias_gradient, engine_for
 from minilow.kernels.operand import Engine, FloatMatrix, Operand
@@ -191,7 +190,6 @@ class Product(Function):
         y = self(*inputs, *of_input, *of_weight)
         return y if self.precision.output is None else slots.applied(self.precision.output, y, self.axes[2])
 
-    @recycling
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs(())
         self._dtypes = [x.dtype for x in inputs]
@@ -206,7 +204,6 @@ class Product(Function):
         self.product = QuantizedProduct(self.precision, dtype, wanted, self._form, self.axes)
         return (self.product.forward(x, W, b).astype(x.dtype, copy=False),)
 
-    @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         product, (gy,), dtypes = self.product, grad_outputs, self._dtypes
         gx, gW = None, None

@@ -11,8 +11,8 @@ from minilow.core.variable import Parameter, Variable
 from minilow.cuda import Array, get_array_module
 from minilow.functions.quantized_product import FULL, sum_dtype
 from minilow.functions.time_steps import RecurrentProduct, Run, Schedule
+from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
-from minilow.kernels.device.memory import recycling
 from minilow.kernels.layout import dense
 from minilow.kernels.matmul.products import bias_gradient
 from minilow.kernels.reference.cells import CELLS, GRU, LSTM
@@ -90,10 +90,9 @@ class Recurrence(Function):
         runs = self.schedule.runs
         return [run._replace(steps=run.steps[::-1]) for run in runs[::-1]] if backwards else runs
 
-    @recycling
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs(())
-        cell, xp, record = self.cell, get_array_module(inputs[0]), any(self.needs_grad)
+        cell, record = self.cell, any(self.needs_grad)
         self._dtypes = [x.dtype for x in inputs]
         dtype = sum_dtype(self.sides[0].precision, inputs[0], inputs[self.sides[0].weight])
         from_input, from_hidden = self.products = [
@@ -104,36 +103,39 @@ class Recurrence(Function):
         ]
         states = [state.astype(dtype, order="C") for state in inputs[1 : self.sides[0].weight]]
         gates = from_input.forward_rows(inputs[0])
-        y, memory = (xp.empty((len(gates), states[0].shape[1]), dtype) for _ in range(2))
+        y, cells = (memory.empty((len(gates), states[0].shape[1]), dtype, gates) for _ in range(2))
         advance, self._previous = backend(y).cell_forward, {}
         for run in self._runs(self.reverse):
             h, previous = states[0][run.members].copy(), states[-1][run.members].copy()
             for rows in run.steps:
-                k, h, kept = from_hidden.forward_rows(h, rows), y[rows], memory[rows]
+                k, h, kept = from_hidden.forward_rows(h, rows), y[rows], cells[rows]
                 advance(cell, gates[rows], k, from_input.late_bias, from_hidden.late_bias, previous, kept, h)
                 self._previous[rows.start] = previous
                 previous = kept if cell == LSTM else h
             states[0][run.members], states[-1][run.members] = h, previous
-        self._gates, self._memory, self._batch = gates, memory, len(states[0])
+        self._gates, self._cells, self._batch = gates, cells, len(states[0])
         return tuple(out.astype(inputs[0].dtype, copy=False) for out in (y, *states))
 
-    @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
-        cell, gates, memory = self.cell, self._gates, self._memory
+        cell, gates, cells = self.cell, self._gates, self._cells
         xp, needs, retreat = get_array_module(gates), self.needs_grad, backend(gates).cell_backward
-        gy = xp.zeros_like(memory) if grad_outputs[0] is None else dense(grad_outputs[0])
-        gy = gy.astype(memory.dtype, copy=False)
-        gh_all, carry_all = xp.zeros((2, self._batch, memory.shape[1]), memory.dtype)
+        gy = (
+            memory.zeros(cells.shape, cells.dtype, cells)
+            if grad_outputs[0] is None
+            else dense(grad_outputs[0])
+        )
+        gy = gy.astype(cells.dtype, copy=False)
+        gh_all, carry_all = xp.zeros((2, self._batch, cells.shape[1]), cells.dtype)
         for total, g in zip((gh_all, carry_all), grad_outputs[1:]):
             if g is not None:
                 total[...] = g
-        ga = xp.empty_like(gates)
-        gk = xp.empty_like(gates) if cell == GRU else ga
+        ga = memory.empty(gates.shape, gates.dtype, gates)
+        gk = memory.empty(gates.shape, gates.dtype, gates) if cell == GRU else ga
         to_input, to_hidden = (product.for_backward(g) for product, g in zip(self.products, (ga, gk)))
         for run in self._runs(not self.reverse):
             gh, carry = gh_all[run.members], carry_all[run.members]
             for rows in run.steps:
-                saved = gates[rows], self._previous[rows.start], memory[rows]
+                saved = gates[rows], self._previous[rows.start], cells[rows]
                 retreat(cell, *saved, gy[rows], gh, carry, ga[rows], gk[rows] if cell == GRU else None)
                 gh = to_hidden.backward_rows(rows)
             gh_all[run.members], carry_all[run.members] = gh, carry

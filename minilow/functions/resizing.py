@@ -9,7 +9,7 @@ import numpy as np
 from minilow.core.function import Arrays, Function
 from minilow.core.variable import Variable
 from minilow.cuda import Array, get_array_module
-from minilow.kernels.device.memory import recycling
+from minilow.kernels.device import memory
 from minilow.kernels.layout import channels_first, channels_last
 from minilow.kernels.ops.sampling import Sampling, interpolation
 from minilow.utils.arguments import choice, floating, pair
@@ -32,7 +32,6 @@ class ResizeImages(Function):
         """Return the vertical and the horizontal map from images of this size."""
         return [interpolation(*both, self.mode, self.align_corners) for both in zip(size, self.output_shape)]
 
-    @recycling
     def forward(self, inputs: Arrays) -> Arrays:
         (x,) = inputs
         floating(x=x)
@@ -45,7 +44,6 @@ class ResizeImages(Function):
         self._steps = [(down, 0), (across, 1)] if shrinks else [(across, 1), (down, 0)]
         return (_resampled(x, self.output_shape, [(sampling.apply, axis) for sampling, axis in self._steps]),)
 
-    @recycling
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         steps = [(sampling.adjoint, axis) for sampling, axis in reversed(self._steps)]
         return (_resampled(grad_outputs[0], self._size, steps),)
@@ -57,7 +55,7 @@ def _resampled(x: Array, size: Sequence[int], steps: Sequence[tuple[Any, int]]) 
     images, first = (x, 2) if planar else (channels_last(x), 1)
     shape = list(images.shape)
     shape[first : first + 2] = size
-    out = xp.empty(shape, x.dtype)
+    out = memory.empty(tuple(shape), x.dtype, x)
     # On the CPU, a few images at a time keep the passes within the cache.
     each = max(math.prod(shape[1:]), math.prod(x.shape[1:]), 1)
     count = max(1, CACHED // each if xp is np else len(x))

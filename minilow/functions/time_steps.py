@@ -16,6 +16,7 @@ from minilow.cuda import Array
 from minilow.functions.quantized_product import QuantizedProduct
 from minilow.functions.sum_gradient import backward_product, nonzero, unscaled
 from minilow.kernels.block_matrix import in_runs
+from minilow.kernels.device import memory
 from minilow.kernels.layout import dense
 from minilow.kernels.matmul import products
 from minilow.kernels.matmul.fixed_weights import FixedWeights
@@ -207,7 +208,7 @@ class RecurrentProduct(QuantizedProduct):
         if rows is None:
             x = x.astype(self.dtype) if self.packed and x.itemsize == 8 else x
             if self.by_step:
-                y = cuda.get_array_module(x).empty((len(x), self.w.shape[0]), self.dtype)
+                y = memory.empty((len(x), self.w.shape[0]), self.dtype, x)
                 for step in self.schedule.steps:
                     y[step] = self.forward_rows(x[step], step)
                 return y

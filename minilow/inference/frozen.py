@@ -33,6 +33,7 @@ from minilow.inference.runtime.program import KEPT_SHAPES, Compiler, Recent
 from minilow.inference.tracing import tracer, verification
 from minilow.inference.tracing.dynamic import checked_axes, other_sizes
 from minilow.inference.tracing.lowering import lower
+from minilow.kernels.device import caches
 from minilow.kernels.device.dispatch import cpu
 from minilow.quantizers.learned import let_start
 from minilow.utils import mistakes
@@ -71,6 +72,10 @@ class FrozenModel:
         self._programs, self._latest = Recent(KEPT_SHAPES), Sized(graph.steps, self._specs)
         self._last: tuple[Any, Any] = None, None
         self._graph = self._graph_with(graph.pixels, graph.classes)
+        caches.register(self, FrozenModel._drop_programs)
+
+    def _drop_programs(self) -> None:
+        self._programs, self._last = Recent(KEPT_SHAPES), (None, None)
 
     @property
     def pixels(self) -> Pixels | None:

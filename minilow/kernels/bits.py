@@ -11,6 +11,7 @@ import numpy as np
 
 from minilow import cuda
 from minilow.cuda import Array
+from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.layout import dense, working
 from minilow.kernels.operand import Operand
@@ -84,7 +85,7 @@ class BitMatrix(Operand):
     def unpack(self) -> Array:
         """Return the values as float32. A row that held a NaN is all NaN."""
         rows = self._taint.size
-        out = cuda.get_array_module(self.words).empty((rows, self.length), np.float32)
+        out = memory.empty((rows, self.length), np.float32, self.words)
         backend(out).unpack(
             self._dense().reshape(rows, self.words.shape[-1]), self.signed, self._factor().ravel(), out
         )
@@ -163,7 +164,7 @@ class BitMatrix(Operand):
     def _transposed(self) -> BitMatrix:
         *batch, rows, width = self.words.shape
         xp, count = cuda.get_array_module(self.words), math.prod(batch)
-        out = xp.empty((count, word_count(rows), 32 * width), np.uint32)
+        out = memory.empty((count, word_count(rows), 32 * width), np.uint32, self.words)
         backend(self._taint).transpose_bits(self._dense().reshape(count, rows, width), out)
         words = out.reshape(*batch, *out.shape[1:])[..., : self.length].swapaxes(-1, -2)
         taint = xp.empty((*batch, self.length), np.float32)

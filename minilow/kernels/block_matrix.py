@@ -10,6 +10,7 @@ import numpy as np
 
 from minilow import cuda
 from minilow.cuda import Array
+from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.device.uploads import indices
 from minilow.kernels.integers import IntMatrix, Span
@@ -67,7 +68,8 @@ class BlockMatrix(IntMatrix):
             return self._swapped().unpack().swapaxes(-1, -2)  # which reads the codes in order
         xp, rows = cuda.get_array_module(self.codes), math.prod(self.shape[:-1])
         codes = xp.ascontiguousarray(self.codes).reshape(rows, self.shape[-1]).view(np.uint8)
-        scales, out = self.block_scale.reshape(rows, len(self.edges) - 1), xp.empty(codes.shape, np.float32)
+        scales = self.block_scale.reshape(rows, len(self.edges) - 1)
+        out = memory.empty(codes.shape, np.float32, codes)
         backend(out).scale_codes(codes, self.span[0] < 0, indices(self.edges, out), scales, out)
         return out.reshape(self.shape)
 

@@ -1,12 +1,13 @@
 """Views that present an array of any strides in the dense form that a kernel wants."""
 
-import functools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from minilow.cuda import Array, get_array_module
+from minilow.kernels.device import memory
+from minilow.kernels.device.caches import cached
 from minilow.kernels.device.dispatch import backend
 
 _FLOAT = np.dtype(np.float32)
@@ -27,7 +28,7 @@ def dense(x: Array) -> Array:
     x = working(x)
     if x.flags.c_contiguous:
         return x
-    out = get_array_module(x).empty(x.shape, x.dtype)
+    out = memory.empty(x.shape, x.dtype, x)
     if is_large(x) and len(axes := _merged_axes(x)) == 4:
         assign(out.reshape(axes), x.reshape(axes))
     else:
@@ -69,12 +70,12 @@ def channels_first(x: Array) -> Array:
     return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
 
 
-@functools.lru_cache(256)
+@cached
 def _inverse(*axes: int) -> tuple[int, ...]:
     return tuple(axes.index(i) for i in range(len(axes)))
 
 
-@functools.lru_cache(256)
+@cached
 def _slowest_first(strides: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(range(len(strides)), key=lambda i: -abs(strides[i])))
 
@@ -139,7 +140,7 @@ def vector(values: Array | float, length: int, like: Array) -> Array:
     return out
 
 
-@functools.lru_cache(256)
+@cached
 def moved_axes(ndim: int, source: int, target: int) -> tuple[int, ...]:
     """Return the transposition that moves one axis."""
     axes = list(range(ndim))

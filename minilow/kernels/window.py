@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minilow.cuda import Array
+from minilow.kernels.device.caches import cached
 from minilow.kernels.device.uploads import tables
 from minilow.utils.arguments import integer, pair
 from minilow.utils.arrays import window_count
@@ -150,7 +151,7 @@ class Window:
         return tables(("borders", self.axes), like, lambda: _find_borders(self))
 
 
-@functools.lru_cache(256)  # of about 2 kB each
+@cached  # of about 2 kB each
 def _window(
     size: Pair, ksize: Pair, stride: Pair, pad: Pair, dilate: Pair, cover_all: bool, empty_windows: bool
 ) -> Window:

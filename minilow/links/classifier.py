@@ -3,10 +3,24 @@
 from collections.abc import Callable
 from typing import Any
 
+from minilow.core.function import Arrays, Function
+from minilow.core.hooks import FunctionHook
 from minilow.core.link import Chain
 from minilow.core.reporter import report
 from minilow.core.variable import Variable
-from minilow.functions.losses import accuracy, latest, softmax_cross_entropy
+from minilow.functions.losses import LabelMean, accuracy, softmax_cross_entropy
+
+
+class IgnoredLabel(FunctionHook):
+    """Notes the `label` that the last loss in its `with` block ignores, even if no graph is recorded."""
+
+    def __init__(self) -> None:
+        self.name = f"IgnoredLabel {id(self)}"  # a loss may itself call a Classifier
+        self.label: int | None = None
+
+    def forward_preprocess(self, function: Function, in_data: Arrays) -> None:
+        if isinstance(function, LabelMean):
+            self.label = function.ignore_label
 
 
 class Classifier(Chain):
@@ -56,12 +70,12 @@ class Classifier(Chain):
             ) from None
         self.y = self.loss = self.accuracy = None  # so that two graphs are never alive at once
         self.y = self.predictor(*inputs, **kwargs)
-        latest.ignored_label = None
-        self.loss = self.lossfun(self.y, t)
+        with IgnoredLabel() as ignored:
+            self.loss = self.lossfun(self.y, t)
         report({"loss": self.loss}, self)
         if self.compute_accuracy:
             if self.accfun is accuracy:
-                self.accuracy = accuracy(self.y, t, latest.ignored_label)
+                self.accuracy = accuracy(self.y, t, ignored.label)
             else:
                 self.accuracy = self.accfun(self.y, t)
             report({"accuracy": self.accuracy}, self)

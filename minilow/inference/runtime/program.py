@@ -19,6 +19,7 @@ from minilow.inference.runtime.forms import FORMS, PRODUCTS, native_form
 from minilow.inference.runtime.nodes import StepView
 from minilow.inference.runtime.planner import Planner
 from minilow.inference.runtime.runner import Runner
+from minilow.kernels.device import caches
 from minilow.kernels.device.dispatch import cpu
 
 Action = tuple[Callable[..., Any], list[int], list[int]]  # a function, its inputs and its outputs
@@ -58,9 +59,17 @@ class Compiler:
         self.arenas: list[Arena] = []
         # What does not change with the input's size is prepared once, as a transformer's cache grows.
         self.parts: dict[Any, Recent] = collections.defaultdict(lambda: Recent(KEPT_SHAPES))
+        caches.register(self, Compiler.clear)
+
+    def clear(self) -> None:
+        """Drop the plans, the layouts of weights and the idle arenas."""
+        self.parts.clear()
+        self.arenas.clear()
+        self.weights = {}
 
     def once(self, key: Any, make: Callable[[], Any]) -> Any:
-        return self.weights[key] if key in self.weights else self.weights.setdefault(key, make())
+        weights = self.weights  # which `clear` may replace meanwhile
+        return weights[key] if key in weights else weights.setdefault(key, make())
 
     def runs(self, sized: Sized) -> list[tuple[bool, list[int]]]:
         """Cut the steps, by number, into runs that are native and runs that are not."""

@@ -13,6 +13,7 @@ from minilow.cuda import Array
 from minilow.kernels.bits import BitMatrix, Threshold, compare, word_count
 from minilow.kernels.conv.geometry import ConvolutionGeometry
 from minilow.kernels.conv.tiles import ALL, Tile, Tiles
+from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend, cpu
 from minilow.kernels.layout import dense
 from minilow.kernels.matmul import bits as bit_products
@@ -61,7 +62,7 @@ def _direct(
     def run(x: BitMatrix) -> Array:
         if not x._taint.size or x._taint.max() != 1:
             return unfolded().run(x)
-        y = np.empty((len(x.words), *window.out_size, outputs), _FLOAT)
+        y = memory.empty((len(x.words), *window.out_size, outputs), _FLOAT)
         factors = _ONE if x.scale is None else x.scale.reshape(-1), factor, bias
         backend(y).convolve_bits(x._dense(), x.signed, lacking, weights, w.length, window.axes, *factors, y)
         return y
@@ -99,7 +100,7 @@ def _of_unfolded(
         count = len(x.words)
         if 0 < count <= at_once:
             return whole(unfold(x, single)).reshape(count, height, breadth, outputs)
-        y = xp.empty((count, height, breadth, outputs), _FLOAT)
+        y = memory.empty((count, height, breadth, outputs), _FLOAT, x.words)
         for tile in tiles.of(count):
             (whole or multiplier(tile.window))(unfold(x, tile), conv.grouped(y[tile.windows]))
         return y
@@ -141,7 +142,7 @@ def border(lacking: Array, window: Window, groups: int) -> tuple[Array, Array]:
 
 def _unfolder(conv: ConvolutionGeometry, like: BitMatrix) -> Any:
     """Return a function from a tile of images to `merged` bits: (groups, B·windows, taps·channels)."""
-    groups, taps, empty = conv.groups, conv.window.tap_count, cuda.get_array_module(like.words).empty
+    groups, taps = conv.groups, conv.window.tap_count
     kernel, depth = backend(like._taint).unfold_bits, like.length // groups
     length, width = taps * depth, taps * word_count(depth)
 
@@ -154,7 +155,8 @@ def _unfolder(conv: ConvolutionGeometry, like: BitMatrix) -> Any:
             regrouped = compare(levels.reshape(-1, *window.size, depth), None, False, x.signed)[0]
             words, taint = regrouped.words, regrouped._taint
         rows = len(words) // groups * window.out_pixels
-        out, out_taint = empty((groups, rows, width), _WORD), empty((groups, rows), _FLOAT)
+        out = memory.empty((groups, rows, width), _WORD, words)
+        out_taint = memory.empty((groups, rows), _FLOAT, words)
         kernel(words, taint, window.axes, out, out_taint)
         if scale is not None:
             scale = (
@@ -225,7 +227,7 @@ def _scatter(
     ready = x.kind == "floats" and x.like.flags.c_contiguous and factor is None
     count, *_, depth = x.shape
     tiles = Tiles(window, 0 if ready else depth, columns)
-    out = (np.empty if tiles.whole else np.zeros)((count, *window.size, columns.shape[2]), _FLOAT)
+    out = (memory.empty if tiles.whole else memory.zeros)((count, *window.size, columns.shape[2]), _FLOAT)
     for windows, pixels, part in tiles.of(count):
         rows = conv.images(x, windows)
         rows = dense(rows if factor is None else rows * factor).reshape(len(rows), -1, depth)
@@ -240,7 +242,7 @@ def weight_gradient(g: Operand, x: BitMatrix, conv: ConvolutionGeometry, engine:
 
     def run(gradient: Operand) -> Array:
         g = gradient.unpack()
-        gw = np.zeros((g.shape[3], *conv.window.ksize, x.length // conv.groups), g.dtype)
+        gw = memory.zeros((g.shape[3], *conv.window.ksize, x.length // conv.groups), g.dtype)
         for tile in Tiles(conv.window, unfolded_words(x, conv), g).of(len(g)):
             part = dense(g[tile.windows])
             if x.scale is not None:

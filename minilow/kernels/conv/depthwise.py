@@ -15,6 +15,7 @@ import numpy as np
 from minilow.cuda import Array, get_array_module
 from minilow.kernels.bits import BitMatrix, Threshold
 from minilow.kernels.conv.geometry import ConvolutionGeometry
+from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.layout import dense, vector
 from minilow.kernels.operand import Engine, Operand, Plan
@@ -35,7 +36,7 @@ def _repeated(x: Array, outputs: int) -> Array:
     times = outputs // x.shape[3]
     if times == 1:
         return dense(x)
-    out = get_array_module(x).empty((*x.shape[:3], outputs), x.dtype)
+    out = memory.empty((*x.shape[:3], outputs), x.dtype, x)
     for i in range(times):  # several times as fast as `repeat`
         out[..., i::times] = x
     return out
@@ -46,14 +47,14 @@ def _taps(w: Array) -> Array:
 
 
 def _forward(x: Array, taps: Array, conv: ConvolutionGeometry, terms: tuple[Array, ...]) -> Array:
-    y = get_array_module(x).empty((len(x), *conv.window.out_size, taps.shape[1]), x.dtype)
+    y = memory.empty((len(x), *conv.window.out_size, taps.shape[1]), x.dtype, x)
     backend(y).depthwise(_repeated(x, taps.shape[1]), taps, conv.window.axes, *terms, y)
     return y
 
 
 def _backward(g: Array, taps: Array, conv: ConvolutionGeometry) -> Array:
     window, times = conv.window, g.shape[3] // conv.groups
-    gx = get_array_module(g).empty((len(g), *window.size, g.shape[3]), g.dtype)
+    gx = memory.empty((len(g), *window.size, g.shape[3]), g.dtype, g)
     backend(gx).depthwise(dense(g), dense(taps[::-1]), window.transposed.axes, *_NO_TERMS, gx)
     return sum((gx[..., i::times] for i in range(1, times)), gx[..., ::times])
 

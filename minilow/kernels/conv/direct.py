@@ -11,6 +11,7 @@ import numpy as np
 
 from minilow.cuda import Array
 from minilow.kernels.conv.geometry import ConvolutionGeometry
+from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.layout import channels_first, channels_last, dense
 from minilow.kernels.operand import Engine, Operand, Plan
@@ -33,7 +34,7 @@ def convolution(
     window, filters, bias = conv.window, _filters(w, conv.groups), None if bias is None else dense(bias)
 
     def run(x: Operand) -> Array:
-        y = np.empty((x.shape[0], *window.out_size, w.shape[0]), np.float32)
+        y = memory.empty((x.shape[0], *window.out_size, w.shape[0]), np.float32)
         backend(y).convolve(x.unpack(), filters, window.axes, bias, y)
         return y
 
@@ -49,7 +50,7 @@ def input_gradient(g: Operand, w: Operand, conv: ConvolutionGeometry, engine: En
     reached = sum(v.count * h.count for (*_, v), (*_, h) in phases)
 
     def run(gradient: Operand) -> Array:
-        g, new = gradient.unpack(), np.empty if reached == window.pixels else np.zeros
+        g, new = gradient.unpack(), memory.empty if reached == window.pixels else memory.zeros
         gx = new((len(g), *window.size, conv.groups * w.shape[3]), np.float32)
         for (lines, down, v), (pixels, across, h) in phases:
             # Taps in their own order are the quickest to copy.
@@ -67,7 +68,7 @@ def weight_gradient(g: Operand, x: Operand, conv: ConvolutionGeometry, engine: E
     window, groups, outputs, depth = conv.window, conv.groups, g.shape[3], x.shape[3] // conv.groups
 
     def run(g: Operand) -> Array:
-        gw = np.empty((groups, outputs // groups, depth, window.tap_count), np.float32)
+        gw = memory.empty((groups, outputs // groups, depth, window.tap_count), np.float32)
         backend(gw).convolve_sums(x.unpack(), g.unpack(), window.axes, gw)
         return channels_last(gw.reshape(outputs, depth, *window.ksize))
 

@@ -10,9 +10,9 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
-from minilow import cuda
 from minilow.cuda import Array
 from minilow.kernels.conv.tiles import ALL, Tiles
+from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.layout import dense, working
 from minilow.kernels.matmul import products
@@ -90,7 +90,7 @@ class ConvolutionGeometry:
         scattered = images.shape[3] > 1 and images.strides[3] != images.itemsize
         if scattered and window.pixels < window.out_pixels * window.tap_count:
             images = dense(images)  # pixels that are read several times have their channels gathered once
-        out = cuda.get_array_module(images).empty((self.groups, rows, length), images.dtype)
+        out = memory.empty((self.groups, rows, length), images.dtype, images)
         backend(images).unfold(images, window.axes, out)
         return out
 

@@ -16,6 +16,7 @@ from minilow.kernels.block_matrix import repeated_edges
 from minilow.kernels.conv.bits import unfolded_bits, unfolded_words
 from minilow.kernels.conv.geometry import ConvolutionGeometry
 from minilow.kernels.conv.tiles import Tile, Tiles
+from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import assign, dense
@@ -102,7 +103,7 @@ def convolved(
 ) -> Array:
     """Return the windows of x times the weights that `multiply` holds, as (B, Ho, Wo, outputs)."""
     xp, scales = cuda.get_array_module(x.taint), _blocks(x, 0)[1]
-    y = xp.empty((x.shape[0], *window.out_size, outputs), _FLOAT)
+    y = memory.empty((x.shape[0], *window.out_size, outputs), _FLOAT, x.codes)
     x = _without_pixel_scales(x)
     factor = _window_factors(x, window)
     # Only the blocks' scales are unfolded in memory, so without them there is one tile.
@@ -138,14 +139,18 @@ def input_gradient(g: IntMatrix, w: Any, conv: ConvolutionGeometry, engine: Engi
         return None
     if w.kind == "integers" and (w.edges is not None or _varies(w.zero)):
         return None
-    window, groups, depth, xp = conv.window, conv.groups, w.shape[3], cuda.get_array_module(g.taint)
+    window, groups, depth = conv.window, conv.groups, w.shape[3]
     phases = list(itertools.product(window.vertical.phases(), window.horizontal.phases()))
     make = (
-        xp.empty if len(phases) == math.prod(window.stride) else xp.zeros
+        memory.empty if len(phases) == math.prod(window.stride) else memory.zeros
     )  # some pixels may be in no window
 
     def run(g: IntMatrix) -> Array:
-        gx = None if window.stride == (1, 1) else make((g.shape[0], *window.size, groups * depth), _FLOAT)
+        gx = (
+            None
+            if window.stride == (1, 1)
+            else make((g.shape[0], *window.size, groups * depth), _FLOAT, g.codes)
+        )
         for (lines, down, v), (pixels, across, h) in phases:
             multiply = multiplier(_taps_by_channel(w, groups, down, across))
             part = convolved(g, multiply, Window(v, h), conv, groups * depth)
@@ -193,7 +198,7 @@ def weight_gradient(g: IntMatrix, x: Any, conv: ConvolutionGeometry, engine: Eng
     def run(g: IntMatrix) -> Array:
         rows = _as_one(g, conv.grouped(g.codes).swapaxes(1, 2))
         groups, outputs, _ = rows.shape
-        sums = cuda.get_array_module(g.taint).empty((groups, window.tap_count * depth, outputs), _FLOAT)
+        sums = memory.empty((groups, window.tap_count * depth, outputs), _FLOAT, g.codes)
         multiplier(rows)(x, images, None, _as_one(x, x.codes).factor(), sums)
         return sums.swapaxes(1, 2).reshape(groups * outputs, *window.ksize, depth)
 
@@ -209,7 +214,7 @@ def _has_few_outputs(g: IntMatrix, x: IntMatrix, conv: ConvolutionGeometry) -> b
 
 
 def _direct_weight_gradient(g: IntMatrix, x: IntMatrix, window: Window) -> Array:
-    gw = np.empty((g.shape[3], window.tap_count, x.shape[3]), _FLOAT)
+    gw = memory.empty((g.shape[3], window.tap_count, x.shape[3]), _FLOAT)
     images, rows = (np.ascontiguousarray(each.codes).view(np.uint8) for each in (x, g))
     factors = x.factor().max(), g.factor().max()  # there is one scale, and a NaN spreads to all
     backend(gw).convolve_code_sums(images, x.span, rows, g.span, window.axes, *factors, gw)
@@ -230,7 +235,7 @@ def _weight_gradient_by_tables(
         columns, offset = word_columns(unfolded_bits(x, tile, conv).transposed()[0]), None
         if x.signed and tile.window.reads_padding:  # which is read as -1
             offset = conv.border_sums(codes, tile.window, engine).reshape(groups, -1, window.tap_count)
-        out = np.empty((groups, g.shape[3] // groups, columns.shape[2]), _FLOAT)
+        out = memory.empty((groups, g.shape[3] // groups, columns.shape[2]), _FLOAT)
         scales = np.full((1, 1), first, _FLOAT), np.full((groups, columns.shape[2]), second, _FLOAT)
         rows = conv.grouped(as_bytes(codes)).swapaxes(1, 2)
         backend(out).dot_codes_by_bits(rows, g.span, columns, x.signed, offset, *scales, out)

@@ -5,6 +5,7 @@ import numpy as np
 from minilow.cuda import Array, get_array_module
 from minilow.kernels.conv.convolution import Convolution
 from minilow.kernels.conv.tiles import Tiles
+from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.layout import dense
 from minilow.kernels.operand import Engine, Operand
@@ -18,7 +19,7 @@ class OrderedConvolution(Convolution):
 
     def forward(self, x: Operand, w: Operand, engine: Engine, bias: Array = None) -> tuple[Array, str]:
         """From the bias: block of input channels, kernel row, kernel column, channel in the block."""
-        y = get_array_module(x.like).zeros((x.shape[0], *self.window.out_size, w.shape[0]), np.float32)
+        y = memory.zeros((x.shape[0], *self.window.out_size, w.shape[0]), np.float32, x.like)
         if bias is not None:
             y[...] = bias
         self._accumulate(x.unpack(), self.window, self._split(w.unpack()), y)
@@ -27,7 +28,7 @@ class OrderedConvolution(Convolution):
     def input_gradient(self, gradient: Operand, w: Operand, engine: Engine) -> Array:
         """From 0: block of output channels, output row, kernel column, channel in the block."""
         g = gradient.unpack()
-        gx = get_array_module(g).zeros((len(g), *self.window.size, self.groups * w.shape[3]), np.float32)
+        gx = memory.zeros((len(g), *self.window.size, self.groups * w.shape[3]), np.float32, g)
         # A later output row reads a pixel through an earlier kernel row.
         upside_down = Window(self.window.transposed.vertical, self.window.horizontal.transposed())
         self._accumulate(g, upside_down, self._split(w.unpack()[:, ::-1]).swapaxes(1, 3), gx)

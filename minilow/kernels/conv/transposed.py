@@ -7,10 +7,10 @@ import itertools
 import math
 from typing import Any
 
-from minilow import cuda
 from minilow.cuda import Array
 from minilow.kernels.conv.convolution import Convolution
 from minilow.kernels.conv.tiles import ALL
+from minilow.kernels.device import memory
 from minilow.kernels.layout import dense
 from minilow.kernels.operand import Engine, FloatMatrix, Operand, Plan
 from minilow.kernels.window import Window
@@ -45,10 +45,10 @@ class TransposedConvolution(Convolution):
         if _in_floats(x, w):
             return self.finished(self._plan_in_floats(w, engine), w, bias)
         plans = [(at, conv.plan(x, _cut(w, taps), engine, bias)) for at, taps, conv in self._phases()]
-        xp, all_reached = cuda.get_array_module(w.like), len(plans) == math.prod(self.window.stride)
+        all_reached = len(plans) == math.prod(self.window.stride)
 
         def run(x: Operand) -> Array:
-            y = xp.empty((x.shape[0], *self.window.size, w.shape[0]), w.like.dtype)
+            y = memory.empty((x.shape[0], *self.window.size, w.shape[0]), w.like.dtype, w.like)
             if not all_reached:
                 y[...] = 0 if bias is None else bias
             for pixels, plan in plans:
@@ -68,7 +68,7 @@ class TransposedConvolution(Convolution):
                 FloatMatrix(g.unpack()), FloatMatrix(self._swapped(w.unpack())), engine
             )[0]
         shape = g.shape[0], *self.window.out_size, self.groups * w.shape[3]
-        gx = cuda.get_array_module(g.like).zeros(shape, g.like.dtype)
+        gx = memory.zeros(shape, g.like.dtype, g.like)
         for pixels, taps, conv in self._phases():
             gx += conv.input_gradient(_cut(g, pixels), _cut(w, taps), engine)
         return gx
@@ -78,7 +78,7 @@ class TransposedConvolution(Convolution):
             exchanged = FloatMatrix(x.unpack()), FloatMatrix(g.unpack())
             return self._swapped(self.plain.weight_gradient(*exchanged, engine))
         shape = g.shape[3], *self.window.ksize, x.shape[3] // self.groups
-        gw = cuda.get_array_module(g.like).zeros(shape, g.like.dtype)
+        gw = memory.zeros(shape, g.like.dtype, g.like)
         for pixels, taps, conv in self._phases():
             gw[taps] = conv.weight_gradient(_cut(g, pixels), x, engine)
         return gw

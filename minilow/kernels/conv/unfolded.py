@@ -5,6 +5,7 @@ from __future__ import annotations
 from minilow.cuda import Array, get_array_module
 from minilow.kernels.conv.geometry import ConvolutionGeometry
 from minilow.kernels.conv.tiles import Tiles
+from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.layout import channels_first, channels_last, dense
 from minilow.kernels.matmul import products, table
@@ -27,12 +28,12 @@ def convolution(
 
 def _unfolded(w: Operand, conv: ConvolutionGeometry, engine: Engine) -> Plan:
     window, like, outputs = conv.window, w.like, w.shape[0]
-    xp, matrix = get_array_module(like), conv.weight_matrix(w)
+    matrix = conv.weight_matrix(w)
     kernel, multiply = table.plan("product", FloatMatrix(like), matrix, engine)
     tiles = Tiles(window, conv.groups * matrix.shape[2] + outputs, like)
 
     def run(x: Operand) -> Array:
-        y = xp.empty((x.shape[0], *window.out_size, outputs), like.dtype)
+        y = memory.empty((x.shape[0], *window.out_size, outputs), like.dtype, like)
         for windows, pixels, part in tiles.of(len(y)):
             multiply(FloatMatrix(conv.unfold(conv.images(x, pixels), part)), conv.grouped(y[windows]))
         return y
@@ -42,7 +43,7 @@ def _unfolded(w: Operand, conv: ConvolutionGeometry, engine: Engine) -> Plan:
 
 def input_gradient(g: Operand, w: Operand, conv: ConvolutionGeometry, engine: Engine) -> Plan:
     """cuDNN, or else each window's product with the weights, folded back into the image."""
-    window, groups, depth, xp = conv.window, conv.groups, w.shape[3], get_array_module(g.like)
+    window, groups, depth = conv.window, conv.groups, w.shape[3]
 
     def run(gradient: Operand) -> Array:
         g = gradient.unpack()
@@ -52,7 +53,8 @@ def input_gradient(g: Operand, w: Operand, conv: ConvolutionGeometry, engine: En
                 gx := conv.cudnn.backward_data(channels_first(g), _nchw(w), shape, window, groups)
             ) is not None:
                 return channels_last(gx)
-        gx, matrix = xp.zeros((len(g), *window.size, groups * depth), g.dtype), conv.weight_matrix(w)
+        gx = memory.zeros((len(g), *window.size, groups * depth), g.dtype, g)
+        matrix = conv.weight_matrix(w)
         for windows, pixels, part in Tiles(window, window.tap_count * groups * depth, g).of(len(g)):
             columns = dense(products.matmul(conv.grouped(dense(g[windows])), matrix, engine))
             target = conv.by_group(gx[pixels])

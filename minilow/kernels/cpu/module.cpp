@@ -4,7 +4,6 @@
 
 #include <atomic>
 
-#include "arena.h"
 #include "family.h"
 #include "plan.h"
 
@@ -122,5 +121,4 @@ PYBIND11_MODULE(_native, module) {
     });
     module.def("set_num_threads", &set_num_threads);
     py::class_<Plan>(module, "Plan").def(py::init<py::list, std::size_t>()).def("add", &Plan::add).def("run", &Plan::run);
-    bind_arena(module);
 }

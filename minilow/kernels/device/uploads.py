@@ -1,31 +1,46 @@
 """Small tables that follow from shapes alone. They are kept, because an upload waits for the GPU."""
 
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
 from minilow import cuda
 from minilow.cuda import Array
+from minilow.kernels.device import caches
 
 CACHE_BYTES = 8 << 20
 
-_tables: dict[Any, tuple[Array, ...]] = {}
-_lock = threading.Lock()
 
+class Tables:
+    """The tables of all devices, of which the oldest go once they hold more than CACHE_BYTES."""
 
-def tables(name: Any, like: Array, make: Callable[[], Sequence[np.ndarray]]) -> tuple[Array, ...]:
-    """Return what `make` gives for this name, on the device of `like`."""
-    key = name, cuda.device_of(like), cuda.get_array_module(like)
-    if found := _tables.get(key):
+    def __init__(self) -> None:
+        self.kept: dict[Hashable, tuple[Array, ...]] = {}
+        self.lock = threading.Lock()
+        caches.register(self, Tables.clear)
+
+    def __call__(
+        self, name: Hashable, like: Array, make: Callable[[], Sequence[np.ndarray]]
+    ) -> tuple[Array, ...]:
+        """Return what `make` gives for this name, on the device of `like`."""
+        device = cuda.device_of(like)
+        key = name, device, cuda.get_array_module(like)
+        if found := self.kept.get(key):
+            return found
+        found = tuple(cuda.to_device(device, x) for x in make())
+        with self.lock:
+            self.kept[key] = found
+            while sum(x.nbytes + 8192 for kept in self.kept.values() for x in kept) > CACHE_BYTES:
+                del self.kept[next(iter(self.kept))]  # the 8192 also bounds their number
         return found
-    found = tuple(cuda.to_device(key[1], x) for x in make())
-    with _lock:
-        _tables[key] = found
-        while sum(x.nbytes + 8192 for kept in _tables.values() for x in kept) > CACHE_BYTES:
-            del _tables[next(iter(_tables))]  # the oldest; the 8192 also bounds their number
-    return found
+
+    def clear(self) -> None:
+        with self.lock:
+            self.kept.clear()
+
+
+tables = Tables()
 
 
 def indices(values: np.ndarray, like: Array) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 
 from minilow import cuda
 from minilow.cuda import Array
+from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.matmul.integers import KERNEL, as_images, as_integers, multiplier
@@ -115,11 +116,11 @@ def accumulated(x: Operand, w: Operand, pad_value: int | None, bits: int, satura
 
 
 def product(a: Operand, b: Accumulated, engine: Engine, bias: Array = None) -> Plan:
-    multiply, empty = b.multiplier(b.weights, bias), cuda.get_array_module(b.like).empty
+    multiply = b.multiplier(b.weights, bias)
 
     def run(x: Operand, out: Array = None) -> Array:
         x = as_integers(x)
-        out = empty((*x.shape[:2], b.shape[1]), _FLOAT) if out is None else out
+        out = memory.empty((*x.shape[:2], b.shape[1]), _FLOAT, x.codes) if out is None else out
         if out.size:
             multiply(x, as_images(x.codes), None, x.factor(), out)
         return out

@@ -7,6 +7,7 @@ import numpy as np
 from minilow import cuda
 from minilow.cuda import Array
 from minilow.kernels.bits import BitMatrix, Threshold, word_count
+from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend, cpu
 from minilow.kernels.layout import dense
 from minilow.kernels.operand import Engine, Operand, Plan
@@ -50,7 +51,7 @@ def popcount(
     bias = None if bias is None else dense(bias).reshape(stack, count)
 
     def to_floats(a: BitMatrix, out: Array = None) -> Array:
-        out = empty((stack, a.words.shape[1], count), _FLOAT) if out is None else out
+        out = memory.empty((stack, a.words.shape[1], count), _FLOAT, a.words) if out is None else out
         words, scale = a._dense(), a._factor()
         dot(words, panels, length, a_signed, b_signed, scale, factor, offset, kind, bias, None, out, None)
         return out
@@ -89,7 +90,7 @@ def sum_table(a: Operand, b: BitMatrix, engine: Engine, bias: Array = None) -> P
 
     def run(a: Operand, out: Array = None) -> Array:
         real = a.unpack()
-        out = np.empty((stack, real.shape[1], count), _FLOAT) if out is None else out
+        out = memory.empty((stack, real.shape[1], count), _FLOAT) if out is None else out
         dot(real, columns, signed, factor, out)
         if bias is not None:
             out += bias
@@ -102,7 +103,7 @@ def mirrored_sum_table(a: BitMatrix, b: Operand, engine: Engine, bias: Array = N
     """The transpose of b·aᵀ."""
 
     def run(a: BitMatrix, out: Array = None) -> Array:
-        out = np.empty((*a.shape[:2], b.shape[1]), _FLOAT) if out is None else out
+        out = memory.empty((*a.shape[:2], b.shape[1]), _FLOAT) if out is None else out
         backend(out).dot_real(b.unpack(), word_columns(a), a.signed, a._factor(), out.swapaxes(1, 2))
         if bias is not None:
             out += bias

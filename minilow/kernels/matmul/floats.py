@@ -3,6 +3,7 @@
 import numpy as np
 
 from minilow.cuda import Array, get_array_module
+from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.operand import Engine, Operand, Plan
 
@@ -20,11 +21,11 @@ def _by_blas(left: Array, right: Array, out: Array) -> None:
 
 def product(a: Operand, b: Operand, engine: Engine, bias: Array = None) -> Plan:
     """BLAS, or under the other engines minilow's own kernel. The last axis of `out` must be contiguous."""
-    right, xp = b.unpack(), get_array_module(b.like)
+    right = b.unpack()
 
     def run(a: Operand, out: Array = None) -> Array:
         left = a.unpack()
-        out = xp.empty((*left.shape[:2], right.shape[1]), left.dtype) if out is None else out
+        out = memory.empty((*left.shape[:2], right.shape[1]), left.dtype, left) if out is None else out
         if engine != "blas":
             backend(out).dot_ordered(left, right, False, out)
         else:

@@ -12,6 +12,7 @@ import numpy as np
 from minilow import cuda
 from minilow.cuda import Array
 from minilow.kernels.bits import BitMatrix
+from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend, cpu
 from minilow.kernels.device.uploads import indices
 from minilow.kernels.integers import IntMatrix
@@ -31,7 +32,7 @@ def as_integers(x: Any) -> IntMatrix:
     if x.kind == "integers":
         return x
     rows, taint = math.prod(x.shape[:-1]), x.like
-    codes = cuda.get_array_module(taint).empty((rows, x.length), _BYTE)
+    codes = memory.empty((rows, x.length), _BYTE, taint)
     backend(taint).widen_bits(x._dense().reshape(rows, x.words.shape[-1]), x.signed, codes)
     codes = (codes.view(np.int8) if x.signed else codes).reshape(x.shape)
     if rows and not cuda.on_gpu(taint) and taint.max() == 1:  # no NaN, so no row needs a mark of its own
@@ -111,7 +112,7 @@ def product_with_bits(a: IntMatrix, b: BitMatrix, engine: Engine, bias: Array = 
     def run(x: IntMatrix, out: Array = None) -> Array:
         if not tables_pay(x, x.shape[1], b, count, length):
             return widened().run(x, out)
-        out = np.empty((stack, x.shape[1], count), _FLOAT) if out is None else out
+        out = memory.empty((stack, x.shape[1], count), _FLOAT) if out is None else out
         codes = as_bytes(x.codes, (-1, -2))
         factors = None, x.factor(), b._factor()
         backend(out).dot_codes_by_bits(codes, x.span, word_columns(b), b.signed, *factors, out)
@@ -130,11 +131,11 @@ def product(a: Operand, b: Any, engine: Engine, bias: Array = None) -> Plan | No
     if not (agree and has_kernel(first, second, edges)):
         return None
     multiply = multiplier(second, bias, edges, second.block_scale)
-    empty, count = cuda.get_array_module(b.like).empty, b.shape[1]
+    count = b.shape[1]
 
     def run(x: Operand, out: Array = None) -> Array:
         x = first if x is a else as_integers(x)
-        out = empty((*x.shape[:2], count), _FLOAT) if out is None else out
+        out = memory.empty((*x.shape[:2], count), _FLOAT, x.codes) if out is None else out
         if out.size:
             multiply(x, _in_memory_order(x.codes), x.block_scale, x.factor(), out)
         return out

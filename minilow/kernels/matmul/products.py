@@ -9,7 +9,6 @@ from minilow import cuda
 from minilow.cuda import Array
 from minilow.kernels.bits import BitMatrix
 from minilow.kernels.device.dispatch import cpu
-from minilow.kernels.device.memory import recycling
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import working
 from minilow.kernels.matmul import table
@@ -42,7 +41,6 @@ def has_pool(like: Array) -> bool:
     return not cuda.on_gpu(like) and cpu().family not in ("portable", "reference")
 
 
-@recycling
 @cuda.on_device_of_arguments
 def dot(a: BitMatrix | IntMatrix | Array, b: BitMatrix | IntMatrix | Array) -> Array:
     """Return a·bᵀ, of shape (..., M, N), for a (..., M, K) and b (..., N, K); leading axes broadcast.

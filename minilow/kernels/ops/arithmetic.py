@@ -1,10 +1,8 @@
 """Plain arithmetic that runs on all threads for large arrays, as in a shortcut and in its gradient."""
 
-import numpy as np
-
 from minilow.cuda import Array
+from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
-from minilow.kernels.device.memory import recycling
 from minilow.kernels.layout import MemoryOrder, dense, is_large
 from minilow.utils.arrays import spans_leading_axes
 
@@ -23,9 +21,8 @@ def _are_large(a: Array, b: Array) -> bool:
     return is_large(a) and is_large(b) and a.shape == b.shape
 
 
-@recycling
 def _on_all_threads(kernel: str, a: Array, b: Array) -> Array:
-    order, out = MemoryOrder(b if 0 in a.strides else a), np.empty(a.size, a.dtype)
+    order, out = MemoryOrder(b if 0 in a.strides else a), memory.empty((a.size,), a.dtype)
     getattr(backend(out), kernel)(order.view(a), order.view(b), out)
     return order.restore(out, a.dtype)
 

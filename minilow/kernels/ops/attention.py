@@ -7,6 +7,7 @@ import numpy as np
 
 from minilow.cuda import Array, get_array_module
 from minilow.kernels import reference
+from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.layout import working
 from minilow.kernels.matmul.products import has_pool
@@ -44,8 +45,8 @@ class Stacks:
         """Heads that lie side by side in x do so in the result, so that joining them copies nothing."""
         outer, heads, tokens, _ = x.shape
         if 0 < x.strides[1] < x.strides[2]:
-            return self.xp.empty((outer, tokens, heads, width), x.dtype).swapaxes(1, 2)
-        return self.xp.empty((outer, heads, tokens, width), x.dtype)
+            return memory.empty((outer, tokens, heads, width), x.dtype, x).swapaxes(1, 2)
+        return memory.empty((outer, heads, tokens, width), x.dtype, x)
 
     def _restored(self, y: Array, like: Array, leading: tuple[int, ...]) -> Array:
         y = y.reshape(leading + y.shape[2:])

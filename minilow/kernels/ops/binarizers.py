@@ -3,6 +3,7 @@
 import numpy as np
 
 from minilow.cuda import Array, get_array_module
+from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.layout import Columns, MemoryOrder, dense, vector
 from minilow.kernels.reference.binarizers import CHUNK, SURROGATES
@@ -21,7 +22,7 @@ def binarize(
 ) -> Array:
     """Return high where x > threshold (≥ unless `strict`), else low. Channels run along `axis`."""
     order, seen = _channels(x, axis)
-    out = get_array_module(x).empty(seen.shape, seen.dtype)
+    out = memory.empty(seen.shape, seen.dtype, x)
     threshold, low, high = (vector(level, seen.shape[1], seen) for level in (threshold, low, high))
     backend(seen).binarize(seen, threshold, strict, low, high, out)
     return order.restore(out, x.dtype)
@@ -54,7 +55,7 @@ def _surrogate(
 ) -> tuple[Array, Array]:
     rows, xp = columns.view(x), get_array_module(x)
     weights = columns.view(g).astype(rows.dtype, copy=False)
-    out = weights if over else xp.empty(rows.shape, rows.dtype)
+    out = weights if over else memory.empty(rows.shape, rows.dtype, x)
     sums = None if threshold is None else xp.empty((1, rows.shape[1]), np.float64)
     settings = SURROGATES.index(name), float(clip), float(factor)
     backend(rows).surrogate(rows, weights, threshold, *settings, out, sums)
@@ -65,7 +66,7 @@ def threshold_gradient(x: Array, g: Array, threshold: Array, scale: Array) -> tu
     """Return gx, gs and gt of y = s·[x > threshold], with channels on axis 1; gs and gt are float64."""
     xp = get_array_module(x)
     order, seen = _channels(x, 1)
-    gx, sums = xp.empty(seen.shape, seen.dtype), xp.empty((2, seen.shape[1]), np.float64)
+    gx, sums = memory.empty(seen.shape, seen.dtype, x), xp.empty((2, seen.shape[1]), np.float64)
     levels = vector(threshold, seen.shape[1], seen), vector(scale, 1, seen)
     backend(seen).threshold_gradient(seen, order.view(g).astype(seen.dtype, copy=False), *levels, gx, sums)
     return order.restore(gx, g.dtype), sums[0].sum(), sums[1]

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from minilow.cuda import Array, get_array_module
+from minilow.cuda import Array
 from minilow.kernels.block_matrix import BlockMatrix, even_edges
+from minilow.kernels.device import memory
+from minilow.kernels.device.caches import cached
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import dense
@@ -42,12 +43,12 @@ def round_to(x: Array, format: Format, blocks: Blocks, key: int) -> Array:
     """Return x rounded, in C order."""
     rows, columns, height, width = blocks.simplified()
     values = dense(x).reshape(1, rows, columns)
-    out = get_array_module(x).empty(values.shape, values.dtype)
+    out = memory.empty(values.shape, values.dtype, x)
     backend(values).round_blocks(values, height, width, for_dtype(format, x.dtype), key, out)
     return out.astype(x.dtype, copy=False).reshape(x.shape)
 
 
-@functools.lru_cache(64)  # a small layer would spend as long on this as on the rounding
+@cached  # a small layer would spend as long on this as on the rounding
 def encoder(
     format: Format, blocks: Blocks, shape: tuple[int, ...], tiled: bool, xp: Any, device: int
 ) -> Callable[..., IntMatrix]:
@@ -65,7 +66,8 @@ def encoder(
 
     def encode(x: Array, key: int, *stack: int) -> IntMatrix:
         count, x = stack[0] if stack else 1, dense(x)
-        codes, steps = xp.empty((count, rows, columns), _BYTE), xp.empty((count, rows, across), _FLOAT)
+        codes = memory.empty((count, rows, columns), _BYTE, x)
+        steps = xp.empty((count, rows, across), _FLOAT)
         backend(x).encode_blocks(x.reshape(codes.shape), height, width, format, key, codes, steps)
         codes, steps = codes.view(_CODE).reshape(stack + shape), steps.reshape(stack + of_steps)
         if tiled:

@@ -4,45 +4,39 @@ from typing import Any
 
 import numpy as np
 
-from minilow.cuda import Array, get_array_module
+from minilow.cuda import Array
 from minilow.kernels import reference
 from minilow.kernels.bits import word_count
+from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
-from minilow.kernels.device.memory import recycling
 from minilow.kernels.layout import MemoryOrder
 
 
-@recycling
 def relu(x: Array, order: MemoryOrder, with_mask: bool) -> tuple[Array, Array]:
     """Return max(x, 0) and, on request, the bits of x > 0 in the `order` of x."""
-    flat, xp = order.view(x), get_array_module(x)
-    out, mask = (
-        xp.empty(flat.shape, flat.dtype),
-        xp.empty(word_count(x.size), np.uint32) if with_mask else None,
-    )
+    flat = order.view(x)
+    out = memory.empty(flat.shape, flat.dtype, x)
+    mask = memory.empty((word_count(x.size),), np.uint32, x) if with_mask else None
     backend(flat).relu(flat, out, mask)
     return order.restore(out, x.dtype), mask
 
 
-@recycling
 def relu_gradient(g: Array, order: MemoryOrder, mask: Array) -> Array:
     flat = order.view(g)
-    out = get_array_module(g).empty(flat.shape, flat.dtype)
+    out = memory.empty(flat.shape, flat.dtype, g)
     backend(flat).relu_gradient(mask, flat, out)
     return order.restore(out, g.dtype)
 
 
-@recycling
 def self_gate(gate: int, x: Array, g: Array = None) -> Array:
     """Return x·gate(x), or g times its derivative."""
     order = MemoryOrder(x)
     flat = order.view(x)
-    out = get_array_module(x).empty(flat.shape, flat.dtype)
+    out = memory.empty(flat.shape, flat.dtype, x)
     backend(flat).self_gate(gate, flat, None if g is None else order.view(g), out)
     return order.restore(out, x.dtype)
 
 
-@recycling
 def softmax(x: Array, axis: int, logarithm: bool, g: Array = None) -> Array:
     """Return softmax or its logarithm. With g, x is such a result, and this is the gradient of its input."""
     order = MemoryOrder(x, axis)
@@ -50,7 +44,7 @@ def softmax(x: Array, axis: int, logarithm: bool, g: Array = None) -> Array:
     kernels = reference  # whose loops run across an axis that is not the last in memory
     if x.size and order.seen_as[2] == 1:
         kernels, arrays = backend(arrays[0]), [a[:, :, 0] for a in arrays]
-    out = get_array_module(x).empty(arrays[0].shape, arrays[0].dtype)
+    out = memory.empty(arrays[0].shape, arrays[0].dtype, x)
     kernel: Any = kernels.softmax if g is None else kernels.softmax_gradient
     kernel(*arrays, logarithm, out)
     return order.restore(out, x.dtype)

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from minilow.cuda import Array, get_array_module
+from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.layout import dense
 
@@ -35,7 +36,7 @@ def blend(
     x: Array, center: Array, slope: Array, offset: Array, g: Array = None, g_slope: Array = None
 ) -> Array:
     """Return (x − center)·slope + offset + g·g_slope, with one coefficient per column."""
-    out = get_array_module(x).empty(x.shape, x.dtype)
+    out = memory.empty(x.shape, x.dtype, x)
     center, slope, offset, g_slope = (
         None if v is None else v.astype(x.dtype, order="C", copy=False)
         for v in (center, slope, offset, g_slope)
@@ -51,7 +52,7 @@ def _rows(x: Array) -> Array:
 def normalize_rows(eps: float, x: Array, gamma: Array, beta: Array = None) -> tuple[Array, Array]:
     """Return the layer norm over the last axis, or without beta the RMS norm, and each row's statistics."""
     xp, rows = get_array_module(x), _rows(x)
-    out, statistics = xp.empty(rows.shape, rows.dtype), xp.zeros((len(rows), 2), rows.dtype)
+    out, statistics = memory.empty(rows.shape, rows.dtype, x), xp.zeros((len(rows), 2), rows.dtype)
     if out.size:
         backend(rows).normalize_rows(
             rows, dense(gamma), beta if beta is None else dense(beta), eps, out, statistics
@@ -64,7 +65,7 @@ def normalize_rows_gradients(
 ) -> list[Array]:
     """Return the gradient of x, and in float64 those of gamma and beta."""
     xp, rows = get_array_module(x), _rows(x)
-    gx, sums = xp.empty(rows.shape, rows.dtype), xp.zeros((2, rows.shape[1]), np.float64)
+    gx, sums = memory.empty(rows.shape, rows.dtype, x), xp.zeros((2, rows.shape[1]), np.float64)
     if gx.size:
         backend(rows).normalize_rows_gradient(rows, _rows(g), dense(gamma), statistics, centred, gx, sums)
     return [gx.reshape(x.shape), sums[1], sums[0]]

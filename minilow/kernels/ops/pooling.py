@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from minilow.cuda import Array, get_array_module
+from minilow.cuda import Array
 from minilow.kernels.bits import BitMatrix
+from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.layout import channels_first, channels_last, dense, working
 from minilow.kernels.reference.bits import to_words
@@ -26,9 +27,10 @@ def _result(out: Array, size: tuple[int, int], dtype: np.dtype | type) -> Array:
 
 def max_pool(x: Array, window: Window, with_choices: bool) -> tuple[Array, Array]:
     """Return the maximum of each window and, on request, the tap at which it stands, as planes of bytes."""
-    images, xp, shape = _images(x), get_array_module(x), (len(x), window.out_pixels, x.shape[1])
+    images, shape = _images(x), (len(x), window.out_pixels, x.shape[1])
     digits = -(-max(window.tap_count - 1, 1).bit_length() // 8) if with_choices else 0
-    out, choices = xp.empty(shape, images.dtype), xp.empty((digits, *shape), np.uint8)
+    out = memory.empty(shape, images.dtype, x)
+    choices = memory.empty((digits, *shape), np.uint8, x)
     backend(images).max_pool(images, window.axes, out, choices)
     return _result(out, window.out_size, x.dtype), choices
 
@@ -41,7 +43,7 @@ def indices(choices: Array, window: Window) -> Array:
 def unpool(g: Array, window: Window, choices: Array = None, divisor: int = 1) -> Array:
     """Send each window's g to the pixel that `max_pool` chose; or to all its pixels, over `divisor`."""
     rows = _images(g).reshape(len(g), window.out_pixels, g.shape[1])
-    out = get_array_module(g).empty((len(g), *window.size, g.shape[1]), rows.dtype)
+    out = memory.empty((len(g), *window.size, g.shape[1]), rows.dtype, g)
     backend(rows).unpool(rows, choices, window.axes, divisor, out)
     return _result(out, window.size, g.dtype)
 
@@ -49,7 +51,7 @@ def unpool(g: Array, window: Window, choices: Array = None, divisor: int = 1) ->
 def sum_pool(x: Array, window: Window, divisor: int = 1) -> Array:
     """Return the sum of each window over `divisor`. Padding counts as 0."""
     images = _images(x)
-    out = get_array_module(x).empty((len(x), window.out_pixels, x.shape[1]), images.dtype)
+    out = memory.empty((len(x), window.out_pixels, x.shape[1]), images.dtype, x)
     backend(out).sum_pool(images, window.axes, divisor, out)
     return _result(out, window.out_size, x.dtype)
 

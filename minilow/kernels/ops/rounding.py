@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from minilow.cuda import Array, get_array_module
+from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import MemoryOrder, dense
@@ -42,7 +43,7 @@ def to_values(x: Array, levels: Levels, step: Array, zero: Array = None, key: in
     """Return step·(n − zero) in the dtype of x, where n is the level that x·gain/step + zero rounds to."""
     xp, order = get_array_module(x), _order(x, step.size == 1 and levels.rounding != STOCHASTIC)
     rows = _rows(order.view(x), step.size)
-    out, taint = xp.empty(rows.shape, rows.dtype), xp.empty(len(rows), rows.dtype)
+    out, taint = memory.empty(rows.shape, rows.dtype, x), xp.empty(len(rows), rows.dtype)
     backend(rows).round_to_levels(rows, _flat(step, rows), _flat(zero, rows), levels, key, out, None, taint)
     return order.restore(out, x.dtype)
 
@@ -54,7 +55,7 @@ def to_codes(x: Array, levels: Levels, step: Array = None, zero: Array = None, k
     """
     xp, x = get_array_module(x), dense(x)
     steps, zeros = xp.ones(1, x.dtype) if step is None else _flat(step, x), _flat(zero, x)
-    codes, single = xp.empty(x.shape, np.uint8), (1,) * (x.ndim - 1)
+    codes, single = memory.empty(x.shape, np.uint8, x), (1,) * (x.ndim - 1)
 
     def run(count: int) -> Array:
         taint = xp.empty(count, x.dtype)
@@ -83,7 +84,7 @@ def product_codes(x: np.ndarray, outer: Array, inner: Array, levels: Levels, key
     x is not empty. outer has one value or the shape of some leading axes, and inner one or the last axis's.
     """
     rows, step = dense(x).reshape(-1, x.shape[-1]), np.empty(1, np.float32)
-    codes, single = np.empty(rows.shape, np.uint8), (1,) * (x.ndim - 1)
+    codes, single = memory.empty(rows.shape, np.uint8), (1,) * (x.ndim - 1)
     factors = outer.ravel(), inner.ravel(), levels.high, levels.rounding == STOCHASTIC
     backend(rows).round_product(rows, *factors, key, codes, step)
     step, taint = step.reshape(single), np.ones(single, np.float32)
@@ -100,7 +101,7 @@ def gradients(
     xp, order = get_array_module(x), _order(x, step.size == 1)
     rows = _rows(order.view(x), step.size)
     weights = _rows(order.view(g).astype(rows.dtype, copy=False), step.size)
-    gx = weights if overwrite else xp.empty(rows.shape, rows.dtype)
+    gx = weights if overwrite else memory.empty(rows.shape, rows.dtype, x)
     sums = xp.empty((len(rows), -(-rows.shape[1] // CHUNK)), rows.dtype)
     backend(rows).levels_gradient(rows, weights, _flat(step, rows), _flat(zero, rows), *levels[:2], gx, sums)
     return order.restore(gx, g.dtype), sums.sum(axis=1, dtype=np.float64)
