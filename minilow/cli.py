@@ -19,11 +19,12 @@ import minilow
 from minilow import inference
 from minilow.inference import profiling
 from minilow.inference.frozen import FrozenModel, as_frozen
-from minilow.inference.graph.nodes import Shade, leaves, require
+from minilow.inference.graph.nodes import Shade, leaves
 from minilow.inference.inputs import read_input, with_classes_from
 from minilow.interchange.c import c_files
 from minilow.interchange.onnx import importing
 from minilow.kernels import gpu
+from minilow.utils.arguments import require
 from minilow.utils.files import atomic_write, refuse_to_overwrite, write_files
 from minilow.utils.tables import print_table
 

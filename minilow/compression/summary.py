@@ -2,17 +2,23 @@
 
 import io
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from minilow import links as L
 from minilow.core.link import Link
+from minilow.cuda import Array
+from minilow.functions.attention import Attention
+from minilow.functions.convolution import Convolution2D, TransposedConvolution2D
+from minilow.functions.pooling import AveragePooling2D, MaxPooling2D
+from minilow.functions.quantized_product import Product
+from minilow.functions.recurrence import Recurrence
+from minilow.functions.scaled_linear import ScaledLinear
 from minilow.inference.frozen import freeze
-from minilow.inference.records import BY_FUNCTION
-from minilow.inference.records.base import Work
 from minilow.inference.tracing import tracer
 from minilow.inference.tracing.tracer import Call, Value
 from minilow.kernels import info
 from minilow.kernels.matmul.integers import KERNEL
+from minilow.quantizers.base import active
 from minilow.quantizers.learned import let_start
 from minilow.utils import mistakes
 from minilow.utils.tables import print_table
@@ -22,6 +28,16 @@ _HEADINGS = (
     *("binary MACs", "integer MACs", "float MACs", "bytes", "kernel"),
 )
 _INTEGER_MACS = _HEADINGS.index("integer MACs")  # a model with none goes without that column
+
+
+class Work(NamedTuple):
+    """What a row shows of a product. `weights` says which inputs are stored at `bits[1]`."""
+
+    kernel: str = ""
+    bits: tuple[int, ...] = ()
+    weights: tuple[int, ...] = ()
+    macs: int = 0  # for the whole batch
+    over_time: bool = False  # whether the rows are those of every time step and sample
 
 
 def summary(model: Link, example: Any) -> None:
@@ -60,8 +76,34 @@ def kind_of(call: Call, link: Link | None) -> str:
 
 
 def _work(call: Call) -> Work | None:
-    record = BY_FUNCTION.get(type(call.function))
-    return record.work(call) if record and record.work else None
+    """Return the Work of a call that has a row even without parameters."""
+    function = call.function
+    if isinstance(function, (MaxPooling2D, AveragePooling2D)):
+        return Work()
+    if not isinstance(function, (Attention, Recurrence, Product, ScaledLinear)):
+        return None
+    x, second, y = call.inputs[0].array, call.inputs[1].array, call.outputs[0].array
+    if isinstance(function, Attention):
+        macs = math.prod(y.shape[:-1]) * second.shape[-2] * (x.shape[-1] + y.shape[-1])
+        return Work("attention", (8 * x.itemsize,) * 2, macs=macs)
+    if isinstance(function, Recurrence):
+        weights = tuple(side.weight for side in function.sides)
+        macs = len(x) * sum(call.inputs[at].array.size for at in weights)
+        return _product_work(function.products[0], x, weights, macs)._replace(over_time=True)
+    macs = y.size * x.shape[-1]
+    if isinstance(function, Convolution2D):  # each weight is used once at each place of the window
+        places = x if isinstance(function, TransposedConvolution2D) else y
+        macs = second.size * places.size // places.shape[1]
+    return _product_work(function.product, x, (1,), macs)
+
+
+def _product_work(product: Any, x: Array, weights: tuple[int, ...], macs: int) -> Work:
+    precision, kernel = product.precision, product.kernel
+    if narrow := precision.accumulator:
+        kernel += f", {narrow.bits}-bit {narrow.overflow}"
+    quantizers = active(precision.input), active(precision.weight)
+    bits = tuple(8 * x.itemsize if quantizer is None else quantizer.bits for quantizer in quantizers)
+    return Work(kernel, bits, weights, macs)
 
 
 def _row(call: Call, work: Work, links: dict[str, Link], batch: int, counted: set[Value]) -> list[Any]:

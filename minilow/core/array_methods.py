@@ -11,6 +11,7 @@ import numpy as np
 from minilow import cuda
 from minilow.core import operators, reductions, variable
 from minilow.core.function import is_tracing, read_by_python
+from minilow.core.indexing import get_item
 from minilow.cuda import Array
 from minilow.utils.arguments import axis_index, axis_tuple, unpacked
 from minilow.utils.arrays import open_shape
@@ -138,7 +139,7 @@ class ArrayMethods:
         return operators.Absolute()(self)
 
     def __getitem__(self, index: Any) -> Variable:
-        return operators.get_item(self, index)
+        return get_item(self, index)
 
     def __iter__(self: Any) -> Iterator[Variable]:
         return (self[i] for i in range(len(self)))

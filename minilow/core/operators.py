@@ -1,17 +1,20 @@
 """The bases of elementwise functions, and the functions behind a Variable's own operators and methods."""
 
-import copy
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from minilow import cuda
-from minilow.core.function import Arrays, Function
+from minilow.core.function import Arrays
+from minilow.core.operation import Operation
+from minilow.core.specs import DTYPES, FLOATS, MAX_ELEMENTS, Spec, checked_shape
 from minilow.cuda import Array
 from minilow.kernels.ops import arithmetic
-from minilow.utils.arguments import choice, floating, real
-from minilow.utils.arrays import batches_fit, check_host_indices, sum_to
+from minilow.utils.arguments import axis_tuple, choice, floating, integer, real, require
+from minilow.utils.arrays import batches_fit, sum_to
+from minilow.utils.lengths import Shape, broadcast, may_equal, quotient
 
 RELATIONS = (
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
@@ -19,7 +22,7 @@ RELATIONS = (
 )
 
 
-class Elementwise(Function):
+class Elementwise(Operation):
     """y = f(x) for floating-point x. Backward keeps one array: x, or y if `uses_output` is set."""
 
     uses_output = False
@@ -44,8 +47,12 @@ class Elementwise(Function):
         xp = np if self._device == cuda.CPU else cuda.get_array_module(kept)
         return (self.gradient(xp, kept, grad_outputs[0]),)
 
+    def infer(self, x: Spec) -> Spec:
+        floating(x=x)
+        return x
 
-class Pairwise(Function):
+
+class Pairwise(Operation):
     """An elementwise operation on two operands of one dtype, broadcast against each other."""
 
     # The inputs that the gradient of a, and that of b, are computed from.
@@ -76,8 +83,13 @@ class Pairwise(Function):
             sum_to(self.gradient(1, a, b, g), self._shapes[1]) if needs[1] else None,
         )
 
+    def infer(self, a: Spec, b: Spec) -> Spec:
+        dtype = a.dtype if a.dtype == b.dtype and a.dtype in FLOATS else self.dtype_by_trial(a, b)
+        return Spec(broadcast(a.shape, b.shape), dtype)
 
-class Add(Pairwise):
+
+class Add(Pairwise, name="Add"):
+    monotone_inputs = (0, 1)
     keeps_inputs = False
 
     def compute(self, a: Array, b: Array) -> Array:
@@ -91,7 +103,8 @@ class Add(Pairwise):
         return grad_outputs * 2 if same else super().backward(inputs, grad_outputs)
 
 
-class Subtract(Pairwise):
+class Subtract(Pairwise, name="Subtract"):
+    monotone_inputs = (0, 1)
     keeps_inputs = False
 
     def compute(self, a: Array, b: Array) -> Array:
@@ -101,7 +114,8 @@ class Subtract(Pairwise):
         return -g if index else g
 
 
-class Multiply(Pairwise):
+class Multiply(Pairwise, name="Multiply"):
+    monotone_inputs = (0, 1)
     uses = ((1,), (0,))
 
     def compute(self, a: Array, b: Array) -> Array:
@@ -111,7 +125,8 @@ class Multiply(Pairwise):
         return arithmetic.multiply(g, a if index else b)
 
 
-class Divide(Pairwise):
+class Divide(Pairwise, name="Divide"):
+    monotone_inputs = (0,)
     uses = ((1,), (0, 1))
 
     def compute(self, a: Array, b: Array) -> Array:
@@ -121,7 +136,7 @@ class Divide(Pairwise):
         return -(g / b) * (a / b) if index else g / b
 
 
-class Power(Pairwise):
+class Power(Pairwise, name="Power"):
     uses = ((0, 1), (0, 1))
 
     def compute(self, a: Array, b: Array) -> Array:
@@ -134,7 +149,8 @@ class Power(Pairwise):
         return g * b * a ** (b - (b != 0))
 
 
-class Negative(Function):
+class Negative(Operation, name="Negative"):
+    monotone_inputs = (0,)
     keeps_inputs = False
 
     def forward(self, inputs: Arrays) -> Arrays:
@@ -143,16 +159,24 @@ class Negative(Function):
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         return (-grad_outputs[0],)
 
+    def infer(self, x: Spec) -> Spec:
+        return Spec(x.shape, self.dtype_by_trial(x))
 
-class Absolute(Function):
+
+class Absolute(Operation, name="Absolute"):
     def forward(self, inputs: Arrays) -> Arrays:
         return (abs(inputs[0]),)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         return (grad_outputs[0] * cuda.get_array_module(*inputs).sign(inputs[0]),)
 
+    def infer(self, x: Spec) -> Spec:
+        return Spec(x.shape, self.dtype_by_trial(x))
 
-class Clip(Elementwise):
+
+class Clip(Elementwise, name="Clip"):
+    monotone_inputs = (0,)
+
     def __init__(self, x_min: float | None, x_max: float | None) -> None:
         self.x_min = x_min
         self.x_max = x_max
@@ -175,11 +199,12 @@ def clip(x: Any, x_min: float | None, x_max: float | None) -> Any:
     return Clip(low, high)(x)
 
 
-class Cast(Function):
+class Cast(Operation, name="Cast"):
     keeps_inputs = False
 
     def __init__(self, typ: str) -> None:
         self.typ = typ
+        self.monotone_inputs = () if typ == "bool" else (0,)
 
     def forward(self, inputs: Arrays) -> Arrays:
         self._dtype = inputs[0].dtype
@@ -188,8 +213,11 @@ class Cast(Function):
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         return (grad_outputs[0].astype(self._dtype),)
 
+    def infer(self, x: Spec) -> Spec:
+        return Spec(x.shape, choice("typ", self.typ, DTYPES))
 
-class Compare(Function):
+
+class Compare(Operation, name="Compare"):
     """The boolean result of a NumPy function named in RELATIONS. The logical ones take masks alone."""
 
     def __init__(self, relation: str) -> None:
@@ -203,14 +231,13 @@ class Compare(Function):
         return (getattr(cuda.get_array_module(a), self.relation)(a, b),)
 
 
-class MatMul(Pairwise):
+class MatMul(Pairwise, name="MatMul"):
     """`numpy.matmul` at full precision."""
 
     uses = ((1,), (0,))
 
     def compute(self, a: Array, b: Array) -> Array:
-        floating(a=a, b=b)
-        check_matmul_shapes(a.shape, b.shape)
+        self.infer(a, b)
         return a @ b
 
     def gradient(self, index: int, a: Array, b: Array, g: Array) -> Array:
@@ -222,19 +249,46 @@ class MatMul(Pairwise):
             return gb[..., 0] if b_is_vector else gb
         return g @ (b[:, None] if b_is_vector else b).swapaxes(-1, -2)
 
+    def infer(self, a: Spec, b: Spec) -> Spec:
+        floating(a=a, b=b)
+        return Spec(matmul_shape(a.shape, b.shape), a.dtype)
 
-def check_matmul_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> None:
-    """Raise unless arrays of these shapes can be multiplied as `numpy.matmul` does it."""
-    if not a or not b or a[-1] != b[-min(2, len(b))] or not batches_fit(a, b):
+
+def matmul_shape(a: Shape, b: Shape) -> Shape:
+    """Return the shape that `numpy.matmul` gives arrays of these shapes, or raise."""
+    if not (a and b and may_equal(a[-1:], b[-2:][:1]) and batches_fit(a, b)):
         raise ValueError(f"a and b must have shapes (..., M, K) and (..., K, N), got {a} and {b}")
+    columns = b[-1:] if len(b) > 1 else ()
+    return (*broadcast(a[:-2], b[:-2]), *a[-2:-1], *columns)
 
 
-class Reshape(Function):
+class ToShape(Operation):
+    """Gives x a shape. In a frozen model, the lengths at `batch_axes` are those for one sample, and a second
+    input gives the batch size.
+    """
+
     keeps_inputs = False
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.shape = shape
+    def __init__(self, shape: tuple[int, ...], batch_axes: Sequence[int] = ()) -> None:
+        self.shape, self.batch_axes = shape, batch_axes
 
+    def target(self, like: Array) -> Shape:
+        """Return the shape for the batch of `like`, or for one sample if that is None."""
+        if like is None:
+            return tuple(self.shape)
+        return tuple(n * like.shape[0] if i in self.batch_axes else n for i, n in enumerate(self.shape))
+
+    def checked_target(self, like: Spec | None) -> Shape:
+        checked_shape([1 if type(n) is int and n == -1 else n for n in self.shape], MAX_ELEMENTS)
+        for axis in self.batch_axes:
+            require(self.shape[integer("batch_axes", axis, 0)] > 0, "batch_axes must name given lengths")
+        require(
+            bool(self.batch_axes) == (like is not None), "batch_axes and a second input must come together"
+        )
+        return self.target(like)
+
+
+class Reshape(ToShape, name="Reshape"):
     def forward(self, inputs: Arrays) -> Arrays:
         self._shape = inputs[0].shape
         return (inputs[0].reshape(self.shape),)
@@ -242,8 +296,18 @@ class Reshape(Function):
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         return (grad_outputs[0].reshape(self._shape),)
 
+    def infer(self, x: Spec, like: Spec | None = None) -> Spec:
+        shape = self.checked_target(like)
+        rest = quotient(x.size, math.prod(n for n in shape if n != -1))
+        open_axes = shape.count(-1)
+        require(open_axes == 1 or may_equal((open_axes, rest), (0, 1)), f"{x.shape} does not fit {shape}")
+        return Spec(tuple(rest if n == -1 else n for n in shape), x.dtype)
 
-class Transpose(Function):
+    def prepare(self, *inputs: Spec) -> Callable[..., Array]:
+        return lambda x, like=None: x.reshape(self.target(like))
+
+
+class Transpose(Operation, name="Transpose"):
     keeps_inputs = False
 
     def __init__(self, axes: tuple[int, ...] | None) -> None:
@@ -258,38 +322,7 @@ class Transpose(Function):
             return (g.T,)
         return (g.transpose(np.argsort([axis % g.ndim for axis in self.axes]).tolist()),)
 
-
-class GetItem(Function):
-    keeps_inputs = False
-
-    def __init__(self, index: tuple[Any, ...]) -> None:
-        self.index = index
-
-    def forward(self, inputs: Arrays) -> Arrays:
-        self._shape = inputs[0].shape
-        if type(inputs[0]) is not np.ndarray and cuda.on_gpu(inputs[0]):
-            check_host_indices(self.index, self._shape)  # CuPy would wrap them round
-        if True in self.needs_grad:  # the caller may refill an index before backward
-            self.index = tuple(copy.deepcopy(part) if _picks(part) else part for part in self.index)
-        return (inputs[0][self.index],)
-
-    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
-        (g,) = grad_outputs
-        xp = cuda.get_array_module(g)
-        gx = xp.zeros(self._shape, g.dtype)
-        if any(map(_picks, self.index)):
-            xp.add.at(gx, self.index, g)  # an element may be picked more than once
-        else:
-            gx[self.index] = g
-        return (gx,)
-
-
-def _picks(part: Any) -> bool:
-    """Return whether this part of an index lists its elements, unlike a number or a slice."""
-    return isinstance(part, (list, tuple)) or cuda.is_array(part)
-
-
-def get_item(x: Any, slices: Any) -> Any:
-    """Return `x[slices]` by NumPy's rules. An element that is picked twice gets the sum of both gradients."""
-    parts = slices if isinstance(slices, tuple) else (slices,)
-    return GetItem(tuple(getattr(part, "array", part) for part in parts))(x)
+    def infer(self, x: Spec) -> Spec:
+        axes = range(x.ndim)[::-1] if self.axes is None else self.axes
+        require(len(axis_tuple(list(axes), x.ndim)) == x.ndim, f"axes must name all of {x.ndim} axes")
+        return Spec(tuple(x.shape[axis] for axis in axes), x.dtype)

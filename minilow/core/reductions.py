@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda
-from minilow.core.function import Arrays, Function
+from minilow.core.function import Arrays
+from minilow.core.operation import Operation
+from minilow.core.specs import Spec
 from minilow.cuda import Array
+from minilow.utils.arguments import integer
 from minilow.utils.arrays import widen
 
 
-class Reduction(Function):
+class Reduction(Operation):
     """A reduction over a sorted tuple of non-negative axes. If it `keeps_inputs`, it keeps y too."""
 
     def __init__(self, axis: tuple[int, ...], keepdims: bool) -> None:
@@ -46,8 +49,13 @@ class Reduction(Function):
         gx[...] = self.gradient(xp, inputs[0], y, g)
         return (gx,)
 
+    def infer(self, x: Spec) -> Spec:
+        axes = [integer("axis", axis, 0) for axis in self.axis]
+        shape = [1 if i in axes else n for i, n in enumerate(x.shape) if self.keepdims or i not in axes]
+        return Spec(tuple(shape), self.dtype_by_trial(x))
 
-class Sum(Reduction):
+
+class Sum(Reduction, name="Sum"):
     keeps_inputs = False
 
     def compute(self, xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
@@ -57,7 +65,7 @@ class Sum(Reduction):
         return g
 
 
-class Mean(Reduction):
+class Mean(Reduction, name="Mean"):
     keeps_inputs = False
 
     def compute(self, xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
@@ -68,7 +76,7 @@ class Mean(Reduction):
         return widen(g) / self._count
 
 
-class Max(Reduction):
+class Max(Reduction, name="Max"):
     def compute(self, xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
         return x.max(axis=axes, keepdims=True)
 
@@ -76,7 +84,7 @@ class Max(Reduction):
         return g * (x == y)
 
 
-class Min(Reduction):
+class Min(Reduction, name="Min"):
     def compute(self, xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
         return x.min(axis=axes, keepdims=True)
 
@@ -84,9 +92,15 @@ class Min(Reduction):
         return g * (x == y)
 
 
-class ArgMax(Function):
+class ArgMax(Operation, name="ArgMax"):
     def __init__(self, axis: int | None) -> None:
         self.axis = axis
 
     def forward(self, inputs: Arrays) -> Arrays:
         return (inputs[0].argmax(axis=self.axis).astype(np.int32),)
+
+    def infer(self, x: Spec) -> Spec:
+        if self.axis is None:
+            return Spec((), "int32")
+        axis = integer("axis", self.axis, 0, x.ndim - 1)
+        return Spec(x.shape[:axis] + x.shape[axis + 1 :], "int32")

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-import numpy as np
-
-from minilow.core.function import Arrays, Function
+from minilow.core.function import Arrays
+from minilow.core.operation import Operation
 from minilow.core.operators import Clip, Elementwise
+from minilow.core.specs import Spec
 from minilow.core.variable import Variable
 from minilow.cuda import Array
 from minilow.kernels.layout import MemoryOrder
 from minilow.kernels.ops import gates
 from minilow.kernels.reference import gates as kinds
-from minilow.utils.arguments import axis_index, floating, integer, real
+from minilow.utils.arguments import axis_index, flag, floating, integer, real
 from minilow.utils.arrays import widen
 
 
@@ -31,9 +31,10 @@ def log_softmax_array(xp: Any, x: Array, axis: int) -> Array:
     return gates.softmax(widen(x), axis, logarithm=True)
 
 
-class ReLU(Function):
+class ReLU(Elementwise, name="ReLU"):
     """Backward keeps one bit for each element."""
 
+    monotone_inputs = (0,)
     keeps_inputs = False
 
     def forward(self, inputs: Arrays) -> Arrays:
@@ -66,9 +67,10 @@ def clipped_relu(x: Any, z: float = 20.0) -> Variable:
     return ClippedReLU(0.0, float(z))(x)
 
 
-class LeakyReLU(Elementwise):
+class LeakyReLU(Elementwise, name="LeakyReLU"):
     def __init__(self, slope: float) -> None:
         self.slope = slope
+        self.monotone_inputs = (0,) if slope >= 0 else ()
 
     def compute(self, xp: Any, x: Array) -> Array:
         return self.gradient(xp, x, x)
@@ -82,9 +84,10 @@ def leaky_relu(x: Any, slope: float = 0.2) -> Variable:
     return LeakyReLU(real("slope", slope))(x)
 
 
-class ELU(Elementwise):
+class ELU(Elementwise, name="ELU"):
     def __init__(self, alpha: float) -> None:
         self.alpha = alpha
+        self.monotone_inputs = (0,) if alpha >= 0 else ()
 
     def compute(self, xp: Any, x: Array) -> Array:
         return xp.maximum(x, 0) + self.alpha * xp.expm1(xp.minimum(x, 0))
@@ -98,7 +101,7 @@ def elu(x: Any, alpha: float = 1.0) -> Variable:
     return ELU(real("alpha", alpha))(x)
 
 
-class Softplus(Elementwise):
+class Softplus(Elementwise, name="Softplus"):
     def __init__(self, beta: float) -> None:
         self.beta = beta
 
@@ -116,7 +119,8 @@ def softplus(x: Any, beta: float = 1.0) -> Variable:
     return Softplus(float(beta))(x)
 
 
-class Sigmoid(Elementwise):
+class Sigmoid(Elementwise, name="Sigmoid"):
+    monotone_inputs = (0,)
     uses_output = True
 
     def compute(self, xp: Any, x: Array) -> Array:
@@ -144,7 +148,8 @@ def hard_sigmoid(x: Any) -> Variable:
     return HardSigmoid()(x)
 
 
-class Tanh(Elementwise):
+class Tanh(Elementwise, name="Tanh"):
+    monotone_inputs = (0,)
     uses_output = True
 
     def compute(self, xp: Any, x: Array) -> Array:
@@ -159,7 +164,7 @@ def tanh(x: Any) -> Variable:
     return Tanh()(x)
 
 
-class SiLU(Elementwise):
+class SiLU(Elementwise, name="SiLU"):
     def _gate(self) -> int:
         return kinds.SILU
 
@@ -175,7 +180,7 @@ def silu(x: Any) -> Variable:
     return SiLU()(x)
 
 
-class GELU(SiLU):
+class GELU(SiLU, name="GELU"):
     def __init__(self, approximate: bool) -> None:
         self.approximate = approximate
 
@@ -189,12 +194,10 @@ def gelu(x: Any, approximate: bool = False) -> Variable:
     With `approximate`, Φ(x) is (1 + tanh(√(2/π)·(x + 0.044715·x³)))/2. Either is 0 at −∞, and the gradient at
     0 is ½.
     """
-    if not isinstance(approximate, (bool, np.bool_)):  # PyTorch's 'none' would count as true
-        raise TypeError(f"approximate must be True or False, got {approximate!r}")
-    return GELU(bool(approximate))(x)
+    return GELU(flag("approximate", approximate))(x)  # PyTorch's 'none' would count as true
 
 
-class Softmax(Function):
+class Softmax(Operation, name="Softmax"):
     keeps_inputs = False
     logarithm = False
 
@@ -211,13 +214,21 @@ class Softmax(Function):
         (y,), (g,) = self.output_data, grad_outputs
         return (gates.softmax(y, self.axis % y.ndim, self.logarithm, g),)
 
+    def infer(self, x: Spec) -> Spec:
+        floating(x=x)
+        axis_index(self.axis, x.ndim)
+        return x
+
+    def is_separable(self, *inputs: Spec) -> bool:
+        return self.axis % inputs[0].ndim != 0
+
 
 def softmax(x: Any, axis: int = 1) -> Variable:
     """Return eˣ / Σ eˣ along `axis`. An entry of −∞ gets probability 0."""
     return Softmax(integer("axis", axis))(x)
 
 
-class LogSoftmax(Softmax):
+class LogSoftmax(Softmax, name="LogSoftmax"):
     logarithm = True
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from minilow import cuda
 from minilow.core import operators
 from minilow.core.function import Arrays, Function
+from minilow.core.operation import Operation
 from minilow.core.operators import Absolute, Elementwise, Pairwise
 from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
@@ -27,7 +28,9 @@ def absolute(x: Any) -> Variable:
     return Absolute()(x)
 
 
-class Signum(Function):
+class Signum(Operation, name="Sign"):
+    monotone_inputs = (0,)
+
     def forward(self, inputs: Arrays) -> Arrays:
         (x,) = inputs
         if x.dtype.kind not in "fiu":
@@ -42,7 +45,7 @@ def sign(x: Any) -> Variable:
     return Signum()(x)
 
 
-class Exp(Elementwise):
+class Exp(Elementwise, name="Exp"):
     uses_output = True
 
     def compute(self, xp: Any, x: Array) -> Array:
@@ -57,7 +60,7 @@ def exp(x: Any) -> Variable:
     return Exp()(x)
 
 
-class Log(Elementwise):
+class Log(Elementwise, name="Log"):
     def compute(self, xp: Any, x: Array) -> Array:
         return xp.log(x)
 
@@ -70,7 +73,7 @@ def log(x: Any) -> Variable:
     return Log()(x)
 
 
-class Sqrt(Elementwise):
+class Sqrt(Elementwise, name="Sqrt"):
     uses_output = True
 
     def compute(self, xp: Any, x: Array) -> Array:
@@ -85,7 +88,7 @@ def sqrt(x: Any) -> Variable:
     return Sqrt()(x)
 
 
-class Square(Elementwise):
+class Square(Elementwise, name="Square"):
     def compute(self, xp: Any, x: Array) -> Array:
         return x * x
 
@@ -98,7 +101,7 @@ def square(x: Any) -> Variable:
     return Square()(x)
 
 
-class Sin(Elementwise):
+class Sin(Elementwise, name="Sin"):
     def compute(self, xp: Any, x: Array) -> Array:
         return xp.sin(x)
 
@@ -111,7 +114,7 @@ def sin(x: Any) -> Variable:
     return Sin()(x)
 
 
-class Cos(Elementwise):
+class Cos(Elementwise, name="Cos"):
     def compute(self, xp: Any, x: Array) -> Array:
         return xp.cos(x)
 
@@ -129,7 +132,8 @@ def clip(x: Any, x_min: float | None, x_max: float | None) -> Variable:
     return operators.clip(x, x_min, x_max)
 
 
-class Maximum(Pairwise):
+class Maximum(Pairwise, name="Maximum"):
+    monotone_inputs = (0, 1)
     uses = ((0, 1), (0, 1))
 
     def compute(self, a: Array, b: Array) -> Array:
@@ -144,7 +148,8 @@ def maximum(x1: Any, x2: Any) -> Variable:
     return Maximum()(x1, x2)
 
 
-class Minimum(Pairwise):
+class Minimum(Pairwise, name="Minimum"):
+    monotone_inputs = (0, 1)
     uses = ((0, 1), (0, 1))
 
     def compute(self, a: Array, b: Array) -> Array:
@@ -159,7 +164,7 @@ def minimum(x1: Any, x2: Any) -> Variable:
     return Minimum()(x1, x2)
 
 
-class Where(Function):
+class Where(Operation, name="Where"):
     def forward(self, inputs: Arrays) -> Arrays:
         condition, x, y = inputs
         if condition.dtype != bool:

@@ -4,46 +4,52 @@ from typing import Any
 
 import numpy as np
 
-from minilow.core.function import Arrays, Function
+from minilow.core.function import Arrays
+from minilow.core.operation import Operation
+from minilow.core.specs import Spec
 from minilow.core.variable import Variable
 from minilow.kernels.ops.attention import Stacks
 from minilow.utils.arguments import floating
 from minilow.utils.arrays import batches_fit, broadcasts_to
+from minilow.utils.lengths import broadcast, is_known, may_equal
 
 
-class Attention(Function):
+class Attention(Operation, name="Attention"):
     """Backward keeps the inputs alone, and works the scores out again."""
 
     def __init__(self, causal: bool) -> None:
         self.causal = causal
 
     def forward(self, inputs: Arrays) -> Arrays:
-        _check(*inputs)
+        self.infer(*inputs)
         return (Stacks(self.causal, *inputs).attend(),)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         gradients = Stacks(self.causal, *inputs).gradients(grad_outputs[0], any(self.needs_grad[3:]))
         return tuple(gradients[: len(inputs)])
 
+    def infer(self, q: Spec, k: Spec, v: Spec, mask: Spec | None = None) -> Spec:
+        floating(q=q, k=k, v=v)
+        shapes = q.shape, k.shape, v.shape
+        fits = min(map(len, shapes)) > 1 and may_equal((v.shape[-2], q.shape[-1]), k.shape[-2:])
+        if not (fits and q.shape[-1] and all(batches_fit(a, b) for a in shapes for b in shapes)):
+            raise ValueError(
+                "q, k and v must have shapes (..., T, d), (..., S, d) and (..., S, e), with d ≥ 1 and "
+                f"leading axes that broadcast; got {q.shape}, {k.shape} and {v.shape}"
+            )
+        rows = (*broadcast(*(shape[:-2] for shape in shapes)), q.shape[-2])
+        if mask is not None:
+            if mask.dtype not in ("bool", q.dtype):
+                raise TypeError(
+                    f"mask must be boolean, or {q.dtype} like q to be added to the scores; got {mask.dtype}"
+                )
+            scores = (*rows, k.shape[-2])
+            if not broadcasts_to(mask.shape, scores):
+                raise ValueError(f"mask must broadcast to the scores' shape, {scores}, got {mask.shape}")
+        return Spec((*rows, v.shape[-1]), q.dtype)
 
-def _check(q: Any, k: Any, v: Any, mask: Any = None) -> None:
-    floating(q=q, k=k, v=v)
-    shapes = q.shape, k.shape, v.shape
-    fits = min(map(len, shapes)) > 1 and q.shape[-1] == k.shape[-1] > 0 and k.shape[-2] == v.shape[-2]
-    if not (fits and all(batches_fit(a, b) for a in shapes for b in shapes)):
-        raise ValueError(
-            "q, k and v must have shapes (..., T, d), (..., S, d) and (..., S, e), with d ≥ 1 and leading "
-            f"axes that broadcast; got {q.shape}, {k.shape} and {v.shape}"
-        )
-    if mask is None:
-        return
-    if mask.dtype != bool and mask.dtype.name != q.dtype.name:
-        raise TypeError(
-            f"mask must be boolean, or {q.dtype} like q to be added to the scores; got {mask.dtype}"
-        )
-    scores = (*np.broadcast_shapes(*(shape[:-2] for shape in shapes)), q.shape[-2], k.shape[-2])
-    if not broadcasts_to(mask.shape, scores):
-        raise ValueError(f"mask must broadcast to the scores' shape, {scores}, got {mask.shape}")
+    def is_separable(self, *inputs: Spec) -> bool:
+        return all(is_known(x.shape[-2:]) for x in inputs)  # or the samples are the tokens
 
 
 def attention(q: Any, k: Any, v: Any, causal: bool = False, mask: Any = None) -> Variable:

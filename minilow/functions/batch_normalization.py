@@ -5,12 +5,15 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda
-from minilow.core.function import Arrays, Function
+from minilow.core.function import Arrays
+from minilow.core.operation import Operation
+from minilow.core.specs import Spec
 from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
 from minilow.kernels.layout import Columns
 from minilow.kernels.ops import normalization
 from minilow.utils.arguments import floating, integer, real
+from minilow.utils.lengths import may_equal
 
 
 def feature_axes(ndim: int, feature_ndim: int, axis: Any) -> list[int]:
@@ -22,23 +25,27 @@ def feature_axes(ndim: int, feature_ndim: int, axis: Any) -> list[int]:
     return [i for i in range(ndim) if i not in reduced]
 
 
-class _Normalization(Function):
+class _Normalization(Operation):
     """Works on x as a dense (samples, features) matrix, with float64 coefficients."""
 
     def __init__(self, eps: float, axis: Any) -> None:
         self.eps, self.axis = real("eps", eps, 0), axis
 
-    def _read(self, x: Array, **vectors: Array) -> Array:
+    def _feature_axes(self, x: Array, vectors: dict[str, Array]) -> list[int]:
+        """Return the axes of x that keep their own statistics, having checked the vectors against them."""
         floating(x=x)
-        features = feature_axes(x.ndim, vectors["gamma"].ndim, self.axis)
-        self._columns = Columns(x, features)
+        axes = feature_axes(x.ndim, vectors["gamma"].ndim, self.axis)
+        shape = tuple([x.shape[axis] for axis in axes])
         for name, vector in vectors.items():
             floating(**{name: vector})
-            if vector is not None and vector.shape != self._columns.features:
+            if vector is not None and not may_equal(vector.shape, shape):
                 raise ValueError(
-                    f"{name} must have shape {self._columns.features} for x of shape {x.shape}, "
-                    f"got {vector.shape}"
+                    f"{name} must have shape {shape} for x of shape {x.shape}, got {vector.shape}"
                 )
+        return axes
+
+    def _read(self, x: Array, **vectors: Array) -> Array:
+        self._columns = Columns(x, self._feature_axes(x, vectors))
         return self._columns.view(x)
 
     def _normalize(self, inputs: Arrays, x: Array, mean: Array, var: Array) -> Arrays:
@@ -62,6 +69,8 @@ class _Normalization(Function):
 
 
 class BatchNormalization(_Normalization):
+    training_only = "it uses the batch's own statistics; evaluation uses fixed_batch_normalization"
+
     def __init__(self, eps: float, running_mean: Array, running_var: Array, decay: float, axis: Any) -> None:
         super().__init__(eps, axis)
         self.running_mean, self.running_var, self.decay = (
@@ -105,7 +114,9 @@ class BatchNormalization(_Normalization):
         return self._results(gx, ggamma, gbeta)
 
 
-class FixedBatchNormalization(_Normalization):
+class FixedBatchNormalization(_Normalization, name="FixedBatchNormalization"):
+    monotone_inputs = (0,)
+
     def forward(self, inputs: Arrays) -> Arrays:
         x = self._read(inputs[0], **dict(zip(("gamma", "beta", "mean", "var"), inputs[1:])))
         return self._normalize(inputs, x, inputs[3].ravel(), inputs[4].ravel().astype(np.float64))
@@ -116,6 +127,16 @@ class FixedBatchNormalization(_Normalization):
         gx = g * self._slope.astype(g.dtype) if self.needs_grad[0] else None
         gvar = -0.5 * moment * self._slope * self._inverse**2
         return self._results(gx, moment * self._inverse, gbeta, -self._slope * gbeta, gvar)
+
+    def infer(self, x: Spec, gamma: Spec, beta: Spec, mean: Spec, var: Spec) -> Spec:
+        self._feature_axes(x, {"gamma": gamma, "beta": beta, "mean": mean, "var": var})
+        return x
+
+    def terms(self, gamma: Array, beta: Array, mean: Array, var: Array) -> list[Array]:
+        """Return the float32 mean, slope and beta of (x − mean)·slope + beta, as `forward` works them out."""
+        with np.errstate(all="ignore"):
+            slope = gamma * (1 / np.sqrt(var.astype(np.float64) + self.eps))
+            return [vector.astype(np.float32) for vector in (mean, slope, beta)]
 
 
 def batch_normalization(

@@ -2,15 +2,29 @@
 
 from typing import Any
 
-from minilow.core.function import Arrays, Function
+from minilow.core.function import Arrays
+from minilow.core.operation import Operation
+from minilow.core.specs import Spec
 from minilow.core.variable import Variable
 from minilow.kernels.ops import binarizers
 from minilow.utils.arguments import floating
 
 
-class BinarizeActivation(Function):
+class BinarizeActivation(Operation, name="BinarizeActivation"):
+    monotone_inputs = (0,)
+
     def forward(self, inputs: Arrays) -> Arrays:
         x, scale, threshold = inputs
+        self.infer(*inputs)
+        return (binarizers.binarize(x, threshold * scale.ravel(), True, 0, scale, axis=1),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        x, scale, threshold = inputs
+        gx, gs, gt = binarizers.threshold_gradient(x, grad_outputs[0], threshold * scale.ravel(), scale)
+        gt = gt.sum() if threshold.size == 1 else gt
+        return gx, gs.astype(x.dtype).reshape(scale.shape), gt.astype(x.dtype).reshape(threshold.shape)
+
+    def infer(self, x: Spec, scale: Spec, threshold: Spec) -> Spec:
         floating(x=x, scale=scale, threshold=threshold)
         if x.ndim < 2:
             raise ValueError(f"x must have shape (batch, C, ...), got {x.shape}")
@@ -21,13 +35,7 @@ class BinarizeActivation(Function):
             raise ValueError(
                 f"threshold must have shape {channels[:1]} or {(1, *channels)}, got {threshold.shape}"
             )
-        return (binarizers.binarize(x, threshold * scale.ravel(), True, 0, scale, axis=1),)
-
-    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
-        x, scale, threshold = inputs
-        gx, gs, gt = binarizers.threshold_gradient(x, grad_outputs[0], threshold * scale.ravel(), scale)
-        gt = gt.sum() if threshold.size == 1 else gt
-        return gx, gs.astype(x.dtype).reshape(scale.shape), gt.astype(x.dtype).reshape(threshold.shape)
+        return x
 
 
 def binarize_activation(x: Any, scale: Any, threshold: Any) -> Variable:

@@ -5,20 +5,24 @@ from typing import Any, NamedTuple
 from minilow import cuda
 from minilow.core.configuration import config
 from minilow.core.function import Arrays
+from minilow.core.specs import Spec
 from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
+from minilow.functions.checks import check_bias, fixed_size, least_size, limited, output_size
 from minilow.functions.quantized_product import Product
 from minilow.kernels.conv import convolution
 from minilow.kernels.conv.ordered import OrderedConvolution
 from minilow.kernels.conv.transposed import TransposedConvolution
 from minilow.kernels.matmul.products import Form
-from minilow.kernels.window import Window
+from minilow.kernels.window import Pair, Window
 from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Sign
 from minilow.utils.arguments import choice, integer, single
+from minilow.utils.lengths import Shape, least, may_equal
 
 
-class Convolution2D(Product):
+class Convolution2D(Product, name="Convolution2D"):
+    geometry: tuple[str, ...] = ("stride", "pad", "cover_all", "dilate", "groups", "pad_value")
     axes = (1, 1, 1)
 
     def __init__(
@@ -40,26 +44,35 @@ class Convolution2D(Product):
         if pad_value and precision is not None and precision.accumulate == "ordered":
             raise ValueError(f"pad_value must be 0 under accumulate='ordered', got {pad_value}: use F.pad")
 
-    def form_for(self, x: Array, W: Array, b: Array = None) -> Form:
+    def _check_shapes(self, x: Array, W: Array, b: Array) -> None:
         if x.ndim != 4 or W.ndim != 4 or 0 in W.shape:
             raise ValueError(
                 f"x and W must have shapes (B, C, H, W) and (O, C/groups, kh, kw), "
                 f"got {x.shape} and {W.shape}"
             )
-        if x.shape[1] != W.shape[1] * self.groups:
+        if not may_equal(x.shape[1:2], (W.shape[1] * self.groups,)):
             raise ValueError(
                 f"x must have {W.shape[1] * self.groups} channels for W of shape {W.shape} "
                 f"and groups={self.groups}, got shape {x.shape}"
             )
-        if len(W) % self.groups:
-            raise ValueError(f"groups must divide the {len(W)} output channels, got {self.groups}")
-        if b is not None and b.shape != W.shape[:1]:
-            raise ValueError(f"b must have shape {W.shape[:1]}, got {b.shape}")
+        if least(W.shape[0]) % self.groups:
+            raise ValueError(f"groups must divide the {W.shape[0]} output channels, got {self.groups}")
+        check_bias(b, W)
+
+    def window(self, size: Pair, ksize: Shape) -> Window:
+        """Return the window of filters of `ksize` over an input of this size."""
+        return Window.make(size, ksize, self.stride, self.pad, self.dilate, self.cover_all)
+
+    def output_shape(self, x: Spec, W: Spec, b: Spec | None) -> Shape:
+        self._check_shapes(x, W, b)
+        return (x.shape[0], W.shape[0], *output_size(x, self.window(least_size(x), W.shape[2:])))
+
+    def form_for(self, x: Array, W: Array, b: Array = None) -> Form:
+        self._check_shapes(x, W, b)
         return self._form_of(x, W.shape[2:])
 
     def _form_of(self, x: Array, ksize: tuple[int, ...]) -> convolution.Convolution:
-        window = Window.make(x.shape[2:], ksize, self.stride, self.pad, self.dilate, self.cover_all)
-        return self._along(window, x, self.cover_all)
+        return self._along(self.window(x.shape[2:], ksize), x, self.cover_all)
 
     def _along(self, window: Window, x: Array, overhangs: bool) -> convolution.Convolution:
         if self.precision.accumulate == "ordered":
@@ -70,8 +83,10 @@ class Convolution2D(Product):
         )
 
 
-class TransposedConvolution2D(Convolution2D):
+class TransposedConvolution2D(Convolution2D, name="TransposedConvolution2D"):
     """The adjoint of a convolution, with W in a convolution's order: (O, C/groups, kh, kw)."""
+
+    geometry = ("stride", "pad", "outsize", "dilate", "groups")
 
     def __init__(
         self, precision: Precision | None, stride: Any, pad: Any, outsize: Any, dilate: Any, groups: int
@@ -79,9 +94,15 @@ class TransposedConvolution2D(Convolution2D):
         super().__init__(precision, stride, pad, False, dilate, groups)
         self.outsize = outsize
 
+    def window(self, size: Pair, ksize: Shape) -> Window:
+        return Window.leading_to(size, ksize, self.stride, self.pad, self.dilate, self.outsize)
+
+    def output_shape(self, x: Spec, W: Spec, b: Spec | None) -> Shape:
+        self._check_shapes(x, W, b)
+        return (x.shape[0], W.shape[0], *limited(self.window(fixed_size(x), W.shape[2:])).size)
+
     def _form_of(self, x: Array, ksize: tuple[int, ...]) -> convolution.Convolution:
-        geometry = ksize, self.stride, self.pad, self.dilate
-        window = Window.leading_to(x.shape[2:], *geometry, self.outsize)
+        window = self.window(x.shape[2:], ksize)
         overhangs = self.outsize is not None and any(
             axis.ends(0, axis.count)[1] >= axis.size + axis.pad
             for axis in (window.vertical, window.horizontal)

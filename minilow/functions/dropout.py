@@ -4,15 +4,18 @@ from typing import Any
 
 from minilow import random
 from minilow.core.configuration import config
-from minilow.core.function import Arrays, Function
+from minilow.core.function import Arrays
+from minilow.core.operation import Operation
 from minilow.core.variable import as_variable, wrap
 from minilow.cuda import Array, on_device_of_arguments
 from minilow.kernels.ops import noise
 from minilow.utils.arguments import floating, real
 
 
-class Dropout(Function):
+class Dropout(Operation):
     """x·keep/(1 − ratio) for a boolean `keep`, which is a quarter of the size of a float32 mask."""
+
+    training_only = "it draws random numbers, and in evaluation it is left out"
 
     def __init__(self, ratio: float) -> None:
         self.ratio = ratio

@@ -3,22 +3,23 @@
 from typing import Any
 
 from minilow import cuda
-from minilow.core.function import Arrays, Function
+from minilow.core.function import Arrays
+from minilow.core.operation import Operation
+from minilow.core.specs import Spec
 from minilow.core.variable import Variable
-from minilow.functions.checks import checked_ids
+from minilow.functions.checks import check_integers, checked_ids
 from minilow.utils.arguments import floating, integer
 from minilow.utils.arrays import widen
+from minilow.utils.lengths import is_known
 
 
-class EmbedID(Function):
+class EmbedID(Operation, name="EmbedID"):
     def __init__(self, ignore_label: int | None) -> None:
         self.ignore_label = ignore_label
 
     def forward(self, inputs: Arrays) -> Arrays:
         x, W = inputs
-        floating(W=W)
-        if W.ndim != 2 or not len(W):
-            raise ValueError(f"W must have shape (ids, size), got {W.shape}")
+        self.infer(*inputs)
         self.retain_inputs(())
         self._shape = W.shape
         self._ids, weights = checked_ids("x", x, len(W), self.ignore_label, W.dtype)
@@ -34,6 +35,16 @@ class EmbedID(Function):
         # On flat positions, because add.at is many times faster in one dimension.
         xp.add.at(gW, (self._ids[..., None] * size + xp.arange(size)).ravel(), values.ravel())
         return None, gW.reshape(rows, size).astype(g.dtype, copy=False)
+
+    def infer(self, x: Spec, W: Spec) -> Spec:
+        floating(W=W)
+        if W.ndim != 2 or not W.shape[0]:
+            raise ValueError(f"W must have shape (ids, size), got {W.shape}")
+        check_integers("x", x)
+        return Spec((*x.shape, W.shape[1]), W.dtype)
+
+    def is_separable(self, *inputs: Spec) -> bool:
+        return is_known(inputs[1].shape)  # or it picks samples
 
 
 def embed_id(x: Any, W: Any, ignore_label: int | None = None) -> Variable:

@@ -6,16 +6,19 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda
-from minilow.core.function import Arrays, Function
+from minilow.core.function import Arrays
+from minilow.core.operation import Operation
+from minilow.core.specs import Spec
 from minilow.core.variable import Variable
 from minilow.cuda import Array
 from minilow.utils.arguments import floating, integer, real
 from minilow.utils.arrays import widen
+from minilow.utils.lengths import is_known
 
 RUN = 256  # pixels that are summed in their own dtype, before float64 takes over
 
 
-class GroupNormalization(Function):
+class GroupNormalization(Operation, name="GroupNormalization"):
     """Works on x as (B, C, pixels), in its own memory order, with float64 coefficients of shape (B, C)."""
 
     def __init__(self, groups: int, eps: float) -> None:
@@ -29,15 +32,7 @@ class GroupNormalization(Function):
 
     def forward(self, inputs: Arrays) -> Arrays:
         x, gamma, beta = inputs
-        floating(x=x)
-        floating(gamma=gamma, beta=beta)
-        if x.ndim < 2 or 0 in x.shape[1:] or not gamma.shape == beta.shape == x.shape[1:2]:
-            raise ValueError(
-                "x, gamma and beta must have shapes (B, C, ...), (C,) and (C,), "
-                f"got {x.shape}, {gamma.shape} and {beta.shape}"
-            )
-        if x.shape[1] % self.groups:
-            raise ValueError(f"groups must divide the {x.shape[1]} channels of x, got {self.groups}")
+        self.infer(*inputs)
         self.retain_inputs((1,))
         rows = _rows(x)
         pixels = rows.shape[2]
@@ -63,6 +58,18 @@ class GroupNormalization(Function):
         gx += g * _spread(scale * gamma, g)
         totals = (sums.sum(axis=0).astype(gamma.dtype) for sums in (of_gamma, of_beta))
         return gx.reshape(gy.shape).astype(gy.dtype, copy=False), *totals
+
+    def infer(self, x: Spec, gamma: Spec, beta: Spec) -> Spec:
+        floating(x=x)
+        floating(gamma=gamma, beta=beta)
+        if x.ndim < 2 or 0 in x.shape[1:] or not gamma.shape == beta.shape == x.shape[1:2]:
+            raise ValueError(
+                "x, gamma and beta must have shapes (B, C, ...), (C,) and (C,), "
+                f"got {x.shape}, {gamma.shape} and {beta.shape}"
+            )
+        if not is_known(gamma.shape) or x.shape[1] % self.groups:
+            raise ValueError(f"groups must divide the {x.shape[1]} channels of x, got {self.groups}")
+        return x
 
 
 def _rows(x: Array) -> Array:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda
-from minilow.core.function import Arrays, Function
+from minilow.core.function import Arrays
+from minilow.core.operation import Operation
 from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
 from minilow.functions.activations import log_softmax_array, sigmoid_array, softplus_array
@@ -15,7 +16,11 @@ from minilow.utils.arguments import choice, floating, integer, real
 from minilow.utils.arrays import widen
 
 
-class LabelMean(Function):
+class Loss(Operation):
+    training_only = "a loss serves training alone; freeze the model that makes the predictions"
+
+
+class LabelMean(Loss):
     """A function whose result may be a mean over labels, and then says over how many."""
 
     ignore_label: int | None = -1
@@ -215,7 +220,7 @@ def sigmoid_cross_entropy(x: Any, t: Any, normalize: bool = True, reduce: str = 
     return SigmoidCrossEntropy(bool(normalize), choice("reduce", reduce, ("mean", "no"))).apply(x, t)
 
 
-class Hinge(Function):
+class Hinge(Loss):
     keeps_inputs = False
 
     def __init__(self, norm: str, reduce: str) -> None:
@@ -250,7 +255,7 @@ def hinge(x: Any, t: Any, norm: str = "L1", reduce: str = "mean") -> Variable:
     return Hinge(choice("norm", norm, ("L1", "L2")), choice("reduce", reduce, ("mean", "no")))(x, t)
 
 
-class HuberLoss(Function):
+class HuberLoss(Loss):
     keeps_inputs = False
 
     def __init__(self, delta: float, reduce: str) -> None:
@@ -282,7 +287,7 @@ def huber_loss(x: Any, t: Any, delta: float, reduce: str = "sum_along_second_axi
     return HuberLoss(real("delta", delta, 0), choice("reduce", reduce, ("sum_along_second_axis", "no")))(x, t)
 
 
-class MeanError(Function):
+class MeanError(Loss):
     """The mean of |x0 − x1| to the power 1 or 2."""
 
     keeps_inputs = False
@@ -316,6 +321,8 @@ def mean_absolute_error(x0: Any, x1: Any) -> Variable:
 
 
 class Accuracy(LabelMean):
+    training_only = "it needs labels; freeze the model that makes the predictions"
+
     def __init__(self, ignore_label: int | None) -> None:
         self.ignore_label = ignore_label
 

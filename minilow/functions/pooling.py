@@ -3,18 +3,15 @@
 from typing import Any
 
 from minilow import cuda
-from minilow.core.function import Arrays, Function
+from minilow.core.function import Arrays
+from minilow.core.operation import Operation
+from minilow.core.specs import Spec
 from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
+from minilow.functions.checks import check_images, fixed_size, least_size, limited, output_size
 from minilow.kernels.ops import pooling
 from minilow.kernels.window import Pair, Window
 from minilow.utils.arguments import choice, floating, single
-
-
-def _check_images(x: Array) -> None:
-    floating(x=x)
-    if x.ndim != 4:
-        raise ValueError(f"x must have shape (B, C, H, W), got {x.shape}")
 
 
 def _check_padding(ksize: Pair, pad: Pair) -> None:
@@ -24,7 +21,7 @@ def _check_padding(ksize: Pair, pad: Pair) -> None:
         )
 
 
-class _Pooling(Function):
+class _Pooling(Operation):
     """`empty_windows` keeps the windows that hold only padding, as frozen files before version 3 do."""
 
     keeps_inputs = False
@@ -35,20 +32,29 @@ class _Pooling(Function):
         self.ksize, self.stride, self.pad = ksize, stride, pad
         self.cover_all, self.empty_windows = bool(cover_all), empty_windows
 
-    def _window_over(self, x: Array) -> Window:
-        _check_images(x)
+    def window(self, size: Pair) -> Window:
+        """Return the window over images of this size."""
         stride = self.ksize if self.stride is None else self.stride
-        return Window.make(x.shape[2:], self.ksize, stride, self.pad, 1, self.cover_all, self.empty_windows)
+        return Window.make(size, self.ksize, stride, self.pad, 1, self.cover_all, self.empty_windows)
+
+    def _window_over(self, x: Array) -> Window:
+        floating(x=x)
+        check_images(x)
+        return self.window(x.shape[2:])
+
+    def infer(self, x: Spec) -> Spec | list[Spec]:
+        floating(x=x)
+        return Spec((*x.shape[:2], *output_size(x, self.window(least_size(x)))), x.dtype)
 
 
-class MaxPooling2D(_Pooling):
+class MaxPooling2D(_Pooling, name="MaxPooling2D"):
     def __init__(
         self,
         ksize: Any,
         stride: Any,
         pad: Any,
         cover_all: bool,
-        return_indices: bool = False,
+        return_indices: bool,
         empty_windows: bool = False,
     ) -> None:
         super().__init__(ksize, stride, pad, cover_all, empty_windows)
@@ -66,8 +72,15 @@ class MaxPooling2D(_Pooling):
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         return (pooling.unpool(grad_outputs[0], self._window, self._choices),)
 
+    def infer(self, x: Spec) -> list[Spec]:
+        y: Any = super().infer(x)
+        if not self.empty_windows:
+            window = self.window(least_size(x))
+            _check_padding(window.ksize, window.pad)
+        return [y, Spec(y.shape, "int32")] if self.return_indices else [y]
 
-class AveragePooling2D(_Pooling):
+
+class AveragePooling2D(_Pooling, name="AveragePooling2D"):
     def forward(self, inputs: Arrays) -> Arrays:
         self._window = self._window_over(inputs[0])
         return (pooling.sum_pool(inputs[0], self._window, self._window.tap_count),)
@@ -134,7 +147,7 @@ def average_pooling_1d(
     return y.squeeze(2)
 
 
-class Unpooling2D(Function):
+class Unpooling2D(Operation, name="Unpooling2D"):
     keeps_inputs = False
 
     def __init__(self, ksize: Any, stride: Any, pad: Any, outsize: Any, cover_all: bool) -> None:
@@ -159,12 +172,17 @@ class Unpooling2D(Function):
         )
 
     def forward(self, inputs: Arrays) -> Arrays:
-        _check_images(inputs[0])
+        floating(x=inputs[0])
+        check_images(inputs[0])
         self._window = self.window(inputs[0].shape[2:])
         return (pooling.unpool(inputs[0], self._window),)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         return (pooling.sum_pool(grad_outputs[0], self._window),)
+
+    def infer(self, x: Spec) -> Spec:
+        floating(x=x)
+        return Spec((*x.shape[:2], *limited(self.window(fixed_size(x))).size), x.dtype)
 
 
 def unpooling_2d(

@@ -2,27 +2,22 @@
 
 from typing import Any
 
-from minilow.core.function import Arrays, Function
+from minilow.core.function import Arrays
+from minilow.core.operation import Operation
+from minilow.core.specs import Spec
 from minilow.core.variable import Variable
 from minilow.kernels.layout import Columns
 from minilow.kernels.ops import prelu as kernel
 from minilow.utils.arguments import floating
+from minilow.utils.lengths import may_equal
 
 
-class PReLU(Function):
+class PReLU(Operation, name="PReLU"):
     """Its inputs are x and the slope, and for RPReLU also shift_in and shift_out."""
 
     def forward(self, inputs: Arrays) -> Arrays:
         x, slope, *shifts = inputs
-        vectors = dict(zip(("slope", "shift_in", "shift_out"), inputs[1:])) if shifts else {"W": slope}
-        floating(x=x)
-        for name, vector in vectors.items():
-            floating(**{name: vector})
-            if x.ndim <= slope.ndim or vector.shape != x.shape[1 : 1 + slope.ndim]:
-                raise ValueError(
-                    f"{name} must have the shape of the axes of x that follow the batch, "
-                    f"got {vector.shape} for x of shape {x.shape}"
-                )
+        self.infer(*inputs)
         self.retain_inputs(range(1, len(inputs)))
         self._columns = Columns(x, range(1, 1 + slope.ndim))
         self._x = self._columns.view(x)
@@ -33,6 +28,19 @@ class PReLU(Function):
         gx, sums = kernel.gradients(self._x, self._columns.view(g), *vectors[:2])
         shaped = (self._columns.gradient(total, vector) for total, vector in zip(sums, vectors))
         return self._columns.restore(gx, g.dtype), *shaped
+
+    def infer(self, x: Spec, *vectors: Spec) -> Spec:
+        floating(x=x)
+        names = ("slope", "shift_in", "shift_out") if vectors[1:] else ("W",)
+        ndim = vectors[0].ndim
+        for name, vector in zip(names, vectors, strict=True):
+            floating(**{name: vector})
+            if x.ndim <= ndim or not may_equal(vector.shape, x.shape[1 : 1 + ndim]):
+                raise ValueError(
+                    f"{name} must have the shape of the axes of x that follow the batch, "
+                    f"got {vector.shape} for x of shape {x.shape}"
+                )
+        return x
 
 
 def prelu(x: Any, W: Any) -> Variable:

@@ -7,8 +7,10 @@ from typing import Any
 from minilow.core import operators
 from minilow.core.configuration import config
 from minilow.core.function import Arrays
+from minilow.core.specs import Spec
 from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
+from minilow.functions.checks import check_bias
 from minilow.functions.quantized_product import DENSE, Product
 from minilow.functions.shapes import BroadcastTo
 from minilow.kernels.matmul import products
@@ -16,27 +18,32 @@ from minilow.kernels.operand import Engine, Operand
 from minilow.quantizers import slots
 from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Sign, Step
-from minilow.utils.arguments import choice, integer, real
+from minilow.utils.arguments import choice, integer, real, require
 from minilow.utils.arrays import broadcasts_to
+from minilow.utils.lengths import Shape, may_equal
 
 
-class Linear(Product):
+class Linear(Product, name="Linear"):
     """x (..., K) times W (N, K) transposed, plus b (N,)."""
 
-    def form_for(self, x: Array, W: Array, b: Array = None) -> products.Form:
-        if W.ndim != 2 or x.ndim < 2 or x.shape[-1] != W.shape[1]:
+    def output_shape(self, x: Spec, W: Spec, b: Spec | None) -> Shape:
+        if W.ndim != 2 or x.ndim < 2 or not may_equal(x.shape[-1:], W.shape[1:]):
             raise ValueError(
                 f"x and W must have shapes (batch, K) and (N, K) once the axes of x after n_batch_axes are "
                 f"flattened, got {x.shape} and {W.shape}"
             )
-        if b is not None and b.shape != W.shape[:1]:
-            raise ValueError(f"b must have shape {W.shape[:1]}, got {b.shape}")
+        check_bias(b, W)
+        return (*x.shape[:-1], W.shape[0])
+
+    def form_for(self, x: Array, W: Array, b: Array = None) -> products.Form:
+        self.output_shape(x, W, b)
         return DENSE
 
 
-class MatrixProduct(Product):
+class MatrixProduct(Product, name="MatrixProduct"):
     """alpha times a (..., M, K) times b (..., K, N), or times b (..., N, K) transposed if `transb`."""
 
+    geometry = ("transb",)
     names = ("a", "b", "")
 
     def __init__(self, precision: Precision | None, transb: bool = False, alpha: float = 1) -> None:
@@ -44,14 +51,21 @@ class MatrixProduct(Product):
         self.transb, self.alpha = transb, alpha
         self.axes = (-1, -1 if transb else -2, -1)
 
-    def form_for(self, x: Array, W: Array, b: Array = None) -> products.Form:
+    def output_shape(self, x: Spec, W: Spec, b: Spec | None) -> Shape:
+        require(b is None, "it takes no bias")
         if x.ndim < 2 or W.ndim < 2:
             raise ValueError(
                 f"a and b must have two axes or more under a precision, got {x.shape} and {W.shape}"
             )
-        swapped = (*W.shape[:-2], W.shape[-1], W.shape[-2])
-        operators.check_matmul_shapes(x.shape, swapped if self.transb else W.shape)
-        return Broadcasting(x.shape, W.shape if self.transb else swapped, self.alpha)
+        return operators.matmul_shape(x.shape, _swapped_shape(W.shape) if self.transb else W.shape)
+
+    def form_for(self, x: Array, W: Array, b: Array = None) -> products.Form:
+        self.output_shape(x, W, b)
+        return Broadcasting(x.shape, W.shape if self.transb else _swapped_shape(W.shape), self.alpha)
+
+
+def _swapped_shape(shape: Shape) -> Shape:
+    return (*shape[:-2], shape[-1], shape[-2])
 
 
 @dataclasses.dataclass

@@ -1,23 +1,30 @@
 """What every low-precision layer does: quantise the operands, multiply, pass surrogate gradients."""
 
+import copy
+import dataclasses
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from minilow.core.function import Arrays, Function
+from minilow.core.configuration import using_config
+from minilow.core.function import Arrays
+from minilow.core.operation import Operation
 from minilow.core.operators import Cast
+from minilow.core.specs import ENCODED, Spec
 from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
 from minilow.functions.sum_gradient import backward_product, nonzero
 from minilow.kernels.layout import move_axis, working
 from minilow.kernels.matmul.products import Form, bias_gradient, engine_for
 from minilow.kernels.operand import Engine, FloatMatrix, Operand
-from minilow.quantizers import slots
+from minilow.quantizers import slots, stored
 from minilow.quantizers.accumulator import weights_for
 from minilow.quantizers.base import Quantized, Quantizer, active
 from minilow.quantizers.precision import Precision, checked
-from minilow.utils.arguments import floating
+from minilow.utils.arguments import floating, require
+from minilow.utils.lengths import Shape
 
 FULL = Precision()
 DENSE = Form()
@@ -30,6 +37,43 @@ def sum_dtype(precision: Precision, x: Array, W: Array) -> type:
     if precision.accumulate == "ordered":
         raise TypeError("accumulate='ordered' is a float32 engine: the operands must not be float64")
     return np.float64
+
+
+def check_operands(precision: Precision, x: Spec, W: Spec, axes: Sequence[int]) -> None:
+    """Raise unless a frozen model can multiply these under `precision`. W may be quantised already."""
+    stored.check_input(precision.input, x, axes[0])
+    quantizers = [precision.input]
+    if W.dtype == ENCODED:
+        require(precision.weight is None, "a weight in integers takes no quantiser")
+        require(W.packed_axis == axes[1] % W.ndim, f"the weight must be summed along axis {axes[1]}")
+    else:
+        stored.check_input(precision.weight, W, axes[1])
+        quantizers.append(precision.weight)
+    narrow = all(quantizer is not None and quantizer.bits <= 8 for quantizer in quantizers)
+    require(narrow or not precision.accumulator, "an accumulator takes integers of at most 8 bits")
+    wide = "float64" in (x.dtype, W.dtype)
+    require(not wide or precision.accumulate != "ordered", "the ordered engine takes no float64")
+
+
+class Encoded(Quantizer):
+    """Gives one operand, which is summed along `axis`, in place of whatever it is asked to quantise."""
+
+    def __init__(self, operand: Operand, axis: int) -> None:
+        self.operand, self.axis = operand, axis
+
+    def quantize(self, x: np.ndarray) -> np.ndarray:
+        return move_axis(self.operand.unpack(), -1, self.axis)
+
+    def encode(self, x: np.ndarray) -> Operand:
+        return self.operand
+
+
+def as_arguments(precision: Precision, W: Array | Operand, axis: int) -> tuple[Precision, Array]:
+    """Return the precision and the weight for a Function. An operand goes in as the weight's quantiser."""
+    if not isinstance(W, Operand):
+        return precision, W
+    shaped = move_axis(np.broadcast_to(np.float32(0), W.shape), -1, axis)
+    return dataclasses.replace(precision, weight=Encoded(W, axis)), shaped
 
 
 class QuantizedProduct:
@@ -148,7 +192,7 @@ class QuantizedProduct:
         return self.round("grad_weight", gW.astype(dtype, copy=False), self.axes[1]), *others
 
 
-class Product(Function):
+class Product(Operation):
     """A product of x and W, plus an optional b, under a Precision.
 
     Its inputs are x, W, b if `has_bias`, and the parameters of the input's and the weight's quantisers.
@@ -160,6 +204,8 @@ class Product(Function):
 
     names = ("x", "W", "b")
     axes = (-1, -1, -1)  # as in QuantizedProduct
+    geometry: tuple[str, ...] = ()  # the arguments, besides the precision, that a file holds
+    packed_inputs = (ENCODED,)
 
     def __init__(self, precision: Precision | None) -> None:
         self.precision = checked(precision) or FULL
@@ -219,3 +265,29 @@ class Product(Function):
         if self.needs_grad[2]:
             gb = bias_gradient(move_axis(gy, self.axes[2], -1), product.engine).astype(dtypes[2])
         return (gx, gW, gb, *of_input, *of_weight)
+
+    def output_shape(self, x: Spec, W: Spec, b: Spec | None) -> Shape:
+        """Return the shape of the result, or raise if these do not fit."""
+        raise NotImplementedError
+
+    @classmethod
+    def load(cls, input: Any, weight: Any, accumulate: Any, **geometry: Any) -> Operation:
+        require(set(geometry) == set(cls.geometry), f"it must have {cls.geometry}, got {sorted(geometry)}")
+        return super().load(stored.rebuild_precision(accumulate, input=input, weight=weight), **geometry)
+
+    def infer(self, x: Spec, W: Spec, b: Spec | None = None) -> Spec:
+        check_operands(self.precision, x, W, self.axes)
+        floating(b=b)
+        return Spec(self.output_shape(x, W, b), x.dtype)
+
+    def prepare(self, *inputs: Spec) -> Callable[..., Array]:
+        def run(x: Array, W: Array | Operand, b: Array = None) -> Array:
+            function = copy.copy(self)
+            function.precision, W = as_arguments(self.precision, W, self.axes[1])
+            with using_config("train", False), using_config("enable_backprop", False):
+                return function.apply(x, W, b).array
+
+        return run
+
+    def is_separable(self, *inputs: Spec) -> bool:
+        return slots.is_elementwise(self.precision.input) and slots.is_elementwise(self.precision.weight)

@@ -7,6 +7,7 @@ import numpy as np
 
 from minilow import cuda
 from minilow.core.function import Arrays, Function
+from minilow.core.operation import Operation
 from minilow.core.variable import Parameter, Variable
 from minilow.cuda import Array, get_array_module
 from minilow.functions.quantized_product import FULL, sum_dtype
@@ -184,9 +185,10 @@ class PaddedRecurrence(Recurrence):
         return y if kept is None else Unpad(kept, len(inputs[0])).forward((y,))[0], *states
 
 
-class Unpad(Function):
+class Unpad(Operation):
     """Takes the rows `kept` of a matrix. With `total`, it puts them back among that many rows of zeros."""
 
+    training_only = "a recurrent layer is traced with its padding"
     keeps_inputs = False
 
     def __init__(self, kept: Array, total: int | None = None) -> None:

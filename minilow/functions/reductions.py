@@ -48,7 +48,7 @@ def min(x: Any, axis: Any = None, keepdims: bool = False) -> Variable:
     return _reduce(Min, x, axis, keepdims)
 
 
-class LogSumExp(Reduction):
+class LogSumExp(Reduction, name="LogSumExp"):
     def compute(self, xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
         x = widen(x)
         top = x.max(axis=axes, keepdims=True)

@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from minilow.core.function import Arrays, Function
+from minilow.core.function import Arrays
+from minilow.core.operation import Operation
+from minilow.core.specs import Spec
 from minilow.core.variable import Variable
 from minilow.cuda import Array, get_array_module
+from minilow.functions.checks import fixed_size
 from minilow.kernels.device import memory
 from minilow.kernels.layout import channels_first, channels_last
 from minilow.kernels.ops.sampling import Sampling, interpolation
@@ -18,7 +21,7 @@ from minilow.utils.arrays import widen
 CACHED = 2**17  # elements
 
 
-class ResizeImages(Function):
+class ResizeImages(Operation, name="ResizeImages"):
     """The mode 'nearest_in_floats' is that of frozen files before version 3: it may take the pixel before."""
 
     keeps_inputs = False
@@ -47,6 +50,11 @@ class ResizeImages(Function):
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         steps = [(sampling.adjoint, axis) for sampling, axis in reversed(self._steps)]
         return (_resampled(grad_outputs[0], self._size, steps),)
+
+    def infer(self, x: Spec) -> Spec:
+        floating(x=x)
+        fixed_size(x)
+        return Spec((*x.shape[:2], *self.output_shape), x.dtype)
 
 
 def _resampled(x: Array, size: Sequence[int], steps: Sequence[tuple[Any, int]]) -> Array:

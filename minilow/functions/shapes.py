@@ -2,20 +2,24 @@
 
 import itertools
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from minilow import cuda
 from minilow.core.function import Arrays, Function
-from minilow.core.operators import Reshape, Transpose
-from minilow.core.operators import get_item as get_item
+from minilow.core.indexing import get_item as get_item
+from minilow.core.operation import Operation
+from minilow.core.operators import Reshape, ToShape, Transpose
+from minilow.core.specs import Spec
 from minilow.core.variable import Variable, as_variable
-from minilow.functions.checks import check_rows_and_labels, checked_ids
+from minilow.cuda import Array
+from minilow.functions.checks import check_integers, check_rows_and_labels, checked_ids
 from minilow.kernels.ops.sampling import Sampling
-from minilow.utils.arguments import axis_index, choice, integer
+from minilow.utils.arguments import axis_index, choice, integer, require
 from minilow.utils.arrays import broadcasts_to, open_shape, sum_to, widen
+from minilow.utils.lengths import may_equal, sliced
 
 
 def _integers(name: str, values: Any, low: int | None = None) -> tuple[int, ...]:
@@ -55,12 +59,7 @@ def swapaxes(x: Any, axis1: int, axis2: int) -> Variable:
     return as_variable(x).swapaxes(axis1, axis2)
 
 
-class BroadcastTo(Function):
-    keeps_inputs = False
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.shape = shape
-
+class BroadcastTo(ToShape, name="BroadcastTo"):
     def forward(self, inputs: Arrays) -> Arrays:
         (x,) = inputs
         shape = tuple(self.shape)
@@ -71,6 +70,14 @@ class BroadcastTo(Function):
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         return (sum_to(grad_outputs[0], self._shape),)
+
+    def infer(self, x: Spec, like: Spec | None = None) -> Spec:
+        shape = self.checked_target(like)
+        require(-1 not in shape and broadcasts_to(x.shape, shape), f"{x.shape} does not broadcast to {shape}")
+        return Spec(shape, x.dtype)
+
+    def prepare(self, *inputs: Spec) -> Callable[..., Array]:
+        return lambda x, like=None: np.broadcast_to(x, self.target(like))
 
 
 def broadcast_to(x: Any, shape: Any) -> Variable:
@@ -133,7 +140,7 @@ def repeat(x: Any, repeats: Any, axis: int | None = None) -> Variable:
     return Repeat(counts, axis)(x)
 
 
-class SelectItem(Function):
+class SelectItem(Operation, name="SelectItem"):
     def forward(self, inputs: Arrays) -> Arrays:
         x, t = inputs
         check_rows_and_labels(x, t)
@@ -147,6 +154,11 @@ class SelectItem(Function):
         gx = cuda.get_array_module(g).zeros(self._shape, g.dtype)
         gx[self._index] = g
         return gx, None
+
+    def infer(self, x: Spec, t: Spec) -> Spec:
+        check_rows_and_labels(x, t)
+        check_integers("t", t)
+        return Spec(t.shape, x.dtype)
 
 
 def select_item(x: Any, t: Any) -> Variable:
@@ -162,7 +174,7 @@ def _pieces(array: Any, axis: int, cuts: Sequence[int]) -> Arrays:
     return tuple(array[(slice(None),) * axis + (slice(start, stop),)] for start, stop in edges)
 
 
-class Concat(Function):
+class Concat(Operation, name="Concat"):
     keeps_inputs = False
 
     def __init__(self, axis: int) -> None:
@@ -170,15 +182,28 @@ class Concat(Function):
 
     def forward(self, inputs: Arrays) -> Arrays:
         axis = self.axis
-        if len({x.dtype for x in inputs}) > 1:
-            raise TypeError(f"xs must have one dtype, got {', '.join(str(x.dtype) for x in inputs)}")
-        if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in inputs}) > 1:
-            raise ValueError(f"xs may differ along axis {axis} only, got shapes {[x.shape for x in inputs]}")
+        self.infer(*inputs)
         self._cuts = list(itertools.accumulate(x.shape[axis] for x in inputs[:-1]))
         return (cuda.get_array_module(inputs[0]).concatenate(inputs, axis),)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         return _pieces(grad_outputs[0], self.axis, self._cuts)
+
+    def infer(self, *inputs: Spec) -> Spec:
+        first = inputs[0]
+        axis = integer("axis", self.axis, 0, first.ndim - 1)
+        if len({x.dtype for x in inputs}) > 1:
+            raise TypeError(f"xs must have one dtype, got {', '.join(str(x.dtype) for x in inputs)}")
+        before, after = first.shape[:axis], first.shape[axis + 1 :]
+        for x in inputs:
+            if x.ndim != first.ndim or not may_equal(x.shape[:axis] + x.shape[axis + 1 :], before + after):
+                raise ValueError(
+                    f"xs may differ along axis {axis} only, got shapes {[x.shape for x in inputs]}"
+                )
+        return Spec((*before, sum(x.shape[axis] for x in inputs), *after), first.dtype)
+
+    def is_separable(self, *inputs: Spec) -> bool:
+        return self.axis != 0
 
 
 def _variables(xs: Iterable[Any]) -> list[Variable]:
@@ -202,7 +227,7 @@ def stack(xs: Iterable[Any], axis: int = 0) -> Variable:
     return concat([expand_dims(x, axis) for x in variables], axis)
 
 
-class SplitAxis(Function):
+class SplitAxis(Operation, name="SplitAxis"):
     keeps_inputs = False
 
     def __init__(self, indices: tuple[int, ...], axis: int) -> None:
@@ -219,6 +244,14 @@ class SplitAxis(Function):
             if g is not None:
                 piece[...] = g
         return (gx,)
+
+    def infer(self, x: Spec) -> list[Spec]:
+        axis = integer("axis", self.axis, 0, x.ndim - 1)
+        lengths = [sliced(x.shape[axis], slice(*cut)) for cut in itertools.pairwise([0, *self.indices, None])]
+        return [Spec((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype) for n in lengths]
+
+    def is_separable(self, *inputs: Spec) -> bool:
+        return self.axis != 0
 
 
 def split_axis(x: Any, indices_or_sections: Any, axis: int, force_tuple: bool = True) -> Any:
@@ -249,7 +282,7 @@ def separate(x: Any, axis: int = 0) -> tuple[Variable, ...]:
     return tuple(squeeze(piece, axis) for piece in split_axis(x, length, axis)) if length else ()
 
 
-class Pad(Function):
+class Pad(Operation, name="Pad"):
     keeps_inputs = False
 
     def __init__(self, pad_width: list[list[int]], constant_values: Any) -> None:
@@ -265,6 +298,13 @@ class Pad(Function):
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         return (grad_outputs[0][self._inside],)
+
+    def infer(self, x: Spec) -> Spec:
+        widths = [integer("pad_width", a, 0) + integer("pad_width", b, 0) for a, b in self.pad_width]
+        values = np.asarray(self.constant_values)
+        require(values.dtype.kind in "biuf", "constant_values must be numbers")
+        np.pad(np.zeros((1,) * x.ndim, x.dtype), 0, constant_values=values)  # which checks their shape
+        return Spec(tuple(n + width for n, width in zip(x.shape, widths, strict=True)), x.dtype)
 
 
 def pad(x: Any, pad_width: Any, mode: str, *, constant_values: Any = 0) -> Variable:

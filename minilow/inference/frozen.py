@@ -11,23 +11,13 @@ import numpy as np
 
 from minilow import cuda
 from minilow.core.link import Link
+from minilow.core.specs import MAX_ELEMENTS, Spec, checked_shape
 from minilow.core.variable import as_variable
 from minilow.inference import inspection
 from minilow.inference.graph import files
 from minilow.inference.graph.checking import Sized, infer, is_separable, sized
 from minilow.inference.graph.folding import fold
-from minilow.inference.graph.lengths import BATCH, UNKNOWN, Length, Shape
-from minilow.inference.graph.nodes import (
-    MAX_ELEMENTS,
-    Graph,
-    Pixels,
-    Spec,
-    checked_shape,
-    leaves,
-    mapped,
-    needed,
-    require,
-)
+from minilow.inference.graph.nodes import Graph, Pixels, leaves, mapped, needed
 from minilow.inference.metadata import PixelsLike, checked_classes, checked_pixels
 from minilow.inference.runtime.program import KEPT_SHAPES, Compiler, Recent
 from minilow.inference.tracing import tracer, verification
@@ -37,8 +27,10 @@ from minilow.kernels.device import caches
 from minilow.kernels.device.dispatch import cpu
 from minilow.quantizers.learned import let_start
 from minilow.utils import mistakes
+from minilow.utils.arguments import require
 from minilow.utils.arrays import plain
 from minilow.utils.files import file_name
+from minilow.utils.lengths import BATCH, UNKNOWN, Length, Shape
 
 PIECE_BYTES = 1 << 20  # of the largest value, for each thread, when a batch goes through in pieces
 _SIZES, _TRIALS = 5, 3  # other sizes at which dynamic axes are checked, and at which they may be traced

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from minilow.core.specs import Spec
 from minilow.datasets import images
 from minilow.inference.frozen import FrozenModel
-from minilow.inference.graph.nodes import Pixels, Spec, require
+from minilow.inference.graph.nodes import Pixels
 from minilow.inference.metadata import checked_pixels, type_range
+from minilow.utils.arguments import require
 
 
 def read_input(path: str, model: FrozenModel, number: int = 0) -> np.ndarray:

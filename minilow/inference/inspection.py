@@ -9,18 +9,17 @@ import numpy as np
 
 from minilow.functions import convolution
 from minilow.inference.graph.checking import sized
-from minilow.inference.graph.nodes import FrozenStep, Graph, Spec, require
-from minilow.inference.records import OPERATIONS, integers, packed
-from minilow.inference.records.base import precision_of, quantizer_of
-from minilow.inference.records.layers import batch_norm_terms
+from minilow.inference.graph.nodes import FrozenStep, Graph
+from minilow.inference.graph.operations import constant_value, operation_of
 from minilow.inference.runtime.stepping import each_step
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import move_axis
 from minilow.kernels.matmul import products
 from minilow.kernels.matmul.integers import as_integers
 from minilow.kernels.operand import Operand
-from minilow.quantizers import stored
+from minilow.quantizers import slots, stored
 from minilow.quantizers.accumulator import weights_for
+from minilow.utils.arguments import require
 
 Arrays = dict[str, np.ndarray]
 _BIT_PRODUCTS = ("BitLinear", "BitConvolution")
@@ -50,7 +49,7 @@ def tensors(graph: Graph) -> Arrays:
 
 
 def _value(maker: FrozenStep | None) -> Any:
-    return None if maker is None else OPERATIONS[maker.op].prepare(maker)()
+    return None if maker is None else constant_value(maker)
 
 
 def held_by(step: FrozenStep, makers: list[Any]) -> dict[str, Any]:
@@ -68,7 +67,7 @@ def held_by(step: FrozenStep, makers: list[Any]) -> dict[str, Any]:
         )
         return {f"{side}_{name}": x for side, part in parts for name, x in part.items()}
     if step.op == "FixedBatchNormalization" and all(makers[1:]):
-        return dict(zip(("mean", "slope", "beta"), batch_norm_terms(step, *map(_value, makers[1:]))))
+        return dict(zip(("mean", "slope", "beta"), operation_of(step).terms(*map(_value, makers[1:]))))
     return dict(zip(_VECTORS.get(step.op, ()), map(_value, makers[1:])))
 
 
@@ -87,16 +86,14 @@ def as_integers_with_scales(held: dict[str, Any]) -> Arrays:
 
 def _signs(step: FrozenStep) -> np.ndarray:
     """Return a packed weight in the shape of the layer's W."""
-    W = packed.stored_bits(step).astype(np.int8)
-    W = 2 * W - 1 if step.settings["signed"] else W
-    W = W.transpose(0, 3, 1, 2) if W.ndim == 4 else W
+    W = operation_of(step).integers()
     return W.reshape(len(W), -1) if step.op == "BitLinear" else W
 
 
 def _of_product(quantizer: Any, W: FrozenStep | None, b: FrozenStep | None = None) -> dict[str, Any]:
     arrays = {"bias": _value(b)}
-    if W is not None and W.op == integers.INTEGER_WEIGHT.name:
-        arrays |= {"weight": integers.stored_codes(W), "exponents": W.arrays.get("exponents")}
+    if W is not None and W.op == "IntegerWeight":
+        arrays |= {"weight": operation_of(W).integers(), "exponents": W.arrays.get("exponents")}
         for name in W.arrays.keys() & {"scale", "zero"}:
             x, outputs = W.arrays[name], W.settings["shape"][0]
             arrays[name] = (
@@ -106,7 +103,7 @@ def _of_product(quantizer: Any, W: FrozenStep | None, b: FrozenStep | None = Non
             )
     else:
         arrays["weight"] = _value(W)
-    if grid := stored.grid(quantizer_of(quantizer)):
+    if grid := stored.grid(stored.rebuild(quantizer)):
         arrays["input_scale"] = (grid.step / np.float32(grid.levels.gain)).squeeze()
         arrays["input_zero"] = None if grid.zero is None else grid.zero.astype(np.int32).squeeze()
     return arrays
@@ -155,9 +152,11 @@ def _sums(step: FrozenStep, x: np.ndarray, W: np.ndarray, padding: int) -> np.nd
 
 def _function(step: FrozenStep, padding: int) -> Any:
     if "outsize" in step.settings:
-        names = ("stride", "pad", "outsize", "dilate", "groups")
-        return convolution.TransposedConvolution2D(None, *(step.settings[name] for name in names))
-    geometry: Any = {name: step.settings[name] for name in packed.GEOMETRY} | {"pad_value": padding}
+        kind = convolution.TransposedConvolution2D
+        return kind(None, *(step.settings[name] for name in kind.geometry))
+    geometry: Any = {name: step.settings[name] for name in convolution.Convolution2D.geometry} | {
+        "pad_value": padding
+    }
     return convolution.Convolution2D(None, **geometry)
 
 
@@ -173,7 +172,7 @@ def _through_bits(step: FrozenStep, x: Any, y: Any, shape: tuple[int, ...]) -> A
 
 def _through_product(step: FrozenStep, x: np.ndarray, w: Any) -> dict[str, Any]:
     axis = 1 if "groups" in step.settings else -1
-    a = integers.encoded(quantizer_of(step.settings["input"]), x, axis)
+    a = slots.encoded(stored.rebuild(step.settings["input"]), x, axis)
     if a.kind == "floats":
         return {"input": x}
     a = as_integers(a)
@@ -188,7 +187,7 @@ def _through_product(step: FrozenStep, x: np.ndarray, w: Any) -> dict[str, Any]:
         return found  # the scales change within a sum
     left, right = (move_axis(each.with_scale(None).unpack(), -1, axis) for each in (a, w))
     sums = _sums(step, left, right, step.settings.get("pad_value", 0) if a.scale is None else 0)
-    if accumulator := precision_of(step.settings, ["input"], Spec((), integers.ENCODED, -1)).accumulator:
+    if accumulator := operation_of(step).precision.accumulator:
         sums = _accumulated(step, accumulator, a, w, sums)
     return found | {"sums": sums if (sums % 1).any() else sums.astype(np.int64)}
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference.graph.lengths import Shape
-from minilow.inference.graph.nodes import Graph, Pixels, Shade, Spec, require
-from minilow.utils.arguments import real
+from minilow.core.specs import Spec
+from minilow.inference.graph.nodes import Graph, Pixels, Shade
+from minilow.utils.arguments import real, require
+from minilow.utils.lengths import Shape
 
 PixelsLike = Sequence[float | Sequence[float] | np.ndarray] | np.ndarray
 _PROPERTIES = {"pixels": "minilow.pixels", "classes": "minilow.classes"}  # their keys in ONNX's metadata

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from minilow.core.configuration import using_config
 from minilow.core.function import Arrays
 from minilow.core.link import Link
 from minilow.core.variable import Parameter, Variable
@@ -169,3 +170,9 @@ def operand(
         return (move_axis(gx, at, axis), *others)
 
     return Quantized(value, backward)
+
+
+def encoded(quantizer: Quantizer | None, x: Array, axis: int) -> Any:
+    """Return the operand that evaluation makes of x in a layer that sums in float32."""
+    with using_config("train", False):
+        return operand(quantizer, x, axis, np.float32, True, False).value

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minilow.core.specs import MAX_ELEMENTS, Spec
 from minilow.core.variable import Parameter
 from minilow.kernels.layout import move_axis
-from minilow.kernels.operand import Operand
 from minilow.kernels.reference.rounding import Levels
 from minilow.quantizers.accumulator import Accumulator
 from minilow.quantizers.activation import ActivationBinarizer
@@ -16,11 +16,12 @@ from minilow.quantizers.fixed import Fixed
 from minilow.quantizers.formats import BFP, MX, BlockFormat, Float
 from minilow.quantizers.learned import LearnedInteger
 from minilow.quantizers.levels import fixed_rule
+from minilow.quantizers.precision import Precision
 from minilow.quantizers.shifted_sign import RSign
 from minilow.quantizers.signs import Sign, Step
 from minilow.quantizers.slots import place
 from minilow.quantizers.weights import XNOR, DoReFa, DoReFaActivation, Integer, Ternary
-from minilow.utils.arguments import choice, integer
+from minilow.utils.arguments import choice, floating, integer, require
 
 # The name in a file, which never changes; the class; and the attributes that decide its values.
 _STORED: dict[str, tuple[Any, tuple[str, ...]]] = {
@@ -102,6 +103,8 @@ def rebuild(description: dict[str, Any] | None) -> Any:
     if description is None:
         return None
     settings = dict(description)
+    for name, value in settings.items():
+        require(type(value) is not int or value <= MAX_ELEMENTS, f"{name} passes the limit of {MAX_ELEMENTS}")
     kind = _STORED[choice("the quantiser", settings.pop("name", None), _STORED)][0]
     if kind is LearnedInteger:
         return _learned(**settings)
@@ -140,22 +143,21 @@ def describe_accumulate(precision: Any) -> Any:
     return "ordered" if precision.accumulate == "ordered" else "fast"
 
 
-def rebuild_accumulate(description: Any) -> Any:
-    """Undo `describe_accumulate`."""
-    return Accumulator(**description) if isinstance(description, dict) else description
+def rebuild_precision(accumulate: str | dict[str, Any], **slots: dict[str, Any] | None) -> Precision:
+    """Return the Precision whose quantisers and `accumulate` have these descriptions."""
+    quantizers = {slot: rebuild(description) for slot, description in slots.items()}
+    return Precision(
+        **quantizers, accumulate=Accumulator(**accumulate) if isinstance(accumulate, dict) else accumulate
+    )
 
 
-class Encoded(Quantizer):
-    """Gives one operand, which is summed along `axis`, in place of whatever it is asked to quantise."""
-
-    def __init__(self, operand: Operand, axis: int) -> None:
-        self.operand, self.axis = operand, axis
-
-    def quantize(self, x: np.ndarray) -> np.ndarray:
-        return move_axis(self.operand.unpack(), -1, self.axis)
-
-    def encode(self, x: np.ndarray) -> Operand:
-        return self.operand
+def check_input(quantizer: Quantizer | None, x: Spec, axis: int) -> None:
+    """Raise unless a rebuilt quantiser, or None, can take x with its channels on `axis`."""
+    floating(x=x)
+    for channels in {n for test in comparisons(quantizer) for n in test.threshold.shape}:
+        require(x.ndim > 1 and x.shape[axis] == channels, f"{x.shape} must have {channels} channels")
+    if quantizer and (found := grid(quantizer)) and quantizer.granularity == "channel":
+        require(x.shape[:1] == found.step.shape, f"{x.shape} must have a slice for each step")
 
 
 class Grid(NamedTuple):

@@ -7,7 +7,22 @@ from collections.abc import Collection
 from types import ModuleType
 from typing import Any, TypeVar
 
+import numpy as np
+
 T = TypeVar("T")
+
+
+def require(condition: Any, message: str) -> None:
+    """Raise a ValueError unless the condition holds."""
+    if not condition:
+        raise ValueError(message)
+
+
+def flag(name: str, value: Any) -> bool:
+    """Return `value` if it is True or False."""
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
 
 
 def integer(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
@@ -89,12 +104,13 @@ def choice(name: str, value: T, options: Collection[Any]) -> T:
 
 
 def floating(**arrays: Any) -> None:
-    """Check that the named arrays share one floating-point dtype. None is passed over."""
+    """Check that the named arrays or Specs share one floating-point dtype. None is passed over."""
     first = None
     for name, array in arrays.items():
         if array is None:
             continue
-        if array.dtype.kind != "f" or array.dtype.itemsize > 8:
+        dtype = np.dtype(array.dtype)  # a Spec holds only its name
+        if dtype.kind != "f" or dtype.itemsize > 8:
             raise TypeError(f"{name} must be float16, float32 or float64, got {array.dtype}")
         first = first or name
         if array.dtype != arrays[first].dtype:

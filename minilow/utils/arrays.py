@@ -5,10 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from minilow.utils.lengths import UNKNOWN
+
 
 def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     """Return whether an array of `shape` can be repeated to fill `target`."""
-    return len(shape) <= len(target) and all(n in (1, m) for n, m in zip(shape[::-1], target[::-1]))
+    return len(shape) <= len(target) and all(
+        n in (1, m) or UNKNOWN in (n, m) for n, m in zip(shape[::-1], target[::-1])
+    )
 
 
 def spans_leading_axes(values: Any, x: Any) -> bool:
@@ -18,7 +22,7 @@ def spans_leading_axes(values: Any, x: Any) -> bool:
 
 def batches_fit(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
     """Return whether the leading axes of two stacks of matrices broadcast against each other."""
-    return all(m == n or 1 in (m, n) for m, n in zip(a[-3::-1], b[-3::-1]))
+    return all(m == n or 1 in (m, n) or UNKNOWN in (m, n) for m, n in zip(a[-3::-1], b[-3::-1]))
 
 
 def open_shape(shape: tuple[int, ...]) -> list[int]:

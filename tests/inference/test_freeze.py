@@ -12,7 +12,7 @@ import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, Sequential, Variable, inference
-from minilow.inference.graph.checking import OPERATIONS
+from minilow.core.operation import OPERATIONS
 from minilow.inference.graph.nodes import leaves
 from minilow.inference.tracing import tracer as tracing
 from tests.inference import models

@@ -1,4 +1,4 @@
-"""Native plans give what the records give, on whole networks, and stay within their bounds."""
+"""Native plans give what the operations give one by one, on whole networks, and stay within their bounds."""
 
 import tracemalloc
 import weakref

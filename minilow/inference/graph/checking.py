@@ -1,26 +1,16 @@
-"""The check of a whole graph against its steps' records, which also gives every value's shape."""
+"""The check of a whole graph against its steps' operations, which also gives every value's shape."""
 
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from minilow.core.indexing import GetItem
+from minilow.core.specs import DTYPES, MAX_ELEMENTS, Spec, checked_shape
 from minilow.inference.graph import following
-from minilow.inference.graph.lengths import BATCH, Length, Shape, is_known
-from minilow.inference.graph.nodes import (
-    DTYPES,
-    LARGE,
-    MAX_CONSTANT,
-    MAX_ELEMENTS,
-    MAX_GROWTH,
-    FrozenStep,
-    Graph,
-    Spec,
-    checked_shape,
-    leaves,
-    require,
-)
-from minilow.inference.records import OPERATIONS
-from minilow.utils.arguments import choice
+from minilow.inference.graph.nodes import LARGE, MAX_CONSTANT, MAX_GROWTH, FrozenStep, Graph, leaves
+from minilow.inference.graph.operations import operation_of
+from minilow.utils.arguments import choice, require
+from minilow.utils.lengths import BATCH, Length, Shape, is_known
 
 Specs = dict[int, Spec]  # by value
 
@@ -56,7 +46,7 @@ def sized(graph: Graph, batch: int | Length, shapes: Sequence[Shape], earlier: S
         else:
             try:
                 step = following.resolved(step, specs)
-                specs.update(_outputs(step, specs, batch, may_be_empty, earlier))
+                specs.update(_outputs(step, specs, batch, may_be_empty))
             except Exception as error:  # settings from a file can be of any type, and fail in as many ways
                 reason = f"{error} is missing" if isinstance(error, KeyError) else error
                 raise ValueError(f"step {number} ({f'{step.op} {step.layer}'.strip()}): {reason}") from None
@@ -88,21 +78,18 @@ def _known(value: object, specs: Specs) -> bool:
     return type(value) is int and value in specs
 
 
-def _outputs(
-    step: FrozenStep, specs: Specs, batch: int | Length, may_be_empty: bool, earlier: Sized | None
-) -> Specs:
-    require(step.op in OPERATIONS, "this version of minilow has no such operation")
-    record = OPERATIONS[step.op]
-    names = sorted(record.settings)
-    given = sorted(step.settings.keys() - record.optional)
-    require(given == names, f"the settings must be {names}, got {sorted(step.settings)}")
-    for name in step.arrays:
-        require(record.arrays is None or name in record.arrays, f"it takes no array {name!r}")
+def _outputs(step: FrozenStep, specs: Specs, batch: int | Length, may_be_empty: bool) -> Specs:
+    operation = operation_of(step)
     require(all(_known(value, specs) for value in step.inputs), "it reads a value that no earlier step makes")
     inputs = [specs[value] for value in step.inputs]
     for x in inputs:
-        require(x.packed_axis is None or x.dtype in record.reads, f"it cannot read packed {x.dtype}")
-    results = record.infer(step, *inputs, dtype=earlier.specs[step.outputs[0]].dtype if earlier else None)
+        require(
+            x.packed_axis is None or x.dtype in operation.packed_inputs, f"it cannot read packed {x.dtype}"
+        )
+    results = operation.infer(*inputs)
+    results = [results] if isinstance(results, Spec) else results
+    if step.lengths and isinstance(operation, GetItem):  # the model's own check of a length is not traced
+        operation.check_slices(*inputs)
     fresh = {value for value in step.outputs if type(value) is int and value not in specs}
     require(len(fresh) == len(step.outputs) == len(results), f"it must make {len(results)} new values")
     if isinstance(batch, int) and batch:
@@ -117,7 +104,7 @@ def is_separable(graph: Graph, any_batch: Sized) -> bool:
     for step in any_batch.steps:
         if batched.intersection(step.inputs):
             inputs, shapes = [specs[x] for x in step.inputs], [specs[y].shape for y in step.outputs]
-            if not (all(map(_is_batch, shapes)) and OPERATIONS[step.op].separable(step, *inputs)):
+            if not (all(map(_is_batch, shapes)) and operation_of(step).is_separable(*inputs)):
                 return False
             batched.update(step.outputs)
     return batched.issuperset(leaves(graph.outputs))

@@ -8,7 +8,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from minilow.inference.graph.nodes import DTYPES, FrozenStep, Graph, Spec, require
+from minilow.core.specs import DTYPES, Spec
+from minilow.inference.graph.nodes import FrozenStep, Graph
+from minilow.utils.arguments import require
 from minilow.utils.files import is_path, read_npz, write_npz
 
 VERSION = 3

@@ -14,21 +14,18 @@ from typing import Any
 
 import numpy as np
 
+from minilow.core.specs import ENCODED, Spec
 from minilow.inference.graph.checking import infer
-from minilow.inference.graph.nodes import FrozenStep, Graph, Spec, leaves
-from minilow.inference.records import OPERATIONS, packed
-from minilow.inference.records.constants import CONSTANT
-from minilow.inference.records.integers import ENCODED
-from minilow.inference.records.layers import MAX_POOLING
-from minilow.inference.records.packed import BIT_CONVOLUTION, BIT_LINEAR, PACK
-from minilow.inference.records.shapes import RESHAPE
+from minilow.inference.graph.nodes import FrozenStep, Graph, leaves
+from minilow.inference.graph.operations import operation_of
+from minilow.inference.graph.operations.bits import store_bits
 
 _NARROW = ("float16", "float32")
 
 
 def fold(graph: Graph) -> None:
     folder = _Folder(graph)
-    for pack in [step for step in graph.steps if step.op == PACK.name]:
+    for pack in [step for step in graph.steps if step.op == "Pack"]:
         while folder.rise(pack):
             pass
     graph.prune()
@@ -68,7 +65,7 @@ class _Folder:
 
     def constant(self, value: int) -> Any:
         step = self.makers.get(value)
-        return step.arrays["value"] if step and step.op == CONSTANT.name else None
+        return step.arrays["value"] if step and step.op == "Constant" else None
 
     def variable_inputs(self, step: FrozenStep) -> list[int]:
         return [value for value in step.inputs if self.constant(value) is None]
@@ -85,14 +82,15 @@ class _Folder:
             return False
         if self.adds_a_row(step):
             return self.rise_with_row(pack, step)
-        record = OPERATIONS[step.op]
-        if record in (BIT_LINEAR, BIT_CONVOLUTION):
+        if step.op in ("BitLinear", "BitConvolution"):
             self.join_product(pack, step)
             return False
         sources = self.variable_inputs(step)
         if len(sources) != 1 or self.specs[sources[0]].dtype not in _NARROW:
             return False
-        move = {MAX_POOLING: self.pass_pooling, RESHAPE: self.pass_flatten}.get(record, self.pass_monotone)
+        move = {"MaxPooling2D": self.pass_pooling, "Reshape": self.pass_flatten}.get(
+            step.op, self.pass_monotone
+        )
         if not move(pack, step, self.specs[sources[0]]):
             return False
         pack.inputs = sources
@@ -100,7 +98,7 @@ class _Folder:
 
     def adds_a_row(self, step: FrozenStep) -> bool:
         """Return whether it turns (B, C, L) into images of one row, as 1-D layers do."""
-        if step.op != RESHAPE.name:
+        if step.op != "Reshape":
             return False
         x, y = self.specs[step.inputs[0]].shape, self.specs[step.outputs[0]].shape
         return len(x) == 3 and y == (*x[:2], 1, x[2])
@@ -112,7 +110,7 @@ class _Folder:
         sources = self.variable_inputs(step)
         if len(sources) != 1 or (x := self.specs[sources[0]]).dtype not in _NARROW:
             return False
-        if step.op == RESHAPE.name and x.shape == self.specs[reshape.outputs[0]].shape:
+        if step.op == "Reshape" and x.shape == self.specs[reshape.outputs[0]].shape:
             pack.inputs = sources
         elif self.pass_monotone(pack, step, x):
             reshape.inputs[0] = sources[0]
@@ -121,20 +119,19 @@ class _Folder:
         return True
 
     def pass_monotone(self, pack: FrozenStep, step: FrozenStep, x: Spec) -> bool:
-        record, constants = OPERATIONS[step.op], [self.constant(value) for value in step.inputs]
+        operation, constants = operation_of(step), [self.constant(value) for value in step.inputs]
         position = [c is None for c in constants].index(True)
-        monotone = record.monotone(step, position) if callable(record.monotone) else record.monotone
-        if not monotone or x.shape != self.specs[step.outputs[0]].shape:
+        if position not in operation.monotone_inputs or x.shape != self.specs[step.outputs[0]].shape:
             return False
         # The step must take one element of each channel, or it treats the pixels of a channel differently.
         column = Spec(tuple(n if i == pack.settings["axis"] else 1 for i, n in enumerate(x.shape)), x.dtype)
         specs = [column if c is None else self.specs[value] for value, c in zip(step.inputs, constants)]
         try:
-            if record.infer(step, *specs)[0].shape != column.shape:
+            if operation.infer(*specs).shape != column.shape:
                 return False
         except ValueError:
             return False
-        run = record.prepare(step, *specs)
+        run = operation.prepare(*specs)
         return _pull_back(
             pack,
             lambda u: run(*(u.reshape(column.shape) if c is None else c for c in constants)).ravel(),
@@ -164,30 +161,29 @@ class _Folder:
         pack.arrays = {name: array[:, 0].copy() for name, array in levels.items()}
         for dense in self.graph.steps:
             if dense.inputs == pack.outputs:
-                packed.store_bits(
-                    dense, packed.stored_bits(dense).reshape(-1, *x.shape[1:]).transpose(0, 2, 3, 1)
-                )
+                images = operation_of(dense).bits().reshape(-1, *x.shape[1:]).transpose(0, 2, 3, 1)
+                store_bits(dense, images)
         return True
 
     def follows_bits(self, step: FrozenStep) -> bool:
         """Return whether a narrow convolution feeds `step`. A photo's few channels would waste each word."""
         while (sources := self.variable_inputs(step)) and sources[0] in self.makers:
             step = self.makers[sources[0]]
-            if not OPERATIONS[step.op].monotone and step.op != MAX_POOLING.name:
+            if not operation_of(step).monotone_inputs and step.op != "MaxPooling2D":
                 break
         weights = [self.specs[value].dtype for value in step.inputs[1:2]]
-        return step.op == BIT_CONVOLUTION.name or (step.op, weights) == ("Convolution2D", [ENCODED])
+        return step.op == "BitConvolution" or (step.op, weights) == ("Convolution2D", [ENCODED])
 
     def join_product(self, pack: FrozenStep, step: FrozenStep) -> None:
         """Take in the bias and the scales. On integer sums, the product then makes the bits itself."""
         x, y = self.specs[step.inputs[0]], self.specs[step.outputs[0]]
         on_bits = x.packed_axis is not None
-        if pack.settings["axis"] != (1 if step.op == BIT_CONVOLUTION.name else len(y.shape) - 1):
+        if pack.settings["axis"] != (1 if step.op == "BitConvolution" else len(y.shape) - 1):
             return
         if step.settings.get("pad_value") and (not on_bits or "input_scale" in step.arrays):
             return  # the padding's share is added last, and differs from pixel to pixel
         # Tables scale the finished sums of real inputs. Small layers scale their weights instead.
-        scales_last = on_bits or packed.plan_of(step, x).kernel == "sum table"
+        scales_last = on_bits or operation_of(step).plan(x).kernel == "sum table"
         names = ["bias", "scale", "input_scale"] if scales_last else ["bias"]
         for name in (name for name in names if name in step.arrays):
             apply, operand = np.add if name == "bias" else np.multiply, step.arrays[name]

@@ -13,8 +13,9 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from minilow.inference.graph.nodes import MAX_ELEMENTS, FrozenStep, Spec, require
-from minilow.utils.arguments import integer
+from minilow.core.specs import MAX_ELEMENTS, Spec
+from minilow.inference.graph.nodes import FrozenStep
+from minilow.utils.arguments import integer, require
 
 _FIELDS = ["at", "of", "over", "plus", "times"]
 

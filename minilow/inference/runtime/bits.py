@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference.records.packed import weight_of
 from minilow.inference.runtime import floats
 from minilow.inference.runtime.nodes import StepView
 from minilow.inference.runtime.passes import Band, Lane, Producer
@@ -27,7 +26,7 @@ _ONE = np.ones((), np.float32)
 
 
 def weights(p: Planner, node: StepView) -> BitMatrix:
-    return p.once((node.step, "bits"), lambda: weight_of(node.step))
+    return p.once((node.step, "bits"), lambda: node.operation.operand())
 
 
 def _outline(node: StepView) -> BitMatrix:
@@ -125,7 +124,7 @@ def real(node: StepView, conv: Convolution | None) -> Native | None:
     """Real inputs go by tables of sums, or else meet the weights unpacked."""
     w, bias = _outline(node), node.arrays.get("bias")
     if not (bit_convolution.scatters(w, conv) if conv else bit_products.tables_pay(w, *w.shape)):
-        return floats.product(node, conv, lambda: weight_of(node.step).unpack(), bias, own=True)
+        return floats.product(node, conv, lambda: node.operation.operand().unpack(), bias, own=True)
 
     def scatter(p: Planner) -> None:
         x, factor = (
@@ -133,7 +132,7 @@ def real(node: StepView, conv: Convolution | None) -> Native | None:
             [(MULTIPLY, node.arrays["scale"])] if "scale" in node.arrays else [],
         )
         columns = p.once(
-            (node.step, "columns"), lambda: bit_convolution.scatter_columns(weight_of(node.step))
+            (node.step, "columns"), lambda: bit_convolution.scatter_columns(node.operation.operand())
         )
 
         def write(lane: Lane, band: Band, out: np.ndarray) -> None:
@@ -149,7 +148,7 @@ def real(node: StepView, conv: Convolution | None) -> Native | None:
 
     def look_up(p: Planner) -> None:
         x, scales = p.rows(node.source, -1), _scales(node)[None]
-        columns = p.once((node.step, "columns"), lambda: weight_of(node.step).words.T.copy()[None])
+        columns = p.once((node.step, "columns"), lambda: node.operation.operand().words.T.copy()[None])
 
         def write(lane: Lane, band: Band, out: np.ndarray) -> None:
             lane.call("dot_real", x[None, band.rows], columns, w.signed, scales, out[None])

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
-from minilow.inference.graph.nodes import window_of
-from minilow.inference.records.base import quantizer_of
-from minilow.inference.records.integers import ENCODED
-from minilow.inference.records.packed import weight_of
+from minilow.core.specs import ENCODED
 from minilow.inference.runtime import bits, floats, integers, layers
 from minilow.inference.runtime.nodes import StepView
 from minilow.inference.runtime.planner import PIXELS, Native
@@ -21,9 +17,7 @@ from minilow.quantizers.stored import peak_axes
 def _convolution(node: StepView, ksize: tuple[int, ...]) -> Convolution | None:
     if "groups" not in node.settings:
         return None
-    return Convolution(
-        window_of(node.step, node.x, ksize), node.settings["groups"], node.settings["pad_value"]
-    )
+    return Convolution(node.window(ksize), node.settings["groups"], node.settings["pad_value"])
 
 
 def _bit_product(node: StepView) -> Native | None:
@@ -37,7 +31,7 @@ def _bit_product(node: StepView) -> Native | None:
     exact = node.holds_bytes and "scale" not in node.arrays and 255 * math.prod(shape[1:]) < 2**24
     if exact and not (conv and conv.groups > 1):
         stages = floats.plus(node.arrays.get("bias"))
-        return integers.product(node, conv, PIXELS, functools.partial(weight_of, node.step), stages)
+        return integers.product(node, conv, PIXELS, node.operation.operand, stages)
     return bits.real(node, conv)
 
 
@@ -61,7 +55,7 @@ def _product(node: StepView) -> Native | None:
     rounding: Any = layers.grid_of(settings["input"])
     if conv and floats.is_depthwise(node, conv):
         return rounding and integers.depthwise(node, conv, rounding, bias)
-    quantizer, ndim = quantizer_of(settings["input"]), len(node.x.shape)
+    quantizer, ndim = node.operation.precision.input, len(node.x.shape)
     varying = peak_axes(quantizer, ndim, 1 if conv else -1)
     if quantizer.bits <= 8 and (varying == [] or (not conv and varying == list(range(ndim - 1)))):
         rounding = integers.Peaks(2 ** (quantizer.bits - 1) - 1, bool(varying))

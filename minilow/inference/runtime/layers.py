@@ -9,9 +9,6 @@ from typing import Any
 import numpy as np
 
 from minilow.functions.batch_normalization import feature_axes
-from minilow.inference.graph.nodes import window_of
-from minilow.inference.records.base import quantizer_of
-from minilow.inference.records.layers import batch_norm_terms
 from minilow.inference.runtime.arena import placeholder
 from minilow.inference.runtime.nodes import StepView
 from minilow.inference.runtime.passes import Band, Lane, Producer, Stage
@@ -28,7 +25,7 @@ _ONE = np.ones((), np.float32)
 
 def grid_of(description: Any) -> Rounding | None:
     """Return the one Rounding to which a described quantiser rounds everything, if there is one."""
-    found = stored.grid(quantizer_of(description))
+    found = stored.grid(stored.rebuild(description))
     if found is None or found.step.size > 1 or found.levels.high - found.levels.low > 255:
         return None
     return Rounding(
@@ -103,7 +100,7 @@ def _batch_norm(node: StepView) -> Native | None:
     axes = feature_axes(len(node.x.shape), len(node.inputs[1].shape), node.settings["axis"])
 
     def stages() -> list[Stage]:
-        mean, slope, beta = batch_norm_terms(node.step, *map(node.constant, range(1, 5)))
+        mean, slope, beta = node.operation.terms(*map(node.constant, range(1, 5)))
         return [(kinds.ADD, -mean), (kinds.MULTIPLY, slope), (kinds.ADD, beta)]
 
     return _staged(node, stages, axes[0]) if node.only_x_varies and len(axes) == 1 else None
@@ -182,7 +179,7 @@ def _pool_floats(p: Planner, x: int, y: int, window: Window, averages: bool) -> 
 
 
 def _average_pooling(node: StepView) -> Native:
-    return Native(lambda p: _pool_floats(p, node.source, node.result, window_of(node.step, node.x), True))
+    return Native(lambda p: _pool_floats(p, node.source, node.result, node.window(), True))
 
 
 def _mean(node: StepView) -> Native | None:
@@ -199,7 +196,7 @@ def _keeps_order(grid: Rounding | None) -> Rounding | None:
 
 def _max_pooling(node: StepView) -> Native:
     """Rounding keeps the order of values, so it may come first."""
-    window = window_of(node.step, node.x)
+    window = node.window()
 
     def takes(grid: Rounding | None) -> Rounding | None:
         return None if window.has_empty_window else _keeps_order(grid)
@@ -220,7 +217,7 @@ def _pool_codes(p: Planner, x: int, grid: Rounding, window: Window, out: np.ndar
 
 def _bit_pooling(node: StepView) -> Native:
     def emit(p: Planner) -> None:
-        x, window = p.words(node.source), window_of(node.step, node.x)
+        x, window = p.words(node.source), node.window()
         out = placeholder((len(x), window.out_pixels, x.shape[3]), np.uint32)
         clean, unused = np.broadcast_to(_ONE, x.shape[:3]), placeholder(out.shape[:2], np.float32)
         p.call("pool_bits", x, clean, to_words(node.arrays["minimum"]), window.axes, out, unused)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 
-from minilow.inference.graph.nodes import FrozenStep, Spec
-from minilow.inference.records import OPERATIONS
+from minilow.core.specs import Spec
+from minilow.inference.graph.nodes import FrozenStep
+from minilow.inference.graph.operations import constant_value, operation_of
+from minilow.kernels.window import Window
+from minilow.utils.lengths import Shape
 
 MAX_AXES = 4  # that a plan can transpose
 
@@ -35,6 +39,14 @@ class StepView:
         self.source, self.result = step.inputs[0], step.outputs[0]
         self.x, self.y = self.inputs[0], specs[self.result]
 
+    @functools.cached_property
+    def operation(self) -> Any:
+        return operation_of(self.step)
+
+    def window(self, *ksize: Shape) -> Window:
+        """Return the window of a pooling or, given `ksize`, of a convolution."""
+        return self.operation.window(self.x.shape[2:], *ksize)
+
     @property
     def suits_a_plan(self) -> bool:
         """Whether it has one float32 or packed result, and no value that is empty or has too many axes."""
@@ -49,8 +61,7 @@ class StepView:
 
     def constant(self, position: int) -> Any:
         """Return the value of a constant input, which is decoded afresh."""
-        maker = self.makers[position]
-        return OPERATIONS[maker.op].prepare(maker)()
+        return constant_value(self.makers[position])
 
     def vector(self, position: int) -> Any:
         """Return a constant input as a float32 vector, or None if there are not so many inputs."""

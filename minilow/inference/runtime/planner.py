@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minilow.inference.graph.nodes import FrozenStep, Spec
+from minilow.core.specs import Spec
+from minilow.inference.graph.nodes import FrozenStep
 from minilow.inference.runtime.arena import CallGroup, CallPlan, placeholder
 from minilow.inference.runtime.passes import Band, Lane, Pass, Producer, Stage
 from minilow.kernels.bits import word_count

@@ -1,4 +1,4 @@
-"""A checked graph as a function of inputs of one shape: native plans, and records for the other steps."""
+"""A checked graph as a function of inputs of one shape: native plans, and the other steps one by one."""
 
 from __future__ import annotations
 
@@ -11,10 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from minilow.core.specs import ENCODED
+from minilow.functions.quantized_product import Product
 from minilow.inference.graph.checking import Sized
 from minilow.inference.graph.nodes import FrozenStep, Graph, leaves, mapped
-from minilow.inference.records import OPERATIONS
+from minilow.inference.graph.operations import constant_value, operation_of
 from minilow.inference.runtime.arena import Arena
+from minilow.inference.runtime.fixed_products import with_fixed_weights
 from minilow.inference.runtime.forms import FORMS, PRODUCTS, native_form
 from minilow.inference.runtime.nodes import StepView
 from minilow.inference.runtime.planner import Planner
@@ -87,7 +90,7 @@ class Compiler:
     def program(self, sized: Sized) -> Callable[..., Any]:
         actions: list[Action] = []
         for native, run in self.runs(sized):
-            actions += [self._planned(run, sized)] if native else [self._recorded(i, sized) for i in run]
+            actions += [self._planned(run, sized)] if native else [self._unplanned(i, sized) for i in run]
         return self._function(actions, list(range(len(self.graph.inputs))), self.graph.outputs)
 
     def by_layers(self, sized: Sized) -> list[tuple[list[int], Action]]:
@@ -97,30 +100,29 @@ class Compiler:
             starts = [k for k, i in enumerate(run) if not (k and native) or sized.steps[i].op in PRODUCTS]
             for part in (run[start:end] for start, end in itertools.pairwise([*starts, None])):
                 pieces.append(
-                    (part, self._planned(part, sized) if native else self._recorded(part[0], sized))
+                    (part, self._planned(part, sized) if native else self._unplanned(part[0], sized))
                 )
         return pieces
 
     def _constant(self, value: int) -> Any:
         def make() -> Any:
-            made = OPERATIONS[self.makers[value].op].prepare(self.makers[value])()
+            made = constant_value(self.makers[value])
             if isinstance(made, np.ndarray):
                 made.flags.writeable = False
             return made
 
         return self.once(value, make)
 
-    def _recorded(self, i: int, sized: Sized) -> Action:
+    def _unplanned(self, i: int, sized: Sized) -> Action:
         step, specs = sized.steps[i], [sized.specs[x] for x in sized.steps[i].inputs]
-        record = OPERATIONS[step.op]
 
         def make() -> Action:
-            given = (
-                self._constant(x) if x in self.constants else spec for x, spec in zip(step.inputs, specs)
-            )
-            if record.run_on_constants and (quick := record.run_on_constants(step, *given)):
-                return quick, [x for x in step.inputs if x not in self.constants], step.outputs
-            return record.prepare(step, *specs), step.inputs, step.outputs
+            operation, (x, *others) = operation_of(step), step.inputs
+            only_x_varies = x not in self.constants and self.constants.issuperset(others)
+            fixed = isinstance(operation, Product) and only_x_varies and specs[1].dtype == ENCODED
+            if fixed and (run := with_fixed_weights(operation, specs[0], *map(self._constant, others))):
+                return run, [x], step.outputs
+            return operation.prepare(*specs), step.inputs, step.outputs
 
         return self.parts[i]((tuple(x.shape[1:] for x in specs), _followed(step)), make)  # for any batch
 
@@ -144,13 +146,13 @@ class Compiler:
                 Sized({i: sized.steps[i] for i in run}, specs),
             )  # with no cycle
 
-            def by_records(*values: Any) -> Any:
-                actions = [compiler._recorded(i, few) for i in run]
+            def by_steps(*values: Any) -> Any:
+                actions = [compiler._unplanned(i, few) for i in run]
                 results = compiler._function(actions, inputs, outputs, own=False)(*values)
                 return results if len(outputs) > 1 else results[0]
 
             return (
-                Runner(plan, self.arenas, sources, [specs[y] for y in outputs], by_records),
+                Runner(plan, self.arenas, sources, [specs[y] for y in outputs], by_steps),
                 inputs,
                 outputs,
             )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference.graph.nodes import Spec
+from minilow.core.specs import Spec
 from minilow.inference.runtime.arena import Arena, CallPlan
 from minilow.kernels.bits import BitMatrix
 

@@ -1,4 +1,4 @@
-"""Running a graph one record at a time, to look at what lies between the steps."""
+"""Running a graph one operation at a time, to look at what lies between the steps."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from typing import Any
 
 from minilow.inference.graph.checking import sized
 from minilow.inference.graph.nodes import FrozenStep, Graph
-from minilow.inference.records import OPERATIONS
+from minilow.inference.graph.operations import operation_of
 
 
 def each_step(
@@ -15,7 +15,7 @@ def each_step(
     """Run the graph into `values`, which hold its inputs, and yield each step as it is done."""
     steps, specs = sized(graph, len(values[0]), [values[i].shape[1:] for i in range(len(graph.inputs))])
     for step in steps:
-        run = OPERATIONS[step.op].prepare(step, *(specs[x] for x in step.inputs))
+        run = operation_of(step).prepare(*(specs[x] for x in step.inputs))
         y = call(run, *(values[x] for x in step.inputs))
         values.update(zip(step.outputs, y if isinstance(y, list) else itertools.repeat(y)))
         yield step

@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from minilow.core.operation import OPERATIONS
+from minilow.core.specs import Spec
 from minilow.inference.graph.following import Lengths
-from minilow.inference.graph.nodes import FrozenStep, Graph, Spec, leaves, mapped, needed, require
-from minilow.inference.records import BY_FUNCTION, TRAINING_ONLY
-from minilow.inference.records.base import Record
+from minilow.inference.graph.nodes import FrozenStep, Graph, leaves, mapped, needed
 from minilow.inference.tracing.rules import RULES
 from minilow.inference.tracing.tracer import Call, Trace, Value, same
 from minilow.quantizers import stored
+from minilow.utils.arguments import require
 
 _NO_CODE = "a frozen model holds no code, so it can use only the built-in operations of inference"
 _UNTRACEABLE = (
@@ -194,7 +195,7 @@ class Builder:
     def call(self, call: Call) -> None:
         """Add the steps of a traced call."""
         kind = type(call.function)
-        require(kind in RULES or kind in BY_FUNCTION, TRAINING_ONLY.get(kind, _NO_CODE))
+        require(kind in RULES or kind in OPERATIONS.values(), getattr(kind, "training_only", "") or _NO_CODE)
         inputs = [self.value(*pair) for pair in zip(call.inputs, call.twin.inputs)]
         wide = any(x.varies and x.array.dtype == np.float64 for x in call.inputs)
         if wide and any(x.path and x.array.dtype == np.float32 for x in call.inputs):
@@ -206,7 +207,7 @@ class Builder:
         y = (
             RULES[kind](self, call, inputs)
             if kind in RULES
-            else self.add_call(BY_FUNCTION[kind], call, inputs)
+            else self.add_call(call.function.op_name, call, inputs)
         )
         call.numbers = list(range(y, y + len(call.outputs)))
         for outputs in (call.outputs, call.twin.outputs):
@@ -214,8 +215,7 @@ class Builder:
         for number, result, other in zip(call.numbers, call.outputs, call.twin.outputs):
             self.lengths.note(number, result.array.shape, other.array.shape)
 
-    def add_call(self, record: Record, call: Call, inputs: list[int]) -> int:
+    def add_call(self, op: str, call: Call, inputs: list[int]) -> int:
         """Add one step, whose settings are the attributes of the traced Function."""
-        names = [*record.settings, *(name for name in record.optional if getattr(call.function, name))]
-        both = ({name: getattr(each.function, name) for name in names} for each in (call, call.twin))
-        return self.add_following(str(record.name), inputs, *both, outputs=len(call.outputs))
+        both = call.function.settings(), call.twin.function.settings()
+        return self.add_following(op, inputs, *both, outputs=len(call.outputs))

@@ -8,28 +8,20 @@ from minilow.functions import convolution
 from minilow.functions.convolution import Convolution2D, TransposedConvolution2D
 from minilow.functions.recurrence import PaddedRecurrence
 from minilow.functions.scaled_linear import divisor, mean
-from minilow.inference.graph.nodes import require
-from minilow.inference.records import integers
-from minilow.inference.records.packed import GEOMETRY, store_bits
+from minilow.inference.graph.operations.bits import store_bits
 from minilow.inference.tracing.weights import integer_weight, stored_weight, weight_operand
 from minilow.kernels.matmul.integers import KERNEL as INTEGER_KERNEL
 from minilow.kernels.reference.bits import to_bits
 from minilow.kernels.reference.cells import CELLS
-from minilow.quantizers import stored
+from minilow.quantizers import slots, stored
 from minilow.quantizers.base import active
 from minilow.quantizers.precision import FORWARD_SLOTS
-
-_GEOMETRY = {
-    "Linear": (),
-    "MatrixProduct": ("transb",),
-    "Convolution2D": GEOMETRY,
-    "TransposedConvolution2D": ("stride", "pad", "outsize", "dilate", "groups"),
-}
+from minilow.utils.arguments import require
 
 
 def product(op: str, builder: Any, call: Any, inputs: list[int]) -> int:
     traced, x = call.function, call.inputs[0].array
-    settings = {setting: getattr(traced, setting) for setting in _GEOMETRY[op]}
+    settings = {setting: getattr(traced, setting) for setting in traced.geometry}
     return _lower(builder, op, settings, traced, inputs[: 3 if traced.has_bias else 2], x)
 
 
@@ -46,7 +38,7 @@ def rearranged(op: str, builder: Any, call: Any, inputs: list[int]) -> int:
         _filters(builder, inputs[1], traced.layout(W.shape)),
         *inputs[2 : 2 + traced.has_bias],
     ]
-    settings = {setting: getattr(traced, setting) for setting in _GEOMETRY[op]}
+    settings = {setting: getattr(traced, setting) for setting in traced.geometry}
     y = _lower(builder, op, settings, traced, operands, images)
     shapes = (each.outputs[0].array.shape for each in (call, call.twin))
     return builder.to_shape("Reshape", y, *shapes) if x.ndim == 3 else y
@@ -102,9 +94,7 @@ def _fits_bit_records(builder: Any, function: Any, inputs: list[int], x: np.ndar
         return False
     if len(stored.comparisons(quantizer)) == 1:
         return not function.product.kernel.startswith(INTEGER_KERNEL)
-    return (
-        integers.encoded(quantizer, np.empty((0, *x.shape[1:]), x.dtype), function.axes[0]).kind == "floats"
-    )
+    return slots.encoded(quantizer, np.empty((0, *x.shape[1:]), x.dtype), function.axes[0]).kind == "floats"
 
 
 def _packed(builder: Any, function: Any, inputs: list[int], x: np.ndarray, w: Any, geometry: Any) -> int:

@@ -7,22 +7,20 @@ from typing import Any
 import numpy as np
 
 from minilow.core import operators
+from minilow.core.indexing import GetItem
 from minilow.functions import activations, convolution, recurrence, shapes
 from minilow.functions.pooling import MaxPooling2D
 from minilow.functions.products import Linear, MatrixProduct, ScaledProduct
 from minilow.functions.scaled_linear import ScaledLinear
-from minilow.inference.graph.nodes import (
-    require,
-)
-from minilow.inference.records import OPERATIONS
 from minilow.inference.tracing import products
 from minilow.inference.tracing.tracer import same
 from minilow.quantizers import stored
 from minilow.quantizers.base import Quantize
+from minilow.utils.arguments import require
 
 
 def _clipped_relu_lower(builder: Any, call: Any, inputs: list[int]) -> int:
-    return builder.add_call(OPERATIONS["Clip"], call, inputs)
+    return builder.add_call("Clip", call, inputs)
 
 
 def _hard_sigmoid_lower(builder: Any, call: Any, inputs: list[int]) -> int:
@@ -39,12 +37,12 @@ def _quantize_lower(builder: Any, call: Any, inputs: list[int]) -> int:
 
 
 def _max_pooling_lower(builder: Any, call: Any, inputs: list[int]) -> int:
-    y = builder.add_call(OPERATIONS["MaxPooling2D"], call, inputs)
+    y = builder.add_call("MaxPooling2D", call, inputs)
     builder.repeaters[y] = builder.repeaters.get(inputs[0])
     return y
 
 
-def _stored_index(function: operators.GetItem) -> tuple[list[Any], dict[str, np.ndarray]]:
+def _stored_index(function: GetItem) -> tuple[list[Any], dict[str, np.ndarray]]:
     index: list[Any] = []
     arrays = {}
     for i, part in enumerate(function.index):
@@ -90,7 +88,7 @@ RULES: dict[type, Callable[..., int]] = {
     activations.HardSigmoid: _hard_sigmoid_lower,
     Quantize: _quantize_lower,
     MaxPooling2D: _max_pooling_lower,
-    operators.GetItem: _get_item_lower,
+    GetItem: _get_item_lower,
     shapes.Repeat: _repeat_lower,
     operators.Reshape: functools.partial(_to_shape, "Reshape"),
     shapes.BroadcastTo: functools.partial(_to_shape, "BroadcastTo"),

@@ -17,10 +17,11 @@ from minilow.core.configuration import no_backprop_mode, using_config
 from minilow.core.function import traced_by
 from minilow.core.hooks import LinkCall, LinkHook
 from minilow.core.link import Link, persistent_names
+from minilow.core.specs import DTYPES
 from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
 from minilow.functions.arithmetic import Identity
-from minilow.inference.graph.nodes import DTYPES, mapped
+from minilow.inference.graph.nodes import mapped
 from minilow.links.classifier import Classifier
 from minilow.utils import mistakes
 

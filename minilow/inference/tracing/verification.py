@@ -14,13 +14,14 @@ from typing import Any
 
 import numpy as np
 
+from minilow.core.operation import OPERATIONS
 from minilow.core.variable import Variable, as_variable
-from minilow.inference.graph.nodes import Graph, leaves, needed, require
-from minilow.inference.records import OPERATIONS
+from minilow.inference.graph.nodes import Graph, leaves, needed
 from minilow.inference.runtime.stepping import each_step
 from minilow.inference.tracing.lowering import lower, wiring
 from minilow.inference.tracing.tracer import StandIn, Trace
 from minilow.kernels.operand import Operand
+from minilow.utils.arguments import require
 
 PROBE_BYTES = 1 << 24  # of a probe's largest value, unless one sample takes more
 _VAST = 1 << 26  # bytes of one sample's largest value, above which two probes must do

@@ -4,15 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference.graph.nodes import (
-    FrozenStep,
-    require,
-)
-from minilow.inference.records import integers
-from minilow.inference.records.constants import MAX_CODE_BITS, MAX_TABLE_BITS, pack_codes
+from minilow.core.specs import ENCODED
+from minilow.inference.graph.nodes import FrozenStep
+from minilow.inference.graph.operations import constant_value
+from minilow.inference.graph.operations.weights import MAX_CODE_BITS, MAX_TABLE_BITS, pack_codes
 from minilow.kernels.layout import move_axis
 from minilow.kernels.reference.bits import to_bits
 from minilow.quantizers import slots, stored
+from minilow.utils.arguments import require
 
 
 def stored_weight(builder: Any, W: int, quantizer: Any, axis: int) -> int:
@@ -51,11 +50,11 @@ def integer_weight(builder: Any, W: int, quantizer: Any, w: Any, axis: int) -> i
     """Return the value that holds the operand `w` of the constant W, or None if it has no such form."""
     if w.kind not in ("bits", "integers"):
         return None
-    if (key := (integers.ENCODED, W, id(quantizer), axis)) not in builder.shared:
+    if (key := (ENCODED, W, id(quantizer), axis)) not in builder.shared:
         values = w.unpack()
         require(np.isfinite(values).all(), "its weights hold NaN or an infinity, so training has diverged")
         step = _step_for(w, axis)
-        exact = np.array_equal(integers.operand_of(step).unpack(), values)
+        exact = np.array_equal(constant_value(step).unpack(), values)
         builder.shared[key] = builder.add(step.op, (), step.settings, step.arrays) if exact else None
     return builder.shared[key]
 

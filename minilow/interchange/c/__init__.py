@@ -12,12 +12,13 @@ import numpy as np
 from minilow.core.link import Link
 from minilow.inference.frozen import FrozenModel, as_frozen, graph_of
 from minilow.inference.graph.checking import sized
-from minilow.inference.graph.nodes import leaves, require
+from minilow.inference.graph.nodes import leaves
 from minilow.inference.metadata import PixelsLike
 from minilow.inference.tracing import tracer
 from minilow.interchange.c import operations, vectors
 from minilow.interchange.c.header import header_text
 from minilow.interchange.c.source import CFile, c_type
+from minilow.utils.arguments import require
 from minilow.utils.files import write_files
 
 

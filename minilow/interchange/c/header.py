@@ -7,10 +7,10 @@ import string
 
 import numpy as np
 
-from minilow.inference.graph.lengths import Shape
 from minilow.inference.graph.nodes import Graph
 from minilow.inference.metadata import channel_count
 from minilow.interchange.c.source import CFile, c_type, literal
+from minilow.utils.lengths import Shape
 
 _HEADER = """\
 /* A neural network, written by minilow. It needs C99 or later.

@@ -12,9 +12,6 @@ import numpy as np
 
 from minilow.inference import inspection
 from minilow.inference.graph.checking import Sized
-from minilow.inference.graph.nodes import require, window_of
-from minilow.inference.records import OPERATIONS
-from minilow.inference.records.base import quantizer_of
 from minilow.inference.runtime import forms, layers
 from minilow.inference.runtime.nodes import StepView
 from minilow.inference.runtime.planner import Rounding
@@ -24,6 +21,7 @@ from minilow.interchange.c.stages import Bits, compact
 from minilow.interchange.c.streams import Loops, Stream
 from minilow.kernels.reference.stages import ADD, DIVIDE, MULTIPLY
 from minilow.quantizers import stored
+from minilow.utils.arguments import require
 
 _OPERATORS = {"Add": "{} + {}", "Subtract": "{} - {}", "Multiply": "{} * {}", "Divide": "{} / {}"}
 _OPERATORS |= {"Maximum": "fmaxf({}, {})", "Minimum": "fminf({}, {})", "Power": "powf({}, {})"}
@@ -95,7 +93,7 @@ def _combined(out: Loops, node: StepView) -> Stream:
 
 
 def _quantize(out: Loops, node: StepView) -> Stream:
-    quantizer = quantizer_of(node.settings["quantizer"])
+    quantizer = stored.rebuild(node.settings["quantizer"])
     if len(tests := stored.comparisons(quantizer)) == 1:
         test = f"v >= {out.source.per_channel('threshold', tests[0].least)} ? 1.0f : {tests[0].low}.0f"
         return _changed(out, node.source, test).then(
@@ -122,7 +120,7 @@ def _input_of_product(out: Loops, node: StepView, convolves: bool) -> tuple[Stor
         return out.stored[node.source], None
     if described is None:
         return (out.as_floats if convolves else out.whole)(node.source), None
-    if len(tests := stored.comparisons(quantizer_of(described))) == 1:
+    if len(tests := stored.comparisons(stored.rebuild(described))) == 1:
         return out.as_bits(node.source, tests[0].least, False, tests[0].low < 0), tests[0].scale
     grid = layers.grid_of(described)
     require(
@@ -142,7 +140,7 @@ def _product(out: Loops, node: StepView) -> Stream | Stored:
     scale = held.get("input_scale") if scale is None else scale
     W, pad_value = held["weight"], settings.get("pad_value", 0)
     require(not pad_value or scale is None, "a pad_value needs an input with no scale")
-    window = window_of(node.step, node.x, W.shape[2:]) if convolves else None
+    window = node.window(W.shape[2:]) if convolves else None
     lines, reach = products.sums(out.source, x, W, window, settings.get("groups", 1), pad_value)
     terms = (MULTIPLY, scale), (MULTIPLY, held.get("scale")), (ADD, held.get("bias"))
     title = f"{'convolution' if convolves else 'dense layer'} {node.step.layer}"
@@ -154,13 +152,11 @@ def _product(out: Loops, node: StepView) -> Stream | Stored:
 
 def _max_pooling(out: Loops, node: StepView) -> Stream:
     stream = out.stream(node.source, exact=True)
-    return dataclasses.replace(
-        stream, pools=(*stream.pools, (window_of(node.step, node.x), len(stream.stages)))
-    )
+    return dataclasses.replace(stream, pools=(*stream.pools, (node.window(), len(stream.stages))))
 
 
 def _bit_pooling(out: Loops, node: StepView) -> Stored:
-    return out.pooled(out.stored[node.source], window_of(node.step, node.x), node.arrays["minimum"])
+    return out.pooled(out.stored[node.source], node.window(), node.arrays["minimum"])
 
 
 def _reduced(out: Loops, node: StepView) -> Stream:
@@ -170,7 +166,7 @@ def _reduced(out: Loops, node: StepView) -> Stream:
         require(node.settings["axis"] == list(range(2, len(node.x.shape))), "it must be over all the pixels")
         lines, count = loop("q", x.pixels, add), x.pixels
     else:
-        lines, count = over(window := window_of(node.step, node.x), add), window.tap_count
+        lines, count = over(window := node.window(), add), window.tap_count
     if node.step.op == "Max":
         lines = loop("q", x.pixels, [f"v = fmaxf(v, {x.read('q', 'c')});"])
         return Stream("maximum", out.size(node.result), ["float v = -INFINITY;", *lines])
@@ -209,7 +205,7 @@ def _view(out: Loops, node: StepView) -> Stream:
     """NumPy's own view gives the strides of a transpose, a slice or a broadcast."""
     _same(out, node)
     numbers = np.arange(math.prod(node.x.shape)).reshape(node.x.shape)
-    view = OPERATIONS[node.step.op].prepare(node.step, node.x._replace(dtype="int64"))(numbers)
+    view = node.operation.prepare(node.x)(numbers)
     require(np.shares_memory(view, numbers), "it must pick by slices, and not by arrays")
     terms = (f"{i} * {stride // view.itemsize}" for i, stride in zip(_places(node), view.strides[1:]))
     element = out.whole(node.source).read_flat(" + ".join([str(view.flat[0]), *terms]))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from minilow.inference.graph.nodes import require
-from minilow.inference.records.constants import pack_codes
+from minilow.inference.graph.operations.weights import pack_codes
 from minilow.interchange.c.source import CFile, Stored, affine, loop, over
 from minilow.kernels.reference.bits import to_words
 from minilow.kernels.window import Window
+from minilow.utils.arguments import require
 
 
 def sums(

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minilow.inference.graph.nodes import require
 from minilow.inference.runtime.planner import Rounding
 from minilow.interchange.c.source import CFile
 from minilow.kernels.reference import stages as kinds
 from minilow.kernels.reference.formats import ROUNDINGS
+from minilow.utils.arguments import require
 
 Stage = tuple[Any, np.ndarray]  # a kind, and one float32 term or one for each channel
 _IN_C: dict[Any, tuple[str, str]] = {

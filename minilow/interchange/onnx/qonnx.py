@@ -13,13 +13,13 @@ import numpy as np
 
 from minilow.inference import inspection
 from minilow.inference.graph.checking import infer
-from minilow.inference.graph.nodes import FrozenStep, Graph, leaves, require
-from minilow.inference.records.base import quantizer_of
+from minilow.inference.graph.nodes import FrozenStep, Graph, leaves
 from minilow.inference.runtime.forms import PRODUCTS
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
 from minilow.kernels.reference.formats import ROUNDINGS
 from minilow.quantizers import stored
 from minilow.quantizers.levels import span_of, width_of
+from minilow.utils.arguments import require
 
 DOMAIN = "qonnx.custom_op.general"
 MODES = {"rne": "ROUND", "rnaz": "HALF_UP", "rntz": "HALF_DOWN", "rtz": "DOWN", "up": "CEIL", "down": "FLOOR"}
@@ -78,7 +78,7 @@ class QonnxWriter(OnnxWriter):
         return self._sign(self._at_least(value, x, threshold, flip, y.packed_axis), y.dtype == "signs")
 
     def _rounded(self, value: int, described: Any, axis: int = 1) -> str:
-        quantizer, maker, x = quantizer_of(described), self.makers.get(value), self.names[value]
+        quantizer, maker, x = stored.rebuild(described), self.makers.get(value), self.names[value]
         if len(tests := stored.comparisons(quantizer)) == 1:
             *_, low, scale = tests[0]
             above = self._at_least(value, x, tests[0].least, np.zeros(1, bool), axis)

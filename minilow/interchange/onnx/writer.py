@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from minilow.core.specs import Spec
 from minilow.inference.graph.checking import infer
-from minilow.inference.graph.lengths import BATCH, Length, is_known
-from minilow.inference.graph.nodes import FrozenStep, Graph, Spec, leaves, require, window_of
+from minilow.inference.graph.nodes import FrozenStep, Graph, leaves
+from minilow.inference.graph.operations import window_of
 from minilow.kernels.window import Window
+from minilow.utils.arguments import require
+from minilow.utils.lengths import BATCH, Length, is_known
 
 OPSET, IR_VERSION = 18, 8
 # The operator that takes an operation's own inputs and settings; or a function of (writer, step, *input
@@ -158,7 +161,7 @@ class OnnxWriter:
         self, step: FrozenStep, x: str, value: float | np.uint8, implicit: bool, ksize: Any = None
     ) -> Any:
         """Return x and a window's attributes. The operator pads by itself if `implicit` and it can."""
-        window = window_of(step, self.input(step), ksize)
+        window = window_of(step, self.input(step), *[ksize] if ksize else [])
         axes = zip(window.size, window.ksize, window.stride, window.pad, window.dilate, window.out_size)
         ends = [max((n - 1) * s + d * (k - 1) + 1 - size - p, 0) for size, k, s, p, d, n in axes]
         if self.graph.dynamic or not is_known(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from minilow.inference.graph.nodes import FrozenStep
-from minilow.inference.records.packed import stored_bits
+from minilow.inference.graph.operations import operation_of
 from minilow.interchange.onnx.converters.layers import max_pooling
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
 
@@ -21,9 +21,7 @@ def _pack(out: OnnxWriter, step: FrozenStep, x: str) -> str:
 
 
 def _product(out: OnnxWriter, step: FrozenStep, x: str) -> str:
-    W, arrays = stored_bits(step).astype(np.int8), step.arrays
-    W = 2 * W - 1 if step.settings["signed"] else W
-    W = W.transpose(0, 3, 1, 2) if W.ndim == 4 else W
+    W, arrays = operation_of(step).integers(), step.arrays
     whole, scales = out.input(step).packed_axis is not None, ["input_scale", "scale"]
     if "input_scale" in arrays and step.settings.get("pad_value"):  # the padding takes no scale
         x, whole = out.node("Mul", x, arrays[scales.pop(0)]), False

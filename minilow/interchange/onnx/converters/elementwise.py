@@ -7,9 +7,9 @@ import math
 import numpy as np
 
 from minilow.inference.graph.nodes import FrozenStep
-from minilow.inference.records.base import quantizer_of
 from minilow.interchange.onnx.converters import products
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
+from minilow.quantizers import stored
 
 _LOGICAL = {"logical_and": "And", "logical_or": "Or", "logical_xor": "Xor"}
 
@@ -67,7 +67,7 @@ def _binarize(out: OnnxWriter, step: FrozenStep, x: str, scale: str, threshold: 
 def _quantize(out: OnnxWriter, step: FrozenStep, x: str) -> str:
     description, axis = step.settings["quantizer"], step.settings["axis"]
     if axis is None:  # it was called on its own, outside a layer
-        axis = -1 if quantizer_of(description).channels_at == -1 else 1
+        axis = -1 if stored.rebuild(description).channels_at == -1 else 1
     return products.quantized(out, description, x, step.inputs[0], axis).floats(out).name
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from minilow.inference.graph.nodes import FrozenStep
-from minilow.inference.records.base import quantizer_of
-from minilow.inference.records.integers import stored_codes
+from minilow.inference.graph.operations import operation_of
 from minilow.interchange.onnx.writer import OnnxWriter
 from minilow.quantizers import stored
 
@@ -18,7 +17,7 @@ def _weights(out: OnnxWriter, step: FrozenStep) -> tuple[np.ndarray, np.ndarray]
     maker = out.makers.get(step.inputs[1])
     if maker is None or maker.op != "IntegerWeight" or "exponents" in maker.arrays:
         return None
-    codes, scale, zero = stored_codes(maker), maker.arrays.get("scale"), maker.arrays.get("zero")
+    codes, scale, zero = operation_of(maker).integers(), maker.arrays.get("scale"), maker.arrays.get("zero")
     if any(x is not None and x.size not in (1, len(x)) for x in (scale, zero)):
         return None
     W = codes - (np.float32(0) if zero is None else zero.reshape(-1, *[1] * (codes.ndim - 1)))
@@ -28,7 +27,7 @@ def _weights(out: OnnxWriter, step: FrozenStep) -> tuple[np.ndarray, np.ndarray]
 
 def product(out: OnnxWriter, step: FrozenStep, x: str, *bias: str) -> str | None:
     """Return None unless QuantizeLinear can round the input, and the sums fit int32."""
-    settings, grid = step.settings, stored.grid(quantizer_of(step.settings["input"]))
+    settings, grid = step.settings, stored.grid(stored.rebuild(step.settings["input"]))
     usual = step.op in ("Linear", "Convolution2D") and settings["accumulate"] == "fast"
     if not (usual and grid and not settings.get("pad_value") and (weights := _weights(out, step))):
         return None

@@ -9,8 +9,10 @@ import numpy as np
 from minilow.functions.batch_normalization import feature_axes
 from minilow.functions.pooling import Unpooling2D
 from minilow.functions.resizing import ResizeImages
-from minilow.inference.graph.nodes import FrozenStep, require, window_of
+from minilow.inference.graph.nodes import FrozenStep
+from minilow.inference.graph.operations import window_of
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
+from minilow.utils.arguments import require
 
 
 def _attention(out: OnnxWriter, step: FrozenStep, q: str, k: str, v: str, mask: str | None = None) -> str:

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference.graph.nodes import FrozenStep, require, spreading_window
-from minilow.inference.records import OPERATIONS
-from minilow.inference.records.integers import operand_of, span_of_weight, stored_codes
+from minilow.inference.graph.nodes import FrozenStep
+from minilow.inference.graph.operations import constant_value, operation_of, window_of
 from minilow.interchange.onnx.converters import integers
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
 from minilow.kernels.layout import move_axis
 from minilow.kernels.reference.formats import ROUNDINGS
 from minilow.quantizers import stored
+from minilow.utils.arguments import require
 
 EXACT = 2**24  # float32 holds the integers up to this
 
@@ -122,7 +122,7 @@ def _finished(
     *bias: str,
 ) -> str:
     """Return the sums, in the step's accumulator, times the scales, plus the bias."""
-    accumulator = stored.rebuild_accumulate(step.settings["accumulate"])
+    accumulator = stored.rebuild_precision(step.settings["accumulate"]).accumulate
     if isinstance(accumulator, str):
         # Rounding changes no integer, but stops a runtime from moving a scale or a norm into the weights,
         # after which a sum of 0 would come out with either sign.
@@ -177,7 +177,7 @@ def transposed(out: OnnxWriter, step: FrozenStep, x: Scaled, W: Scaled, *bias: s
         "Transpose", out.node("Reshape", W.name, [groups, -1, depth, *ksize]), perm=[0, 2, 1, 3, 4]
     )
     weights = out.node("Reshape", swapped, [groups * depth, -1, *ksize])
-    window = spreading_window(step, out.input(step), ksize)
+    window = window_of(step, out.input(step), tuple(ksize))
     return _filtered(out, step, lambda x: out.spread(window, groups, x, weights), x, W, *bias)
 
 
@@ -194,10 +194,10 @@ def _filtered(
 
 
 def _integer_weight(out: OnnxWriter, step: FrozenStep) -> Scaled:
-    axis, arrays = step.settings["axis"], step.arrays
+    weight, axis, arrays = operation_of(step), step.settings["axis"], step.arrays
     if "exponents" in arrays:
-        return Scaled(out.constant(move_axis(operand_of(step).unpack(), -1, axis)))
-    name, (low, high) = out.cast(stored_codes(step), "float32"), span_of_weight(step)
+        return Scaled(out.constant(move_axis(weight.decode().unpack(), -1, axis)))
+    name, (low, high) = out.cast(weight.integers(), "float32"), weight.range
     scale: Any = np.expand_dims(arrays["scale"], axis) if "scale" in arrays else None
     peak = max(-low, high)
     if "zero" in arrays:
@@ -209,7 +209,7 @@ def _integer_weight(out: OnnxWriter, step: FrozenStep) -> Scaled:
 
 
 def _constant(out: OnnxWriter, step: FrozenStep) -> str:
-    return out.constant(OPERATIONS[step.op].prepare(step)())
+    return out.constant(constant_value(step))
 
 
 def _product(
@@ -217,9 +217,7 @@ def _product(
 ) -> str:
     if y := integers.product(out, step, x, *bias):
         return y
-    x_axis = w_axis = 1 if "groups" in step.settings else -1
-    if not step.settings.get("transb", True):
-        w_axis = -2
+    x_axis, w_axis, _ = operation_of(step).axes
     left = quantized(out, step.settings["input"], x, step.inputs[0], x_axis)
     right = quantized(out, step.settings["weight"], W, step.inputs[1], w_axis)
     return multiply(out, step, left, right, *bias)

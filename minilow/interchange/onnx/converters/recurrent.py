@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from minilow.inference.graph.nodes import FrozenStep
-from minilow.inference.records.recurrent import has_lengths, parts
+from minilow.inference.graph.operations import operation_of
 from minilow.interchange.onnx.converters import products
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
 from minilow.kernels.reference.cells import GATES
@@ -15,10 +15,12 @@ from minilow.kernels.reference.cells import GATES
 
 def _recurrence(out: OnnxWriter, step: FrozenStep, *names: Any) -> list[str]:
     """A Scan over the time steps, since ONNX's own cells can quantise nothing."""
-    (x, states, sides), (x_value, state_values, side_values) = parts(step, names), parts(step, step.inputs)
+    layer = operation_of(step)
+    x, states, sides = layer.parts(names)
+    x_value, state_values, side_values = layer.parts(step.inputs)
     batch, size = out.node("Shape", states[0], end=1), out.input(step, 1).shape[1]
     scanned = [out.node("Reshape", x, out.node("Concat", [-1], batch, out.node("Shape", x, start=1), axis=0))]
-    if has_lengths(step):
+    if layer.padded:
         count = out.node("Squeeze", out.node("Shape", scanned[0], end=1))
         times = out.node("Unsqueeze", out.node("Range", np.int64(0), count, np.int64(1)), [1, 2])
         scanned.append(out.node("Less", times, out.node("Unsqueeze", out.cast(names[-1], "int64"), [1])))

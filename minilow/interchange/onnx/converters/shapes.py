@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference.graph.nodes import FrozenStep, require
-from minilow.inference.records.shapes import axes_taken, index_of
+from minilow.inference.graph.nodes import FrozenStep
+from minilow.inference.graph.operations import operation_of
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
+from minilow.utils.arguments import require
 
 _END = 2**62  # beyond any axis
 
@@ -53,13 +54,13 @@ def _pad(out: OnnxWriter, step: FrozenStep, x: str) -> str:
 
 
 def _get_item(out: OnnxWriter, step: FrozenStep, x: str) -> str:
-    index, axis = index_of(step), 0
-    picks: Any = [np.asarray(part) for part in index if isinstance(part, (int, np.ndarray))]
+    operation, axis = operation_of(step), 0
+    picks: Any = [np.asarray(part) for part in operation.index if isinstance(part, (int, np.ndarray))]
     plain = all(pick.dtype != bool for pick in picks) and (len(picks) == 1 or not step.arrays)
     require(plain, "it may hold one integer array, and slices")
-    for i, part in enumerate(index):
+    for i, (part, lengths) in enumerate(operation.parts(out.input(step).shape)):
         if part is ...:
-            axis += len(out.input(step).shape) - sum(map(axes_taken, index))
+            axis += len(lengths)
         elif part is None:
             x, axis = out.node("Unsqueeze", x, [axis]), axis + 1
         elif not isinstance(part, slice):

@@ -13,13 +13,13 @@ import numpy as np
 from minilow.core.link import Chain, Link
 from minilow.core.variable import Parameter, Variable, as_variable
 from minilow.inference.frozen import FrozenModel, freeze
-from minilow.inference.graph.nodes import leaves, needed, require
+from minilow.inference.graph.nodes import leaves, needed
 from minilow.inference.metadata import from_properties
 from minilow.inference.tracing.tracer import same
 from minilow.interchange.onnx.importing import layers, levels, operators, reading
 from minilow.interchange.onnx.importing.reading import Network, OnnxNode
 from minilow.utils import mistakes
-from minilow.utils.arguments import import_extra
+from minilow.utils.arguments import import_extra, require
 
 _EXAMPLE_LENGTH = 64  # of an axis that the file leaves open
 _FORMS = levels.FORMS | operators.MOVES | operators.FORMS | layers.FORMS

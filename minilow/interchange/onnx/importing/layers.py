@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import minilow.functions as F
-from minilow.inference.graph.nodes import require
 from minilow.interchange.onnx.importing.levels import Rounded, centred, learned, moved, plain, times
 from minilow.quantizers import Sign
 from minilow.quantizers.precision import Precision
-from minilow.utils.arguments import choice
+from minilow.utils.arguments import choice, require
 
 _ONE = np.ones((), np.float32)
 

@@ -10,11 +10,10 @@ import numpy as np
 
 import minilow.functions as F
 from minilow.core.variable import as_variable
-from minilow.inference.graph.nodes import require
 from minilow.interchange.onnx.qonnx import MODES
 from minilow.quantizers import Fixed, LearnedInteger, Sign, stored
 from minilow.quantizers.levels import MAX_BITS, span_of, width_of
-from minilow.utils.arguments import choice
+from minilow.utils.arguments import choice, require
 
 Span = tuple[int, int]
 ROUNDINGS = {mode: rounding for rounding, mode in MODES.items()} | {"HALF_EVEN": "rne"}

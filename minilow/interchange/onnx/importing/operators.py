@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 
 import minilow.functions as F
-from minilow.inference.graph.nodes import require
 from minilow.interchange.onnx.importing.levels import moved, whole
-from minilow.utils.arguments import choice
+from minilow.utils.arguments import choice, require
 
 # These are worked out by the onnx library, where their inputs are weights or shapes.
 ON_CONSTANTS = {"Constant", "ConstantOfShape", "Range", "Mod", "ReduceProd", "Not", "Tile", "CastLike"}

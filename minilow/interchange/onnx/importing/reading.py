@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minilow.inference.graph.nodes import DTYPES, require
+from minilow.core.specs import DTYPES
+from minilow.utils.arguments import require
 
 # QONNX's operators have had three homes, and ONNX Runtime has its own QuantizeLinear for 4 and 16 bits.
 _DOMAINS = (

@@ -1,4 +1,4 @@
-"""Every operation has one record, and its shape rule holds at every batch size."""
+"""Every operation has one description, and its shape rule holds at every batch size."""
 
 import numpy as np
 import pytest
@@ -8,14 +8,16 @@ import minilow.functions as F
 import minilow.links as L
 from minilow import Sequential, cuda, inference
 from minilow.core.function import traced_by
+from minilow.core.operation import OPERATIONS
 from minilow.core.operators import Elementwise
-from minilow.inference import records
+from minilow.core.specs import Spec
+from minilow.functions.activations import Tanh
 from minilow.inference.frozen import FrozenModel
 from minilow.inference.graph import checking
-from minilow.inference.graph.lengths import BATCH, UNKNOWN, Length, sliced
-from minilow.inference.graph.nodes import FrozenStep, Spec, leaves
-from minilow.inference.records.base import Record
+from minilow.inference.graph.nodes import FrozenStep, Graph, leaves
+from minilow.inference.graph.operations import operation_of
 from minilow.interchange.onnx.converters import CONVERTERS
+from minilow.utils.lengths import BATCH, UNKNOWN, Length, sliced
 from tests.functions.test_on_gpu import CASES
 from tests.inference import models
 from tests.inference.models import evaluate, normal, on_purpose, ops, reloaded
@@ -44,7 +46,7 @@ def test_a_public_function_freezes_or_is_listed_as_training_only(name):
         model, used = Sequential(lambda x, case=case, others=others: case.call(x[0], *others)), []
         with traced_by(lambda function, *_, used=used: used.append(type(function))):
             expected = evaluate(model, first[None])
-        reasons = [records.TRAINING_ONLY[kind] for kind in used if kind in records.TRAINING_ONLY]
+        reasons = [kind.training_only for kind in used if getattr(kind, "training_only", "")]
         if reasons:
             with pytest.raises(ValueError, match=reasons[0]):
                 inference.freeze(model, first[None])
@@ -54,29 +56,59 @@ def test_a_public_function_freezes_or_is_listed_as_training_only(name):
                 np.testing.assert_array_equal(y, wanted, strict=True)
 
 
-def test_no_function_has_two_records_and_no_name_does():
-    every = [record for module in records._MODULES for record in module.RECORDS]
-    assert len(records.OPERATIONS) == sum(record.name is not None for record in every)
-    assert len(records.BY_FUNCTION) == sum(record.function is not None for record in every)
-    assert not records.BY_FUNCTION.keys() & records.TRAINING_ONLY.keys()
+def test_a_name_belongs_to_one_built_in_class():
+    assert not any(kind.training_only for kind in OPERATIONS.values())
+    for name, module in ("Tanh", "minilow.functions.other"), ("Tanh", __name__), ("Mine", __name__):
+        with pytest.raises(TypeError, match=f"cannot take the name '{name}'"):
+            type("Mine", (Elementwise,), {"__module__": module}, name=name)
+    assert OPERATIONS["Tanh"] is Tanh and "Mine" not in OPERATIONS
 
 
-class Softsign(Elementwise):
-    def compute(self, xp, x):
-        return x / (1 + abs(x))
+def test_a_subclass_of_ones_own_is_refused_whatever_it_calls_itself():
+    kind = type("Tanh", (Tanh,), {})
+    kind.op_name = "Tanh"
+    with pytest.raises(ValueError, match="holds no code"):
+        inference.freeze(Sequential(kind()), normal(2, 3))
 
-    def gradient(self, xp, x, g):
-        return g / (1 + abs(x)) ** 2
+
+@pytest.mark.parametrize(
+    "op, settings, message",
+    [
+        ("LeakyReLU", {"slope": [0.1]}, "slope must be a number"),
+        ("LeakyReLU", {"slope": None}, "slope must be a number"),
+        ("LeakyReLU", {}, "slope"),
+        ("Tanh", {"slope": 0.1}, "takes no arguments"),
+        ("GELU", {"approximate": 1}, "approximate must be True or False"),
+        ("ArgMax", {"axis": 1.0}, "axis must be an integer"),
+        ("Pack", {"axis": 1, "signed": True, "threshold": [0.0], "flip": [False]}, "must be an array"),
+    ],
+)
+def test_settings_are_checked_against_the_constructor(op, settings, message):
+    with pytest.raises(ValueError, match=f"step 0 .*{message}"):
+        FrozenModel(Graph([Spec((1,), "float32")], [FrozenStep(op, [0], [1], settings)], 1))
 
 
-def test_an_activation_is_one_class_and_one_record(device, monkeypatch, tmp_path):
+@pytest.fixture
+def softsign():
+    class Softsign(Elementwise, name="Softsign"):
+        __module__ = "minilow.functions.softsign"
+        monotone_inputs = (0,)
+
+        def compute(self, xp, x):
+            return x / (1 + abs(x))
+
+        def gradient(self, xp, x, g):
+            return g / (1 + abs(x)) ** 2
+
+    yield Softsign
+    del OPERATIONS["Softsign"]
+
+
+def test_an_activation_is_one_class_and_a_row_for_onnx(softsign, device, monkeypatch, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
-    record = Record("Softsign", Softsign, monotone=True)
     monkeypatch.setitem(CONVERTERS, "Softsign", "Softsign")
-    monkeypatch.setitem(records.OPERATIONS, record.name, record)
-    monkeypatch.setitem(records.BY_FUNCTION, record.function, record)
     x = normal(5, 8)
-    model = Sequential(L.BinaryLinear(8, 8), Softsign(), L.BinaryLinear(8, 3), Softsign())
+    model = Sequential(L.BinaryLinear(8, 8), softsign(), L.BinaryLinear(8, 3), softsign())
     expected, frozen = evaluate(model, x), reloaded(inference.freeze(model, x))
     assert ops(frozen) == ["Pack", "BitLinear", "BitLinear", "Softsign"]  # the first became a threshold
     np.testing.assert_array_equal(frozen(x), expected)
@@ -85,7 +117,7 @@ def test_an_activation_is_one_class_and_one_record(device, monkeypatch, tmp_path
     np.testing.assert_allclose(
         cuda.to_cpu(evaluate(model.to_device(device), cuda.to_device(device, x))), expected, 1e-6
     )
-    minilow.gradient_check.check_backward(Softsign(), x.astype(float), np.ones(x.shape))
+    minilow.gradient_check.check_backward(softsign(), x.astype(float), np.ones(x.shape))
 
 
 @pytest.mark.parametrize("name", models.MODELS)
@@ -129,19 +161,19 @@ def test_lengths_and_their_slices():
 
 def test_the_rule_of_an_index_is_numpys():
     rng, shape, compared = np.random.default_rng(0), (3, 4, 3, 2), 0
-    arrays = {"list": np.array([0, 2]), "grid": np.array([[1], [-1]]), "row": np.ones(3, bool)}
-    arrays |= {"mask": np.eye(4, 3, dtype=bool), "far": np.array([3])}
+    arrays = {"index0": np.array([0, 2]), "index1": np.array([[1], [-1]]), "index2": np.ones(3, bool)}
+    arrays |= {"index3": np.eye(4, 3, dtype=bool), "index4": np.array([3])}
     parts = [0, -2, 3, None, "...", True, [None, None, None], [1, None, 2], [None, 0, -1], *arrays]
     for _ in range(3000):
         index = [parts[i] for i in rng.integers(len(parts), size=rng.integers(5))]
         step = FrozenStep("GetItem", [0], [1], {"index": index}, arrays)
-        record, x = records.OPERATIONS["GetItem"], Spec(shape, "float32")
+        operation, x = operation_of(step), Spec(shape, "float32")
         try:
-            expected = record.prepare(step, x)(np.zeros(shape)).shape
+            expected = operation.prepare(x)(np.zeros(shape)).shape
         except IndexError:
             with pytest.raises(ValueError):
-                record.infer(step, x)
+                operation.infer(x)
         else:
             compared += 1
-            assert record.infer(step, x)[0].shape == expected, index
+            assert operation.infer(x).shape == expected, index
     assert compared > 1000

@@ -57,7 +57,7 @@ def least(n: Any) -> int:
 
 def may_equal(a: Shape, b: Shape) -> bool:
     """Return whether two shapes are equal, or have lengths that only the call can compare."""
-    return len(a) == len(b) and all(m == n or UNKNOWN in (m, n) for m, n in zip(a, b))
+    return a == b or len(a) == len(b) and all(m == n or UNKNOWN in (m, n) for m, n in zip(a, b))
 
 
 def broadcast(*shapes: Shape) -> Shape:

@@ -1,0 +1,73 @@
+"""Small operations that tracing makes, and that no Function is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from minilow.core.configuration import using_config
+from minilow.core.operation import Operation
+from minilow.core.operators import Elementwise
+from minilow.core.specs import MAX_ELEMENTS, Spec
+from minilow.functions.scaled_linear import mean
+from minilow.quantizers import slots, stored
+from minilow.quantizers.base import value_of
+from minilow.utils.arguments import axis_index, integer, require
+
+
+class StoredQuantize(Operation, name="Quantize"):
+    """A described quantiser, on a layer's channels at `axis`; or with None, called on its own."""
+
+    def __init__(self, quantizer: dict[str, Any], axis: int | None) -> None:
+        require(quantizer, "the quantiser is missing")
+        self.quantizer, self.axis = stored.rebuild(quantizer), axis
+        grid = stored.grid(self.quantizer)
+        if self.is_separable() and not (grid and grid.levels.wraps):
+            self.monotone_inputs = (0,)
+
+    def infer(self, x: Spec) -> Spec:
+        stored.check_input(self.quantizer, x, 1 if self.axis is None else axis_index(self.axis, x.ndim))
+        return x
+
+    def prepare(self, x: Spec) -> Callable[[np.ndarray], np.ndarray]:
+        def run(x: np.ndarray) -> np.ndarray:
+            with using_config("train", False):
+                if self.axis is None:
+                    return np.asarray(value_of(self.quantizer, x))
+                return np.asarray(slots.rounded(self.quantizer, x, self.axis))
+
+        return run
+
+    def is_separable(self, *inputs: Spec) -> bool:
+        return slots.is_elementwise(self.quantizer)
+
+
+class Center(Elementwise, name="Center"):
+    """x less the mean of the whole batch."""
+
+    def compute(self, xp: Any, x: np.ndarray) -> np.ndarray:
+        return x - mean(x)
+
+    def is_separable(self, *inputs: Spec) -> bool:
+        return False
+
+
+@dataclass(eq=False)
+class Range(Operation, name="Range"):
+    """`numpy.arange`, in the dtype of its input."""
+
+    start: int
+    stop: int
+
+    def infer(self, zero: Spec) -> Spec:
+        start = integer("start", self.start, -MAX_ELEMENTS, MAX_ELEMENTS)
+        require(
+            zero.shape == () and zero.dtype != "bool", "its input must be one number, which gives the dtype"
+        )
+        return Spec((integer("stop", self.stop, start) - start,), zero.dtype)
+
+    def prepare(self, zero: Spec) -> Callable[[np.ndarray], np.ndarray]:
+        return lambda zero: np.arange(self.start, self.stop).astype(zero.dtype)
