@@ -8,7 +8,7 @@ from minilow.core.operators import Clip, Elementwise
 from minilow.core.specs import Spec
 from minilow.core.variable import Variable
 from minilow.cuda import Array
-from minilow.kernels.layout import MemoryOrder
+from minilow.kernels.layout import memory_order
 from minilow.kernels.ops import gates
 from minilow.kernels.reference import gates as kinds
 from minilow.utils.arguments import axis_index, flag, floating, integer, real
@@ -40,7 +40,7 @@ class ReLU(Elementwise, name="ReLU"):
     def forward(self, inputs: Arrays) -> Arrays:
         (x,) = inputs
         floating(x=x)
-        self._order = MemoryOrder(x)
+        self._order = memory_order(x)
         y, self._mask = gates.relu(x, self._order, any(self.needs_grad))
         return (y,)
 

@@ -10,7 +10,7 @@ from minilow.core.operation import Operation
 from minilow.core.specs import Spec
 from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
-from minilow.kernels.layout import Columns
+from minilow.kernels.layout import column_order
 from minilow.kernels.ops import normalization
 from minilow.utils.arguments import floating, integer, real
 from minilow.utils.lengths import may_equal
@@ -45,7 +45,8 @@ class _Normalization(Operation):
         return axes
 
     def _read(self, x: Array, **vectors: Array) -> Array:
-        self._columns = Columns(x, self._feature_axes(x, vectors))
+        self._columns = column_order(x, self._feature_axes(x, vectors))
+        self._features = vectors["gamma"].shape
         return self._columns.view(x)
 
     def _normalize(self, inputs: Arrays, x: Array, mean: Array, var: Array) -> Arrays:
@@ -62,9 +63,7 @@ class _Normalization(Operation):
         )
 
     def _results(self, gx: Array, *vectors: Array) -> Arrays:
-        shaped = (
-            v.astype(dtype).reshape(self._columns.features) for v, dtype in zip(vectors, self._dtypes[1:])
-        )
+        shaped = (v.astype(dtype).reshape(self._features) for v, dtype in zip(vectors, self._dtypes[1:]))
         return (None if gx is None else self._columns.restore(gx, self._dtypes[0]), *shaped)
 
 

@@ -11,6 +11,7 @@ from minilow.cuda import Array
 from minilow.functions.checks import check_bias, fixed_size, least_size, limited, output_size
 from minilow.functions.quantized_product import Product
 from minilow.kernels.conv import convolution
+from minilow.kernels.conv.geometry import has_cudnn
 from minilow.kernels.conv.ordered import OrderedConvolution
 from minilow.kernels.conv.transposed import TransposedConvolution
 from minilow.kernels.matmul.products import Form
@@ -78,9 +79,8 @@ class Convolution2D(Product, name="Convolution2D"):
         if self.precision.accumulate == "ordered":
             return OrderedConvolution(window, self.groups)
         allowed = self.use_cudnn and config.use_cudnn not in ("never", False) and not overhangs
-        return convolution.Convolution(
-            window, self.groups, self.pad_value, allowed and cuda.on_gpu(x) and len(x) > 0
-        )
+        cudnn = allowed and cuda.on_gpu(x) and len(x) > 0 and has_cudnn()
+        return convolution.Convolution.shared(window, self.groups, self.pad_value, cudnn)
 
 
 class TransposedConvolution2D(Convolution2D, name="TransposedConvolution2D"):

@@ -6,7 +6,7 @@ from minilow.core.function import Arrays
 from minilow.core.operation import Operation
 from minilow.core.specs import Spec
 from minilow.core.variable import Variable
-from minilow.kernels.layout import Columns
+from minilow.kernels.layout import column_order
 from minilow.kernels.ops import prelu as kernel
 from minilow.utils.arguments import floating
 from minilow.utils.lengths import may_equal
@@ -19,14 +19,14 @@ class PReLU(Operation, name="PReLU"):
         x, slope, *shifts = inputs
         self.infer(*inputs)
         self.retain_inputs(range(1, len(inputs)))
-        self._columns = Columns(x, range(1, 1 + slope.ndim))
+        self._columns = column_order(x, range(1, 1 + slope.ndim))
         self._x = self._columns.view(x)
         return (self._columns.restore(kernel.forward(self._x, slope, *shifts), x.dtype),)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         (_, *vectors), (g,) = inputs, grad_outputs
         gx, sums = kernel.gradients(self._x, self._columns.view(g), *vectors[:2])
-        shaped = (self._columns.gradient(total, vector) for total, vector in zip(sums, vectors))
+        shaped = (total.astype(vector.dtype).reshape(vector.shape) for total, vector in zip(sums, vectors))
         return self._columns.restore(gx, g.dtype), *shaped
 
     def infer(self, x: Spec, *vectors: Spec) -> Spec:

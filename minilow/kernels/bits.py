@@ -11,10 +11,11 @@ import numpy as np
 
 from minilow import cuda
 from minilow.cuda import Array
+from minilow.kernels import nan_flags
 from minilow.kernels.device import memory
-from minilow.kernels.device.dispatch import backend
+from minilow.kernels.device.dispatch import backend, family_of
 from minilow.kernels.layout import dense, working
-from minilow.kernels.operand import Operand
+from minilow.kernels.operand import Operand, OperandType, Span
 from minilow.kernels.reference.bits import to_words
 from minilow.utils.arrays import broadcasts_to, plain
 
@@ -36,6 +37,7 @@ class BitMatrix(Operand):
 
     __slots__ = ("_derived", "_taint", "length", "scale", "signed", "words")
     kind = "bits"
+    zero = edges = block_scale = None  # so that bits can be asked what integers can
 
     def __init__(
         self, words: Array, length: int, signed: bool = True, scale: Array = None, _taint: Array = None
@@ -65,6 +67,19 @@ class BitMatrix(Operand):
     def like(self) -> Array:
         return self._taint
 
+    @property
+    def span(self) -> Span:
+        """The two values that a bit stands for."""
+        return (-1, 1) if self.signed else (0, 1)
+
+    def describe(self) -> OperandType:
+        scale = None if self.scale is None else self.scale.shape
+        return OperandType("bits", self.shape, family_of(self.words), self.span, scale)
+
+    def with_scale(self, scale: Array) -> BitMatrix:
+        """Return the same bits under another `scale`, which has an axis for each of (..., rows), or None."""
+        return BitMatrix(self.words, self.length, self.signed, scale, self._taint)
+
     def __repr__(self) -> str:
         return f"BitMatrix(shape={self.shape}, signed={self.signed}, scaled={self.scale is not None})"
 
@@ -78,8 +93,7 @@ class BitMatrix(Operand):
         if scale.ndim and not broadcasts_to(scale.shape, rows):
             raise ValueError(f"scale must broadcast to the rows, {rows}, got shape {scale.shape}")
         scale = scale.reshape((1,) * (len(rows) - scale.ndim) + scale.shape)
-        scale = scale if self.scale is None else scale * self.scale
-        return BitMatrix(self.words, self.length, self.signed, scale, self._taint)
+        return self.with_scale(scale if self.scale is None else scale * self.scale)
 
     @cuda.on_device_of_arguments
     def unpack(self) -> Array:
@@ -131,7 +145,8 @@ class BitMatrix(Operand):
         def make() -> BitMatrix:
             scale, length = self.scale, math.prod(self.shape[1:])
             scale = scale if scale is None else scale.reshape(rows if scale.size > 1 else (1,) * len(rows))
-            taint = self._taint.reshape(*rows, -1).max(axis=-1)
+            flags = self._taint.reshape(*rows, -1)
+            taint = flags[..., 0] if nan_flags.none_set(flags) else flags.max(axis=-1)
             return BitMatrix(self._dense().reshape(*rows, -1), length, self.signed, scale, taint)
 
         return self._memo(("merged", rows), make)
@@ -163,13 +178,21 @@ class BitMatrix(Operand):
 
     def _transposed(self) -> BitMatrix:
         *batch, rows, width = self.words.shape
-        xp, count = cuda.get_array_module(self.words), math.prod(batch)
-        out = memory.empty((count, word_count(rows), 32 * width), np.uint32, self.words)
-        backend(self._taint).transpose_bits(self._dense().reshape(count, rows, width), out)
+        out = transposed_words(self._dense().reshape(math.prod(batch), rows, width))
         words = out.reshape(*batch, *out.shape[1:])[..., : self.length].swapaxes(-1, -2)
-        taint = xp.empty((*batch, self.length), np.float32)
-        taint[...] = self._taint.max(axis=-1, keepdims=True) if rows else 1
+        taint = memory.empty((*batch, self.length), np.float32, words)
+        taint[...] = (
+            1 if not rows or nan_flags.none_set(self._taint) else self._taint.max(axis=-1, keepdims=True)
+        )
         return BitMatrix(words, rows, self.signed, None, taint)
+
+
+def transposed_words(words: Array) -> Array:
+    """Repack dense words (B, R, W) along R, as (B, ⌈R/32⌉, 32·W). Unused bits become columns too."""
+    count, rows, width = words.shape
+    out = memory.empty((count, word_count(rows), 32 * width), np.uint32, words)
+    backend(words).transpose_bits(words, out)
+    return out
 
 
 @cuda.on_device_of_arguments

@@ -13,8 +13,8 @@ from minilow.cuda import Array
 from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.device.uploads import indices
-from minilow.kernels.integers import IntMatrix, Span
-from minilow.kernels.operand import FloatMatrix, Operand
+from minilow.kernels.integers import IntMatrix
+from minilow.kernels.operand import FloatMatrix, Operand, Span
 
 SHORTEST_BLOCK = 8  # with fewer terms to a scale, floats are faster
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from minilow import cuda
 from minilow.cuda import Array
-from minilow.kernels.operand import FloatMatrix, Operand
+from minilow.kernels import nan_flags
+from minilow.kernels.device.dispatch import family_of
+from minilow.kernels.operand import FloatMatrix, Operand, OperandType, Span
 from minilow.utils.arrays import broadcasts_to
-
-Span = tuple[int, int]  # the least and the greatest code that may occur
 
 
 class IntMatrix(Operand):
@@ -85,6 +85,16 @@ class IntMatrix(Operand):
     def like(self) -> Array:
         return self.taint
 
+    def describe(self) -> OperandType:
+        scale = None if self.scale is None else self.scale.shape
+        zero, halfway = None, False
+        if self.zero is not None:
+            zero = self.zero.shape
+            halfway = self.zero.size == 1 and not cuda.on_gpu(self.zero) and self.zero.item() % 1 != 0
+        edges = None if self.edges is None else tuple(self.edges.tolist())
+        family = family_of(self.codes)
+        return OperandType("integers", self.codes.shape, family, self.span, scale, zero, halfway, edges)
+
     def __repr__(self) -> str:
         return f"IntMatrix(shape={self.shape}, span={self.span}, scaled={self.scale is not None})"
 
@@ -100,6 +110,11 @@ class IntMatrix(Operand):
     def factor(self) -> Array:
         """Return what multiplies each row: the scale, or NaN."""
         return self.taint if self.scale is None else self.scale * self.taint
+
+    def single_factor(self) -> Array:
+        """Return, as (1, 1), the scale of a matrix that has only one; or NaN if any row held one."""
+        flag = nan_flags.combined(self.taint, 2)
+        return flag if self.scale is None else self.scale.reshape(1, 1) * flag
 
     @cuda.on_device_of_arguments
     def unpack(self) -> Array:

@@ -1,7 +1,9 @@
 """Views that present an array of any strides in the dense form that a kernel wants."""
 
+import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -70,65 +72,55 @@ def channels_first(x: Array) -> Array:
     return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
 
 
-@cached
-def _inverse(*axes: int) -> tuple[int, ...]:
-    return tuple(axes.index(i) for i in range(len(axes)))
+class MemoryOrder(NamedTuple):
+    """How a kernel sees the arrays of one shape: transposed by `axes` to `shape`, then dense as `seen_as`."""
 
-
-@cached
-def _slowest_first(strides: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(sorted(range(len(strides)), key=lambda i: -abs(strides[i])))
-
-
-class MemoryOrder:
-    """The axes of an array from slowest to fastest, so that an elementwise pass copies nothing.
-
-    With `axis`, arrays are seen as (outer, that axis, inner); without, as flat.
-    """
-
-    def __init__(self, x: Array, axis: int | None = None) -> None:
-        self.axes = tuple(range(x.ndim)) if x.flags.c_contiguous else _slowest_first(x.strides)
-        self.shape = x.transpose(self.axes).shape
-        self.seen_as: tuple[int, ...] = (x.size,)
-        if axis is not None:
-            at = self.axes.index(axis)
-            self.seen_as = (math.prod(self.shape[:at]), self.shape[at], math.prod(self.shape[at + 1 :]))
+    axes: tuple[int, ...]
+    inverse: tuple[int, ...]  # of `axes`
+    shape: tuple[int, ...]
+    seen_as: tuple[int, ...]
 
     def view(self, x: Array) -> Array:
-        """Return `x`, which has the first array's shape, in this order; it is copied if its own differs."""
+        """Return `x` in this order; it is copied if its own differs."""
         return dense(x.transpose(self.axes)).reshape(self.seen_as)
 
     def restore(self, y: Array, dtype: np.dtype) -> Array:
         """Undo `view`."""
-        return y.astype(dtype, copy=False).reshape(self.shape).transpose(_inverse(*self.axes))
+        return y.astype(dtype, copy=False).reshape(self.shape).transpose(self.inverse)
 
 
-class Columns:
-    """Sees arrays of one shape as dense (samples, features) matrices, for passes with a value per feature.
+def _order(shape: tuple[int, ...], axes: tuple[int, ...], cuts: Sequence[int]) -> MemoryOrder:
+    """Return the order that joins these axes, except before the positions `cuts`."""
+    moved = tuple(shape[axis] for axis in axes)
+    seen_as = tuple(math.prod(moved[start:stop]) for start, stop in itertools.pairwise([0, *cuts, None]))
+    return MemoryOrder(axes, tuple(axes.index(i) for i in range(len(axes))), moved, seen_as)
 
-    Attributes:
-        features: The lengths of the feature axes.
-    """
 
-    def __init__(self, x: Array, axes: Sequence[int]) -> None:
-        # With no features any order will do, so take that which copies nothing.
-        self.order = (*[i for i in range(x.ndim) if i not in axes], *axes) if axes else MemoryOrder(x).axes
-        self.shape = x.transpose(self.order).shape
-        split = x.ndim - len(axes)
-        self.features = self.shape[split:]
-        self.seen_as = math.prod(self.shape[:split]), math.prod(self.features)
+@cached
+def _in_memory(shape: tuple[int, ...], strides: tuple[int, ...] | None, axis: int | None) -> MemoryOrder:
+    axes = tuple(range(len(shape)))
+    if strides is not None:
+        axes = tuple(sorted(axes, key=lambda i: -abs(strides[i])))
+    return _order(shape, axes, () if axis is None else (axes.index(axis), axes.index(axis) + 1))
 
-    def view(self, x: Array) -> Array:
-        """Return the matrix, which is a copy unless the features are last in memory."""
-        return dense(x.transpose(self.order)).reshape(self.seen_as)
 
-    def restore(self, y: Array, dtype: np.dtype) -> Array:
-        """Undo `view`."""
-        return y.astype(dtype, copy=False).reshape(self.shape).transpose(_inverse(*self.order))
+def memory_order(x: Array, axis: int | None = None) -> MemoryOrder:
+    """Return the order that copies nothing of x. With `axis` it is (outer, that axis, inner), else flat."""
+    return _in_memory(x.shape, None if x.flags.c_contiguous else x.strides, axis)
 
-    def gradient(self, sums: Array, like: Array) -> Array:
-        """Return a sum for each column as the gradient of the parameter `like`."""
-        return sums.astype(like.dtype).reshape(like.shape)
+
+@cached
+def _as_columns(
+    shape: tuple[int, ...], features: tuple[int, ...], axes: tuple[int, ...] | None
+) -> MemoryOrder:
+    samples = axes or tuple(i for i in range(len(shape)) if i not in features)
+    return _order(shape, samples + features, (len(samples),))
+
+
+def column_order(x: Array, features: Sequence[int]) -> MemoryOrder:
+    """Return the order of a (samples, features) matrix, for kernels with a value for each feature."""
+    # With no features any order will do, so take that which copies nothing.
+    return _as_columns(x.shape, tuple(features), None if features else memory_order(x).axes)
 
 
 def vector(values: Array | float, length: int, like: Array) -> Array:

@@ -6,7 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from minilow.cuda import Array, get_array_module
+from minilow.kernels.device.dispatch import family_of
 
+Shape = tuple[int, ...]
+Span = tuple[int, int]  # the least and the greatest code that may occur
 # What multiplies floats by floats. 'pool' is the ordered kernel, chosen for its threads, not for its order.
 Engine = Literal["blas", "pool", "ordered"]
 
@@ -16,6 +19,31 @@ class Plan(NamedTuple):
 
     kernel: str
     run: Callable[..., Any]
+
+
+class OperandType(NamedTuple):
+    """All that the choice of a kernel may depend on. It holds no values, so a choice can be kept.
+
+    Attributes:
+        family: 'gpu', or the CPU's kernel family.
+        span: Of the integers that bits or codes stand for.
+        scale, zero: Their shapes, or None if there are none.
+        halfway: Whether a single zero point on the CPU lies between two codes.
+        edges: Those of the blocks along the last axis, if there are any.
+    """
+
+    kind: str
+    shape: Shape
+    family: str
+    span: Span = (0, 0)
+    scale: Shape | None = None
+    zero: Shape | None = None
+    halfway: bool = False
+    edges: tuple[int, ...] | None = None
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.family == "gpu"
 
 
 class Operand:
@@ -53,6 +81,10 @@ class Operand:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    def describe(self) -> OperandType:
+        """Return what the table chooses a kernel by."""
+        return OperandType(self.kind, self.shape, family_of(self.like))
 
     def reshape_rows(self, *rows: int) -> Operand:
         """Give the leading axes the shape `rows`."""

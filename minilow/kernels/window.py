@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -68,6 +69,14 @@ class Axis(NamedTuple):
                 yield slice(pixel, None, self.stride), slice(last, None, -every), reads
 
 
+class Phase(NamedTuple):
+    """Every stride-th of the `pixels` (B, H, W), the `taps` (O, kh, kw) that reach them, and their window."""
+
+    pixels: tuple[slice, slice, slice]
+    taps: tuple[slice, slice, slice]
+    window: Window
+
+
 class Window:
     """A kernel of `ksize` sliding over images of `size`. Pixels, windows and taps are numbered row by row.
 
@@ -131,6 +140,20 @@ class Window:
     def transposed(self) -> Window:
         """The window that leads from each pixel to the windows that read it, with the taps reversed."""
         return Window(self.vertical.transposed().mirrored(), self.horizontal.transposed().mirrored())
+
+    @functools.cached_property
+    def phases(self) -> list[Phase]:
+        """The adjoint of this window as plain convolutions, one for each phase of the stride."""
+        pairs = itertools.product(self.vertical.phases(), self.horizontal.phases())
+        return [
+            Phase((slice(None), lines, pixels), (slice(None), down, across), Window(vertical, horizontal))
+            for (lines, down, vertical), (pixels, across, horizontal) in pairs
+        ]
+
+    @property
+    def phases_cover(self) -> bool:
+        """Whether every pixel is in some phase."""
+        return sum(phase.window.out_pixels for phase in self.phases) == self.pixels
 
     @functools.cached_property
     def reads_padding(self) -> bool:

@@ -12,7 +12,7 @@ from minilow.cuda import Array
 from minilow.kernels.block_matrix import SHORTEST_BLOCK
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.integers import IntMatrix
-from minilow.kernels.layout import MemoryOrder
+from minilow.kernels.layout import memory_order
 from minilow.kernels.ops import formats
 from minilow.kernels.ops.formats import Blocks
 from minilow.kernels.reference import formats as kinds
@@ -80,7 +80,7 @@ class BlockFormat(Quantizer):
         one_block = blocks.height >= blocks.rows and blocks.width >= blocks.columns
         if x.flags.c_contiguous or format.rounding == STOCHASTIC or not one_block:
             return formats.round_to(x, format, blocks, _key(format))
-        order = MemoryOrder(x)  # no position matters, so the layout can stay
+        order = memory_order(x)  # no position matters, so the layout can stay
         return order.restore(formats.round_to(x.transpose(order.axes), format, blocks, 0), x.dtype)
 
     def encode(self, x: Array) -> IntMatrix | None:

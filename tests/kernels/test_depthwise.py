@@ -10,7 +10,7 @@ from minilow import Precision, Sequential, Variable, inference, kernels, using_c
 from minilow.kernels import IntMatrix
 from minilow.kernels.conv import integers as integer_convolution
 from minilow.kernels.conv import table
-from minilow.kernels.conv.bits import popcount
+from minilow.kernels.conv.bits import unfolded
 from minilow.kernels.conv.convolution import Convolution
 from minilow.kernels.window import Window
 from tests.support import naive
@@ -67,7 +67,7 @@ def test_sums_have_the_bits_of_the_general_kernels(seed):
 
     x = operand(rng, kinds[seed % 4], x_shape, normal(rng, 3, 1, 1) if seed < 16 else None)
     w = operand(rng, kinds[seed // 4 % 4], w_shape, normal(rng, w_shape[0], 1, 1))
-    general = popcount if x.kind == w.kind == "bits" else integer_convolution.convolution
+    general = unfolded if x.kind == w.kind == "bits" else integer_convolution.convolution
     both("convolution", x, w, general, normal(rng, w_shape[0]))
     g = operand(rng, "bytes", (3, *conv.window.out_size, w_shape[0]), 0.3)
     w, x = (operand(rng, kinds[seed % 4], shape, 0.7) for shape in (w_shape, x_shape))

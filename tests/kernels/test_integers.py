@@ -10,7 +10,7 @@ from minilow.kernels.conv import table
 from minilow.kernels.conv.convolution import Convolution
 from minilow.kernels.operand import FloatMatrix
 from minilow.kernels.window import Window
-from tests.support.families import FAMILIES, using
+from tests.support.families import FAMILIES, using, without_planners
 
 F32 = np.float32
 
@@ -175,7 +175,7 @@ def test_weight_gradients_by_tables_are_exact(images, signed, groups, monkeypatc
     x = kernels.pack(rng.standard_normal((images, 11, 11, 60 * groups), F32) + 2, signed=signed).scaled(0.5)
     g = IntMatrix(rng.integers(250, 256, (images, 11, 11, 32 * groups), np.uint8), 3)
     found = conv.weight_gradient(g, x, "blas")
-    monkeypatch.setattr(integer_convolution, "tables_pay", lambda *arguments: False)
+    without_planners(monkeypatch, integer_convolution.weight_gradient_by_tables)
     np.testing.assert_array_equal(found, conv.weight_gradient(g, x, "blas"))
 
 

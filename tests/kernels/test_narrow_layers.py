@@ -11,6 +11,7 @@ from minilow.kernels import layout
 from minilow.kernels.conv import bits as bit_convolution
 from minilow.kernels.conv import integers as integer_convolution
 from minilow.kernels.ops import arithmetic
+from tests.support.families import without_planners
 from tests.support.kernel_cases import normal
 
 
@@ -33,8 +34,7 @@ def test_direct_and_unfolded_agree(inputs, options, nan, family, monkeypatch):
     x, W = normal(rng, 4, 19, 17, 18), normal(rng, 16, 19, 3, 3)
     x[1, 2, 4, 4] = np.nan if nan else 0
     direct = both_passes(x, W, precision, **options)
-    monkeypatch.setattr(bit_convolution, "is_narrow", lambda *given: False)
-    monkeypatch.setattr(integer_convolution, "_has_few_outputs", lambda *given: False)
+    without_planners(monkeypatch, bit_convolution.direct, integer_convolution.direct_weight_gradient)
     for got, expected in zip(direct, both_passes(x, W, precision, **options)):
         np.testing.assert_array_equal(got, expected)
     assert np.isnan(direct[0]).any(axis=(1, 2, 3)).tolist() == [False, nan, False, False]

@@ -73,7 +73,8 @@ def test_a_kind_with_no_rows_is_multiplied_as_floats(layer, other):
 
 
 def test_a_row_gives_it_a_kernel(monkeypatch, capsys):
-    monkeypatch.setitem(table.KERNELS, ("product", "bytes", "bytes"), integer_product)
+    rows = {("product", "bytes", "bytes"): [table.Candidate(integer_product)]}
+    monkeypatch.setattr(table, "KERNELS", table.Table(table.KERNELS.rows | rows))
     layer, x = L.Linear(7, 3, initialW=normal(3, 7), precision=Precision(Encoded(), Encoded())), normal(2, 7)
     np.testing.assert_array_equal(layer(x).array, np.rint(4 * x) @ np.rint(4 * layer.W.array).T)
     minilow.summary(layer, x)
@@ -95,3 +96,20 @@ def test_frozen_records_take_their_kernels_from_the_same_table(monkeypatch):
         np.testing.assert_array_equal(frozen(x), expected)
     assert asked == trained == [("convolution", "bits", "bits"), ("product", "bits", "bits")]
     assert isinstance(kernels.pack(x), Operand)
+
+
+def test_a_kernel_is_chosen_once_for_each_type_of_operands(monkeypatch):
+    asked = []
+
+    def suits(a, b, engine):
+        asked.append(a.shape)
+        return True
+
+    rows = {("product", "bytes", "bytes"): [table.Candidate(integer_product, suits)]}
+    monkeypatch.setattr(table, "KERNELS", table.Table(rows))
+    layer = L.Linear(7, 3, precision=Precision(Encoded(), Encoded()))
+    for count in (2, 2, 5, 2, 5):
+        layer(normal(count, 7))
+    minilow.clear_cache()
+    layer(normal(2, 7))
+    assert asked == [(1, 2, 7), (1, 5, 7), (1, 2, 7)]

@@ -12,6 +12,7 @@ import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, Sequential, Variable, cuda, inference, optimizers, serializers
 from minilow.kernels.conv.convolution import Convolution
+from minilow.kernels.conv.geometry import ConvolutionGeometry
 from minilow.quantizers import slots
 from tests.inference import models
 from tests.inference.models import evaluate, normal, on_purpose, ops, reloaded
@@ -288,7 +289,7 @@ def test_a_weight_that_is_computed_freezes(function):
 def test_floats_go_through_cudnn(make, shape, gpu_with_cudnn, monkeypatch):
     layer, x = make(), normal(*shape)
     expected, twin = (*run(layer, x), layer.W.grad), copy.deepcopy(layer).to_gpu()
-    monkeypatch.delattr(Convolution, "unfold")
+    monkeypatch.delattr(ConvolutionGeometry, "unfold")
     y = twin(moved := Variable(cuda.to_gpu(x)))
     twin.cleargrads()
     y.grad = cuda.to_gpu(normal(y.size).reshape(y.shape))

@@ -3,7 +3,7 @@
 import contextlib
 
 from minilow import kernels
-from minilow.kernels.conv import tiles
+from minilow.kernels.conv import table, tiles
 from minilow.kernels.device import dispatch
 
 FAMILIES = kernels.info()["available"]
@@ -20,6 +20,15 @@ def using(family=None, threads=None):
     finally:
         dispatch.cpu().select(before["isa"])
         kernels.set_num_threads(before["threads"])
+
+
+def without_planners(monkeypatch, *planners):
+    """Take these out of the table of convolutions, so that the next candidates run."""
+    rows = {
+        key: [candidate for candidate in candidates if candidate.planner not in planners]
+        for key, candidates in table.KERNELS.rows.items()
+    }
+    monkeypatch.setattr(table, "KERNELS", table.Table(rows))
 
 
 def use_tiles_of(monkeypatch, size):

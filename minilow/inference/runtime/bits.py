@@ -8,13 +8,12 @@ import numpy as np
 
 from minilow.inference.runtime import floats
 from minilow.inference.runtime.nodes import StepView
-from minilow.inference.runtime.passes import Band, Lane, Producer
+from minilow.inference.runtime.passes import Band, Lane, Producer, Stage
 from minilow.inference.runtime.planner import Native, Planner
 from minilow.kernels.bits import BitMatrix, word_count
 from minilow.kernels.conv import bits as bit_convolution
 from minilow.kernels.conv.convolution import Convolution
 from minilow.kernels.device.dispatch import cpu
-from minilow.kernels.matmul import bits as bit_products
 from minilow.kernels.reference.stages import MULTIPLY
 
 MAC_COST, TABLE_COST = 1 / 1200, 1 / 200  # nanoseconds for a term of bits, and for a real one
@@ -29,24 +28,12 @@ def weights(p: Planner, node: StepView) -> BitMatrix:
     return p.once((node.step, "bits"), lambda: node.operation.operand())
 
 
-def _outline(node: StepView) -> BitMatrix:
-    """Return an operand like the weight, from which to choose a kernel."""
-    *rows, length = node.settings["shape"]
-    return BitMatrix(
-        np.broadcast_to(np.uint32(0), (*rows, word_count(length))),
-        length,
-        node.settings["signed"],
-        None,
-        _ONE,
-    )
-
-
 def _scales(node: StepView) -> np.ndarray:
     return node.arrays.get("scale", np.ones(node.settings["shape"][0], np.float32))
 
 
-def popcount(node: StepView, conv: Convolution | None) -> Native | None:
-    """Count bits, and compare the sums if the step has thresholds."""
+def popcount(node: StepView, conv: Convolution | None, direct: bool = False) -> Native | None:
+    """Count bits, and compare the sums if the step has thresholds. `direct` windows are not unfolded."""
     arrays, signed, (outputs, *_, depth) = node.arrays, node.x.dtype == "signs", node.settings["shape"]
     length, axis = int(np.prod(node.settings["shape"][1:])), 1 if conv else -1
     of_x, of_w, bias = arrays.get("input_scale", _ONE), _scales(node), arrays.get("bias")
@@ -88,7 +75,7 @@ def popcount(node: StepView, conv: Convolution | None) -> Native | None:
                 and not window.reads_padding
             ):
                 return multiply(lane, part, out)
-            if bit_convolution.is_narrow(w, conv) and outputs < 64:  # else the panels are full
+            if direct and outputs < 64:  # else the panels are full
                 filters, factors = matrix.reshape(outputs, taps, -1), (of_x.reshape(1), of_w, bias)
                 return lane.call(
                     "convolve_bits",
@@ -120,39 +107,41 @@ def popcount(node: StepView, conv: Convolution | None) -> Native | None:
     return Native(emit)
 
 
-def real(node: StepView, conv: Convolution | None) -> Native | None:
-    """Real inputs go by tables of sums, or else meet the weights unpacked."""
-    w, bias = _outline(node), node.arrays.get("bias")
-    if not (bit_convolution.scatters(w, conv) if conv else bit_products.tables_pay(w, *w.shape)):
-        return floats.product(node, conv, lambda: node.operation.operand().unpack(), bias, own=True)
+def scattered(node: StepView, conv: Convolution) -> Native:
+    """A convolution of real inputs, by tables of sums."""
+    depth, signed = node.settings["shape"][3], node.settings["signed"]
+    stages: list[Stage] = [(MULTIPLY, node.arrays["scale"])] if "scale" in node.arrays else []
+    cost = TABLE_COST * conv.window.tap_count * word_count(depth) * 32
 
-    def scatter(p: Planner) -> None:
-        x, factor = (
-            p.dense(node.source, 1),
-            [(MULTIPLY, node.arrays["scale"])] if "scale" in node.arrays else [],
-        )
+    def emit(p: Planner) -> None:
+        x = p.dense(node.source, 1)
         columns = p.once(
             (node.step, "columns"), lambda: bit_convolution.scatter_columns(node.operation.operand())
         )
 
         def write(lane: Lane, band: Band, out: np.ndarray) -> None:
-            rows = x[band.pixels].reshape(-1, band.window.pixels, w.length)
+            rows = x[band.pixels].reshape(-1, band.window.pixels, depth)
             lane.call(
-                "scatter_real", rows, columns, w.signed, band.window.transposed.axes, False, band.images(out)
+                "scatter_real", rows, columns, signed, band.window.transposed.axes, False, band.images(out)
             )
 
-        source = Producer(
-            write, TABLE_COST * w.words[0].size * 32, conv.window if conv else None, splits=False
-        )
-        p.start(node.result, 1, source, [*factor, *floats.plus(bias)])
+        source = Producer(write, cost, conv.window, splits=False)
+        p.start(node.result, 1, source, stages + floats.plus(node.arrays.get("bias")))
 
-    def look_up(p: Planner) -> None:
+    return Native(emit)
+
+
+def sum_table(node: StepView) -> Native:
+    """A dense product of real inputs, likewise."""
+
+    def emit(p: Planner) -> None:
         x, scales = p.rows(node.source, -1), _scales(node)[None]
         columns = p.once((node.step, "columns"), lambda: node.operation.operand().words.T.copy()[None])
 
         def write(lane: Lane, band: Band, out: np.ndarray) -> None:
-            lane.call("dot_real", x[None, band.rows], columns, w.signed, scales, out[None])
+            lane.call("dot_real", x[None, band.rows], columns, node.settings["signed"], scales, out[None])
 
-        p.start(node.result, -1, Producer(write, TABLE_COST * w.length), floats.plus(bias))
+        source = Producer(write, TABLE_COST * x.shape[1])
+        p.start(node.result, -1, source, floats.plus(node.arrays.get("bias")))
 
-    return Native(scatter if conv else look_up)
+    return Native(emit)

@@ -12,17 +12,10 @@ from minilow.inference.runtime.passes import Band, Lane, Producer, Stage
 from minilow.inference.runtime.planner import Native, Planner
 from minilow.kernels.conv.convolution import Convolution
 from minilow.kernels.layout import channels_last, dense
-from minilow.kernels.matmul import products
-from minilow.kernels.operand import FloatMatrix
 from minilow.kernels.reference.stages import ADD
 
 MAC_COST = 1 / 80  # nanoseconds
 PANEL = 64  # the outputs of a dense layer whose weights lie together
-
-
-def stand_in(shape: tuple[int, ...]) -> FloatMatrix:
-    """Return an operand from which to choose an engine."""
-    return FloatMatrix(np.broadcast_to(np.float32(0), shape))
 
 
 def plus(bias: np.ndarray | None) -> list[Stage]:
@@ -79,10 +72,6 @@ def convolution(node: StepView, conv: Convolution, weights: Callable[[], np.ndar
     return Native(emit)
 
 
-def is_depthwise(node: StepView, conv: Convolution) -> bool:
-    return 1 < conv.groups == node.x.shape[1]
-
-
 def filter_channels(p: Planner, node: StepView, x: int, conv: Convolution, weights: Any, *terms: Any) -> None:
     """Add a depthwise convolution. `terms` are the scale of x, those of the filters, and the bias."""
     images, (of_x, *others) = p.dense(x, 1), terms
@@ -96,18 +85,10 @@ def filter_channels(p: Planner, node: StepView, x: int, conv: Convolution, weigh
     p.start(node.result, 1, Producer(write, 0.03 * conv.window.tap_count, conv.window))
 
 
-def product(
-    node: StepView, conv: Convolution | None, weights: Callable[[], np.ndarray], bias: Any, own: bool
+def depthwise(
+    node: StepView, conv: Convolution, weights: Callable[[], np.ndarray], bias: Any
 ) -> Native | None:
-    """Return None where evaluation takes BLAS. With `own`, it prefers minilow's kernel on every CPU."""
-    if conv and is_depthwise(node, conv):
-        fits = node.y.shape[1] == conv.groups
-        return (
-            Native(lambda p: filter_channels(p, node, node.source, conv, weights, None, None, bias))
-            if fits
-            else None
-        )
-    x, w = stand_in((1, 1)), stand_in((node.y.shape[1], 1) if conv else (node.y.shape[-1], node.x.shape[-1]))
-    if not (products.has_pool(x.like) if own else products.engine_for(x, w, form=conv) == "pool"):
+    """`weights()` gives (outputs, height, width, 1)."""
+    if node.y.shape[1] != conv.groups:  # the channels would have to be repeated
         return None
-    return convolution(node, conv, weights, bias) if conv else linear(node, weights, bias)
+    return Native(lambda p: filter_channels(p, node, node.source, conv, weights, None, None, bias))

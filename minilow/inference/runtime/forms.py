@@ -3,36 +3,94 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from minilow.core.specs import ENCODED
 from minilow.inference.runtime import bits, floats, integers, layers
 from minilow.inference.runtime.nodes import StepView
-from minilow.inference.runtime.planner import PIXELS, Native
+from minilow.inference.runtime.planner import PIXELS, Native, last
+from minilow.kernels.conv import bits as bit_convolution
+from minilow.kernels.conv import depthwise, direct
+from minilow.kernels.conv import table as conv_table
 from minilow.kernels.conv.convolution import Convolution
+from minilow.kernels.device.dispatch import cpu
 from minilow.kernels.layout import channels_last
+from minilow.kernels.matmul import bits as bit_products
+from minilow.kernels.matmul import table
+from minilow.kernels.matmul.products import engine_for
+from minilow.kernels.matmul.table import Planner
+from minilow.kernels.operand import FloatMatrix, OperandType, Shape
 from minilow.quantizers.stored import peak_axes
+
+_FLOATS = FloatMatrix(np.empty(0, np.float32))  # stands for any real input when the engine is chosen
 
 
 def _convolution(node: StepView, ksize: tuple[int, ...]) -> Convolution | None:
     if "groups" not in node.settings:
         return None
-    return Convolution(node.window(ksize), node.settings["groups"], node.settings["pad_value"])
+    window = node.window(ksize)
+    return Convolution.shared(window, node.settings["groups"], node.settings["pad_value"])
+
+
+def _input_type(node: StepView, conv: Convolution | None, kind: str) -> OperandType:
+    shape = last(node.x.shape, 1) if conv else (1, math.prod(node.x.shape[:-1]), node.x.shape[-1])
+    return OperandType(kind, shape, cpu().family)
+
+
+def _choice(x: OperandType, w: OperandType, conv: Convolution | None) -> Planner:
+    """Return what training's tables choose for these operands. Each native form stands for one choice."""
+    engine = engine_for(_FLOATS, w, form=conv)
+    if conv:
+        return conv_table.KERNELS.choose("convolution", x, w, conv, engine)
+    return table.KERNELS.choose("product", x, w._replace(shape=(1, *w.shape)), engine)
+
+
+def _real_product(
+    node: StepView,
+    conv: Convolution | None,
+    w: OperandType,
+    weights: Callable[[], np.ndarray],
+    bias: np.ndarray | None,
+) -> Native | None:
+    """`weights()` gives w as floats. There is no native form where evaluation takes BLAS."""
+    choice = _choice(_input_type(node, conv, "floats"), w, conv)
+    if conv is None:
+        if choice is bit_products.sum_table:
+            return bits.sum_table(node)
+        return floats.linear(node, weights, bias) if engine_for(_FLOATS, w) == "pool" else None
+    if choice is bit_convolution.scattered:
+        return bits.scattered(node, conv)
+    if choice is depthwise.convolution:
+        return floats.depthwise(node, conv, weights, bias)
+    return floats.convolution(node, conv, weights, bias) if choice is direct.convolution else None
 
 
 def _bit_product(node: StepView) -> Native | None:
-    shape = node.settings["shape"]
+    shape, bias = tuple(node.settings["shape"]), node.arrays.get("bias")
     conv = _convolution(node, shape[1:3])
+    w = OperandType("bits", shape, cpu().family, (-1, 1) if node.settings["signed"] else (0, 1))
     if node.x.packed_axis is not None:
-        return bits.popcount(node, conv)
+        choice = conv and _choice(_input_type(node, conv, "bits"), w, conv)
+        return bits.popcount(node, conv, direct=choice is bit_convolution.direct)
     if node.x.dtype != "float32" or (conv and conv.pad_value):
         return None
     # Float sums of bytes are exact too, so the integer kernel changes no result.
     exact = node.holds_bytes and "scale" not in node.arrays and 255 * math.prod(shape[1:]) < 2**24
     if exact and not (conv and conv.groups > 1):
-        stages = floats.plus(node.arrays.get("bias"))
-        return integers.product(node, conv, PIXELS, node.operation.operand, stages)
-    return bits.real(node, conv)
+        return integers.product(node, conv, PIXELS, node.operation.operand, floats.plus(bias))
+    return _real_product(node, conv, w, lambda: node.operation.operand().unpack(), bias)
+
+
+def _is_exact_depthwise(node: StepView, conv: Convolution, filters: Shape) -> bool:
+    """Bytes with zero points are the widest integers, so a sum that is exact for them is so for any."""
+    x, w = (
+        OperandType("integers", shape, cpu().family, (0, 255), zero=(1, 1, 1))
+        for shape in (last(node.x.shape, 1), filters)
+    )
+    return _choice(x, w, conv) is depthwise.exact_convolution
 
 
 def _product(node: StepView) -> Native | None:
@@ -41,19 +99,19 @@ def _product(node: StepView) -> Native | None:
     plain = node.only_x_varies and settings["accumulate"] == "fast" and not (conv and conv.pad_value)
     if not plain or settings["weight"] or any(x.dtype not in ("float32", ENCODED) for x in node.inputs):
         return None
-    bias = node.vector(2)
+    bias, w = node.vector(2), OperandType("floats", last(W.shape, 1) if conv else W.shape, cpu().family)
     if W.dtype != ENCODED:
         weights = (lambda: channels_last(node.constant(1))) if conv else lambda: node.constant(1)
-        return None if settings["input"] else floats.product(node, conv, weights, bias, own=False)
+        return None if settings["input"] else _real_product(node, conv, w, weights, bias)
     stored = node.makers[1].arrays
     if "exponents" in stored or any(
         x.size not in (1, len(x)) for x in (stored.get("scale"), stored.get("zero")) if x is not None
     ):
         return None
     if settings["input"] is None:
-        return floats.product(node, conv, lambda: node.constant(1).unpack(), bias, False) if conv else None
+        return _real_product(node, conv, w, lambda: node.constant(1).unpack(), bias) if conv else None
     rounding: Any = layers.grid_of(settings["input"])
-    if conv and floats.is_depthwise(node, conv):
+    if conv and _is_exact_depthwise(node, conv, w.shape):
         return rounding and integers.depthwise(node, conv, rounding, bias)
     quantizer, ndim = node.operation.precision.input, len(node.x.shape)
     varying = peak_axes(quantizer, ndim, 1 if conv else -1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -172,7 +171,5 @@ def depthwise(node: StepView, conv: Convolution, grid: Rounding, bias: Any) -> N
         of_w = vector(maker.arrays.get("scale", 1), conv.groups, np.empty(0, np.float32))
         floats.filter_channels(p, node, x, conv, levels, of_x, of_w, bias)
 
-    exact = math.prod(conv.window.ksize) * 510 * 510 <= 2**24 and not isinstance(
-        node.makers[1].settings["span"], str
-    )
-    return Native(emit) if exact and node.y.shape[1] == conv.groups else None
+    has_bits = isinstance(node.makers[1].settings["span"], str)
+    return Native(emit) if not has_bits and node.y.shape[1] == conv.groups else None

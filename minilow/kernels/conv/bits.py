@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from minilow import cuda
 from minilow.cuda import Array
-from minilow.kernels.bits import BitMatrix, Threshold, compare, word_count
+from minilow.kernels import nan_flags
+from minilow.kernels.bits import BitMatrix, Threshold, compare, transposed_words, word_count
 from minilow.kernels.conv.geometry import ConvolutionGeometry
 from minilow.kernels.conv.tiles import ALL, Tile, Tiles
 from minilow.kernels.device import memory
-from minilow.kernels.device.dispatch import backend, cpu
-from minilow.kernels.layout import dense
+from minilow.kernels.device.dispatch import backend
+from minilow.kernels.layout import dense, vector
 from minilow.kernels.matmul import bits as bit_products
 from minilow.kernels.matmul import products
-from minilow.kernels.matmul.bits import tables_pay, word_columns
-from minilow.kernels.operand import Engine, Operand, Plan
+from minilow.kernels.matmul.bits import tables_pay
+from minilow.kernels.operand import Engine, Operand, OperandType, Plan
 from minilow.kernels.window import Window
 
 MIN_PACKED_CHANNELS = 16  # with fewer, the weight gradient would mostly sum the unused bits of each word
@@ -28,7 +27,16 @@ _FLOAT, _WORD = np.dtype(np.float32), np.dtype(np.uint32)
 _ONE = np.ones(1, _FLOAT)
 
 
-def popcount(
+def is_narrow(x: OperandType, w: OperandType, conv: ConvolutionGeometry, engine: Engine) -> bool:
+    """Return whether `convolve_bits` takes this layer, and is faster. Both give the same result."""
+    window, most = conv.window, 128 if w.family == "avx512_vpopcnt" else 32
+    scales_padding = x.scale is not None and conv.pad_value
+    fits = conv.groups == 1 and w.span == (-1, 1) and not w.on_gpu and not scales_padding
+    small = max(*window.ksize, *window.stride, *window.dilate) <= 16 and window.out_size[1] > 4
+    return fits and small and w.shape[0] * word_count(w.shape[3]) <= most
+
+
+def direct(
     x: BitMatrix,
     w: BitMatrix,
     conv: ConvolutionGeometry,
@@ -36,51 +44,42 @@ def popcount(
     bias: Array = None,
     threshold: Threshold | None = None,
 ) -> Plan:
-    """Count bits. With an integer `threshold`, the result is bits too."""
-    unfolded = functools.cache(lambda: _of_unfolded(x, w, conv, engine, bias, threshold))
-    return _direct(x, w, conv, bias, unfolded) if threshold is None and is_narrow(w, conv) else unfolded()
-
-
-def is_narrow(w: BitMatrix, conv: ConvolutionGeometry) -> bool:
-    """Return whether `convolve_bits` takes this layer, and is faster. Both give the same result."""
-    window, most = conv.window, 128 if cpu().family == "avx512_vpopcnt" else 32
-    fits = conv.groups == 1 and w.signed and not cuda.on_gpu(w.words)
-    small = max(*window.ksize, *window.stride, *window.dilate) <= 16 and window.out_size[1] > 4
-    return fits and small and w.shape[0] * word_count(w.length) <= most
-
-
-def _direct(
-    x: BitMatrix, w: BitMatrix, conv: ConvolutionGeometry, bias: Array, unfolded: Callable[[], Plan]
-) -> Plan:
-    """Count the windows' bits where they lie. That kernel knows of no NaN, so those go to `unfolded`."""
-    window, outputs = conv.window, w.shape[0]
-    weights, factor = w._dense().reshape(outputs, window.tap_count, -1), w.merged(1, outputs)._factor()[0]
-    lacking = x.signed + conv.pad_value
-    if x.scale is not None and conv.pad_value:  # the padding takes no scale
-        return unfolded()
+    """Count the windows' bits where they lie. That kernel knows of no NaN and no threshold."""
+    if threshold is not None:
+        return unfolded(x, w, conv, engine, bias, threshold)
+    window, outputs = conv.window, len(w.words)
+    weights, of_filters = w._dense().reshape(outputs, window.tap_count, -1), _filter_factors(w)
+    lacking, bias = x.signed + conv.pad_value, None if bias is None else dense(bias)
 
     def run(x: BitMatrix) -> Array:
-        if not x._taint.size or x._taint.max() != 1:
-            return unfolded().run(x)
+        if not nan_flags.none_set(x._taint):
+            return unfolded(x, w, conv, engine, bias).run(x)
         y = memory.empty((len(x.words), *window.out_size, outputs), _FLOAT)
-        factors = _ONE if x.scale is None else x.scale.reshape(-1), factor, bias
+        factors = _ONE if x.scale is None else x.scale.reshape(-1), of_filters, bias
         backend(y).convolve_bits(x._dense(), x.signed, lacking, weights, w.length, window.axes, *factors, y)
         return y
 
-    bias = None if bias is None else dense(bias)
     return Plan("popcount", run)
 
 
-def _of_unfolded(
+def _filter_factors(w: BitMatrix) -> Array:
+    """Return what multiplies each output channel: its scale, or NaN."""
+    if not nan_flags.none_set(w._taint):
+        return w.merged(1, len(w.words))._factor()[0]
+    return vector(1 if w.scale is None else w.scale.reshape(-1), len(w.words), w._taint)
+
+
+def unfolded(
     x: BitMatrix,
     w: BitMatrix,
     conv: ConvolutionGeometry,
     engine: Engine,
-    bias: Array,
-    threshold: Threshold | None,
+    bias: Array = None,
+    threshold: Threshold | None = None,
 ) -> Plan:
+    """Unfold the windows' bits, and count them. With an integer `threshold`, the result is bits too."""
     window, outputs, xp = conv.window, w.shape[0], cuda.get_array_module(w.words)
-    matrix, unfold = w.merged(conv.groups, outputs // conv.groups), _unfolder(conv, x)
+    matrix = w.merged(conv.groups, outputs // conv.groups)
     # Unfolding pads with 0 bits, which stand for -1 or 0. The padding takes no scale, so under one its share
     # is added afterwards.
     counts_padding = x.scale is None
@@ -99,21 +98,23 @@ def _of_unfolded(
     def to_floats(x: BitMatrix) -> Array:
         count = len(x.words)
         if 0 < count <= at_once:
-            return whole(unfold(x, single)).reshape(count, height, breadth, outputs)
+            return whole(_windows(x, single, conv)).reshape(count, height, breadth, outputs)
         y = memory.empty((count, height, breadth, outputs), _FLOAT, x.words)
         for tile in tiles.of(count):
-            (whole or multiplier(tile.window))(unfold(x, tile), conv.grouped(y[tile.windows]))
+            (whole or multiplier(tile.window))(_windows(x, tile, conv), conv.grouped(y[tile.windows]))
         return y
 
     def to_bits(x: BitMatrix) -> BitMatrix:
         rows = len(x.words), height, breadth
         if 0 < rows[0] <= at_once:
-            y = whole(unfold(x, single))
+            y = whole(_windows(x, single, conv))
             y.words, y._taint = y.words.reshape(rows[0], height, breadth, width), y._taint.reshape(rows)
             return y
         words, taint = xp.empty((*rows, width), _WORD), xp.empty(rows, _FLOAT)
         for tile in tiles.of(rows[0]):
-            y = (whole or multiplier(tile.window))(unfold(x, tile), words[tile.windows].reshape(1, -1, width))
+            y = (whole or multiplier(tile.window))(
+                _windows(x, tile, conv), words[tile.windows].reshape(1, -1, width)
+            )
             taint[tile.windows] = y._taint.reshape(-1, *tile.window.out_size)
         return BitMatrix(words, outputs, signed, None, taint)
 
@@ -140,37 +141,38 @@ def border(lacking: Array, window: Window, groups: int) -> tuple[Array, Array]:
     return offset.reshape(len(offset), groups, -1).swapaxes(0, 1).copy(order="C"), kind
 
 
-def _unfolder(conv: ConvolutionGeometry, like: BitMatrix) -> Any:
-    """Return a function from a tile of images to `merged` bits: (groups, B·windows, taps·channels)."""
-    groups, taps = conv.groups, conv.window.tap_count
-    kernel, depth = backend(like._taint).unfold_bits, like.length // groups
-    length, width = taps * depth, taps * word_count(depth)
-
-    def unfold(x: BitMatrix, tile: Tile) -> BitMatrix:
-        words, taint, scale, (_, pixels, window) = x.words, x._taint, x.scale, tile
-        if pixels is not ALL:
-            words, taint = words[pixels], taint[pixels]
-        if groups > 1:
-            levels = conv.by_group(BitMatrix(words, x.length, True, None, taint).unpack())
-            regrouped = compare(levels.reshape(-1, *window.size, depth), None, False, x.signed)[0]
-            words, taint = regrouped.words, regrouped._taint
-        rows = len(words) // groups * window.out_pixels
-        out = memory.empty((groups, rows, width), _WORD, words)
-        out_taint = memory.empty((groups, rows), _FLOAT, words)
-        kernel(words, taint, window.axes, out, out_taint)
-        if scale is not None:
-            scale = (
-                scale.reshape(1, 1) if scale.size == 1 else scale[pixels[0]].repeat(window.out_pixels)[None]
-            )
-        return BitMatrix(out, length, x.signed, scale, out_taint)
-
-    return unfold
+def unfold_bits(x: BitMatrix, tile: Tile, conv: ConvolutionGeometry) -> tuple[Array, Array]:
+    """Return the words (groups, B·windows, taps·words) of a tile's windows, and their NaN flags."""
+    words, flags, window = x.words, x._taint, tile.window
+    groups, depth = conv.groups, x.length // conv.groups
+    if tile.pixels is not ALL:
+        words, flags = words[tile.pixels], flags[tile.pixels]
+    if groups > 1:
+        signs = conv.by_group(BitMatrix(words, x.length, True, None, flags).unpack())
+        regrouped = compare(signs.reshape(-1, *window.size, depth), None, False, x.signed)[0]
+        words, flags = regrouped.words, regrouped._taint
+    rows = len(words) // groups * window.out_pixels
+    out = memory.empty((groups, rows, window.tap_count * words.shape[3]), _WORD, words)
+    out_flags = memory.empty((groups, rows), _FLOAT, words)
+    backend(words).unfold_bits(words, flags, window.axes, out, out_flags)
+    return out, out_flags
 
 
-def scatters(w: BitMatrix, conv: ConvolutionGeometry) -> bool:
+def _windows(x: BitMatrix, tile: Tile, conv: ConvolutionGeometry) -> BitMatrix:
+    """Return those words as `merged` bits, under the scales of their images."""
+    words, flags = unfold_bits(x, tile, conv)
+    scale = x.scale
+    if scale is not None and scale.size == 1:
+        scale = scale.reshape(1, 1)
+    elif scale is not None:
+        scale = scale[tile.pixels[0]].repeat(tile.window.out_pixels)[None]
+    return BitMatrix(words, tile.window.tap_count * x.length // conv.groups, x.signed, scale, flags)
+
+
+def scattering_suits(x: OperandType, w: OperandType, conv: ConvolutionGeometry, engine: Engine) -> bool:
     """Return whether `scattered` pays. A strided layer would waste most of each pixel's tables."""
     dense_use = conv.groups == 1 and conv.window.pixels <= 2 * conv.window.out_pixels
-    return dense_use and tables_pay(w, w.shape[0] * conv.window.tap_count, w.length)
+    return dense_use and tables_pay(w, w.shape[0] * conv.window.tap_count, w.shape[3])
 
 
 def scatter_columns(w: BitMatrix) -> Array:
@@ -180,10 +182,8 @@ def scatter_columns(w: BitMatrix) -> Array:
 
 def scattered(
     x: Operand, w: BitMatrix, conv: ConvolutionGeometry, engine: Engine, bias: Array = None
-) -> Plan | None:
+) -> Plan:
     """One table of sums for each pixel serves all its taps."""
-    if not scatters(w, conv):
-        return None
     window, columns, factor = conv.window, scatter_columns(w), _output_factor(w)
 
     def run(x: Operand) -> Array:
@@ -195,15 +195,15 @@ def scattered(
     return conv.finished(Plan("sum table", run), w, bias)
 
 
-def input_gradient(g: Operand, w: BitMatrix, conv: ConvolutionGeometry, engine: Engine) -> Plan | None:
+def input_gradient_suits(g: OperandType, w: OperandType, conv: ConvolutionGeometry, engine: Engine) -> bool:
+    outputs, _, _, depth = w.shape
+    fits = conv.groups == 1 and depth >= MIN_SCATTER_CHANNELS
+    return fits and tables_pay(w, depth * conv.window.tap_count, outputs)
+
+
+def input_gradient(g: Operand, w: BitMatrix, conv: ConvolutionGeometry, engine: Engine) -> Plan:
     window, (outputs, *_, depth) = conv.window, w.shape
-    if (
-        conv.groups > 1
-        or depth < MIN_SCATTER_CHANNELS
-        or not tables_pay(w, depth * window.tap_count, outputs)
-    ):
-        return None
-    columns = word_columns(_whole_words(w.merged(1, outputs)).transposed()[0])
+    columns = transposed_words(w._dense().reshape(1, outputs, -1))
     columns = columns.reshape(columns.shape[1], window.tap_count, -1)[:, :, :depth]
     factor = _output_factor(w)
 
@@ -215,8 +215,7 @@ def input_gradient(g: Operand, w: BitMatrix, conv: ConvolutionGeometry, engine: 
 
 def _output_factor(w: BitMatrix) -> Array:
     """Return what multiplies each output channel, or None if that is 1 throughout."""
-    factor = w.merged(1, w.shape[0])._factor()[0]
-    return factor if w.scale is not None or np.isnan(factor).any() else None
+    return None if w.scale is None and nan_flags.none_set(w._taint) else _filter_factors(w)
 
 
 def _scatter(
@@ -235,10 +234,12 @@ def _scatter(
     return out
 
 
-def weight_gradient(g: Operand, x: BitMatrix, conv: ConvolutionGeometry, engine: Engine) -> Plan | None:
+def weight_gradient_suits(g: OperandType, x: OperandType, conv: ConvolutionGeometry, engine: Engine) -> bool:
+    return x.shape[3] // conv.groups >= MIN_PACKED_CHANNELS and not x.on_gpu
+
+
+def weight_gradient(g: Operand, x: BitMatrix, conv: ConvolutionGeometry, engine: Engine) -> Plan:
     """The product of g with the unfolded bits."""
-    if x.length // conv.groups < MIN_PACKED_CHANNELS or cuda.on_gpu(x.words):
-        return None
 
     def run(gradient: Operand) -> Array:
         g = gradient.unpack()
@@ -249,7 +250,10 @@ def weight_gradient(g: Operand, x: BitMatrix, conv: ConvolutionGeometry, engine:
                 part = part * (x.scale if x.scale.size == 1 else x.scale[tile.pixels[0]])[..., None]
             if x.signed and tile.window.reads_padding:
                 gw += conv.border_sums(part, tile.window, engine)  # the padding is read as -1
-            sums = products.matmul(conv.grouped(part).swapaxes(1, 2), unfolded_bits(x, tile, conv), engine)
+            words, flags = unfold_bits(x, tile, conv)
+            # The unused bits between taps count as elements, so that the matrix can be transposed.
+            windows = BitMatrix(words, 32 * words.shape[2], x.signed, None, flags)
+            sums = products.matmul(conv.grouped(part).swapaxes(1, 2), windows, engine)
             gw += sums.reshape(*gw.shape[:3], -1)[..., : gw.shape[3]]
         return gw
 
@@ -257,15 +261,5 @@ def weight_gradient(g: Operand, x: BitMatrix, conv: ConvolutionGeometry, engine:
 
 
 def unfolded_words(x: BitMatrix, conv: ConvolutionGeometry) -> int:
-    """Return the scratch memory that `unfolded_bits` and their transpose need for a window."""
+    """Return the scratch memory that `unfold_bits` and their transpose need for a window."""
     return conv.window.tap_count * conv.groups * 2 * word_count(x.length // conv.groups)
-
-
-def unfolded_bits(x: BitMatrix, tile: Tile, conv: ConvolutionGeometry) -> BitMatrix:
-    """Return a tile's windows without their scale, as (groups, windows, taps·32·words)."""
-    return _whole_words(_unfolder(conv, x)(BitMatrix(x.words, x.length, x.signed, None, x._taint), tile))
-
-
-def _whole_words(bits: BitMatrix) -> BitMatrix:
-    """Count the unused bits between taps as elements, so that the matrix can be transposed."""
-    return BitMatrix(bits.words, 32 * bits.words.shape[-1], bits.signed, bits.scale, bits._taint)

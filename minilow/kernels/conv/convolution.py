@@ -3,12 +3,20 @@
 from minilow.cuda import Array
 from minilow.kernels.conv import table
 from minilow.kernels.conv.geometry import ConvolutionGeometry
+from minilow.kernels.device.caches import cached
 from minilow.kernels.matmul import products
-from minilow.kernels.operand import Engine, FloatMatrix, Operand, Plan
+from minilow.kernels.operand import Engine, FloatMatrix, Operand, OperandType, Plan
+from minilow.kernels.window import Window
 
 
 class Convolution(ConvolutionGeometry, products.Form):
     """The three products of one convolution, each on the kernel that the table gives."""
+
+    @classmethod
+    @cached
+    def shared(cls, window: Window, groups: int, pad_value: int = 0, cudnn: bool = False) -> "Convolution":
+        """Return the same object for the same arguments, since the table keeps its choices by it."""
+        return cls(window, groups, pad_value, cudnn)
 
     @staticmethod
     def usable(operand: Operand) -> Operand:
@@ -21,7 +29,7 @@ class Convolution(ConvolutionGeometry, products.Form):
         return table.plan("convolution", x, w, self, engine, bias)
 
     @staticmethod
-    def suits_pool(x: Operand, w: Operand) -> bool:
+    def suits_pool(w: Operand | OperandType) -> bool:
         """Vectors run across the output channels, so a few of those would leave them nearly empty."""
         return w.shape[0] >= 4
 

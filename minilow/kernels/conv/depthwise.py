@@ -1,8 +1,7 @@
 """The convolution and its adjoints for groups of one input channel, on operands of any kind.
 
 One float kernel does them all: sums of bits and integers are exact in it, and are scaled afterwards. Where a
-group has several outputs, its channel is repeated for each. A planner returns None for any other convolution,
-and leaves floats to cuDNN where there is one.
+group has several outputs, its channel is repeated for each. Floats are left to cuDNN where there is one.
 """
 
 from __future__ import annotations
@@ -13,14 +12,15 @@ from typing import Any
 import numpy as np
 
 from minilow.cuda import Array, get_array_module
-from minilow.kernels.bits import BitMatrix, Threshold
+from minilow.kernels.bits import Threshold
 from minilow.kernels.conv.geometry import ConvolutionGeometry
 from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.layout import dense, vector
-from minilow.kernels.operand import Engine, Operand, Plan
+from minilow.kernels.operand import Engine, Operand, OperandType, Plan
 
 MAX_REPEATED = 2**22  # elements of one image with its channels repeated; a larger one goes by tiles
+LONGEST_RUN = 128  # of the terms that the weight gradient sums in float32
 KERNEL = "depthwise"
 _NO_TERMS = None, None, None, None
 
@@ -65,24 +65,26 @@ def _tap_sums(g: Array, x: Array, conv: ConvolutionGeometry) -> Array:
     return sums.T.astype(g.dtype, order="C").reshape(-1, *conv.window.ksize, 1)
 
 
+def filters_suit(x: OperandType, w: OperandType, conv: ConvolutionGeometry, engine: Engine) -> bool:
+    return not conv.cudnn and _applies(conv, conv.groups * w.shape[3], w.shape[0])
+
+
 def convolution(
     x: Operand, w: Operand, conv: ConvolutionGeometry, engine: Engine, bias: Array = None
-) -> Plan | None:
-    if conv.cudnn or not _applies(conv, conv.groups * w.shape[3], w.shape[0]):
-        return None
+) -> Plan:
     taps, terms = _taps(w.unpack()), (None, None, None, None if bias is None else dense(bias))
     return conv.finished(Plan(KERNEL, lambda x: _forward(x.unpack(), taps, conv, terms)), w)
 
 
-def input_gradient(g: Operand, w: Operand, conv: ConvolutionGeometry, engine: Engine) -> Plan | None:
-    if conv.cudnn or not _applies(conv, conv.groups * w.shape[3], w.shape[0]):
-        return None
+def input_gradient(g: Operand, w: Operand, conv: ConvolutionGeometry, engine: Engine) -> Plan:
     return Plan(KERNEL, lambda g: _backward(g.unpack(), _taps(w.unpack()), conv))
 
 
-def weight_gradient(g: Operand, x: Operand, conv: ConvolutionGeometry, engine: Engine) -> Plan | None:
-    if conv.cudnn or not _applies(conv, x.shape[3], g.shape[3]):
-        return None
+def weight_gradient_suits(g: OperandType, x: OperandType, conv: ConvolutionGeometry, engine: Engine) -> bool:
+    return not conv.cudnn and _applies(conv, x.shape[3], g.shape[3])
+
+
+def weight_gradient(g: Operand, x: Operand, conv: ConvolutionGeometry, engine: Engine) -> Plan:
     return Plan(KERNEL, lambda g: _tap_sums(g.unpack(), x.unpack(), conv))
 
 
@@ -93,17 +95,22 @@ def _split(x: Any, axes: int) -> tuple[Array, Array]:
     """
     if x.scale is None or math.prod(x.scale.shape[axes:]) != 1:
         return x.unpack(), 1
-    if isinstance(x, BitMatrix):
-        return BitMatrix(x.words, x.length, x.signed, None, x.like).unpack(), x.scale
     return x.with_scale(None).unpack(), x.scale
 
 
-def _sums_are_exact(a: Any, b: Any, terms: int) -> bool:
+def _sums_are_exact(a: OperandType, b: OperandType, terms: int) -> bool:
     """Return whether float32 holds every sum of that many products of their integers."""
     for x in (a, b):
-        if x.kind == "integers":  # a zero point may lie halfway
-            terms *= max(-x.span[0], x.span[1]) if x.zero is None else 2 * (x.span[1] - x.span[0])
-    return terms <= 2**24 and not any(x.kind == "integers" and x.edges is not None for x in (a, b))
+        low, high = x.span
+        terms *= max(-low, high) if x.zero is None else 2 * (high - low)  # a zero point may lie halfway
+    return terms <= 2**24 and a.edges is None and b.edges is None
+
+
+def exact_convolution_suits(
+    x: OperandType, w: OperandType, conv: ConvolutionGeometry, engine: Engine
+) -> bool:
+    applies = _applies(conv, conv.groups * w.shape[3], w.shape[0])
+    return applies and _sums_are_exact(x, w, conv.window.tap_count)
 
 
 def exact_convolution(
@@ -113,17 +120,13 @@ def exact_convolution(
     engine: Engine,
     bias: Array = None,
     threshold: Threshold | None = None,
-) -> Plan | None:
+) -> Plan:
     """For bits and integers. With an integer `threshold`, it gives bits."""
-    if not (
-        _applies(conv, conv.groups * w.shape[3], w.shape[0]) and _sums_are_exact(x, w, conv.window.tap_count)
-    ):
-        return None
     levels, scale = _split(w, 1)
     taps, bias = _taps(levels), None if bias is None else dense(bias)
     scale = vector(scale, taps.shape[1], taps) * (taps.sum(axis=0) * 0 + 1)  # a NaN spoils the whole filter
     # The padding takes no scale, so under one its share is added afterwards. Else it is part of the sum.
-    plain = x.scale is None and (x.kind == "bits" or (x.zero is None and x.span[1] < 128))
+    plain = x.scale is None and x.zero is None and x.span[1] < 128
     fill = conv.pad_value if plain else 0
     start = fill * taps.sum(axis=0) if fill else None
 
@@ -139,11 +142,14 @@ def exact_convolution(
     return Plan(KERNEL, run) if plain else conv.finished(Plan(KERNEL, run), w)
 
 
-def exact_input_gradient(g: Operand, w: Operand, conv: ConvolutionGeometry, engine: Engine) -> Plan | None:
+def exact_input_gradient_suits(
+    g: OperandType, w: OperandType, conv: ConvolutionGeometry, engine: Engine
+) -> bool:
     terms = conv.window.tap_count * w.shape[0] // conv.groups
-    if not (_applies(conv, conv.groups * w.shape[3], w.shape[0]) and _sums_are_exact(g, w, terms)):
-        return None
+    return _applies(conv, conv.groups * w.shape[3], w.shape[0]) and _sums_are_exact(g, w, terms)
 
+
+def exact_input_gradient(g: Operand, w: Operand, conv: ConvolutionGeometry, engine: Engine) -> Plan:
     def run(g: Operand) -> Array:
         (values, of_images), (levels, scale) = _split(g, 1), _split(w, 0)
         gx = _backward(values, _taps(levels), conv)
@@ -155,12 +161,13 @@ def exact_input_gradient(g: Operand, w: Operand, conv: ConvolutionGeometry, engi
     return Plan(KERNEL, run)
 
 
-def exact_weight_gradient(g: Operand, x: Operand, conv: ConvolutionGeometry, engine: Engine) -> Plan | None:
-    if not (
-        _applies(conv, x.shape[3], g.shape[3]) and _sums_are_exact(g, x, 128)
-    ):  # the kernel's longest run of floats
-        return None
+def exact_weight_gradient_suits(
+    g: OperandType, x: OperandType, conv: ConvolutionGeometry, engine: Engine
+) -> bool:
+    return _applies(conv, x.shape[3], g.shape[3]) and _sums_are_exact(g, x, LONGEST_RUN)
 
+
+def exact_weight_gradient(g: Operand, x: Operand, conv: ConvolutionGeometry, engine: Engine) -> Plan:
     def run(g: Operand) -> Array:
         (rows, of_g), (values, of_x) = _split(g, 0), _split(x, 0)
         return _tap_sums(rows, values, conv) * of_x * of_g

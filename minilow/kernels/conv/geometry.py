@@ -15,9 +15,15 @@ from minilow.kernels.conv.tiles import ALL, Tiles
 from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.layout import dense, working
-from minilow.kernels.matmul import products
-from minilow.kernels.operand import Engine, FloatMatrix, Operand, Plan
+from minilow.kernels.matmul import floats
+from minilow.kernels.operand import Engine, Operand, Plan
 from minilow.kernels.window import Window
+
+CUDNN = "minilow.kernels.gpu.cudnn"  # which is imported only for a GPU
+
+
+def has_cudnn() -> bool:
+    return importlib.import_module(CUDNN).available()
 
 
 class ConvolutionGeometry:
@@ -25,9 +31,7 @@ class ConvolutionGeometry:
 
     def __init__(self, window: Window, groups: int = 1, pad_value: int = 0, cudnn: bool = False) -> None:
         self.window, self.groups, self.pad_value = window, groups, pad_value
-        self.cudnn: Any = importlib.import_module("minilow.kernels.gpu.cudnn") if cudnn else None
-        if self.cudnn and not self.cudnn.available():
-            self.cudnn = None
+        self.cudnn: Any = importlib.import_module(CUDNN) if cudnn else None
 
     def finished(self, plan: Plan, w: Operand, bias: Array = None) -> Plan:
         """Make a plan that pads with 0 also add `bias`, and then the share of `pad_value`."""
@@ -63,8 +67,8 @@ class ConvolutionGeometry:
             patterns, kind, edge = part.window.borders(g)
             rows = g[ALL + part.windows].reshape(len(g), len(kind), g.shape[3])
             totals = working(rows.take(edge, axis=1)).sum(axis=0)
-            at_edge = FloatMatrix(patterns[kind[edge]].astype(totals.dtype, copy=False))
-            sums = sums + products.matmul(totals.T, at_edge, engine)
+            at_edge = patterns.take(kind.take(edge), axis=0).astype(totals.dtype, copy=False)
+            sums = sums + floats.multiply(totals.T[None], at_edge.T[None], engine)
         return sums.reshape(-1, *window.ksize, 1)
 
     def images(self, x: Operand, index: tuple[slice, ...]) -> Array:

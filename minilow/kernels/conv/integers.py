@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,50 +10,63 @@ import numpy as np
 
 from minilow import cuda
 from minilow.cuda import Array
-from minilow.kernels.bits import BitMatrix, word_count
+from minilow.kernels import nan_flags
+from minilow.kernels.bits import BitMatrix, transposed_words, word_count
 from minilow.kernels.block_matrix import repeated_edges
-from minilow.kernels.conv.bits import unfolded_bits, unfolded_words
+from minilow.kernels.conv.bits import unfold_bits, unfolded_words
 from minilow.kernels.conv.geometry import ConvolutionGeometry
 from minilow.kernels.conv.tiles import Tile, Tiles
 from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import assign, dense
-from minilow.kernels.matmul.bits import word_columns
 from minilow.kernels.matmul.integers import KERNEL, as_bytes, as_integers, has_kernel, multiplier, tables_pay
-from minilow.kernels.operand import Engine, Operand, Plan
-from minilow.kernels.window import Window
+from minilow.kernels.operand import Engine, Operand, OperandType, Plan, Shape
+from minilow.kernels.window import Phase, Window
 
 _FLOAT = np.dtype(np.float32)
 
 
-def _varies(values: Array, first_axis: int = 0) -> bool:
-    """Return whether a scale, a zero or a taint has several values along the axes from this one on."""
-    return values is not None and math.prod(values.shape[first_axis:]) != 1
+Integers = IntMatrix | BitMatrix
 
 
-def _blocks(x: IntMatrix, depth: int) -> tuple[Any, Array]:
-    """Return the edges of the blocks of a pixel's `depth` channels and their scales (B, H, W, J), if any."""
-    if x.edges is None and _varies(x.scale, 1):  # a scale for each pixel
-        scales = cuda.get_array_module(x.scale).broadcast_to(x.scale, x.shape[:3])
-        return np.array([0, depth]), scales[..., None]
-    return x.edges, x.block_scale
+def _varies(shape: Shape | None, first_axis: int = 0) -> bool:
+    """Return whether a scale or a zero of this shape has several values along the axes from this one on."""
+    return shape is not None and math.prod(shape[first_axis:]) != 1
+
+
+def _has_pixel_scales(x: Integers) -> bool:
+    return x.scale is not None and x.scale.shape[1:] != (1, 1)
+
+
+def _block_scales(x: Integers) -> Array:
+    """Return the scales (B, H, W, J) of the blocks of each pixel's channels, or None. A pixel may be one."""
+    if _has_pixel_scales(x):
+        return cuda.get_array_module(x.scale).broadcast_to(x.scale, x.shape[:3])[..., None]
+    return x.block_scale
+
+
+def _edges(x: OperandType, depth: int) -> tuple[int, ...] | None:
+    """Return the edges of those blocks, in a pixel of `depth` channels."""
+    return (0, depth) if _varies(x.scale, 1) else x.edges
 
 
 def _without_pixel_scales(x: IntMatrix) -> IntMatrix:
-    """Leave out a scale that `_blocks` gives."""
-    return IntMatrix.unchecked(x.codes, x.span, None if _varies(x.scale, 1) else x.scale, x.zero, x.taint)
+    """Leave out a scale that `_block_scales` gives."""
+    return IntMatrix.unchecked(x.codes, x.span, None, x.zero, x.taint) if _has_pixel_scales(x) else x
 
 
 def _by_group(codes: Array, conv: ConvolutionGeometry) -> Array:
     """Return bytes (groups, B, H, W, C / groups). Narrow groups are copied, to make longer runs."""
+    if conv.groups == 1:
+        return as_bytes(codes)[None]
     groups = conv.by_group(as_bytes(codes))
-    return groups.copy(order="C") if conv.groups > 1 and groups.shape[4] < 16 else groups
+    return groups.copy(order="C") if groups.shape[4] < 16 else groups
 
 
-def _can_pad(x: IntMatrix, window: Window) -> bool:
-    """Return whether the padding can be read as a code, as the CPU does. None lies halfway."""
-    return x.zero is None or not window.reads_padding or cuda.on_gpu(x.zero) or not (x.zero % 1).any()
+def _can_pad(x: OperandType, window: Window) -> bool:
+    """Return whether the padding can be read as a code, as the CPU does."""
+    return not (x.halfway and window.reads_padding)
 
 
 def padded_with(x: IntMatrix, code: int) -> IntMatrix:
@@ -64,30 +76,34 @@ def padded_with(x: IntMatrix, code: int) -> IntMatrix:
     )
 
 
-def convolution(
-    x: Operand, w: Operand, conv: ConvolutionGeometry, engine: Engine, bias: Array = None
-) -> Plan | None:
+def convolution_suits(x: OperandType, w: OperandType, conv: ConvolutionGeometry, engine: Engine) -> bool:
     """Each tap has its own blocks, if there are any. They must be the same for x and w, in every group."""
-    first, w, window = as_integers(x), as_integers(w), conv.window
-    (outputs, *_, depth), taps = w.shape, window.tap_count
+    depth = w.shape[3]
+    of_x = _edges(x, depth)
+    edges = _edges(w, depth) or of_x
+    agree = edges is None or (edges[-1] == depth and of_x in (None, edges))
+    return agree and not _varies(w.zero, 1) and has_kernel(x, w, edges) and _can_pad(x, conv.window)
+
+
+def convolution(
+    x: Integers, w: Integers, conv: ConvolutionGeometry, engine: Engine, bias: Array = None
+) -> Plan:
+    w, window = as_integers(w), conv.window
+    outputs, _, _, depth = w.shape
     rows = conv.groups, outputs // conv.groups
-    (of_x, _), (of_w, w_blocks) = _blocks(first, depth), _blocks(w, depth)
-    edges = of_x if of_w is None else of_w
-    if edges is not None:
-        if edges[-1] != depth or not (of_x is None or np.array_equal(of_x, edges)):
-            return None
-        edges = repeated_edges(edges, taps)
+    edges, w_blocks = None, _block_scales(w)
+    if w_blocks is not None or _block_scales(x) is not None:
+        of_tap = _edges(w.describe(), depth) or _edges(x.describe(), depth)
+        edges = repeated_edges(np.array(of_tap), window.tap_count)
         w_blocks = None if w_blocks is None else w_blocks.reshape(*rows, -1)
-    if _varies(w.zero, 1) or not (has_kernel(first, w, edges) and _can_pad(first, window)):
-        return None
     matrix: Any = _without_pixel_scales(w).flattened(*rows)
     multiply = multiplier(matrix, bias, edges, w_blocks)
     # The padding takes no scale, so under one its share is added afterwards.
-    plain = first.scale is None and first.zero is None and first.edges is None and first.span[1] < 128
+    plain = x.scale is None and x.zero is None and x.edges is None and x.span[1] < 128
     fill = conv.pad_value if plain else 0
 
-    def run(each: Operand) -> Array:
-        codes = first if each is x else as_integers(each)
+    def run(x: Operand) -> Array:
+        codes = as_integers(x)
         return convolved(padded_with(codes, fill) if fill else codes, multiply, window, conv, outputs, fill)
 
     return Plan(KERNEL, run) if plain else conv.finished(Plan(KERNEL, run), w)
@@ -102,72 +118,69 @@ def convolved(
     fill: int = 0,
 ) -> Array:
     """Return the windows of x times the weights that `multiply` holds, as (B, Ho, Wo, outputs)."""
-    xp, scales = cuda.get_array_module(x.taint), _blocks(x, 0)[1]
-    y = memory.empty((x.shape[0], *window.out_size, outputs), _FLOAT, x.codes)
-    x = _without_pixel_scales(x)
-    factor = _window_factors(x, window)
-    # Only the blocks' scales are unfolded in memory, so without them there is one tile.
-    blocks_each = 0 if scales is None else window.tap_count * scales.shape[3]
+    y = memory.empty((len(x.codes), *window.out_size, outputs), _FLOAT, x.codes)
+    if not len(y):
+        return y
+    scales = _block_scales(x)
+    if scales is None:  # then nothing is unfolded in memory, so there are no tiles
+        images = _by_group(x.codes, conv), window.axes, False, fill
+        multiply(x, images, None, _window_factors(x, window).reshape(1, -1), conv.grouped(y))
+        return y
+    factor = _window_factors(_without_pixel_scales(x), window)
+    blocks_each = window.tap_count * scales.shape[3]
     for windows, pixels, part in Tiles(window, blocks_each, y).of(len(y)):
-        out, blocks = conv.grouped(y[windows]), None
-        if scales is not None:
-            blocks = xp.empty((1, out.shape[1], blocks_each), _FLOAT)
-            backend(y).unfold(scales[pixels], part.axes, blocks)
+        out = conv.grouped(y[windows])
+        blocks = memory.empty((1, out.shape[1], blocks_each), _FLOAT, y)
+        backend(y).unfold(scales[pixels], part.axes, blocks)
+        images = _by_group(x.codes[pixels], conv), part.axes, False, fill
         factors = factor if factor.size == 1 else factor[windows]
-        multiply(
-            x, (_by_group(x.codes[pixels], conv), part.axes, False, fill), blocks, factors.reshape(1, -1), out
-        )
+        multiply(x, images, blocks, factors.reshape(1, -1), out)
     return y
 
 
 def _window_factors(x: IntMatrix, window: Window) -> Array:
     """Return one factor for all windows, or (B, Ho, Wo): the image's scale, or NaN if a window reads one."""
-    xp, taint, shape = cuda.get_array_module(x.taint), x.taint, (x.shape[0], *window.out_size)
-    if _varies(taint, 1) and taint.size:
-        marks = xp.empty((shape[0], window.out_pixels, 1), _FLOAT)
-        backend(marks).sum_pool(
-            dense(xp.broadcast_to(taint - 1, x.shape[:3]))[..., None], window.axes, 1, marks
-        )
-        taint = marks.reshape(shape) + 1
-    factor = taint if x.scale is None else taint * x.scale
-    return factor if factor.size == 1 else xp.broadcast_to(factor, shape) if taint.size else taint
+    xp, flags, shape = cuda.get_array_module(x.taint), x.taint, (len(x.codes), *window.out_size)
+    if flags.shape[1:] != (1, 1):
+        of_pixels = dense(xp.broadcast_to(flags - 1, x.shape[:3]))
+        of_windows = xp.empty((shape[0], window.out_pixels, 1), _FLOAT)
+        backend(flags).sum_pool(of_pixels[..., None], window.axes, 1, of_windows)
+        flags = of_windows.reshape(shape) + 1
+    factor = flags if x.scale is None else flags * x.scale
+    return factor if factor.size == 1 else xp.broadcast_to(factor, shape)
 
 
-def input_gradient(g: IntMatrix, w: Any, conv: ConvolutionGeometry, engine: Engine) -> Plan | None:
+def input_gradient_suits(g: OperandType, w: OperandType, conv: ConvolutionGeometry, engine: Engine) -> bool:
+    g_fits = not _varies(g.scale, 1) and g.edges is None and g.zero is None
+    return g_fits and not _varies(w.scale) and w.edges is None and not _varies(w.zero)
+
+
+def input_gradient(g: IntMatrix, w: Integers, conv: ConvolutionGeometry, engine: Engine) -> Plan:
     """The convolution of g with the weights, whose taps are reversed and whose channels change places."""
-    if _varies(w.scale) or _varies(g.scale, 1) or g.edges is not None or g.zero is not None:
-        return None
-    if w.kind == "integers" and (w.edges is not None or _varies(w.zero)):
-        return None
-    window, groups, depth = conv.window, conv.groups, w.shape[3]
-    phases = list(itertools.product(window.vertical.phases(), window.horizontal.phases()))
-    make = (
-        memory.empty if len(phases) == math.prod(window.stride) else memory.zeros
-    )  # some pixels may be in no window
+    window, channels = conv.window, conv.groups * w.shape[3]
+
+    def of_phase(g: IntMatrix, phase: Phase) -> Array:
+        multiply = multiplier(_taps_by_channel(w, conv.groups, phase.taps))
+        return convolved(g, multiply, phase.window, conv, channels)
 
     def run(g: IntMatrix) -> Array:
-        gx = (
-            None
-            if window.stride == (1, 1)
-            else make((g.shape[0], *window.size, groups * depth), _FLOAT, g.codes)
-        )
-        for (lines, down, v), (pixels, across, h) in phases:
-            multiply = multiplier(_taps_by_channel(w, groups, down, across))
-            part = convolved(g, multiply, Window(v, h), conv, groups * depth)
-            if gx is None:
-                return part
-            assign(gx[:, lines, pixels], part)
+        if window.stride == (1, 1):
+            return of_phase(g, window.phases[0])
+        new = memory.empty if window.phases_cover else memory.zeros
+        gx = new((len(g.codes), *window.size, channels), _FLOAT, g.codes)
+        for phase in window.phases:
+            assign(gx[phase.pixels], of_phase(g, phase))
         return gx
 
     return Plan(KERNEL, run)
 
 
-def _taps_by_channel(w: Any, groups: int, down: slice, across: slice) -> IntMatrix:
+def _taps_by_channel(w: Integers, groups: int, taps: tuple[slice, ...]) -> IntMatrix:
     """Return some taps of w as (groups, channels, taps·outputs). Bits are moved before they are widened."""
-    rows = w.words if w.kind == "bits" else w.codes
-    taps_first = rows.reshape(groups, -1, *rows.shape[1:]).transpose(0, 2, 3, 1, 4)[:, down, across]
+    rows = w.words if isinstance(w, BitMatrix) else w.codes
+    taps_first = rows.reshape(groups, -1, *rows.shape[1:]).transpose(0, 2, 3, 1, 4)[taps]
     rows = taps_first.reshape(groups, -1, rows.shape[3])
-    if w.kind == "bits":
+    if isinstance(w, BitMatrix):
         w = as_integers(BitMatrix(rows, w.length, w.signed, w.scale, w.like))
         rows = w.codes
     return _as_one(w, rows.swapaxes(1, 2))
@@ -175,75 +188,90 @@ def _taps_by_channel(w: Any, groups: int, down: slice, across: slice) -> IntMatr
 
 def _as_one(x: IntMatrix, codes: Array) -> IntMatrix:
     """Return a stack of x's codes, in any order, under its one scale and zero. A NaN spreads to all."""
-    scale, zero = (each if each is None else each.reshape(1, 1) for each in (x.scale, x.zero))
-    return IntMatrix.unchecked(codes, x.span, scale, zero, x.taint.max().reshape(1, 1))
+    scale = None if x.scale is None else x.scale.reshape(1, 1)
+    zero = None if x.zero is None else x.zero.reshape(1, 1)
+    return IntMatrix.unchecked(codes, x.span, scale, zero, nan_flags.combined(x.taint, 2))
 
 
-def weight_gradient(g: IntMatrix, x: Any, conv: ConvolutionGeometry, engine: Engine) -> Plan | None:
-    """One sum over all the windows of the batch."""
-    if _varies(g.scale) or _varies(x.scale) or g.edges is not None or g.zero is not None or not g.codes.size:
-        return None
-    window, depth = conv.window, x.shape[3] // conv.groups
-    sizes = g.shape[3] // conv.groups, x, window.tap_count * depth, g.shape[0] * window.out_pixels
-    fills_words = depth > 24 * word_count(depth)  # the tables also sum the unused bits of each tap
-    if x.kind == "bits" and fills_words and tables_pay(g, *sizes):
-        return Plan(KERNEL, lambda g: _weight_gradient_by_tables(g, x, conv, engine))
-    x = as_integers(x)
-    if x.edges is not None or not (has_kernel(x, g, None) and _can_pad(x, window)):
-        return None
-    if _has_few_outputs(g, x, conv):
-        return Plan(KERNEL, lambda g: _direct_weight_gradient(g, x, window))
-    images = _by_group(x.codes, conv), window.axes, True, 0
+def weight_gradient_suits(g: OperandType, x: OperandType, conv: ConvolutionGeometry, engine: Engine) -> bool:
+    """The sum runs over all the windows of the batch, so each operand must have one scale."""
+    one_scale = not (_varies(g.scale) or _varies(x.scale)) and g.edges is None and x.edges is None
+    zeros_fit = g.zero is None and has_kernel(x, g, None) and _can_pad(x, conv.window)
+    return one_scale and zeros_fit and 0 not in g.shape
+
+
+def weight_gradient(g: IntMatrix, x: Integers, conv: ConvolutionGeometry, engine: Engine) -> Plan:
+    x, window, depth = as_integers(x), conv.window, x.shape[3] // conv.groups
+    images, factor = (_by_group(x.codes, conv), window.axes, True, 0), x.single_factor()
 
     def run(g: IntMatrix) -> Array:
         rows = _as_one(g, conv.grouped(g.codes).swapaxes(1, 2))
         groups, outputs, _ = rows.shape
         sums = memory.empty((groups, window.tap_count * depth, outputs), _FLOAT, g.codes)
-        multiplier(rows)(x, images, None, _as_one(x, x.codes).factor(), sums)
+        multiplier(rows)(x, images, None, factor, sums)
         return sums.swapaxes(1, 2).reshape(groups * outputs, *window.ksize, depth)
 
     return Plan(KERNEL, run)
 
 
-def _has_few_outputs(g: IntMatrix, x: IntMatrix, conv: ConvolutionGeometry) -> bool:
+def has_few_outputs(g: OperandType, x: OperandType, conv: ConvolutionGeometry, engine: Engine) -> bool:
     """Return whether `convolve_code_sums` takes this layer, and is faster. Both give the same result."""
     (count, _, width, outputs), window = g.shape, conv.window
-    fits = conv.groups == 1 and x.zero is None and g.span[1] < 128 and not cuda.on_gpu(g.codes)
+    fits = conv.groups == 1 and x.zero is None and g.span[1] < 128 and not g.on_gpu
     small = max(*window.ksize, *window.stride, *window.dilate) <= 8 and width <= 512 and x.shape[3] <= 512
-    return fits and small and outputs <= 64 and window.out_pixels >= 64 and (count % 4 == 0 or count > 8)
+    pays = outputs <= 64 and window.out_pixels >= 64 and (count % 4 == 0 or count > 8)
+    return fits and small and pays and weight_gradient_suits(g, x, conv, engine)
 
 
-def _direct_weight_gradient(g: IntMatrix, x: IntMatrix, window: Window) -> Array:
-    gw = memory.empty((g.shape[3], window.tap_count, x.shape[3]), _FLOAT)
-    images, rows = (np.ascontiguousarray(each.codes).view(np.uint8) for each in (x, g))
-    factors = x.factor().max(), g.factor().max()  # there is one scale, and a NaN spreads to all
-    backend(gw).convolve_code_sums(images, x.span, rows, g.span, window.axes, *factors, gw)
-    return gw.reshape(len(gw), *window.ksize, -1)
+def direct_weight_gradient(g: IntMatrix, x: Integers, conv: ConvolutionGeometry, engine: Engine) -> Plan:
+    x, window = as_integers(x), conv.window
+    images, factor = np.ascontiguousarray(x.codes).view(np.uint8), x.single_factor().item()
+
+    def run(g: IntMatrix) -> Array:
+        rows = np.ascontiguousarray(g.codes).view(np.uint8)
+        gw = memory.empty((rows.shape[3], window.tap_count, images.shape[3]), _FLOAT)
+        factors = factor, g.single_factor().item()
+        backend(gw).convolve_code_sums(images, x.span, rows, g.span, window.axes, *factors, gw)
+        return gw.reshape(len(gw), *window.ksize, -1)
+
+    return Plan(KERNEL, run)
 
 
-def _weight_gradient_by_tables(
-    g: IntMatrix, x: BitMatrix, conv: ConvolutionGeometry, engine: Engine
-) -> Array:
-    window, groups, depth = conv.window, conv.groups, x.length // conv.groups
+def tables_suit(g: OperandType, x: OperandType, conv: ConvolutionGeometry, engine: Engine) -> bool:
+    window, depth = conv.window, x.shape[3] // conv.groups
+    fills_words = depth > 24 * word_count(depth)  # the tables also sum the unused bits of each tap
+    pays = tables_pay(g, g.shape[3] // conv.groups, window.tap_count * depth, g.shape[0] * window.out_pixels)
+    return x.kind == "bits" and fills_words and pays and weight_gradient_suits(g, x, conv, engine)
+
+
+def weight_gradient_by_tables(g: IntMatrix, x: BitMatrix, conv: ConvolutionGeometry, engine: Engine) -> Plan:
+    window, groups = conv.window, conv.groups
+    count, _, _, outputs = g.shape
     # float32 holds the sums of 2^16 windows exactly. With this much scratch, no tile has more.
     scratch = max(unfolded_words(x, conv), 16 if window.out_pixels <= 2**16 else 64)
-    tiles = list(Tiles(window, scratch, x.like).of(g.shape[0]))
-    factors = [1 if x.scale is None else x.scale.item(), _as_one(g, g.codes).factor().item() * x.like.max()]
+    tiles = list(Tiles(window, scratch, x.words).of(count))
+    of_x = nan_flags.combined(x.like, 2)
+    of_x = of_x if x.scale is None else of_x * x.scale.reshape(1, 1)
 
-    def sums(tile: Tile, first: float = 1, second: float = 1) -> Array:
+    def sums(g: IntMatrix, tile: Tile, first: Array, second: Array) -> Array:
+        """Return a tile's sums times two factors of shape (1, 1)."""
         codes = np.ascontiguousarray(g.codes[tile.windows])
-        columns, offset = word_columns(unfolded_bits(x, tile, conv).transposed()[0]), None
+        columns, offset = transposed_words(unfold_bits(x, tile, conv)[0]), None
         if x.signed and tile.window.reads_padding:  # which is read as -1
             offset = conv.border_sums(codes, tile.window, engine).reshape(groups, -1, window.tap_count)
-        out = memory.empty((groups, g.shape[3] // groups, columns.shape[2]), _FLOAT)
-        scales = np.full((1, 1), first, _FLOAT), np.full((groups, columns.shape[2]), second, _FLOAT)
-        rows = conv.grouped(as_bytes(codes)).swapaxes(1, 2)
-        backend(out).dot_codes_by_bits(rows, g.span, columns, x.signed, offset, *scales, out)
-        return out.reshape(g.shape[3], *window.ksize, -1)[..., :depth]
+        out = memory.empty((groups, outputs // groups, columns.shape[2]), _FLOAT)
+        of_columns = second.repeat(groups * columns.shape[2]).reshape(groups, -1)
+        rows = conv.grouped(codes.view(np.uint8)).swapaxes(1, 2)
+        backend(out).dot_codes_by_bits(rows, g.span, columns, x.signed, offset, first, of_columns, out)
+        return out.reshape(outputs, *window.ksize, -1)[..., : x.length // groups]
 
-    if len(tiles) == 1:
-        return sums(tiles[0], *factors)
-    total = sums(tiles[0]).astype(_FLOAT if math.prod(g.shape[:3]) <= 2**16 else np.float64, copy=False)
-    for tile in tiles[1:]:
-        total += sums(tile)
-    return total.astype(_FLOAT, copy=False) * np.float32(factors[0]) * np.float32(factors[1])
+    def run(g: IntMatrix) -> Array:
+        if len(tiles) == 1:
+            return sums(g, tiles[0], of_x, g.single_factor())
+        one, dtype = nan_flags.clear_flag(2), _FLOAT if count * window.out_pixels <= 2**16 else np.float64
+        total = sums(g, tiles[0], one, one).astype(dtype, copy=False)
+        for tile in tiles[1:]:
+            total += sums(g, tile, one, one)
+        return total.astype(_FLOAT, copy=False) * of_x * g.single_factor()
+
+    return Plan(KERNEL, run)

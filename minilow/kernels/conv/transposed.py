@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
-import math
 from typing import Any
 
 from minilow.cuda import Array
 from minilow.kernels.conv.convolution import Convolution
-from minilow.kernels.conv.tiles import ALL
 from minilow.kernels.device import memory
 from minilow.kernels.layout import dense
 from minilow.kernels.operand import Engine, FloatMatrix, Operand, Plan
-from minilow.kernels.window import Window
 
 
 class TransposedConvolution(Convolution):
@@ -28,12 +24,10 @@ class TransposedConvolution(Convolution):
         super().__init__(plain.window, plain.groups)
         self.plain = plain
 
-    def _phases(self) -> list[tuple[Any, Any, Convolution]]:
+    def _phases(self) -> list[tuple[tuple[slice, ...], tuple[slice, ...], Convolution]]:
         """Return the index of each phase's pixels in y, that of its taps in w, and its convolution."""
-        pairs = itertools.product(self.window.vertical.phases(), self.window.horizontal.phases())
         return [
-            ((*ALL, lines, pixels), (*ALL, down, across), Convolution(Window(v, h), self.groups))
-            for (lines, down, v), (pixels, across, h) in pairs
+            (pixels, taps, Convolution.shared(part, self.groups)) for pixels, taps, part in self.window.phases
         ]
 
     def _swapped(self, w: Array) -> Array:
@@ -45,11 +39,10 @@ class TransposedConvolution(Convolution):
         if _in_floats(x, w):
             return self.finished(self._plan_in_floats(w, engine), w, bias)
         plans = [(at, conv.plan(x, _cut(w, taps), engine, bias)) for at, taps, conv in self._phases()]
-        all_reached = len(plans) == math.prod(self.window.stride)
 
         def run(x: Operand) -> Array:
             y = memory.empty((x.shape[0], *self.window.size, w.shape[0]), w.like.dtype, w.like)
-            if not all_reached:
+            if not self.window.phases_cover:
                 y[...] = 0 if bias is None else bias
             for pixels, plan in plans:
                 y[pixels] = plan.run(x)

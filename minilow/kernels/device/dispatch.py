@@ -85,6 +85,11 @@ def backend(x: Array) -> Any:
     return cpu().kernels
 
 
+def family_of(x: Array) -> str:
+    """Return 'gpu' for an array there, else the name of the CPU's kernel family."""
+    return cpu().family if isinstance(x, np.ndarray) else "gpu"
+
+
 def info() -> dict[str, Any]:
     """Describe the CPU kernels: the family in use ('isa'), those that this CPU can run, and the threads.
 

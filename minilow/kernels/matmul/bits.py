@@ -10,7 +10,7 @@ from minilow.kernels.bits import BitMatrix, Threshold, word_count
 from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend, cpu
 from minilow.kernels.layout import dense
-from minilow.kernels.operand import Engine, Operand, Plan
+from minilow.kernels.operand import Engine, Operand, OperandType, Plan
 
 # With fewer bit rows, tables cost more than they save; with shorter ones, a word is mostly empty.
 MIN_TABLE_ROWS = 40
@@ -18,9 +18,9 @@ MIN_TABLE_LENGTH = 24
 _FLOAT, _WORD = np.dtype(np.float32), np.dtype(np.uint32)
 
 
-def tables_pay(bits: BitMatrix, rows: int, length: int) -> bool:
+def tables_pay(bits: OperandType, rows: int, length: int) -> bool:
     """Return whether real × bits should use tables of sums. It never depends on the number of real rows."""
-    return rows >= MIN_TABLE_ROWS and length >= MIN_TABLE_LENGTH and not cuda.on_gpu(bits.words)
+    return rows >= MIN_TABLE_ROWS and length >= MIN_TABLE_LENGTH and not bits.on_gpu
 
 
 def word_columns(bits: BitMatrix) -> Array:
@@ -82,10 +82,12 @@ def popcount(
     return Plan("popcount", to_bits)
 
 
-def sum_table(a: Operand, b: BitMatrix, engine: Engine, bias: Array = None) -> Plan | None:
-    stack, count, length = b.shape
-    if not tables_pay(b, count, length):
-        return None
+def sum_table_suits(a: OperandType, b: OperandType, engine: Engine) -> bool:
+    return tables_pay(b, *b.shape[1:])
+
+
+def sum_table(a: Operand, b: BitMatrix, engine: Engine, bias: Array = None) -> Plan:
+    stack, count, _ = b.shape
     dot, columns, signed, factor = backend(b._taint).dot_real, word_columns(b), b.signed, b._factor()
 
     def run(a: Operand, out: Array = None) -> Array:
@@ -99,7 +101,11 @@ def sum_table(a: Operand, b: BitMatrix, engine: Engine, bias: Array = None) -> P
     return Plan("sum table", run)
 
 
-def mirrored_sum_table(a: BitMatrix, b: Operand, engine: Engine, bias: Array = None) -> Plan | None:
+def mirrored_sum_table_suits(a: OperandType, b: OperandType, engine: Engine) -> bool:
+    return sum_table_suits(b, a, engine)
+
+
+def mirrored_sum_table(a: BitMatrix, b: Operand, engine: Engine, bias: Array = None) -> Plan:
     """The transpose of b·aᵀ."""
 
     def run(a: BitMatrix, out: Array = None) -> Array:
@@ -109,4 +115,4 @@ def mirrored_sum_table(a: BitMatrix, b: Operand, engine: Engine, bias: Array = N
             out += bias
         return out
 
-    return Plan("sum table", run) if tables_pay(a, *a.shape[1:]) else None
+    return Plan("sum table", run)

@@ -19,17 +19,21 @@ def _by_blas(left: Array, right: Array, out: Array) -> None:
         xp.matmul(left, right.swapaxes(1, 2), out=out)
 
 
-def product(a: Operand, b: Operand, engine: Engine, bias: Array = None) -> Plan:
+def multiply(left: Array, right: Array, engine: Engine, out: Array = None) -> Array:
     """BLAS, or under the other engines minilow's own kernel. The last axis of `out` must be contiguous."""
+    out = memory.empty((*left.shape[:2], right.shape[1]), left.dtype, left) if out is None else out
+    if engine == "blas":
+        _by_blas(left, right, out)
+    else:
+        backend(out).dot_ordered(left, right, False, out)
+    return out
+
+
+def product(a: Operand, b: Operand, engine: Engine, bias: Array = None) -> Plan:
     right = b.unpack()
 
     def run(a: Operand, out: Array = None) -> Array:
-        left = a.unpack()
-        out = memory.empty((*left.shape[:2], right.shape[1]), left.dtype, left) if out is None else out
-        if engine != "blas":
-            backend(out).dot_ordered(left, right, False, out)
-        else:
-            _by_blas(left, right, out)
+        out = multiply(a.unpack(), right, engine, out)
         if bias is not None:
             out += bias
         return out

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 
 from minilow import cuda
 from minilow.cuda import Array
+from minilow.kernels import nan_flags
 from minilow.kernels.bits import BitMatrix
 from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend, cpu
@@ -18,7 +19,7 @@ from minilow.kernels.device.uploads import indices
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import dense
 from minilow.kernels.matmul.bits import word_columns
-from minilow.kernels.operand import Engine, Operand, Plan
+from minilow.kernels.operand import Engine, Operand, OperandType, Plan
 
 KERNEL = "int8"
 LONGEST_BLOCK = 4096
@@ -31,13 +32,14 @@ def as_integers(x: Any) -> IntMatrix:
     """Return bits with a byte for each, or integers as they are."""
     if x.kind == "integers":
         return x
-    rows, taint = math.prod(x.shape[:-1]), x.like
-    codes = memory.empty((rows, x.length), _BYTE, taint)
-    backend(taint).widen_bits(x._dense().reshape(rows, x.words.shape[-1]), x.signed, codes)
+    words, flags = x._dense(), x.like
+    rows = math.prod(words.shape[:-1])
+    codes = memory.empty((rows, x.length), _BYTE, words)
+    backend(words).widen_bits(words.reshape(rows, words.shape[-1]), x.signed, codes)
     codes = (codes.view(np.int8) if x.signed else codes).reshape(x.shape)
-    if rows and not cuda.on_gpu(taint) and taint.max() == 1:  # no NaN, so no row needs a mark of its own
-        taint = np.ones((1,) * taint.ndim, _FLOAT)
-    return IntMatrix.unchecked(codes, (-1 if x.signed else 0, 1), x.scale, None, taint)
+    if nan_flags.none_set(flags):  # so no row needs a flag of its own
+        flags = nan_flags.clear_flag(flags.ndim)
+    return IntMatrix.unchecked(codes, x.span, x.scale, None, flags)
 
 
 def as_bytes(codes: Array, axes: tuple[int, ...] = (-1,)) -> Array:
@@ -48,12 +50,12 @@ def as_bytes(codes: Array, axes: tuple[int, ...] = (-1,)) -> Array:
     return codes.copy(order="C").view(_BYTE)
 
 
-def has_kernel(a: IntMatrix, b: IntMatrix | None, edges: Any) -> bool:
-    """Return whether `dot_codes` takes these zeros, with blocks between `edges`. For bits, b is None."""
+def has_kernel(a: OperandType, b: OperandType, edges: tuple[int, ...] | None) -> bool:
+    """Return whether `dot_codes` takes these zeros, with blocks between `edges`."""
     if edges is None:
-        return a.zero is None or a.zero.size == 1
-    short = edges[-1] <= LONGEST_BLOCK or (edges[1:] - edges[:-1]).max() <= LONGEST_BLOCK
-    return short and a.zero is None and (b is None or (b.zero is None and b.span[1] < 128))
+        return a.zero is None or math.prod(a.zero) == 1
+    short = all(stop - start <= LONGEST_BLOCK for start, stop in itertools.pairwise(edges))
+    return short and a.zero is None and b.zero is None and b.span[1] < 128
 
 
 def multiplier(
@@ -94,28 +96,26 @@ def _in_memory_order(codes: Array) -> tuple[Any, ...]:
     return as_images(codes.swapaxes(1, 2) if transposed else codes, transposed)
 
 
-def tables_pay(codes: IntMatrix, rows: int, bits: BitMatrix, bit_rows: int, length: int) -> bool:
+def tables_pay(codes: OperandType, rows: int, bit_rows: int, length: int) -> bool:
     """Return whether tables of sums beat bits that are widened to bytes. Both give the same result."""
-    plain = codes.zero is None and codes.edges is None and not cuda.on_gpu(bits.words)
+    plain = codes.zero is None and codes.edges is None and not codes.on_gpu
     full = rows >= 64 or rows % 32 > 24 or rows == 32  # a table has 32 rows
-    fewest = 512 if cpu().family in WITH_QUADS else 96
+    fewest = 512 if codes.family in WITH_QUADS else 96
     return plain and full and bit_rows >= fewest and 32 <= length <= 2**23
 
 
-def product_with_bits(a: IntMatrix, b: BitMatrix, engine: Engine, bias: Array = None) -> Plan | None:
-    """Tables of sums, for enough rows on both sides; else `product`."""
-    if not has_kernel(a, None, a.edges):
-        return None
-    widened: Any = functools.cache(lambda: product(a, b, engine, bias))
-    stack, count, length = b.shape
+def sum_table_suits(a: OperandType, b: OperandType, engine: Engine) -> bool:
+    return tables_pay(a, a.shape[1], *b.shape[1:])
+
+
+def sum_table(a: IntMatrix, b: BitMatrix, engine: Engine, bias: Array = None) -> Plan:
+    """Bytes by bits that stay packed."""
+    stack, count, _ = b.shape
+    dot, columns, factor = backend(b.like).dot_codes_by_bits, word_columns(b), b._factor()
 
     def run(x: IntMatrix, out: Array = None) -> Array:
-        if not tables_pay(x, x.shape[1], b, count, length):
-            return widened().run(x, out)
         out = memory.empty((stack, x.shape[1], count), _FLOAT) if out is None else out
-        codes = as_bytes(x.codes, (-1, -2))
-        factors = None, x.factor(), b._factor()
-        backend(out).dot_codes_by_bits(codes, x.span, word_columns(b), b.signed, *factors, out)
+        dot(as_bytes(x.codes, (-1, -2)), x.span, columns, b.signed, None, x.factor(), factor, out)
         if bias is not None:
             out += bias
         return out
@@ -123,18 +123,20 @@ def product_with_bits(a: IntMatrix, b: BitMatrix, engine: Engine, bias: Array = 
     return Plan(KERNEL, run)
 
 
-def product(a: Operand, b: Any, engine: Engine, bias: Array = None) -> Plan | None:
-    """Bytes by bytes. Bits are widened, and two operands with blocks must have the same ones."""
-    first, second = as_integers(a), b if b.kind == "integers" else b._memo("integers", lambda: as_integers(b))
-    edges = second.edges if first.edges is None else first.edges
-    agree = first.edges is None or second.edges is None or first.edges.tobytes() == second.edges.tobytes()
-    if not (agree and has_kernel(first, second, edges)):
-        return None
-    multiply = multiplier(second, bias, edges, second.block_scale)
+def product_suits(a: OperandType, b: OperandType, engine: Engine) -> bool:
+    """Two operands with blocks must have the same ones."""
+    edges = a.edges or b.edges
+    return b.edges in (None, edges) and has_kernel(a, b, edges)
+
+
+def product(a: IntMatrix | BitMatrix, b: IntMatrix | BitMatrix, engine: Engine, bias: Array = None) -> Plan:
+    """Bytes by bytes. Bits are widened."""
+    second = b._memo("integers", lambda: as_integers(b)) if isinstance(b, BitMatrix) else b
+    multiply = multiplier(second, bias, second.edges if a.edges is None else a.edges, second.block_scale)
     count = b.shape[1]
 
     def run(x: Operand, out: Array = None) -> Array:
-        x = first if x is a else as_integers(x)
+        x = as_integers(x)
         out = memory.empty((*x.shape[:2], count), _FLOAT, x.codes) if out is None else out
         if out.size:
             multiply(x, _in_memory_order(x.codes), x.block_scale, x.factor(), out)

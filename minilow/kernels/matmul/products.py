@@ -12,14 +12,16 @@ from minilow.kernels.device.dispatch import cpu
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import working
 from minilow.kernels.matmul import table
-from minilow.kernels.operand import Engine, FloatMatrix, Operand
+from minilow.kernels.operand import Engine, FloatMatrix, Operand, OperandType
 from minilow.kernels.ops.normalization import column_totals
 from minilow.utils.arrays import batches_fit, sum_to
 
 POOL_WEIGHTS = 2**21  # a dense float layer with more is left to BLAS
 
 
-def engine_for(a: Operand, b: Operand, ordered: bool = False, form: "Form | None" = None) -> Engine:
+def engine_for(
+    a: Operand, b: Operand | OperandType, ordered: bool = False, form: "Form | None" = None
+) -> Engine:
     """Return the engine for the float products of a layer with these operands, and by default a dense form.
 
     BLAS keeps its threads spinning after a call, which starves minilow's own. So the few float products of a
@@ -33,7 +35,7 @@ def engine_for(a: Operand, b: Operand, ordered: bool = False, form: "Form | None
     if "floats" not in (a.kind, b.kind) or "bits" in (a.kind, b.kind):
         return "pool"
     measured = a.like.itemsize == 4 and cpu().family.startswith("avx")
-    return "pool" if measured and (form or Form).suits_pool(a, b) else "blas"
+    return "pool" if measured and (form or Form).suits_pool(b) else "blas"
 
 
 def has_pool(like: Array) -> bool:
@@ -131,9 +133,9 @@ class Form:
         return operand
 
     @staticmethod
-    def suits_pool(x: Operand, w: Operand) -> bool:
+    def suits_pool(w: Operand | OperandType) -> bool:
         """Return whether minilow's own float kernel matches BLAS."""
-        return w.kind == "floats" and w.ndim == 2 and w.like.size <= POOL_WEIGHTS
+        return w.kind == "floats" and len(w.shape) == 2 and math.prod(w.shape) <= POOL_WEIGHTS
 
     def forward(self, x: Operand, w: Operand, engine: Engine, bias: Array = None) -> tuple[Array, str]:
         """Return the result, and the name of the kernel."""

@@ -3,7 +3,7 @@
 from minilow.cuda import Array
 from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
-from minilow.kernels.layout import MemoryOrder, dense, is_large
+from minilow.kernels.layout import dense, is_large, memory_order
 from minilow.utils.arrays import spans_leading_axes
 
 
@@ -22,7 +22,7 @@ def _are_large(a: Array, b: Array) -> bool:
 
 
 def _on_all_threads(kernel: str, a: Array, b: Array) -> Array:
-    order, out = MemoryOrder(b if 0 in a.strides else a), memory.empty((a.size,), a.dtype)
+    order, out = memory_order(b if 0 in a.strides else a), memory.empty((a.size,), a.dtype)
     getattr(backend(out), kernel)(order.view(a), order.view(b), out)
     return order.restore(out, a.dtype)
 

@@ -5,14 +5,14 @@ import numpy as np
 from minilow.cuda import Array, get_array_module
 from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
-from minilow.kernels.layout import Columns, MemoryOrder, dense, vector
+from minilow.kernels.layout import MemoryOrder, column_order, dense, memory_order, vector
 from minilow.kernels.reference.binarizers import CHUNK, SURROGATES
 
 Level = Array  # a number, or an array with one value or one per channel
 
 
 def _channels(x: Array, axis: int | None) -> tuple[MemoryOrder, Array]:
-    order = MemoryOrder(x, axis)
+    order = memory_order(x, axis)
     seen = order.view(x)
     return order, seen.reshape(1, 1, x.size) if axis is None else seen
 
@@ -40,18 +40,25 @@ def mean_magnitude(x: Array, per_row: bool) -> Array:
 
 def surrogate(x: Array, g: Array, name: str, clip: float, factor: float, overwrite: bool = False) -> Array:
     """Return g·factor·D(x) for the surrogate `name`. It may `overwrite` g."""
-    return _surrogate(Columns(x, ()), x, g, None, name, clip, factor, overwrite)[0]
+    return _surrogate(column_order(x, ()), x, g, None, name, clip, factor, overwrite)[0]
 
 
 def shifted_surrogate(
     x: Array, g: Array, threshold: Array, name: str, clip: float, overwrite: bool
 ) -> tuple[Array, Array]:
     """Return g·D(x − threshold), with channels on axis 1, and in float64 its sum in each channel."""
-    return _surrogate(Columns(x, (1,)), x, g, dense(threshold), name, clip, 1, overwrite)
+    return _surrogate(column_order(x, (1,)), x, g, dense(threshold), name, clip, 1, overwrite)
 
 
 def _surrogate(
-    columns: Columns, x: Array, g: Array, threshold: Array, name: str, clip: float, factor: float, over: bool
+    columns: MemoryOrder,
+    x: Array,
+    g: Array,
+    threshold: Array,
+    name: str,
+    clip: float,
+    factor: float,
+    over: bool,
 ) -> tuple[Array, Array]:
     rows, xp = columns.view(x), get_array_module(x)
     weights = columns.view(g).astype(rows.dtype, copy=False)

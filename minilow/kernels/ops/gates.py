@@ -9,7 +9,7 @@ from minilow.kernels import reference
 from minilow.kernels.bits import word_count
 from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
-from minilow.kernels.layout import MemoryOrder
+from minilow.kernels.layout import MemoryOrder, memory_order
 
 
 def relu(x: Array, order: MemoryOrder, with_mask: bool) -> tuple[Array, Array]:
@@ -30,7 +30,7 @@ def relu_gradient(g: Array, order: MemoryOrder, mask: Array) -> Array:
 
 def self_gate(gate: int, x: Array, g: Array = None) -> Array:
     """Return x·gate(x), or g times its derivative."""
-    order = MemoryOrder(x)
+    order = memory_order(x)
     flat = order.view(x)
     out = memory.empty(flat.shape, flat.dtype, x)
     backend(flat).self_gate(gate, flat, None if g is None else order.view(g), out)
@@ -39,7 +39,7 @@ def self_gate(gate: int, x: Array, g: Array = None) -> Array:
 
 def softmax(x: Array, axis: int, logarithm: bool, g: Array = None) -> Array:
     """Return softmax or its logarithm. With g, x is such a result, and this is the gradient of its input."""
-    order = MemoryOrder(x, axis)
+    order = memory_order(x, axis)
     arrays = [order.view(a) for a in (x, g) if a is not None]
     kernels = reference  # whose loops run across an axis that is not the last in memory
     if x.size and order.seen_as[2] == 1:

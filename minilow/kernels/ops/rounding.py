@@ -11,7 +11,7 @@ from minilow.cuda import Array, get_array_module
 from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.integers import IntMatrix
-from minilow.kernels.layout import MemoryOrder, dense
+from minilow.kernels.layout import MemoryOrder, dense, memory_order
 from minilow.kernels.reference.binarizers import CHUNK
 from minilow.kernels.reference.formats import STOCHASTIC
 from minilow.kernels.reference.rounding import Levels
@@ -27,13 +27,13 @@ def _flat(values: Array, like: Array) -> Array:
 
 def _order(x: Array, stays: bool) -> MemoryOrder:
     """Return the order of x's memory if the layout `stays`, else C order."""
-    return MemoryOrder(x if stays or x.flags.c_contiguous else np.broadcast_to(False, x.shape))
+    return memory_order(x if stays or x.flags.c_contiguous else np.broadcast_to(False, x.shape))
 
 
 def peaks(x: Array, axes: int) -> Array:
     """Return max|x| over all but the first `axes` axes; with shape (1,) if that is 0."""
     shape = x.shape[:axes] or (1,)
-    rows = _rows(dense(x) if axes or x.flags.c_contiguous else MemoryOrder(x).view(x), math.prod(shape))
+    rows = _rows(dense(x) if axes or x.flags.c_contiguous else memory_order(x).view(x), math.prod(shape))
     out = get_array_module(x).empty(len(rows), rows.dtype)
     backend(rows).row_peaks(rows, out)
     return out.reshape(shape)
