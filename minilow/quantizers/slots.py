@@ -38,8 +38,8 @@ def is_link(quantizer: Quantizer | None) -> bool:
     return isinstance(quantizer, Link)
 
 
-def is_quantizer(link: Link) -> bool:
-    return isinstance(link, Quantizer)
+def is_quantizer(value: object) -> bool:
+    return isinstance(value, Quantizer)
 
 
 def quantizers_in(model: Link) -> list[Link]:

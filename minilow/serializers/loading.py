@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda, random
-from minilow.core.link import Link, check_children, own_params, persistent_names, restart
-from minilow.links.quantized import forward_formats
+from minilow.core.link import Link, Sequential, check_children, own_params, persistent_names, restart
+from minilow.links.quantized import QuantizedLink, forward_formats
 from minilow.quantizers.slots import is_quantizer
+from minilow.quantizers.stored import format_name
 from minilow.serializers.visitors import Checker, Contents, Keeper, Loader, Restorer, Serialize, joined
 
 Links = dict[str, Link]  # by the prefix of their entries, such as 'predictor/0/'
+_SLOTS = ("input_quantizer", "weight_quantizer", "output_quantizer", "sum_quantizer")
 
 
 def name_filter(ignore_names: Any) -> Callable[[str], bool]:
@@ -28,8 +30,18 @@ def formats_of(links: Links) -> dict[str, str]:
     return {
         (prefix + name).rstrip("/"): text
         for prefix, link in links.items()
-        for name, text in forward_formats(link).items()
+        for name, text in (_plain_formats(link) | forward_formats(link)).items()
     }
+
+
+def _plain_formats(link: Link) -> dict[str, str]:
+    """Return the formats of the link's attributes and items that are quantisers, but no links."""
+    held = {name: value for name, value in vars(link).items() if not name.startswith("_")}
+    if isinstance(link, Sequential):
+        # Functions are not counted, so that adding a dropout changes no name.
+        layers = [item for item in link if isinstance(item, Link) or is_quantizer(item)]
+        held |= {f"quantizer_{position}": item for position, item in enumerate(layers)}
+    return {name: format_name(x) for name, x in held.items() if is_quantizer(x) and not isinstance(x, Link)}
 
 
 def check_models(links: Links) -> None:
@@ -78,10 +90,12 @@ class Check:
         self.quantizers = {prefix: link for prefix, link in self.links.items() if is_quantizer(link)}
         saved_formats = self._saved_formats()
         self.other_formats = self._differences(saved_formats) if saved_formats else {}
-        # The prefixes of the quantisers that take nothing from the file.
-        self.left_out = {joined("", key) for key in self.other_formats}
-        if strict and not saved_formats:
-            self.left_out = self._absent_quantizers()
+        absent: set[str] = set()
+        if not any(map(self._is_slot, saved_formats)):  # float weights load into any precision
+            self.other_formats = {k: why for k, why in self.other_formats.items() if not self._is_slot(k)}
+            absent = self._absent_slots()
+        # The prefixes of the quantisers whose entries are passed over.
+        self.left_out = absent | {joined("", key) for key in self.other_formats}
 
     def places(self) -> dict[str, int]:
         """Return which link takes the entries under each prefix."""
@@ -103,10 +117,16 @@ class Check:
             if own.get(key) != saved.get(key)
         }
 
-    def _absent_quantizers(self) -> set[str]:
-        """Return all the quantisers if the file has none, as one of float weights has not."""
+    def _is_slot(self, key: str) -> bool:
+        """Return whether the path is that of a quantiser in a layer's precision."""
+        layer = _parent(key)
+        return isinstance(self.links.get(layer), QuantizedLink) and key[len(layer) :].rstrip("/") in _SLOTS
+
+    def _absent_slots(self) -> set[str]:
+        """Return all the layers' quantisers if the file has none, as one of float weights has not."""
         stored = {prefix for key in self.source.entries for prefix in _prefixes(key)}
-        return set(self.quantizers) if stored.isdisjoint(self.quantizers) else set()
+        slots = set(filter(self._is_slot, self.quantizers))
+        return slots if stored.isdisjoint(slots) else set()
 
     def _is_passed_over(self, key: str) -> bool:
         return self.source.ignored(key) or not self.left_out.isdisjoint(_prefixes(key))
@@ -144,15 +164,17 @@ class Check:
 
     def _precision_faults(self) -> str:
         ignored = self.source.ignored
-        keys = [key for key in self.other_formats if not (ignored(key) or ignored(_parent(key) + "W"))]
+        keys = [k for k in self.other_formats if not any(map(ignored, (k, f"{k}/", _parent(k) + "W")))]
         if not keys:
             return ""
         more = f", and {len(keys) - 1} more" if len(keys) > 1 else ""
+        rule = 'lambda name: "quantizer" in name'
+        if paths := [repr(key) for key in keys if "quantizer" not in key]:
+            rule = f"[{', '.join(paths)}, {rule}]"
         return (
             f"\n  of another precision: {keys[0] or 'the quantiser'} ({self.other_formats[keys[0]]}){more}. "
             "Give the model the precision that it was saved with. Or load the weights without the "
-            'quantisers, with ignore_names=lambda name: "quantizer" in name, or with strict=False, and then '
-            "calibrate or fine-tune"
+            f"quantisers, with ignore_names={rule}, or with strict=False, and then calibrate or fine-tune"
         )
 
     def load(self, refusal: str) -> None:
@@ -179,14 +201,21 @@ class Check:
 
     def _stale_quantizers(self) -> list[Link]:
         """Return the quantisers that take nothing from the file, but were started for the present weights."""
+        loaded = (
+            key for key in self.checker.seen & self.source.entries.keys() if not self._is_passed_over(key)
+        )
+        filled = {prefix for key in loaded for prefix in _prefixes(key)}
+        # A quantiser with several paths is loaded through any of them.
+        fresh = {quantizer for prefix, quantizer in self.quantizers.items() if prefix in filled}
         started = {
             prefix: quantizer
             for prefix, quantizer in self.quantizers.items()
-            if prefix in self.left_out and getattr(quantizer, "initialized", False)
+            if quantizer not in fresh and getattr(quantizer, "initialized", False)
         }
         changed: set[str] = set()
         for prefix, link in self.links.items() if started else ():
-            if any(self._would_change(prefix + name, param.array) for name, param in own_params(link)):
+            weights = [] if prefix in self.quantizers else own_params(link)
+            if any(self._would_change(prefix + name, param.array) for name, param in weights):
                 changed.update(_prefixes(prefix))
         return [quantizer for prefix, quantizer in started.items() if _parent(prefix) in changed]
 

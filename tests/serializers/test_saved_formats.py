@@ -67,6 +67,12 @@ def state(model):
     return copy.deepcopy(collect(model.serialize))
 
 
+def holding(quantizer):
+    model = Chain(layer=L.Linear(6, 6))
+    model.rounding = quantizer
+    return model
+
+
 def without_quantizers(name):
     return "quantizer" in name
 
@@ -118,6 +124,8 @@ def test_what_evaluation_does_not_see_may_differ():
     [
         lambda bits: Q.LearnedInteger(bits),
         lambda bits: Sequential(L.Linear(6, 6), Q.LearnedInteger(bits)),
+        lambda bits: Sequential(L.Linear(6, 6), Q.Integer(bits)),
+        lambda bits: holding(Q.Integer(bits)),
         lambda bits: L.RNN(6, 2, precision=Precision.integer(8, bits)),
         lambda bits: L.Convolution2D(1, 2, 3, precision=Precision(weight=Q.Integer(bits))),
         lambda bits: Sequential(
@@ -158,6 +166,41 @@ def test_steps_that_were_set_for_other_weights_start_again(load):
         }
         load_state_dict({name: getattr(source[i], ours).array for name, (i, ours) in names.items()}, model)
     np.testing.assert_allclose(model(X).array, source(X).array, atol=0.3)
+
+
+@pytest.mark.parametrize("way", [{"strict": False}, {"ignore_names": without_quantizers}])
+@pytest.mark.parametrize("precision", [None, Precision.integer()])
+def test_steps_start_again_however_they_are_passed_over(precision, way):
+    source, model = mlp(precision), started(mlp(Precision.integer()))
+    source[0].W.array *= 20
+    load_npz(saved(started(source)), model, **way)
+    np.testing.assert_allclose(model(X).array, source(X).array, atol=0.3)
+
+
+def test_a_layer_that_a_load_leaves_alone_keeps_its_steps():
+    model = started(mlp(Precision.integer()))
+    before = state(model[2])
+    load_npz(saved(Sequential(L.Linear(6, 5))), model, strict=False)
+    load_npz(saved(started(mlp(Precision.integer()))), model, ignore_names=lambda name: name[0] == "1")
+    np.testing.assert_equal(state(model[2]), before)
+
+
+def test_only_the_quantisers_of_a_precision_may_be_missing():
+    with pytest.raises(ValueError, match="missing: 1/threshold"):
+        load_npz(saved(Sequential(L.Linear(6, 4))), Sequential(L.Linear(6, 4), L.RSign(4)))
+    for quantizer in (L.RSign(4), Q.Integer(8)):
+        model = Sequential(L.Linear(6, 4, precision=Precision.integer()), F.dropout, quantizer)
+        load_npz(saved(Sequential(L.Linear(6, 4), quantizer)), model)
+
+
+@pytest.mark.parametrize("kind", [Q.LearnedInteger, Q.Integer])
+def test_the_advice_for_a_quantiser_between_layers_works(kind):
+    source, model = (started(Sequential(L.Linear(6, 6), kind(bits))) for bits in (8, 4))
+    with pytest.raises(ValueError, match="of another precision") as error:
+        load_npz(saved(source), model)
+    advice = str(error.value).partition("ignore_names=")[2].partition(", or with")[0]
+    load_npz(saved(source), model, ignore_names=eval(advice))
+    np.testing.assert_array_equal(model[0].W.array, source[0].W.array)
 
 
 def test_copyparams_takes_no_steps_of_another_width():
