@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import gc
 import io
 import textwrap
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
 
@@ -23,6 +25,19 @@ from minilow.utils.references import held_by
 LinkT = TypeVar("LinkT", bound="Link")
 _LAYER_SETTINGS = ["precision", "quantize_input", "quantize_weight", "input_quantizer", "weight_quantizer"]
 _LAYER_SETTINGS += ["binarize_input", "surrogate", "momentum"]
+
+live_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # each has a `target`
+_changes = 0
+
+
+def structure_version() -> int:
+    """Return a number that changes when any link gets a new attribute, child or function."""
+    return _changes
+
+
+def _note_change() -> None:
+    global _changes
+    _changes += 1
 
 
 class Serializer(Protocol):
@@ -80,6 +95,8 @@ class Link:
     _switches: tuple[str, ...] = ()  # flags that are saved only when false, so that Chainer's files fit
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self.__dict__ or callable(value):
+            _note_change()
         if isinstance(value, (Parameter, Link)):
             value.name = name
         elif name in self._persistent:
@@ -360,48 +377,73 @@ class Link:
 def check_children(model: Link, through_functions: bool = True) -> None:
     """Raise if `model` holds a parameter that is not among its own, and so would not be trained or saved.
 
-    One whose updates are disabled is exempt, and so is one that has an optimiser.
+    One whose updates are disabled is exempt, and so is one whose own optimiser still exists.
     """
     own = {*model.links(), *model.params()}
+    strays = []
     for path, link in model.namedlinks():
-        for place, member, is_layer in _holdings(link, through_functions):
-            if member in own:
-                continue
-            if isinstance(member, Link) and link in member.links():
+        for place, holder, member, is_layer in _holdings(link, through_functions):
+            if member in own or (isinstance(member, Link) and link in member.links()):
                 continue  # a link above this one, as a lambda's `self` may be
-            for param in member.params() if isinstance(member, Link) else [member]:
-                is_left_out = param not in own and param.update_enabled and param.update_rule is None
-                if is_left_out and (is_layer or param.grad is not None):
-                    raise ValueError(
-                        f"{type(link).__name__} {path} holds a {type(member).__name__} only in {place}, so "
-                        "it would be neither trained nor saved. Make it a child: an attribute, or an item "
-                        "of a ChainList or Sequential. If it is to stay as it is, disable its updates"
-                    )
+            params = _left_out(member, holder, is_layer) - own
+            if params:
+                fault = f"{type(link).__name__} {path} holds a {type(member).__name__} only in {place}"
+                strays.append((fault, link, holder, params))
+    if strays:
+        gc.collect()  # a dropped optimiser may linger in a cycle
+    for fault, link, holder, params in strays:
+        if not params <= _trained_elsewhere(link, holder):
+            raise ValueError(
+                f"{fault}, so it would be neither trained nor saved. Make it a child: an attribute, or an "
+                "item of a ChainList or Sequential. If it is to stay as it is, disable its updates. In a "
+                "copy of a model, a lambda still uses the original's links: use a method instead"
+            )
 
 
-def _holdings(link: Link, through_functions: bool) -> Iterator[tuple[str, Any, bool]]:
-    """Yield where the link refers to a link or parameter, that one, and whether it is surely a layer.
+def _holdings(link: Link, through_functions: bool) -> Iterator[tuple[str, object, Any, bool]]:
+    """Yield a place in the link, its value, a link or parameter in that, and whether it is surely a layer.
 
-    A function may refer to a link for other reasons, so outside a Sequential only a gradient tells.
+    A function or object may refer to a link for other reasons, so outside a Sequential only a gradient tells.
     """
     kinds = Link, Parameter
     for name, value in vars(link).items():
         for member in held_by(value, kinds, through_functions=False):
-            yield f"its plain {type(value).__name__} {name!r}", member, True
+            yield f"its plain {type(value).__name__} {name!r}", value, member, True
     if not through_functions:
         return
     for position, layer in enumerate(link) if isinstance(link, Sequential) else ():
         for member in held_by(layer, kinds, through_functions=True):
-            # In a copy of a model, a lambda's `self` is still the original.
-            yield f"the function at index {position}", member, not _has_layer(member, layer)
+            yield f"the function at index {position}", layer, member, True
     for name, value in [*vars(link).items(), ("forward", link.forward)]:
-        for member in held_by(value, kinds, through_functions=True):
-            yield f"a function of its {name!r}", member, False
+        if name != "_items" or not isinstance(link, Sequential):
+            for member in held_by(value, kinds, through_functions=True):
+                yield f"a function or object in its {name!r}", value, member, False
 
 
-def _has_layer(member: Link | Parameter, layer: object) -> bool:
-    links = member.links() if isinstance(member, Link) else ()
-    return any(item is layer for link in links if isinstance(link, Sequential) for item in link)
+def _left_out(member: Link | Parameter, holder: object, is_layer: bool) -> set[Parameter]:
+    """Return the parameters of `member` that seem to need training."""
+    params = list(member.params()) if isinstance(member, Link) else [member]
+    if isinstance(member, Link) and _has(member, holder):
+        # This is the `self` of a copied lambda, whose own training leaves gradients too.
+        params = [param for param in params if param.update_rule is None or param.update_rule.t == 0]
+        is_layer = False
+    return {param for param in params if param.update_enabled and (is_layer or param.grad is not None)}
+
+
+def _trained_elsewhere(link: Link, holder: object) -> set[Parameter]:
+    """Return what optimisers train, but not in the model from which `link` and its function were copied."""
+    targets = [optimizer.target for optimizer in live_optimizers]
+    others = [target for target in targets if link in target.links() or not _has(target, holder)]
+    return {param for target in others for param in target.params()}
+
+
+def _has(model: Link, function: object) -> bool:
+    """Return whether `function` is an attribute or item in `model`. Copies share their functions."""
+    for link in model.links():
+        items = link if isinstance(link, Sequential) else ()
+        if any(value is function for value in (*vars(link).values(), *items)):
+            return True
+    return False
 
 
 def restart(link: Link) -> None:
@@ -477,6 +519,7 @@ class ChainList(Link):
         for item in items:
             self._check(item)
         self._items = items
+        _note_change()
         for name, link in self._numbered():
             link.name = name
 

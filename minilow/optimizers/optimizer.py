@@ -7,7 +7,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from minilow import serializers
-from minilow.core.link import Link, Serializer, check_children, saved_params
+from minilow.core.link import (
+    Link,
+    Serializer,
+    check_children,
+    live_optimizers,
+    saved_params,
+    structure_version,
+)
 from minilow.core.variable import Parameter, Variable, backward_pass
 from minilow.cuda import using_device
 from minilow.optimizers.group import Group
@@ -27,7 +34,7 @@ class Shared:
         self.target: Link | None = None
         self.t = 0
         self.epoch = 0
-        self.has_updated = False  # since `setup`, whatever count was loaded
+        self.checked_version: int | None = None  # of the links, when an update last checked them
         self.hyperparam = Hyperparameter()
         self.rules: dict[Parameter, UpdateRule] = {}
         self.hooks = UpdateHooks()
@@ -100,7 +107,8 @@ class GradientMethod:
             raise ValueError(f"link must have parameters to train; this {type(link).__name__} has none")
         (self._shared.wrapper or self)._check_target(link)
         self.target, self.t, self.epoch, self._shared.rules = link, 0, 0, {}
-        self._shared.has_updated = False
+        self._shared.checked_version = None
+        live_optimizers.add(self._shared)
         for path, param in link.namedparams():
             param.path = path
             self._rule(param)
@@ -125,9 +133,10 @@ class GradientMethod:
             backward = backward_pass(loss, False, shared.scaler.scale)
             del loss  # so that the gradients can take the place of the activations
             shared.scaler.backward(backward)
-        if not shared.has_updated:  # now the gradients show what the model uses
+        if shared.checked_version != structure_version():  # now the gradients show what the model uses
+            live_optimizers.add(shared)  # a copy of an optimiser has had no `setup`
             check_children(target)
-            shared.has_updated = True
+            shared.checked_version = structure_version()
         # A chain of links that were moved beforehand does not know their device.
         device = target.device if target.device >= 0 else next(iter(shared.rules), target).device
         with using_device(device), shared.group.step(target):

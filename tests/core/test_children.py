@@ -12,7 +12,9 @@ import minilow
 import minilow.functions as F
 import minilow.links as L
 from minilow import Chain, Sequential, optimizers, serializers
+from minilow.utils.references import held_by
 from tests.inference.models import evaluate, normal
+from tests.support import training_runs as runs
 
 X = normal(4, 6)
 GLOBAL = None
@@ -33,6 +35,11 @@ class Wrapper:
 
     def __call__(self, x):
         return self.link(x)
+
+
+class Plain:
+    def __init__(self, held):
+        self.held = held
 
 
 def in_a_global(link):
@@ -63,6 +70,7 @@ LAYERS = {
     "object": lambda link: Sequential(L.Linear(6, 6), Wrapper(link)),
 }
 ALL = CONTAINERS | LAYERS | {"attribute": lambda link: Holder(None, lambda _, x: link(x))}
+ALL["plain object"] = lambda link: Holder([Plain(link)], lambda held, x: held[0].held(x))
 refused = functools.partial(pytest.raises, ValueError, match="neither trained nor saved. Make it a child")
 
 
@@ -113,7 +121,7 @@ def test_a_model_of_lambdas_alone_and_a_list_that_is_filled_late():
 @pytest.mark.parametrize("exempt", [L.Linear.disable_update, lambda link: optimizers.SGD().setup(link)])
 @pytest.mark.parametrize("name", ALL)
 def test_a_teacher_or_a_link_with_its_own_optimiser_is_exempt(name, exempt):
-    exempt(link := L.Linear(6, 6))
+    _optimizer = exempt(link := L.Linear(6, 6))
     train(model := ALL[name](link))
     serializers.save_npz(io.BytesIO(), model)
     assert link.W.grad is not None and link.W not in set(model.params())
@@ -141,6 +149,61 @@ def test_a_lambda_may_read_the_settings_of_a_link_above_it_or_of_its_original():
     train(repeated := block.repeat(2))
     optimizers.SGD().setup(block.layers).update(lambda: F.sum(block(X)))
     assert repeated[1].other.W.update_rule.t == block.layers[0].W.update_rule.t == 1
+
+
+@pytest.mark.parametrize("name", ["closure", "list", "attribute"])
+def test_an_optimiser_that_was_dropped_exempts_nothing(name):
+    optimizer = optimizers.SGD().setup(link := L.Linear(6, 6))
+    optimizer.update(lambda: F.sum(link(X)))
+    cycle = [optimizer]
+    cycle.append(cycle)
+    del optimizer, cycle
+    with refused():
+        train(ALL[name](link))
+
+
+class Reusing(Chain):
+    def __init__(self, make_function):
+        self.inner = L.Linear(6, 6)
+        self.layers = Sequential(make_function(self), L.Linear(6, 6))
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda self: lambda x: self.inner(x), lambda self: lambda x, inner=self.inner: inner(x)]
+)
+def test_the_optimiser_of_the_original_does_not_train_a_copy(make):
+    optimizer = optimizers.SGD().setup(model := Reusing(make))
+    optimizer.update(lambda: F.sum(model(X)))
+    with refused():
+        train(model.copy("init"))
+
+
+def test_a_copy_of_a_trained_model_may_read_its_settings():
+    train(model := Reusing(lambda self: lambda x: x * self.xp.float32(2)))
+    train(model.copy("init"))
+    train(block := Block())
+    train(block.copy("init"))
+
+
+def test_a_held_trainer_or_optimiser_is_no_layer(tmp_path):
+    trainer = runs.build(tmp_path)
+    train(Holder(Plain([trainer, trainer.updater.get_optimizer("main"), np]), lambda _, x: x))
+    assert held_by(Plain(trainer), (minilow.Link,), through_functions=True) == []
+
+
+def test_a_model_is_checked_again_only_when_it_changes(monkeypatch):
+    link, model = L.Linear(6, 6), L.Classifier(Sequential(L.Linear(6, 6)))
+    step = functools.partial(optimizers.SGD().setup(model).update, model, X, np.zeros(4, np.int32))
+    step()
+    with monkeypatch.context() as patch:
+        patch.setattr("minilow.optimizers.optimizer.check_children", None)
+        step()
+    model.predictor.append(lambda x: link(x))
+    with refused():
+        step()
 
 
 def test_a_loss_may_use_a_link_that_gets_no_gradient():
