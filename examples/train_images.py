@@ -18,7 +18,6 @@ import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, datasets, distributed, iterators, models, optimizers, serializers, training
 from minilow.training import extensions, triggers
-from minilow.utils.files import write_files
 
 ACCURACY = "validation/main/accuracy"
 DEBIAN_FASHION = "/usr/share/datasets/fashion-mnist"
@@ -282,17 +281,17 @@ def resume(path, trainer, leader, keep_best):
     # The best epoch may lie behind us, and its model in another folder.
     earlier, own = (os.path.join(folder, "best.npz") for folder in (os.path.dirname(path), trainer.out))
     if leader and os.path.exists(earlier) and os.path.realpath(earlier) != os.path.realpath(own):
-        write_files(trainer.out, {"best.npz": Path(earlier).read_bytes()})
+        trainer.write_files({"best.npz": Path(earlier).read_bytes()})
     if keep_best and not (os.path.exists(earlier) or os.path.exists(own)):
         raise FileNotFoundError(f"--keep-best needs the earlier run's {earlier}")
 
 
-def save(folder, frozen):
+def save(trainer, frozen):
     """Write the model and its classes together, so that neither is left beside an earlier run's other."""
     model = io.BytesIO()
     frozen.save(model)
     names = "".join(f"{name}\n" for name in frozen.classes)
-    write_files(folder, {"model.npz": model.getvalue(), "classes.txt": names.encode("utf-8", "replace")})
+    trainer.write_files({"model.npz": model.getvalue(), "classes.txt": names.encode("utf-8", "replace")})
 
 
 def main():
@@ -327,7 +326,7 @@ def main():
     accuracies = [entry[ACCURACY] for entry in trainer.get_extension("LogReport").log]
     if args.keep_best:
         serializers.load_npz(os.path.join(args.out, "best.npz"), network)
-    save(args.out, minilow.inference.freeze(predictor.to_cpu(), example, pixels=PIXELS, classes=classes))
+    save(trainer, minilow.inference.freeze(predictor.to_cpu(), example, pixels=PIXELS, classes=classes))
     print(f"test accuracy: {max(accuracies) if args.keep_best else accuracies[-1]:.4f}")
 
 

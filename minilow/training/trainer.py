@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from signal import SIGTERM
 from typing import Any, NamedTuple
 
 from minilow.core import reporter
 from minilow.core.link import Serializer, is_loading
 from minilow.cuda import using_device
+from minilow.serializers import is_saving, is_stored
 from minilow.training.extensions.base import LAST, READER, is_leader
 from minilow.training.extensions.snapshots import Snapshot, snapshot
 from minilow.training.interrupt import TERMINATED, DeferredInterrupt, Interrupted
@@ -22,7 +24,8 @@ from minilow.training.run import TrainingRun
 from minilow.training.triggers import ValueTrigger
 from minilow.training.updaters import StandardUpdater
 from minilow.utils.arguments import real
-from minilow.utils.files import prepare_folder
+from minilow.utils.files import prepare_folder, write_files
+from minilow.utils.references import held_by
 
 _DEFAULT_OUT = "result"
 
@@ -35,7 +38,12 @@ class _Entry(NamedTuple):
 
     @property
     def keeps_best(self) -> bool:
-        return isinstance(self.extension, Snapshot) and isinstance(self.trigger, ValueTrigger)
+        return isinstance(self.extension, Snapshot) and bool(_value_triggers(self.trigger))
+
+
+def _value_triggers(holder: object) -> list[ValueTrigger]:
+    """Return the triggers that follow a value and that `holder` is, or refers to as a function may."""
+    return held_by(holder, (ValueTrigger,), through_functions=True)
 
 
 class Trainer:
@@ -135,6 +143,15 @@ class Trainer:
             raise ValueError(f"the trainer has no extension named {name}; it has {list(self._entries)}")
         return self._entries[name].extension
 
+    def write_files(self, contents: Mapping[str, bytes]) -> None:
+        """Write files in `out` by name, all or none. Another run's first move to 'earlier_runs'."""
+        paths = [os.path.join(self.out, name) for name in contents]
+        for path in paths:
+            self._run.make_room(self.out, path)
+        write_files(self.out, contents)
+        for path in paths:
+            self._run.claim(self.out, path)
+
     def run(self, show_loop_exception_msg: bool = True) -> None:
         """Train. If that fails, a line on stderr says after which iteration, unless the argument is false."""
         if self._done:
@@ -142,6 +159,7 @@ class Trainer:
         self._prepare_folder()
         for each in self._snapshots():
             each.load_newest(self)
+        self._run.start(self.updater.iteration)
         self._done, self._started_at = True, time.monotonic()
         entries = self._in_order()
         targets = {name: optimizer.target for name, optimizer in self.updater.get_all_optimizers().items()}
@@ -173,15 +191,22 @@ class Trainer:
     def _in_order(self) -> list[_Entry]:
         """Return the entries as they run. A snapshot must follow all that it records as done.
 
-        So the triggers that follow a value have seen the iteration by then, and the best model is written.
+        So the triggers that follow a value have seen the iteration by then, and the models are written.
         """
-        entries = [_Entry(self._watch, lambda trainer: True, LAST, False)]
+        watch = functools.partial(self._watch, _value_triggers(self.stop_trigger))
+        entries = [_Entry(watch, lambda trainer: True, LAST, False)]
         entries += [entry for entry in self._entries.values() if entry.keeps_best]
         entries += [entry for entry in self._entries.values() if not entry.keeps_best]
-        return sorted(entries, key=lambda entry: -entry.priority)
+        return sorted(entries, key=lambda entry: (-entry.priority, self._is_for_resuming(entry)))
 
-    def _watch(self, trainer: Trainer) -> None:
-        for trigger in (self.stop_trigger, *(entry.trigger for entry in self._entries.values())):
+    def _is_for_resuming(self, entry: _Entry) -> bool:
+        saves_trainer = isinstance(entry.extension, Snapshot) and entry.extension.target in (None, self)
+        return saves_trainer and not entry.keeps_best
+
+    def _watch(self, in_stop_trigger: list[ValueTrigger], trainer: Trainer) -> None:
+        # A function may leave its trigger alone for the first epochs.
+        asked = [trigger for trigger in in_stop_trigger if trigger._was_asked]
+        for trigger in (*asked, self.stop_trigger, *(entry.trigger for entry in self._entries.values())):
             if isinstance(trigger, ValueTrigger):
                 trigger.watch(self)
 
@@ -239,8 +264,7 @@ class Trainer:
         return [entry.extension for entry in self._entries.values() if isinstance(entry.extension, Snapshot)]
 
     def _last_snapshot(self) -> str | None:
-        others = (entry.extension for entry in self._entries.values() if not entry.keeps_best)
-        own = (each for each in others if isinstance(each, Snapshot) and each.target in (None, self))
+        own = (entry.extension for entry in self._entries.values() if self._is_for_resuming(entry))
         return next(own, snapshot()).save(self)
 
     def _say_how_to_resume(self, path: str | None) -> None:
@@ -269,3 +293,16 @@ class Trainer:
                 entry.extension._check_loaded(self)
             if not isinstance(entry.trigger, Interval):  # asked at every iteration, it needs no memory
                 serialize_if_stateful(serializer["extension_triggers"][name], entry.trigger)
+        for number, trigger in enumerate(self._held_triggers()):
+            child = serializer[f"held_triggers/{number}/{trigger._key}"]
+            if is_saving(child) or is_stored(child, "best"):  # the snapshots of 0.1 have none
+                trigger.serialize(child)
+
+    def _held_triggers(self) -> list[ValueTrigger]:
+        """Return the triggers that only functions hold, which would otherwise forget their best values."""
+        parts = [self.stop_trigger]
+        for entry in self._entries.values():
+            parts += [entry.extension, entry.trigger]
+        functions = [part for part in parts if not hasattr(part, "serialize")]
+        held = dict.fromkeys(trigger for function in functions for trigger in _value_triggers(function))
+        return [trigger for trigger in held if trigger not in parts]

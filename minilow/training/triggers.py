@@ -20,6 +20,7 @@ class ValueTrigger:
         self.best: float | None = None
         self.count = 0
         self._key = key
+        self._was_asked = False
         self._maximize = maximize
         self._periods = Periods([key], period)
         self._watched: int | None = None
@@ -27,6 +28,7 @@ class ValueTrigger:
 
     def watch(self, trainer: Any) -> None:
         """Take in the current iteration, once. A trainer calls this before its snapshots."""
+        self._was_asked = True
         updater = trainer.updater
         if updater.previous_epoch_detail is None or updater.iteration == self._watched:
             return
@@ -75,6 +77,15 @@ def _checked_key(name: str, key: Any) -> str:
     return key
 
 
+def _mode_for(monitor: str) -> str:
+    name = monitor.rpartition("/")[2].lower()
+    rises = "accuracy" in name
+    falls = any(word in name for word in ("loss", "error", "perplexity"))
+    if rises == falls:
+        raise ValueError(f"mode must be 'max' or 'min': the name {monitor!r} does not tell which is better")
+    return "max" if rises else "min"
+
+
 class MaxValueTrigger(ValueTrigger):
     """Fires at the end of a period in which the mean of a reported value is above all the earlier ones.
 
@@ -108,7 +119,8 @@ class EarlyStoppingTrigger(ValueTrigger):
         check_trigger: The end of a period.
         monitor: The value.
         patience: 3 by default. `patients` is another name for it.
-        mode: 'max', 'min', or 'auto', which is 'max' if `monitor` contains 'accuracy'.
+        mode: 'max', 'min', or 'auto', which maximises an accuracy and minimises a loss, error or perplexity.
+            It raises if the name in `monitor` does not tell which that is.
         verbose: Print a line on stopping early.
         max_trigger: When to stop in any case. `CosineShift` and `ProgressBar` take it for the run's length.
 
@@ -135,7 +147,7 @@ class EarlyStoppingTrigger(ValueTrigger):
         self.monitor = _checked_key("monitor", monitor)
         self.verbose = verbose
         if choice("mode", mode, ("auto", "max", "min")) == "auto":
-            mode = "max" if "accuracy" in monitor else "min"
+            mode = _mode_for(monitor)
         self._limit = max_trigger if callable(max_trigger) else Duration("max_trigger", max_trigger)
         super().__init__(monitor, check_trigger, maximize=mode == "max")
 

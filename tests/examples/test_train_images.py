@@ -208,6 +208,17 @@ def test_the_checkpoint_is_never_overwritten(train, pictures, tmp_path):
     assert (tmp_path / "result/best.npz").read_bytes() == before
 
 
+def test_another_runs_results_move_aside(train, pictures, tmp_path):
+    options = *pictures, *MLP, "--epoch", 2
+    train(*options, "--out", "other")
+    shutil.copytree("other", "result")
+    for number, more in enumerate([("--seed", 1), ("--resume", "other/snapshot_iter_3")], 1):
+        names = "best.npz", "model.npz", "classes.txt", "log"
+        before = [(tmp_path / "result" / name).read_bytes() for name in names]
+        train(*options, *more)
+        assert [(tmp_path / f"result/earlier_runs/{number}" / name).read_bytes() for name in names] == before
+
+
 def test_on_a_gpu(train, pictures, gpu):
     options = (
         *pictures,

@@ -111,8 +111,31 @@ def test_an_interruption_does_not_replace_the_best_snapshot(tmp_path):
     assert [np.load(tmp_path / name)["updater/iteration"] for name in ("best", "snapshot_iter_7")] == [5, 7]
 
 
-def early(**options):
-    return triggers.EarlyStoppingTrigger((1, "iteration"), "score", max_trigger=(8, "iteration"), **options)
+def test_a_trigger_inside_a_function_remembers_its_best(tmp_path):
+    def hiding(out):
+        best = triggers.MaxValueTrigger("score", (1, "iteration"))
+        return scored(out, [1, 9, 2, 3, 10], lambda trainer: best(trainer))
+
+    hiding(tmp_path).run()
+    runs.finished(hiding(tmp_path / "again"), tmp_path / "snapshot_iter_2")
+    assert kept(tmp_path) == [1, 2, 5] and kept(tmp_path / "again") == [5]
+    # Older snapshots lack its state.
+    serializers.save_npz(tmp_path / "old", scored(tmp_path, [1], lambda trainer: False))
+    serializers.load_npz(tmp_path / "old", hiding(tmp_path))
+
+
+def test_the_name_must_tell_which_way_is_better():
+    for name in ("f1", "main/acc", "accuracy_loss", "loss_net/f1"):
+        with pytest.raises(ValueError, match=f"mode must be 'max' or 'min'.*{name}"):
+            triggers.EarlyStoppingTrigger(monitor=name)
+    for name in ("main/loss", "word_error_rate", "val/Perplexity"):
+        assert not triggers.EarlyStoppingTrigger(monitor=name)._maximize
+
+
+def early(mode="min", **options):
+    return triggers.EarlyStoppingTrigger(
+        (1, "iteration"), "score", mode=mode, max_trigger=(8, "iteration"), **options
+    )
 
 
 @pytest.mark.parametrize(
@@ -139,6 +162,11 @@ def test_early_stopping_inside_a_function_and_aloud(tmp_path, capsys):
     trigger = early(patience=1, verbose=True)
     (trainer := scored(tmp_path, [3, 2, 2, 1], stop=lambda t: trigger(t))).run()
     assert trainer.updater.iteration == 3 and capsys.readouterr().out == "Epoch 0: early stopping\n"
+    for n in (1, 2, 3):
+        trigger = early(patience=1)
+        resumed = scored(tmp_path / "again", [3, 2, 2, 1], stop=lambda t, held=trigger: held(t))
+        runs.finished(resumed, tmp_path / f"snapshot_iter_{n}")
+        assert resumed.updater.iteration == 3
 
 
 def test_an_accuracy_is_maximised_and_the_cosine_spans_max_trigger(tmp_path):

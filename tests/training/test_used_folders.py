@@ -35,11 +35,52 @@ def test_a_fresh_run_deletes_only_its_own_snapshots_even_when_it_is_resumed(tmp_
     earlier = contents(tmp_path)
     run(tmp_path, 4)
     assert numbers(tmp_path) == [3, 4, 11, 12]
-    run(tmp_path, 7, resume=tmp_path / "snapshot_iter_3")
+    run(tmp_path, 7, resume=tmp_path / "snapshot_iter_4")
     assert numbers(tmp_path) == [6, 7, 11, 12]
     run(tmp_path, 10, autoload=True)
     assert numbers(tmp_path) == [9, 10, 11, 12] and earlier.items() <= contents(tmp_path).items()
-    assert not (tmp_path / "earlier_runs").exists()
+    assert [path.name for path in tmp_path.glob("earlier_runs/*/*")] == ["log"]
+
+
+def test_runs_that_resume_one_snapshot_spare_each_others_files(tmp_path):
+    run(tmp_path / "a", 2)
+    run(tmp_path / "b", 9, resume=tmp_path / "a/snapshot_iter_2")
+    first = contents(tmp_path / "b")
+    run(tmp_path / "b", 4, resume=tmp_path / "a/snapshot_iter_2")
+    assert numbers(tmp_path / "b") == [3, 4, 8, 9]
+    run(tmp_path / "b", 9, resume=tmp_path / "a/snapshot_iter_2")
+    assert set(first.values()) <= set(contents(tmp_path / "b").values())
+
+
+def test_what_came_after_the_resumed_snapshot_is_kept(tmp_path):
+    run(tmp_path, 4)
+    later = (tmp_path / "snapshot_iter_4").read_bytes()
+    run(tmp_path, 7, resume=tmp_path / "snapshot_iter_3")
+    assert numbers(tmp_path) == [6, 7] and (tmp_path / "earlier_runs/1/snapshot_iter_4").read_bytes() == later
+
+
+def test_resuming_leaves_no_model_behind_and_remembers_few_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr("minilow.training.run._ANCESTORS", 2)
+    for iterations in (4, 8, 12, 16):
+        trainer = runs.build_full(tmp_path, stop=(iterations, "iteration"), n_retains=2, autoload=True)
+        model = extensions.snapshot(
+            None, "m_{.updater.iteration}", target=runs.model_of(trainer), n_retains=2
+        )
+        trainer.extend(model, trigger=(1, "iteration"))
+        trainer.run()
+    assert sorted(os.listdir(tmp_path)) == ["log", "m_15", "m_16", "snapshot_iter_15", "snapshot_iter_16"]
+    assert len(json.loads(str(serializers.collect(trainer.serialize)["run"]))["ancestors"]) == 2
+
+
+@pytest.mark.parametrize("name", ["log", "plot.svg"])
+def test_another_runs_log_or_plot_moves_aside(tmp_path, name):
+    (tmp_path / name).write_text("earlier")
+    trainer = runs.build(tmp_path, stop=(2, "epoch"))
+    if name != "log":
+        pytest.importorskip("matplotlib")
+        trainer.extend(extensions.PlotReport("main/loss", filename=name))
+    trainer.run()
+    assert [path.read_text() for path in tmp_path.glob("earlier_runs/*/*")] == ["earlier"]
 
 
 @pytest.mark.parametrize("iterations", [4, 7])

@@ -1,5 +1,6 @@
 """The JSON log."""
 
+import contextlib
 import json
 import math
 import os
@@ -22,7 +23,7 @@ class LogReport:
 
     The file is a JSON list of these entries, in which a NaN or infinite mean is null. It is rewritten whole.
     So if hundreds of entries come faster than that, they are written several at a time, and the last ones
-    when the run ends.
+    when the run ends. A file with entries that this run lacks moves to the folder 'earlier_runs'.
 
     Args:
         keys: What to keep; by default, everything.
@@ -54,7 +55,8 @@ class LogReport:
 
     def initialize(self, trainer: Any) -> None:
         # A resumed run may have nothing left to do, and should still leave its log.
-        if self.log and (path := self._path(trainer, self.log[-1])) and not os.path.exists(path):
+        if self.log and (path := self._path(trainer, self.log[-1])):
+            self._make_room(trainer, path)
             self._write(path)
 
     def __call__(self, trainer: Any) -> None:
@@ -78,6 +80,8 @@ class LogReport:
         path = self._path(trainer, entry)
         if path != self._unwritten:  # the name has a field, which has moved on
             self.finalize()
+        if path and path not in self._next_writing:
+            self._make_room(trainer, path)
         self.log.append(entry)
         self._unwritten = path
 
@@ -86,11 +90,23 @@ class LogReport:
             return None
         return output_path(trainer, self._filename.format(**entry))
 
+    def _make_room(self, trainer: Any, path: str) -> None:
+        """Move the file aside, unless this log begins with all that it holds."""
+        if not os.path.isfile(path):
+            return
+        with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+            stored = json.load(file)
+            if isinstance(stored, list) and stored == self._entries()[: len(stored)]:
+                return
+        trainer._run.make_room(trainer.out, path)
+
+    def _entries(self) -> list[dict[str, Any]]:
+        return [{key: _finite(value) for key, value in entry.items()} for entry in self.log]
+
     def _write(self, path: str) -> None:
         start, self._unwritten = time.monotonic(), None
-        entries = [{key: _finite(value) for key, value in entry.items()} for entry in self.log]
         with atomic_write(path) as file:
-            file.write(json.dumps(entries, indent=4).encode() + b"\n")
+            file.write(json.dumps(self._entries(), indent=4).encode() + b"\n")
         end = time.monotonic()
         self._next_writing = {path: end + _PAUSE * (end - start)}
 

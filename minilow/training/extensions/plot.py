@@ -10,7 +10,6 @@ from minilow.serializers import serialize_json
 from minilow.training.extensions.base import is_leader, key_list, output_path
 from minilow.training.means import Periods, is_point
 from minilow.utils.arguments import choice, import_extra
-from minilow.utils.files import atomic_write
 
 
 class PlotReport:
@@ -73,9 +72,9 @@ class PlotReport:
             if key in means:
                 self._curves.setdefault(key, []).append([means[self._x_key], means[key]])
         if self._curves and is_leader(trainer):
-            self._draw(output_path(trainer, self._filename), means)
+            self._draw(trainer, means)
 
-    def _draw(self, path: str, means: dict[str, float]) -> None:
+    def _draw(self, trainer: Any, means: dict[str, float]) -> None:
         figure = self._figure_class(layout="constrained")
         axes = figure.add_subplot(xlabel=self._x_key)
         axes.grid(self._grid)
@@ -84,7 +83,7 @@ class PlotReport:
         axes.legend()
         if self._postprocess is not None:
             self._postprocess(figure, axes, means)
-        with atomic_write(path) as file:
+        with trainer._run.write(trainer.out, output_path(trainer, self._filename)) as file:
             figure.savefig(file, format=self._format)
 
     def serialize(self, serializer: Serializer) -> None:

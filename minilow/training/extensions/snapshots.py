@@ -11,7 +11,7 @@ from typing import Any
 from minilow import serializers
 from minilow.training.extensions.base import LAST, is_leader, output_path
 from minilow.utils.arguments import integer
-from minilow.utils.files import atomic_write, remove_leftovers
+from minilow.utils.files import remove_leftovers
 
 
 def snapshot(
@@ -38,8 +38,8 @@ def snapshot(
         condition: A snapshot is taken only if this returns true.
         writer: Not supported; it raises.
         snapshot_on_error: Not supported, since a failed iteration leaves no consistent state; it raises.
-        n_retains: Keep only so many of this run's newest snapshots, those before a resumption included; -1
-            keeps all.
+        n_retains: Keep only so many of this run's newest snapshots, those up to the one that it resumed
+            included; -1 keeps all.
         autoload: When training starts, load the newest file whose name fits `filename`, if there is one.
     """
     if writer is not None or snapshot_on_error:
@@ -97,13 +97,11 @@ class Snapshot:
             return None
         path = output_path(trainer, self._filename.format(trainer))
         run, out = trainer._run, trainer.out
-        with atomic_write(path) as file:
+        with run.write(out, path) as file:
             if self._savefun is None:
                 serializers.save_npz(file, target, compression=False)
             else:
                 self._savefun(file.name, target)
-            run.make_room(out, path)  # only now that the new one is whole
-        run.claim(out, path)
         if self._n_retains > 0:
             others = [other for other in self._existing(trainer) if not os.path.samefile(other, path)]
             older = [other for other in others if run.owns(out, other)]
