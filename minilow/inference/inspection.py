@@ -103,9 +103,10 @@ def _of_product(quantizer: Any, W: FrozenStep | None, b: FrozenStep | None = Non
             )
     else:
         arrays["weight"] = _value(W)
-    if grid := stored.grid(stored.rebuild(quantizer)):
-        arrays["input_scale"] = (grid.step / np.float32(grid.levels.gain)).squeeze()
-        arrays["input_zero"] = None if grid.zero is None else grid.zero.astype(np.int32).squeeze()
+    format = stored.format_of(stored.rebuild(quantizer))
+    if format.is_fixed:
+        arrays["input_scale"] = (np.array(format.steps or 1, np.float32) / np.float32(format.gain)).squeeze()
+        arrays["input_zero"] = np.array(format.zeros, np.int32).squeeze() if format.zeros else None
     return arrays
 
 

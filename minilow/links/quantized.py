@@ -123,11 +123,11 @@ class QuantizedLink(Link):
         quantizers = active(precision.input), active(precision.weight)
         if any(quantizer is not None and quantizer.bits == 1 for quantizer in quantizers):
             warn_of_float64(x, next(iter(self._weights())))
-        tests = [] if is_link(quantizers[0]) else stored.comparisons(quantizers[0])
-        if len(tests) != 1 or tests[0].threshold or not x.size:
+        format = stored.format_of(None if is_link(quantizers[0]) else quantizers[0])
+        if format.threshold != 0 or not x.size:
             return not x.size
         least = float(x.array.min())
-        if not (least > 0 or (least == 0 and not tests[0].strict)):
+        if not (least > 0 or (least == 0 and not format.strict)):
             return False
         if x.size < MIN_TELLING_SIZE or least == float(x.array.max()):
             return True

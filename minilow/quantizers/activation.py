@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minilow.core.configuration import config
 from minilow.core.function import Arrays
@@ -15,12 +16,13 @@ from minilow.cuda import Array, get_array_module
 from minilow.kernels import BitMatrix
 from minilow.kernels.bits import compare
 from minilow.kernels.layout import dense
+from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.ops import binarizers
 from minilow.quantizers.base import Backward, Quantizer, may_encode, value_of
 from minilow.utils.arguments import integer
 
 
-class ActivationBinarizer(Quantizer, Link):
+class ActivationBinarizer(Quantizer, Link, name="ActivationBinarizer"):
     """s·[x > t·s], with s = exp(rho) and one t = sigmoid(tau) per channel (axis 1). NaN stays NaN.
 
     The gradients are those of `F.binarize_activation`. `rho` (1,) and `tau` (channels,) start at 0. The first
@@ -109,3 +111,20 @@ class ActivationBinarizer(Quantizer, Link):
             return gx, *(found[p].astype(p.dtype) if p in found else None for p in self.params())
 
         return backward
+
+    def _number_format(self, dtype: DTypeLike) -> NumberFormat:
+        scale, _, threshold = self._levels(np.empty(0, dtype))
+        return NumberFormat(
+            "bits", 1, 0, 1, steps=(scale.item(),), threshold=tuple(threshold.tolist()), strict=True
+        )
+
+    def _describe(self) -> dict[str, Any]:
+        return {"rho": self.rho.array.item(), "tau": self.tau.array.tolist()}
+
+    @classmethod
+    def _rebuild(cls, rho: float, tau: list[float]) -> Quantizer:
+        binarizer = cls(len(tau))
+        binarizer.rho.array = np.array([float(rho)])
+        binarizer.tau.array = np.array([float(value) for value in tau])
+        binarizer.initialized = True
+        return binarizer

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minilow import cuda
 from minilow.core import hooks
@@ -15,10 +16,14 @@ from minilow.core.link import Link
 from minilow.core.variable import Parameter, Variable, as_variable
 from minilow.cuda import Array
 from minilow.kernels.layout import move_axis
+from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.operand import Operand
 from minilow.utils.arguments import floating
 
 Backward = Callable[[Array], Arrays]
+
+# The quantisers that a file can hold, by their names there, which never change.
+BUILT_IN: dict[str, type[Quantizer]] = {}
 
 # Each shortcut, and the methods whose results it must repeat.
 _STANDS_FOR = {
@@ -68,8 +73,17 @@ class Quantizer:
     granularity: str = "tensor"
     channels_at: int | None = None
     is_identity: Any = False
+    _stored: tuple[
+        str, ...
+    ] = ()  # in a built-in one, the attributes that decide its values and are not learned
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        if name is not None:
+            if name in BUILT_IN or not cls.__module__.startswith("minilow."):
+                raise TypeError(
+                    f"{cls.__name__} cannot take the name {name!r}: each belongs to one built-in class"
+                )
+            BUILT_IN[name] = cls
         if Link in cls.__mro__[: cls.__mro__.index(Quantizer)]:
             raise TypeError(f"{cls.__name__} must derive from Quantizer before Link")
 
@@ -126,6 +140,18 @@ class Quantizer:
             return x if active(self) is None else Quantize(self)(x, *parameters_of(self, x.array))
 
         return hooks.call_link(self, forward, (x,), {}) if isinstance(self, Link) else forward(x)
+
+    def _number_format(self, dtype: DTypeLike) -> NumberFormat:
+        """Return what a built-in quantiser gives for inputs of `dtype`. Others ask `stored.format_of`."""
+        raise NotImplementedError
+
+    def _describe(self) -> dict[str, Any]:
+        """Return the arguments of `_rebuild`, as JSON can hold them."""
+        return {name: getattr(self, name) for name in self._stored}
+
+    @classmethod
+    def _rebuild(cls, *args: Any, **settings: Any) -> Quantizer:
+        return cls(*args, **settings)
 
     def _settings(self) -> dict[str, Any]:
         """Return what printing the quantiser shows between its brackets."""

@@ -3,10 +3,12 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minilow.cuda import Array, get_array_module
 from minilow.kernels import IntMatrix
 from minilow.kernels.layout import working
+from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.ops import rounding
 from minilow.kernels.reference.formats import ROUNDINGS
 from minilow.kernels.reference.rounding import Levels
@@ -17,7 +19,7 @@ from minilow.utils.arguments import choice, integer
 MAX_FRACTION_BITS = 64
 
 
-class Fixed(Quantizer):
+class Fixed(Quantizer, name="Fixed"):
     """Fixed point: 2⁻ᶠ·clamp(round(x·2ᶠ), lo, hi), with f = `fraction_bits`, which may be negative.
 
     `bits` includes the sign: [lo, hi] is [−2^(bits − 1), 2^(bits − 1) − 1], or [0, 2^bits − 1] unless
@@ -34,6 +36,7 @@ class Fixed(Quantizer):
     """
 
     granularity = "element"
+    _stored = ("bits", "fraction_bits", "signed", "rounding", "overflow")
 
     def __init__(
         self,
@@ -71,10 +74,12 @@ class Fixed(Quantizer):
         return rounding.to_codes(x, levels, self._step(x), key=key)
 
     def gradient(self, x: Array, g: Array) -> Array:
-        return g if self.overflow == "wrap" else self._where_in_range(x, g)
-
-    def _where_in_range(self, x: Array, g: Array) -> Array:
-        """Return g where x rounds to one of the levels, and 0 where it overflows or is NaN."""
+        if self.overflow == "wrap":
+            return g
         (low, high), step = self.span, self._step(x)
         wider = Levels(low - 1, high + 1, fixed_rule(self.rounding))
         return rounding.gradients(rounding.to_values(working(x), wider, step), g, Levels(low, high), step)[0]
+
+    def _number_format(self, dtype: DTypeLike) -> NumberFormat:
+        mode, wraps = ROUNDINGS[fixed_rule(self.rounding)], self.overflow == "wrap"
+        return NumberFormat("integers", self.bits, *self.span, mode, wraps, steps=(2.0**-self.fraction_bits,))

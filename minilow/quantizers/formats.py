@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minilow import cuda, random
 from minilow.core.configuration import config, using_config
@@ -13,11 +14,13 @@ from minilow.kernels.block_matrix import SHORTEST_BLOCK
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import memory_order
+from minilow.kernels.number_format import Block, NumberFormat
 from minilow.kernels.ops import formats
 from minilow.kernels.ops.formats import Blocks
 from minilow.kernels.reference import formats as kinds
 from minilow.kernels.reference.formats import ROUNDINGS, SATURATE, STOCHASTIC, TO_INFINITY, Format
 from minilow.quantizers.base import Quantizer, may_encode
+from minilow.quantizers.levels import fixed_rule
 from minilow.utils.arguments import choice, floating, integer, real
 
 MAX_MANT_BITS = 52  # a code with its sign must be exact in float64
@@ -128,7 +131,7 @@ class BlockFormat(Quantizer):
         return formats.decode(arrays, self._format(), self._blocks(codes.shape), self.bits)
 
 
-class BFP(BlockFormat):
+class BFP(BlockFormat, name="BFP"):
     """Block floating point (Drumond et al. 2018): the values of a block share one exponent.
 
         e = ⌈log₂(max|v| + eps)⌉      Δ = 2^(e − mant_bits)      y = Δ·clamp(round(v/Δ), ±(2^mant_bits − 1))
@@ -144,6 +147,8 @@ class BFP(BlockFormat):
         tile: The side of a square, for 'tile' alone: 24 by default, and 0 for the whole tensor.
         rounding: 'rne' (to nearest, ties to even) or 'stochastic', which is 'rne' in evaluation.
     """
+
+    _stored = ("mant_bits", "blocks", "tile", "rounding", "eps")
 
     def __init__(
         self,
@@ -179,8 +184,15 @@ class BFP(BlockFormat):
             return None
         return "tiles" if self.tile else "rows"
 
+    def _number_format(self, dtype: DTypeLike) -> NumberFormat:
+        top = 2**self.mant_bits - 1
+        block: Block = "channel" if self.blocks == "sample" else "tensor"
+        if self.tile:
+            block = self.tile, self.tile
+        return NumberFormat("integers", self.bits, -top, top, scale_from="exponent", block=block)
 
-class Float(BlockFormat):
+
+class Float(BlockFormat, name="Float"):
     """A narrow floating-point format with subnormals. x is rounded once, and NaN stays NaN.
 
         format      least normal   largest        beyond it
@@ -203,6 +215,8 @@ class Float(BlockFormat):
         daz: Inputs below the least normal become zero before rounding.
     """
 
+    _stored = ("format", "rounding", "scaling", "daz")
+
     def __init__(
         self,
         format: str | tuple[int, int],
@@ -219,7 +233,7 @@ class Float(BlockFormat):
         else:
             self.format = choice("format", format, _FLOATS)
         self.rounding = choice("rounding", rounding, ROUNDINGS)
-        self.scaling = choice("scaling", scaling, (None, "tensor", "channel"))
+        self.scaling: Any = choice("scaling", scaling, (None, "tensor", "channel"))
         self.daz = bool(choice("daz", daz, (False, True)))
         self.bits = 1 + sum(self._layout()[:2])
         self.granularity = "tensor" if scaling == "tensor" else "channel"
@@ -239,8 +253,13 @@ class Float(BlockFormat):
         rows, columns = _as_matrix(shape)
         return Blocks(rows, columns, 1 if self.scaling == "channel" else rows, columns)
 
+    def _number_format(self, dtype: DTypeLike) -> NumberFormat:
+        largest = self._layout()[2]
+        format = NumberFormat("floats", self.bits, -largest, largest, ROUNDINGS[fixed_rule(self.rounding)])
+        return format._replace(scale_from="absmax", block=self.scaling) if self.scaling else format
 
-class MX(BlockFormat):
+
+class MX(BlockFormat, name="MX"):
     """The OCP Microscaling formats (version 1.0): runs of `block` narrow elements share a power of two.
 
         S = 2^(⌊log₂ max|x|⌋ − the element's largest exponent), within 2^±127      y = S·cast(x/S)
@@ -255,6 +274,7 @@ class MX(BlockFormat):
 
     granularity = "channel"
     channels_at = -1
+    _stored = ("format", "block")
 
     def __init__(self, format: str, block: int = 32) -> None:
         self.format, self.block = choice("format", format, _MX_ELEMENTS), integer("block", block, 1)
@@ -270,3 +290,7 @@ class MX(BlockFormat):
 
     def _codes(self, shape: tuple[int, ...]) -> str | None:
         return "tiles" if self.format == "int8" else None
+
+    def _number_format(self, dtype: DTypeLike) -> NumberFormat:
+        top = _MX_ELEMENTS[self.format][2]
+        return NumberFormat("floats", self.bits, -top, top, scale_from="exponent", block=(1, self.block))

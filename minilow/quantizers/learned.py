@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minilow import cuda
 from minilow.core.configuration import config
@@ -14,6 +15,7 @@ from minilow.core.link import Link, Serializer, SharedFlag
 from minilow.core.variable import Parameter
 from minilow.cuda import Array, get_array_module
 from minilow.kernels import IntMatrix
+from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.ops import rounding
 from minilow.kernels.reference.rounding import Levels
 from minilow.quantizers.base import Backward, Quantizer, may_encode, value_of
@@ -27,13 +29,13 @@ from minilow.quantizers.fitting import (
     weights_to_fit,
 )
 from minilow.quantizers.levels import MAX_BITS, has_codes, span_of
-from minilow.utils.arguments import choice, floating, integer
+from minilow.utils.arguments import choice, floating, integer, require
 
 _MOST_RHO = 200  # takes any exponent to the greatest step
 _CALLS_PER_WAIT = 32  # between two looks at a guessed sign on a GPU
 
 
-class LearnedInteger(Quantizer, Link):
+class LearnedInteger(Quantizer, Link, name="LearnedInteger"):
     """Integers under a learned step s, after LSQ (Esser et al. 2020). With v = x/s + z:
 
         y = s·(clamp(round(v), lo, hi) − z)
@@ -74,6 +76,7 @@ class LearnedInteger(Quantizer, Link):
     _step_is_assigned = False
     _least_seen: Array = None  # on a GPU, since the sign was last checked
     _unchecked_calls = 0
+    _stored = ("bits", "scaling", "narrow", "asymmetric", "power_of_two")
 
     def __init__(
         self,
@@ -87,7 +90,7 @@ class LearnedInteger(Quantizer, Link):
     ) -> None:
         self._signed = None if choice("signed", signed, (None, False, True)) is None else bool(signed)
         self.bits = integer("bits", bits, 1 if self._signed is False else 2, MAX_BITS)
-        self.scaling = choice("scaling", scaling, ("tensor", "channel"))
+        self.scaling: Any = choice("scaling", scaling, ("tensor", "channel"))
         self.narrow = bool(choice("narrow", narrow, (False, True)))
         self.asymmetric = bool(choice("asymmetric", asymmetric, (False, True)))
         self.power_of_two = bool(choice("power_of_two", power_of_two, (False, True)))
@@ -323,6 +326,36 @@ class LearnedInteger(Quantizer, Link):
             return gx, *(of_rho if p is self.rho else None for p in self.params())  # a subclass may have more
 
         return backward
+
+    def _number_format(self, dtype: DTypeLike) -> NumberFormat:
+        steps = tuple(self._steps().tolist())
+        zeros = tuple(self.zero_point.tolist()) if self.asymmetric else ()
+        return NumberFormat("integers", self.bits, *self.span, block=self.scaling, steps=steps, zeros=zeros)
+
+    def _describe(self) -> dict[str, Any]:
+        format = self._number_format(np.float32)
+        settings = {
+            "bits": self.bits,
+            "scaling": self.scaling,
+            "narrow": self.narrow,
+            "signed": not self.unsigned,
+        }
+        return settings | {"step": list(format.steps), "zero": list(format.zeros) or None}
+
+    @classmethod
+    def _rebuild(
+        cls, bits: int, scaling: str, narrow: bool, signed: bool, step: Any, zero: list[int] | None
+    ) -> Quantizer:
+        signed = choice("signed", signed, (False, True))
+        quantizer = cls(bits, scaling, signed=signed, narrow=narrow, asymmetric=zero is not None)
+        quantizer.step, quantizer.initialized = step, True
+        if zero is not None:
+            require(
+                len(zero) == len(quantizer.zero_point),
+                f"zero must have a value for each step, got {len(zero)}",
+            )
+            quantizer.zero_point[...] = [integer("zero", value, *quantizer.span) for value in zero]
+        return quantizer
 
 
 def learned_in(model: Link) -> list[LearnedInteger]:

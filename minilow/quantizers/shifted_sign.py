@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minilow.core.function import Arrays
 from minilow.core.link import Link
@@ -13,13 +14,14 @@ from minilow.cuda import Array, get_array_module
 from minilow.kernels import BitMatrix
 from minilow.kernels.bits import compare
 from minilow.kernels.layout import dense
+from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.ops import binarizers
 from minilow.quantizers.base import Backward, Quantizer, may_encode, value_of
 from minilow.quantizers.signs import Sign, Surrogate, reach
 from minilow.utils.arguments import integer
 
 
-class RSign(Quantizer, Link):
+class RSign(Quantizer, Link, name="RSign"):
     """sign(x − threshold), with one trained threshold per channel (axis 1), as in ReActNet (Liu et al. 2020).
 
     A tie gives +1, and NaN stays NaN. The gradient of x is that of `Q.Sign(surrogate, clip)` at x −
@@ -88,3 +90,15 @@ class RSign(Quantizer, Link):
             return gx, *((-total).astype(p.dtype) if p is self.threshold else None for p in self.params())
 
         return backward
+
+    def _number_format(self, dtype: DTypeLike) -> NumberFormat:
+        return NumberFormat("bits", 1, -1, 1, threshold=tuple(self.threshold.array.astype(dtype).tolist()))
+
+    def _describe(self) -> dict[str, Any]:
+        return {"threshold": self.threshold.array.tolist()}
+
+    @classmethod
+    def _rebuild(cls, threshold: list[float]) -> Quantizer:
+        quantizer = cls(len(threshold))
+        quantizer.threshold.array = np.array([float(value) for value in threshold])
+        return quantizer

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+from numpy.typing import DTypeLike
+
 from minilow.cuda import Array, get_array_module
 from minilow.kernels import BitMatrix, IntMatrix, pack
 from minilow.kernels.bits import apply_mask, compare
 from minilow.kernels.layout import move_axis
+from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.ops import binarizers, rounding
 from minilow.quantizers.base import Backward, Quantizer, may_encode, straight_through
 from minilow.quantizers.levels import SIGNS, has_codes
@@ -71,6 +74,11 @@ class _TwoLevel(Quantizer):
         settings = self.surrogate, reach(self.surrogate, self.clip), (1 - self._low) / 2
         return value, lambda g: (binarizers.surrogate(x, g, *settings, overwrite=True),)
 
+    def _number_format(self, dtype: DTypeLike) -> NumberFormat:
+        if self.bits == 2:
+            return NumberFormat("integers", 2, -1, 1, "outwards", scale_from="other")
+        return NumberFormat("bits", 1, self._low, 1, threshold=0.0, strict=self.zero != 1)
+
 
 def reach(surrogate: str, clip: float | None) -> float:
     """Return the |x| beyond which a named surrogate stays as it is."""
@@ -81,7 +89,7 @@ def _halved(g: Array) -> tuple[Any, ...]:
     return (g * 0.5,)
 
 
-class Sign(_TwoLevel):
+class Sign(_TwoLevel, name="Sign"):
     """−1 below zero and +1 above it, as in BinaryNet (Courbariaux et al. 2016). NaN stays NaN.
 
     The gradient is g·f(a) with a = min(|x|, clip):
@@ -104,12 +112,13 @@ class Sign(_TwoLevel):
 
     _low = -1
     _zeros = (1, -1, 0)
+    _stored = ("zero",)
 
     def __init__(self, surrogate: Surrogate = "clip", clip: float | None = None, zero: int = 1) -> None:
         super().__init__(surrogate, clip, zero)
 
 
-class Step(_TwoLevel):
+class Step(_TwoLevel, name="Step"):
     """0 below zero and 1 above it; `zero`, 0 or 1, is the value at 0 and −0.0. NaN stays NaN.
 
     It is (sign + 1)/2, so the gradient is half that of `Sign` with the same `surrogate` and `clip`.
@@ -117,6 +126,7 @@ class Step(_TwoLevel):
 
     _low = 0
     _zeros = (0, 1)
+    _stored = ("zero",)
 
     def __init__(self, surrogate: Surrogate = "clip", clip: float | None = None, zero: int = 0) -> None:
         super().__init__(surrogate, clip, zero)

@@ -3,11 +3,13 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minilow.cuda import Array, get_array_module
 from minilow.kernels import BitMatrix, IntMatrix, pack
 from minilow.kernels.bits import compare
 from minilow.kernels.layout import vector, working
+from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.ops import binarizers, rounding
 from minilow.kernels.reference.rounding import Levels
 from minilow.quantizers.base import Backward, Quantizer, may_encode, straight_through
@@ -49,7 +51,7 @@ def _squashed(x: Array) -> Array:
     return t / (2 * _nonzero(abs(t).max())) + 0.5 if x.size else t
 
 
-class XNOR(Quantizer):
+class XNOR(Quantizer, name="XNOR"):
     """α·sign(x), with α = mean|x| over each slice along axis 0, as in XNOR-Net (Rastegari et al. 2016).
 
     0 and −0.0 count as negative, a slice of zeros gives zeros, and a NaN makes its slice NaN. The gradient
@@ -65,8 +67,11 @@ class XNOR(Quantizer):
     def encode(self, x: Array) -> BitMatrix | None:
         return _scaled_bits(x, per_row=True) if may_encode(self) else None
 
+    def _number_format(self, dtype: DTypeLike) -> NumberFormat:
+        return NumberFormat("bits", 1, -1, 1, scale_from="absmean", block="channel")
 
-class DoReFa(Quantizer):
+
+class DoReFa(Quantizer, name="DoReFa"):
     """The weights of DoReFa-Net (Zhou et al. 2016). `bits` includes the sign.
 
     With one bit: α·sign(x), with α = mean|x| over the tensor; 0 counts as negative, and the gradient passes
@@ -74,6 +79,8 @@ class DoReFa(Quantizer):
     1/(2ᵏ − 1), ties to even; the gradient is that formula's with q as the identity. Zeros stay finite, and a
     NaN makes the tensor NaN. Up to 8 bits, products run on the bit or the integer kernels.
     """
+
+    _stored = ("bits",)
 
     def __init__(self, bits: int = 1) -> None:
         self.bits = integer("bits", bits, 1, MAX_BITS)
@@ -104,8 +111,13 @@ class DoReFa(Quantizer):
         value, backward = super().quantize_with_backward(x, axis)
         return value, straight_through if self.bits == 1 else backward
 
+    def _number_format(self, dtype: DTypeLike) -> NumberFormat:
+        if self.bits == 1:
+            return NumberFormat("bits", 1, -1, 1, scale_from="absmean")
+        return NumberFormat("integers", self.bits, 0, 2**self.bits - 1, scale_from="other")
 
-class DoReFaActivation(Quantizer):
+
+class DoReFaActivation(Quantizer, name="DoReFaActivation"):
     """The activations of DoReFa-Net: x clamped to [0, 1] and rounded to a multiple of 1/(2^bits − 1).
 
     Ties go to even, and NaN stays NaN. There is no sign bit. The gradient is g where 0 ≤ x ≤ 1, else 0.
@@ -113,6 +125,7 @@ class DoReFaActivation(Quantizer):
     """
 
     granularity = "element"
+    _stored = ("bits",)
 
     def __init__(self, bits: int) -> None:
         self.bits = integer("bits", bits, 1, MAX_BITS)
@@ -135,8 +148,13 @@ class DoReFaActivation(Quantizer):
         x = working(x)
         return compare(x, vector(0.5, x.shape[-1], x), True, False)[0]
 
+    def _number_format(self, dtype: DTypeLike) -> NumberFormat:
+        top = 2**self.bits - 1
+        format = NumberFormat("integers", self.bits, 0, top, gain=top)
+        return format._replace(threshold=0.5, strict=True) if self.bits == 1 else format
 
-class Ternary(Quantizer):
+
+class Ternary(Quantizer, name="Ternary"):
     """α times −1, 0 or 1, with one α for the tensor. Products run on the integer kernels.
 
     Zeros give zeros, and a NaN makes the tensor NaN. The gradient passes straight through.
@@ -148,6 +166,7 @@ class Ternary(Quantizer):
     """
 
     bits = 2
+    _stored = ("method",)
 
     def __init__(self, method: str = "twn") -> None:
         self.method = choice("method", method, ("twn", "absmean"))
@@ -170,6 +189,11 @@ class Ternary(Quantizer):
         y = rounding.to_codes(x * kept, SIGNS)
         return y.with_scale(_single(alpha, y))
 
+    def _number_format(self, dtype: DTypeLike) -> NumberFormat:
+        return NumberFormat(
+            "integers", 2, -1, 1, scale_from="absmean" if self.method == "absmean" else "other"
+        )
+
 
 def _above_threshold(x: Array) -> tuple[Array, Array]:
     """Return the α of Ternary Weight Networks, and where |x| > Δ."""
@@ -179,7 +203,7 @@ def _above_threshold(x: Array) -> tuple[Array, Array]:
     return alpha.astype(size.dtype), kept
 
 
-class Integer(Quantizer):
+class Integer(Quantizer, name="Integer"):
     """Symmetric integers: s·round(x/s), ties to even, with s = max|x|/(2^(bits − 1) − 1).
 
     `bits`, at least 2, includes the sign. Nothing overflows; zeros give zeros, and a NaN or an infinity makes
@@ -192,9 +216,11 @@ class Integer(Quantizer):
         rounding: 'rne', or 'stochastic', which is unbiased, and is 'rne' in evaluation.
     """
 
+    _stored = ("bits", "scaling")
+
     def __init__(self, bits: int, scaling: str = "tensor", *, rounding: str = "rne") -> None:
         self.bits = integer("bits", bits, 2, MAX_BITS)
-        self.scaling = choice("scaling", scaling, ("tensor", "channel", "token"))
+        self.scaling: Any = choice("scaling", scaling, ("tensor", "channel", "token"))
         self.granularity = "tensor" if scaling == "tensor" else "channel"  # a token lies within one sample
         if scaling == "token":
             self.channels_at = -1
@@ -221,3 +247,7 @@ class Integer(Quantizer):
             return None
         levels, step, key = self._grid(x)
         return rounding.to_codes(x, levels, step, key=key)
+
+    def _number_format(self, dtype: DTypeLike) -> NumberFormat:
+        span = span_of(self.bits, signed=True, narrow=True)
+        return NumberFormat("integers", self.bits, *span, scale_from="absmax", block=self.scaling)

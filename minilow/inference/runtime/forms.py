@@ -1,10 +1,9 @@
-"""Which steps have a native form. The others run through their records."""
+"""Which steps have a native form. The others run one by one, as their operations."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,7 @@ from minilow.kernels.matmul import table
 from minilow.kernels.matmul.products import engine_for
 from minilow.kernels.matmul.table import Planner
 from minilow.kernels.operand import FloatMatrix, OperandType, Shape
-from minilow.quantizers.stored import peak_axes
+from minilow.quantizers.stored import format_of
 
 _FLOATS = FloatMatrix(np.empty(0, np.float32))  # stands for any real input when the engine is chosen
 
@@ -110,14 +109,14 @@ def _product(node: StepView) -> Native | None:
         return None
     if settings["input"] is None:
         return _real_product(node, conv, w, lambda: node.constant(1).unpack(), bias) if conv else None
-    rounding: Any = layers.grid_of(settings["input"])
+    format = format_of(node.operation.precision.input)
     if conv and _is_exact_depthwise(node, conv, w.shape):
-        return rounding and integers.depthwise(node, conv, rounding, bias)
-    quantizer, ndim = node.operation.precision.input, len(node.x.shape)
-    varying = peak_axes(quantizer, ndim, 1 if conv else -1)
-    if quantizer.bits <= 8 and (varying == [] or (not conv and varying == list(range(ndim - 1)))):
-        rounding = integers.Peaks(2 ** (quantizer.bits - 1) - 1, bool(varying))
-    return rounding and integers.product(node, conv, rounding, lambda: node.constant(1), floats.plus(bias))
+        return integers.depthwise(node, conv, format, bias) if format.is_bytes else None
+    by_rows = not conv and (format.block == "token" or node.x.ndim == 2)
+    absmax = format.is_absmax and format.bits <= 8 and (format.block == "tensor" or by_rows)
+    if not (format.is_bytes or absmax):
+        return None
+    return integers.product(node, conv, format, lambda: node.constant(1), floats.plus(bias))
 
 
 PRODUCTS = {

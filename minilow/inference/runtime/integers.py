@@ -11,11 +11,12 @@ from minilow.inference.runtime import floats
 from minilow.inference.runtime.arena import placeholder
 from minilow.inference.runtime.nodes import StepView
 from minilow.inference.runtime.passes import Band, Lane, Producer, Stage
-from minilow.inference.runtime.planner import Native, Planner, Rounding
+from minilow.inference.runtime.planner import Native, Planner
 from minilow.kernels.conv.convolution import Convolution
 from minilow.kernels.device.dispatch import cpu
 from minilow.kernels.layout import vector
 from minilow.kernels.matmul.integers import WITH_QUADS, as_bytes, as_images, as_integers
+from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.reference.packed_codes import MAX_TERMS, pack_fields
 from minilow.kernels.reference.rounding import Levels
 from minilow.kernels.reference.stages import ADD
@@ -25,13 +26,6 @@ FEW_ROWS = (
     8  # up to here, or to eight times as many with `vpdpbusd`, packed weights are multiplied as they are
 )
 WIDENED_BYTES = 2**18  # of the weights that more rows widen at a time
-
-
-class Peaks(NamedTuple):
-    """Rounding under a step that takes the greatest magnitude, of each row or of them all, to `top`."""
-
-    top: int
-    by_rows: bool
 
 
 class Input(NamedTuple):
@@ -95,17 +89,17 @@ class Weights:
             )
 
 
-def _rounded(p: Planner, node: StepView, grid: Rounding) -> Input:
-    scale = np.full(1, grid.step, np.float32) / np.float32(grid.levels.gain)
+def _rounded(p: Planner, node: StepView, grid: NumberFormat) -> Input:
+    scale = np.full(1, grid.step, np.float32) / np.float32(grid.gain)
     return Input(p.codes(node.source, grid), grid.levels[:2], scale, grid.zero)
 
 
-def _scaled_to_peaks(p: Planner, node: StepView, peaks: Peaks, axis: int) -> Input:
+def _scaled_to_peaks(p: Planner, node: StepView, peaks: NumberFormat, axis: int) -> Input:
     """A NaN or an infinity spoils its step, and so all that shares it."""
-    key, top = (node.source, peaks, axis), peaks.top
+    key, top = (node.source, peaks, axis), peaks.high
     if key not in p.forms:
         x = p.dense(node.source, axis)
-        rows = x.reshape((-1, x.shape[-1]) if peaks.by_rows else (1, -1))
+        rows = x.reshape((-1, x.shape[-1]) if peaks.block != "tensor" else (1, -1))
         steps, unused = (placeholder(rows.shape[:1], np.float32) for _ in range(2))
         codes = placeholder(rows.shape, np.uint8)
         p.call("row_peaks", rows, steps)
@@ -116,10 +110,14 @@ def _scaled_to_peaks(p: Planner, node: StepView, peaks: Peaks, axis: int) -> Inp
 
 
 def product(
-    node: StepView, conv: Convolution | None, rounding: Any, weights: Callable[[], Any], stages: list[Stage]
+    node: StepView,
+    conv: Convolution | None,
+    rounding: NumberFormat,
+    weights: Callable[[], Any],
+    stages: list[Stage],
 ) -> Native | None:
-    """Return the sums of the integer operand `weights()` with x under `rounding`: a Rounding or Peaks."""
-    grid = rounding if isinstance(rounding, Rounding) else None
+    """Return the sums of the integer operand `weights()` with x under `rounding`: fixed, or by absmax."""
+    grid = rounding if rounding.is_fixed else None
 
     def emit(p: Planner) -> None:
         x = _rounded(p, node, grid) if grid else _scaled_to_peaks(p, node, rounding, 1 if conv else -1)
@@ -156,7 +154,7 @@ def product(
     return None if grid and not conv and len(node.x.shape) == 4 else Native(emit, lambda _: grid)
 
 
-def depthwise(node: StepView, conv: Convolution, grid: Rounding, bias: Any) -> Native | None:
+def depthwise(node: StepView, conv: Convolution, grid: NumberFormat, bias: Any) -> Native | None:
     """As in evaluation, the float kernel sums the integers, which float32 holds exactly."""
 
     def levels() -> np.ndarray:
@@ -167,7 +165,7 @@ def depthwise(node: StepView, conv: Convolution, grid: Rounding, bias: Any) -> N
         p.extend(
             p.on_grid(node.source, grid, 1), x, 1, [*grid.stages(), *[(ADD, -grid.zero)] * bool(grid.zero)]
         )
-        of_x = np.float32(grid.step) / np.float32(grid.levels.gain)
+        of_x = np.float32(grid.step) / np.float32(grid.gain)
         of_w = vector(maker.arrays.get("scale", 1), conv.groups, np.empty(0, np.float32))
         floats.filter_channels(p, node, x, conv, levels, of_x, of_w, bias)
 

@@ -12,25 +12,15 @@ from minilow.functions.batch_normalization import feature_axes
 from minilow.inference.runtime.arena import placeholder
 from minilow.inference.runtime.nodes import StepView
 from minilow.inference.runtime.passes import Band, Lane, Producer, Stage
-from minilow.inference.runtime.planner import Native, Planner, Rounding, last
+from minilow.inference.runtime.planner import Native, Planner, last
 from minilow.kernels.layout import channels_first
+from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.reference import gates
 from minilow.kernels.reference import stages as kinds
 from minilow.kernels.reference.bits import to_words
 from minilow.kernels.window import Window
-from minilow.quantizers import stored
 
 _ONE = np.ones((), np.float32)
-
-
-def grid_of(description: Any) -> Rounding | None:
-    """Return the one Rounding to which a described quantiser rounds everything, if there is one."""
-    found = stored.grid(stored.rebuild(description))
-    if found is None or found.step.size > 1 or found.levels.high - found.levels.low > 255:
-        return None
-    return Rounding(
-        found.levels, found.step.item(), 0 if found.zero is None else found.zero.item(), found.levels.low
-    )
 
 
 def _staged(
@@ -75,13 +65,13 @@ def _relu(node: StepView) -> Native:
     """Before a rounding, it only raises the least integer."""
     on_floats = _staged(node, lambda: [(kinds.AT_LEAST, 0)])
 
-    def takes(grid: Rounding | None) -> Rounding | None:
-        return grid._replace(floor=max(grid.floor, grid.zero)) if grid and _keeps_order(grid) else None
+    def takes(format: NumberFormat | None) -> NumberFormat | None:
+        return format._replace(low=max(format.low, format.zero)) if format and _keeps_order(format) else None
 
     def emit(p: Planner) -> None:
-        grid = p.wanted(node.result)
-        if grid and (raised := takes(grid)):
-            p.forms[node.result, grid] = p.codes(node.source, raised)
+        format = p.wanted(node.result)
+        if format and (raised := takes(format)):
+            p.forms[node.result, format] = p.codes(node.source, raised)
         else:
             on_floats.emit(p)
 
@@ -89,11 +79,11 @@ def _relu(node: StepView) -> Native:
 
 
 def _quantize(node: StepView) -> Native | None:
-    grid = grid_of(node.settings["quantizer"])
-    if grid is None or not grid.is_plain or grid.levels.gain != 1:
+    format = node.operation.format
+    if not (format.is_bytes and format.is_plain and format.gain == 1):
         return None
-    back = [*[(kinds.ADD, -grid.zero)] * bool(grid.zero), (kinds.MULTIPLY, grid.step)]
-    return _staged(node, lambda: [*grid.stages(), *back])
+    back = [*[(kinds.ADD, -format.zero)] * bool(format.zero), (kinds.MULTIPLY, format.step)]
+    return _staged(node, lambda: [*format.stages(), *back])
 
 
 def _batch_norm(node: StepView) -> Native | None:
@@ -190,29 +180,29 @@ def _mean(node: StepView) -> Native | None:
     return Native(lambda p: _pool_floats(p, node.source, node.result, window, True), computes=False)
 
 
-def _keeps_order(grid: Rounding | None) -> Rounding | None:
-    return grid if grid and not grid.levels.wraps else None
+def _keeps_order(format: NumberFormat | None) -> NumberFormat | None:
+    return format if format and not format.wraps else None
 
 
 def _max_pooling(node: StepView) -> Native:
     """Rounding keeps the order of values, so it may come first."""
     window = node.window()
 
-    def takes(grid: Rounding | None) -> Rounding | None:
-        return None if window.has_empty_window else _keeps_order(grid)
+    def takes(format: NumberFormat | None) -> NumberFormat | None:
+        return None if window.has_empty_window else _keeps_order(format)
 
     def emit(p: Planner) -> None:
-        if (grid := takes(p.wanted(node.result))) is None:
+        if (format := takes(p.wanted(node.result))) is None:
             return _pool_floats(p, node.source, node.result, window, False)
-        out = p.forms[node.result, grid] = placeholder(last(node.y.shape, 1), np.uint8)
-        _pool_codes(p, node.source, grid, window, out)
+        out = p.forms[node.result, format] = placeholder(last(node.y.shape, 1), np.uint8)
+        _pool_codes(p, node.source, format, window, out)
 
     return Native(emit, takes)
 
 
-def _pool_codes(p: Planner, x: int, grid: Rounding, window: Window, out: np.ndarray) -> None:
+def _pool_codes(p: Planner, x: int, format: NumberFormat, window: Window, out: np.ndarray) -> None:
     rows = out.reshape(len(out), -1, out.shape[3])
-    p.call("max_pool_codes", p.codes(x, grid), grid.levels.low < 0, window.axes, rows)
+    p.call("max_pool_codes", p.codes(x, format), format.low < 0, window.axes, rows)
 
 
 def _bit_pooling(node: StepView) -> Native:
@@ -230,21 +220,21 @@ def _concat(node: StepView) -> Native | None:
     """Along the channels of images, whose integers are joined as they are."""
 
     def emit(p: Planner) -> None:
-        grid, start = p.wanted(node.result), 0
-        out = placeholder(last(node.y.shape, 1), np.uint8 if grid else np.float32)
+        format, start = p.wanted(node.result), 0
+        out = placeholder(last(node.y.shape, 1), np.uint8 if format else np.float32)
         for value, x in zip(node.step.inputs, node.inputs):
             part, start = out[..., start : start + x.shape[1]], start + x.shape[1]
-            if grid:  # a window of one pixel copies
-                _pool_codes(p, value, grid, Window.make((x.shape[2], x.shape[3]), 1, 1, 0), part)
+            if format:  # a window of one pixel copies
+                _pool_codes(p, value, format, Window.make((x.shape[2], x.shape[3]), 1, 1, 0), part)
             else:
                 p.copy(p.floats(value, 1).transpose(0, 2, 3, 1), part)
-        if grid:
-            p.forms[node.result, grid] = out
+        if format:
+            p.forms[node.result, format] = out
         else:
             p.forms[node.result], p.ready[node.result] = channels_first(out), len(p.schedule) - 1
 
     fits = len(node.y.shape) == 4 and node.settings["axis"] == 1 and not any(node.makers)
-    return Native(emit, lambda grid: grid, False) if fits else None
+    return Native(emit, lambda format: format, False) if fits else None
 
 
 def _view(p: Planner, node: StepView, array: np.ndarray) -> None:
@@ -256,14 +246,16 @@ def _reshape(node: StepView) -> Native | None:
     flattens = len(x) == 4 and y == (x[0], math.prod(x[1:]))
 
     def emit(p: Planner) -> None:
-        if flattens and (grid := p.wanted(node.result)):  # the dense layers' weights will follow this order
-            p.forms[node.result, grid] = p.codes(node.source, grid)
+        if flattens and (format := p.wanted(node.result)):  # the dense layers' weights will follow this order
+            p.forms[node.result, format] = p.codes(node.source, format)
         elif [n for n in x if n > 1] == [n for n in y if n > 1]:
             _view(p, node, p.floats(node.source, 1 if len(x) > 2 else -1).reshape(y))
         else:
             _view(p, node, p.dense(node.source, -1).reshape(y))
 
-    return Native(emit, lambda grid: grid if flattens else None, False) if node.makers[0] is None else None
+    return (
+        Native(emit, lambda format: format if flattens else None, False) if node.makers[0] is None else None
+    )
 
 
 def _transpose(node: StepView) -> Native | None:

@@ -14,37 +14,11 @@ from minilow.inference.runtime.arena import CallGroup, CallPlan, placeholder
 from minilow.inference.runtime.passes import Band, Lane, Pass, Producer, Stage
 from minilow.kernels.bits import word_count
 from minilow.kernels.layout import move_axis
+from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.reference import stages as kinds
-from minilow.kernels.reference.rounding import Levels
 from minilow.kernels.window import Window
 
-
-class Rounding(NamedTuple):
-    """The integers to which a layer rounds its input. After a ReLU, none is below `floor`."""
-
-    levels: Levels
-    step: float
-    zero: float
-    floor: float
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether stages alone can round to it."""
-        return not (self.levels.rounding or self.levels.wraps)
-
-    def stages(self) -> list[Stage]:
-        """Those that give the integers. Clamping first keeps the values small enough to round."""
-        stages = [(kinds.MULTIPLY, self.levels.gain), (kinds.DIVIDE, self.step)]
-        return [
-            *(stage for stage in stages if stage[1] != 1),
-            *[(kinds.ADD, self.zero)] * bool(self.zero),
-            (kinds.AT_LEAST, self.floor),
-            (kinds.AT_MOST, self.levels.high),
-            (kinds.NEAREST, kinds.SHIFTER),
-        ]
-
-
-PIXELS = Rounding(Levels(0, 255), 1, 0, 0)
+PIXELS = NumberFormat("integers", 8, 0, 255, steps=(1.0,))
 
 
 class Native(NamedTuple):
@@ -52,13 +26,13 @@ class Native(NamedTuple):
 
     Attributes:
         emit: Adds it to a Planner.
-        takes: From the Rounding on which all want its output, or None, to the same for its inputs.
+        takes: From the NumberFormat on which all want its output, or None, to the same for its inputs.
         computes: False if it alone is not worth a plan, as when it only moves data.
         stages, axis: If it is elementwise, its stages and the axis of their terms, for other back ends.
     """
 
     emit: Callable[[Planner], None]
-    takes: Callable[[Any], Rounding | None] = lambda grid: None
+    takes: Callable[[Any], NumberFormat | None] = lambda format: None
     computes: bool = True
     stages: Callable[[], list[Stage]] | None = None
     axis: int | None = None
@@ -84,7 +58,7 @@ class Planner:
     ) -> None:
         self.specs, self.leaving, self.given, self.once = specs, leaving, given, once
         self.readers = collections.Counter([*leaving, *(x for _, inputs, _ in steps for x in inputs)])
-        self.wishes: dict[int, set[Rounding | None]] = {value: {None} for value in leaving}
+        self.wishes: dict[int, set[NumberFormat | None]] = {value: {None} for value in leaving}
         for step, inputs, native in reversed(steps):
             for value in inputs:
                 self.wishes.setdefault(value, set()).add(native.takes(self.wanted(step.outputs[0])))
@@ -103,8 +77,8 @@ class Planner:
         groups = [x.group(threads, self.taint) if isinstance(x, Pass) else x for x in self.schedule]
         return CallPlan(groups, [array for _, array in self.entries], exits, self.taint)
 
-    def wanted(self, value: int) -> Rounding | None:
-        """Return the Rounding on which all the readers of a value take it, if there is one."""
+    def wanted(self, value: int) -> NumberFormat | None:
+        """Return the NumberFormat on which all the readers of a value take it, if there is one."""
         wishes = self.wishes.get(value, ())
         return next(iter(wishes)) if len(wishes) == 1 else None
 
@@ -225,26 +199,28 @@ class Planner:
             self.entries.append((x, self.forms[x, "words"]))
         return self.forms[x, "words"]
 
-    def codes(self, x: int, grid: Rounding) -> np.ndarray:
+    def codes(self, x: int, format: NumberFormat) -> np.ndarray:
         """Return the bytes to which x rounds. An image's are channels-last, even if x has flattened it."""
-        key, axis = (x, grid), 1 if len(self.specs[x].shape) == 4 else -1
-        if key not in self.forms and x in self.casts and grid == PIXELS:
+        key, axis = (x, format), 1 if len(self.specs[x].shape) == 4 else -1
+        if key not in self.forms and x in self.casts and format == PIXELS:
             self.forms[key] = move_axis(self._enter(x, axis, np.uint8), axis, -1)
         elif key not in self.forms:
-            tail = self._rounder(self.on_grid(x, grid, axis), axis, [*grid.stages(), (kinds.TO_CODES, 0)])
+            tail = self._rounder(self.on_grid(x, format, axis), axis, [*format.stages(), (kinds.TO_CODES, 0)])
             tail.codes = placeholder((tail.rows, tail.channels), np.uint8)
             self.forms[key] = tail.codes.reshape(last(tail.shape, tail.axis))
         return self.forms[key]
 
-    def on_grid(self, x: int, grid: Rounding, axis: int) -> int:
-        """Return x; or, if stages cannot round to the grid, a value that already lies on it."""
-        if grid.is_plain:
+    def on_grid(self, x: int, format: NumberFormat, axis: int) -> int:
+        """Return x; or, if stages cannot round to the format, a value that is rounded already."""
+        if format.is_plain:
             return x
-        rows, step, y = self.rows(x, axis), np.full(1, grid.step, np.float32), self.another(x)
+        rows, step, y = self.rows(x, axis), np.full(1, format.step, np.float32), self.another(x)
 
         def write(lane: Lane, band: Band, out: np.ndarray) -> None:
             given, unused = rows[band.rows].reshape(1, -1), lane.scratch("taint", (1,))
-            lane.call("round_to_levels", given, step, None, grid.levels, 0, out.reshape(1, -1), None, unused)
+            lane.call(
+                "round_to_levels", given, step, None, format.levels, 0, out.reshape(1, -1), None, unused
+            )
 
         self.start(y, axis, Producer(write, 0.2))
         return y

@@ -92,7 +92,7 @@ def _fits_bit_records(builder: Any, function: Any, inputs: list[int], x: np.ndar
         return False
     if isinstance(function, TransposedConvolution2D):  # its own record takes bits
         return False
-    if len(stored.comparisons(quantizer)) == 1:
+    if stored.format_of(quantizer).threshold is not None:
         return not function.product.kernel.startswith(INTEGER_KERNEL)
     return slots.encoded(quantizer, np.empty((0, *x.shape[1:]), x.dtype), function.axes[0]).kind == "floats"
 
@@ -105,14 +105,13 @@ def _packed(builder: Any, function: Any, inputs: list[int], x: np.ndarray, w: An
         arrays["scale"] = np.broadcast_to(w.scale.ravel(), w.shape[:1]).copy()
     elif quantizer is None:
         quantizer = builder.repeaters.get(source)  # sums of signs are the same integers on every kernel
-    tests = stored.comparisons(quantizer, x.dtype)
-    if len(tests) == 1:
-        (test,) = tests
-        if test.scale is not None:
-            arrays["input_scale"] = test.scale.astype(np.float32)
-        threshold = np.broadcast_to(test.least, x.shape[axis]).copy()
-        if (key := (source, axis, test.low, threshold.tobytes())) not in builder.shared:
-            levels, signed = {"threshold": threshold, "flip": np.zeros(len(threshold), bool)}, test.low < 0
+    format = stored.format_of(quantizer, x.dtype)
+    if format.threshold is not None:
+        if format.steps:
+            arrays["input_scale"] = np.array(format.step, np.float32)
+        threshold = np.broadcast_to(format.least_high(), x.shape[axis]).copy()
+        if (key := (source, axis, format.low, threshold.tobytes())) not in builder.shared:
+            levels, signed = {"threshold": threshold, "flip": np.zeros(len(threshold), bool)}, format.low < 0
             builder.shared[key] = builder.add("Pack", [source], {"axis": axis, "signed": signed}, levels)
         source = builder.shared[key]
     elif quantizer is not None:

@@ -14,11 +14,11 @@ from minilow.inference import inspection
 from minilow.inference.graph.checking import Sized
 from minilow.inference.runtime import forms, layers
 from minilow.inference.runtime.nodes import StepView
-from minilow.inference.runtime.planner import Rounding
 from minilow.interchange.c import products, stages
 from minilow.interchange.c.source import CFile, Stored, loop, over
-from minilow.interchange.c.stages import Bits, compact
+from minilow.interchange.c.stages import compact
 from minilow.interchange.c.streams import Loops, Stream
+from minilow.kernels.bits import Threshold
 from minilow.kernels.reference.stages import ADD, DIVIDE, MULTIPLY
 from minilow.quantizers import stored
 from minilow.utils.arguments import require
@@ -93,19 +93,13 @@ def _combined(out: Loops, node: StepView) -> Stream:
 
 
 def _quantize(out: Loops, node: StepView) -> Stream:
-    quantizer = stored.rebuild(node.settings["quantizer"])
-    if len(tests := stored.comparisons(quantizer)) == 1:
-        test = f"v >= {out.source.per_channel('threshold', tests[0].least)} ? 1.0f : {tests[0].low}.0f"
-        return _changed(out, node.source, test).then(
-            [(MULTIPLY, 1 if tests[0].scale is None else tests[0].scale)]
-        )
-    grid: Any = stored.grid(quantizer)
-    require(grid and grid.step.size == 1, f"it must round under one fixed step, got {quantizer!r}")
-    zero = 0 if grid.zero is None else grid.zero.item()
-    whole = stages.to_integers(Rounding(grid.levels, grid.step.item(), zero, grid.levels.low))
-    return out.stream(node.source).then(
-        [*whole, (ADD, -zero), (MULTIPLY, grid.step), (DIVIDE, grid.levels.gain)]
-    )
+    format = node.operation.format
+    if format.threshold is not None:
+        test = f"v >= {out.source.per_channel('threshold', format.least_high())} ? 1.0f : {format.low}.0f"
+        return _changed(out, node.source, test).then([(MULTIPLY, format.step)])
+    require(format.is_uniform, f"it must round under one fixed step, got {node.operation.quantizer!r}")
+    back = (ADD, -format.zero), (MULTIPLY, format.step), (DIVIDE, format.gain)
+    return out.stream(node.source).then([*stages.to_integers(format), *back])
 
 
 def _pack(out: Loops, node: StepView) -> Stored:
@@ -120,14 +114,15 @@ def _input_of_product(out: Loops, node: StepView, convolves: bool) -> tuple[Stor
         return out.stored[node.source], None
     if described is None:
         return (out.as_floats if convolves else out.whole)(node.source), None
-    if len(tests := stored.comparisons(stored.rebuild(described))) == 1:
-        return out.as_bits(node.source, tests[0].least, False, tests[0].low < 0), tests[0].scale
-    grid = layers.grid_of(described)
+    format = stored.format_of(stored.rebuild(described))
+    if format.threshold is not None:
+        scale = format.step if format.steps else None
+        return out.as_bits(node.source, format.least_high(), False, format.low < 0), scale
     require(
-        grid,
+        format.is_bytes,
         f"its input must be floats, or at most 8 bits under one fixed step; got {described['name']}",
     )
-    return out.store(out.stream(node.source, exact=convolves), grid), None
+    return out.store(out.stream(node.source, exact=convolves), format), None
 
 
 def _product(out: Loops, node: StepView) -> Stream | Stored:
@@ -147,7 +142,9 @@ def _product(out: Loops, node: StepView) -> Stream | Stored:
     stream = Stream(title, out.size(node.result), lines, reach).then([t for t in terms if t[1] is not None])
     if "threshold" not in held:
         return stream
-    return out.store(stream, Bits(compact(held["threshold"]), held["flip"], settings["output"] == "signs"))
+    return out.store(
+        stream, Threshold(compact(held["threshold"]), held["flip"], settings["output"] == "signs")
+    )
 
 
 def _max_pooling(out: Loops, node: StepView) -> Stream:

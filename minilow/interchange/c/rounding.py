@@ -13,7 +13,8 @@ import numpy as np
 
 from minilow.interchange.c import stages
 from minilow.interchange.c.source import CFile, loop
-from minilow.interchange.c.stages import Bits, Stage
+from minilow.interchange.c.stages import Stage
+from minilow.kernels.bits import Threshold
 
 _SHIFT = 48  # fraction bits of a line, whose codes then fit int64 many times over
 _LINE_BYTES, _EXCEPTION_BYTES, _THRESHOLD_BYTES = 24, 5, 4  # for each channel
@@ -37,14 +38,14 @@ def _steps(codes: Codes, count: int, least: np.ndarray, most: np.ndarray) -> np.
 
 def exactly(source: CFile, after: list[Stage], form: Any, reach: int) -> list[str]:
     """Return the lines that set `code` from `sum`, which is at most `reach` in size."""
-    is_bit = isinstance(form, Bits)
+    is_bit = isinstance(form, Threshold)
     after = after if is_bit else [*after, *stages.to_codes(form)]
-    falls, count = stages.falling(after, form), 1 if is_bit else form.levels.high - form.levels.low
+    falls, count = stages.falling(after, form), 1 if is_bit else form.high - form.low
     sign = np.where(falls, -1, 1)
 
     def codes(sums: np.ndarray) -> np.ndarray:
         v = stages.in_numpy(after, (sign * sums).astype(np.float32))
-        return ((v >= form.threshold) ^ form.flip if is_bit else np.nan_to_num(v)).astype(np.int64)
+        return ((v >= form.values) ^ form.flip if is_bit else np.nan_to_num(v)).astype(np.int64)
 
     most = np.full(codes(np.zeros((1, 1), int)).shape[1], reach)
     steps = _steps(codes, count, -most, most)

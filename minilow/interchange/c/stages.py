@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from minilow.inference.runtime.planner import Rounding
 from minilow.interchange.c.source import CFile
+from minilow.kernels.bits import Threshold
+from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.reference import stages as kinds
-from minilow.kernels.reference.formats import ROUNDINGS
 from minilow.utils.arguments import require
 
 Stage = tuple[Any, np.ndarray]  # a kind, and one float32 term or one for each channel
@@ -37,14 +37,6 @@ _ROUNDERS: dict[Any, tuple[str, Any]] = {
 }
 
 
-class Bits(NamedTuple):
-    """The bit (v ≥ threshold) XOR flip, which stands for −1 or 0 where it is clear."""
-
-    threshold: np.ndarray
-    flip: np.ndarray
-    signed: bool
-
-
 def compact(values: Any, dtype: Any = np.float32) -> np.ndarray:
     """Return a vector, of one value if all are alike."""
     values = np.ravel(values).astype(dtype)
@@ -58,17 +50,15 @@ def made(stages: Sequence[Any]) -> list[Stage]:
     return [(kind, term) for kind, term in found if kind not in idle or (term != idle[kind]).any()]
 
 
-def to_integers(grid: Rounding) -> list[Stage]:
-    mode = ROUNDINGS[grid.levels.rounding] if grid.levels.rounding else kinds.NEAREST
-    require(
-        not grid.levels.wraps and mode in _ROUNDERS, "its integers must saturate, and not round as 'rntz'"
-    )
-    return made([*grid.stages()[:-1], (mode, 0)])
+def to_integers(format: NumberFormat) -> list[Stage]:
+    mode = kinds.NEAREST if format.rounding == "rne" else format.rounding
+    require(not format.wraps and mode in _ROUNDERS, "its integers must saturate, and not round as 'rntz'")
+    return made([*format.stages()[:-1], (mode, 0)])
 
 
-def to_codes(grid: Rounding) -> list[Stage]:
+def to_codes(format: NumberFormat) -> list[Stage]:
     """Return the stages that give the integers, counted from the least."""
-    return made([*to_integers(grid), (kinds.ADD, -grid.levels.low)])
+    return made([*to_integers(format), (kinds.ADD, -format.low)])
 
 
 def in_c(source: CFile, stages: Sequence[Stage]) -> list[str]:
@@ -95,7 +85,7 @@ def are_monotone(stages: Sequence[Stage]) -> bool:
 
 def falling(stages: Sequence[Stage], form: Any) -> np.ndarray:
     """Return in which channels monotone stages, and then a form's test, reverse the order."""
-    falls = form.flip if isinstance(form, Bits) else np.zeros(1, bool)
+    falls = form.flip if isinstance(form, Threshold) else np.zeros(1, bool)
     for kind, term in stages:
         falls = falls ^ (term < 0) if kind in (kinds.MULTIPLY, kinds.DIVIDE) else falls
     return falls

@@ -16,7 +16,9 @@ from minilow.inference.graph.checking import Sized
 from minilow.inference.graph.nodes import FrozenStep
 from minilow.interchange.c import rounding, stages
 from minilow.interchange.c.source import CFile, Stored, loop, over
-from minilow.interchange.c.stages import Bits, Stage, compact
+from minilow.interchange.c.stages import Stage, compact
+from minilow.kernels.bits import Threshold
+from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.window import Window
 
 Size = tuple[int, int]  # channels and pixels
@@ -139,8 +141,8 @@ class Loops:
             )
         return stream
 
-    def store(self, stream: Stream, form: Any) -> Stored:
-        """`form` is None for floats, Bits or a Rounding. Those keep the order, so poolings may wait."""
+    def store(self, stream: Stream, form: Threshold | NumberFormat | None) -> Stored:
+        """`form` is None for floats. Bits and integers keep the order, so poolings may wait for them."""
         keeps_order = form is not None and stages.are_monotone(stream.stages)
         if not keeps_order or any(window.has_empty_window for window, _ in stream.pools):
             stream = self.settled(stream)
@@ -148,16 +150,16 @@ class Loops:
             return self._emit(stream, self.floats(stream), self.source.buffer("floats", *stream.size), "v")
         if stream.reach and keeps_order:
             lines = stream.lines + rounding.exactly(self.source, list(stream.stages), form, stream.reach)
-        elif isinstance(form, Bits):
-            test = f"v >= {self.source.per_channel('threshold', form.threshold)}"
+        elif isinstance(form, Threshold):
+            test = f"v >= {self.source.per_channel('threshold', form.values)}"
             test = f"({test}) != {self.source.per_channel('flip', form.flip)}" if form.flip.any() else test
             lines = [*self.floats(stream), f"const int32_t code = {test};"]
         else:
             lines = [*self.floats(stream.then(stages.to_codes(form))), "const int32_t code = (int32_t)v;"]
-        if isinstance(form, Bits):
+        if isinstance(form, Threshold):
             y = self.source.buffer("words", *stream.size, 1 + form.signed, -form.signed, 1)
         else:
-            ends = [int(n - form.zero) for n in form.levels[:2]]
+            ends = [int(n - form.zero) for n in (form.low, form.high)]
             y = self.source.buffer("bytes", *stream.size, 1, ends[0], max(map(abs, ends)))
         self._emit(stream, lines, y, "code")
         for window, at in stream.pools:
@@ -173,8 +175,8 @@ class Loops:
         return self._emit(Stream("max pooling", (0, 0), []), ["int32_t code = -1;", *lines], y, "code")
 
     def as_bits(self, value: int, threshold: Any, flip: Any, signed: bool) -> Stored:
-        form = Bits(compact(threshold), compact(flip, bool), signed)
-        uniform = form.threshold.size == form.flip.size == 1 and len(self.specs[value].shape) == 2
+        form = Threshold(compact(threshold), compact(flip, bool), signed)
+        uniform = form.values.size == form.flip.size == 1 and len(self.specs[value].shape) == 2
         return self.store(self.stream(value, exact=not uniform), form)
 
     def as_floats(self, value: int) -> Stored:

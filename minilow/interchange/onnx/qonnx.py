@@ -16,7 +16,6 @@ from minilow.inference.graph.checking import infer
 from minilow.inference.graph.nodes import FrozenStep, Graph, leaves
 from minilow.inference.runtime.forms import PRODUCTS
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
-from minilow.kernels.reference.formats import ROUNDINGS
 from minilow.quantizers import stored
 from minilow.quantizers.levels import span_of, width_of
 from minilow.utils.arguments import require
@@ -79,22 +78,21 @@ class QonnxWriter(OnnxWriter):
 
     def _rounded(self, value: int, described: Any, axis: int = 1) -> str:
         quantizer, maker, x = stored.rebuild(described), self.makers.get(value), self.names[value]
-        if len(tests := stored.comparisons(quantizer)) == 1:
-            *_, low, scale = tests[0]
-            above = self._at_least(value, x, tests[0].least, np.zeros(1, bool), axis)
-            return self._sign(above, low < 0, 1.0 if scale is None else scale)
-        grid: Any = stored.grid(quantizer)
-        fixed = grid and grid.step.size == 1 and not grid.levels.wraps
+        format = stored.format_of(quantizer)
+        if format.threshold is not None:
+            above = self._at_least(value, x, format.least_high(), np.zeros(1, bool), axis)
+            return self._sign(above, format.low < 0, format.step)
         require(
-            fixed,
+            format.is_uniform and not format.wraps,
             f"its input must be bits, or integers that saturate under one fixed step; got {quantizer!r}",
         )
         if maker and maker.op in ("MaxPooling2D", "Reshape") and self.readers[value] == 1:
             return self.write(maker, self._rounded(maker.inputs[0], described))
-        zero, (low, high, rounding, _, gain) = 0.0 if grid.zero is None else grid.zero.item(), grid.levels
+        low, high, _, _, gain = format.levels
+        zero = float(format.zero)
         if not (low or zero or (maker and maker.op == "ReLU")):  # FINN wants one before an unsigned Quant
             x = self.node("Relu", x)
-        return self._quant(x, (low, high), grid.step.item() / gain, zero, ROUNDINGS[rounding])
+        return self._quant(x, (low, high), format.step / gain, zero, format.rounding)
 
     def _product(self, step: FrozenStep, x: str) -> str:
         makers, settings = [self.makers.get(value) for value in step.inputs], step.settings

@@ -24,8 +24,8 @@ class StoredQuantize(Operation, name="Quantize"):
     def __init__(self, quantizer: dict[str, Any], axis: int | None) -> None:
         require(quantizer, "the quantiser is missing")
         self.quantizer, self.axis = stored.rebuild(quantizer), axis
-        grid = stored.grid(self.quantizer)
-        if self.is_separable() and not (grid and grid.levels.wraps):
+        self.format = stored.format_of(self.quantizer)
+        if self.is_separable() and not self.format.wraps:
             self.monotone_inputs = (0,)
 
     def infer(self, x: Spec) -> Spec:

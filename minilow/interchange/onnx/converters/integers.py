@@ -27,15 +27,15 @@ def _weights(out: OnnxWriter, step: FrozenStep) -> tuple[np.ndarray, np.ndarray]
 
 def product(out: OnnxWriter, step: FrozenStep, x: str, *bias: str) -> str | None:
     """Return None unless QuantizeLinear can round the input, and the sums fit int32."""
-    settings, grid = step.settings, stored.grid(stored.rebuild(step.settings["input"]))
+    settings, format = step.settings, stored.format_of(stored.rebuild(step.settings["input"]))
     usual = step.op in ("Linear", "Convolution2D") and settings["accumulate"] == "fast"
-    if not (usual and grid and not settings.get("pad_value") and (weights := _weights(out, step))):
+    rounds = format.is_bytes and format.is_plain and format.gain == 1
+    if not (usual and rounds and not settings.get("pad_value") and (weights := _weights(out, step))):
         return None
-    (low, high, rounding, wraps, gain), (W, scale) = grid.levels, weights
-    if rounding or wraps or gain != 1 or grid.step.size > 1 or high - low > 255:
-        return None
-    shift, step_size = _MIDDLE * (low < 0), grid.step.reshape(())
-    zero = np.uint8(shift + (0 if grid.zero is None else grid.zero.item()))
+    W, scale = weights
+    low, high, *_ = format.levels
+    shift = _MIDDLE if low < 0 else 0
+    step_size, zero = np.float32(format.step), np.uint8(shift + format.zero)
     codes = out.node("QuantizeLinear", x, step_size, zero)
     if high - low < 255:
         codes = out.node("Clip", codes, np.uint8(low + shift), np.uint8(high + shift))

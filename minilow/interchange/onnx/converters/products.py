@@ -15,7 +15,7 @@ from minilow.inference.graph.operations import constant_value, operation_of, win
 from minilow.interchange.onnx.converters import integers
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
 from minilow.kernels.layout import move_axis
-from minilow.kernels.reference.formats import ROUNDINGS
+from minilow.kernels.number_format import NumberFormat
 from minilow.quantizers import stored
 from minilow.utils.arguments import require
 
@@ -47,32 +47,37 @@ def quantized(out: OnnxWriter, description: Any, x: str | Scaled, value: int, ax
     """Apply a described quantiser, or None, to the `value` named x, whose channels are on `axis`."""
     if isinstance(x, Scaled) or description is None:
         return x if isinstance(x, Scaled) else Scaled(x)
-    quantizer, ndim = stored.rebuild(description), len(out.specs[value].shape)
-    if tests := stored.comparisons(quantizer):
-        terms = []
-        for threshold, strict, low, _ in tests:
-            limit = out.along(threshold, value, axis) if threshold.ndim else threshold
-            above = out.node("Greater" if strict else "GreaterOrEqual", x, limit)
-            terms.append(out.node("Where", above, 1 / len(tests), low / len(tests)))
-        return Scaled(out.node("Sum", *terms), 1) if tests[1:] else Scaled(terms[0], 1, tests[0].scale)
-    if grid := stored.grid(quantizer):
-        return _on_grid(out, x, grid, ndim)
-    kept = stored.peak_axes(quantizer, ndim, axis)
-    if kept is None:
-        raise ValueError(f"its activations are {description['name']}, which ONNX lacks")
-    top, reduced = 2 ** (quantizer.bits - 1) - 1, [i for i in range(ndim) if i not in kept]
+    format, ndim = stored.format_of(stored.rebuild(description)), out.specs[value].ndim
+    if format.threshold is not None:
+        threshold = np.array(format.threshold, np.float32)
+        limit = out.along(threshold, value, axis) if threshold.ndim else threshold
+        above = out.node("Greater" if format.strict else "GreaterOrEqual", x, limit)
+        scale = np.array(format.step, np.float32) if format.steps else None
+        return Scaled(out.node("Where", above, 1.0, float(format.low)), 1, scale)
+    if format.rounding == "outwards":
+        return Scaled(out.node("Sign", x), 1)
+    if format.is_fixed:
+        return _under_fixed_steps(out, x, format, ndim)
+    require(format.is_absmax, f"its activations are {description['name']}, which ONNX lacks")
+    if format.block == "token":
+        reduced = [axis % ndim] if ndim else []
+    else:
+        reduced = list(range(format.block == "channel", ndim))
+    top, kept = format.high, [i for i in range(ndim) if i not in reduced]
     peaks = out.node("ReduceMax", out.node("Abs", x), reduced, noop_with_empty_axes=1)
     step = out.node("Div", peaks, float(top))
     divisor = out.node("Where", out.node("Equal", step, 0.0), 1.0, step)
     return Scaled(out.node("Round", out.node("Div", x, divisor)), top, step, kept)
 
 
-def _on_grid(out: OnnxWriter, x: str, grid: stored.Grid, ndim: int) -> Scaled:
-    (low, high, rounding, wraps, gain), axes = grid.levels, [0] if grid.step.size > 1 else []
+def _under_fixed_steps(out: OnnxWriter, x: str, format: NumberFormat, ndim: int) -> Scaled:
+    low, high, _, wraps, gain = format.levels
+    axes = [] if format.is_uniform else [0]
     shape = (-1, *[1] * (ndim - 1)) if axes else ()
-    step, zero = grid.step.reshape(shape), None if grid.zero is None else grid.zero.reshape(shape)
+    step = np.array(format.steps or 1, np.float32).reshape(shape)
+    zero = np.array(format.zeros, np.float32).reshape(shape) if format.zeros else None
     v = out.node("Div", x, step) if gain == 1 else out.node("Mul", x, float(gain))
-    n = _whole(out, v if zero is None else out.node("Add", v, zero), ROUNDINGS[rounding])
+    n = _whole(out, v if zero is None else out.node("Add", v, zero), format.rounding)
     n = _wrapped(out, n, low, high) if wraps else out.node("Clip", n, float(low), float(high))
     if zero is None:
         return Scaled(n, max(-low, high), step / np.float32(gain), axes)
