@@ -18,7 +18,8 @@ import numpy as np
 import minilow
 from minilow import inference
 from minilow.inference import profiling
-from minilow.inference.frozen import FrozenModel, as_frozen
+from minilow.inference.freezing import as_frozen
+from minilow.inference.frozen import FrozenModel
 from minilow.inference.graph.nodes import Shade, leaves
 from minilow.inference.inputs import read_input, with_classes_from
 from minilow.interchange.c import c_files

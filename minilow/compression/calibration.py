@@ -13,7 +13,8 @@ from minilow.core.variable import Parameter, Variable
 from minilow.cuda import Array
 from minilow.functions.quantized_product import Product
 from minilow.functions.recurrence import Recurrence
-from minilow.inference.tracing import tracer
+from minilow.inference.tracing.stand_in import StandIn, standing_in
+from minilow.inference.tracing.tracer import same
 from minilow.iterators import concat_examples
 from minilow.quantizers.fitting import GREATEST_STEP, METHODS, Histogram, Sample, sample_of, weights_to_fit
 from minilow.quantizers.learned import LearnedInteger, learned_in
@@ -43,7 +44,7 @@ def calibrate(model: Link, batches: Iterable[Any], method: str = "mse") -> None:
     if (first := next(arguments, None)) is None:
         raise ValueError("batches must hold at least one batch, got none")
     with (
-        tracer.standing_in(model, first if len(first) > 1 else first[0]) as stand_in,
+        standing_in(model, first if len(first) > 1 else first[0]) as stand_in,
         _Watcher(stand_in) as watcher,
         _WideSums(),
     ):
@@ -137,7 +138,7 @@ class _Seen:
             self.histogram.add(x)
         elif self.weights is None:
             self.weights = weights_to_fit(x) if self.constant else x
-        elif not tracer.same(self.weights, x):
+        elif not same(self.weights, x):
             raise ValueError(
                 f"{self.path} has scaling='channel', so its input must be weights, but it varies"
             )
@@ -155,7 +156,7 @@ class _Watcher(LinkHook):
 
     name = "minilow.calibrate"
 
-    def __init__(self, stand_in: tracer.StandIn) -> None:
+    def __init__(self, stand_in: StandIn) -> None:
         self.paths = stand_in.paths
         self.known: set[Link] = set()
         self.seen: dict[Link, _Seen] = {}

@@ -14,7 +14,7 @@ from minilow.core.link import Link
 from minilow.cuda import Array
 from minilow.functions.quantized_product import FULL, Product
 from minilow.functions.recurrence import Recurrence
-from minilow.inference.tracing import tracer
+from minilow.inference.tracing.stand_in import example_arrays, standing_in
 from minilow.inference.tracing.tracer import Call
 from minilow.quantizers.base import Quantize, Quantizer, active
 from minilow.quantizers.clipping import count_clipped
@@ -50,8 +50,8 @@ def error_report(model: Link, example: Any) -> list[dict[str, Any]]:
     worth about 6 dB, and no error gives infinity. `example` is a batch, or a tuple of them. `model` is left
     unchanged. The layers that take no precision, such as BiRealLinear, have no row, and stay binary in both.
     """
-    with tracer.standing_in(model, example) as stand_in, cuda.using_device(model.device):
-        arrays = tracer.example_arrays(example)
+    with standing_in(model, example) as stand_in, cuda.using_device(model.device):
+        arrays = example_arrays(example)
         with _InFloats():
             exact = _shown(stand_in.trace([x.copy() for x in arrays], keep=True).calls)
         rounded = _shown(stand_in.trace([x.copy() for x in arrays], keep=True).calls)

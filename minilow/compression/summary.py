@@ -5,6 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 from minilow import links as L
+from minilow.compression.summary import Work
 from minilow.core.link import Link
 from minilow.cuda import Array
 from minilow.functions.attention import Attention
@@ -13,8 +14,8 @@ from minilow.functions.pooling import AveragePooling2D, MaxPooling2D
 from minilow.functions.quantized_product import Product
 from minilow.functions.recurrence import Recurrence
 from minilow.functions.scaled_linear import ScaledLinear
-from minilow.inference.frozen import freeze
-from minilow.inference.tracing import tracer
+from minilow.inference.freezing import freeze
+from minilow.inference.tracing.stand_in import example_arrays, standing_in
 from minilow.inference.tracing.tracer import Call, Value
 from minilow.kernels import info
 from minilow.kernels.matmul.integers import KERNEL
@@ -48,8 +49,8 @@ def summary(model: Link, example: Any) -> None:
     the size of the file that `inference.freeze` would save, or why there is none. `example` is a batch, or a
     tuple of them. `model` is left unchanged, even if it has never run.
     """
-    with tracer.standing_in(model, example) as stand_in:
-        twin, arrays = stand_in.model, tracer.example_arrays(example)
+    with standing_in(model, example) as stand_in:
+        twin, arrays = stand_in.model, example_arrays(example)
         let_start(twin)
         calls, links = stand_in.trace([x.copy() for x in arrays]).calls, dict(twin.namedlinks())
     counted: set[Value] = set()

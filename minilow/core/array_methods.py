@@ -10,11 +10,10 @@ import numpy as np
 
 from minilow import cuda
 from minilow.core import operators, reductions, variable
-from minilow.core.function import is_tracing, read_by_python
+from minilow.core.function import current_tracer
 from minilow.core.indexing import get_item
 from minilow.cuda import Array
 from minilow.utils.arguments import axis_index, axis_tuple, unpacked
-from minilow.utils.arrays import open_shape
 
 if TYPE_CHECKING:
     from minilow.core.variable import Variable
@@ -60,7 +59,9 @@ def _dtype_beside(own: np.dtype, constant: Any, is_number: bool) -> np.dtype:
     theirs = (np.asarray(constant) if is_number else constant).dtype
     if own.kind == "b":
         return np.dtype(np.float32) if is_number and theirs.kind != "b" else theirs
-    if theirs.kind == "f" and not is_tracing():  # there it may stand for an array, which NumPy would widen
+    if (
+        theirs.kind == "f" and not current_tracer()
+    ):  # there it may stand for an array, which NumPy would widen
         raise TypeError(f"a floating-point operand needs a floating-point Variable, got {own}")
     if isinstance(constant, int):  # Python's own takes any dtype that holds it
         return own if np.iinfo(own).min <= constant <= np.iinfo(own).max else np.dtype(np.int64)
@@ -160,7 +161,6 @@ class ArrayMethods:
     def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> Array:
         if self._array is None or self.dtype != bool:
             raise TypeError("expected an array, got a Variable: pass its .array, or use minilow.functions")
-        read_by_python(self)
         return np.array(cuda.to_cpu(self.array), dtype, copy=copy)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -219,12 +219,11 @@ class ArrayMethods:
 
     def squeeze(self: Any, axis: Any = None) -> Variable:
         """Remove the given axes, which have length 1; by default, all such axes."""
-        axes = (
-            [i for i, n in enumerate(self.shape) if n == 1] if axis is None else axis_tuple(axis, self.ndim)
-        )
+        shape = (*self._values().shape[:1], *self.shape[1:])  # a frozen model keeps its batch axis
+        axes = [i for i, n in enumerate(shape) if n == 1] if axis is None else axis_tuple(axis, self.ndim)
         if any(self.shape[i] != 1 for i in axes):
             raise ValueError(f"axis must name axes of length 1, got {axis} for shape {self.shape}")
-        return self.reshape([n for i, n in enumerate(open_shape(self.shape)) if i not in axes])
+        return self.reshape([n for i, n in enumerate(self.shape) if i not in axes])
 
     def transpose(self, *axes: Any) -> Variable:
         """Permute the axes; with no argument, reverse them."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from minilow.utils.arguments import choice
@@ -30,7 +30,7 @@ class Configuration(threading.local):
     enable_backprop: bool = True
     use_cudnn: str | bool = "auto"
     # Called with (function, input variables, output variables) after every forward.
-    _tracer: Callable[..., None] | None = None
+    _tracer: Any = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         _check(name, value)

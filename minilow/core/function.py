@@ -6,7 +6,7 @@ import contextlib
 import copy
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,6 +60,9 @@ class Function:
             self._kept_inputs, self._kept_outputs, self.output_data = None, (), ()
             self._device, self._output_count = CPU, 1
             self._stamps = self._output_nodes = ()
+            self._serial = 0
+        if config._tracer is not None:
+            return config._tracer.call(self, inputs, Function.__call__)
         self._serial = next(_serials)
         recording = config.enable_backprop
         variables, values, needs_grad = [], [], []
@@ -96,8 +99,6 @@ class Function:
             _expose_views(variables, outputs)
         if True in self.needs_grad:  # forward may have cleared it, to give constants
             self._record(variables, arrays, outputs)
-        if config._tracer is not None:
-            config._tracer(self, variables, outputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _protected(self, inputs: list[variable.Variable]) -> Arrays:
@@ -254,20 +255,14 @@ class Function:
         raise NotImplementedError(f"{self.label} must define backward or backward_gpu")
 
 
-def traced_by(record: Callable[..., None]) -> contextlib.AbstractContextManager[None]:
-    """In a `with` block, call `record(function, input variables, output variables)` after every forward."""
-    return using_config("_tracer", record)
+def traced_by(tracer: Any) -> contextlib.AbstractContextManager[None]:
+    """In a `with` block, have `tracer.call` apply every Function of this thread. None ends that."""
+    return using_config("_tracer", tracer)
 
 
-def is_tracing() -> bool:
-    """Return whether this thread is inside `traced_by`."""
-    return config._tracer is not None
-
-
-def read_by_python(x: variable.Variable) -> None:
-    """Tell a tracer that the values of `x` have left the Functions: it is called with no function."""
-    if config._tracer is not None:
-        config._tracer(None, [x], [])
+def current_tracer() -> Any:
+    """Return this thread's tracer, or None."""
+    return config._tracer
 
 
 def _expose_views(inputs: list[variable.Variable], outputs: list[variable.Variable]) -> None:

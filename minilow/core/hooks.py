@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from minilow.core.configuration import using_config
 from minilow.cuda import Array, using_device
 
 HookT = TypeVar("HookT", bound="Hook")
@@ -93,11 +94,13 @@ def call_link(link: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwa
     hooks = (entered.link_hooks | link.local_link_hooks).values()
     before = LinkCall(link, "forward", args, kwargs)
     with using_device(link._device):
-        for hook in hooks:
-            hook.forward_preprocess(before)
+        with using_config("_tracer", None):  # a hook may read what a traced model may not
+            for hook in hooks:
+                hook.forward_preprocess(before)
         after = LinkCall(link, "forward", args, kwargs, forward(*args, **kwargs))
-        for hook in hooks:
-            hook.forward_postprocess(after)
+        with using_config("_tracer", None):
+            for hook in hooks:
+                hook.forward_postprocess(after)
     return after.out
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from minilow.core.link import Link
-from minilow.core.variable import Variable, wrap
+from minilow.core.variable import Variable, held_array, wrap
 
 __all__ = ["report"]
 
@@ -33,7 +33,7 @@ def report(values: Mapping[str, Any], observer: Link | None = None) -> None:
     prefix = "" if observer is None else f"{_listener.names[id(observer)]}/"
     for key, value in values.items():
         if isinstance(value, Variable):
-            value, count = wrap(value.array), value.label_count
+            value, count = wrap(held_array(value)), value.label_count
             value.label_count = count
         observation[prefix + key] = value
 

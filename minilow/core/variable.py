@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import types
 from collections.abc import Callable, Iterable, Sequence
@@ -42,6 +43,7 @@ class Variable(ArrayMethods):
     _exposed = False  # whether a caller holds the array's memory, and so may change it
     grad_loss_scale: float | None = None
     label_count: Any = None
+    traced: Any = None  # its Value, if a traced model computed it from the input
 
     def __init__(
         self,
@@ -62,10 +64,13 @@ class Variable(ArrayMethods):
     @property
     def array(self) -> Array:
         """The values; `data` is another name for them."""
-        return self._array
+        return self._array if self.traced is None else self.traced.shown(self._array)
 
     @array.setter
     def array(self, value: Array) -> None:
+        if self.traced is not None or type(value) is not np.ndarray:
+            self.traced = getattr(value, "traced", None) if cuda.is_array(value) else None
+            value = value if self.traced is None else value.hidden
         if isinstance(value, np.generic):
             value = np.asarray(value)
         if value is not None and not cuda.is_array(value):
@@ -120,6 +125,8 @@ class Variable(ArrayMethods):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        if self.traced is not None:
+            return self.traced.shape()
         return (self._values() if self._array is None else self._array).shape
 
     @property
@@ -128,7 +135,7 @@ class Variable(ArrayMethods):
 
     @property
     def size(self) -> int:
-        return self._values().size
+        return self._values().size if self.traced is None else math.prod(self.shape)
 
     @property
     def dtype(self) -> np.dtype:
@@ -205,7 +212,7 @@ class Variable(ArrayMethods):
 
     def item(self) -> Any:
         """Return the only element as a Python number."""
-        return self._values().item()
+        return (self._values() if self._array is None else self.array).item()
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy is a new leaf: sharing the node would send its gradient to the original.
@@ -218,7 +225,7 @@ class Variable(ArrayMethods):
         return f"{label}({np.array2string(cuda.to_cpu(self._array), prefix=label + '(')})"
 
     def __len__(self) -> int:
-        return len(self._values())
+        return len(self._values()) if self.traced is None or not self.ndim else int(self.shape[0])
 
 
 class Parameter(Variable):
@@ -339,8 +346,10 @@ def as_variable(value: Any) -> Variable:
     """Return a Variable as it is, and an array as a Variable that needs no gradient."""
     if isinstance(value, Variable):
         return value
-    if isinstance(value, np.ndarray):
+    if type(value) is np.ndarray:
         variable = wrap(plain(value))
+    elif isinstance(value, np.ndarray):  # perhaps a traced Variable's
+        variable = Variable(value, requires_grad=False)
     elif isinstance(value, np.generic):
         variable = wrap(np.asarray(value))
     elif cuda.on_gpu(value):
@@ -349,6 +358,11 @@ def as_variable(value: Any) -> Variable:
         raise TypeError(f"expected a Variable or a NumPy or CuPy array, got {type(value).__name__}")
     variable._exposed = True
     return variable
+
+
+def held_array(x: Variable) -> Array:
+    """Return `x.array`, unseen by a tracer: for checks and first values, on which no result depends."""
+    return x._array
 
 
 def wrap(array: Array) -> Variable:

@@ -13,7 +13,7 @@ from minilow.core.function import Arrays
 from minilow.core.operation import Operation
 from minilow.core.operators import Cast
 from minilow.core.specs import ENCODED, Spec
-from minilow.core.variable import Variable, as_variable
+from minilow.core.variable import Variable, as_variable, held_array
 from minilow.cuda import Array
 from minilow.functions.sum_gradient import backward_product, nonzero
 from minilow.kernels.layout import move_axis, working
@@ -226,7 +226,7 @@ class Product(Operation):
         for name, variable in zip(self.names, inputs):
             if variable.dtype != np.float32:
                 floating(**{name: variable})
-        arrays = [variable.array for variable in inputs]
+        arrays = [held_array(variable) for variable in inputs]
         self._form, self.has_bias = self.form_for(*arrays), b is not None
         self.quantizers = active(self.precision.input), active(self.precision.weight)
         arrays[:2] = self.arranged(arrays[0], arrays[1])

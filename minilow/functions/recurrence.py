@@ -8,7 +8,7 @@ import numpy as np
 from minilow import cuda
 from minilow.core.function import Arrays, Function
 from minilow.core.operation import Operation
-from minilow.core.variable import Parameter, Variable
+from minilow.core.variable import Parameter, Variable, held_array
 from minilow.cuda import Array, get_array_module
 from minilow.functions.quantized_product import FULL, sum_dtype
 from minilow.functions.time_steps import RecurrentProduct, Run, Schedule
@@ -62,14 +62,14 @@ class Recurrence(Function):
         self.cell, self.schedule, self.reverse = CELLS.index(cell), schedule, reverse
 
     def apply(self, x: Variable, states: Sequence[Variable], *sides: Side) -> tuple[Variable, ...]:
-        if not x.shape[0]:  # no step is taken
+        if not len(x):  # no step is taken
             return Variable(x.xp.zeros((0, states[0].shape[1]), x.dtype), requires_grad=False), *states
         inputs, self.sides = [x, *states], []
         for side in sides:
             at = len(inputs)
             self.sides.append(SideInputs(side.precision or FULL, at, None if side.b is None else at + 1))
             inputs += [v for v in (side.W, side.b) if v is not None] + side.parameters()
-        self._start_steps(tuple(v.array for v in inputs))
+        self._start_steps(tuple(map(held_array, inputs)))
         return self(*inputs)
 
     def _start_steps(self, arrays: Arrays) -> None:
@@ -212,7 +212,7 @@ class Unpad(Operation):
 def checked_lengths(lengths: Any, length: int, batch: int) -> np.ndarray | None:
     if lengths is None:
         return None
-    lengths = lengths.array if isinstance(lengths, Variable) else lengths
+    lengths = held_array(lengths) if isinstance(lengths, Variable) else lengths
     lengths = cuda.to_cpu(lengths) if cuda.is_array(lengths) else np.asarray(lengths)
     if lengths.size and lengths.dtype.kind not in "iu":
         raise TypeError(f"lengths must be integers, got {lengths.dtype}")

@@ -13,12 +13,12 @@ from minilow.core.indexing import get_item as get_item
 from minilow.core.operation import Operation
 from minilow.core.operators import Reshape, ToShape, Transpose
 from minilow.core.specs import Spec
-from minilow.core.variable import Variable, as_variable
+from minilow.core.variable import Variable, as_variable, held_array
 from minilow.cuda import Array
 from minilow.functions.checks import check_integers, check_rows_and_labels, checked_ids
 from minilow.kernels.ops.sampling import Sampling
 from minilow.utils.arguments import axis_index, choice, integer, require
-from minilow.utils.arrays import broadcasts_to, open_shape, sum_to, widen
+from minilow.utils.arrays import broadcasts_to, sum_to, widen
 from minilow.utils.lengths import may_equal, sliced
 
 
@@ -39,7 +39,7 @@ def flatten(x: Any) -> Variable:
 def expand_dims(x: Any, axis: int) -> Variable:
     """Insert an axis of length 1, which is `axis` of the result."""
     x = as_variable(x)
-    shape = open_shape(x.shape)
+    shape = list(x.shape)
     shape.insert(axis_index(axis, x.ndim + 1), 1)
     return x.reshape(shape)
 
@@ -222,7 +222,7 @@ def concat(xs: Iterable[Any], axis: int = 1) -> Variable:
 def stack(xs: Iterable[Any], axis: int = 0) -> Variable:
     """Join arrays of one shape and dtype along a new axis."""
     variables = _variables(xs)
-    if len({x.shape for x in variables}) > 1:
+    if len({held_array(x).shape for x in variables}) > 1:
         raise ValueError(f"xs must have one shape, got {[x.shape for x in variables]}")
     return concat([expand_dims(x, axis) for x in variables], axis)
 

@@ -1,6 +1,7 @@
 """Frozen models: bit-packed inference and small files; ONNX and QONNX in and out; C for microcontrollers."""
 
-from minilow.inference.frozen import freeze, load
+from minilow.inference.freezing import freeze
+from minilow.inference.frozen import load
 from minilow.interchange.c import export_c
 from minilow.interchange.onnx.export import export_onnx
 from minilow.interchange.onnx.importing import import_onnx

@@ -1,39 +1,28 @@
-"""Freezing, running, saving and loading."""
+"""Running, saving and loading a frozen model."""
 
 import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from minilow import cuda
-from minilow.core.link import Link
-from minilow.core.specs import MAX_ELEMENTS, Spec, checked_shape
-from minilow.core.variable import as_variable
+from minilow.core.specs import Spec
 from minilow.inference import inspection
-from minilow.inference.graph import files
+from minilow.inference.graph import files, following
 from minilow.inference.graph.checking import Sized, infer, is_separable, sized
-from minilow.inference.graph.folding import fold
-from minilow.inference.graph.nodes import Graph, Pixels, leaves, mapped, needed
+from minilow.inference.graph.nodes import Graph, Pixels, leaves, mapped
 from minilow.inference.metadata import PixelsLike, checked_classes, checked_pixels
 from minilow.inference.runtime.program import KEPT_SHAPES, Compiler, Recent
-from minilow.inference.tracing import tracer, verification
-from minilow.inference.tracing.dynamic import checked_axes, other_sizes
-from minilow.inference.tracing.lowering import lower
 from minilow.kernels.device import caches
 from minilow.kernels.device.dispatch import cpu
-from minilow.quantizers.learned import let_start
-from minilow.utils import mistakes
 from minilow.utils.arguments import require
 from minilow.utils.arrays import plain
 from minilow.utils.files import file_name
 from minilow.utils.lengths import BATCH, UNKNOWN, Length, Shape
 
 PIECE_BYTES = 1 << 20  # of the largest value, for each thread, when a batch goes through in pieces
-_SIZES, _TRIALS = 5, 3  # other sizes at which dynamic axes are checked, and at which they may be traced
 
 
 class FrozenModel:
@@ -49,6 +38,7 @@ class FrozenModel:
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._specs = graph, infer(graph, 1)
+        following.check_form(graph, self._specs)
         self._any_batch = infer(graph, earlier=self._specs)
         if any(UNKNOWN in y.shape for y in self._any_batch.values()):
             for batch in (2, 3):  # such lengths pass any check, and at batch 1 much broadcasts
@@ -137,9 +127,17 @@ class FrozenModel:
         self._latest = found
         return found
 
+    def _check_size(self, count: int, shapes: list[Shape]) -> None:
+        """Raise a ValueError that states the condition, if a batch of such samples breaks one."""
+        if self._graph.conditions:
+            inputs = {value: Spec((count, *shape), "") for value, shape in enumerate(shapes)}
+            following.check_conditions(self._graph, inputs)
+            following.check_conditions(self._graph, self._sized(count, shapes).specs)
+
     def _program(self, count: int, shapes: list[Shape]) -> Callable[..., Any]:
         if not count:
             return lambda *inputs: mapped(lambda value: self._no_samples(value, shapes), self._graph.outputs)
+        self._check_size(count, shapes)
         one = self._sized(1, shapes)
         piece = max(1, PIECE_BYTES // self._largest(one.specs)) * cpu().threads
         if count > piece and is_separable(self._graph, self._sized(BATCH, shapes)):
@@ -195,6 +193,7 @@ class FrozenModel:
         """
         inputs = self._checked(inputs)
         require(len(inputs[0]), "x must hold a sample")
+        self._check_size(len(inputs[0]), [x.shape[1:] for x in inputs])
         self._sized(len(inputs[0]), [x.shape[1:] for x in inputs])
         return inspection.trace(self._graph, inputs)
 
@@ -238,148 +237,9 @@ def _bytes(x: Spec) -> int:
     return math.prod(x.shape) * (np.dtype(x.dtype).itemsize if x.packed_axis is None else 1)
 
 
-def freeze(
-    model: Link,
-    example: Any,
-    dynamic: Any = (),
-    pixels: PixelsLike | None = None,
-    classes: Iterable[str] | None = None,
-) -> FrozenModel:
-    """Return `model`, as it runs in evaluation mode, in a form that is small, fast and needs no model class.
-
-    Binary layers keep only their packed weights. Whatever monotone steps stand between a sum and the next
-    sign become one threshold per channel. Integer weights stay integers, and all others keep their width.
-    `model` may be on any device and is left unchanged.
-
-    Args:
-        example: A batch of inputs, or a tuple of them, with the samples on axis 0. It fixes the dtypes and
-            the other axes' lengths.
-        dynamic: The axes, besides the batch, whose lengths may differ at each call: a tuple of them, or one
-            tuple for each input.
-        pixels: For a model of images, the input values of (black, white), such as (-1, 1). Each is a number,
-            or one for each channel. `minilow run` scales pictures to them.
-        classes: The name of each label of the first output. Both stay with the model in every format.
-
-    A copy of the model is traced, and the result is compared with evaluation on other inputs. A ValueError
-    names what cannot be frozen: a Function of your own, an input quantiser with a forward pass of your own, a
-    layer that has never run, a NaN in a weight or constant, or a value or branch that was seen to depend on
-    the data outside minilow's functions. A warning says if a sample's output depends on its batch, or if
-    float64 slows the model down.
-    """
-    with tracer.standing_in(model, example, cuda.CPU) as stand_in:
-        arrays = tracer.example_arrays(example)
-        if len({len(x) for x in arrays}) > 1:
-            raise ValueError(
-                f"example must have one batch size on axis 0, got shapes {[x.shape for x in arrays]}; "
-                "let the model take a recurrent state with the batch first, and swap its axes"
-            )
-        for x in arrays:  # before tracing copies them
-            checked_shape(x.shape[1:], MAX_ELEMENTS)
-        let_start(stand_in.model)  # so that a missing step is named below
-        rng, axes = np.random.default_rng(0), checked_axes(dynamic, arrays)
-        # The batch shrinks as the lengths grow, which tells it from them.
-        counts = (3, 2) if axes else (2, 3)
-        first = _traced(stand_in, [x.take(range(counts[0]), 0, mode="wrap") for x in arrays], bool(axes))
-        sizes = list(itertools.islice(_sizes_that_run(stand_in, arrays, axes), _SIZES)) if axes else []
-        errors = []
-        for size in sizes[:_TRIALS] or [arrays]:  # at one of them, two lengths may be equal by chance
-            second = _traced(stand_in, [verification.other_data(x, counts[1], rng) for x in size], bool(axes))
-            try:
-                frozen, warnings = _from_traces(stand_in, (first, second), axes, [arrays, *sizes], rng)
-                break
-            except ValueError as error:
-                errors.append(str(error))
-        else:
-            raise ValueError(errors[0])
-    for message in warnings:
-        mistakes.warn(message)
-    return frozen.with_metadata(pixels=pixels, classes=classes)
-
-
 def graph_of(frozen: FrozenModel) -> Graph:
     """Return the graph, for a back end to write."""
     return frozen._graph
-
-
-def as_frozen(model: Link | FrozenModel, example: Any, dynamic: Any = ()) -> FrozenModel:
-    """Freeze a link for an export, or check that a frozen model takes the example, if there is one."""
-    if not isinstance(model, FrozenModel):
-        return freeze(model, example, dynamic)
-    require(
-        dynamic == (), f"dynamic must be () for a frozen model, which has its axes already; got {dynamic!r}"
-    )
-    if example is not None:
-        model(*tracer.example_arrays(example))
-    return model
-
-
-def _from_traces(
-    stand_in: tracer.StandIn,
-    traces: tuple[tracer.Trace, tracer.Trace],
-    axes: list[list[int]],
-    examples: list[Any],
-    rng: np.random.Generator,
-) -> tuple[FrozenModel, list[str]]:
-    """Return the model of two traces and any warnings. All examples but the first are checked briefly."""
-    if changed := stand_in.changed():
-        raise ValueError(
-            f"cannot freeze the model: running it sets {', '.join(changed[:4])}, as in a layer that "
-            "has never run; train or calibrate it, load its weights or call it once first"
-        )
-    _refuse_nan(stand_in, traces[0])
-    graph, warnings = lower(*traces, axes)
-    try:
-        fold(graph)
-        frozen = FrozenModel(graph)
-        for i, arrays in enumerate(examples):
-            verification.verify(frozen, stand_in, traces, arrays, rng, briefly=i > 0)
-    except ValueError as error:
-        raise ValueError(f"cannot freeze the model: {error}") from None
-    return frozen, warnings
-
-
-def _refuse_nan(stand_in: tracer.StandIn, trace: tracer.Trace) -> None:
-    """Name a NaN among the constants that the outputs depend on. An infinity may be meant, as in a mask."""
-    uses = [(str(call), x) for call in needed(trace.calls, trace.outputs) for x in call.inputs]
-    uses += [("an output", y) for y in leaves(trace.outputs)]
-    for user, x in uses:
-        if x.varies or not tracer.has_nan(x.array):
-            continue
-        # A constant that was computed from parameters, such as W.T, has no path of its own.
-        paths = [x.path] if x.path else stand_in.paths_with_nan()
-        require(paths, f"cannot freeze {user}: a constant holds NaN")
-        raise ValueError(
-            f"cannot freeze {user}: there is NaN in {', '.join(paths[:4])}, so training has diverged"
-        )
-
-
-def _sizes_that_run(
-    stand_in: tracer.StandIn, arrays: list[np.ndarray], axes: list[list[int]]
-) -> Iterator[Any]:
-    """Yield the example at the other sizes that the model takes. It must take one."""
-    refusals, found = [], False
-    for resized in other_sizes(arrays, axes):
-        try:
-            stand_in(*(as_variable(x.copy()) for x in resized))
-        except Exception as error:  # a user's model may raise anything
-            refusals.append(f"on {', '.join(str(x.shape) for x in resized)}: {error}")
-        else:
-            found = True
-            yield resized
-    require(
-        found,
-        f"cannot freeze the model, which takes no other lengths on the dynamic axes; {''.join(refusals[:1])}",
-    )
-
-
-def _traced(stand_in: tracer.StandIn, batch: list[np.ndarray], with_makers: bool) -> tracer.Trace:
-    try:
-        return stand_in.trace(batch, with_makers=with_makers)
-    except ValueError as error:
-        shapes = ", ".join(str(x.shape) for x in batch)
-        raise ValueError(
-            f"cannot freeze the model, which must take any batch size on axis 0; on {shapes}: {error}"
-        ) from error
 
 
 def load(path: Any) -> FrozenModel:

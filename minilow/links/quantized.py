@@ -10,7 +10,7 @@ import numpy as np
 
 from minilow import initializers
 from minilow.core.link import Link, check_children
-from minilow.core.variable import Parameter, Variable
+from minilow.core.variable import Parameter, Variable, held_array
 from minilow.quantizers import stored
 from minilow.quantizers.base import Quantizer, active
 from minilow.quantizers.precision import FORWARD_SLOTS, GRADIENT_SLOTS, Precision, checked
@@ -124,12 +124,13 @@ class QuantizedLink(Link):
         if any(quantizer is not None and quantizer.bits == 1 for quantizer in quantizers):
             warn_of_float64(x, next(iter(self._weights())))
         format = stored.format_of(None if is_link(quantizers[0]) else quantizers[0])
-        if format.threshold != 0 or not x.size:
-            return not x.size
-        least = float(x.array.min())
+        values = held_array(x)
+        if format.threshold != 0 or not values.size:
+            return not values.size
+        least = float(values.min())
         if not (least > 0 or (least == 0 and not format.strict)):
             return False
-        if x.size < MIN_TELLING_SIZE or least == float(x.array.max()):
+        if values.size < MIN_TELLING_SIZE or least == float(values.max()):
             return True
         mistakes.warn(
             "no input is negative, so all their signs are +1 and the layer sees nothing: remove the ReLU "

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda, initializers
-from minilow.core.function import is_tracing
+from minilow.core.function import current_tracer
 from minilow.core.link import ChainList, Link
-from minilow.core.variable import Parameter, Variable, as_variable
+from minilow.core.variable import Parameter, Variable, as_variable, held_array
 from minilow.functions import concat, dropout, separate, stack, swapaxes
 from minilow.functions.recurrence import PaddedRecurrence, Recurrence, Side, Unpad, checked_lengths
 from minilow.functions.time_steps import Schedule
@@ -200,11 +200,13 @@ class RNN(Link):
         x = swapaxes(x, 0, 1) if self.batch_first else x
         (length, batch, features), directions = x.shape, 1 + self.bidirectional
         states = _states(state, self.cell, (len(self.cells), batch, self.hidden_size), x)
-        schedule = Schedule(length, batch, checked_lengths(lengths, length, batch), cuda.device_of(x.array))
+        schedule = Schedule(
+            *held_array(x).shape[:2], checked_lengths(lengths, length, batch), cuda.device_of(x.array)
+        )
         x = x.reshape(length * batch, features)
         kept = schedule.kept
         kind: Any = functools.partial(Recurrence, self.cell, schedule)
-        if is_tracing() and lengths is not None and x.size:
+        if current_tracer() and lengths is not None and held_array(x).size:
             given = (
                 lengths
                 if isinstance(lengths, Variable)

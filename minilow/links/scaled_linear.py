@@ -7,7 +7,7 @@ import numpy as np
 
 from minilow import cuda, initializers
 from minilow.core.link import Link, SharedFlag
-from minilow.core.variable import Parameter, Variable, as_variable
+from minilow.core.variable import Parameter, Variable, as_variable, held_array
 from minilow.functions.scaled_linear import ScaledLinear, mean
 from minilow.links.quantized import UNSET, mark_weight, start_bias, warn_of_float64
 from minilow.quantizers.precision import Precision
@@ -86,7 +86,7 @@ class _ScaledLinear(Link):
             warn_of_float64(x, self.W)
         if not self.initialized:
             cuda.common_device(type(self).__name__, (x.array, self.W.array))
-            self._start(x.array)
+            self._start(held_array(x))
         function = ScaledLinear(self._signs, self._elastic, self._bias_inside, self._chain_rule)
         bias = () if self.b is None else (self.b,)
         return function(x, self.W, self.sa, self.sw, self.za, self.zw, self.gamma, *bias)

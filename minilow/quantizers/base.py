@@ -13,7 +13,7 @@ from minilow import cuda
 from minilow.core import hooks
 from minilow.core.function import Arrays, Function
 from minilow.core.link import Link
-from minilow.core.variable import Parameter, Variable, as_variable
+from minilow.core.variable import Parameter, Variable, as_variable, held_array
 from minilow.cuda import Array
 from minilow.kernels.layout import move_axis
 from minilow.kernels.number_format import NumberFormat
@@ -137,7 +137,7 @@ class Quantizer:
     def __call__(self, x: Variable | Array) -> Variable:
         def forward(x: Any) -> Variable:
             x = as_variable(x)
-            return x if active(self) is None else Quantize(self)(x, *parameters_of(self, x.array))
+            return x if active(self) is None else Quantize(self)(x, *parameters_of(self, held_array(x)))
 
         return hooks.call_link(self, forward, (x,), {}) if isinstance(self, Link) else forward(x)
 

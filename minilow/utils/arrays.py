@@ -25,11 +25,6 @@ def batches_fit(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
     return all(m == n or 1 in (m, n) or UNKNOWN in (m, n) for m, n in zip(a[-3::-1], b[-3::-1]))
 
 
-def open_shape(shape: tuple[int, ...]) -> list[int]:
-    """Return the shape with -1 for the batch axis, so that a traced Reshape fits any batch size."""
-    return [-1, *shape[1:]] if shape and 0 not in shape else list(shape)
-
-
 def check_host_indices(index: tuple[Any, ...], shape: tuple[int, ...]) -> None:
     """Raise IndexError, as NumPy does, if an integer of `index` that is on the host is out of range."""
     parts = [np.asarray(p) if isinstance(p, (int, np.generic, list, tuple, range)) else p for p in index]

@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import functools
 import inspect
+import os
 import sys
 import threading
 import warnings
@@ -43,6 +44,14 @@ def _callers() -> list[FrameType]:
 
 def _module(frame: FrameType) -> str:
     return frame.f_globals.get("__name__", "")
+
+
+def line_outside(*packages: str) -> str:
+    """For a message, return 'file.py:line' of the innermost caller that is in none of these packages."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and f"{_module(frame)}.".startswith(tuple(f"{x}." for x in packages)):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
 def warn(message: str) -> None:

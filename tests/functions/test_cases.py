@@ -6,7 +6,8 @@ import json
 import numpy as np
 import pytest
 
-from minilow import Variable, config, no_backprop_mode
+from minilow import Variable, no_backprop_mode
+from minilow.core.function import traced_by
 from minilow.gradient_check import check_backward
 from tests.support import function_cases, layer_cases, product_cases
 from tests.support.cases import DTYPES, TOLERANCE, output_gradients
@@ -79,11 +80,18 @@ def test_nan_shows(case):
 
 
 @pytest.mark.parametrize("case", function_cases.CASES, ids=str)
-def test_functions_can_be_rebuilt_from_their_public_attributes(case, monkeypatch):
+def test_functions_can_be_rebuilt_from_their_public_attributes(case):
     """Freezing a model relies on this."""
     steps = []
-    with monkeypatch.context() as patch:
-        patch.setattr(config, "_tracer", lambda *step: steps.append(step))
+
+    class Recorder:
+        def call(self, function, inputs, run):
+            with traced_by(None):
+                y = run(function, *inputs)
+            steps.append((function, inputs, y if isinstance(y, tuple) else [y]))
+            return y
+
+    with traced_by(Recorder()):
         case.forward(*map(Variable, case.inputs(np.float32)))
     for function, inputs, outputs in steps:
         settings = {name: getattr(function, name) for name in inspect.signature(type(function)).parameters}

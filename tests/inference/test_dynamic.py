@@ -72,7 +72,7 @@ def test_a_wrong_size_names_its_axis():
         with pytest.raises(ValueError, match=f"length {length} on axis 3: step . .Convolution2D"):
             frozen(normal(1, 3, 5, length))
     frozen, _, inputs = frozen_at_any_size("cache")
-    with pytest.raises(ValueError, match="length 2 on axis 1 of input 0 and length 13 on axis 3 of input 1"):
+    with pytest.raises(ValueError, match=r"frozen for x1.shape\[3\] \+ x0.shape\[1\] <= 14"):
         frozen(inputs(1, 1)[0], *inputs(1, 14)[1:])
 
 
@@ -80,7 +80,7 @@ def test_an_example_may_fill_the_context():
     model = models.language_model()
     frozen = inference.freeze(model, models.tokens(1, 14), dynamic=(1,))
     assert_same(frozen(*models.tokens(2, 3)), evaluate(model, *models.tokens(2, 3)))
-    with pytest.raises(ValueError, match="length 15 on axis 1.*the first 15 of only 14"):
+    with pytest.raises(ValueError, match=r"\(1, 15\).* frozen for x.shape\[1\] <= 14.*transformer.py"):
         frozen(*models.tokens(1, 15))
 
 
@@ -144,12 +144,12 @@ def test_an_idle_stream():
     ("model", "message"),
     [
         (L.Linear(12, 2), "takes no other lengths on the dynamic axes"),
-        (Sequential(lambda x: x / x.shape[1] ** 0.5), "Divide.* slice a Variable"),
-        (Sequential(lambda x: x * np.tril(np.ones(x.shape[1:], np.float32))), "Multiply.* slice a Variable"),
+        (Sequential(lambda x: x / x.shape[1] ** 0.5), "Divide.* slice an array"),
+        (Sequential(lambda x: x * np.tril(np.ones(x.shape[1:], np.float32))), "Multiply.* slice an array"),
         (Sequential(lambda x: sum(x[:, i] for i in range(x.shape[1]))), "control flow changes"),
-        (Sequential(lambda x: x[:, : x.shape[1] ** 2 // 9]), "in a way that is no length"),
-        (Sequential(lambda x: x if x.shape[1] < 100 else -x), "control flow differs"),
-        (Sequential(lambda x: x[:, : min(x.shape[1], 32)]), "cannot freeze"),
+        (Sequential(lambda x: x[:, : int(x.shape[1]) ** 2 // 9]), "in a way that is no length"),
+        (Sequential(lambda x: x if int(x.shape[1]) < 100 else -x), "control flow differs"),
+        (Sequential(lambda x: x if x.shape[1] == 4 else -x), "no other lengths.*test_dynamic.py"),
     ],
 )
 def test_what_cannot_follow_an_axis_is_named(model, message):
@@ -207,7 +207,7 @@ def test_a_transformer_goes_on_from_its_keys_and_values():
 def test_every_model_is_written_as_one_version():
     model, x = Sequential(F.relu), normal(1, 3)
     files = (np.load(io.BytesIO(saved(inference.freeze(model, x, axes)))) for axes in ((), (1,)))
-    assert [file["minilow_frozen"] for file in files] == [3, 3]
+    assert [file["minilow_frozen"] for file in files] == [4, 4]
 
 
 @pytest.mark.parametrize("name", IN_FIXTURE)

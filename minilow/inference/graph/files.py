@@ -1,19 +1,22 @@
 """The file of a frozen model: an .npz archive of a version, the graph as JSON, and the steps' arrays."""
 
 import contextlib
+import itertools
 import json
 import os
 import zipfile
+from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
 
 from minilow.core.specs import DTYPES, Spec
-from minilow.inference.graph.nodes import FrozenStep, Graph
+from minilow.inference.graph.expressions import AXIS, Expression
+from minilow.inference.graph.nodes import Condition, FrozenStep, Graph
 from minilow.utils.arguments import require
 from minilow.utils.files import is_path, read_npz, write_npz
 
-VERSION = 3
+VERSION = 4
 MAX_BYTES = 2**31  # of all the arrays
 MAX_GRAPH_BYTES = 2**24
 MAX_STEPS = 50_000
@@ -34,8 +37,10 @@ _GRAPH_FIELDS = {
     "outputs": (int, list),
     "pixels": (list, type(None)),
     "classes": (list, type(None)),
+    "conditions": list,
 }
-_SINCE = {"lengths": 2, "dynamic": 2, "pixels": 3, "classes": 3}  # the version that added a field
+# The version that added a field.
+_SINCE = {"lengths": 2, "dynamic": 2, "pixels": 3, "classes": 3, "conditions": 4}
 _FOREIGN = (
     "it is another kind of file. Export a model of PyTorch, Keras or another framework to ONNX there, "
     "and open the .onnx file with the minilow command or inference.import_onnx"
@@ -53,6 +58,7 @@ def write(file: Any, graph: Graph) -> None:
         "outputs": graph.outputs,
         "pixels": graph.pixels,
         "classes": graph.classes,
+        "conditions": [condition._asdict() for condition in graph.conditions],
     }
     text = json.dumps(content).encode()
     arrays = {
@@ -123,6 +129,13 @@ def read(file: Any) -> Graph:
     if version < 3:
         for step in steps:
             _keep_result(step)
+    for condition in content.get("conditions", ()):
+        _check_fields("a condition", condition, {"test": list, "place": str}, int(version))
+    conditions = [Condition(**condition) for condition in content.get("conditions", ())]
+    if version < 4:
+        for step in steps:
+            step.lengths = [_as_expression(length) for length in step.lengths]
+            conditions += _slices_within(step)
     require(not arrays, f"no step uses its array {next(iter(arrays), '')!r}")
     dynamic = [x.get("dynamic", []) for x in content["inputs"]]
     return Graph(
@@ -132,6 +145,7 @@ def read(file: Any) -> Graph:
         dynamic=dynamic if any(dynamic) else [],
         pixels=content.get("pixels"),
         classes=content.get("classes"),
+        conditions=conditions,
     )
 
 
@@ -141,6 +155,27 @@ def _keep_result(step: FrozenStep) -> None:
         step.settings["empty_windows"] = True
     elif step.op == "ResizeImages" and step.settings.get("mode") == "nearest":
         step.settings["mode"] = "nearest_in_floats"
+
+
+def _as_expression(length: Any) -> dict[str, Any]:
+    """Rewrite a length from before version 4: the sum `of` some lengths, `times`, `over` and `plus`."""
+    _check_fields("a length", length, {"at": list, "of": list, "times": int, "over": int, "plus": int}, 2)
+    total: Expression = 0
+    for place in length["of"]:
+        require(isinstance(place, list) and len(place) == 2, "a length must be of (value, axis) pairs")
+        total = ["+", total, [AXIS, *place]]
+    scaled = ["//", ["*", total, length["times"]], length["over"]]
+    return {"at": length["at"], "value": ["+", scaled, length["plus"]]}
+
+
+def _slices_within(step: FrozenStep) -> Iterator[Condition]:
+    """Before version 4, a model's own check of a length was not kept, but no slice could be cut short."""
+    index = step.settings.get("index")
+    if step.op == "GetItem" and step.inputs and isinstance(index, list) and "..." not in index:
+        axes = [i for i, part in enumerate(index) if part is not None]
+        for (axis, i), length in itertools.product(enumerate(axes), step.lengths):
+            if length["at"] == ["index", i, 1]:
+                yield Condition(["<=", length["value"], [AXIS, step.inputs[0], axis]], "a slice")
 
 
 def _check_fields(what: str, entry: Any, fields: dict[str, Any], version: int) -> None:

@@ -61,7 +61,7 @@ class _Folder:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.specs = graph, infer(graph, earlier=infer(graph, 1))
         self.makers = {value: step for step in graph.steps for value in step.outputs}
-        self.uses = collections.Counter(leaves([graph.outputs, *(step.reads for step in graph.steps)]))
+        self.uses = collections.Counter(leaves([graph.roots, *(step.reads for step in graph.steps)]))
 
     def constant(self, value: int) -> Any:
         step = self.makers.get(value)

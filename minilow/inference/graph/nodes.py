@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from minilow.core.specs import Spec
+from minilow.inference.graph.expressions import Expression, lengths_in
 
 # A value above LARGE elements may be at most MAX_GROWTH times the inputs, outputs and constants together.
 LARGE, MAX_GROWTH = 2**26, 256
@@ -34,7 +35,14 @@ class FrozenStep:
     @property
     def reads(self) -> list[int]:
         """The values that it needs, or needs the lengths of."""
-        return [*self.inputs, *(value for length in self.lengths for value, _ in length["of"])]
+        return [*self.inputs, *(value for length in self.lengths for value, _ in lengths_in(length["value"]))]
+
+
+class Condition(NamedTuple):
+    """A comparison of lengths that must hold at every call, and the 'file.py:line' that it comes from."""
+
+    test: Expression
+    place: str
 
 
 @dataclass
@@ -51,10 +59,17 @@ class Graph:
     dynamic: list[list[int]] = field(default_factory=list)
     pixels: Pixels | None = None
     classes: list[str] | None = None
+    conditions: list[Condition] = field(default_factory=list)
+
+    @property
+    def roots(self) -> list[int]:
+        """The values that must stay: the outputs, and those whose lengths a condition reads."""
+        read = (value for condition in self.conditions for value, _ in lengths_in(condition.test))
+        return [*leaves(self.outputs), *read]
 
     def prune(self) -> None:
         """Drop the steps that no output depends on."""
-        self.steps = needed(self.steps, self.outputs)
+        self.steps = needed(self.steps, self.roots)
 
 
 def leaves(tree: Any) -> Iterator[Any]:

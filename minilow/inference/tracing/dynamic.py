@@ -55,7 +55,7 @@ def checked_axes(dynamic: Any, arrays: list[np.ndarray]) -> list[list[int]]:
 
 
 def other_sizes(arrays: list[np.ndarray], dynamic: list[list[int]]) -> Iterator[list[np.ndarray]]:
-    """Yield the example's last two samples, repeated or cut to other lengths on all their dynamic axes."""
+    """Yield the arrays, repeated or cut to other lengths on all their dynamic axes."""
     places = [(i, axis, arrays[i].shape[axis]) for i, axes in enumerate(dynamic) for axis in axes]
     tried = set()
     for tie in _TIES:
@@ -64,7 +64,7 @@ def other_sizes(arrays: list[np.ndarray], dynamic: list[list[int]]) -> Iterator[
             lengths = tuple(change(place[2], groups.index(tie(*place))) for place in places)
             if lengths not in tried and all(0 < n != place[2] for n, place in zip(lengths, places)):
                 tried.add(lengths)
-                resized = [x[-2:] for x in arrays]
+                resized = list(arrays)
                 for (i, axis, _), n in zip(places, lengths):
                     resized[i] = resized[i].take(np.arange(n), axis, mode="wrap")
                 yield resized

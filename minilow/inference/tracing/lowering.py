@@ -1,8 +1,4 @@
-"""From two traces of a model, at different batch sizes and on different data, to a graph.
-
-A model's own Python sees the batch size as a plain int, as in `x.reshape(len(x), -1)`. The second trace shows
-which of its numbers follow the batch or a dynamic axis, and whether any depend on the data.
-"""
+"""From two traces of a model, at different sizes and on different data, to a graph."""
 
 import json
 from collections.abc import Sequence
@@ -12,48 +8,34 @@ import numpy as np
 
 from minilow.core.operation import OPERATIONS
 from minilow.core.specs import Spec
-from minilow.inference.graph.following import Lengths
-from minilow.inference.graph.nodes import FrozenStep, Graph, leaves, mapped, needed
+from minilow.inference.graph.nodes import Condition, FrozenStep, Graph, leaves, mapped, needed
+from minilow.inference.tracing.constants import following_constant
+from minilow.inference.tracing.lengths import Lengths
 from minilow.inference.tracing.rules import RULES
 from minilow.inference.tracing.tracer import Call, Trace, Value, same
 from minilow.quantizers import stored
 from minilow.utils.arguments import require
 
 _NO_CODE = "a frozen model holds no code, so it can use only the built-in operations of inference"
-_UNTRACEABLE = (
-    "changes with the data or the batch size, but does not come from a Function; "
-    "compute it from Variables with minilow.functions, not from their arrays"
-)
-_SLICE_IT = "; to follow a dynamic axis, slice a Variable that is long enough, or use arange"
 
 
 def lower(first: Trace, second: Trace, dynamic: Sequence[list[int]] = ()) -> tuple[Graph, list[str]]:
     """Return the graph of two traces that differ in batch size and any `dynamic` axes, and any warnings."""
-    calls, others = needed(first.calls, first.outputs), needed(second.calls, second.outputs)
     require(
-        list(map(wiring, calls)) == list(map(wiring, others))
+        list(map(wiring, first.calls)) == list(map(wiring, second.calls))
         and mapped(bool, first.outputs) == mapped(bool, second.outputs),
-        "cannot freeze the model: its Python control flow changes with the data or the batch size",
+        "cannot freeze the model: its Python control flow changes with the data, the batch size or a length",
     )
-    for path in first.escapes + second.escapes:
-        raise ValueError(
-            f"cannot freeze the model: in {path}, Python control flow or NumPy reads a comparison of the "
-            "data; multiply by the mask, or use F.where"
-        )
     builder = Builder(first, second)
-    for call, other in zip(calls, others):
-        builder.current, call.twin = call, other
-        try:
-            builder.call(call)
-        except ValueError as error:
-            raise ValueError(f"cannot freeze {call}: {error}") from None
-    builder.current = None
+    builder.add_calls(first.outputs)
     pairs = zip(leaves(first.outputs), leaves(second.outputs))
     numbers = {y: builder.value(y, other, "cannot freeze the model: an output") for y, other in pairs}
+    conditions = builder.lengths.conditions() + builder.conditions
     inputs = [Spec(x.array.shape[1:], x.array.dtype.name) for x in first.inputs]
     graph = Graph(inputs, builder.steps, mapped(numbers.get, first.outputs), list(dynamic))
+    graph.conditions = conditions
     graph.prune()
-    read = set(leaves([graph.outputs, *(step.inputs for step in graph.steps)]))
+    read = set(leaves([graph.outputs, *(step.reads for step in needed(graph.steps, graph.outputs))]))
     for number in range(len(inputs)):
         require(number in read, f"cannot freeze the model: no Function carries input {number} to an output")
     return graph, list(builder.warnings.values())
@@ -62,15 +44,6 @@ def lower(first: Trace, second: Trace, dynamic: Sequence[list[int]] = ()) -> tup
 def wiring(call: Call) -> tuple[type, list[bool]]:
     """Return what a call has in common with its twin in any other trace."""
     return type(call.function), [x.varies for x in call.inputs]
-
-
-def _counts(x: np.ndarray) -> bool:
-    """Return whether x holds whole numbers that rise by one, as `arange` gives them."""
-    return (
-        x.dtype.kind in "iuf"
-        and bool(np.isfinite(x).all())
-        and same(x.ravel(), (int(x.flat[0]) + np.arange(x.size)).astype(x.dtype))
-    )
 
 
 def _plain(settings: Any) -> Any:
@@ -88,18 +61,30 @@ class Builder:
     """
 
     def __init__(self, first: Trace, second: Trace) -> None:
-        self.batches = len(first.inputs[0].array), len(second.inputs[0].array)
+        self.calls = first.calls
+        for call, twin in zip(first.calls, second.calls):
+            call.twin, call.numbers = twin, []
         self.numbers = {x: i for trace in (first, second) for i, x in enumerate(trace.inputs)}
         self.count = len(first.inputs)
         self.current: Call | None = None
         self.warnings: dict[str, str] = {}  # the first of each kind
         self.steps: list[FrozenStep] = []
+        self.conditions: list[Condition] = []  # besides those of the model's own Python
         self.constants: dict[int, np.ndarray] = {}
         self.repeaters: dict[int, Any] = {}
         self.shared: dict[Any, int] = {}
-        self.lengths = Lengths(self.batches)
-        for number, (x, other) in enumerate(zip(first.inputs, second.inputs)):
-            self.lengths.note(number, x.array.shape, other.array.shape, is_input=True)
+        self.lengths = Lengths(first, second, self._number_of)
+
+    def add_calls(self, outputs: Any) -> None:
+        """Add the calls that these Values depend on, and that are not yet in the graph."""
+        for call in needed(self.calls, outputs):
+            if not call.numbers:
+                self.add_traced(call)
+
+    def _number_of(self, x: Value) -> int:
+        if x not in self.numbers:  # only its shape is read
+            self.add_calls([x])
+        return self.numbers[x]
 
     def add(self, op: str, inputs: Any, settings: Any = None, arrays: Any = None, outputs: int = 1) -> int:
         """Append a step and return the number of its first output."""
@@ -111,13 +96,11 @@ class Builder:
 
     def add_following(self, op: str, inputs: Any, settings: Any, twin: Any, **more: Any) -> int:
         """Append a step whose settings were `twin` in the second trace. They may differ as lengths do."""
-        lengths = self.lengths.explain(_plain(settings), _plain(twin), inputs)
-        size = (
-            "the batch size, or with a dynamic axis in a way that is no length"
-            if self.lengths
-            else "the batch size"
+        lengths = self.lengths.explain(self.current, _plain(settings), _plain(twin))
+        unclear = ", or with a dynamic axis in a way that is no length" if self.lengths else ""
+        require(
+            lengths is not None, f"its arguments, {settings}, change with the data or the batch size{unclear}"
         )
-        require(lengths is not None, f"its arguments, {settings}, change with the data or {size}")
         y = self.add(op, inputs, settings, **more)
         self.steps[-1].lengths = lengths or []
         return y
@@ -148,52 +131,56 @@ class Builder:
         if x.varies or other.varies:
             require(self.numbers.get(x, -1) == self.numbers.get(other), f"{what} follows Python control flow")
             return self.numbers[x]
-        a, b = x.array, other.array
-        if same(a, b):
+        if same(x.array, other.array):
             if x not in self.numbers:
-                self.numbers[x] = self.constant(a)
+                self.numbers[x] = self.constant(x.array)
             return self.numbers[x]
-        if x in self.numbers:
-            return self.numbers[x]
-        require(a.ndim == b.ndim and a.size and b.size, f"{what} {_UNTRACEABLE}")
-        one = a[(..., *(slice(None if m == n else 1) for m, n in zip(a.shape, b.shape)))]
-        if all(same(np.broadcast_to(one, c.shape), c) for c in (a, b)):  # such as an initial state of zeros
-            return self.to_shape("BroadcastTo", self.constant(one), a.shape, b.shape)
-        if x.maker and other.maker and wiring(x.maker) == wiring(other.maker):  # such as a table's first rows
-            outer, self.current, x.maker.twin = self.current, x.maker, other.maker
-            self.call(x.maker)
-            self.current = outer
-            return self.numbers[x]
-        ranges = [{"start": int(c.flat[0]), "stop": int(c.flat[0]) + c.size} for c in (a, b) if _counts(c)]
-        require(
-            self.lengths and len(ranges) == 2, f"{what} {_UNTRACEABLE}{_SLICE_IT if self.lengths else ''}"
-        )
-        y = self.add_following("Range", [self.constant(a.dtype.type(0))], *ranges)
-        return y if a.ndim == 1 else self.to_shape("Reshape", y, a.shape, b.shape)
+        return self.numbers[x] if x in self.numbers else following_constant(self, x, other, what)
 
-    def to_shape(self, op: str, x: int, shape: Any, other: Any) -> int:
-        """Add a step that gives `shape` in the first trace, and `other` in the second."""
-        require(len(shape) == len(other), f"its shape, {tuple(shape)}, {_UNTRACEABLE}")
-        shape, other, differing = (
-            list(shape),
-            list(other),
-            [i for i, (m, n) in enumerate(zip(shape, other)) if m != n],
-        )
-        axes = [i for i in differing if self.lengths.follows_batch(shape[i], other[i])]
-        unclear = [i for i in differing if i not in axes]
-        if op != "Reshape" or len(unclear) > 1:  # else the one that is left needs no guess
-            unclear = [i for i in unclear if not self.lengths.find(shape[i], other[i], [x], plain=True)]
-        if op == "Reshape" and (unclear or differing == axes and len(axes) == 1):
-            rest = (unclear or axes).pop()
+    def to_shape(self, op: str, x: int, shape: Any, other: Any, rest: int | None = None) -> int:
+        """Add a Reshape or BroadcastTo that gives `shape` in the first trace, and `other` in the second.
+
+        `rest` is an axis that takes whatever is left, at any size.
+        """
+        require(len(shape) == len(other), f"its shape, {tuple(shape)}, changes its number of axes")
+        shape, other, lengths = list(shape), list(other), self.lengths
+        differing = [i for i, (m, n) in enumerate(zip(shape, other)) if m != n and i != rest]
+        batch_axes = [i for i in differing if lengths.follows_batch(shape[i], other[i])]
+        if op == "Reshape" and rest is None:
+            rest = self._open_axis(differing, batch_axes, shape, other)
+        if rest is not None:
             shape[rest] = other[rest] = -1
-        require(self.lengths or not unclear, f"its shape, {tuple(shape)}, {_UNTRACEABLE}")
-        for i in axes:
-            shape[i] = other[i] = shape[i] // self.batches[0]
-        both = ({"shape": lengths, "batch_axes": axes} for lengths in (shape, other))
-        return self.add_following(op, [x, 0] if axes else [x], *both)
+        batch_axes = [i for i in batch_axes if i != rest]
+        for i in batch_axes:
+            shape[i] = other[i] = shape[i] // lengths.batches[0]
+        both = ({"shape": each, "batch_axes": batch_axes} for each in (shape, other))
+        return self.add_following(op, [x, 0] if batch_axes else [x], *both)
 
-    def call(self, call: Call) -> None:
+    def _open_axis(self, differing: list[int], batch_axes: list[int], shape: Any, other: Any) -> int | None:
+        """Choose the axis of a Reshape that gets -1: one that needs it, or else a lone batch axis."""
+        lengths, call = self.lengths, self.current
+        if differing == batch_axes:
+            is_sure = call is None or not lengths.doubtful.intersection(call.inputs)
+            return differing[0] if len(differing) == 1 and is_sure else None
+        others = [i for i in differing if i not in batch_axes]
+        with_batch = [
+            i for i in others if shape[i] % lengths.batches[0] == other[i] % lengths.batches[1] == 0
+        ]
+        unseen = [i for i in others if lengths.given_to(call, (shape[i], other[i])) is None]
+        if len(unseen) > 1:
+            unseen = [i for i in unseen if lengths.find(call, (shape[i], other[i])) is None]
+        return next(iter(unseen or with_batch), None)
+
+    def add_traced(self, call: Call) -> None:
         """Add the steps of a traced call."""
+        outer, self.current = self.current, call
+        try:
+            self._add_current(call)
+        except ValueError as error:
+            raise ValueError(f"cannot freeze {call}: {error}" if outer is None else error) from None
+        self.current = outer
+
+    def _add_current(self, call: Call) -> None:
         kind = type(call.function)
         require(kind in RULES or kind in OPERATIONS.values(), getattr(kind, "training_only", "") or _NO_CODE)
         inputs = [self.value(*pair) for pair in zip(call.inputs, call.twin.inputs)]
@@ -212,8 +199,6 @@ class Builder:
         call.numbers = list(range(y, y + len(call.outputs)))
         for outputs in (call.outputs, call.twin.outputs):
             self.numbers.update(zip(outputs, call.numbers))
-        for number, result, other in zip(call.numbers, call.outputs, call.twin.outputs):
-            self.lengths.note(number, result.array.shape, other.array.shape)
 
     def add_call(self, op: str, call: Call, inputs: list[int]) -> int:
         """Add one step, whose settings are the attributes of the traced Function."""

@@ -1,6 +1,7 @@
 """The traced calls that do not become one node with their Function's attributes."""
 
 import functools
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,9 @@ from minilow.functions import activations, convolution, recurrence, shapes
 from minilow.functions.pooling import MaxPooling2D
 from minilow.functions.products import Linear, MatrixProduct, ScaledProduct
 from minilow.functions.scaled_linear import ScaledLinear
+from minilow.inference.graph.nodes import Condition
 from minilow.inference.tracing import products
+from minilow.inference.tracing.constants import as_range, part_of_whole
 from minilow.inference.tracing.tracer import same
 from minilow.quantizers import stored
 from minilow.quantizers.base import Quantize
@@ -56,12 +59,34 @@ def _stored_index(function: GetItem) -> tuple[list[Any], dict[str, np.ndarray]]:
 
 def _get_item_lower(builder: Any, call: Any, inputs: list[int]) -> int:
     (index, arrays), (twin, twin_arrays) = _stored_index(call.function), _stored_index(call.twin.function)
+    if builder.lengths and len(arrays) == 1 and arrays.keys() == twin_arrays.keys():
+        (name,) = arrays
+        spans = [_as_slice(each[name]) for each in (arrays, twin_arrays)]
+        alone = not any(isinstance(part, numbers.Integral) for part in index)  # which would pick with it
+        if alone and all(spans) and spans[0] != spans[1]:  # as in table[np.arange(n)]
+            at, arrays = index.index(name), {}
+            index[at], twin[at] = spans
+            _limit_to_whole(builder, call, at)
     require(
         (index == twin or builder.lengths)
         and all(same(arrays[name], twin_arrays.get(name)) for name in arrays),
         "its index changes with the data or the batch size",
     )
     return builder.add_following("GetItem", inputs, {"index": index}, {"index": twin}, arrays=arrays)
+
+
+def _as_slice(picks: np.ndarray) -> list[int | None] | None:
+    span = as_range(picks) if picks.ndim == 1 else None
+    return [span.start, span.stop, None] if span and span.start >= 0 else None
+
+
+def _limit_to_whole(builder: Any, call: Any, at: int) -> None:
+    """An index that is sliced from a longer one, as np.arange(512)[:n] is, stops growing at its end."""
+    picks, twin = (each.function.index[at] for each in (call, call.twin))
+    part = part_of_whole(picks) if isinstance(picks, np.ndarray) else None
+    stop = builder.lengths.find(call, (int(picks[-1]) + 1, int(twin[-1]) + 1))
+    if part and stop is not None and same(part[0], twin.base):
+        builder.conditions.append(Condition(("<=", stop, int(part[0].max()) + 1), str(call)))
 
 
 def _repeat_lower(builder: Any, call: Any, inputs: list[int]) -> int:
@@ -77,7 +102,11 @@ def _repeat_lower(builder: Any, call: Any, inputs: list[int]) -> int:
 
 
 def _to_shape(op: str, builder: Any, call: Any, inputs: list[int]) -> int:
-    y = builder.to_shape(op, inputs[0], call.outputs[0].array.shape, call.twin.outputs[0].array.shape)
+    shape, other = call.outputs[0].array.shape, call.twin.outputs[0].array.shape
+    rest = call.function.shape.index(-1) if builder.lengths and -1 in call.function.shape else None
+    if rest is not None and shape[rest] == other[rest] and call.inputs[0] not in builder.lengths.doubtful:
+        rest = None  # it is fixed, which leaves -1 to another axis
+    y = builder.to_shape(op, inputs[0], shape, other, rest)
     builder.repeaters[y] = builder.repeaters.get(inputs[0])
     return y
 

@@ -1,50 +1,82 @@
-"""Running a copy of a model in evaluation mode, and recording the Functions that its input passes through."""
+"""Recording the Functions that a model's input passes through, and what its Python does with lengths."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
+import itertools
 import weakref
-import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from minilow import cuda, random
-from minilow.core.configuration import no_backprop_mode, using_config
-from minilow.core.function import traced_by
-from minilow.core.hooks import LinkCall, LinkHook
-from minilow.core.link import Link, persistent_names
-from minilow.core.specs import DTYPES
-from minilow.core.variable import Variable, as_variable
+from minilow import cuda
+from minilow.core.function import Function, current_tracer, traced_by
+from minilow.core.variable import Variable, as_variable, held_array
 from minilow.cuda import Array
 from minilow.functions.arithmetic import Identity
-from minilow.inference.graph.nodes import mapped
-from minilow.links.classifier import Classifier
+from minilow.inference.graph.expressions import AXIS, Expression
+from minilow.inference.graph.nodes import Condition, leaves
+from minilow.inference.tracing.symbols import HiddenArray, Symbol, with_plain_numbers
 from minilow.utils import mistakes
+
+_serials = itertools.count(1)
+
+
+class DataRead(ValueError):
+    """The model's Python read data that come from the input."""
 
 
 @dataclass(eq=False)
 class Value:
     """An array that the model used. It `varies` if Functions made it from the input; else it is constant.
 
-    Unless the trace keeps them, the `array` of one that varies has its shape and dtype, but takes no memory.
+    A Variable holds the Value that it is as `traced`. Unless the trace keeps them, the `array` of one that
+    varies has its shape and dtype, but takes no memory.
     """
 
     array: Array
     varies: bool = False
+    trace: int = 0  # the serial number of the trace, and its own place among the values that vary there
+    place: int = 0
     path: str = ""  # of the parameter or persistent array that it is
-    maker: Any = None  # for a constant, the Call that made it, if the trace follows those
+    maker: Call | None = None  # the call that made a constant, if the trace follows those
+    view: Array = None  # the constant as the model gave it, if it is a part of a larger array
+
+    def running_trace(self) -> Trace | None:
+        trace = current_tracer()
+        return trace if trace is not None and trace.serial == self.trace else None
+
+    def shape(self) -> tuple[Any, ...]:
+        """Return the shape that the model sees."""
+        trace = self.running_trace()
+        if trace is None or not trace.strict:
+            return self.array.shape
+        return tuple(Symbol(n, (AXIS, self.place, i), self.trace) for i, n in enumerate(self.array.shape))
+
+    def shown(self, array: Array) -> Array:
+        """Return what the model sees of the array."""
+        trace = self.running_trace()
+        if trace is not None and trace.strict:
+            return HiddenArray(trace, self, array)
+        if trace is not None:
+            trace.remember(array, self)  # so that passing on `h.array` keeps the thread
+        return array
+
+    def __deepcopy__(self, memo: Any) -> Value:
+        return self
 
 
 @dataclass
 class Call:
+    """One use of a Function."""
+
     function: Any
     inputs: list[Value]
     outputs: list[Value]
     caller: str  # the path of the link that made the call
+    plain: slice  # the trace's `plain` numbers that were made since the call before
     twin: Any = None  # the same call in the other trace
     numbers: list[int] = field(default_factory=list)  # of its outputs in the graph
 
@@ -62,185 +94,123 @@ class Call:
         return self.function.label if place == "/" and not self.layer else f"{self.function.label} in {place}"
 
 
-@dataclass
 class Trace:
-    inputs: list[Value]
-    calls: list[Call]
-    outputs: Any  # what the model returned, with a Value for each Variable
-    escapes: list[str]  # the links in which Python read a mask that varies
+    """One run of a model.
 
+    Args:
+        running: The paths of the links that are running, innermost last.
+        paths: Those of the model's own arrays, by their ids.
+        strict: Whether lengths are Symbols, and reading the data is an error.
+        keep: Whether to keep the arrays that vary.
+        with_makers: Whether to note how constants are made, for they may follow a dynamic axis.
 
-class StandIn(LinkHook):
-    """A copy of a model that tracing may change. As a hook, it follows the links that run.
-
-    A link that is reached through a closure or a global is not part of the copy. From its first call until
-    the end of the `with` block, it holds a copy of its own attributes instead.
+    Attributes:
+        values: Those that vary, in order. An expression names one by its place here.
+        outputs: What the model returned, with a Value for each Variable.
+        conditions: The comparisons of lengths that held, each with its file and line.
+        plain: The expressions that were turned into plain numbers, likewise.
+        reading: The error about the first time that Python read the data.
     """
 
-    name = "minilow.StandIn"
+    def __init__(
+        self,
+        running: Sequence[str] = ("/",),
+        paths: dict[int, str] | None = None,
+        strict: bool = False,
+        keep: bool = False,
+        with_makers: bool = False,
+    ) -> None:
+        self.running, self.paths = running, paths or {}
+        self.strict, self.keep, self.with_makers = strict, keep, with_makers
+        self.serial = next(_serials)
+        self.inputs: list[Value] = []
+        self.values: list[Value] = []
+        self.calls: list[Call] = []
+        self.outputs: Any = None
+        self.conditions: list[Condition] = []
+        self.plain: list[Condition] = []
+        self.reading: ValueError | None = None
+        self._by_array: dict[int, tuple[weakref.ref[Array], Value]] = {}
+        self._plain_so_far = 0
 
-    def __init__(self, model: Link, example: Any, device: int | None) -> None:
-        if not isinstance(model, Link):
-            raise TypeError(
-                f"model must be a Link, got {type(model).__name__}: wrap a function in minilow.Sequential"
-            )
-        if isinstance(model, Classifier) and not isinstance(example, tuple):
-            raise ValueError(
-                "model is a Classifier, which takes labels and gives a loss: pass model.predictor"
-            )
-        self.model = model.copy("copy") if device is None else model.copy("copy").to_device(device)
-        self.paths = {id(link): path for path, link in self.model.namedlinks()}
-        self.copies = [("", model, self.model)]  # each with a name and its original
-        self.running: list[str] = []
-        self.watch: Any = None  # called with the path of each link and what it hands to another, or returns
+    def follow(self, x: Variable) -> Value:
+        """Make a Variable one that varies."""
+        array = held_array(x)
+        shape_alone = np.broadcast_to(np.zeros((), array.dtype), array.shape)
+        kept = array.copy(order="K") if self.keep else shape_alone
+        x.traced = Value(kept, True, self.serial, len(self.values))
+        self.values.append(x.traced)
+        return x.traced
 
-    def forward_preprocess(self, args: LinkCall) -> None:
-        link = args.link
-        if id(link) not in self.paths:
-            original, name = object.__new__(type(link)), f"<{type(link).__name__}>"
-            original.__dict__, link.__dict__ = (
-                vars(link),
-                vars(link.copy("copy").to_device(self.model.device)),
-            )
-            self.copies.append((name, original, link))
-            self.paths |= {id(below): name + path.rstrip("/") for path, below in link.namedlinks()}
-        if self.watch:
-            self.watch(self.running[-1], args.args)
-        self.running.append(self.paths[id(link)])
+    def remember(self, array: Array, value: Value) -> Value:
+        self._by_array[id(array)] = weakref.ref(array), value
+        return value
 
-    def forward_postprocess(self, args: LinkCall) -> None:
-        path = self.running.pop()
-        if self.watch:
-            self.watch(path, args.out)
-
-    def deleted(self, owner: Any) -> None:
-        for _, original, link in self.copies[1:]:
-            link.__dict__ = vars(original)
-
-    def changed(self) -> list[str]:
-        """Return the paths of the parameters and persistent values that running has set."""
-        states = [(name, named_state(original), named_state(twin)) for name, original, twin in self.copies]
-        return [
-            name + path for name, old, new in states for path in new if not same(old.get(path), new[path])
-        ]
-
-    def paths_with_nan(self) -> list[str]:
-        """Return the paths of the parameters and persistent values that hold a NaN."""
-        return [
-            name + path
-            for name, _, twin in self.copies
-            for path, value in named_state(twin).items()
-            if has_nan(value)
-        ]
-
-    def __call__(self, *inputs: Any) -> Any:
-        self.running = ["/"]
-        return mapped(_checked_output, self.model(*inputs))
-
-    def trace(self, arrays: list[np.ndarray], keep: bool = False, with_makers: bool = False) -> Trace:
-        """Call the model on arrays that it may change. What comes from constants alone is a constant."""
-        # By array, not by Variable, so that passing on `h.array` keeps the thread.
-        seen: dict[int, tuple[weakref.ref[Array], int, Value]] = {}
-        calls, escapes = [], []
-
-        def note(array: Array, varies: bool) -> Value:
-            shape_alone = np.broadcast_to(np.zeros((), array.dtype), array.shape)
-            value = Value(shape_alone if varies and not keep else array.copy(order="K"), varies)
-            seen[id(array)] = weakref.ref(array), _checksum(array), value
+    def value_of(self, x: Variable) -> Value:
+        """Return what a Variable is in this trace."""
+        if x.traced is not None and x.traced.trace == self.serial:
+            return x.traced
+        array = held_array(x)
+        reference, value = self._by_array.get(id(array), (lambda: None, None))
+        # The model may refill a buffer of its own between two uses.
+        if value and reference() is array and (value.varies or value.path or same(value.array, array)):
             return value
+        if id(array) in self.paths:  # the stand-in's own, whose changes it finds itself
+            return self.remember(array, Value(array, path=self.paths[id(array)]))
+        view = array if self.with_makers and array.base is not None else None
+        return self.remember(array, Value(array.copy(order="K"), view=view))
 
-        def look_up(array: Array) -> Value:
-            # An array that was changed in place no longer is what its Function made.
-            reference, checksum, value = seen.get(id(array), (lambda: None, 0, None))
-            return (
-                value
-                if value and reference() is array and checksum == _checksum(array)
-                else note(array, False)
-            )
-
-        def record(function: Any, inputs: list[Variable], outputs: list[Variable]) -> None:
-            values = [look_up(x.array) for x in inputs]
-            varies = any(x.varies for x in values)
-            if function is None and varies:
-                escapes.append(self.running[-1])
-            if function is None or type(function) is Identity or not (varies or with_makers):
-                return
-            call = Call(
-                copy.copy(function), values, [note(y.array, varies) for y in outputs], self.running[-1]
-            )
+    def call(self, function: Function, inputs: Sequence[Any], run: Callable[..., Any]) -> Any:
+        """Apply a Function by `run(function, *inputs)`, and record it if it reads what varies."""
+        variables = [as_variable(x) for x in inputs]
+        if self.strict:
+            vars(function).update({name: with_plain_numbers(x) for name, x in vars(function).items()})
+        with traced_by(None):
+            result = run(function, *variables)
+        outputs = list(leaves(result))
+        if type(function) is Identity:
+            for x, y in zip(variables, outputs):
+                y.traced = x.traced
+            return result
+        varies = any(self._varies(x) for x in variables)
+        if varies or self.with_makers:
+            values = [self.value_of(x) for x in variables]
+            results = [self.follow(y) if varies else self.value_of(y) for y in outputs]
+            recent = slice(self._plain_so_far, len(self.plain))
+            self._plain_so_far = len(self.plain)
+            call = Call(copy.copy(function), values, results, self.running[-1], recent)
             if varies:
-                calls.append(call)
-            for y in () if varies else call.outputs:
-                y.maker = call
+                self.calls.append(call)
+            for y in results:
+                y.maker = None if varies or y in values else call
+        return result
 
-        variables = [as_variable(cuda.to_device(self.model.device, x)) for x in arrays]
-        inputs = [note(x.array, True) for x in variables]
-        with traced_by(record):
-            outputs = mapped(look_up, self(*variables))
-        for path, array in named_state(self.model).items():
-            if id(array) in seen and seen[id(array)][0]() is array:
-                seen[id(array)][2].path = path
-        return Trace(inputs, calls, outputs, escapes)
+    def _varies(self, x: Variable) -> bool:
+        if x.traced is not None:
+            return x.traced.trace == self.serial
+        return id(held_array(x)) in self._by_array and self.value_of(x).varies
 
+    def note_condition(self, test: Expression) -> None:
+        self.conditions.append(Condition(test, mistakes.line_outside(__package__)))
 
-@contextlib.contextmanager
-def standing_in(model: Link, example: Any, device: int | None = None) -> Iterator[StandIn]:
-    """Yield a StandIn in evaluation mode, with no warnings, and put the random state back afterwards."""
-    state = random.get_state()
-    try:
-        with (
-            using_config("train", False),
-            no_backprop_mode(),
-            np.errstate(all="ignore"),
-            mistakes.quiet(),
-            traced_by(lambda *ignored: None),
-            StandIn(model, example, device) as stand_in,
-        ):
-            yield stand_in
-    finally:
-        random.set_state(state)
+    def note_plain(self, expression: Expression) -> None:
+        self.plain.append(Condition(expression, mistakes.line_outside(__package__)))
 
-
-def _checked_output(y: Any) -> Array:
-    if not isinstance(y, (Variable, np.generic)) and not cuda.is_array(y):
-        raise TypeError(f"model must return a Variable or a tuple of them, got {type(y).__name__}")
-    return as_variable(y).array
-
-
-def _checksum(array: Array) -> int:
-    return zlib.crc32(cuda.to_cpu(array).ravel(order="K"))
-
-
-def example_arrays(example: Any) -> list[np.ndarray]:
-    """Return one example batch, or a tuple of them, on the CPU."""
-    arrays = []
-    for x in example if isinstance(example, tuple) and example else (example,):
-        x = x.array if isinstance(x, Variable) else x
-        if not cuda.is_array(x) or x.dtype.name not in DTYPES:
-            found = getattr(x, "dtype", type(x).__name__)
-            raise TypeError(f"example must be an array of real numbers or a tuple of them, got {found}")
-        if not x.ndim or not x.size:
-            raise ValueError(f"example must be a batch of one sample or more, got shape {x.shape}")
-        arrays.append(cuda.to_cpu(x).astype(x.dtype.name, copy=False))  # in native byte order
-    return arrays
-
-
-def named_state(model: Link) -> dict[str, Any]:
-    """Return the arrays of the parameters, and the persistent arrays and numbers, by path."""
-    state = {path: param.array for path, param in model.namedparams()}
-    for path, link in model.namedlinks():
-        state |= {f"{path.rstrip('/')}/{name}": getattr(link, name) for name in persistent_names(link)}
-    plain = (type(None), int, float, np.generic)
-    return {path: value for path, value in state.items() if cuda.is_array(value) or isinstance(value, plain)}
-
-
-def has_nan(x: Array | float | None) -> bool:
-    """Return whether an array or a plain value holds a NaN."""
-    array = cuda.to_cpu(x) if cuda.is_array(x) else np.asarray(x)
-    return array.dtype.kind == "f" and bool(np.isnan(array).any())
+    def note_reading(self) -> ValueError:
+        """Return the error for a reading of the data. It is kept, since the model might catch it."""
+        self.reading = self.reading or DataRead(
+            f"cannot freeze the model: at {mistakes.line_outside('minilow', 'numpy')}, in "
+            f"{self.running[-1]}, Python control flow or NumPy reads data that come from the input; compute "
+            "from Variables with minilow.functions, and choose with F.where or by multiplying with a mask"
+        )
+        return self.reading
 
 
 def same(a: Any, b: Any) -> bool:
     """Return whether two arrays or plain values are equal, counting NaN as equal to itself."""
+    if a is b:
+        return True
     a, b = (cuda.to_cpu(x) if cuda.is_array(x) else np.asarray(x) for x in (a, b))
-    return a.dtype == b.dtype and np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
+    if a.dtype != b.dtype:
+        return False
+    return np.array_equal(a, b) or (a.dtype.kind == "f" and np.array_equal(a, b, equal_nan=True))

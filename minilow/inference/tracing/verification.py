@@ -16,15 +16,16 @@ import numpy as np
 
 from minilow.core.operation import OPERATIONS
 from minilow.core.variable import Variable, as_variable
+from minilow.inference.graph.following import BrokenCondition
 from minilow.inference.graph.nodes import Graph, leaves, needed
 from minilow.inference.runtime.stepping import each_step
 from minilow.inference.tracing.lowering import lower, wiring
-from minilow.inference.tracing.tracer import StandIn, Trace
+from minilow.inference.tracing.stand_in import StandIn
+from minilow.inference.tracing.tracer import Trace
 from minilow.kernels.operand import Operand
 from minilow.utils.arguments import require
 
 PROBE_BYTES = 1 << 24  # of a probe's largest value, unless one sample takes more
-_VAST = 1 << 26  # bytes of one sample's largest value, above which two probes must do
 _MOST_DRAWN = 1_000_003  # random numbers; a prime, so that their repeats line up with no axis
 _LARGE = np.array([-16, 16], np.float16)  # factors
 _ADVICE = "compute from Variables with minilow.functions, not from their arrays or by Python control flow"
@@ -66,12 +67,18 @@ def verify(
     traces: tuple[Trace, Trace],
     examples: Any,
     rng: np.random.Generator,
-    briefly: bool = False,
+    count: int | None,
 ) -> None:
-    """Raise a ValueError that names the first layer in which `frozen` is not the model."""
+    """Raise a ValueError that names the first layer in which `frozen` is not the model, on `count` probes."""
     most = max(1, PROBE_BYTES // frozen._sample_bytes)
     probes = zip(*(_probes(x, most, rng) for x in examples))
-    for probe in itertools.islice(probes, 2 if briefly or frozen._sample_bytes > _VAST else None):
+    for probe in itertools.islice(probes, count):
+        try:
+            frozen._check_size(len(probe[0]), [x.shape[1:] for x in probe])
+        except BrokenCondition:  # which the frozen model will state
+            continue
+        except ValueError:  # a fault, unless the model refuses the size too
+            pass
         expected = _attempt(model, *(as_variable(x.copy()) for x in probe))
         if expected is None:  # the model itself refuses such inputs
             continue

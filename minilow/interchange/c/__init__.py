@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from minilow.core.link import Link
-from minilow.inference.frozen import FrozenModel, as_frozen, graph_of
+from minilow.inference.freezing import as_frozen
+from minilow.inference.frozen import FrozenModel, graph_of
 from minilow.inference.graph.checking import sized
+from minilow.inference.graph.following import check_conditions
 from minilow.inference.graph.nodes import leaves
 from minilow.inference.metadata import PixelsLike
-from minilow.inference.tracing import tracer
+from minilow.inference.tracing.stand_in import example_arrays
 from minilow.interchange.c import operations, vectors
 from minilow.interchange.c.header import header_text
 from minilow.interchange.c.source import CFile, c_type
@@ -57,13 +59,11 @@ def c_files(frozen: FrozenModel, example: Any, name: str, *, test: bool, readmem
         raise ValueError(f"name must be a C identifier that starts with a letter, got {name!r}")
     require(example is not None or not (test or readmemh), "golden vectors need an example, got None")
     try:
-        files = _header_and_source(
-            frozen, None if example is None else tracer.example_arrays(example)[0], name
-        )
+        files = _header_and_source(frozen, None if example is None else example_arrays(example)[0], name)
     except ValueError as error:
         raise ValueError(f"cannot export to C: {error}") from None
     if test or readmemh:
-        x = tracer.example_arrays(example)[0]
+        x = example_arrays(example)[0]
         y = next(leaves(frozen(x)))
     if test:
         files[f"{name}_test.c"] = vectors.test_program(name, x, y)
@@ -82,6 +82,7 @@ def _header_and_source(frozen: FrozenModel, example: np.ndarray | None, name: st
     )
     shape = graph.inputs[0].shape if example is None else example.shape[1:]
     one = sized(graph, 1, [shape])
+    check_conditions(graph, one.specs)
     source = CFile(c_type(graph.inputs[0].dtype))
     operations.write(one, outputs[0], source)
     header = header_text(name, graph, source, shape, one.specs[outputs[0]].shape[1:])

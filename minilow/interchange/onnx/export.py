@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from minilow.core.link import Link
-from minilow.inference.frozen import FrozenModel, as_frozen, graph_of
+from minilow.inference.freezing import as_frozen
+from minilow.inference.frozen import FrozenModel, graph_of
 from minilow.inference.metadata import PixelsLike, to_properties
 from minilow.interchange.onnx.converters import CONVERTERS
 from minilow.interchange.onnx.qonnx import QonnxWriter

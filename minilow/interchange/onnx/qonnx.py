@@ -13,6 +13,7 @@ import numpy as np
 
 from minilow.inference import inspection
 from minilow.inference.graph.checking import infer
+from minilow.inference.graph.following import check_conditions
 from minilow.inference.graph.nodes import FrozenStep, Graph, leaves
 from minilow.inference.runtime.forms import PRODUCTS
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
@@ -32,6 +33,10 @@ class QonnxWriter(OnnxWriter):
         super().__init__(onnx, graph, converters)
         self.specs = infer(graph, 1)
         self.readers = collections.Counter(leaves([graph.outputs, *(step.inputs for step in graph.steps)]))
+
+    def guarded(self, value: int) -> str:
+        check_conditions(self.graph, self.specs)  # the one size is known now
+        return self.names[value]
 
     def write(self, step: FrozenStep, *inputs: Any) -> Any:
         lacking = "Recurrence", "TransposedConvolution2D", "MatrixProduct"

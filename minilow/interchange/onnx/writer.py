@@ -8,6 +8,8 @@ import numpy as np
 
 from minilow.core.specs import Spec
 from minilow.inference.graph.checking import infer
+from minilow.inference.graph.expressions import AXIS, Expression, is_number
+from minilow.inference.graph.following import statement
 from minilow.inference.graph.nodes import FrozenStep, Graph, leaves
 from minilow.inference.graph.operations import window_of
 from minilow.kernels.window import Window
@@ -15,6 +17,20 @@ from minilow.utils.arguments import require
 from minilow.utils.lengths import BATCH, Length, is_known
 
 OPSET, IR_VERSION = 18, 8
+_ON_LENGTHS = {
+    "+": "Add",
+    "-": "Sub",
+    "*": "Mul",
+    "/": "Div",
+    "**": "Pow",
+    "floor": "Floor",
+    "round": "Round",
+    "<": "Less",
+    "<=": "LessOrEqual",
+    "==": "Equal",
+    ">=": "GreaterOrEqual",
+    ">": "Greater",
+}
 # The operator that takes an operation's own inputs and settings; or a function of (writer, step, *input
 # names) that adds nodes and returns the names of the outputs.
 Converter = str | Callable[..., Any]
@@ -52,6 +68,7 @@ class OnnxWriter:
                 raise ValueError(f"cannot export {step.op}{where} to {self.title}: {error}") from None
             names.update(zip(step.outputs, leaves(results)))
         values = list(leaves(self.graph.outputs))
+        names[values[0]] = self.guarded(values[0])
         outputs = dict(zip(_numbered("output", len(values)), values))
         for name, value in outputs.items():
             if self.nodes and self.nodes[-1].output == [names[value]] and len(outputs) == 1:
@@ -106,14 +123,36 @@ class OnnxWriter:
         """Return a vector of the one number at this place in the settings, if that follows a dynamic axis."""
         for length in (length for length in step.lengths if length["at"] == list(at)):
             self.unfollowed = [other for other in self.unfollowed if other is not length]
-            total = self.constant([0])
-            for value, axis in length["of"]:
-                total = self.node(
-                    "Add", total, self.node("Shape", self.names[value], start=axis, end=axis + 1)
-                )
-            scaled = self.node("Div", self.node("Mul", total, [length["times"]]), [length["over"]])
-            return self.node("Add", scaled, [length["plus"]])
+            return self.cast(self.computed(length["value"]), "int64")
         return None
+
+    def computed(self, expression: Expression) -> str:
+        """Return a vector of an expression's one number: as float64, which holds lengths exactly."""
+        if is_number(expression):
+            return self.constant(np.array([expression], np.float64))
+        name, *operands = expression
+        if name == AXIS:
+            value, axis = operands
+            return self.cast(self.node("Shape", self.names[value], start=axis, end=axis + 1), "float64")
+        if name == "//":
+            return self.computed(("floor", ("/", *operands)))
+        if name == "%":  # ONNX's own takes the sign of the dividend
+            return self.computed(("-", operands[0], ("*", operands[1], ("//", *operands))))
+        if name == "!=":
+            return self.node("Not", self.computed(("==", *operands)))
+        require(name in _ON_LENGTHS, f"{name} on a length has no form in {self.title}")
+        return self.node(_ON_LENGTHS[name], *map(self.computed, operands))
+
+    def guarded(self, value: int) -> str:
+        """Return a value in such a way that a runtime fails if a condition is broken, and names that."""
+        y = self.names[value]
+        for number, condition in enumerate(self.graph.conditions):
+            broken = self.cast(self.node("Not", self.computed(condition.test)), "int64")
+            unchanged = np.ones((1, min(len(self.specs[value].shape), 1)), np.int64)
+            shape = self.node("Gather", unchanged, self.node("Squeeze", broken))  # row 1 is out of bounds
+            self.nodes[-1].name = f"condition {number}: {statement(self.graph, condition)}"
+            y = self.node("Expand", y, shape)
+        return y
 
     def numbers(self, step: FrozenStep, name: str) -> Any:
         """Return a setting that is a list of integers, as a list or, if it is not fixed, as a name."""

@@ -12,7 +12,8 @@ import numpy as np
 
 from minilow.core.link import Chain, Link
 from minilow.core.variable import Parameter, Variable, as_variable
-from minilow.inference.frozen import FrozenModel, freeze
+from minilow.inference.freezing import freeze
+from minilow.inference.frozen import FrozenModel
 from minilow.inference.graph.nodes import leaves, needed
 from minilow.inference.metadata import from_properties
 from minilow.inference.tracing.tracer import same
