@@ -5,7 +5,6 @@ import math
 from typing import Any, NamedTuple
 
 from minilow import links as L
-from minilow.compression.summary import Work
 from minilow.core.link import Link
 from minilow.cuda import Array
 from minilow.functions.attention import Attention

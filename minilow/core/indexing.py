@@ -83,12 +83,6 @@ class GetItem(Operation, name="GetItem"):
             at = 0
         return Spec((*kept[:at], *broadcast(*picks), *kept[at:]), x.dtype)
 
-    def check_slices(self, x: Spec) -> None:
-        """Refuse a slice that ends beyond its axis, since what is cut short may still broadcast."""
-        for part, lengths in self.parts(x.shape):
-            if isinstance(part, slice) and type(part.stop) is type(lengths[0]) is int:
-                require(part.stop <= lengths[0], f"it takes the first {part.stop} of only {lengths[0]}")
-
     def prepare(self, x: Spec) -> Callable[..., Array]:
         return lambda x: np.asarray(x[self.index])
 

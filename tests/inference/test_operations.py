@@ -7,7 +7,6 @@ import minilow
 import minilow.functions as F
 import minilow.links as L
 from minilow import Sequential, cuda, inference
-from minilow.core.function import traced_by
 from minilow.core.operation import OPERATIONS
 from minilow.core.operators import Elementwise
 from minilow.core.specs import Spec
@@ -16,6 +15,7 @@ from minilow.inference.frozen import FrozenModel
 from minilow.inference.graph import checking
 from minilow.inference.graph.nodes import FrozenStep, Graph, leaves
 from minilow.inference.graph.operations import operation_of
+from minilow.inference.tracing.stand_in import standing_in
 from minilow.interchange.onnx.converters import CONVERTERS
 from minilow.utils.lengths import BATCH, UNKNOWN, Length, sliced
 from tests.functions.test_on_gpu import CASES
@@ -43,8 +43,9 @@ def test_a_public_function_freezes_or_is_listed_as_training_only(name):
     for case in cases:
         # The case's first input is the one sample of a batch, and the others are constants.
         first, *others = case.inputs(np.float32)
-        model, used = Sequential(lambda x, case=case, others=others: case.call(x[0], *others)), []
-        with traced_by(lambda function, *_, used=used: used.append(type(function))):
+        model = Sequential(lambda x, case=case, others=others: case.call(x[0], *others))
+        with standing_in(model, first[None]) as stand_in:
+            used = [type(call.function) for call in stand_in.trace([first[None].copy()]).calls]
             expected = evaluate(model, first[None])
         reasons = [kind.training_only for kind in used if getattr(kind, "training_only", "")]
         if reasons:

@@ -99,7 +99,7 @@ COUNTER = Counter()
 def test_the_rest_of_the_example_is_checked():
     class Spoiler(minilow.LinkHook):
         def forward_postprocess(self, args):
-            args.out.array[args.out.array == 0.125] = 7
+            args.out.array[args.out.array == 0.125] = -7
 
     x, model = normal(6, 4), in_a_block(lambda x: x + 0)
     x[-1, 0] = 0.125

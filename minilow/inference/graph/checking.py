@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from minilow.core.indexing import GetItem
 from minilow.core.specs import DTYPES, MAX_ELEMENTS, Spec, checked_shape
 from minilow.inference.graph import following
 from minilow.inference.graph.nodes import LARGE, MAX_CONSTANT, MAX_GROWTH, FrozenStep, Graph, leaves
@@ -88,8 +87,6 @@ def _outputs(step: FrozenStep, specs: Specs, batch: int | Length, may_be_empty: 
         )
     results = operation.infer(*inputs)
     results = [results] if isinstance(results, Spec) else results
-    if step.lengths and isinstance(operation, GetItem):  # the model's own check of a length is not traced
-        operation.check_slices(*inputs)
     fresh = {value for value in step.outputs if type(value) is int and value not in specs}
     require(len(fresh) == len(step.outputs) == len(results), f"it must make {len(results)} new values")
     if isinstance(batch, int) and batch:

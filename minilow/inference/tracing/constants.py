@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from minilow.inference.tracing.tracer import Value, same
 from minilow.utils.arguments import require
-
-if TYPE_CHECKING:
-    from minilow.inference.tracing.lowering import Builder
 
 _UNTRACEABLE = (
     "changes with the data or the batch size, but does not come from a Function; "
@@ -19,7 +16,7 @@ _UNTRACEABLE = (
 _SLICE_IT = "; to follow a dynamic axis, slice an array that is long enough, or use arange"
 
 
-def following_constant(builder: Builder, x: Value, other: Value, what: str) -> int:
+def following_constant(builder: Any, x: Value, other: Value, what: str) -> int:
     """Add the steps that give the array of `x` in the first trace and that of `other` in the second."""
     a, b = x.array, other.array
     require(a.ndim == b.ndim and a.size and b.size, f"{what} {_UNTRACEABLE}")
@@ -42,7 +39,7 @@ def following_constant(builder: Builder, x: Value, other: Value, what: str) -> i
     return y if a.ndim == 1 else builder.to_shape("Reshape", y, a.shape, b.shape)
 
 
-def _range(builder: Builder, dtype: np.dtype, first: Any, second: Any) -> int:
+def _range(builder: Any, dtype: np.dtype, first: Any, second: Any) -> int:
     start = builder.lengths.find(builder.current, (first.start, second.start))
     count = builder.lengths.find(builder.current, (len(first), len(second)))
     zero, settings = builder.constant(dtype.type(0)), {"start": first.start, "stop": first.stop}

@@ -17,7 +17,7 @@ from minilow.core.specs import DTYPES
 from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
 from minilow.inference.graph.nodes import mapped
-from minilow.inference.tracing.tracer import Trace, same
+from minilow.inference.tracing.tracer import Trace, Value, same
 from minilow.links.classifier import Classifier
 from minilow.utils import mistakes
 
@@ -92,8 +92,9 @@ class StandIn(LinkHook):
     def trace(self, arrays: list[np.ndarray], **options: bool) -> Trace:
         """Call the model on arrays that it may change. The options are those of a Trace."""
         self.running[:] = ["/"]
-        paths = {id(array): path for path, array in named_state(self.model).items()}
-        trace = Trace(self.running, paths, **options)
+        trace = Trace(self.running, **options)
+        for array in filter(cuda.is_array, named_state(self.model).values()):
+            trace.remember(array, Value(array))  # with no copy, since `changed` watches these
         variables = [as_variable(cuda.to_device(self.model.device, x)) for x in arrays]
         trace.inputs = [trace.follow(x) for x in variables]
         try:
@@ -102,6 +103,9 @@ class StandIn(LinkHook):
         finally:
             if trace.reading:
                 raise trace.reading
+        for path, array in named_state(self.model).items():  # some are made by the first call
+            if value := trace.known(array):
+                value.path = path
         return trace
 
 

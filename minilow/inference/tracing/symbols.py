@@ -5,15 +5,12 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from minilow.core.function import current_tracer
 from minilow.inference.graph.expressions import NEGATIONS, OPERATORS, Expression, Number
-
-if TYPE_CHECKING:
-    from minilow.inference.tracing.tracer import Trace, Value
 
 _MOST_TERMS = 200  # of one expression, which a loop could otherwise double at every turn
 
@@ -44,7 +41,7 @@ class Symbol:
     def __class__(self) -> type:
         return type(self.number)  # as in any proxy, for `isinstance(n, int)`
 
-    def _running_trace(self) -> Trace | None:
+    def _running_trace(self) -> Any:
         trace = current_tracer()
         return trace if trace is not None and trace.serial == self.trace else None
 
@@ -170,7 +167,7 @@ class HiddenArray:
     _OF_SHAPES = (np.shape, np.ndim, np.size, np.zeros_like, np.ones_like, np.full_like, np.empty_like)
     device = "cpu"
 
-    def __init__(self, trace: Trace, value: Value, array: np.ndarray) -> None:
+    def __init__(self, trace: Any, value: Any, array: np.ndarray) -> None:
         self.trace, self.traced, self.hidden = trace, value, array
         self.dtype, self.ndim, self.itemsize = array.dtype, array.ndim, array.itemsize
 

@@ -99,7 +99,6 @@ class Trace:
 
     Args:
         running: The paths of the links that are running, innermost last.
-        paths: Those of the model's own arrays, by their ids.
         strict: Whether lengths are Symbols, and reading the data is an error.
         keep: Whether to keep the arrays that vary.
         with_makers: Whether to note how constants are made, for they may follow a dynamic axis.
@@ -115,12 +114,11 @@ class Trace:
     def __init__(
         self,
         running: Sequence[str] = ("/",),
-        paths: dict[int, str] | None = None,
         strict: bool = False,
         keep: bool = False,
         with_makers: bool = False,
     ) -> None:
-        self.running, self.paths = running, paths or {}
+        self.running = running
         self.strict, self.keep, self.with_makers = strict, keep, with_makers
         self.serial = next(_serials)
         self.inputs: list[Value] = []
@@ -146,17 +144,19 @@ class Trace:
         self._by_array[id(array)] = weakref.ref(array), value
         return value
 
+    def known(self, array: Array) -> Value | None:
+        reference, value = self._by_array.get(id(array), (lambda: None, None))
+        return value if reference() is array else None
+
     def value_of(self, x: Variable) -> Value:
         """Return what a Variable is in this trace."""
         if x.traced is not None and x.traced.trace == self.serial:
             return x.traced
         array = held_array(x)
-        reference, value = self._by_array.get(id(array), (lambda: None, None))
+        value = self.known(array)
         # The model may refill a buffer of its own between two uses.
-        if value and reference() is array and (value.varies or value.path or same(value.array, array)):
+        if value and (value.varies or same(value.array, array)):
             return value
-        if id(array) in self.paths:  # the stand-in's own, whose changes it finds itself
-            return self.remember(array, Value(array, path=self.paths[id(array)]))
         view = array if self.with_makers and array.base is not None else None
         return self.remember(array, Value(array.copy(order="K"), view=view))
 
@@ -188,7 +188,8 @@ class Trace:
     def _varies(self, x: Variable) -> bool:
         if x.traced is not None:
             return x.traced.trace == self.serial
-        return id(held_array(x)) in self._by_array and self.value_of(x).varies
+        value = self.known(held_array(x))
+        return value is not None and value.varies
 
     def note_condition(self, test: Expression) -> None:
         self.conditions.append(Condition(test, mistakes.line_outside(__package__)))
