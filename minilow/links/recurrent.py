@@ -200,9 +200,8 @@ class RNN(Link):
         x = swapaxes(x, 0, 1) if self.batch_first else x
         (length, batch, features), directions = x.shape, 1 + self.bidirectional
         states = _states(state, self.cell, (len(self.cells), batch, self.hidden_size), x)
-        schedule = Schedule(
-            *held_array(x).shape[:2], checked_lengths(lengths, length, batch), cuda.device_of(x.array)
-        )
+        checked = checked_lengths(lengths, length, batch)
+        schedule = Schedule(int(length), int(batch), checked, cuda.device_of(x.array))
         x = x.reshape(length * batch, features)
         kept = schedule.kept
         kind: Any = functools.partial(Recurrence, self.cell, schedule)

@@ -87,7 +87,7 @@ class Lengths:
 
         An entry becomes None if such a number is no length.
         """
-        twins = collections.defaultdict(collections.deque)
+        twins: dict[Any, collections.deque[Expression]] = collections.defaultdict(collections.deque)
         for test, place in theirs:
             twins[_form(test), place].append(test)
         lengths = [test for test, _ in self.traces[0].plain if test[0] == AXIS]
