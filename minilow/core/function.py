@@ -96,7 +96,7 @@ class Function:
         for y in results:
             outputs.append(variable.wrap(y if type(y) is ndarray else self._checked("forward", y)))
         if exposed and not (self.keeps_inputs and True in needs_grad):  # or they are protected already
-            _expose_views(variables, outputs)
+            _expose_views(variables, outputs, stamped=True in needs_grad)
         if True in self.needs_grad:  # forward may have cleared it, to give constants
             self._record(variables, arrays, outputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -265,10 +265,10 @@ def current_tracer() -> Any:
     return config._tracer
 
 
-def _expose_views(inputs: list[variable.Variable], outputs: list[variable.Variable]) -> None:
-    """Mark the outputs that are views of a caller's array. Those of a parameter are covered by its stamp."""
+def _expose_views(inputs: list[variable.Variable], outputs: list[variable.Variable], stamped: bool) -> None:
+    """Mark the outputs that are views of a caller's array, unless a parameter's stamp covers them."""
     for x in inputs:
-        if x._exposed and not isinstance(x, variable.Parameter):
+        if x._exposed and not (stamped and x.requires_grad and isinstance(x, variable.Parameter)):
             memory = retention.owner(x._array)
             for y in outputs:
                 if retention.owner(y._array) is memory:

@@ -294,7 +294,8 @@ class Link:
         lazy = [link for link in self.links() if any(p.array is None for _, p in link._members(Parameter))]
         its_quantizers = [child for link in lazy for child in link.children() if "_flags" in vars(child)]
         for link in set(self.links()).difference(lazy, its_quantizers):
-            yield from (param.array for _, param in link._members(Parameter))
+            for _, param in link._members(Parameter):
+                yield from (param.array, param._changes)
             yield from (value for name in link._persistent if cuda.is_array(value := getattr(link, name)))
             if "_flags" in vars(link):
                 yield vars(link)["_flags"]

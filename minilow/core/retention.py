@@ -76,14 +76,15 @@ class ParameterStamp:
 
     def __init__(self, param: Parameter, array: Array, copied: bool) -> None:
         self.param = param
-        self.version = param.version
+        self.version = param._changes[0]
         self.array = None if copied or type(array) is not np.ndarray else array
         self.sample = None if self.array is None else _sample(array)
 
     def check(self, user: str) -> None:
         """Raise if the parameter has changed since the Function called `user` read it."""
         param = self.param
-        if param.version != self.version or (self.array is not None and _sample(self.array) != self.sample):
+        written = self.array is not None and _sample(self.array) != self.sample
+        if written or param._changes[0] != self.version:
             raise RuntimeError(
                 f"the parameter {param.path or param.name or '(unnamed)'} has changed since {user} used it, "
                 "so its gradients would be wrong: run backward before the update, or run forward again "
@@ -92,6 +93,8 @@ class ParameterStamp:
 
 
 def _sample(array: np.ndarray) -> bytes:
+    if array.size <= SMALL:
+        return array.tobytes()
     stride = array.size // _SAMPLES | 1  # odd, so that it does not stay in one column
     return array.flat[::stride].tobytes()
 

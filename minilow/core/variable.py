@@ -241,11 +241,9 @@ class Parameter(Variable):
     Attributes:
         update_rule: The optimiser's state for this parameter, or None before `setup`.
         default_dtype: The dtype of an array made by an initializer that names none.
-        version: Counts the updates and loads. Backward raises if it has moved since forward.
         path: For messages, its path in the model that an optimiser was last set up on.
     """
 
-    version = 0
     path: str | None = None
     update_rule: Any = None
     _bounds: tuple[float, float] | None = None
@@ -255,6 +253,7 @@ class Parameter(Variable):
     _device = cuda.CPU  # where a lazily shaped array will be made
 
     def __init__(self, initializer: Any = None, shape: Any = None, name: str | None = None) -> None:
+        self._changes = [0]  # in a list, which the parameters that share an array share too
         given = cuda.is_array(initializer)
         if not (
             given or initializer is None or callable(initializer) or isinstance(initializer, numbers.Real)
@@ -269,7 +268,12 @@ class Parameter(Variable):
 
     def note_change(self) -> None:
         """Count a change of the values in place, after which an earlier graph has no backward."""
-        self.version += 1
+        self._changes[0] += 1
+
+    @property
+    def version(self) -> int:
+        """The number of updates and loads. Backward raises if it has moved since forward."""
+        return self._changes[0]
 
     @property
     def update_enabled(self) -> bool:

@@ -193,3 +193,31 @@ def test_gradients_at_different_loss_scales_add_up():
     F.sum(3 * W).backward()
     optimizers.SGD(1).setup(link).update()
     assert W.item() == -4
+
+
+def test_an_update_through_a_sharing_copy_is_noticed():
+    link, x = L.Linear(128, 128), Variable(np.ones((1, 128), np.float32))
+    y = F.sum(link.copy()(x))
+    link.W.grad = np.zeros_like(link.W.array)
+    link.W.grad[1, 1] = 1
+    minilow.optimizers.SGD(1).setup(link).update()
+    with pytest.raises(RuntimeError, match="has changed since"):
+        y.backward()
+
+
+def test_a_constant_view_of_a_parameter_keeps_the_values_of_forward():
+    W, x = minilow.Parameter(np.ones((3, 2), np.float32)), Variable(np.ones((1, 2), np.float32))
+    with minilow.no_backprop_mode():
+        view = W.T
+    y = F.sum(x @ view)
+    W.array -= 5
+    y.backward()
+    assert x.grad.tolist() == [[3, 3]]
+
+
+def test_any_write_under_a_view_of_a_small_parameter_is_noticed():
+    W, x = minilow.Parameter(np.ones((10, 10), np.float32)), Variable(np.ones((1, 10), np.float32))
+    y = F.sum(F.matmul(x, W.T))
+    W.array[0, 1] = 100
+    with pytest.raises(RuntimeError, match="has changed since"):
+        y.backward()
