@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from minilow.core.specs import ENCODED, Spec
+from minilow.inference.graph.bisection import first_passing
 from minilow.inference.graph.checking import infer
 from minilow.inference.graph.nodes import FrozenStep, Graph, leaves
 from minilow.inference.graph.operations import operation_of
@@ -39,21 +40,18 @@ def _floats(order: np.ndarray) -> np.ndarray:
 def _pull_back(pack: FrozenStep, f: Callable[[np.ndarray], np.ndarray], dtype: str = "float32") -> bool:
     """Make `pack` test the finite input of the monotone `f` and not its output, unless f gives NaN."""
     threshold, flip = pack.arrays["threshold"], pack.arrays["flip"]
-    largest = int(np.float32(np.finfo(dtype).max).view(np.int32))
-    low, high = np.full(len(flip), -largest, np.int64), np.full(len(flip), largest, np.int64)
+    largest = np.full(len(flip), np.float32(np.finfo(dtype).max).view(np.int32), np.int64)
 
     def at(order: np.ndarray) -> np.ndarray:
         return f(_floats(order).astype(dtype)).astype(np.float32)
 
-    if any(np.isnan(at(order)).any() for order in (low, high, 0 * low)):
+    if any(np.isnan(at(order)).any() for order in (-largest, largest, 0 * largest)):
         return False
-    first, last = at(low) >= threshold, at(high) >= threshold
-    while (high - low > 1).any():
-        middle = (low + high) // 2
-        reached = (at(middle) >= threshold) == last
-        low, high = np.where(reached, low, middle), np.where(reached, middle, high)
+    first = at(-largest) >= threshold
+    last = at(largest) >= threshold
+    edge = first_passing(lambda order: (at(order) >= threshold) == last, -largest, largest)
     # A channel that never changes gets a test that always holds.
-    pack.arrays = {"threshold": np.where(first == last, -np.inf, _floats(high)), "flip": flip ^ ~last}
+    pack.arrays = {"threshold": np.where(first == last, -np.inf, _floats(edge)), "flip": flip ^ ~last}
     return True
 
 

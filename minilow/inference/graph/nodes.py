@@ -12,6 +12,8 @@ from minilow.inference.graph.expressions import Expression, lengths_in
 # A value above LARGE elements may be at most MAX_GROWTH times the inputs, outputs and constants together.
 LARGE, MAX_GROWTH = 2**26, 256
 MAX_CONSTANT = 2**28  # elements of one weight
+# The dense and convolutional layers, whose weights are their second input or one of their arrays.
+PRODUCTS = ("BitLinear", "BitConvolution", "Linear", "Convolution2D")
 
 Shade = float | tuple[float, ...]  # one value for all the channels, or one for each
 Pixels = tuple[Shade, Shade]  # black and white

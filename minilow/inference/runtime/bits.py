@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from minilow.inference.graph.views import StepView
 from minilow.inference.runtime import floats
-from minilow.inference.runtime.nodes import StepView
 from minilow.inference.runtime.passes import Band, Lane, Producer, Stage
 from minilow.inference.runtime.planner import Native, Planner
 from minilow.kernels.bits import BitMatrix, word_count

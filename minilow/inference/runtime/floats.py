@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference.runtime.nodes import StepView
+from minilow.inference.graph.views import StepView
 from minilow.inference.runtime.passes import Band, Lane, Producer, Stage
 from minilow.inference.runtime.planner import Native, Planner
 from minilow.kernels.conv.convolution import Convolution

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import numpy as np
 
 from minilow.core.specs import ENCODED
+from minilow.inference.graph.views import StepView
 from minilow.inference.runtime import bits, floats, integers, layers
-from minilow.inference.runtime.nodes import StepView
 from minilow.inference.runtime.planner import PIXELS, Native, last
 from minilow.kernels.conv import bits as bit_convolution
 from minilow.kernels.conv import depthwise, direct
@@ -24,6 +24,7 @@ from minilow.kernels.matmul.table import Planner
 from minilow.kernels.operand import FloatMatrix, OperandType, Shape
 from minilow.quantizers.stored import format_of
 
+_MOST_AXES = 4  # that a plan can transpose
 _FLOATS = FloatMatrix(np.empty(0, np.float32))  # stands for any real input when the engine is chosen
 
 
@@ -119,15 +120,22 @@ def _product(node: StepView) -> Native | None:
     return integers.product(node, conv, format, lambda: node.constant(1), floats.plus(bias))
 
 
-PRODUCTS = {
+FORMS = layers.FORMS | {
     "BitLinear": _bit_product,
     "BitConvolution": _bit_product,
     "Linear": _product,
     "Convolution2D": _product,
 }
-FORMS = layers.FORMS | PRODUCTS
+
+
+def _suits_a_plan(node: StepView) -> bool:
+    """Return whether it has one float32 or packed result, and no value that is empty or has too many axes."""
+    values = [node.y, *(x for x, maker in zip(node.inputs, node.makers) if maker is None)]
+    fit = all(0 < x.ndim <= _MOST_AXES and 0 not in x.shape for x in values)
+    one_result = len(node.step.outputs) == 1 and node.y.dtype in ("float32", "signs", "steps")
+    return fit and one_result and bool(node.varying)
 
 
 def native_form(node: StepView) -> Native | None:
     """Return how a plan runs a step of FORMS, if it can. It is cheap to ask: no weight is laid out yet."""
-    return FORMS[node.step.op](node) if node.suits_a_plan else None
+    return FORMS[node.step.op](node) if _suits_a_plan(node) else None

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minilow.inference.graph.views import StepView
 from minilow.inference.runtime import floats
 from minilow.inference.runtime.arena import placeholder
-from minilow.inference.runtime.nodes import StepView
 from minilow.inference.runtime.passes import Band, Lane, Producer, Stage
 from minilow.inference.runtime.planner import Native, Planner
 from minilow.kernels.conv.convolution import Convolution
@@ -151,7 +151,7 @@ def product(
             stages,
         )
 
-    return None if grid and not conv and len(node.x.shape) == 4 else Native(emit, lambda _: grid)
+    return None if grid and not conv and len(node.x.shape) == 4 else Native(emit, grid)
 
 
 def depthwise(node: StepView, conv: Convolution, grid: NumberFormat, bias: Any) -> Native | None:

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from minilow.functions.batch_normalization import feature_axes
+from minilow.inference.graph.epilogues import EPILOGUES, epilogue_of
+from minilow.inference.graph.propagation import format_before
+from minilow.inference.graph.views import StepView
 from minilow.inference.runtime.arena import placeholder
-from minilow.inference.runtime.nodes import StepView
-from minilow.inference.runtime.passes import Band, Lane, Producer, Stage
+from minilow.inference.runtime.passes import Band, Lane, Producer
 from minilow.inference.runtime.planner import Native, Planner, last
 from minilow.kernels.layout import channels_first
 from minilow.kernels.number_format import NumberFormat
@@ -23,88 +24,39 @@ from minilow.kernels.window import Window
 _ONE = np.ones((), np.float32)
 
 
-def _staged(
-    node: StepView, stages: Callable[[], list[Stage]], axis: int | None = None, x: Any = None
-) -> Native:
-    x = node.source if x is None else x
+def _epilogue(node: StepView) -> Native | None:
+    if (epilogue := epilogue_of(node)) is None:
+        return None
+    (x,) = node.varying
 
     def emit(p: Planner) -> None:
-        with np.errstate(all="ignore"):
-            p.extend(x, node.result, p.axis_of(x) if axis is None else axis, stages())
+        p.extend(x, node.result, p.axis_of(x) if epilogue.axis is None else epilogue.axis, epilogue.stages)
 
-    return Native(emit, stages=stages, axis=axis)
-
-
-def _arithmetic(node: StepView) -> Native | None:
-    op, shape, pair = node.step.op, node.y.shape, node.varying
-    if len(pair) == 2:
-        kind = kinds.ADD_OTHER if op == "Add" else kinds.MULTIPLY_OTHER
-        fits = op in ("Add", "Multiply") and node.x.shape == node.inputs[1].shape
-        return Native(lambda p: p.combine(pair[0], pair[1], node.result, kind)) if fits else None
-    at = int(node.only_x_varies)
-    axes = [i for i, n in enumerate(node.inputs[at].shape, -len(node.inputs[at].shape)) if n > 1]
-    if len(axes) > 1 or node.inputs[1 - at].shape != shape or (op == "Divide" and not at):
-        return None
-
-    def stages() -> list[Stage]:
-        if op == "Subtract":
-            return (
-                [(kinds.ADD, -node.vector(1))] if at else [(kinds.MULTIPLY, -1), (kinds.ADD, node.vector(0))]
-            )
-        return [({"Add": kinds.ADD, "Multiply": kinds.MULTIPLY, "Divide": kinds.DIVIDE}[op], node.vector(at))]
-
-    return _staged(node, stages, axes[0] if axes else None, node.varying[0])
+    return Native(emit)
 
 
-def _clip(node: StepView) -> Native:
-    bounds = (kinds.AT_LEAST, node.settings["x_min"]), (kinds.AT_MOST, node.settings["x_max"])
-    return _staged(node, lambda: [stage for stage in bounds if stage[1] is not None])
+def _add_or_multiply(node: StepView) -> Native | None:
+    if len(node.varying) == 1:
+        return _epilogue(node)
+    kind = kinds.ADD_OTHER if node.step.op == "Add" else kinds.MULTIPLY_OTHER
+    a, b = node.varying
+    return (
+        Native(lambda p: p.combine(a, b, node.result, kind)) if node.x.shape == node.inputs[1].shape else None
+    )
 
 
 def _relu(node: StepView) -> Native:
     """Before a rounding, it only raises the least integer."""
-    on_floats = _staged(node, lambda: [(kinds.AT_LEAST, 0)])
-
-    def takes(format: NumberFormat | None) -> NumberFormat | None:
-        return format._replace(low=max(format.low, format.zero)) if format and _keeps_order(format) else None
+    on_floats: Any = _epilogue(node)
 
     def emit(p: Planner) -> None:
-        format = p.wanted(node.result)
-        if format and (raised := takes(format)):
+        format = p.requested.get(node.result)
+        if raised := format_before(node, format):
             p.forms[node.result, format] = p.codes(node.source, raised)
         else:
             on_floats.emit(p)
 
-    return on_floats._replace(emit=emit, takes=takes)
-
-
-def _quantize(node: StepView) -> Native | None:
-    format = node.operation.format
-    if not (format.is_bytes and format.is_plain and format.gain == 1):
-        return None
-    back = [*[(kinds.ADD, -format.zero)] * bool(format.zero), (kinds.MULTIPLY, format.step)]
-    return _staged(node, lambda: [*format.stages(), *back])
-
-
-def _batch_norm(node: StepView) -> Native | None:
-    axes = feature_axes(len(node.x.shape), len(node.inputs[1].shape), node.settings["axis"])
-
-    def stages() -> list[Stage]:
-        mean, slope, beta = node.operation.terms(*map(node.constant, range(1, 5)))
-        return [(kinds.ADD, -mean), (kinds.MULTIPLY, slope), (kinds.ADD, beta)]
-
-    return _staged(node, stages, axes[0]) if node.only_x_varies and len(axes) == 1 else None
-
-
-def _prelu(node: StepView) -> Native | None:
-    def stages() -> list[Stage]:
-        leak = kinds.LEAK, node.vector(1)
-        return (
-            [(kinds.ADD, -node.vector(2)), leak, (kinds.ADD, node.vector(3))] if node.inputs[2:] else [leak]
-        )
-
-    ndim = len(node.inputs[1].shape)
-    return _staged(node, stages, 1 if ndim else None) if node.only_x_varies and ndim < 2 else None
+    return Native(emit, "propagate")
 
 
 def _pack(node: StepView) -> Native | None:
@@ -180,24 +132,16 @@ def _mean(node: StepView) -> Native | None:
     return Native(lambda p: _pool_floats(p, node.source, node.result, window, True), computes=False)
 
 
-def _keeps_order(format: NumberFormat | None) -> NumberFormat | None:
-    return format if format and not format.wraps else None
-
-
 def _max_pooling(node: StepView) -> Native:
-    """Rounding keeps the order of values, so it may come first."""
     window = node.window()
 
-    def takes(format: NumberFormat | None) -> NumberFormat | None:
-        return None if window.has_empty_window else _keeps_order(format)
-
     def emit(p: Planner) -> None:
-        if (format := takes(p.wanted(node.result))) is None:
+        if (format := format_before(node, p.requested.get(node.result))) is None:
             return _pool_floats(p, node.source, node.result, window, False)
         out = p.forms[node.result, format] = placeholder(last(node.y.shape, 1), np.uint8)
         _pool_codes(p, node.source, format, window, out)
 
-    return Native(emit, takes)
+    return Native(emit, "propagate")
 
 
 def _pool_codes(p: Planner, x: int, format: NumberFormat, window: Window, out: np.ndarray) -> None:
@@ -220,7 +164,7 @@ def _concat(node: StepView) -> Native | None:
     """Along the channels of images, whose integers are joined as they are."""
 
     def emit(p: Planner) -> None:
-        format, start = p.wanted(node.result), 0
+        format, start = p.requested.get(node.result), 0
         out = placeholder(last(node.y.shape, 1), np.uint8 if format else np.float32)
         for value, x in zip(node.step.inputs, node.inputs):
             part, start = out[..., start : start + x.shape[1]], start + x.shape[1]
@@ -234,7 +178,7 @@ def _concat(node: StepView) -> Native | None:
             p.forms[node.result], p.ready[node.result] = channels_first(out), len(p.schedule) - 1
 
     fits = len(node.y.shape) == 4 and node.settings["axis"] == 1 and not any(node.makers)
-    return Native(emit, lambda format: format, False) if fits else None
+    return Native(emit, "propagate", False) if fits else None
 
 
 def _view(p: Planner, node: StepView, array: np.ndarray) -> None:
@@ -246,16 +190,16 @@ def _reshape(node: StepView) -> Native | None:
     flattens = len(x) == 4 and y == (x[0], math.prod(x[1:]))
 
     def emit(p: Planner) -> None:
-        if flattens and (format := p.wanted(node.result)):  # the dense layers' weights will follow this order
+        if flattens and (
+            format := p.requested.get(node.result)
+        ):  # the dense layers' weights will follow this order
             p.forms[node.result, format] = p.codes(node.source, format)
         elif [n for n in x if n > 1] == [n for n in y if n > 1]:
             _view(p, node, p.floats(node.source, 1 if len(x) > 2 else -1).reshape(y))
         else:
             _view(p, node, p.dense(node.source, -1).reshape(y))
 
-    return (
-        Native(emit, lambda format: format if flattens else None, False) if node.makers[0] is None else None
-    )
+    return Native(emit, "propagate" if flattens else None, False) if node.makers[0] is None else None
 
 
 def _transpose(node: StepView) -> Native | None:
@@ -271,14 +215,9 @@ def _cast(node: StepView) -> Native | None:
 
 
 FORMS: dict[str, Callable[[StepView], Native | None]] = {
-    **dict.fromkeys(("Add", "Subtract", "Multiply", "Divide"), _arithmetic),
-    "Negative": lambda node: _staged(node, lambda: [(kinds.MULTIPLY, -1)]),
-    "LeakyReLU": lambda node: _staged(node, lambda: [(kinds.LEAK, node.settings["slope"])]),
-    "Clip": _clip,
+    **dict.fromkeys(EPILOGUES, _epilogue),
+    **dict.fromkeys(("Add", "Multiply"), _add_or_multiply),
     "ReLU": _relu,
-    "PReLU": _prelu,
-    "Quantize": _quantize,
-    "FixedBatchNormalization": _batch_norm,
     "Pack": _pack,
     **dict.fromkeys(("SiLU", "GELU"), _gate),
     **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minilow.core.specs import Spec
-from minilow.inference.graph.nodes import FrozenStep
+from minilow.inference.graph.propagation import InputFormat, requested_formats
+from minilow.inference.graph.views import StepView
 from minilow.inference.runtime.arena import CallGroup, CallPlan, placeholder
 from minilow.inference.runtime.passes import Band, Lane, Pass, Producer, Stage
 from minilow.kernels.bits import word_count
@@ -26,23 +27,20 @@ class Native(NamedTuple):
 
     Attributes:
         emit: Adds it to a Planner.
-        takes: From the NumberFormat on which all want its output, or None, to the same for its inputs.
+        input_format: How it reads its inputs.
         computes: False if it alone is not worth a plan, as when it only moves data.
-        stages, axis: If it is elementwise, its stages and the axis of their terms, for other back ends.
     """
 
     emit: Callable[[Planner], None]
-    takes: Callable[[Any], NumberFormat | None] = lambda format: None
+    input_format: InputFormat = None
     computes: bool = True
-    stages: Callable[[], list[Stage]] | None = None
-    axis: int | None = None
 
 
 class Planner:
     """Collects the passes of some steps. A value that none of them makes enters the plan on demand.
 
     Args:
-        steps: Each with the values that it reads, constants aside, and its native form.
+        steps: Each with its native form.
         leaving: The values that are wanted afterwards.
         given: The values that are inputs of the model, and so most likely in C order.
         once: `once(key, make)` keeps a layout of weights for all the model's plans.
@@ -50,18 +48,15 @@ class Planner:
 
     def __init__(
         self,
-        steps: Sequence[tuple[FrozenStep, list[int], Native]],
+        steps: Sequence[tuple[StepView, Native]],
         specs: dict[int, Spec],
         leaving: list[int],
         given: range,
         once: Callable[..., Any],
     ) -> None:
         self.specs, self.leaving, self.given, self.once = specs, leaving, given, once
-        self.readers = collections.Counter([*leaving, *(x for _, inputs, _ in steps for x in inputs)])
-        self.wishes: dict[int, set[NumberFormat | None]] = {value: {None} for value in leaving}
-        for step, inputs, native in reversed(steps):
-            for value in inputs:
-                self.wishes.setdefault(value, set()).add(native.takes(self.wanted(step.outputs[0])))
+        self.readers = collections.Counter([*leaving, *(x for node, _ in steps for x in node.varying)])
+        self.requested = requested_formats([(node, native.input_format) for node, native in steps], leaving)
         self.schedule: list[Pass | CallGroup] = []
         self.tails: dict[int, Pass] = {}  # the pass that ends in each value
         self.forms: dict[Any, Any] = {}  # by value, or by (value, what kind)
@@ -69,18 +64,13 @@ class Planner:
         self.casts: dict[int, int] = {}  # the uint8 value that a float32 one equals
         self.entries: list[tuple[int, np.ndarray]] = []
         self.taint = placeholder((1,), np.float32)  # which tells if a NaN was rounded
-        for _, _, native in steps:
+        for _, native in steps:
             native.emit(self)
 
     def plan(self, threads: int) -> CallPlan:
         exits = [self.floats(y) if self.specs[y].packed_axis is None else self.words(y) for y in self.leaving]
         groups = [x.group(threads, self.taint) if isinstance(x, Pass) else x for x in self.schedule]
         return CallPlan(groups, [array for _, array in self.entries], exits, self.taint)
-
-    def wanted(self, value: int) -> NumberFormat | None:
-        """Return the NumberFormat on which all the readers of a value take it, if there is one."""
-        wishes = self.wishes.get(value, ())
-        return next(iter(wishes)) if len(wishes) == 1 else None
 
     def call(self, kernel: str, *arguments: Any) -> None:
         """Add a short call, outside any pass."""

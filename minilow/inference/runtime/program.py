@@ -14,12 +14,12 @@ import numpy as np
 from minilow.core.specs import ENCODED
 from minilow.functions.quantized_product import Product
 from minilow.inference.graph.checking import Sized
-from minilow.inference.graph.nodes import FrozenStep, Graph, leaves, mapped
+from minilow.inference.graph.nodes import PRODUCTS, FrozenStep, Graph, leaves, mapped
 from minilow.inference.graph.operations import constant_value, operation_of
+from minilow.inference.graph.views import StepView
 from minilow.inference.runtime.arena import Arena
 from minilow.inference.runtime.fixed_products import with_fixed_weights
-from minilow.inference.runtime.forms import FORMS, PRODUCTS, native_form
-from minilow.inference.runtime.nodes import StepView
+from minilow.inference.runtime.forms import FORMS, native_form
 from minilow.inference.runtime.planner import Planner
 from minilow.inference.runtime.runner import Runner
 from minilow.kernels.device import caches
@@ -137,8 +137,7 @@ class Compiler:
 
         def make() -> Action:
             specs = {value: sized.specs[value] for value in (*read, *made)}
-            varying = ([x for x in step.inputs if x not in self.constants] for step in steps)
-            forms = list(zip(steps, varying, (self._form(i, sized) for i in run)))
+            forms = [(StepView(sized.steps[i], sized.specs, self.makers), self._form(i, sized)) for i in run]
             planner = Planner(forms, specs, outputs, range(len(self.graph.inputs)), self.once)
             plan, sources = planner.plan(threads), [inputs.index(x) for x, _ in planner.entries]
             compiler, few = (

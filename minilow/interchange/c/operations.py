@@ -12,8 +12,9 @@ import numpy as np
 
 from minilow.inference import inspection
 from minilow.inference.graph.checking import Sized
-from minilow.inference.runtime import forms, layers
-from minilow.inference.runtime.nodes import StepView
+from minilow.inference.graph.epilogues import epilogue_of
+from minilow.inference.graph.nodes import PRODUCTS
+from minilow.inference.graph.views import StepView
 from minilow.interchange.c import products, stages
 from minilow.interchange.c.source import CFile, Stored, loop, over
 from minilow.interchange.c.stages import compact
@@ -54,11 +55,10 @@ def _elementwise(out: Loops, node: StepView) -> Stream:
     op = node.step.op
     if op in stages.FUNCTIONS:
         return out.stream(node.source).then([(op, 0)])
-    native: Any = layers.FORMS[op](node) if op in layers.FORMS else None
-    if native and native.stages:
-        more = stages.made(native.stages())
+    if epilogue := epilogue_of(node):
+        more = stages.made(epilogue.stages)
         by_channel = any(term.size > 1 for _, term in more)
-        if not by_channel or native.axis % len(node.y.shape) == 1:
+        if not by_channel or epilogue.axis in (1, 1 - node.y.ndim):
             return out.stream(node.varying[0], exact=by_channel).then(more)
     require(op in _OPERATORS, "it has no form in C")
     return _combined(out, node)
@@ -88,7 +88,8 @@ def _combined(out: Loops, node: StepView) -> Stream:
     full = [i for i, x in enumerate(node.inputs) if x.shape == node.y.shape and not node.makers[i]]
     require(full, "one of its inputs must have the shape of the result")
     at = max(full, key=lambda i: out.origin(node.step.inputs[i]) in out.waiting)
-    operands = ["v", _operand(out, node, 1 - at)][:: 1 - 2 * at]
+    other = _operand(out, node, 1 - at)
+    operands = ("v", other) if at == 0 else (other, "v")
     return _changed(out, node.step.inputs[at], _OPERATORS[node.step.op].format(*operands))
 
 
@@ -222,7 +223,7 @@ def _pad(out: Loops, node: StepView) -> Stream:
 
 _FORMS: dict[str, Callable[[Loops, StepView], Any]] = {
     **dict.fromkeys(("Reshape", "Cast"), _same),
-    **dict.fromkeys(forms.PRODUCTS, _product),
+    **dict.fromkeys(PRODUCTS, _product),
     **dict.fromkeys(("AveragePooling2D", "Mean", "Max"), _reduced),
     **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
     **dict.fromkeys(("Transpose", "GetItem", "BroadcastTo"), _view),

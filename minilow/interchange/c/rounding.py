@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from minilow.inference.graph.bisection import first_passing
 from minilow.interchange.c import stages
 from minilow.interchange.c.source import CFile, loop
 from minilow.interchange.c.stages import Stage
@@ -25,15 +26,7 @@ Codes = Callable[[np.ndarray], np.ndarray]
 def _steps(codes: Codes, count: int, least: np.ndarray, most: np.ndarray) -> np.ndarray:
     """Return (count, channels): the least sums that reach the codes 1 to `count`, or else `most` + 1."""
     wanted = np.arange(1, count + 1)[:, None]
-    low, high = least + 0 * wanted, most + 1 + 0 * wanted
-    while (searching := low < high).any():
-        middle = np.minimum((low + high) // 2, most)
-        reached = codes(middle) >= wanted
-        low, high = (
-            np.where(searching & ~reached, middle + 1, low),
-            np.where(searching & reached, middle, high),
-        )
-    return low
+    return first_passing(lambda sums: codes(sums) >= wanted, least - 1 + 0 * wanted, most + 1 + 0 * wanted)
 
 
 def exactly(source: CFile, after: list[Stage], form: Any, reach: int) -> list[str]:

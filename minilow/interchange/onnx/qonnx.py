@@ -6,7 +6,6 @@ activation's Quant comes right after its norm or ReLU.
 
 from __future__ import annotations
 
-import collections
 from typing import Any
 
 import numpy as np
@@ -14,15 +13,18 @@ import numpy as np
 from minilow.inference import inspection
 from minilow.inference.graph.checking import infer
 from minilow.inference.graph.following import check_conditions
-from minilow.inference.graph.nodes import FrozenStep, Graph, leaves
-from minilow.inference.runtime.forms import PRODUCTS
+from minilow.inference.graph.nodes import PRODUCTS, FrozenStep, Graph, leaves
+from minilow.inference.graph.propagation import InputFormat, format_before, requested_formats
+from minilow.inference.graph.views import StepView
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
+from minilow.kernels.number_format import NumberFormat
 from minilow.quantizers import stored
 from minilow.quantizers.levels import span_of, width_of
 from minilow.utils.arguments import require
 
 DOMAIN = "qonnx.custom_op.general"
 MODES = {"rne": "ROUND", "rnaz": "HALF_UP", "rntz": "HALF_DOWN", "rtz": "DOWN", "up": "CEIL", "down": "FLOOR"}
+_MOVES = ("MaxPooling2D", "Reshape")  # that a Quant comes before, as FINN wants
 
 
 class QonnxWriter(OnnxWriter):
@@ -32,7 +34,16 @@ class QonnxWriter(OnnxWriter):
         require(not graph.dynamic, "cannot export to QONNX, whose tools take no dynamic axes")
         super().__init__(onnx, graph, converters)
         self.specs = infer(graph, 1)
-        self.readers = collections.Counter(leaves([graph.outputs, *(step.inputs for step in graph.steps)]))
+        nodes = [StepView(step, self.specs, self.makers) for step in graph.steps if step.inputs]
+        self.requested = requested_formats(
+            [(node, _input_format(node)) for node in nodes], leaves(graph.outputs)
+        )
+        # The values that come out rounded, because their inputs are.
+        self.rounded = {
+            node.result
+            for node in nodes
+            if node.step.op in _MOVES and format_before(node, self.requested.get(node.result))
+        }
 
     def guarded(self, value: int) -> str:
         check_conditions(self.graph, self.specs)  # the one size is known now
@@ -47,6 +58,8 @@ class QonnxWriter(OnnxWriter):
             return self._bits(step.outputs[0], inputs[0], step.arrays["threshold"], step.arrays["flip"])
         if step.op == "Quantize":
             return self._rounded(step.inputs[0], step.settings["quantizer"])
+        if step.outputs[0] in self.rounded:
+            inputs = (self._integers(step.inputs[0], self.requested[step.outputs[0]]),)
         if step.op == "Reshape":
             return self.node("Reshape", inputs[0], list(self.specs[step.outputs[0]].shape))
         return super().write(step, *inputs)
@@ -82,7 +95,7 @@ class QonnxWriter(OnnxWriter):
         return self._sign(self._at_least(value, x, threshold, flip, y.packed_axis), y.dtype == "signs")
 
     def _rounded(self, value: int, described: Any, axis: int = 1) -> str:
-        quantizer, maker, x = stored.rebuild(described), self.makers.get(value), self.names[value]
+        quantizer, x = stored.rebuild(described), self.names[value]
         format = stored.format_of(quantizer)
         if format.threshold is not None:
             above = self._at_least(value, x, format.least_high(), np.zeros(1, bool), axis)
@@ -91,8 +104,12 @@ class QonnxWriter(OnnxWriter):
             format.is_uniform and not format.wraps,
             f"its input must be bits, or integers that saturate under one fixed step; got {quantizer!r}",
         )
-        if maker and maker.op in ("MaxPooling2D", "Reshape") and self.readers[value] == 1:
-            return self.write(maker, self._rounded(maker.inputs[0], described))
+        return self._integers(value, format)
+
+    def _integers(self, value: int, format: NumberFormat) -> str:
+        maker, x = self.makers.get(value), self.names[value]
+        if value in self.rounded:
+            return x
         low, high, _, _, gain = format.levels
         zero = float(format.zero)
         if not (low or zero or (maker and maker.op == "ReLU")):  # FINN wants one before an unsigned Quant
@@ -130,6 +147,13 @@ class QonnxWriter(OnnxWriter):
         )
         y = self.node("Add", y, self.along(held["bias"], value, axis)) if "bias" in held else y
         return self._bits(value, y, held["threshold"], held["flip"]) if "threshold" in held else y
+
+
+def _input_format(node: StepView) -> InputFormat:
+    if node.step.op in _MOVES:
+        return "propagate"
+    format = stored.format_of(stored.rebuild(node.settings.get("input") or node.settings.get("quantizer")))
+    return format if format.is_uniform and format.threshold is None else None
 
 
 def _steps(scale: np.ndarray | None, ndim: int) -> np.ndarray:

@@ -13,8 +13,6 @@ from minilow.inference.graph.operations import constant_value, operation_of
 from minilow.kernels.window import Window
 from minilow.utils.lengths import Shape
 
-MAX_AXES = 4  # that a plan can transpose
-
 
 class StepView:
     """A step at one input shape.
@@ -46,14 +44,6 @@ class StepView:
     def window(self, *ksize: Shape) -> Window:
         """Return the window of a pooling or, given `ksize`, of a convolution."""
         return self.operation.window(self.x.shape[2:], *ksize)
-
-    @property
-    def suits_a_plan(self) -> bool:
-        """Whether it has one float32 or packed result, and no value that is empty or has too many axes."""
-        shapes = [self.y.shape, *(x.shape for x, maker in zip(self.inputs, self.makers) if maker is None)]
-        fit = all(0 < len(shape) <= MAX_AXES and 0 not in shape for shape in shapes)
-        fit = fit and bool(self.varying)
-        return fit and len(self.step.outputs) == 1 and self.y.dtype in ("float32", "signs", "steps")
 
     @property
     def only_x_varies(self) -> bool:

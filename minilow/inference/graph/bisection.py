@@ -1,0 +1,15 @@
+"""Finding where a monotone test starts to hold, for many tests at once."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+
+def first_passing(test: Callable[[np.ndarray], np.ndarray], low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Return, for each element, the least integer above `low` that passes the test; or else `high`."""
+    while (searching := high - low > 1).any():
+        middle = (low + high) // 2
+        passes = test(middle) & searching
+        low = np.where(passes, low, middle)
+        high = np.where(passes, middle, high)
+    return high

@@ -1,0 +1,38 @@
+"""Moving a rounding up the graph, so that the values between two layers can be integers and not floats."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from minilow.inference.graph.views import StepView
+from minilow.kernels.number_format import NumberFormat
+
+# How a back end reads a step's inputs: as floats (None), rounded to a format, or in whatever format lets it
+# give its output as that is requested ('propagate').
+InputFormat = NumberFormat | Literal["propagate"] | None
+
+
+def format_before(node: StepView, format: NumberFormat | None) -> NumberFormat | None:
+    """Return how to round a step's inputs so that its output comes in the uniform `format`, if one can."""
+    op = node.step.op
+    if format is None or op in ("Reshape", "Concat"):
+        return format
+    if format.wraps:  # any other rounding keeps the order of values
+        return None
+    if op == "ReLU":
+        return format._replace(low=max(format.low, format.zero))
+    return format if op == "MaxPooling2D" and not node.window().has_empty_window else None
+
+
+def requested_formats(
+    steps: Sequence[tuple[StepView, InputFormat]], outputs: Iterable[int]
+) -> dict[int, NumberFormat]:
+    """Return the values that all their readers round alike, each with that format. `outputs` stay floats."""
+    requested: dict[int, NumberFormat | None] = dict.fromkeys(outputs)
+    for node, wish in reversed(steps):
+        format = format_before(node, requested.get(node.result)) if isinstance(wish, str) else wish
+        for value in node.varying:
+            if requested.setdefault(value, format) != format:
+                requested[value] = None
+    return {value: format for value, format in requested.items() if format}
