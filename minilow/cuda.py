@@ -46,6 +46,8 @@ def get_array_module(*args: Any) -> Any:
 
 def common_device(owner: str, arrays: Sequence[Array]) -> int:
     """Return the one device that holds all of `arrays`; `owner` names the caller in the error."""
+    if "cupy" not in sys.modules:
+        return CPU
     devices = [device_of(array) for array in arrays]
     if len(set(devices)) > 1:
         places = ", ".join("CPU" if device == CPU else f"GPU {device}" for device in devices)

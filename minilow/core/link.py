@@ -31,7 +31,7 @@ _changes = 0
 
 
 def structure_version() -> int:
-    """Return a number that changes when any link gets a new attribute, child or function."""
+    """Return a number that changes when any link gains or loses an attribute, parameter or function."""
     return _changes
 
 
@@ -95,7 +95,13 @@ class Link:
     _switches: tuple[str, ...] = ()  # flags that are saved only when false, so that Chainer's files fit
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in self.__dict__ or callable(value):
+        old = self.__dict__.get(name)
+        if (
+            name not in self.__dict__
+            or callable(value)
+            or isinstance(value, Parameter)
+            or isinstance(old, (Parameter, Link))
+        ):
             _note_change()
         if isinstance(value, (Parameter, Link)):
             value.name = name
@@ -104,6 +110,10 @@ class Link:
         elif name not in self.__dict__:
             mistakes.warn_if_misspelt(self, name, Link, _LAYER_SETTINGS)
         super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        _note_change()
+        super().__delattr__(name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.name is None and not self._children_checked and config.train and config.enable_backprop:

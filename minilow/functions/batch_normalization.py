@@ -1,5 +1,6 @@
 """Batch normalisation, with the batch's statistics or with fixed ones."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -37,8 +38,10 @@ class _Normalization(Operation):
         axes = feature_axes(x.ndim, vectors["gamma"].ndim, self.axis)
         shape = tuple([x.shape[axis] for axis in axes])
         for name, vector in vectors.items():
+            if vector is None or (vector.dtype is x.dtype and vector.shape == shape):
+                continue
             floating(**{name: vector})
-            if vector is not None and not may_equal(vector.shape, shape):
+            if not may_equal(vector.shape, shape):
                 raise ValueError(
                     f"{name} must have shape {shape} for x of shape {x.shape}, got {vector.shape}"
                 )
@@ -56,15 +59,14 @@ class _Normalization(Operation):
         self._x, self._mean = x, mean.astype(x.dtype)
         self._inverse = 1 / cuda.get_array_module(x).sqrt(var + self.eps)
         self._slope = inputs[1].ravel() * self._inverse
-        return (
-            self._columns.restore(
-                normalization.blend(x, self._mean, self._slope, inputs[2].ravel()), inputs[0].dtype
-            ),
-        )
+        y = normalization.blend(x, self._mean, self._slope, inputs[2].ravel())
+        return (self._columns.restore(y, inputs[0].dtype),)
 
     def _results(self, gx: Array, *vectors: Array) -> Arrays:
-        shaped = (v.astype(dtype).reshape(self._features) for v, dtype in zip(vectors, self._dtypes[1:]))
-        return (None if gx is None else self._columns.restore(gx, self._dtypes[0]), *shaped)
+        results = [None if gx is None else self._columns.restore(gx, self._dtypes[0])]
+        for vector, dtype in zip(vectors, self._dtypes[1:]):
+            results.append(vector.astype(dtype).reshape(self._features))
+        return tuple(results)
 
 
 class BatchNormalization(_Normalization):
@@ -72,16 +74,13 @@ class BatchNormalization(_Normalization):
 
     def __init__(self, eps: float, running_mean: Array, running_var: Array, decay: float, axis: Any) -> None:
         super().__init__(eps, axis)
-        self.running_mean, self.running_var, self.decay = (
-            running_mean,
-            running_var,
-            real("decay", decay, 0, 1),
-        )
+        self.running_mean, self.running_var = running_mean, running_var
+        self.decay = real("decay", decay, 0, 1)
 
     def forward(self, inputs: Arrays) -> Arrays:
         running = {"running_mean": self.running_mean, "running_var": self.running_var}
         x = self._read(inputs[0], gamma=inputs[1], beta=inputs[2], **running)
-        cuda.common_device(self.label, [x, *(v for v in running.values() if v is not None)])
+        cuda.common_device(self.label, [v for v in (x, self.running_mean, self.running_var) if v is not None])
         if not len(x):
             raise ValueError(f"x must hold at least one sample, got shape {inputs[0].shape}")
         with np.errstate(over="ignore", invalid="ignore"):  # an overflow shows in the output
@@ -92,21 +91,27 @@ class BatchNormalization(_Normalization):
 
     def _average(self, mean: Array, var: Array) -> None:
         """Update the running statistics of the features for which both stay finite."""
-        xp, finite, updates = cuda.get_array_module(mean), None, []
+        updates = []
         for old, value in ((self.running_mean, mean), (self.running_var, var)):
             if old is not None:
-                new = (self.decay * old + (1 - self.decay) * value.reshape(old.shape)).astype(old.dtype)
-                finite = xp.isfinite(new) if finite is None else finite & xp.isfinite(new)
-                updates.append((old, new))
+                new = self.decay * old + (1 - self.decay) * value.reshape(old.shape)
+                updates.append((old, new.astype(old.dtype)))
+        if not updates:
+            return
+        xp, first, last = cuda.get_array_module(mean), updates[0][1], updates[-1][1]
+        # On the CPU, one finite product shows that all of its factors are finite.
+        if xp is not np or not math.isfinite(np.vdot(first, last)):
+            finite = xp.isfinite(first) & xp.isfinite(last)
+            updates = [(old, xp.where(finite, new, old)) for old, new in updates]
         for old, new in updates:
-            old[...] = xp.where(finite, new, old)
+            old[...] = new
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         x, g = self._x, self._columns.view(grad_outputs[0])
-        gbeta, moment = normalization.column_sums(x, self._mean, g)
-        ggamma, gx = moment * self._inverse, None
+        sums = normalization.column_sums(x, self._mean, g)
+        gx, ggamma, gbeta = None, sums[1] * self._inverse, sums[0]
         if self.needs_grad[0]:
-            share = self._slope / -len(x)
+            share = self._slope / -float(len(x))
             gx = normalization.blend(
                 x, self._mean, share * ggamma * self._inverse, share * gbeta, g, self._slope
             )

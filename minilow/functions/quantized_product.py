@@ -145,15 +145,16 @@ class QuantizedProduct:
         axis, of_sums = self.axes[2], active(self.precision.grad_sums)
         if of_sums is None:
             return self.gradient_operand(active(self.precision.grad_output), g, axis)
-        g, scales = self.round("grad_output", g, axis), [s for s in self.scales if s is not None]
-        if all(s.size == 1 for s in scales) and slots.is_scale_free(of_sums):
+        g, (a, w) = self.round("grad_output", g, axis), self.scales
+        if (a is None or a.size == 1) and (w is None or w.size == 1) and slots.is_scale_free(of_sums):
+            scales = [s for s in (a, w) if s is not None]
             codes: Any = self.gradient_operand(of_sums, working(g), axis)
             if codes.kind == "integers":  # its scale takes theirs, which spares a pass over g
                 return codes.scaled(math.prod(nonzero(s).reshape(()) for s in scales)) if scales else codes
         g = working(move_axis(g, axis, -1))
-        if self.packed and (codes := slots.product_codes(of_sums, g, *self.factors(*self.scales))):
+        if self.packed and (codes := slots.product_codes(of_sums, g, *self.factors(a, w))):
             return codes
-        return self.gradient_operand(of_sums, move_axis(self.times_scales(g, *self.scales), -1, axis), axis)
+        return self.gradient_operand(of_sums, move_axis(self.times_scales(g, a, w), -1, axis), axis)
 
     def factors(self, a: Array, w: Array) -> tuple[Array, Array]:
         """Return the scales, with none that is 0, for the result's rows and for its columns."""
@@ -253,7 +254,7 @@ class Product(Operation):
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         product, (gy,), dtypes = self.product, grad_outputs, self._dtypes
         gx, gW = None, None
-        of_input, of_weight = ([None] * count for count in self._parameter_counts)
+        of_input, of_weight = [None] * self._parameter_counts[0], [None] * self._parameter_counts[1]
         g: Any = product.incoming(gy) if any(product.wanted) else None
         if product.wanted[0]:
             gx, *of_input = product.input_gradients(product.input_sums(g), dtypes[0])

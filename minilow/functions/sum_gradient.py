@@ -7,6 +7,8 @@ A layer computes y = a·w·S from the codes X and W. With h = a·w·g rounded on
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from minilow import cuda
 from minilow.cuda import Array
 from minilow.kernels.integers import IntMatrix
@@ -15,11 +17,20 @@ from minilow.kernels.operand import Engine, Operand
 from minilow.kernels.ops.arithmetic import divide
 
 
+def _has_no_zero(scale: Array) -> bool:
+    """On a GPU, looking would mean waiting, so the answer there is no."""
+    if not isinstance(scale, np.ndarray):
+        return False
+    if scale.size and scale.item(scale.argmin()) > 0:  # the usual case, and much quicker than `all`
+        return True
+    return bool(scale.all())
+
+
 def nonzero(scale: Array) -> Array:
     """Return the scales with the greatest, or else 1, in place of each 0, so that its row gets a gradient."""
     if scale is None or not scale.size:
         return None
-    if not cuda.on_gpu(scale) and scale.all():
+    if _has_no_zero(scale):
         return scale
     xp, top = cuda.get_array_module(scale), abs(scale).max()
     return xp.where(scale == 0, top + (top == 0), scale)
@@ -27,10 +38,10 @@ def nonzero(scale: Array) -> Array:
 
 def unscaled(x: Any) -> Operand:
     """Return x without its scale. A row whose scale is 0 must still add nothing."""
-    x, xp = as_integers(x), cuda.get_array_module(x.scale)
-    if not cuda.on_gpu(x.scale) and x.scale.all():
+    x = as_integers(x)
+    if _has_no_zero(x.scale):
         return x.with_scale(None)
-    alive = x.scale != 0
+    xp, alive = cuda.get_array_module(x.scale), x.scale != 0
     zero = None if x.zero is None else xp.where(alive, x.zero, x.zero.dtype.type(0))
     return IntMatrix.unchecked(x.codes * alive[..., None], x.span, None, zero, x.taint)
 

@@ -109,12 +109,12 @@ class IntMatrix(Operand):
 
     def factor(self) -> Array:
         """Return what multiplies each row: the scale, or NaN."""
-        return self.taint if self.scale is None else self.scale * self.taint
+        return nan_flags.times(self.taint, self.scale)
 
     def single_factor(self) -> Array:
         """Return, as (1, 1), the scale of a matrix that has only one; or NaN if any row held one."""
-        flag = nan_flags.combined(self.taint, 2)
-        return flag if self.scale is None else self.scale.reshape(1, 1) * flag
+        scale = None if self.scale is None else self.scale.reshape(1, 1)
+        return nan_flags.times(nan_flags.combined(self.taint, 2), scale)
 
     @cuda.on_device_of_arguments
     def unpack(self) -> Array:

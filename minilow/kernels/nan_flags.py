@@ -20,8 +20,13 @@ def clear_flag(ndim: int) -> np.ndarray:
     return flag
 
 
+def times(flags: Array, scale: Array) -> Array:
+    """Return what multiplies each row: its scale, which may be None, or NaN."""
+    if scale is None:
+        return flags
+    return scale if flags is clear_flag(scale.ndim) else flags * scale
+
+
 def combined(flags: Array, ndim: int) -> Array:
     """Return one flag with `ndim` axes, which is NaN if any of these is."""
-    if flags.size == 1:
-        return flags.reshape((1,) * ndim)
     return clear_flag(ndim) if none_set(flags) else flags.max().reshape((1,) * ndim)

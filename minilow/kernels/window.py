@@ -168,10 +168,14 @@ class Window:
     def borders(self, like: Array) -> tuple[Array, ...]:
         """Return, on the device of `like`, the ways in which windows read padding. Ask only a tile's window.
 
-        They are each kind's pattern (kinds, taps), in float32 with 1 at the taps in the padding; the kind of
-        each window; and the windows that read any padding.
+        They are each kind's pattern (kinds, taps), in float32 with 1 at the taps in the padding, and the kind
+        of each window.
         """
         return tables(("borders", self.axes), like, lambda: _find_borders(self))
+
+    def edge(self, like: Array) -> tuple[Array, ...]:
+        """Likewise return the windows that read any padding, and their patterns as (1, taps, windows)."""
+        return tables(("edge", self.axes), like, lambda: _find_edge(self))
 
 
 @cached  # of about 2 kB each
@@ -202,4 +206,10 @@ def _find_borders(window: Window) -> tuple[np.ndarray, ...]:
         kinds.append(kind.reshape(-1).astype(np.int32)[new.cumsum() - 1])
     both = (patterns[0][:, None, :, None] | patterns[1][None, :, None, :]).reshape(-1, window.tap_count)
     kind = (kinds[0][:, None] * len(patterns[1]) + kinds[1]).reshape(-1)
-    return both.astype(np.float32), kind, np.flatnonzero(both.max(axis=1)[kind])
+    return both.astype(np.float32), kind
+
+
+def _find_edge(window: Window) -> tuple[np.ndarray, ...]:
+    patterns, kind = _find_borders(window)
+    edge = np.flatnonzero(patterns.max(axis=1)[kind])
+    return edge, patterns[kind[edge]].T[None]

@@ -64,7 +64,8 @@ class BatchNormalization(Link):
         return parameter
 
     def _has_lazy_parameter(self) -> bool:
-        return any(param is not None and param.array is None for param in (self.gamma, self.beta))
+        gamma, beta = self.gamma, self.beta
+        return (gamma is not None and gamma.array is None) or (beta is not None and beta.array is None)
 
     def _create(self, shape: tuple[int, ...]) -> None:
         for parameter in self.params():
@@ -88,8 +89,10 @@ class BatchNormalization(Link):
         beta = self.xp.zeros_like(self.avg_mean) if self.beta is None else self.beta
         if not config.train or x.size == self.avg_mean.size:
             return fixed_batch_normalization(x, gamma, beta, self.avg_mean, self.avg_var, self.eps, self.axis)
-        self.N += bool(finetune)
-        decay = 1 - 1 / self.N if finetune else self.decay
+        decay = self.decay
+        if finetune:
+            self.N += 1
+            decay = 1 - 1 / self.N
         averages = {"running_mean": self.avg_mean, "running_var": self.avg_var}
         return batch_normalization(x, gamma, beta, eps=self.eps, decay=decay, axis=self.axis, **averages)
 

@@ -20,7 +20,7 @@ def _per_group(name: str, channels: int, groups: int) -> int:
 def _checked(x: Any, axes: str) -> Variable:
     """Refuse an input of the wrong rank before it can fix a lazy size."""
     x = as_variable(x)
-    if x.ndim != len(axes.split(",")):
+    if x.ndim != axes.count(",") + 1:
         raise ValueError(f"x must have shape {axes}, got {x.shape}")
     return x
 
@@ -82,7 +82,8 @@ class Convolution2D(WeightedLink):
 
     def forward(self, x: Any) -> Variable:
         x = _checked(x, "(B, C, H, W)")
-        self._complete(_per_group("the channels of x", x.shape[1], self.groups))
+        if self.W.array is None:
+            self._complete(_per_group("the channels of x", x.shape[1], self.groups))
         geometry = self.stride, self.pad, self.cover_all, self.dilate, self.groups, self.pad_value
         function = convolution.Convolution2D(self._precision_for(x), *geometry, self.use_cudnn)
         return function.apply(x, self.W, self.b)

@@ -62,6 +62,8 @@ class QuantizedLink(Link):
         slot = name.removesuffix("_quantizer")
         if slot != name and slot in FORWARD_SLOTS:
             precision = dataclasses.replace(self._precision or Precision(), **{slot: value})
+            if name in vars(self):
+                delattr(self, name)  # it may have been a child
             vars(self)[name] = value  # so that it is not copied
             self.precision = precision
             return
@@ -98,8 +100,8 @@ class QuantizedLink(Link):
             name = f"{slot}_quantizer"
             if slot in owned:
                 Link.__setattr__(self, name, owned[slot])
-            elif getattr(precision, slot, None) is not vars(self).get(name):
-                vars(self).pop(name, None)
+            elif name in vars(self) and getattr(precision, slot, None) is not vars(self)[name]:
+                delattr(self, name)
         self._precision = precision and dataclasses.replace(precision, **owned)
         for weight in self._weights():
             mark_weight(weight, precision.weight if precision else None)

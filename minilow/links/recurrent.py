@@ -83,7 +83,8 @@ class RNNCell(QuantizedLink):
         for slot in FORWARD_SLOTS:
             quantizer, name = getattr(self._precision, slot, None), f"hidden_{slot}_quantizer"
             if not is_link(quantizer):
-                vars(self).pop(name, None)
+                if name in vars(self):
+                    delattr(self, name)
             elif quantizer is not getattr(before, slot, None):
                 setattr(self, name, copy.deepcopy(quantizer))
 

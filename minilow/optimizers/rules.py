@@ -1,8 +1,6 @@
 """SGD, momentum, RMSprop and Adam. State and arithmetic are float32 for a float16 parameter."""
 
 import math
-import types
-from typing import Any
 
 from minilow.core.link import Serializer, is_loading
 from minilow.core.variable import Parameter
@@ -92,17 +90,18 @@ class AdamRule(UpdateRule):
         self._array("v", param)
 
     def update_core(self, param: Parameter) -> None:
-        hp = types.SimpleNamespace(**self.hyperparam._values())
+        hp = self.hyperparam._values()
+        beta1, beta2, eta = hp["beta1"], hp["beta2"], hp["eta"]
         adam(
             param.array,
             param.grad,
             self._array("m", param),
             self._array("v", param),
-            step_size=hp.eta * _alpha_t(hp, self.t),
-            beta1=hp.beta1,
-            beta2=hp.beta2,
-            eps=hp.eps,
-            decay=hp.eta * hp.weight_decay_rate,
+            step_size=eta * _alpha_t(hp["alpha"], beta1, beta2, self.t),
+            beta1=beta1,
+            beta2=beta2,
+            eps=hp["eps"],
+            decay=eta * hp["weight_decay_rate"],
             bounds=param.bounds,
         )
 
@@ -143,7 +142,7 @@ class Adam(GradientMethod):
     @property
     def alpha_t(self) -> float:
         """The bias-corrected step size of the last update, or before any, of the first."""
-        return _alpha_t(self.hyperparam, max(self.t, 1))
+        return _alpha_t(self.alpha, self.beta1, self.beta2, max(self.t, 1))
 
     @property
     def lr(self) -> float:
@@ -181,5 +180,5 @@ def _check_squares(serializer: Serializer, name: str, squares: Array) -> None:
         raise ValueError(f"{name} must not be negative, got {squares.min()}")
 
 
-def _alpha_t(hp: Any, t: int) -> float:
-    return hp.alpha * math.sqrt(1 - hp.beta2**t) / (1 - hp.beta1**t)
+def _alpha_t(alpha: float, beta1: float, beta2: float, t: int) -> float:
+    return alpha * math.sqrt(1 - beta2**t) / (1 - beta1**t)

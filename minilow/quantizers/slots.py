@@ -92,7 +92,8 @@ def product_codes(quantizer: Any, x: Array, outer: Array, inner: Array) -> Opera
     """Return the codes of x·(outer[..., None]·inner) if a kernel makes them at once. None stands for 1."""
     if type(x) is not np.ndarray or x.dtype != np.float32:
         return None
-    outer, inner = (_ONE if factor is None else factor for factor in (outer, inner))
+    outer = _ONE if outer is None else outer
+    inner = _ONE if inner is None else inner
     if not (x.size and x.ndim > 1 and spans_leading_axes(outer, x) and inner.size == inner.shape[-1]):
         return None
     if not (is_scale_free(quantizer) and quantizer.scaling == "tensor" and quantizer.channels_at is None):

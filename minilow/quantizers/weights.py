@@ -24,7 +24,8 @@ def _scaled_signs(x: Array, per_row: bool) -> Array:
 
 
 def _scaled_bits(x: Array, per_row: bool) -> BitMatrix:
-    return pack(x, zero=-1).scaled(binarizers.mean_magnitude(x, per_row).reshape(-1, *[1] * (x.ndim - 2)))
+    alpha = binarizers.mean_magnitude(x, per_row).astype(np.float32, copy=False)
+    return pack(x, zero=-1).with_scale(alpha.reshape(-1, *[1] * (x.ndim - 2)))
 
 
 def _round_to_grid(z: Array, bits: int) -> Array:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 T = TypeVar("T")
+Number = TypeVar("Number", int, float)
 
 
 def require(condition: Any, message: str) -> None:
@@ -29,8 +30,7 @@ def integer(name: str, value: Any, low: int | None = None, high: int | None = No
     """Return `value` as an int within the closed range from `low` to `high`."""
     if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    _check_range(name, int(value), low, high)
-    return int(value)
+    return _within(name, int(value), low, high)
 
 
 def count(name: str, value: Any) -> int:
@@ -44,15 +44,15 @@ def real(name: str, value: Any, low: float | None = None, high: float | None = N
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, got {value!r}")
-    _check_range(name, float(value), low, high)
-    return float(value)
+    return _within(name, float(value), low, high)
 
 
-def _check_range(name: str, value: float, low: float | None, high: float | None) -> None:
+def _within(name: str, value: Number, low: float | None, high: float | None) -> Number:
     if low is not None and value < low:
         raise ValueError(f"{name} must be at least {low}, got {value}")
     if high is not None and value > high:
         raise ValueError(f"{name} must be at most {high}, got {value}")
+    return value
 
 
 def pair(name: str, value: Any, low: int) -> tuple[int, int]:
@@ -60,7 +60,7 @@ def pair(name: str, value: Any, low: int) -> tuple[int, int]:
     values = tuple(value) if isinstance(value, (tuple, list)) else (value, value)
     if len(values) != 2:
         raise ValueError(f"{name} must be an integer or a pair of integers, got {value!r}")
-    if type(values[0]) is type(values[1]) is int and min(values) >= low:
+    if type(values[0]) is type(values[1]) is int and values[0] >= low and values[1] >= low:
         return values
     return integer(name, values[0], low), integer(name, values[1], low)
 

@@ -1,6 +1,5 @@
 """Small array helpers that work on NumPy and CuPy alike."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,10 @@ def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
 
 def spans_leading_axes(values: Any, x: Any) -> bool:
     """Return whether `values` has the lengths of some first axes of x, not the last, and then only ones."""
-    return any(values.shape[:n] == x.shape[:n] and math.prod(values.shape[n:]) == 1 for n in range(x.ndim))
+    count = values.ndim
+    while count and values.shape[count - 1] == 1:
+        count -= 1
+    return count < x.ndim and values.shape[:count] == x.shape[:count]
 
 
 def batches_fit(a: tuple[int, ...], b: tuple[int, ...]) -> bool:

@@ -297,3 +297,39 @@ def test_a_loss_without_a_graph_is_refused():
         assert optimizer.t == 0
         optimizer.update(lambda: kept)
     assert layer.b.item() == -1
+
+
+def _replace_quantizer(model):
+    model.first.input_quantizer = minilow.quantizers.Sign()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.first, "b", None),
+        lambda model: setattr(model.first, "b", minilow.Parameter(np.ones(2, np.float32))),
+        lambda model: setattr(model.first, "precision", None),
+        lambda model: setattr(model, "rest", None),
+        lambda model: delattr(model, "rest"),
+        lambda model: model.rest.append(minilow.links.Linear(2, 2)),
+        lambda model: model.rest.__delitem__(0),
+        _replace_quantizer,
+    ],
+)
+def test_an_update_treats_the_parameters_that_the_model_has_now(change):
+    learned = minilow.Precision(minilow.quantizers.LearnedInteger(4))
+    model = minilow.Chain(first=minilow.links.Linear(2, 2, precision=learned))
+    model.rest = minilow.Sequential(minilow.links.Linear(2, 2))
+    optimizer, treated = minilow.optimizers.SGD().setup(model), []
+
+    def note(rule, param):
+        treated.append(id(param))
+
+    note.call_for_each_param = True
+    optimizer.add_hook(note)
+    for step in range(3):
+        if step == 2:
+            change(model)
+        treated.clear()
+        optimizer.update(lambda: model.first(np.eye(2, dtype=np.float32)).sum())
+        assert treated == [id(param) for param in model.params()]

@@ -136,7 +136,7 @@ def border(lacking: Array, window: Window, groups: int) -> tuple[Array, Array]:
     """From what each tap lacks in the padding, return what each kind of window does, and each one's kind."""
     if lacking is None:
         return None, None
-    patterns, kind, _ = window.borders(lacking)
+    patterns, kind = window.borders(lacking)
     offset = patterns.astype(np.int32) @ lacking
     return offset.reshape(len(offset), groups, -1).swapaxes(0, 1).copy(order="C"), kind
 

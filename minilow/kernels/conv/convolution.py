@@ -9,6 +9,12 @@ from minilow.kernels.operand import Engine, FloatMatrix, Operand, OperandType, P
 from minilow.kernels.window import Window
 
 
+def _outer_scale(operand: Operand) -> Array:
+    """Return its scale if that is the same for all the pixels or taps, else None."""
+    scale = operand.scale
+    return scale if scale is not None and scale.shape[1:] == (1, 1) else None
+
+
 class Convolution(ConvolutionGeometry, products.Form):
     """The three products of one convolution, each on the kernel that the table gives."""
 
@@ -48,8 +54,7 @@ class Convolution(ConvolutionGeometry, products.Form):
 
     def outer_scales(self, x: Operand, w: Operand) -> tuple[Array, Array]:
         """The padding takes no scale, so x's is not one of these unless that is 0."""
-        a, b = (s if s is not None and s.shape[1:] == (1, 1) else None for s in (x.scale, w.scale))
-        return None if self.pad_value else a, b
+        return None if self.pad_value else _outer_scale(x), _outer_scale(w)
 
     def along_outputs(self, scale: Array) -> Array:
         return scale.reshape(-1)

@@ -44,7 +44,7 @@ class ConvolutionGeometry:
 
             def each_share() -> Iterator[tuple[Any, Array]]:
                 for part in tiles.parts():
-                    patterns, kind, _ = part.window.borders(tap_sums)
+                    patterns, kind = part.window.borders(tap_sums)
                     share = self.pad_value * (patterns.astype(tap_sums.dtype, copy=False) @ tap_sums)
                     yield ALL + part.windows, share[kind].reshape(*part.window.out_size, -1)
 
@@ -62,13 +62,13 @@ class ConvolutionGeometry:
 
     def border_sums(self, g: Array, window: Window, engine: Engine) -> Array:
         """Return, as (O, kh, kw, 1), the sum of g over the windows in which each tap reads padding."""
-        sums: Array = 0
+        sums: Array = None
         for part in Tiles(window, window.tap_count, g).parts():
-            patterns, kind, edge = part.window.borders(g)
-            rows = g[ALL + part.windows].reshape(len(g), len(kind), g.shape[3])
+            edge, patterns = part.window.edge(g)
+            rows = g[ALL + part.windows].reshape(len(g), part.window.out_pixels, g.shape[3])
             totals = working(rows.take(edge, axis=1)).sum(axis=0)
-            at_edge = patterns.take(kind.take(edge), axis=0).astype(totals.dtype, copy=False)
-            sums = sums + floats.multiply(totals.T[None], at_edge.T[None], engine)
+            share = floats.multiply(totals.T[None], patterns.astype(totals.dtype, copy=False), engine)
+            sums = share if sums is None else sums + share
         return sums.reshape(-1, *window.ksize, 1)
 
     def images(self, x: Operand, index: tuple[slice, ...]) -> Array:

@@ -146,7 +146,7 @@ def _window_factors(x: IntMatrix, window: Window) -> Array:
         of_windows = xp.empty((shape[0], window.out_pixels, 1), _FLOAT)
         backend(flags).sum_pool(of_pixels[..., None], window.axes, 1, of_windows)
         flags = of_windows.reshape(shape) + 1
-    factor = flags if x.scale is None else flags * x.scale
+    factor = nan_flags.times(flags, x.scale)
     return factor if factor.size == 1 else xp.broadcast_to(factor, shape)
 
 

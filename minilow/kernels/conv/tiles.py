@@ -38,7 +38,7 @@ class Tiles:
         self.window, self.bytes = window, 4 * scratch
         self.limit = TILE_BYTES["cpu" if isinstance(like, np.ndarray) else "gpu"]
         self.image_bytes = self.bytes * window.out_pixels
-        self.whole = self.image_bytes <= max(self.limit, IMAGE_BYTES)
+        self.whole = self.image_bytes <= self.limit or self.image_bytes <= IMAGE_BYTES
         self.at_once = max(int(self.whole), self.limit // (self.image_bytes or 1))
         self.single = Tile(ALL, ALL, window)
 

@@ -29,8 +29,8 @@ def _on_all_threads(kernel: str, a: Array, b: Array) -> Array:
 
 def divide(x: Array, divisor: Array) -> None:
     """Divide x in place by `divisor[..., None]`."""
-    by_rows = divisor.ndim == x.ndim - 1 and divisor.size > 1 and spans_leading_axes(divisor, x)
-    if by_rows and is_large(x) and x.flags.c_contiguous and divisor.dtype == x.dtype:
+    suits = is_large(x) and x.flags.c_contiguous and divisor.dtype == x.dtype
+    if suits and divisor.ndim == x.ndim - 1 and divisor.size > 1 and spans_leading_axes(divisor, x):
         backend(x).divide(x.reshape(divisor.size, -1), dense(divisor).ravel())
     else:
         x /= divisor[..., None]

@@ -30,11 +30,15 @@ def binarize(
 
 def mean_magnitude(x: Array, per_row: bool) -> Array:
     """Return mean |x| over each slice along axis 0, or (with shape (1,)) over everything."""
-    seen = _channels(x, 0 if per_row else None)[1]
-    rows = seen.swapaxes(0, 1).reshape(seen.shape[1], seen.shape[0] * seen.shape[2])
-    rows = rows if rows.flags.c_contiguous else rows.copy(order="C")
+    rows = _channels(x, 0 if per_row else None)[1]
+    if len(rows) == 1:
+        rows = rows[0]
+    else:
+        rows = rows.swapaxes(0, 1).copy(order="C").reshape(rows.shape[1], rows.shape[0] * rows.shape[2])
     sums = get_array_module(x).empty((len(rows), -(-rows.shape[1] // CHUNK)), rows.dtype)
     backend(rows).abs_sums(rows, sums)
+    if sums.shape[1] == 1 and type(x) is np.ndarray and x.dtype == sums.dtype:
+        return sums.ravel() / float(rows.shape[1])  # which rounds as a division in float64 does
     return (sums.sum(axis=1, dtype=np.float64) / max(rows.shape[1], 1)).astype(x.dtype)
 
 

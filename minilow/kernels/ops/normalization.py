@@ -27,20 +27,25 @@ def moments(x: Array) -> tuple[Array, Array]:
     """Return each column's mean and biased variance, in float64, from one pass."""
     # Summing about a rough mean keeps the variance from cancelling when the mean is large.
     sample = x[:: -(-len(x) // 31)]
-    center = sample.sum(axis=0) / len(sample)
-    shift, square = column_sums(x, center) / len(x)
-    return center + shift, get_array_module(x).maximum(square - shift * shift, 0)
+    center = sample.sum(axis=0) / float(len(sample))
+    sums = column_sums(x, center)
+    sums /= float(len(x))
+    mean, variance = sums[0], sums[1]  # about the center, so far
+    variance -= mean * mean
+    mean += center
+    return mean, get_array_module(x).maximum(variance, 0.0)
 
 
 def blend(
     x: Array, center: Array, slope: Array, offset: Array, g: Array = None, g_slope: Array = None
 ) -> Array:
-    """Return (x − center)·slope + offset + g·g_slope, with one coefficient per column."""
+    """Return (x − center)·slope + offset + g·g_slope, with one coefficient per column.
+
+    center is dense, and has the dtype of x.
+    """
     out = memory.empty(x.shape, x.dtype, x)
-    center, slope, offset, g_slope = (
-        None if v is None else v.astype(x.dtype, order="C", copy=False)
-        for v in (center, slope, offset, g_slope)
-    )
+    slope, offset = slope.astype(x.dtype, "C"), offset.astype(x.dtype, "C")
+    g_slope = None if g is None else g_slope.astype(x.dtype, "C")
     backend(x).blend(x, center, slope, offset, g, g_slope, out)
     return out
 

@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from minilow.cuda import Array, get_array_module
+from minilow.kernels import nan_flags
 from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.integers import IntMatrix
@@ -87,7 +88,7 @@ def product_codes(x: np.ndarray, outer: Array, inner: Array, levels: Levels, key
     codes, single = memory.empty(rows.shape, np.uint8), (1,) * (x.ndim - 1)
     factors = outer.ravel(), inner.ravel(), levels.high, levels.rounding == STOCHASTIC
     backend(rows).round_product(rows, *factors, key, codes, step)
-    step, taint = step.reshape(single), np.ones(single, np.float32)
+    step, taint = step.reshape(single), nan_flags.clear_flag(len(single))
     return IntMatrix.unchecked(codes.view(np.int8).reshape(x.shape), levels[:2], step, None, taint)
 
 

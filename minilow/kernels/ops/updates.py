@@ -1,7 +1,6 @@
 """Fused optimiser steps."""
 
 import math
-from typing import Any
 
 from minilow.cuda import Array
 from minilow.kernels.device.dispatch import backend
@@ -25,11 +24,9 @@ def adam(
 
     p −= step_size·m/(√v + eps) + decay·p, and is then clipped to `bounds`.
     """
-    values = dense(p)
+    values, g = dense(p), dense(g)
     low, high = bounds or (-math.inf, math.inf)
-    arrays: Any = values, dense(g), m, v
-    arrays = arrays if p.ndim == 1 else [x.reshape(-1) for x in arrays]
-    settings = (step_size, 1 - beta1, 1 - beta2, eps, decay, low, high)
-    backend(values).adam(*arrays, *map(float, settings))
+    arrays = (values, g, m, v) if p.ndim == 1 else (values.ravel(), g.ravel(), m.reshape(-1), v.reshape(-1))
+    backend(values).adam(*arrays, step_size, 1 - beta1, 1 - beta2, eps, decay, low, high)
     if values is not p:
         p[...] = values
