@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 import typing
@@ -28,6 +27,14 @@ _CHECKS: dict[object, Callable[[str, Any], object]] = {
     float | None: lambda name, value: value is None or real(name, value),
 }
 _annotations = functools.cache(typing.get_type_hints)
+_signature: Callable[[type], inspect.Signature] = functools.cache(inspect.signature)
+
+
+def claim_name(classes: dict[str, Any], name: str, kind: type) -> None:
+    """Enter one of minilow's own classes under its name in files."""
+    if name in classes or not kind.__module__.startswith("minilow."):
+        raise TypeError(f"{kind.__name__} cannot take the name {name!r}: each belongs to one built-in class")
+    classes[name] = kind
 
 
 class Operation(Function):
@@ -59,20 +66,15 @@ class Operation(Function):
     def __init_subclass__(cls, name: str | None = None) -> None:
         super().__init_subclass__()
         cls.op_name = name
-        if name is None:
-            return
-        if name in OPERATIONS or not cls.__module__.startswith("minilow."):
-            raise TypeError(
-                f"{cls.__name__} cannot take the name {name!r}: each belongs to one built-in class"
-            )
-        OPERATIONS[name] = cls
+        if name is not None:
+            claim_name(OPERATIONS, name, cls)
 
     def settings(self) -> dict[str, Any]:
         """Return the constructor's arguments. A flag that is off by default is left out while it is off."""
         settings = {}
-        for name, parameter in inspect.signature(type(self)).parameters.items():
+        for name, parameter in _signature(type(self)).parameters.items():
             value = getattr(self, name)
-            if value or parameter.default is not False:
+            if parameter.default is not False or value:
                 settings[name] = value
         return settings
 
@@ -96,14 +98,17 @@ class Operation(Function):
     def dtype_by_trial(self, *inputs: Spec) -> str:
         """Return the dtype that `forward`, which must call no kernel, gives on single elements."""
         with np.errstate(all="ignore"):
-            return copy.copy(self)(*(np.zeros((1,) * x.ndim, x.dtype) for x in inputs)).dtype.name
+            return self.prepare(*inputs)(*(np.zeros((1,) * x.ndim, x.dtype) for x in inputs)).dtype.name
 
     def prepare(self, *inputs: Any, **kwargs: Any) -> Callable[..., Any]:
         """Return the operation as a function of arrays like these Specs, at any batch size."""
+        make = functools.partial(type(self), **self.settings())
 
         def run(*arrays: np.ndarray) -> np.ndarray | list[np.ndarray]:
-            y = copy.copy(self)(*arrays)  # an instance keeps arrays, so none is shared between calls
-            return [part.array for part in y] if type(y) is tuple else y.array
+            function = make()  # an instance keeps arrays, so none is shared between calls
+            function.needs_grad = (False,) * len(arrays)
+            outputs = function.forward(arrays)
+            return list(outputs) if len(outputs) > 1 else np.asarray(outputs[0])
 
         return run
 

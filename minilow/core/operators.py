@@ -159,9 +159,6 @@ class Negative(Operation, name="Negative"):
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         return (-grad_outputs[0],)
 
-    def infer(self, x: Spec) -> Spec:
-        return Spec(x.shape, self.dtype_by_trial(x))
-
 
 class Absolute(Operation, name="Absolute"):
     def forward(self, inputs: Arrays) -> Arrays:
@@ -169,9 +166,6 @@ class Absolute(Operation, name="Absolute"):
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         return (grad_outputs[0] * cuda.get_array_module(*inputs).sign(inputs[0]),)
-
-    def infer(self, x: Spec) -> Spec:
-        return Spec(x.shape, self.dtype_by_trial(x))
 
 
 class Clip(Elementwise, name="Clip"):

@@ -1,5 +1,6 @@
 """Scaled dot-product attention (Vaswani et al. 2017)."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,9 @@ class Attention(Operation, name="Attention"):
         floating(q=q, k=k, v=v)
         shapes = q.shape, k.shape, v.shape
         fits = min(map(len, shapes)) > 1 and may_equal((v.shape[-2], q.shape[-1]), k.shape[-2:])
-        if not (fits and q.shape[-1] and all(batches_fit(a, b) for a in shapes for b in shapes)):
+        if not (
+            fits and q.shape[-1] and all(batches_fit(a, b) for a, b in itertools.combinations(shapes, 2))
+        ):
             raise ValueError(
                 "q, k and v must have shapes (..., T, d), (..., S, d) and (..., S, e), with d ≥ 1 and "
                 f"leading axes that broadcast; got {q.shape}, {k.shape} and {v.shape}"

@@ -13,6 +13,7 @@ from minilow import cuda
 from minilow.core import hooks
 from minilow.core.function import Arrays, Function
 from minilow.core.link import Link
+from minilow.core.operation import claim_name
 from minilow.core.variable import Parameter, Variable, as_variable, held_array
 from minilow.cuda import Array
 from minilow.kernels.layout import move_axis
@@ -79,11 +80,7 @@ class Quantizer:
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         if name is not None:
-            if name in BUILT_IN or not cls.__module__.startswith("minilow."):
-                raise TypeError(
-                    f"{cls.__name__} cannot take the name {name!r}: each belongs to one built-in class"
-                )
-            BUILT_IN[name] = cls
+            claim_name(BUILT_IN, name, cls)
         if Link in cls.__mro__[: cls.__mro__.index(Quantizer)]:
             raise TypeError(f"{cls.__name__} must derive from Quantizer before Link")
 

@@ -62,6 +62,8 @@ def may_equal(a: Shape, b: Shape) -> bool:
 
 def broadcast(*shapes: Shape) -> Shape:
     """Return the shape that these broadcast to, by NumPy's rules."""
+    if len(set(shapes)) == 1:
+        return shapes[0]
     result = []
     for lengths in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
         decided = set(lengths) - {1, UNKNOWN}

@@ -116,6 +116,13 @@ def test_files_of_other_kinds_and_versions(tmp_path):
         inference.load(tmp_path / "missing.npz")
 
 
+def test_a_constant_in_the_other_byte_order():
+    x = normal(2, 3)
+    graph, arrays = opened(saved(inference.freeze(Sequential(lambda h: F.maximum(h, x[0])), x)))
+    swapped = arrays | {"0.value": arrays["0.value"].astype(x.dtype.newbyteorder())}
+    assert np.array_equal(load(closed(graph, swapped))(x), np.maximum(x, x[0]))
+
+
 def test_stated_sizes_are_refused_before_anything_is_allocated():
     graph, arrays = opened(saved(inference.freeze(*build("float"))))
     bomb = closed(graph, arrays | {"0.weight": np.zeros(2**25, np.uint8)}, np.savez_compressed)

@@ -1,6 +1,7 @@
 """A product by constant integers or bits that has no native form, planned once and not at each call."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -8,11 +9,24 @@ from minilow.core.specs import Spec
 from minilow.functions.convolution import Convolution2D
 from minilow.functions.quantized_product import Product, as_arguments
 from minilow.kernels.conv.convolution import Convolution
-from minilow.kernels.layout import channels_first
+from minilow.kernels.layout import channels_first, move_axis
 from minilow.kernels.matmul import products, table
 from minilow.kernels.operand import Operand
+from minilow.kernels.ops import rounding
 from minilow.quantizers import slots
 from minilow.quantizers.accumulator import weights_for
+from minilow.quantizers.base import Quantizer
+from minilow.quantizers.stored import format_of
+
+
+def _encoder(quantizer: Quantizer | None, axis: int) -> Callable[[np.ndarray], Any]:
+    """Return what makes the input an operand. A learned step is worked out once."""
+    format = format_of(quantizer)
+    if not (format.is_bytes and format.steps):
+        return lambda x: slots.encoded(quantizer, x, axis)
+    levels, step = format.levels, np.array(format.steps, np.float32)
+    zero = np.array(format.zeros, np.float32) if format.zeros else None
+    return lambda x: rounding.to_codes(move_axis(x, axis, -1), levels, step, zero)
 
 
 def with_fixed_weights(
@@ -27,17 +41,18 @@ def with_fixed_weights(
     b = None if b is None else b.astype(np.float32)
     empty = np.empty((0, *x.shape[1:]), np.float32)
     form = function.form_for(empty, as_arguments(precision, w, w_axis)[1], b)
-    example = slots.encoded(quantizer, empty, axis)
+    encode = _encoder(quantizer, axis)
+    example = encode(empty)
     w = form.usable(w)
     engine = products.engine_for(example, w, form=form)
     w = weights_for(precision.accumulator, example, w, form)
     if isinstance(form, Convolution):
         convolve = form.plan(example, w, engine, b).run
-        return lambda x: channels_first(convolve(slots.encoded(quantizer, x, axis)))
+        return lambda x: channels_first(convolve(encode(x)))
     multiply = table.plan("product", example.reshape_rows(1, 0), w.reshape_rows(1, outputs), engine, b).run
 
     def run(x: np.ndarray) -> np.ndarray:
-        rows = slots.encoded(quantizer, x, axis).reshape_rows(1, x.size // depth)
+        rows = encode(x).reshape_rows(1, x.size // depth)
         return multiply(rows).reshape(*x.shape[:-1], outputs)
 
     return run

@@ -20,6 +20,7 @@ from minilow.kernels.operand import Operand
 from minilow.kernels.reference.bits import to_words
 from minilow.quantizers import stored
 from minilow.utils.arguments import axis_index, choice, integer, require
+from minilow.utils.arrays import plain
 from minilow.utils.lengths import Shape
 
 MAX_TABLE_BITS = 16
@@ -73,7 +74,7 @@ class PlainArray(ConstantOperation, name="Constant"):
         return Spec(checked_shape(self.value.shape, MAX_CONSTANT), self.value.dtype.name)
 
     def decode(self) -> np.ndarray:
-        return self.value
+        return plain(self.value)
 
 
 @dataclass(eq=False)
