@@ -19,7 +19,6 @@ from minilow.kernels.matmul.integers import as_integers
 from minilow.kernels.operand import Operand
 from minilow.quantizers import slots, stored
 from minilow.quantizers.accumulator import weights_for
-from minilow.utils.arguments import require
 
 Arrays = dict[str, np.ndarray]
 _BIT_PRODUCTS = ("BitLinear", "BitConvolution")
@@ -44,7 +43,7 @@ def tensors(graph: Graph) -> Arrays:
     constants = {step.outputs[0]: step for step in graph.steps if not step.inputs}
     table: Arrays = {}
     for step in graph.steps:
-        _file_under(table, step, held_by(step, [constants.get(x) for x in step.inputs]))
+        _file_under(table, step, _held_by(step, [constants.get(x) for x in step.inputs]))
     return table
 
 
@@ -52,7 +51,7 @@ def _value(maker: FrozenStep | None) -> Any:
     return None if maker is None else constant_value(maker)
 
 
-def held_by(step: FrozenStep, makers: list[Any]) -> dict[str, Any]:
+def _held_by(step: FrozenStep, makers: list[Any]) -> dict[str, Any]:
     if step.op in _BIT_PRODUCTS:
         return step.arrays | {"weight": _signs(step)}
     if step.op == "Pack":
@@ -71,19 +70,6 @@ def held_by(step: FrozenStep, makers: list[Any]) -> dict[str, Any]:
     return dict(zip(_VECTORS.get(step.op, ()), map(_value, makers[1:])))
 
 
-def as_integers_with_scales(held: dict[str, Any]) -> Arrays:
-    """Return a product's arrays with the zero points taken off the weights, which are floats or int16."""
-    held = {name: x for name, x in held.items() if x is not None}
-    W, by_output = held["weight"], all(held[name].ndim == 1 for name in held.keys() & {"scale", "zero"})
-    require(by_output and "exponents" not in held, "its weights must have one scale for each output, at most")
-    if W.dtype.kind == "f":
-        return held
-    W = W - held.pop("zero", np.zeros(1)).reshape(-1, *[1] * (W.ndim - 1))
-    if (W % 1).any():  # then the integers are the odd ones
-        W, held["scale"] = 2 * W, held.get("scale", np.ones(len(W), np.float32)) / 2
-    return held | {"weight": W.astype(np.int16)}
-
-
 def _signs(step: FrozenStep) -> np.ndarray:
     """Return a packed weight in the shape of the layer's W."""
     W = operation_of(step).integers()
@@ -95,12 +81,11 @@ def _of_product(quantizer: Any, W: FrozenStep | None, b: FrozenStep | None = Non
     if W is not None and W.op == "IntegerWeight":
         arrays |= {"weight": operation_of(W).integers(), "exponents": W.arrays.get("exponents")}
         for name in W.arrays.keys() & {"scale", "zero"}:
-            x, outputs = W.arrays[name], W.settings["shape"][0]
-            arrays[name] = (
-                np.broadcast_to(x.ravel(), outputs)
-                if x.size == len(x)
-                else np.expand_dims(x, W.settings["axis"])
-            )
+            x = W.arrays[name]
+            if x.size == len(x):
+                arrays[name] = np.broadcast_to(x.ravel(), W.settings["shape"][0])
+            else:
+                arrays[name] = np.expand_dims(x, W.settings["axis"])
     else:
         arrays["weight"] = _value(W)
     format = stored.format_of(stored.rebuild(quantizer))

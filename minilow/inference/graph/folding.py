@@ -27,7 +27,7 @@ _NARROW = ("float16", "float32")
 def fold(graph: Graph) -> None:
     folder = _Folder(graph)
     for pack in [step for step in graph.steps if step.op == "Pack"]:
-        while folder.rise(pack):
+        while folder.propagate(pack):
             pass
     graph.prune()
 
@@ -74,12 +74,12 @@ class _Folder:
         alone = step and len(step.outputs) == self.uses[reader.inputs[0]] == 1 and not step.lengths
         return step if alone else None
 
-    def rise(self, pack: FrozenStep) -> bool:
+    def propagate(self, pack: FrozenStep) -> bool:
         """Move `pack` above the step that feeds it, if nothing else reads that; return whether it moved."""
         if (step := self.feeder(pack)) is None:
             return False
         if self.adds_a_row(step):
-            return self.rise_with_row(pack, step)
+            return self.propagate_with_row(pack, step)
         if step.op in ("BitLinear", "BitConvolution"):
             self.join_product(pack, step)
             return False
@@ -101,8 +101,8 @@ class _Folder:
         x, y = self.specs[step.inputs[0]].shape, self.specs[step.outputs[0]].shape
         return len(x) == 3 and y == (*x[:2], 1, x[2])
 
-    def rise_with_row(self, pack: FrozenStep, reshape: FrozenStep) -> bool:
-        """Bits must be images, so that Reshape rises along with `pack`, until it meets its inverse."""
+    def propagate_with_row(self, pack: FrozenStep, reshape: FrozenStep) -> bool:
+        """Bits must be images, so that Reshape moves up along with `pack`, until it meets its inverse."""
         if pack.settings["axis"] != 1 or (step := self.feeder(reshape)) is None:
             return False
         sources = self.variable_inputs(step)

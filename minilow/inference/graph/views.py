@@ -27,13 +27,13 @@ class StepView:
 
     def __init__(self, step: FrozenStep, specs: dict[int, Spec], makers: dict[int, FrozenStep]) -> None:
         self.step, self.settings, self.arrays = step, step.settings, step.arrays
-        self.inputs, before = [specs[x] for x in step.inputs], [makers.get(x) for x in step.inputs]
+        self.inputs = [specs[x] for x in step.inputs]
+        before = [makers.get(x) for x in step.inputs]
         self.makers: list[Any] = [None if maker is None or maker.inputs else maker for maker in before]
         self.varying = [x for x, maker in zip(step.inputs, self.makers) if maker is None]
-        self.follows = before[0].op if before[0] else None
-        self.holds_bytes = (
-            before[0] and self.follows == "Cast" and specs[before[0].inputs[0]].dtype == "uint8"
-        )
+        first = before[0]
+        self.follows = first.op if first else None
+        self.holds_bytes = first and first.op == "Cast" and specs[first.inputs[0]].dtype == "uint8"
         self.source, self.result = step.inputs[0], step.outputs[0]
         self.x, self.y = self.inputs[0], specs[self.result]
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from minilow.core.specs import ENCODED
+from minilow.inference.graph.operations import operation_of
 from minilow.inference.graph.views import StepView
 from minilow.inference.runtime import bits, floats, integers, layers
 from minilow.inference.runtime.planner import PIXELS, Native, last
@@ -103,10 +104,7 @@ def _product(node: StepView) -> Native | None:
     if W.dtype != ENCODED:
         weights = (lambda: channels_last(node.constant(1))) if conv else lambda: node.constant(1)
         return None if settings["input"] else _real_product(node, conv, w, weights, bias)
-    stored = node.makers[1].arrays
-    if "exponents" in stored or any(
-        x.size not in (1, len(x)) for x in (stored.get("scale"), stored.get("zero")) if x is not None
-    ):
+    if not operation_of(node.makers[1]).scales_by_output:
         return None
     if settings["input"] is None:
         return _real_product(node, conv, w, lambda: node.constant(1).unpack(), bias) if conv else None

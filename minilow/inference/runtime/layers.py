@@ -87,12 +87,10 @@ def _gate(node: StepView) -> Native | None:
 
 
 def _softmax(node: StepView) -> Native | None:
-    ndim, logarithm = len(node.x.shape), node.step.op == "LogSoftmax"
+    ndim, logarithm = node.x.ndim, node.step.op == "LogSoftmax"
     # Evaluation takes this kernel if the axis is last in memory, as it is after these.
-    follows_rows = node.follows in ("Linear", "BitLinear") or (ndim, node.follows) == (
-        2,
-        "FixedBatchNormalization",
-    )
+    follows_norm = ndim == 2 and node.follows == "FixedBatchNormalization"
+    follows_rows = follows_norm or node.follows in ("Linear", "BitLinear")
     if node.settings["axis"] % ndim != ndim - 1 or not follows_rows:
         return None
     return _by_rows(node, lambda lane, x, out: lane.call("softmax", x, logarithm, out))
@@ -125,7 +123,7 @@ def _average_pooling(node: StepView) -> Native:
 
 
 def _mean(node: StepView) -> Native | None:
-    if len(node.x.shape) != 4 or node.settings["axis"] != [2, 3]:
+    if node.x.ndim != 4 or node.settings["axis"] != [2, 3]:
         return None
     size: Any = node.x.shape[2:]
     window = Window.make(size, size, 1, 0)
@@ -177,7 +175,7 @@ def _concat(node: StepView) -> Native | None:
         else:
             p.forms[node.result], p.ready[node.result] = channels_first(out), len(p.schedule) - 1
 
-    fits = len(node.y.shape) == 4 and node.settings["axis"] == 1 and not any(node.makers)
+    fits = node.y.ndim == 4 and node.settings["axis"] == 1 and not any(node.makers)
     return Native(emit, "propagate", False) if fits else None
 
 

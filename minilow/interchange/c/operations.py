@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference import inspection
 from minilow.inference.graph.checking import Sized
 from minilow.inference.graph.epilogues import epilogue_of
+from minilow.inference.graph.layer_weights import weights_of
 from minilow.inference.graph.nodes import PRODUCTS
 from minilow.inference.graph.views import StepView
 from minilow.interchange.c import products, stages
@@ -73,7 +73,7 @@ def _changed(out: Loops, value: int, result: str) -> Stream:
 def _operand(out: Loops, node: StepView, at: int) -> str:
     """Return the element of an input that meets element (c, p) of the result."""
     shape, value = node.inputs[at].shape, node.step.inputs[at]
-    shape = (*[1] * (len(node.y.shape) - len(shape)), *shape)
+    shape = (*[1] * (node.y.ndim - len(shape)), *shape)
     axes = zip(_places(node), shape[1:], itertools.count(2))
     index = " + ".join(f"{i} * {math.prod(shape[after:])}" for i, n, after in axes if n > 1) or "0"
     if node.makers[at]:
@@ -109,42 +109,42 @@ def _pack(out: Loops, node: StepView) -> Stored:
 
 
 def _input_of_product(out: Loops, node: StepView, convolves: bool) -> tuple[Stored, Any]:
-    """Return the buffer, and any scale that `inspection` does not give."""
+    """Return the buffer, and its scale or None."""
     described = node.settings.get("input")
     if node.x.packed_axis is not None:
-        return out.stored[node.source], None
+        return out.stored[node.source], node.arrays.get("input_scale")
     if described is None:
         return (out.as_floats if convolves else out.whole)(node.source), None
     format = stored.format_of(stored.rebuild(described))
+    scale = np.float32(format.step) / np.float32(format.gain)
     if format.threshold is not None:
-        scale = format.step if format.steps else None
-        return out.as_bits(node.source, format.least_high(), False, format.low < 0), scale
+        bits = out.as_bits(node.source, format.least_high(), False, format.low < 0)
+        return bits, scale if format.steps else None
     require(
         format.is_bytes,
         f"its input must be floats, or at most 8 bits under one fixed step; got {described['name']}",
     )
-    return out.store(out.stream(node.source, exact=convolves), format), None
+    return out.store(out.stream(node.source, exact=convolves), format), scale
 
 
 def _product(out: Loops, node: StepView) -> Stream | Stored:
     settings, convolves = node.settings, "groups" in node.settings
-    require(convolves or len(node.y.shape) == 2, f"a dense layer must read one row, got shape {node.x.shape}")
+    require(convolves or node.y.ndim == 2, f"a dense layer must read one row, got shape {node.x.shape}")
     require(settings.get("accumulate", "fast") in ("fast", "ordered"), "it must have no accumulator")
-    require(node.only_x_varies, "its weights must be constants")
-    held = inspection.as_integers_with_scales(inspection.held_by(node.step, node.makers))
+    W, weight_scale, bias = weights_of(node)
     x, scale = _input_of_product(out, node, convolves)
-    scale = held.get("input_scale") if scale is None else scale
-    W, pad_value = held["weight"], settings.get("pad_value", 0)
+    pad_value = settings.get("pad_value", 0)
     require(not pad_value or scale is None, "a pad_value needs an input with no scale")
     window = node.window(W.shape[2:]) if convolves else None
     lines, reach = products.sums(out.source, x, W, window, settings.get("groups", 1), pad_value)
-    terms = (MULTIPLY, scale), (MULTIPLY, held.get("scale")), (ADD, held.get("bias"))
+    terms = (MULTIPLY, scale), (MULTIPLY, weight_scale), (ADD, bias)
     title = f"{'convolution' if convolves else 'dense layer'} {node.step.layer}"
     stream = Stream(title, out.size(node.result), lines, reach).then([t for t in terms if t[1] is not None])
-    if "threshold" not in held:
+    if "threshold" not in node.arrays:
         return stream
     return out.store(
-        stream, Threshold(compact(held["threshold"]), held["flip"], settings["output"] == "signs")
+        stream,
+        Threshold(compact(node.arrays["threshold"]), node.arrays["flip"], settings["output"] == "signs"),
     )
 
 
@@ -161,7 +161,7 @@ def _reduced(out: Loops, node: StepView) -> Stream:
     x = out.as_floats(node.source)
     add = [f"v += {x.read('q', 'c')};"]
     if node.step.op in ("Mean", "Max"):
-        require(node.settings["axis"] == list(range(2, len(node.x.shape))), "it must be over all the pixels")
+        require(node.settings["axis"] == list(range(2, node.x.ndim)), "it must be over all the pixels")
         lines, count = loop("q", x.pixels, add), x.pixels
     else:
         lines, count = over(window := node.window(), add), window.tap_count
@@ -181,7 +181,7 @@ def _concat(out: Loops, node: StepView) -> Stream:
 
 
 def _softmax(out: Loops, node: StepView) -> Stream:
-    require(node.settings["axis"] % len(node.x.shape) == 1, "it must be along axis 1")
+    require(node.settings["axis"] % node.x.ndim == 1, "it must be along axis 1")
     x = out.as_floats(node.source)
     each = x.read("p", "c")
     first = [

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference import inspection
 from minilow.inference.graph.checking import infer
 from minilow.inference.graph.following import check_conditions
+from minilow.inference.graph.layer_weights import weights_of
 from minilow.inference.graph.nodes import PRODUCTS, FrozenStep, Graph, leaves
 from minilow.inference.graph.propagation import InputFormat, format_before, requested_formats
 from minilow.inference.graph.views import StepView
@@ -117,14 +117,13 @@ class QonnxWriter(OnnxWriter):
         return self._quant(x, (low, high), format.step / gain, zero, format.rounding)
 
     def _product(self, step: FrozenStep, x: str) -> str:
-        makers, settings = [self.makers.get(value) for value in step.inputs], step.settings
-        require(all(maker and not maker.inputs for maker in makers[1:]), "its weights must be constants")
+        node, settings, value = StepView(step, self.specs, self.makers), step.settings, step.outputs[0]
+        W, scale, bias = weights_of(node)
         require(settings.get("accumulate", "fast") in ("fast", "ordered"), "it must have no accumulator")
-        known = not makers[1:] or makers[1].op in ("Constant", "IntegerWeight")  # type: ignore[union-attr]
+        known = all(maker.op in ("Constant", "IntegerWeight") for maker in node.makers[1:2])
         require(known, "its weights must be floats, or integers of at most 8 bits")
-        held = inspection.as_integers_with_scales(inspection.held_by(step, makers))
-        convolves, W, value = "groups" in settings, held["weight"], step.outputs[0]
-        axis, scale, input_scale = 1 if convolves else -1, held.get("scale"), step.arrays.get("input_scale")
+        convolves, input_scale = "groups" in settings, step.arrays.get("input_scale")
+        axis = 1 if convolves else -1
         if settings.get("input"):
             x = self._rounded(step.inputs[0], settings["input"], axis)
         elif settings.get("pad_value"):  # the padding takes no scale
@@ -140,13 +139,12 @@ class QonnxWriter(OnnxWriter):
         if convolves:
             y = self.convolved(step, W.shape[2:], x, weights)
         else:
-            flattens = len(self.specs[step.inputs[0]].shape) > len(self.specs[value].shape)
+            flattens = node.x.ndim > node.y.ndim
             y = self.node("MatMul", self.node("Reshape", x, [1, W.shape[1]]) if flattens else x, weights)
-        y = self._times(
-            self._times(y, input_scale), None if scale is None else self.along(scale, value, axis)
-        )
-        y = self.node("Add", y, self.along(held["bias"], value, axis)) if "bias" in held else y
-        return self._bits(value, y, held["threshold"], held["flip"]) if "threshold" in held else y
+        y = self.affine(self._times(y, input_scale), step, None if np.all(scale == 1) else scale, bias)
+        if "threshold" in step.arrays:
+            y = self._bits(value, y, step.arrays["threshold"], step.arrays["flip"])
+        return y
 
 
 def _input_format(node: StepView) -> InputFormat:

@@ -164,6 +164,14 @@ class OnnxWriter:
         ndim = len(self.specs[value].shape)
         return array.reshape(-1, *[1] * (ndim - 1 - axis % ndim))
 
+    def affine(self, y: str, step: FrozenStep, scale: np.ndarray | None, bias: np.ndarray | None) -> str:
+        """Scale and shift each output of a dense layer or a convolution."""
+        axis = 1 if "groups" in step.settings else -1
+        for op, vector in ("Mul", scale), ("Add", bias):
+            if vector is not None:
+                y = self.node(op, y, self.along(vector, step.outputs[0], axis))
+        return y
+
     def scan(
         self, body: Callable[..., list[str]], states: Any, scanned: list[str], reverse: bool
     ) -> list[str]:

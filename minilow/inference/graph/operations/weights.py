@@ -162,6 +162,12 @@ class IntegerWeight(NarrowWeight, name="IntegerWeight"):
             else tuple(self.span)
         )
 
+    @property
+    def scales_by_output(self) -> bool:
+        """Whether it has at most one scale and one zero point for each slice along axis 0."""
+        vectors = [array for array in (self.scale, self.zero) if array is not None]
+        return self.exponents is None and all(array.size == len(array) for array in vectors)
+
     def integers(self) -> np.ndarray:
         """Return the codes in the weight's own shape: two's complement if the range has negative ones."""
         codes, spare = unpack_codes(self.codes, self.bits, self.shape), 8 - self.bits

@@ -11,32 +11,33 @@ from minilow.interchange.onnx.writer import Converter, OnnxWriter
 
 
 def _pack(out: OnnxWriter, step: FrozenStep, x: str) -> str:
-    y = out.specs[step.outputs[0]]
-    threshold, flip = (
-        out.along(step.arrays[name], step.outputs[0], y.packed_axis or -1) for name in ("threshold", "flip")
-    )
-    low = np.float32(-1 if y.dtype == "signs" else 0)
+    (value,) = step.outputs
+    axis = out.specs[value].packed_axis or -1
+    threshold = out.along(step.arrays["threshold"], value, axis)
+    flip = out.along(step.arrays["flip"], value, axis)
+    low = np.float32(-1 if out.specs[value].dtype == "signs" else 0)
     above = out.node("GreaterOrEqual", x, threshold.astype(np.float32))
     return out.node("Where", above, np.where(flip, low, 1), np.where(flip, 1, low))
 
 
 def _product(out: OnnxWriter, step: FrozenStep, x: str) -> str:
-    W, arrays = operation_of(step).integers(), step.arrays
-    whole, scales = out.input(step).packed_axis is not None, ["input_scale", "scale"]
-    if "input_scale" in arrays and step.settings.get("pad_value"):  # the padding takes no scale
-        x, whole = out.node("Mul", x, arrays[scales.pop(0)]), False
-    if "groups" in step.settings:
-        y, axis = out.convolved(step, W.shape[2:], x, out.cast(W, "float32")), 1
+    layer = operation_of(step)
+    W, input_scale = layer.integers(), layer.input_scale
+    whole = out.input(step).packed_axis is not None
+    if input_scale is not None and step.settings.get("pad_value"):  # the padding takes no scale
+        x = out.node("Mul", x, input_scale)
+        input_scale, whole = None, False
+    if step.op == "BitConvolution":
+        y = out.convolved(step, W.shape[2:], x, out.cast(W, "float32"))
     else:
         x = out.node("Flatten", x) if W.ndim == 4 else x
-        y, axis = out.node("MatMul", x, out.cast(W.reshape(len(W), -1).T, "float32")), -1
-    # Rounding changes no integer, but stops a runtime from moving a scale or a norm into the weights,
-    # after which a sum of 0 would come out with either sign.
-    y = out.node("Round", y) if whole else y
-    for name in (*scales, "bias"):
-        op = "Add" if name == "bias" else "Mul"
-        y = out.node(op, y, out.along(arrays[name], step.outputs[0], axis)) if name in arrays else y
-    return _pack(out, step, y) if "threshold" in arrays else y
+        y = out.node("MatMul", x, out.cast(W.reshape(len(W), -1).T, "float32"))
+    if whole:
+        # Rounding changes no integer, but stops a runtime from moving a scale or a norm into the weights,
+        # after which a sum of 0 would come out with either sign.
+        y = out.node("Round", y)
+    y = out.affine(out.affine(y, step, input_scale, None), step, layer.scale, layer.bias)
+    return y if layer.threshold is None else _pack(out, step, y)
 
 
 def _pooling(out: OnnxWriter, step: FrozenStep, x: str) -> str:

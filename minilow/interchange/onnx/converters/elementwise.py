@@ -58,7 +58,7 @@ def _center(out: OnnxWriter, step: FrozenStep, x: str) -> str:
 
 
 def _binarize(out: OnnxWriter, step: FrozenStep, x: str, scale: str, threshold: str) -> str:
-    spread = [-1, *[1] * (len(out.input(step).shape) - 2)]
+    spread = [-1, *[1] * (out.input(step).ndim - 2)]
     scale = out.node("Reshape", scale, [1])
     limit = out.node("Mul", out.node("Reshape", threshold, spread), scale)
     return out.node("Where", out.node("Greater", x, limit), scale, 0.0)

@@ -7,10 +7,8 @@ import math
 import numpy as np
 
 from minilow.functions.batch_normalization import feature_axes
-from minilow.functions.pooling import Unpooling2D
-from minilow.functions.resizing import ResizeImages
 from minilow.inference.graph.nodes import FrozenStep
-from minilow.inference.graph.operations import window_of
+from minilow.inference.graph.operations import operation_of, window_of
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
 from minilow.utils.arguments import require
 
@@ -19,7 +17,7 @@ def _attention(out: OnnxWriter, step: FrozenStep, q: str, k: str, v: str, mask: 
     def length(x: str, axis: int) -> str:
         return out.node("Squeeze", out.node("Gather", out.node("Shape", x), [axis]))
 
-    ndim = len(out.input(step, 1).shape)
+    ndim = out.input(step, 1).ndim
     columns = out.node("Transpose", k, perm=[*range(ndim - 2), ndim - 1, ndim - 2])
     root = out.node("Sqrt", out.cast(length(q, -1), "float32"))
     scores = out.node("Div", out.node("MatMul", q, columns), root)
@@ -53,7 +51,7 @@ def _group_norm(out: OnnxWriter, step: FrozenStep, x: str, gamma: str, beta: str
     groups, eps = step.settings["groups"], float(step.settings["eps"])
     rows, ones = out.node("Reshape", x, [0, groups, -1]), np.ones(groups, np.float32)
     normal = out.node("InstanceNormalization", rows, ones, 0 * ones, epsilon=eps)
-    spread = [-1, *[1] * (len(out.input(step).shape) - 2)]
+    spread = [-1, *[1] * (out.input(step).ndim - 2)]
     y = out.node("Mul", out.node("Reshape", normal, out.node("Shape", x)), out.node("Reshape", gamma, spread))
     return out.node("Add", y, out.node("Reshape", beta, spread))
 
@@ -66,7 +64,7 @@ def _rms_norm(out: OnnxWriter, step: FrozenStep, x: str, gamma: str) -> str:
 
 def _batch_norm(out: OnnxWriter, step: FrozenStep, x: str, *vectors: str) -> str:
     shape, eps = out.input(step).shape, float(step.settings["eps"])
-    axes = feature_axes(len(shape), len(out.input(step, 1).shape), step.settings["axis"])
+    axes = feature_axes(len(shape), out.input(step, 1).ndim, step.settings["axis"])
     if axes == [1]:
         return out.node("BatchNormalization", x, *vectors, epsilon=eps)
     spread = [n if i in axes else 1 for i, n in enumerate(shape)]
@@ -77,7 +75,7 @@ def _batch_norm(out: OnnxWriter, step: FrozenStep, x: str, *vectors: str) -> str
 
 def _prelu(out: OnnxWriter, step: FrozenStep, x: str, *vectors: str) -> str:
     features = out.input(step, 1).shape
-    spread = [*features, *[1] * (len(out.input(step).shape) - 1 - len(features))]
+    spread = [*features, *[1] * (out.input(step).ndim - 1 - len(features))]
     slope, *shifts = (out.node("Reshape", vector, spread) if features else vector for vector in vectors)
     if not shifts:
         return out.node("PRelu", x, slope)
@@ -109,19 +107,16 @@ def _average(out: OnnxWriter, step: FrozenStep, x: str) -> str:
 
 
 def _unpooling(out: OnnxWriter, step: FrozenStep, x: str) -> str:
-    _, channels, *size = out.input(step).shape
-    window = Unpooling2D(**step.settings).window((size[0], size[1]))
+    channels, window = out.input(step).shape[1], window_of(step, out.input(step))
     return out.spread(window, channels, x, np.ones((channels, 1, *window.ksize), np.float32))
 
 
 def _resize(out: OnnxWriter, step: FrozenStep, x: str) -> str:
-    function, size = ResizeImages(**step.settings), out.numbers(step, "output_shape")
+    function, size = operation_of(step), out.numbers(step, "output_shape")
     if function.mode != "bilinear":  # a runtime's own rounding could pick the next pixel
         for axis in (3, 2):
-            old, new = (
-                out.node("Gather", out.node("Shape", x), np.int64(axis)),
-                out.node("Gather", size, np.int64(axis - 2)),
-            )
+            old = out.node("Gather", out.node("Shape", x), np.int64(axis))
+            new = out.node("Gather", size, np.int64(axis - 2))
             places = out.node("Range", np.int64(0), new, np.int64(1))
             if function.mode == "nearest":
                 sources = out.node("Div", out.node("Mul", places, old), new)

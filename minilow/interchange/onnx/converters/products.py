@@ -45,8 +45,10 @@ class Scaled:
 
 def quantized(out: OnnxWriter, description: Any, x: str | Scaled, value: int, axis: int) -> Scaled:
     """Apply a described quantiser, or None, to the `value` named x, whose channels are on `axis`."""
-    if isinstance(x, Scaled) or description is None:
-        return x if isinstance(x, Scaled) else Scaled(x)
+    if isinstance(x, Scaled):
+        return x
+    if description is None:
+        return Scaled(x)
     format, ndim = stored.format_of(stored.rebuild(description)), out.specs[value].ndim
     if format.threshold is not None:
         threshold = np.array(format.threshold, np.float32)
@@ -87,11 +89,11 @@ def _under_fixed_steps(out: OnnxWriter, x: str, format: NumberFormat, ndim: int)
 def _whole(out: OnnxWriter, v: str, mode: str) -> str:
     if mode in (operators := {"rne": "Round", "up": "Ceil", "down": "Floor"}):
         return out.node(operators[mode], v)
-    whole = out.node("Floor", size := out.node("Abs", v))
+    size = out.node("Abs", v)
+    whole = out.node("Floor", size)
     if mode != "rtz":
-        outwards = out.node(
-            "GreaterOrEqual" if mode == "rnaz" else "Greater", out.node("Sub", size, whole), 0.5
-        )
+        test = "GreaterOrEqual" if mode == "rnaz" else "Greater"
+        outwards = out.node(test, out.node("Sub", size, whole), 0.5)
         whole = out.node("Add", whole, out.cast(outwards, "float32"))
     return out.node("Mul", whole, out.node("Sign", v))
 
@@ -117,7 +119,7 @@ def _exact_sums(out: OnnxWriter, multiply: Callable[[str], str], x: Scaled, reac
     return out.node("Add", out.node("Mul", of_high, np.float64(base)), of_low)
 
 
-def _finished(
+def _scaled_sums(
     out: OnnxWriter,
     step: FrozenStep,
     multiply: Callable[[str], str],
@@ -146,18 +148,19 @@ def _finished(
 
 
 def dense(out: OnnxWriter, step: FrozenStep, x: Scaled, W: Scaled, *bias: str) -> str:
-    ranks, transposed = [len(out.input(step, i).shape) for i in (0, 1)], step.settings.get("transb", True)
-    *lead, rows, columns = range(ranks[1])
-    x, W = x.summed_along(out, [ranks[0] - 1]), W.summed_along(out, [columns if transposed else rows])
+    transposed = step.settings.get("transb", True)
+    *lead, rows, columns = range(out.input(step, 1).ndim)
+    x = x.summed_along(out, [out.input(step).ndim - 1])
+    W = W.summed_along(out, [columns if transposed else rows])
     if transposed:
         swap = [*lead, columns, rows]
         scale = out.node("Transpose", W.scale, perm=swap) if W.axes else W.scale
         W = Scaled(out.node("Transpose", W.name, perm=swap), W.peak, scale)
     terms = out.input(step).shape[-1]
-    return _finished(out, step, lambda x: out.node("MatMul", x, W.name), x, W, terms, *bias)
+    return _scaled_sums(out, step, lambda x: out.node("MatMul", x, W.name), x, W, terms, *bias)
 
 
-def convolution(out: OnnxWriter, step: FrozenStep, x: Scaled, W: Scaled, *bias: str) -> str:
+def _convolution(out: OnnxWriter, step: FrozenStep, x: Scaled, W: Scaled, *bias: str) -> str:
     shape, fill = out.input(step, 1).shape, step.settings["pad_value"]
     x, W = x.summed_along(out, (1, 2, 3)), W.summed_along(out, (1, 2, 3))
     if fill and x.scale is not None:  # the padding takes no scale, but it may be one of the levels
@@ -175,12 +178,12 @@ def convolution(out: OnnxWriter, step: FrozenStep, x: Scaled, W: Scaled, *bias: 
     return _filtered(out, step, convolve, dataclasses.replace(x, name=name), W, *bias)
 
 
-def transposed(out: OnnxWriter, step: FrozenStep, x: Scaled, W: Scaled, *bias: str) -> str:
-    (_, depth, *ksize), groups = out.input(step, 1).shape, step.settings["groups"]
+def _transposed(out: OnnxWriter, step: FrozenStep, x: Scaled, W: Scaled, *bias: str) -> str:
+    _, depth, *ksize = out.input(step, 1).shape
+    groups = step.settings["groups"]
     x, W = x.summed_along(out, (1, 2, 3)), W.summed_along(out, (1, 2, 3))
-    swapped = out.node(
-        "Transpose", out.node("Reshape", W.name, [groups, -1, depth, *ksize]), perm=[0, 2, 1, 3, 4]
-    )
+    by_group = out.node("Reshape", W.name, [groups, -1, depth, *ksize])
+    swapped = out.node("Transpose", by_group, perm=[0, 2, 1, 3, 4])
     weights = out.node("Reshape", swapped, [groups * depth, -1, *ksize])
     window = window_of(step, out.input(step), tuple(ksize))
     return _filtered(out, step, lambda x: out.spread(window, groups, x, weights), x, W, *bias)
@@ -189,26 +192,27 @@ def transposed(out: OnnxWriter, step: FrozenStep, x: Scaled, W: Scaled, *bias: s
 def _filtered(
     out: OnnxWriter, step: FrozenStep, convolve: Callable[[str], str], x: Scaled, W: Scaled, *bias: str
 ) -> str:
-    """`_finished` for images, whose channels each have a filter."""
+    """`_scaled_sums` for images, whose channels each have a filter."""
     scale = out.node("Reshape", W.scale, [-1, 1, 1]) if W.axes else W.scale
-    biases, terms = (
-        (out.node("Reshape", b, [-1, 1, 1]) for b in bias),
-        math.prod(out.input(step, 1).shape[1:]),
-    )
-    return _finished(out, step, convolve, x, Scaled(W.name, W.peak, scale), terms, *biases)
+    biases = [out.node("Reshape", b, [-1, 1, 1]) for b in bias]
+    terms = math.prod(out.input(step, 1).shape[1:])
+    return _scaled_sums(out, step, convolve, x, Scaled(W.name, W.peak, scale), terms, *biases)
 
 
 def _integer_weight(out: OnnxWriter, step: FrozenStep) -> Scaled:
-    weight, axis, arrays = operation_of(step), step.settings["axis"], step.arrays
-    if "exponents" in arrays:
-        return Scaled(out.constant(move_axis(weight.decode().unpack(), -1, axis)))
-    name, (low, high) = out.cast(weight.integers(), "float32"), weight.range
-    scale: Any = np.expand_dims(arrays["scale"], axis) if "scale" in arrays else None
+    weight = operation_of(step)
+    if weight.exponents is not None:
+        return Scaled(out.constant(move_axis(weight.decode().unpack(), -1, weight.axis)))
+    name = out.cast(weight.integers(), "float32")
+    scale: Any = None if weight.scale is None else np.expand_dims(weight.scale, weight.axis)
+    low, high = weight.range
     peak = max(-low, high)
-    if "zero" in arrays:
-        name, peak = out.node("Sub", name, np.expand_dims(arrays["zero"], axis)), high - low
-        if (arrays["zero"] % 1).any():  # then the integers are the odd ones
-            name, peak = out.node("Mul", name, 2.0), 2 * peak
+    if weight.zero is not None:
+        name = out.node("Sub", name, np.expand_dims(weight.zero, weight.axis))
+        peak = high - low
+        if (weight.zero % 1).any():  # then the integers are the odd ones
+            name = out.node("Mul", name, 2.0)
+            peak *= 2
             scale = np.float32(0.5) if scale is None else scale / 2
     return Scaled(name, peak, scale, [i for i, n in enumerate(np.shape(scale)) if n > 1])
 
@@ -220,7 +224,7 @@ def _constant(out: OnnxWriter, step: FrozenStep) -> str:
 def _product(
     multiply: Callable[..., str], out: OnnxWriter, step: FrozenStep, x: str, W: str | Scaled, *bias: str
 ) -> str:
-    if y := integers.product(out, step, x, *bias):
+    if y := integers.product(out, step, x):
         return y
     x_axis, w_axis, _ = operation_of(step).axes
     left = quantized(out, step.settings["input"], x, step.inputs[0], x_axis)
@@ -236,6 +240,6 @@ CONVERTERS: dict[str, Converter] = {
     "MatMul": "MatMul",
     "Linear": functools.partial(_product, dense),
     "MatrixProduct": functools.partial(_product, dense),
-    "Convolution2D": functools.partial(_product, convolution),
-    "TransposedConvolution2D": functools.partial(_product, transposed),
+    "Convolution2D": functools.partial(_product, _convolution),
+    "TransposedConvolution2D": functools.partial(_product, _transposed),
 }

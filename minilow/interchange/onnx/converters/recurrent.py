@@ -32,21 +32,22 @@ def _recurrence(out: OnnxWriter, step: FrozenStep, *names: Any) -> list[str]:
             return out.node("Where", *active, x, otherwise) if active else x
 
         def product(x: str, value: int, side: int) -> list[str]:
-            (W, b), settings, W_value = sides[side], step.settings["precisions"][side], side_values[side][0]
-            operands = zip((settings["input"], settings["weight"]), (masked(x), W), (value, W_value))
-            quantized = [products.quantized(out, *each, -1) for each in operands]
+            W, b = sides[side]
+            settings, W_value = layer.precisions[side], side_values[side][0]
+            left = products.quantized(out, settings["input"], masked(x), value, -1)
+            right = products.quantized(out, settings["weight"], W, W_value, -1)
             linear = FrozenStep("Linear", [value, W_value], [], settings)
-            y = products.dense(out, linear, quantized[0], quantized[1], *[b] * bool(b))
+            y = products.dense(out, linear, left, right, *([b] if b else []))
             y = products.quantized(out, settings["output"], masked(y), value, -1).floats(out).name
-            gates = range(0, size * GATES[step.settings["cell"]], size)
+            gates = range(0, size * GATES[layer.cell], size)
             return [out.node("Slice", y, [start], [start + size], [1]) for start in gates]
 
-        new = _cell(
-            out, step.settings["cell"], product(row, x_value, 0), product(old[0], state_values[0], 1), old
-        )
+        of_input = product(row, x_value, 0)
+        of_hidden = product(old[0], state_values[0], 1)
+        new = _cell(out, layer.cell, of_input, of_hidden, old)
         return [*map(masked, new, old), masked(new[0])]
 
-    *last, y = out.scan(body, states, scanned, step.settings["reverse"])
+    *last, y = out.scan(body, states, scanned, layer.reverse)
     return [out.node("Reshape", y, [-1, size]), *last]
 
 
@@ -57,17 +58,13 @@ def _cell(out: OnnxWriter, cell: str, a: list[str], k: list[str], old: Any) -> l
         return out.node(function, out.node("Add", a[i], k[i]))
 
     if cell == "lstm":
-        kept, added = (
-            out.node("Mul", gate("Sigmoid", 1), old[1]),
-            out.node("Mul", gate("Sigmoid", 0), gate("Tanh", 2)),
-        )
+        kept = out.node("Mul", gate("Sigmoid", 1), old[1])
+        added = out.node("Mul", gate("Sigmoid", 0), gate("Tanh", 2))
         c = out.node("Add", kept, added)
         return [out.node("Mul", gate("Sigmoid", 3), out.node("Tanh", c)), c]
     if cell == "gru":
-        z, n = (
-            gate("Sigmoid", 1),
-            out.node("Tanh", out.node("Add", a[2], out.node("Mul", gate("Sigmoid", 0), k[2]))),
-        )
+        z = gate("Sigmoid", 1)
+        n = out.node("Tanh", out.node("Add", a[2], out.node("Mul", gate("Sigmoid", 0), k[2])))
         return [out.node("Add", out.node("Mul", out.node("Sub", 1.0, z), n), out.node("Mul", z, old[0]))]
     return [gate("Tanh" if cell == "tanh" else "Relu", 0)]
 
