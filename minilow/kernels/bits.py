@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -244,30 +243,9 @@ class Threshold(NamedTuple):
     flip: np.ndarray
     signed: bool
 
-    def unflipped(self, factor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For integer sums s, return t and f such that the test is s·f ≥ t, shaped like their `factor`."""
-        values = self.values.astype(np.int64)  # "not s ≥ t" is −s ≥ 1 − t
-        limit = np.where(self.flip, 1 - values, values).astype(np.float32)
-        return limit.reshape(factor.shape), np.where(self.flip, -factor, factor)
-
-    def packer(self, ndim: int) -> Callable[[np.ndarray], BitMatrix]:
-        """Return the test as a function of float32 arrays with `ndim` axes and their channels last."""
-        values, signed, length = self.values.astype(np.float32), self.signed, len(self.values)
-        kernel, width, flips = backend(values).pack, word_count(length), to_words(self.flip)
-        # Repeated, so that NumPy's inner loop is a long one; but what is kept stays small.
-        repeated = functools.lru_cache(1)(lambda rows: np.tile(flips, (rows, 1))) if flips.any() else None
-
-        def run(x: np.ndarray) -> BitMatrix:
-            # Keeping the first axis apart lets an NCHW image be read along its channels without a copy.
-            stack = x if ndim == 3 else x.reshape(len(x), -1, length)
-            count, rows, _ = stack.shape
-            words, taint = np.empty((count, rows, width), np.uint32), np.empty((count, rows), np.float32)
-            kernel(stack, values, False, words, taint, None)
-            if repeated:
-                words ^= repeated(rows if rows * width <= 16384 else 1)
-            if ndim == 3:
-                return BitMatrix(words, length, signed, None, taint)
-            leading = x.shape[:-1]
-            return BitMatrix(words.reshape(*leading, width), length, signed, None, taint.reshape(leading))
-
-        return run
+    def pack(self, x: np.ndarray) -> BitMatrix:
+        """Return the bits of x, whose channels are last."""
+        bits = compare(x, self.values.astype(np.float32), False, self.signed)[0]
+        if self.flip.any():
+            bits.words ^= to_words(self.flip)
+        return bits

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from minilow import cuda
 from minilow.cuda import Array
 from minilow.kernels import nan_flags
-from minilow.kernels.bits import BitMatrix, Threshold, compare, transposed_words, word_count
+from minilow.kernels.bits import BitMatrix, compare, transposed_words, word_count
 from minilow.kernels.conv.geometry import ConvolutionGeometry
 from minilow.kernels.conv.tiles import ALL, Tile, Tiles
 from minilow.kernels.device import memory
@@ -36,17 +36,8 @@ def is_narrow(x: OperandType, w: OperandType, conv: ConvolutionGeometry, engine:
     return fits and small and w.shape[0] * word_count(w.shape[3]) <= most
 
 
-def direct(
-    x: BitMatrix,
-    w: BitMatrix,
-    conv: ConvolutionGeometry,
-    engine: Engine,
-    bias: Array = None,
-    threshold: Threshold | None = None,
-) -> Plan:
-    """Count the windows' bits where they lie. That kernel knows of no NaN and no threshold."""
-    if threshold is not None:
-        return unfolded(x, w, conv, engine, bias, threshold)
+def direct(x: BitMatrix, w: BitMatrix, conv: ConvolutionGeometry, engine: Engine, bias: Array = None) -> Plan:
+    """Count the windows' bits where they lie. That kernel knows of no NaN."""
     window, outputs = conv.window, len(w.words)
     weights, of_filters = w._dense().reshape(outputs, window.tap_count, -1), _filter_factors(w)
     lacking, bias = x.signed + conv.pad_value, None if bias is None else dense(bias)
@@ -70,60 +61,32 @@ def _filter_factors(w: BitMatrix) -> Array:
 
 
 def unfolded(
-    x: BitMatrix,
-    w: BitMatrix,
-    conv: ConvolutionGeometry,
-    engine: Engine,
-    bias: Array = None,
-    threshold: Threshold | None = None,
+    x: BitMatrix, w: BitMatrix, conv: ConvolutionGeometry, engine: Engine, bias: Array = None
 ) -> Plan:
-    """Unfold the windows' bits, and count them. With an integer `threshold`, the result is bits too."""
-    window, outputs, xp = conv.window, w.shape[0], cuda.get_array_module(w.words)
+    """Unfold the windows' bits, a tile at a time, and count them."""
+    window, outputs = conv.window, len(w.words)
     matrix = w.merged(conv.groups, outputs // conv.groups)
     # Unfolding pads with 0 bits, which stand for -1 or 0. The padding takes no scale, so under one its share
     # is added afterwards.
     counts_padding = x.scale is None
-    missing = x.signed + (conv.pad_value if counts_padding else 0) if window.reads_padding else 0
-    lacking = missing * tap_sums(w) if missing else None
-    fused = threshold if conv.groups == 1 else None  # a group's bits need not start a word
-    tiles, (height, breadth) = Tiles(window, matrix.words.shape[2], w.words), window.out_size
-    at_once, single, width = tiles.at_once if conv.groups == 1 else 0, tiles.single, word_count(outputs)
+    missing = x.signed + (conv.pad_value if counts_padding else 0)
+    lacking = missing * tap_sums(w) if missing and window.reads_padding else None
+    tiles = Tiles(window, matrix.words.shape[2], w.words)
 
-    def multiplier(part: Window) -> Any:
-        return bit_products.popcount(x, matrix, engine, bias, fused, border(lacking, part, conv.groups)).run
+    def multiplier(part: Window) -> Callable[..., Array]:
+        return bit_products.popcount(x, matrix, engine, bias, border(lacking, part, conv.groups)).run
 
-    whole: Any = multiplier(window) if tiles.whole else None
+    of_whole_images = multiplier(window) if tiles.whole else None
 
-    # A single tile skips the loops, because at batch 1 their Python would show.
-    def to_floats(x: BitMatrix) -> Array:
-        count = len(x.words)
-        if 0 < count <= at_once:
-            return whole(_windows(x, single, conv)).reshape(count, height, breadth, outputs)
-        y = memory.empty((count, height, breadth, outputs), _FLOAT, x.words)
-        for tile in tiles.of(count):
-            (whole or multiplier(tile.window))(_windows(x, tile, conv), conv.grouped(y[tile.windows]))
+    def run(x: BitMatrix) -> Array:
+        y = memory.empty((len(x.words), *window.out_size, outputs), _FLOAT, x.words)
+        for tile in tiles.of(len(y)):
+            multiply = of_whole_images or multiplier(tile.window)
+            multiply(_windows(x, tile, conv), conv.grouped(y[tile.windows]))
         return y
 
-    def to_bits(x: BitMatrix) -> BitMatrix:
-        rows = len(x.words), height, breadth
-        if 0 < rows[0] <= at_once:
-            y = whole(_windows(x, single, conv))
-            y.words, y._taint = y.words.reshape(rows[0], height, breadth, width), y._taint.reshape(rows)
-            return y
-        words, taint = xp.empty((*rows, width), _WORD), xp.empty(rows, _FLOAT)
-        for tile in tiles.of(rows[0]):
-            y = (whole or multiplier(tile.window))(
-                _windows(x, tile, conv), words[tile.windows].reshape(1, -1, width)
-            )
-            taint[tile.windows] = y._taint.reshape(-1, *tile.window.out_size)
-        return BitMatrix(words, outputs, signed, None, taint)
-
-    if threshold is None:
-        return (
-            Plan("popcount", to_floats) if counts_padding else conv.finished(Plan("popcount", to_floats), w)
-        )
-    signed, pack = threshold.signed, threshold.packer(4)
-    return Plan("popcount", to_bits if fused else lambda x: pack(to_floats(x)))
+    plan = Plan("popcount", run)
+    return plan if counts_padding else conv.finished(plan, w)
 
 
 def tap_sums(w: BitMatrix) -> Array:

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from minilow.cuda import Array, get_array_module
-from minilow.kernels.bits import Threshold
 from minilow.kernels.conv.geometry import ConvolutionGeometry
 from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
@@ -113,15 +112,8 @@ def exact_convolution_suits(
     return applies and _sums_are_exact(x, w, conv.window.tap_count)
 
 
-def exact_convolution(
-    x: Any,
-    w: Any,
-    conv: ConvolutionGeometry,
-    engine: Engine,
-    bias: Array = None,
-    threshold: Threshold | None = None,
-) -> Plan:
-    """For bits and integers. With an integer `threshold`, it gives bits."""
+def exact_convolution(x: Any, w: Any, conv: ConvolutionGeometry, engine: Engine, bias: Array = None) -> Plan:
+    """For bits and integers."""
     levels, scale = _split(w, 1)
     taps, bias = _taps(levels), None if bias is None else dense(bias)
     scale = vector(scale, taps.shape[1], taps) * (taps.sum(axis=0) * 0 + 1)  # a NaN spoils the whole filter
@@ -136,9 +128,6 @@ def exact_convolution(
             values -= fill
         return _forward(values, taps, conv, (start, vector(of_images, len(values), taps), scale, bias))
 
-    if threshold is not None:
-        pack = threshold.packer(4)
-        return Plan(KERNEL, lambda x: pack(run(x)))
     return Plan(KERNEL, run) if plain else conv.finished(Plan(KERNEL, run), w)
 
 

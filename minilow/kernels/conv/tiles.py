@@ -30,8 +30,6 @@ class Tiles:
 
     Attributes:
         whole: Whether images stay whole, so that every tile has the given window.
-        at_once: The most images that make a single tile.
-        single: That tile.
     """
 
     def __init__(self, window: Window, scratch: int, like: Array) -> None:
@@ -39,13 +37,11 @@ class Tiles:
         self.limit = TILE_BYTES["cpu" if isinstance(like, np.ndarray) else "gpu"]
         self.image_bytes = self.bytes * window.out_pixels
         self.whole = self.image_bytes <= self.limit or self.image_bytes <= IMAGE_BYTES
-        self.at_once = max(int(self.whole), self.limit // (self.image_bytes or 1))
-        self.single = Tile(ALL, ALL, window)
 
     def of(self, count: int) -> Iterable[Tile]:
         """Return the tiles of `count` images, in the order of their windows."""
-        if 0 < count <= self.at_once:
-            return (self.single,)
+        if self.whole and (count == 1 or 0 < count * (self.image_bytes or 1) <= self.limit):
+            return (Tile(ALL, ALL, self.window),)
         if not self.whole:
             images = (slice(i, i + 1) for i in range(count))
             return (Tile((i, *a), (i, *b), window) for i in images for a, b, window in self.parts())
@@ -54,7 +50,7 @@ class Tiles:
     def parts(self) -> Iterator[Tile]:
         """Yield the tiles of one image, with no index for the batch."""
         if self.whole:
-            yield self.single
+            yield Tile(ALL, ALL, self.window)
             return
         vertical, horizontal = self.window.vertical, self.window.horizontal
         for rows in self._cuts(vertical.count, self.bytes * horizontal.count):

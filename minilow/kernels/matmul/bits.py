@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import numpy as np
 
-from minilow import cuda
 from minilow.cuda import Array
-from minilow.kernels.bits import BitMatrix, Threshold, word_count
+from minilow.kernels.bits import BitMatrix
 from minilow.kernels.device import memory
-from minilow.kernels.device.dispatch import backend, cpu
+from minilow.kernels.device.dispatch import backend, family_of
 from minilow.kernels.layout import dense
 from minilow.kernels.operand import Engine, Operand, OperandType, Plan
 
 # With fewer bit rows, tables cost more than they save; with shorter ones, a word is mostly empty.
 MIN_TABLE_ROWS = 40
 MIN_TABLE_LENGTH = 24
-_FLOAT, _WORD = np.dtype(np.float32), np.dtype(np.uint32)
+_FLOAT = np.dtype(np.float32)
 
 
 def tables_pay(bits: OperandType, rows: int, length: int) -> bool:
@@ -32,54 +31,23 @@ def word_columns(bits: BitMatrix) -> Array:
 
 
 def popcount(
-    a: BitMatrix,
-    b: BitMatrix,
-    engine: Engine,
-    bias: Array = None,
-    threshold: Threshold | None = None,
-    border: tuple[Array, Array] = (None, None),
+    a: BitMatrix, b: BitMatrix, engine: Engine, bias: Array = None, border: tuple[Array, Array] = (None, None)
 ) -> Plan:
-    """Exact sums times the scales, plus `bias`; or, with an integer `threshold`, the bits that it makes.
+    """Exact sums times the scales, plus `bias`.
 
     `border` is an integer to add for each kind of row, and each row's kind.
     """
-    kernels, xp, (stack, count, length) = backend(a._taint), cuda.get_array_module(a.words), b.shape
-    layout = ("panels", cpu().family) if xp is np else "panels"
-    panels, factor = b._memo(layout, lambda: kernels.arrange(b._dense())), b._factor()
-    dot, empty, (offset, kind) = kernels.dot_bits, xp.empty, border
-    a_signed, b_signed = a.signed, b.signed
-    bias = None if bias is None else dense(bias).reshape(stack, count)
+    kernels, (stack, count, length) = backend(b.words), b.shape
+    panels = b._memo(("panels", family_of(b.words)), lambda: kernels.arrange(b._dense()))
+    factor, bias = b._factor(), None if bias is None else dense(bias).reshape(stack, count)
 
-    def to_floats(a: BitMatrix, out: Array = None) -> Array:
+    def run(a: BitMatrix, out: Array = None) -> Array:
         out = memory.empty((stack, a.words.shape[1], count), _FLOAT, a.words) if out is None else out
-        words, scale = a._dense(), a._factor()
-        dot(words, panels, length, a_signed, b_signed, scale, factor, offset, kind, bias, None, out, None)
+        operands = a._dense(), panels, length, a.signed, b.signed
+        kernels.dot_bits(*operands, a._factor(), factor, *border, bias, None, out, None)
         return out
 
-    if threshold is None:
-        return Plan("popcount", to_floats)
-    (limit, factor), width, signed = threshold.unflipped(factor), word_count(count), threshold.signed
-
-    def to_bits(a: BitMatrix, out: Array = None) -> BitMatrix:
-        out = empty((stack, a.words.shape[1], width), _WORD) if out is None else out
-        dot(
-            a.words,
-            panels,
-            length,
-            a_signed,
-            b_signed,
-            a._taint,
-            factor,
-            offset,
-            kind,
-            None,
-            limit,
-            None,
-            out,
-        )
-        return BitMatrix(out, count, signed, None, a._taint)
-
-    return Plan("popcount", to_bits)
+    return Plan("popcount", run)
 
 
 def sum_table_suits(a: OperandType, b: OperandType, engine: Engine) -> bool:

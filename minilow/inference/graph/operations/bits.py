@@ -66,7 +66,7 @@ class Pack(Operation, name="Pack"):
         return Spec(x.shape, "signs" if self.signed else "steps", self.axis)
 
     def prepare(self, x: Spec) -> Callable[[np.ndarray], BitMatrix]:
-        pack = Threshold(self.threshold, self.flip, self.signed).packer(max(x.ndim, 3))
+        pack = Threshold(self.threshold, self.flip, self.signed).pack
 
         def run(x: np.ndarray) -> BitMatrix:
             x = move_axis(working(x), self.axis, -1)
@@ -144,10 +144,11 @@ class BitProduct(Operation):
             channels = x.shape[x.packed_axis]
             words = np.empty((0, 1, 1, word_count(channels)), np.uint32)
             example = BitMatrix(words, channels, x.dtype == "signs", self.input_scale)
-        arguments: list[Any] = [products.engine_for(example, w), self.bias]
-        if self.threshold is not None and self.flip is not None:
-            arguments.append(Threshold(self.threshold, self.flip, self.output == "signs"))
-        return self.look_up(x, example, w, *arguments)
+        plan = self.look_up(x, example, w, products.engine_for(example, w), self.bias)
+        if self.threshold is None or self.flip is None:
+            return plan
+        pack = Threshold(self.threshold, self.flip, self.output == "signs").pack
+        return Plan(plan.kernel, lambda x: pack(plan.run(x)))
 
     def look_up(self, x: Spec, example: Operand, w: BitMatrix, *arguments: Any) -> Plan:
         """Return the plan that the kernels' table has for these operands."""
@@ -216,7 +217,9 @@ class BitConvolution(BitProduct, name="BitConvolution"):
         return self.result(self.in_floats.output_shape(x, W, None), 1)
 
     def look_up(self, x: Spec, example: Operand, w: BitMatrix, *arguments: Any) -> Plan:
-        convolution = Convolution(self.window(fixed_size(x), self.shape[1:3]), self.groups, self.pad_value)
+        convolution = Convolution.shared(
+            self.window(fixed_size(x), self.shape[1:3]), self.groups, self.pad_value
+        )
         return conv_table.plan("convolution", example, w, convolution, *arguments)
 
     def prepare(self, spec: Spec) -> Callable[..., Any]:
