@@ -6,35 +6,36 @@
 
 namespace minilow {
 
-namespace portable { extern const Family family; }
-namespace avx2 { extern const Family family; }
-namespace avx512 { extern const Family family; }
-namespace avx512_vnni { extern const Family family; }
-namespace avx512_vpopcnt { extern const Family family; }
-namespace neon { extern const Family family; }
-namespace neon_dot { extern const Family family; }
+// Each of these is compiled for its own instruction set, so it may be called only on a CPU that has it.
+namespace portable { Family family(); }
+namespace avx2 { Family family(); }
+namespace avx512 { Family family(); }
+namespace avx512_vnni { Family family(); }
+namespace avx512_vpopcnt { Family family(); }
+namespace neon { Family family(); }
+namespace neon_dot { Family family(); }
 
-std::vector<const Family*> available_families() {
-    std::vector<const Family*> families;
+std::vector<Family> available_families() {
+    std::vector<Family> families;
 #if defined(__x86_64__)
     // These also ask whether the operating system saves the wide registers.
 #define HAS(feature) __builtin_cpu_supports(feature)
     const bool has_avx2 = HAS("avx2") && HAS("fma") && HAS("bmi2");
     const bool has_avx512 = has_avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
     const bool has_vnni = has_avx512 && HAS("avx512vnni");
-    if (has_vnni && HAS("avx512vpopcntdq")) families.push_back(&avx512_vpopcnt::family);
-    if (has_vnni) families.push_back(&avx512_vnni::family);
-    if (has_avx512) families.push_back(&avx512::family);
-    if (has_avx2) families.push_back(&avx2::family);
+    if (has_vnni && HAS("avx512vpopcntdq")) families.push_back(avx512_vpopcnt::family());
+    if (has_vnni) families.push_back(avx512_vnni::family());
+    if (has_avx512) families.push_back(avx512::family());
+    if (has_avx2) families.push_back(avx2::family());
 #elif defined(__aarch64__)
 #if defined(__ARM_FEATURE_DOTPROD)  // as on all of Apple's
-    families.push_back(&neon_dot::family);
+    families.push_back(neon_dot::family());
 #elif defined(__linux__)
-    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) families.push_back(&neon_dot::family);
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) families.push_back(neon_dot::family());
 #endif
-    families.push_back(&neon::family);
+    families.push_back(neon::family());
 #endif
-    families.push_back(&portable::family);
+    families.push_back(portable::family());
     return families;
 }
 

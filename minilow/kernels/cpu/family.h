@@ -1,4 +1,4 @@
-// A family is one build of all the kernels, for one instruction set. reference/*.py defines what each computes.
+// A family is a table of all the kernels, for one instruction set. reference/*.py defines what each computes.
 #pragma once
 #include <atomic>
 #include <cmath>
@@ -111,6 +111,6 @@ struct Family {
 };
 
 // The families that this CPU can run, best first.
-std::vector<const Family*> available_families();
+std::vector<Family> available_families();
 
 }  // namespace minilow

@@ -57,6 +57,8 @@ ALWAYS_INLINE Bytes look_up(Bytes table, Bytes index) {
 #include "count_by_table.h"
 #include "kernels.h"
 
+Family family() { return with_all_kernels(); }
+
 }  // namespace minilow::avx2
 
 #if defined(__clang__)

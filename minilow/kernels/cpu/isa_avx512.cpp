@@ -18,6 +18,8 @@ constexpr const char* NAME = "avx512";
 #include "count_by_table.h"
 #include "kernels.h"
 
+Family family() { return with_all_kernels(); }
+
 }  // namespace minilow::avx512
 
 #if defined(__clang__)

@@ -1,8 +1,11 @@
 // The AVX-512 family for CPUs that also have VNNI and VPOPCNTDQ, a popcount in every lane.
+// Only the bit products gain from that, so the other kernels are avx512_vnni's.
 #if defined(__x86_64__)
 #include <immintrin.h>
 
 #include "family.h"
+
+namespace minilow::avx512_vnni { Family family(); }
 
 #if defined(__clang__)
 #pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vpopcntdq,fma,bmi2,popcnt"))), apply_to = function)
@@ -14,7 +17,6 @@
 namespace minilow::avx512_vpopcnt {
 
 constexpr const char* NAME = "avx512_vpopcnt";
-#define QUAD_PRODUCTS
 #include "isa_avx512.h"
 
 ALWAYS_INLINE Words count_ones(Words v) { return Words(_mm512_popcnt_epi32(__m512i(v))); }
@@ -23,7 +25,10 @@ ALWAYS_INLINE Words majority_with_not(Words a, Words b, Words c) {
 }
 
 #include "count_by_popcount.h"
-#include "kernels.h"
+#include "helpers.h"
+#include "bit_products.h"
+
+Family family() { return with_own_bit_products(avx512_vnni::family()); }
 
 }  // namespace minilow::avx512_vpopcnt
 

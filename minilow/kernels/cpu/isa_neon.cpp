@@ -13,5 +13,7 @@ constexpr const char* NAME = "neon";
 #include "count_by_table.h"
 #include "kernels.h"
 
+Family family() { return with_all_kernels(); }
+
 }  // namespace minilow::neon
 #endif

@@ -1,8 +1,11 @@
 // AArch64 with `sdot`, which adds four products of bytes to each lane. Only the code below the pragma uses it.
+// Only the integer products gain from it, so the other kernels are neon's.
 #if defined(__aarch64__)
 #include <arm_neon.h>
 
 #include "family.h"
+
+namespace minilow::neon { Family family(); }
 
 #if defined(__clang__)
 #pragma clang attribute push(__attribute__((target("dotprod"))), apply_to = function)
@@ -23,8 +26,10 @@ ALWAYS_INLINE Ints add_quads(Ints sums, Words a, Words b) {
     return sums;
 }
 
-#include "count_by_table.h"
-#include "kernels.h"
+#include "helpers.h"
+#include "integer_products.h"
+
+Family family() { return with_own_integer_products(neon::family()); }
 
 }  // namespace minilow::neon_dot
 

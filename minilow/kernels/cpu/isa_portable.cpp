@@ -46,4 +46,6 @@ ALWAYS_INLINE Words majority_with_not(Words a, Words b, Words c) { return (a & b
 #include "count_by_popcount.h"
 #include "kernels.h"
 
+Family family() { return with_all_kernels(); }
+
 }  // namespace minilow::portable

@@ -39,6 +39,11 @@ void view_array(py::handle source, View<T, N>& view) {
     view.data = static_cast<T*>(const_cast<void*>(array.data()));
 }
 
+const std::vector<Family>& families() {
+    static const auto* const all = new std::vector(available_families());  // never freed, as a thread may outlast Python
+    return *all;
+}
+
 std::atomic<const Family*> current{nullptr};
 
 template <class... Args>
@@ -95,7 +100,7 @@ struct type_caster<Maybe<T, N>> {
 }  // namespace pybind11::detail
 
 PYBIND11_MODULE(_native, module) {
-    current = available_families().front();
+    current = &families().front();
 #define X(kernel, ...) bind(module, #kernel, &Family::kernel);
     MINILOW_KERNELS(X)
 #undef X
@@ -111,12 +116,12 @@ PYBIND11_MODULE(_native, module) {
     });
     module.def("families", [] {
         py::list names;
-        for (const Family* family : available_families()) names.append(family->name);
+        for (const Family& family : families()) names.append(family.name);
         return names;
     });
     module.def("select", [](const std::string& name) {
-        for (const Family* family : available_families())
-            if (name == family->name) return current.store(family);
+        for (const Family& family : families())
+            if (name == family.name) return current.store(&family);
         throw py::value_error("name must be a kernel family that this CPU can run, got " + name);
     });
     module.def("set_num_threads", &set_num_threads);

@@ -90,12 +90,12 @@ class PartialBuild(Build):
     only: tuple[str, ...] = ()
 
     def sources(self):
-        declarations = "".join(f"namespace {name} {{ extern const Family family; }}" for name in self.only)
-        addresses = ", ".join(f"&{name}::family" for name in self.only)
+        declarations = "".join(f"namespace {name} {{ Family family(); }}" for name in self.only)
+        families = ", ".join(f"{name}::family()" for name in self.only)
         dispatch = f"""#include "family.h"
             namespace minilow {{
             {declarations}
-            std::vector<const Family*> available_families() {{ return {{{addresses}}}; }}
+            std::vector<Family> available_families() {{ return {{{families}}}; }}
             }}"""
         files = ["threads.cpp", *(f"isa_{name}.cpp" for name in self.only)]
         return [dispatch, *((SOURCES / file).read_text() for file in files)]
@@ -119,6 +119,6 @@ BUILDS = {
     "gcc": Build("g++", STRICT),
     "clang": Build("clang++", STRICT),
     "sanitized": PartialBuild("clang++", SANITIZED, only=tuple(NATIVE)),
-    "simde": SimdeBuild("clang++", (*SANITIZED, f"-I{FOLDER / 'simde'}"), only=EMULATED_X86),
+    "simde": SimdeBuild("clang++", (*SANITIZED, f"-I{FOLDER / 'simde'}"), only=WIDE_X86),
     "qemu": Build("aarch64-linux-gnu-g++", STRICT, emulator="qemu-aarch64"),
 }

@@ -96,12 +96,12 @@ void serve(const Family& family) {
 
 int main(int count, char** words) {
     std::ios::sync_with_stdio(false);
-    for (const Family* family : available_families()) {
+    for (const Family& family : available_families()) {
         if (count != 3) {
-            std::cout << family->name << '\n';
-        } else if (std::string(words[1]) == family->name) {
+            std::cout << family.name << '\n';
+        } else if (std::string(words[1]) == family.name) {
             set_num_threads(std::stoi(words[2]));
-            serve(*family);
+            serve(family);
             return 0;
         }
     }

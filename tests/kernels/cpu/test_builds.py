@@ -1,7 +1,6 @@
 """Every family, on any CPU, against the reference and bit for bit against the installed `portable`."""
 
 import contextlib
-import dataclasses
 import os
 import re
 import shutil
@@ -12,7 +11,7 @@ import sysconfig
 import numpy as np
 import pytest
 
-from tests.kernels.cpu.builds import BUILDS, MACHINE, ROOT, SOURCES, WIDE_X86, output_of, tool
+from tests.kernels.cpu.builds import BUILDS, EMULATED_X86, MACHINE, ROOT, SOURCES, output_of, tool
 from tests.kernels.cpu.replay import Replay
 from tests.support import kernel_cases
 from tests.support.devices import missing
@@ -24,7 +23,7 @@ x86_only = pytest.mark.skipif(MACHINE != "x86_64", reason="this is not an x86-64
 
 TARGETS = [
     *((build, family) for build in ("clang", "sanitized") for family in NATIVE),
-    *(("simde", family) for family in BUILDS["simde"].only),
+    *(("simde", family) for family in EMULATED_X86),
     ("qemu", "neon"),
     ("qemu", "neon_dot"),
 ]
@@ -132,7 +131,7 @@ def test_plans_and_mutated_files_under_the_sanitizers(tmp_path):
 
 def test_simde_has_every_intrinsic():
     """A CPU with AVX-512 emulates nothing, and would not notice a missing one."""
-    build = dataclasses.replace(BUILDS["simde"], only=WIDE_X86)
+    build = BUILDS["simde"]
     for text in build.sources()[2:]:
         command = [
             tool(build.compiler),
