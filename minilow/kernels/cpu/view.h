@@ -55,8 +55,13 @@ template <int N> using CodesOut = View<std::uint8_t, N>;
 
 enum Layout { STRIDED, ROWS, DENSE };  // any strides, a contiguous last axis, or C order
 
+// The checks stand in hundreds of places. Keeping their bulk out of line shortens the build.
+[[noreturn]] __attribute__((noinline, cold)) inline void refuse(const char* message) {
+    throw std::invalid_argument(message);
+}
+
 inline void require(bool condition, const char* message) {
-    if (!condition) throw std::invalid_argument(message);
+    if (!condition) refuse(message);
 }
 
 inline std::string describe(const Index* values, int count) {
@@ -65,18 +70,30 @@ inline std::string describe(const Index* values, int count) {
     return text + ")";
 }
 
-template <class T, int N>
-void expect(const char* name, const View<T, N>& view, const Index (&shape)[N], Layout layout = DENSE) {
-    if (!std::equal(shape, shape + N, view.shape))
-        throw std::invalid_argument(std::string(name) + " must have shape " + describe(shape, N) + ", got " +
-                                    describe(view.shape, N));
-    if (layout == STRIDED || view.size() == 0) return;
+__attribute__((noinline)) inline void expect_axes(const char* name, int rank, const Index* shape, const Index* stride,
+                                                  const Index* expected, Layout layout) {
+    bool empty = false;
+    for (int axis = 0; axis < rank; axis++) {
+        if (shape[axis] != expected[axis])
+            throw std::invalid_argument(std::string(name) + " must have shape " + describe(expected, rank) + ", got " +
+                                        describe(shape, rank));
+        empty |= shape[axis] == 0;
+    }
+    if (layout == STRIDED || empty) return;
+    const int first = layout == DENSE ? 0 : rank - 1;
     Index step = 1;
-    for (int axis = N - 1; axis >= (layout == DENSE ? 0 : N - 1); step *= shape[axis--])
-        if (shape[axis] > 1 && view.stride[axis] != step)
+    for (int axis = rank - 1; axis >= first; axis--) {
+        if (shape[axis] > 1 && stride[axis] != step)
             throw std::invalid_argument(std::string(name) + " must be contiguous" +
                                         (layout == ROWS ? " along its last axis" : "") +
-                                        ", got element strides " + describe(view.stride, N));
+                                        ", got element strides " + describe(stride, rank));
+        step *= shape[axis];
+    }
+}
+
+template <class T, int N>
+void expect(const char* name, const View<T, N>& view, const Index (&shape)[N], Layout layout = DENSE) {
+    expect_axes(name, N, view.shape, view.stride, shape, layout);
 }
 
 template <class T, int N>
