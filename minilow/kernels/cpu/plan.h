@@ -5,8 +5,8 @@
 #include <pybind11/pybind11.h>
 
 #include <cmath>
-#include <functional>
 #include <map>
+#include <memory>
 #include <vector>
 
 #include "threads.h"
@@ -19,29 +19,48 @@ struct End {
 };
 using Ends = std::vector<End>;
 
-template <class T, int N>
-void follow(View<T, N>& view, const Ends& ends) {
-    const auto address = reinterpret_cast<std::uintptr_t>(view.data);
+// Where an address that was recorded lies now.
+__attribute__((noinline)) inline void* address_now(const void* data, const Ends& ends) {
+    const auto address = reinterpret_cast<std::uintptr_t>(data);
+    std::uintptr_t now = address;
     for (const End& end : ends)
-        if (address - end.recorded < end.size) view.data = reinterpret_cast<T*>(address - end.recorded + end.now);
+        if (address - end.recorded < end.size) now = address - end.recorded + end.now;
+    return reinterpret_cast<void*>(now);
+}
+
+// A recorded argument, as this run's kernel gets it.
+template <class T, int N>
+View<T, N> followed(View<T, N> view, const Ends& ends) {
+    view.data = static_cast<T*>(address_now(view.data, ends));
+    return view;
 }
 
 template <class T, int N>
-void follow(Maybe<T, N>& view, const Ends& ends) { follow(static_cast<View<T, N>&>(view), ends); }
+Maybe<T, N> followed(Maybe<T, N> view, const Ends& ends) {
+    view.data = static_cast<T*>(address_now(view.data, ends));
+    return view;
+}
 
 template <class Number>
-void follow(Number&, const Ends&) {}
+Number followed(Number number, const Ends&) { return number; }
+
+// A kernel with its arguments.
+struct Call {
+    virtual void run(const Ends& ends) const = 0;
+    virtual ~Call() = default;
+};
 
 class Plan {
 public:
-    using Call = std::function<void(const Ends&)>;
-    // For each kernel, by name, what makes a call of a tuple of arguments.
-    static inline std::map<std::string, std::function<Call(pybind11::tuple)>> recorders;
+    using Recorder = std::unique_ptr<Call> (*)(PyObject* const* arguments, std::size_t count);
+    static inline std::map<std::string, Recorder> recorders;  // by the kernel's name
 
     // The first `inputs` of the ends are only read.
     Plan(pybind11::list arrays, std::size_t inputs) : inputs(inputs) {
         for (const auto array : arrays) ends.push_back(extent(array, false)), kept.append(array);
     }
+
+    Plan(const Plan&) = delete;  // or pybind11 would try to copy the calls
 
     // A group runs after those before it. Its lanes, lists of (kernel's name, arguments), are tasks for the threads.
     // If a kernel `may_split`, it hands out tasks of its own.
@@ -52,7 +71,8 @@ public:
             for (const auto call : lane) {
                 const auto [name, arguments] = call.cast<std::pair<std::string, pybind11::tuple>>();
                 require(recorders.count(name), "there is no kernel of that name");
-                group.lanes.back().push_back(recorders[name](arguments));
+                PyObject* const* items = PySequence_Fast_ITEMS(arguments.ptr());
+                group.lanes.back().push_back(recorders[name](items, arguments.size()));
                 kept.append(arguments);
             }
         }
@@ -71,7 +91,7 @@ public:
         for (const Group& group : groups) {
             const auto run_lane = [&](Index i) {
                 const Unsplit guard(!group.may_split);
-                for (const Call& call : group.lanes[i]) call(moved);
+                for (const auto& call : group.lanes[i]) call->run(moved);
             };
             if (group.lanes.size() == 1) run_lane(0);
             else parallel(group.lanes.size(), INFINITY, run_lane);
@@ -80,7 +100,7 @@ public:
 
 private:
     struct Group {
-        std::vector<std::vector<Call>> lanes;
+        std::vector<std::vector<std::unique_ptr<Call>>> lanes;
         bool may_split;
     };
     std::vector<Group> groups;
