@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := setup.py pyproject.toml $(wildcard minilow/kernels/cpu/*.* minilow/kernels/formulas/*.h)
 
-.PHONY: mnist test test-native test-gpu lint docs bench bench-gpu clean
+.PHONY: mnist test test-native test-installs test-gpu lint docs bench bench-gpu clean
 
 mnist: $(VENV)/built $(VENV)/extra-plot  ## train the binary MLP; ARGS="--download" uses the full data set
 	$(BIN)/python examples/mnist_bnn.py $(ARGS)
@@ -14,8 +14,12 @@ test: $(VENV)/built $(VENV)/extra-test
 	$(BIN)/python -m compileall -q minilow
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not native" $(ARGS)
 
+# With worksteal, the workers start far apart in the list of tests, and so compile different builds.
 test-native: $(VENV)/built $(VENV)/extra-test  ## other instruction sets, sanitizers, Clang and exported C
-	$(BIN)/python -m pytest -q -m native $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal -m native $(ARGS)
+
+test-installs:  ## installs the last commit from a wheel, an sdist and a git URL
+	bash .ci/installs
 
 lint: $(VENV)/built $(VENV)/extra-lint
 	$(BIN)/ruff check .

@@ -3,7 +3,9 @@
 
 #define INLINED __attribute__((always_inline))  // for a lambda
 #define ALWAYS_INLINE inline INLINED
+#ifndef UNROLL  // the builds with sanitizers do without
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef std::int32_t Ints __attribute__((vector_size(4 * LANES)));

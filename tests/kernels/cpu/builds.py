@@ -1,7 +1,9 @@
 """The kernels built with driver.cpp: by other compilers, for other CPUs and under sanitizers."""
 
 import ast
+import contextlib
 import functools
+import hashlib
 import os
 import platform
 import re
@@ -12,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.support.devices import missing
-from tests.support.emulator.build import CompileError, cached
+from tests.support.emulator.build import CACHE, CompileError, cached
 from tests.support.families import NATIVE
 
 FOLDER = Path(__file__).parent
@@ -20,7 +22,8 @@ ROOT = FOLDER.parents[2]
 SOURCES = ROOT / "minilow/kernels/cpu"
 MACHINE = {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
 STRICT = ("-Wall", "-Wextra", "-Werror")
-SANITIZED = ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fPIC")
+# Unrolling a loop would only copy its checks, which are slow to compile.
+SANITIZED = ("-O1", "-g1", "-DUNROLL=", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fPIC")
 
 
 def tool(name):
@@ -39,6 +42,18 @@ def setup_flags():
     return ("-std=c++17", *ast.literal_eval(flags))
 
 
+@contextlib.contextmanager
+def exclusively(key):
+    """Wait until no other process or thread holds `key`, and hold it."""
+    import fcntl  # Windows lacks it, and must still be able to collect the tests
+
+    CACHE.mkdir(parents=True, exist_ok=True)
+    name = hashlib.sha256(repr(key).encode()).hexdigest()[:24]
+    with open(CACHE / f"{name}.lock", "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
 def make(command, inputs, text=""):
     """Return the file that a compiler's `command` makes of `text`, cached by `inputs` and its version."""
 
@@ -47,7 +62,9 @@ def make(command, inputs, text=""):
         if result.returncode:
             raise CompileError(result.stderr)
 
-    return cached((command, inputs, text, output_of(command[0], "--version")), run)
+    # A second worker that needs the same file waits for it, since making it can take minutes.
+    with exclusively((command, text)):
+        return cached((command, inputs, text, output_of(command[0], "--version")), run)
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,8 @@ def test_plans_and_mutated_files_under_the_sanitizers(tmp_path):
     """A file's contents decide what the kernels are given, so those tests run on a sanitised extension."""
     build = BUILDS["sanitized"]
     objects = [*build.objects, build.compile((SOURCES / "module.cpp").read_text(), "-O0", *python_headers())]
-    shutil.copytree(ROOT / "minilow", tmp_path / "minilow", ignore=shutil.ignore_patterns("_native*"))
+    ignored = shutil.ignore_patterns("_native*", "*.pyc.*")  # another process may be half way through a .pyc
+    shutil.copytree(ROOT / "minilow", tmp_path / "minilow", ignore=ignored)
     link = [tool(build.compiler), "-shared", "-shared-libasan", "-pthread", *build.flags, *objects]
     output_of(*link, "-o", tmp_path / "minilow/kernels/_native.so")
     runtime = output_of(build.compiler, f"-print-file-name=libclang_rt.asan-{MACHINE}.so").strip()
