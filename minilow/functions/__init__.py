@@ -7,6 +7,7 @@ from minilow.functions.activations import (
     hard_sigmoid,
     leaky_relu,
     log_softmax,
+    mish,
     relu,
     sigmoid,
     silu,
@@ -65,6 +66,7 @@ from minilow.functions.prelu import prelu
 from minilow.functions.products import addmm, bgemm, linear, matmul
 from minilow.functions.reductions import argmax, logsumexp, max, mean, min, sum
 from minilow.functions.resizing import resize_images
+from minilow.functions.rotary import rotary_embedding
 from minilow.functions.shapes import (
     broadcast_to,
     concat,
@@ -140,7 +142,9 @@ __all__ = [
     "pad",
     "prelu",
     "relu",
+    "mish",
     "repeat",
+    "rotary_embedding",
     "reshape",
     "resize_images",
     "select_item",

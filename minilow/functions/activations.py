@@ -14,6 +14,8 @@ from minilow.kernels.reference import gates as kinds
 from minilow.utils.arguments import axis_index, flag, floating, integer, real
 from minilow.utils.arrays import widen
 
+_SATURATED = 1000  # e⁻ˣ is 0 from here on, and a finite factor keeps ∞·0 out
+
 
 def sigmoid_array(xp: Any, x: Array) -> Array:
     """Return 1/(1 + e⁻ˣ), accurate in both tails."""
@@ -178,6 +180,23 @@ class SiLU(Elementwise, name="SiLU"):
 def silu(x: Any) -> Variable:
     """Return x·sigmoid(x). It is 0 at −∞, and the gradient at 0 is ½."""
     return SiLU()(x)
+
+
+class Mish(Elementwise, name="Mish"):
+    def compute(self, xp: Any, x: Array) -> Array:
+        wide = xp.maximum(widen(x), -_SATURATED)
+        return (wide * xp.tanh(softplus_array(xp, wide))).astype(x.dtype, copy=False)
+
+    def gradient(self, xp: Any, x: Array, g: Array) -> Array:
+        wide = xp.minimum(xp.maximum(widen(x), -_SATURATED), _SATURATED)
+        gate = xp.tanh(softplus_array(xp, wide))
+        slope = gate + wide * sigmoid_array(xp, wide) * (1 - gate * gate)
+        return g * slope.astype(x.dtype, copy=False)
+
+
+def mish(x: Any) -> Variable:
+    """Return x·tanh(softplus(x)) (Misra 2019). It is 0 at −∞, and the gradient at 0 is 0.6."""
+    return Mish()(x)
 
 
 class GELU(SiLU, name="GELU"):

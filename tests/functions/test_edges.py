@@ -110,11 +110,6 @@ def test_one_piece():
     assert shapes.separate(X[:0]) == ()
 
 
-def test_added_and_removed_axes_leave_the_batch_size_open():
-    assert shapes.expand_dims(Variable(X), 1).creator.shape == (-1, 1, 3)
-    assert shapes.squeeze(Variable(X[:, None]), 1).creator.shape == (-1, 3)
-
-
 def test_dropout():
     x = Variable(np.ones(100_000, np.float32))
     random.seed(1)

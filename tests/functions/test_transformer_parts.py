@@ -152,3 +152,41 @@ Q = normal(2, 3, 4)
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_mish_at_its_edges():
+    y, slope = with_gradients(F.mish, np.float32([-np.inf, -3e38, 0, 3e38, np.inf, np.nan]))
+    np.testing.assert_array_equal(y, np.float32([0, 0, 0, 3e38, np.inf, np.nan]))
+    np.testing.assert_allclose(slope, [0, 0, 0.6, 1, 1, np.nan], rtol=1e-6)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotated_scores_depend_on_distance_alone(interleaved):
+    q, k = normal(2, 5, 8), normal(2, 8, 5).swapaxes(1, 2)
+
+    def scores(start):
+        a, b = (F.rotary_embedding(x, np.arange(5) + start, interleaved=interleaved).array for x in (q, k))
+        return a @ b.swapaxes(1, 2)
+
+    np.testing.assert_allclose(scores(10**9), scores(0), atol=1e-5)
+    assert np.array_equal(F.rotary_embedding(q, interleaved=interleaved).array[:, 0], q[:, 0])
+
+
+@pytest.mark.parametrize("shape", [(0, 4), (0, 3, 4), (2, 0, 4), (2, 3, 0)])
+def test_rotating_nothing(shape):
+    assert [y.shape for y in with_gradients(F.rotary_embedding, np.zeros(shape, np.float32))] == [shape] * 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ((normal(2, 3),), ValueError, "even features"),
+        ((normal(4),), ValueError, "tokens, features"),
+        ((normal(2, 3, 4), np.arange(4)), ValueError, "positions must have shape"),
+        ((normal(2, 3, 4), normal(3)), TypeError, "positions must hold integers"),
+        ((normal(2, 3, 4), None, 0), ValueError, "base must be at least 1"),
+    ],
+)
+def test_what_cannot_be_rotated(arguments, error, message):
+    with pytest.raises(error, match=message):
+        F.rotary_embedding(*arguments)

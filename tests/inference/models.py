@@ -353,6 +353,11 @@ def decoder(precision):
     )
 
 
+def rotated(x):
+    places = np.arange(len(x[0, 0])) * 1000
+    return F.rotary_embedding(F.mish(F.rotary_embedding(x)), places, 500000.0, interleaved=True)
+
+
 def resampled(m, x):
     y = F.unpooling_2d(F.clipped_relu(m.norm(x), 1), 3, 2, 1) + F.resize_images(x, (6, 4), mode="nearest")
     y = F.resize_images(F.resize_images(y, (9, 3)), (4, 7), align_corners=False)
@@ -372,6 +377,7 @@ LAYERS = {
         lambda: Sequential(L.RMSNormalization(3), lambda x: F.attention(F.silu(x), x, F.gelu(x))),
         SMALL,
     ),
+    "rotated": (lambda: Sequential(rotated), (3, 5, 4)),
     "resampled": (lambda: Lambda(resampled, norm=L.GroupNormalization(2, initial_gamma=normal(4))), SMALL),
 }
 OTHERS |= LAYERS

@@ -101,7 +101,7 @@ def test_files_of_other_kinds_and_versions(tmp_path):
     for content, message in [
         (b"", "truncated, damaged or not"),
         ((tmp_path / "weights.npz").read_bytes(), "serializers.load_npz"),
-        (closed(graph, arrays | {"minilow_frozen": 4}), "version 4, newer than 3"),
+        (closed(graph, arrays | {"minilow_frozen": 5}), "version 5, newer than 4"),
         (closed(graph, arrays | {"0.weight": np.array([print], object)}), "pickled"),
         (closed(graph, arrays | {"extra": x}), "no step uses its array 'extra'"),
         (

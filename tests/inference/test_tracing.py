@@ -46,6 +46,8 @@ OF_A_LENGTH = {
     "counted positions": (lambda x, n: x + F.get_item(TABLE, np.arange(n)), (1, 300)),
     "looked up": (lambda x, n: x + F.embed_id(np.arange(256)[None, :n], TABLE), (1, 256)),
     "a NumPy table": (lambda x, n: x + TABLE[:n], (1, 300)),
+    "rotated": (lambda x, n: F.rotary_embedding(x), LENGTHS),
+    "rotated from a place": (lambda x, n: F.rotary_embedding(x, np.arange(n) + 5), LENGTHS),
     "as an int": (lambda x, n: x / n if isinstance(n, int) else x, LENGTHS),
     "plain": (lambda x, n: x[:, : len(x[0]) - 1] if x.shape[1] == len(x[0]) else x, (2, 1000)),
 }
@@ -80,7 +82,7 @@ def test_every_length_gives_evaluations_result_or_an_error(name, tmp_path):
         for y in results:
             assert y is not None or n not in OF_A_LENGTH[name][1], n
             if y is not None:
-                np.testing.assert_array_equal(y, expected, strict=True)
+                np.testing.assert_allclose(y, expected, atol=1e-6 * ("rotated" in name), strict=True)
 
 
 def test_a_refusal_states_the_condition_and_its_line(tmp_path):

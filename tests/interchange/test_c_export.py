@@ -100,6 +100,7 @@ def arithmetic(x):
 
 NETWORKS = {
     "arithmetic": lambda: Sequential(arithmetic),
+    "rotated": lambda: Sequential(L.Convolution2D(3, 4, 1), models.rotated),
     "ReActNet": lambda: zoo.BiRealNet(20, 5, react=True),
     "int8 ResNet": lambda: zoo.ResNet(20, 5, precision=Precision.integer()),
     "MobileNet": lambda: zoo.MobileNet(5, width=1 / 8),

@@ -12,6 +12,7 @@ from minilow.functions.dropout import dropout
 from minilow.functions.embedding import embed_id
 from minilow.functions.layer_normalization import layer_normalization
 from minilow.functions.prelu import prelu
+from minilow.functions.rotary import rotary_embedding
 from minilow.kernels.ops import noise
 from tests.support.cases import Case, floats
 
@@ -86,6 +87,18 @@ def attended(q, k, v, causal=False, mask=0.0):
 def masked(variant, make, causal):
     calls = (lambda q, k, v, mask, f=f: f(q, k, v, causal, mask) for f in (attention, attended))
     return Case("attention", make, *calls, variant)
+
+
+def rotated(x, positions=None, base=10000.0, interleaved=False):
+    """Each pair is a complex number."""
+    tokens, features = x.shape[-2:]
+    positions = np.arange(tokens) if positions is None else positions
+    positions = (
+        positions.reshape(len(positions), *[1] * (x.ndim - 3), -1) if positions.ndim == 2 else positions
+    )
+    a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else np.split(x, 2, -1)
+    z = (a + 1j * b) * np.exp(1j * positions[..., None] / base ** (np.arange(0, features, 2) / features))
+    return np.stack([z.real, z.imag], -1 if interleaved else -2).reshape(x.shape)
 
 
 def softmax(x, axis=1):
@@ -189,6 +202,7 @@ ACTIVATIONS = [
     *elementwise(activations.sigmoid, sigmoid),
     *elementwise(activations.tanh, np.tanh),
     *elementwise(activations.silu, lambda x: x * sigmoid(x)),
+    *elementwise(activations.mish, lambda x: x * np.tanh(np.log(1 + np.exp(x)))),
     *elementwise(activations.gelu, gelu, False),
     case(activations.gelu, MATRIX, gelu, approximate=True),
     case(activations.softmax, CUBE, softmax),
@@ -273,6 +287,9 @@ LAYERS = [
     case(embed_id, ids_and_table((), 2), embedded, variant="0d"),
     case(layer_normalization, floats((3, 5), (5,), (5,)), normalized),
     case(layer_normalization, floats((2, 3, 4), (4,), (4,)), normalized, eps=0.1),
+    case(rotary_embedding, floats((3, 6)), rotated),
+    case(rotary_embedding, floats((2, 3, 5, 4)), rotated, base=50.0, interleaved=True),
+    case(rotary_embedding, lambda rng: (*floats((2, 3, 2, 4))(rng), np.array([[7, 8], [0, 3]])), rotated),
     case(attention, floats((3, 4), (5, 4), (5, 2)), attended),
     case(attention, floats((2, 2, 3, 4), (2, 1, 5, 4), (5, 3)), attended, causal=True),
     case(attention, floats((2, 5, 2), (3, 2), (2, 3, 2)), attended, causal=True, variant="few-keys"),

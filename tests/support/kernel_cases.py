@@ -636,6 +636,13 @@ def self_gate(rng):
 
 
 @case
+def rotate_pairs(rng):
+    sets, heads, tokens, pairs = (int(n) for n in rng.integers(1, [3, 4, 9, 40]))
+    x, tables = normal(rng, sets, heads, tokens, 2 * pairs), normal(rng, 2, sets, tokens, pairs)
+    return x, *tables, flag(rng), junk(*x.shape)
+
+
+@case
 def softmax(rng):
     x, logarithm = normal(rng, size(rng), size(rng, 1500)) * F32(rng.choice([1, 40])) - 50, flag(rng)
     x[0, 1:] = -1e4 if logarithm else -np.inf

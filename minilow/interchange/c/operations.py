@@ -193,6 +193,21 @@ def _softmax(out: Loops, node: StepView) -> Stream:
     return Stream(node.step.op, out.size(node.result), [f"float v = {result};"], per_pixel=tuple(first))
 
 
+def _rotary(out: Loops, node: StepView) -> Stream:
+    require(not any(maker is None for maker in node.makers[1:]), "its positions must be constants")
+    tokens, features = node.x.shape[-2:]
+    positions = node.vector(1) if node.inputs[1:] else np.arange(tokens)
+    pair, partner, sign = node.operation.pairing(features)
+    angles = np.outer(positions, node.operation.frequencies(features)[pair] * sign).ravel()
+    at = f"(c * {math.prod(node.x.shape[2:])} + p)"
+    cos, sin = (out.source.array(f.__name__, f(angles).astype(np.float32)) for f in (np.cos, np.sin))
+    steps = out.source.array("partners", (partner - np.arange(features)).astype(np.int32))
+    x, angle = out.whole(node.source), f"{at} % {len(angles)}"
+    own, other = x.read_flat(at), x.read_flat(f"{at} + {steps}[{at} % {features}]")
+    line = f"float v = {own} * {cos}[{angle}] + {other} * {sin}[{angle}];"
+    return Stream(node.step.op, out.size(node.result), [line])
+
+
 def _places(node: StepView) -> list[str]:
     """Return the indices, after the batch's, of element (c, p) of the result."""
     shape = node.y.shape
@@ -233,4 +248,5 @@ _FORMS: dict[str, Callable[[Loops, StepView], Any]] = {
     "BitPooling": _bit_pooling,
     "Concat": _concat,
     "Pad": _pad,
+    "RotaryEmbedding": _rotary,
 }

@@ -26,6 +26,7 @@ FUNCTIONS = {
     "Sigmoid": "1 / (1 + expf(-v))",
     "Tanh": "tanhf(v)",
     "SiLU": "v / (1 + expf(-v))",
+    "Mish": "v * tanhf(log1pf(expf(v)))",
     "Absolute": "fabsf(v)",
 }
 _ROUNDERS: dict[Any, tuple[str, Any]] = {

@@ -91,6 +91,7 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(softmax_gradient, In<2>, In<2>, bool, Out<2>)                                                          \
     X(normalize_rows, In<2>, In<1>, MaybeIn<1>, float, Out<2>, Out<2>)                                       \
     X(normalize_rows_gradient, In<2>, In<2>, In<1>, In<2>, bool, Out<2>, View<double, 2>)                    \
+    X(rotate_pairs, In<4>, In<3>, In<3>, bool, Out<4>)                                                       \
     X(attend, In<4>, In<4>, In<4>, bool, Maybe<const std::uint8_t, 4>, MaybeIn<4>, Out<4>)                   \
     X(attend_gradient, In<4>, In<4>, In<4>, bool, Maybe<const std::uint8_t, 4>, MaybeIn<4>, In<4>, Out<4>,   \
       Out<4>, Out<4>, Maybe<float, 4>)                                                                       \

@@ -1,4 +1,4 @@
-// Softmax and normalisation along the rows of a matrix. A row stays in the cache between its passes.
+// Softmax, normalisation and rotation along the rows of a matrix. A row stays in the cache between its passes.
 
 // The sum of term(k) over a row's vectors, whose lanes past the end do not count.
 template <class Term>
@@ -143,6 +143,35 @@ inline void normalize_rows_gradient(In<2> x, In<2> g, In<1> gamma, In<2> statist
                 store_first(of_gamma + k, load_first(of_gamma + k, n) + weight * z, n);
                 return (total - (level + z * along)) * scale;
             });
+        }
+    });
+}
+
+// Pair i of a row is its elements STEP·i and STEP·i + gap.
+template <int STEP>
+inline void rotate_row(const float* __restrict x, const float* __restrict cos, const float* __restrict sin, Index pairs,
+                       Index gap, float* __restrict out) {
+    for (Index i = 0; i < pairs; i++) {
+        const float a = x[STEP * i], b = x[STEP * i + gap];
+        out[STEP * i] = a * cos[i] - b * sin[i];
+        out[STEP * i + gap] = b * cos[i] + a * sin[i];
+    }
+}
+
+inline void rotate_pairs(In<4> x, In<3> cos, In<3> sin, bool interleaved, Out<4> out) {
+    const Index B = x.shape[0], H = x.shape[1], T = x.shape[2], D = x.shape[3];
+    require(D % 2 == 0, "x must have an even number of features");
+    expect("x", x, x.shape);
+    expect("cos", cos, {B, T, D / 2});
+    expect("sin", sin, {B, T, D / 2});
+    expect("out", out, x.shape);
+    parallel_runs(B * H * T, 0.5 * x.size(), [=](Index begin, Index end) {
+        for (Index row = begin; row < end; row++) {
+            const Index angles = (row / (H * T) * T + row % T) * (D / 2);
+            if (interleaved)
+                rotate_row<2>(x.data + row * D, cos.data + angles, sin.data + angles, D / 2, 1, out.data + row * D);
+            else
+                rotate_row<1>(x.data + row * D, cos.data + angles, sin.data + angles, D / 2, D / 2, out.data + row * D);
         }
     });
 }

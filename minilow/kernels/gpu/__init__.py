@@ -26,6 +26,7 @@ from minilow.kernels.gpu.rows import (
     normalize_rows_gradient,
     relu,
     relu_gradient,
+    rotate_pairs,
     self_gate,
     softmax,
     softmax_gradient,

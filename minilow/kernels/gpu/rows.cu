@@ -88,3 +88,16 @@ KERNEL void normalize_rows_sums(const float* x, const float* g, const float* sta
     }
     store_sums(sums, partial, K, breadth);
 }
+
+KERNEL void rotate_pairs(const float* x, const float* cosines, const float* sines, int interleaved, float* out, i64 B,
+                         i64 H, i64 T, i64 D) {
+    const i64 half = D / 2;
+    FOR_EACH(pair, B * H * T * half) {
+        const i64 row = pair / half, i = pair % half;
+        const i64 angle = (row / (H * T) * T + row % T) * half + i;
+        const i64 first = row * D + (interleaved ? 2 * i : i), second = first + (interleaved ? 1 : half);
+        const float a = x[first], b = x[second];
+        out[first] = a * cosines[angle] - b * sines[angle];
+        out[second] = b * cosines[angle] + a * sines[angle];
+    }
+}

@@ -12,6 +12,7 @@ _softmax_gradient = Kernel("rows.cu", "softmax_gradient")
 _normalize = Kernel("rows.cu", "normalize_rows")
 _normalize_gradient = Kernel("rows.cu", "normalize_rows_gradient")
 _normalize_sums = Kernel("rows.cu", "normalize_rows_sums")
+_rotate_pairs = Kernel("rows.cu", "rotate_pairs")
 
 
 def self_gate(gate: int, x: Array, g: Array, out: Array) -> None:
@@ -44,3 +45,7 @@ def normalize_rows_gradient(
     x, g, gamma, statistics = contiguous(x, g, gamma, statistics)
     _normalize_gradient.over(32 * len(x), x, g, gamma, statistics, centred, gx, *x.shape)
     sum_channels(_normalize_sums, len(x), True, sums, x, g, statistics, len(x))
+
+
+def rotate_pairs(x: Array, cos: Array, sin: Array, interleaved: bool, out: Array) -> None:
+    _rotate_pairs.over(x.size // 2, *contiguous(x, cos, sin), interleaved, out, *x.shape)

@@ -45,7 +45,13 @@ from minilow.kernels.reference.passes import (
     uniform,
 )
 from minilow.kernels.reference.rounding import levels_gradient, round_product, round_to_levels, row_peaks
-from minilow.kernels.reference.rows import normalize_rows, normalize_rows_gradient, softmax, softmax_gradient
+from minilow.kernels.reference.rows import (
+    normalize_rows,
+    normalize_rows_gradient,
+    rotate_pairs,
+    softmax,
+    softmax_gradient,
+)
 from minilow.kernels.reference.stages import finish, max_pool_codes
 from minilow.kernels.reference.windows import (
     fold,
@@ -106,6 +112,7 @@ __all__ = [
     "round_to_levels",
     "row_peaks",
     "scale_codes",
+    "rotate_pairs",
     "scatter_real",
     "self_gate",
     "softmax",

@@ -1,4 +1,4 @@
-"""Softmax and normalisation along the rows of a dense matrix."""
+"""Softmax, normalisation and rotation along the rows of a dense matrix."""
 
 import numpy as np
 
@@ -46,3 +46,17 @@ def normalize_rows_gradient(
     level = inner.mean(axis=1, keepdims=True) if centred else 0
     gx[...] = (inner - (level + normal * (inner * normal).mean(axis=1, keepdims=True))) * scale
     sums[0], sums[1] = g.sum(axis=0, dtype=np.float64), (g * normal).sum(axis=0, dtype=np.float64)
+
+
+def rotate_pairs(x: Array, cos: Array, sin: Array, interleaved: bool, out: Array) -> None:
+    """Turn each pair (a, b) of x (B, H, T, D) to (a·cos − b·sin, b·cos + a·sin), with those (B, T, D/2).
+
+    A pair is two neighbours if `interleaved`, and else an element from each half of the last axis.
+    """
+    half = x.shape[3] // 2
+    first, second = (
+        (np.s_[..., 0::2], np.s_[..., 1::2]) if interleaved else (np.s_[..., :half], np.s_[..., half:])
+    )
+    a, b, cos, sin = x[first], x[second], cos[:, None], sin[:, None]
+    out[first] = a * cos - b * sin
+    out[second] = b * cos + a * sin

@@ -92,6 +92,7 @@ CONVERTERS: dict[str, Converter] = {
     "Sigmoid": "Sigmoid",
     "Tanh": "Tanh",
     "ELU": "Elu",
+    "Mish": lambda out, step, x: out.node("Mul", x, out.node("Tanh", out.node("Softplus", x))),
     "Square": lambda out, step, x: out.node("Mul", x, x),
     "LeakyReLU": lambda out, step, x: out.node("LeakyRelu", x, alpha=step.settings["slope"]),
     "Cast": lambda out, step, x: out.cast(x, step.settings["typ"]),

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from minilow.functions.batch_normalization import feature_axes
+from minilow.functions.rotary import RotaryEmbedding
 from minilow.inference.graph.nodes import FrozenStep
 from minilow.inference.graph.operations import operation_of, window_of
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
@@ -130,11 +131,29 @@ def _resize(out: OnnxWriter, step: FrozenStep, x: str) -> str:
     return out.node("Resize", x, "", "", sizes, mode="linear", coordinate_transformation_mode=corners)
 
 
+def _rotary(out: OnnxWriter, step: FrozenStep, x: str, positions: str = "") -> str:
+    function, shape = RotaryEmbedding(**step.settings), out.input(step).shape
+    if not positions:
+        tokens = out.node("Squeeze", out.node("Shape", x, start=-2, end=-1))
+        positions = out.node("Range", np.int64(0), tokens, np.int64(1))
+    elif out.input(step, 1).ndim == 2 and len(shape) > 3:
+        positions = out.node("Unsqueeze", positions, list(range(1, len(shape) - 2)))
+    pair, partner, sign = function.pairing(shape[-1])
+    column = out.node("Unsqueeze", out.cast(positions, "float64"), [-1])
+    angles = out.node("Mul", column, function.frequencies(shape[-1])[pair] * sign)
+    sin = out.cast(out.node("Sin", angles), "float32")
+    # ONNX Runtime has no Cos in float64.
+    cos = out.cast(out.node("Sin", out.node("Add", angles, np.float64(np.pi / 2))), "float32")
+    partners = out.node("Gather", x, partner, axis=-1)
+    return out.node("Add", out.node("Mul", x, cos), out.node("Mul", partners, sin))
+
+
 CONVERTERS: dict[str, Converter] = {
     "Softmax": "Softmax",
     "LogSoftmax": "LogSoftmax",
     "Attention": _attention,
     "EmbedID": _embedding,
+    "RotaryEmbedding": _rotary,
     "LayerNormalization": _layer_norm,
     "GroupNormalization": _group_norm,
     "RMSNormalization": _rms_norm,
