@@ -52,12 +52,12 @@ def _plain(settings: Any) -> Any:
 
 
 class Builder:
-    """The graph so far, which records add their steps to.
+    """The graph so far, which the rules add their steps to.
 
     Attributes:
         constants: The arrays of the values that are constants.
         repeaters: For a value that is ±1, or 0 and 1, a quantiser that leaves it as it is.
-        shared: Values by any key, so that a record adds a step only once.
+        shared: Values by any key, so that a rule adds a step only once.
     """
 
     def __init__(self, first: Trace, second: Trace) -> None:

@@ -69,7 +69,7 @@ def _lower(builder: Any, op: str, settings: Any, function: Any, inputs: list[int
     W, w, dtype = builder.constants.get(inputs[1]), None, x.dtype
     if W is not None and weight_quantizer is not None:
         w = weight_operand(product, weight_quantizer, W, axis)
-    if w and w.kind == "bits" and _fits_bit_records(builder, function, inputs, x, w):
+    if w and w.kind == "bits" and _fits_bit_operations(builder, function, inputs, x, w):
         y, dtype = _packed(builder, function, inputs, x, w, settings if convolves else {}), np.dtype("f4")
     else:
         if w:
@@ -85,12 +85,12 @@ def _lower(builder: Any, op: str, settings: Any, function: Any, inputs: list[int
     return builder.cast(y, dtype, result)
 
 
-def _fits_bit_records(builder: Any, function: Any, inputs: list[int], x: np.ndarray, w: Any) -> bool:
+def _fits_bit_operations(builder: Any, function: Any, inputs: list[int], x: np.ndarray, w: Any) -> bool:
     """Return whether constant bits are multiplied by floats, or by bits that a threshold can make."""
     quantizer, one_bank = function.quantizers[0], w.ndim == 2 or isinstance(function, Convolution2D)
     if not (one_bank and all(b in builder.constants for b in inputs[2:])):
         return False
-    if isinstance(function, TransposedConvolution2D):  # its own record takes bits
+    if isinstance(function, TransposedConvolution2D):  # its own operation takes bits
         return False
     if stored.format_of(quantizer).threshold is not None:
         return not function.product.kernel.startswith(INTEGER_KERNEL)

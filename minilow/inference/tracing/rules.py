@@ -22,24 +22,24 @@ from minilow.quantizers.base import Quantize
 from minilow.utils.arguments import require
 
 
-def _clipped_relu_lower(builder: Any, call: Any, inputs: list[int]) -> int:
+def _clipped_relu(builder: Any, call: Any, inputs: list[int]) -> int:
     return builder.add_call("Clip", call, inputs)
 
 
-def _hard_sigmoid_lower(builder: Any, call: Any, inputs: list[int]) -> int:
+def _hard_sigmoid(builder: Any, call: Any, inputs: list[int]) -> int:
     slope, offset = (builder.constant(np.array(n, call.inputs[0].array.dtype)) for n in (0.2, 0.5))
     line = builder.add("Add", [builder.add("Multiply", [inputs[0], slope]), offset])
     return builder.add("Clip", [line], {"x_min": 0.0, "x_max": 1.0})
 
 
-def _quantize_lower(builder: Any, call: Any, inputs: list[int]) -> int:
+def _quantize(builder: Any, call: Any, inputs: list[int]) -> int:
     quantizer = call.function.quantizer
     y = builder.add("Quantize", inputs[:1], {"quantizer": builder.describe(quantizer), "axis": None})
     builder.repeaters[y] = stored.repeater(quantizer)
     return y
 
 
-def _max_pooling_lower(builder: Any, call: Any, inputs: list[int]) -> int:
+def _max_pooling(builder: Any, call: Any, inputs: list[int]) -> int:
     y = builder.add_call("MaxPooling2D", call, inputs)
     builder.repeaters[y] = builder.repeaters.get(inputs[0])
     return y
@@ -57,7 +57,7 @@ def _stored_index(function: GetItem) -> tuple[list[Any], dict[str, np.ndarray]]:
     return index, arrays
 
 
-def _get_item_lower(builder: Any, call: Any, inputs: list[int]) -> int:
+def _get_item(builder: Any, call: Any, inputs: list[int]) -> int:
     (index, arrays), (twin, twin_arrays) = _stored_index(call.function), _stored_index(call.twin.function)
     if builder.lengths and len(arrays) == 1 and arrays.keys() == twin_arrays.keys():
         (name,) = arrays
@@ -89,7 +89,7 @@ def _limit_to_whole(builder: Any, call: Any, at: int) -> None:
         builder.conditions.append(Condition(("<=", stop, int(part[0].max()) + 1), str(call)))
 
 
-def _repeat_lower(builder: Any, call: Any, inputs: list[int]) -> int:
+def _repeat(builder: Any, call: Any, inputs: list[int]) -> int:
     function = call.function
     require(
         same(function.sources(), call.twin.function.sources())
@@ -113,12 +113,12 @@ def _to_shape(op: str, builder: Any, call: Any, inputs: list[int]) -> int:
 
 # From (builder, traced call, input values) to the first output value, having added the nodes.
 RULES: dict[type, Callable[..., int]] = {
-    activations.ClippedReLU: _clipped_relu_lower,
-    activations.HardSigmoid: _hard_sigmoid_lower,
-    Quantize: _quantize_lower,
-    MaxPooling2D: _max_pooling_lower,
-    GetItem: _get_item_lower,
-    shapes.Repeat: _repeat_lower,
+    activations.ClippedReLU: _clipped_relu,
+    activations.HardSigmoid: _hard_sigmoid,
+    Quantize: _quantize,
+    MaxPooling2D: _max_pooling,
+    GetItem: _get_item,
+    shapes.Repeat: _repeat,
     operators.Reshape: functools.partial(_to_shape, "Reshape"),
     shapes.BroadcastTo: functools.partial(_to_shape, "BroadcastTo"),
     Linear: functools.partial(products.product, "Linear"),
