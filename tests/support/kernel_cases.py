@@ -24,6 +24,7 @@ TOLERANCE |= dict.fromkeys(("convolve_sums", "depthwise_sums"), 1e-5)
 TOLERANCE |= dict.fromkeys(("cell_forward", "cell_backward"), 1e-6)
 TOLERANCE |= dict.fromkeys(("self_gate", "softmax", "softmax_gradient", "normalize_rows"), 1e-6)
 TOLERANCE |= dict.fromkeys(("normalize_rows_gradient", "attend", "attend_gradient"), 1e-5)
+REFERENCES = {name for name, value in vars(reference).items() if callable(value)}
 CPU_ONLY = {"attend", "attend_gradient", "dot_codes_by_bits", "dot_real", "pool_bits", "scatter_real"}
 CPU_ONLY |= {"convolve", "convolve_sums"}
 CPU_ONLY |= {"add", "convolve_bits", "convolve_code_sums", "divide", "gather", "multiply", "round_product"}

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from minilow.inference.tracing.builder import Builder
 from minilow.inference.tracing.tracer import Value, same
 from minilow.utils.arguments import require
 
@@ -16,18 +17,13 @@ _UNTRACEABLE = (
 _SLICE_IT = "; to follow a dynamic axis, slice an array that is long enough, or use arange"
 
 
-def following_constant(builder: Any, x: Value, other: Value, what: str) -> int:
+def following_constant(builder: Builder, x: Value, other: Value, what: str) -> int:
     """Add the steps that give the array of `x` in the first trace and that of `other` in the second."""
     a, b = x.array, other.array
     require(a.ndim == b.ndim and a.size and b.size, f"{what} {_UNTRACEABLE}")
-    one = a[(..., *(slice(None if m == n else 1) for m, n in zip(a.shape, b.shape)))]
-    if all(same(np.broadcast_to(one, c.shape), c) for c in (a, b)):  # such as an initial state of zeros
-        return builder.to_shape("BroadcastTo", builder.constant(one), a.shape, b.shape)
+    if is_filled(x, other):
+        return builder.to_shape("BroadcastTo", builder.constant(_first_slices(a, b)), a.shape, b.shape)
     require(builder.lengths, f"{what} {_UNTRACEABLE}")
-    if x.maker and other.maker and type(x.maker.function) is type(other.maker.function):
-        x.maker.twin = other.maker  # such as the first rows of a parameter
-        builder.add_traced(x.maker)
-        return builder.numbers[x]
     parts = [part_of_whole(each.view) for each in (x, other)]
     if parts[0] and parts[1] and same(parts[0][0], parts[1][0]) and same(x.view, a) and same(other.view, b):
         (whole, index), (_, twin) = parts[0], parts[1]
@@ -39,7 +35,19 @@ def following_constant(builder: Any, x: Value, other: Value, what: str) -> int:
     return y if a.ndim == 1 else builder.to_shape("Reshape", y, a.shape, b.shape)
 
 
-def _range(builder: Any, dtype: np.dtype, first: Any, second: Any) -> int:
+def is_filled(x: Value, other: Value) -> bool:
+    """Return whether both arrays repeat the same slices along their differing axes, as zero states do."""
+    a, b = x.array, other.array
+    if a.ndim != b.ndim or not (a.size and b.size):
+        return False
+    return all(same(np.broadcast_to(_first_slices(a, b), each.shape), each) for each in (a, b))
+
+
+def _first_slices(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return a[(..., *(slice(None if m == n else 1) for m, n in zip(a.shape, b.shape)))]
+
+
+def _range(builder: Builder, dtype: np.dtype, first: Any, second: Any) -> int:
     start = builder.lengths.find(builder.current, (first.start, second.start))
     count = builder.lengths.find(builder.current, (len(first), len(second)))
     zero, settings = builder.constant(dtype.type(0)), {"start": first.start, "stop": first.stop}

@@ -9,6 +9,8 @@ from minilow.functions.convolution import Convolution2D, TransposedConvolution2D
 from minilow.functions.recurrence import PaddedRecurrence
 from minilow.functions.scaled_linear import divisor, mean
 from minilow.inference.graph.operations.bits import store_bits
+from minilow.inference.tracing.builder import Builder
+from minilow.inference.tracing.tracer import Call
 from minilow.inference.tracing.weights import integer_weight, stored_weight, weight_operand
 from minilow.kernels.matmul.integers import KERNEL as INTEGER_KERNEL
 from minilow.kernels.reference.bits import to_bits
@@ -19,13 +21,13 @@ from minilow.quantizers.precision import FORWARD_SLOTS
 from minilow.utils.arguments import require
 
 
-def product(op: str, builder: Any, call: Any, inputs: list[int]) -> int:
+def product(op: str, builder: Builder, call: Call, inputs: list[int]) -> int:
     traced, x = call.function, call.inputs[0].array
     settings = {setting: getattr(traced, setting) for setting in traced.geometry}
     return _lower(builder, op, settings, traced, inputs[: 3 if traced.has_bias else 2], x)
 
 
-def rearranged(op: str, builder: Any, call: Any, inputs: list[int]) -> int:
+def rearranged(op: str, builder: Builder, call: Call, inputs: list[int]) -> int:
     """Add a convolution that is `op`, once its operands are filters and images."""
     traced, (x, W), x_twin = call.function, (v.array for v in call.inputs[:2]), call.twin.inputs[0].array
     images, twin = (traced.arranged(array, W)[0] for array in (x, x_twin))
@@ -44,7 +46,7 @@ def rearranged(op: str, builder: Any, call: Any, inputs: list[int]) -> int:
     return builder.to_shape("Reshape", y, *shapes) if x.ndim == 3 else y
 
 
-def _filters(builder: Any, W: int, layout: convolution.Layout) -> int:
+def _filters(builder: Builder, W: int, layout: convolution.Layout) -> int:
     """Return the value that holds the weight W as filters."""
     if (W, layout) not in builder.shared:
         if W in builder.constants:
@@ -57,7 +59,7 @@ def _filters(builder: Any, W: int, layout: convolution.Layout) -> int:
     return builder.shared[W, layout]
 
 
-def _lower(builder: Any, op: str, settings: Any, function: Any, inputs: list[int], x: np.ndarray) -> int:
+def _lower(builder: Builder, op: str, settings: Any, function: Any, inputs: list[int], x: np.ndarray) -> int:
     """Add a product; `x` stands for its input's shape and dtype."""
     (input_quantizer, weight_quantizer), axis = function.quantizers, function.axes[1]
     product, convolves, result = function.product, isinstance(function, Convolution2D), x.dtype
@@ -78,6 +80,7 @@ def _lower(builder: Any, op: str, settings: Any, function: Any, inputs: list[int
             inputs, weight_quantizer = [inputs[0], value, *inputs[2:]], None
         described = {"input": builder.describe(input_quantizer), "weight": builder.describe(weight_quantizer)}
         described["accumulate"] = stored.describe_accumulate(function.precision)
+        assert builder.current is not None
         twin = {name: getattr(builder.current.twin.function, name) for name in settings}
         y = builder.add_following(op, inputs, settings | described, twin | described)
     if getattr(function, "alpha", 1) != 1:
@@ -85,7 +88,7 @@ def _lower(builder: Any, op: str, settings: Any, function: Any, inputs: list[int
     return builder.cast(y, dtype, result)
 
 
-def _fits_bit_operations(builder: Any, function: Any, inputs: list[int], x: np.ndarray, w: Any) -> bool:
+def _fits_bit_operations(builder: Builder, function: Any, inputs: list[int], x: np.ndarray, w: Any) -> bool:
     """Return whether constant bits are multiplied by floats, or by bits that a threshold can make."""
     quantizer, one_bank = function.quantizers[0], w.ndim == 2 or isinstance(function, Convolution2D)
     if not (one_bank and all(b in builder.constants for b in inputs[2:])):
@@ -97,7 +100,7 @@ def _fits_bit_operations(builder: Any, function: Any, inputs: list[int], x: np.n
     return slots.encoded(quantizer, np.empty((0, *x.shape[1:]), x.dtype), function.axes[0]).kind == "floats"
 
 
-def _packed(builder: Any, function: Any, inputs: list[int], x: np.ndarray, w: Any, geometry: Any) -> int:
+def _packed(builder: Builder, function: Any, inputs: list[int], x: np.ndarray, w: Any, geometry: Any) -> int:
     """Add a product with the weight bits `w`, and a Pack if the input's quantiser is one comparison."""
     source, quantizer, axis = inputs[0], function.quantizers[0], function.axes[0] % x.ndim
     arrays = {"bias": builder.constants[inputs[2]].astype(np.float32)} if inputs[2:] else {}
@@ -122,7 +125,7 @@ def _packed(builder: Any, function: Any, inputs: list[int], x: np.ndarray, w: An
     return y
 
 
-def scaled_linear(builder: Any, call: Any, inputs: list[int]) -> int:
+def scaled_linear(builder: Builder, call: Call, inputs: list[int]) -> int:
     """Spell the layer out, rounding for rounding, around a plain binary product."""
     function, x, constant = call.function, call.inputs[0].array, builder.constant
     require(all(value in builder.constants for value in inputs[1:]), "its parameters must be constants")
@@ -149,7 +152,7 @@ def scaled_linear(builder: Any, call: Any, inputs: list[int]) -> int:
     return builder.cast(y, dtype, x.dtype)
 
 
-def _stored_weight(builder: Any, product: Any, W: int, quantizer: Any) -> tuple[int, Any]:
+def _stored_weight(builder: Builder, product: Any, W: int, quantizer: Any) -> tuple[int, Any]:
     """Return the value of a constant weight, and the quantiser that is left to apply."""
     repeater = stored.repeater(quantizer)  # taking the signs again keeps the layer on the bit kernels
     if repeater is None or product.kernel.startswith(INTEGER_KERNEL):
@@ -159,7 +162,7 @@ def _stored_weight(builder: Any, product: Any, W: int, quantizer: Any) -> tuple[
     return stored_weight(builder, W, quantizer, -1), repeater
 
 
-def recurrence(builder: Any, call: Any, inputs: list[int]) -> int:
+def recurrence(builder: Builder, call: Call, inputs: list[int]) -> int:
     function, dtype = call.function, call.inputs[0].array.dtype
     sums = (
         np.dtype("f4") if function.products[0].packed and dtype.itemsize == 8 else dtype

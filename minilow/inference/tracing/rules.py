@@ -15,49 +15,53 @@ from minilow.functions.products import Linear, MatrixProduct, ScaledProduct
 from minilow.functions.scaled_linear import ScaledLinear
 from minilow.inference.graph.nodes import Condition
 from minilow.inference.tracing import products
+from minilow.inference.tracing.builder import Builder
 from minilow.inference.tracing.constants import as_range, part_of_whole
-from minilow.inference.tracing.tracer import same
+from minilow.inference.tracing.tracer import Call, same
 from minilow.quantizers import stored
 from minilow.quantizers.base import Quantize
 from minilow.utils.arguments import require
 
 
-def _clipped_relu(builder: Any, call: Any, inputs: list[int]) -> int:
+def _clipped_relu(builder: Builder, call: Call, inputs: list[int]) -> int:
     return builder.add_call("Clip", call, inputs)
 
 
-def _hard_sigmoid(builder: Any, call: Any, inputs: list[int]) -> int:
+def _hard_sigmoid(builder: Builder, call: Call, inputs: list[int]) -> int:
     slope, offset = (builder.constant(np.array(n, call.inputs[0].array.dtype)) for n in (0.2, 0.5))
     line = builder.add("Add", [builder.add("Multiply", [inputs[0], slope]), offset])
     return builder.add("Clip", [line], {"x_min": 0.0, "x_max": 1.0})
 
 
-def _quantize(builder: Any, call: Any, inputs: list[int]) -> int:
+def _quantize(builder: Builder, call: Call, inputs: list[int]) -> int:
     quantizer = call.function.quantizer
     y = builder.add("Quantize", inputs[:1], {"quantizer": builder.describe(quantizer), "axis": None})
     builder.repeaters[y] = stored.repeater(quantizer)
     return y
 
 
-def _max_pooling(builder: Any, call: Any, inputs: list[int]) -> int:
+def _max_pooling(builder: Builder, call: Call, inputs: list[int]) -> int:
     y = builder.add_call("MaxPooling2D", call, inputs)
     builder.repeaters[y] = builder.repeaters.get(inputs[0])
     return y
 
 
 def _stored_index(function: GetItem) -> tuple[list[Any], dict[str, np.ndarray]]:
+    """Return an index as a file holds it, and the arrays that it names."""
     index: list[Any] = []
     arrays = {}
     for i, part in enumerate(function.index):
         if isinstance(part, (list, tuple, np.ndarray)):
-            arrays[f"index{i}"], part = np.array(part), f"index{i}"
-        index.append(
-            [part.start, part.stop, part.step] if isinstance(part, slice) else "..." if part is ... else part
-        )
+            arrays[f"index{i}"] = np.array(part)
+            index.append(f"index{i}")
+        elif isinstance(part, slice):
+            index.append([part.start, part.stop, part.step])
+        else:
+            index.append("..." if part is ... else part)
     return index, arrays
 
 
-def _get_item(builder: Any, call: Any, inputs: list[int]) -> int:
+def _get_item(builder: Builder, call: Call, inputs: list[int]) -> int:
     (index, arrays), (twin, twin_arrays) = _stored_index(call.function), _stored_index(call.twin.function)
     if builder.lengths and len(arrays) == 1 and arrays.keys() == twin_arrays.keys():
         (name,) = arrays
@@ -80,7 +84,7 @@ def _as_slice(picks: np.ndarray) -> list[int | None] | None:
     return [span.start, span.stop, None] if span and span.start >= 0 else None
 
 
-def _limit_to_whole(builder: Any, call: Any, at: int) -> None:
+def _limit_to_whole(builder: Builder, call: Call, at: int) -> None:
     """An index that is sliced from a longer one, as np.arange(512)[:n] is, stops growing at its end."""
     picks, twin = (each.function.index[at] for each in (call, call.twin))
     part = part_of_whole(picks) if isinstance(picks, np.ndarray) else None
@@ -89,7 +93,7 @@ def _limit_to_whole(builder: Any, call: Any, at: int) -> None:
         builder.conditions.append(Condition(("<=", stop, int(part[0].max()) + 1), str(call)))
 
 
-def _repeat(builder: Any, call: Any, inputs: list[int]) -> int:
+def _repeat(builder: Builder, call: Call, inputs: list[int]) -> int:
     function = call.function
     require(
         same(function.sources(), call.twin.function.sources())
@@ -101,7 +105,7 @@ def _repeat(builder: Any, call: Any, inputs: list[int]) -> int:
     return builder.add("GetItem", inputs, {"index": index}, {"sources": function.sources()})
 
 
-def _to_shape(op: str, builder: Any, call: Any, inputs: list[int]) -> int:
+def _to_shape(op: str, builder: Builder, call: Call, inputs: list[int]) -> int:
     shape, other = call.outputs[0].array.shape, call.twin.outputs[0].array.shape
     rest = call.function.shape.index(-1) if builder.lengths and -1 in call.function.shape else None
     if rest is not None and shape[rest] == other[rest] and call.inputs[0] not in builder.lengths.doubtful:

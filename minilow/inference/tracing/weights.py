@@ -8,13 +8,14 @@ from minilow.core.specs import ENCODED
 from minilow.inference.graph.nodes import FrozenStep
 from minilow.inference.graph.operations import constant_value
 from minilow.inference.graph.operations.weights import MAX_CODE_BITS, MAX_TABLE_BITS, pack_codes
+from minilow.inference.tracing.builder import Builder
 from minilow.kernels.layout import move_axis
 from minilow.kernels.reference.bits import to_bits
 from minilow.quantizers import slots, stored
 from minilow.utils.arguments import require
 
 
-def stored_weight(builder: Any, W: int, quantizer: Any, axis: int) -> int:
+def stored_weight(builder: Builder, W: int, quantizer: Any, axis: int) -> int:
     """Return the value of the constant W, quantised and stored at that width."""
     if (key := (W, id(quantizer), axis)) not in builder.shared:
         op, settings, arrays = _smallest(quantizer, builder.constants[W], axis)
@@ -46,7 +47,7 @@ def weight_operand(product: Any, quantizer: Any, W: np.ndarray, axis: int) -> An
     return product.form.usable(slots.operand(quantizer, W, axis, product.dtype, product.packed, False).value)
 
 
-def integer_weight(builder: Any, W: int, quantizer: Any, w: Any, axis: int) -> int | None:
+def integer_weight(builder: Builder, W: int, quantizer: Any, w: Any, axis: int) -> int | None:
     """Return the value that holds the operand `w` of the constant W, or None if it has no such form."""
     if w.kind not in ("bits", "integers"):
         return None

@@ -3,14 +3,13 @@
 import numpy as np
 import pytest
 
-from minilow.kernels import reference
 from minilow.kernels.window import Axis, Window
 from tests.support.families import NATIVE, using
-from tests.support.kernel_cases import KERNEL_CASES, assert_matches_reference, prepared, run
+from tests.support.kernel_cases import KERNEL_CASES, REFERENCES, assert_matches_reference, prepared, run
 
 
 def test_every_kernel_has_a_case():
-    assert set(KERNEL_CASES) == set(reference.__all__) - {"arrange", "arrange_codes"}
+    assert set(KERNEL_CASES) == REFERENCES - {"arrange", "arrange_codes"}
 
 
 @pytest.mark.parametrize("name", KERNEL_CASES)

@@ -15,7 +15,7 @@ from tests.support.devices import upload
 from tests.support.emulator.arrays import Device
 from tests.support.kernel_cases import junk, normal, words
 
-NAMES = sorted(set(reference.__all__) - kernel_cases.CPU_ONLY)
+NAMES = sorted(kernel_cases.REFERENCES - kernel_cases.CPU_ONLY)
 
 
 @pytest.fixture(params=["mma", "popc"])
