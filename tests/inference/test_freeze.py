@@ -48,6 +48,27 @@ def test_only_bits_and_integer_thresholds_stand_between_binary_layers(name):
         assert step.op == "BitPooling" or step.arrays["threshold"].dtype == np.int32
 
 
+@pytest.mark.parametrize("gammas", [(0.5, 2), (0.5, 0, -2)])
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_a_threshold_for_each_pixel_takes_in_the_norm_and_the_scales(norm_first, gammas):
+    norm, pool = models.norm(), models.pool(3, 2, 1)
+    middle = (norm, pool) if norm_first else (pool, norm)
+    model = Sequential(models.conv(6, Precision.xnor()), *middle, models.dense(10, Precision.xnor()))
+    x, labels = normal(64, 5, 9, 8), np.arange(64, dtype=np.int32) % 10
+    for _ in range(12):
+        model(x)
+    minilow.optimizers.Adam(0.1).setup(model).update(lambda: F.softmax_cross_entropy(model(x), labels))
+    norm.gamma.array[...] = np.resize(gammas, 6)
+    frozen = inference.freeze(model, x)
+    assert_same(reloaded(frozen)(x), evaluate(model, x))
+    expected = ["Pack", "BitConvolution", "MaxPooling2D", "Reshape", "Pack", "BitLinear"]
+    if norm_first and min(gammas) < 0:  # then the greatest value comes from the least sum
+        expected.insert(2, "FixedBatchNormalization")
+    else:
+        assert list(frozen._graph.steps[1].arrays) == ["weight"]
+    assert ops(frozen) == expected
+
+
 def test_the_table_uses_every_operation():
     used = {step.op for name in models.MODELS for step in inference.freeze(*build(name))._graph.steps}
     assert set(OPERATIONS) - used == {"EmbedID", "Range"}  # which the tests of dynamic axes have

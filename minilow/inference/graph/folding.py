@@ -8,6 +8,7 @@ every rounding and every tie comes out as it does there.
 from __future__ import annotations
 
 import collections
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,7 @@ from minilow.inference.graph.checking import infer
 from minilow.inference.graph.nodes import FrozenStep, Graph, leaves
 from minilow.inference.graph.operations import operation_of
 from minilow.inference.graph.operations.bits import store_bits
+from minilow.utils.lengths import Shape
 
 _NARROW = ("float16", "float32")
 
@@ -37,7 +39,9 @@ def _floats(order: np.ndarray) -> np.ndarray:
     return np.where(order < 0, 2**31 - order, order).astype(np.uint32).view(np.float32)
 
 
-def _pull_back(pack: FrozenStep, f: Callable[[np.ndarray], np.ndarray], dtype: str = "float32") -> bool:
+def _pull_back(
+    pack: FrozenStep, f: Callable[[np.ndarray], np.ndarray], dtype: str = "float32", must_rise: bool = False
+) -> bool:
     """Make `pack` test the finite input of the monotone `f` and not its output, unless f gives NaN."""
     threshold, flip = pack.arrays["threshold"], pack.arrays["flip"]
     largest = np.full(len(flip), np.float32(np.finfo(dtype).max).view(np.int32), np.int64)
@@ -49,6 +53,8 @@ def _pull_back(pack: FrozenStep, f: Callable[[np.ndarray], np.ndarray], dtype: s
         return False
     first = at(-largest) >= threshold
     last = at(largest) >= threshold
+    if must_rise and (first & ~last).any():
+        return False
     edge = first_passing(lambda order: (at(order) >= threshold) == last, -largest, largest)
     # A channel that never changes gets a test that always holds.
     pack.arrays = {"threshold": np.where(first == last, -np.inf, _floats(edge)), "flip": flip ^ ~last}
@@ -78,8 +84,8 @@ class _Folder:
         """Move `pack` above the step that feeds it, if nothing else reads that; return whether it moved."""
         if (step := self.feeder(pack)) is None:
             return False
-        if self.adds_a_row(step):
-            return self.propagate_with_row(pack, step)
+        if self.adds_a_row(step):  # bits must be images, so they cannot be made before it
+            return pack.settings["axis"] == 1 and self.absorb_above(pack, step)
         if step.op in ("BitLinear", "BitConvolution"):
             self.join_product(pack, step)
             return False
@@ -101,40 +107,55 @@ class _Folder:
         x, y = self.specs[step.inputs[0]].shape, self.specs[step.outputs[0]].shape
         return len(x) == 3 and y == (*x[:2], 1, x[2])
 
-    def propagate_with_row(self, pack: FrozenStep, reshape: FrozenStep) -> bool:
-        """Bits must be images, so that Reshape moves up along with `pack`, until it meets its inverse."""
-        if pack.settings["axis"] != 1 or (step := self.feeder(reshape)) is None:
-            return False
-        sources = self.variable_inputs(step)
-        if len(sources) != 1 or (x := self.specs[sources[0]]).dtype not in _NARROW:
-            return False
-        if step.op == "Reshape" and x.shape == self.specs[reshape.outputs[0]].shape:
-            pack.inputs = sources
-        elif self.pass_monotone(pack, step, x):
-            reshape.inputs[0] = sources[0]
-        else:
-            return False
-        return True
+    def absorb_above(self, pack: FrozenStep, reshape: FrozenStep) -> bool:
+        """Leave `pack` after `reshape`, and fold the steps above that into its thresholds.
 
-    def pass_monotone(self, pack: FrozenStep, step: FrozenStep, x: Spec) -> bool:
+        Return whether the reshape met its inverse, so that `pack` moved above both.
+        """
+        reader = reshape
+        while (step := self.feeder(reader)) and len(sources := self.variable_inputs(step)) == 1:
+            x = self.specs[sources[0]]
+            pooled = reader is not reshape  # only what keeps the order commutes with a maximum
+            if step.op == "BitConvolution":
+                self.absorb_scales(pack, step, must_rise=pooled)
+                break
+            if x.dtype not in _NARROW:
+                break
+            if step.op == "Reshape" and not pooled and x.shape == self.specs[reshape.outputs[0]].shape:
+                pack.inputs = sources
+                return True
+            if step.op == "MaxPooling2D":
+                reader = step
+            elif self.pass_monotone(pack, step, x, must_rise=pooled):
+                reader.inputs[0] = sources[0]
+            else:
+                break
+        return False
+
+    def pass_monotone(self, pack: FrozenStep, step: FrozenStep, x: Spec, must_rise: bool = False) -> bool:
         operation, constants = operation_of(step), [self.constant(value) for value in step.inputs]
         position = [c is None for c in constants].index(True)
         if position not in operation.monotone_inputs or x.shape != self.specs[step.outputs[0]].shape:
             return False
+
+        def specs_for(shape: Shape) -> list[Spec]:
+            pairs = zip(step.inputs, constants)
+            return [Spec(shape, x.dtype) if c is None else self.specs[value] for value, c in pairs]
+
         # The step must take one element of each channel, or it treats the pixels of a channel differently.
-        column = Spec(tuple(n if i == pack.settings["axis"] else 1 for i, n in enumerate(x.shape)), x.dtype)
-        specs = [column if c is None else self.specs[value] for value, c in zip(step.inputs, constants)]
+        column = tuple(n if i == pack.settings["axis"] else 1 for i, n in enumerate(x.shape))
         try:
-            if operation.infer(*specs).shape != column.shape:
+            if operation.infer(*specs_for(column)).shape != column:
                 return False
         except ValueError:
             return False
-        run = operation.prepare(*specs)
-        return _pull_back(
-            pack,
-            lambda u: run(*(u.reshape(column.shape) if c is None else c for c in constants)).ravel(),
-            x.dtype,
-        )
+        tested = pack.arrays["flip"].reshape(*column[:-1], -1).shape  # with a flattened image's pixels last
+        run = operation.prepare(*specs_for(tested))
+
+        def f(u: np.ndarray) -> np.ndarray:
+            return run(*(u.reshape(tested) if c is None else c for c in constants)).ravel()
+
+        return _pull_back(pack, f, x.dtype, must_rise)
 
     def pass_pooling(self, pack: FrozenStep, step: FrozenStep, x: Spec) -> bool:
         """A maximum passes a test if any value does. Flipped bits say that it fails, so they are ANDed."""
@@ -153,10 +174,11 @@ class _Folder:
         flat = (x.shape[0], math.prod(x.shape[1:])) if len(x.shape) == 4 else None
         if self.specs[step.outputs[0]].shape != flat or not self.follows_bits(step):
             return False
-        levels = {name: array.reshape(x.shape[1], -1) for name, array in pack.arrays.items()}
-        if any((array != array[:, :1]).any() for array in levels.values()):
+        by_channel = {name: array.reshape(x.shape[1], -1) for name, array in pack.arrays.items()}
+        if any((array != array[:, :1]).any() for array in by_channel.values()):
+            self.absorb_above(pack, step)  # a packed image has only one threshold for each channel
             return False
-        pack.arrays = {name: array[:, 0].copy() for name, array in levels.items()}
+        pack.arrays = {name: array[:, 0].copy() for name, array in by_channel.items()}
         for dense in self.graph.steps:
             if dense.inputs == pack.outputs:
                 images = operation_of(dense).bits().reshape(-1, *x.shape[1:]).transpose(0, 2, 3, 1)
@@ -172,23 +194,27 @@ class _Folder:
         weights = [self.specs[value].dtype for value in step.inputs[1:2]]
         return step.op == "BitConvolution" or (step.op, weights) == ("Convolution2D", [ENCODED])
 
-    def join_product(self, pack: FrozenStep, step: FrozenStep) -> None:
-        """Take in the bias and the scales. On integer sums, the product then makes the bits itself."""
-        x, y = self.specs[step.inputs[0]], self.specs[step.outputs[0]]
+    def absorb_scales(self, pack: FrozenStep, step: FrozenStep, must_rise: bool = False) -> bool:
+        """Fold a product's bias and scales into the thresholds; return whether that leaves integer sums."""
+        x = self.specs[step.inputs[0]]
         on_bits = x.packed_axis is not None
-        if pack.settings["axis"] != (1 if step.op == "BitConvolution" else len(y.shape) - 1):
-            return
         if step.settings.get("pad_value") and (not on_bits or "input_scale" in step.arrays):
-            return  # the padding's share is added last, and differs from pixel to pixel
+            return False  # the padding's share is added last, and differs from pixel to pixel
         # Tables scale the finished sums of real inputs. Small layers scale their weights instead.
         scales_last = on_bits or operation_of(step).plan(x).kernel == "sum table"
         names = ["bias", "scale", "input_scale"] if scales_last else ["bias"]
         for name in (name for name in names if name in step.arrays):
-            apply, operand = np.add if name == "bias" else np.multiply, step.arrays[name]
-            if not _pull_back(pack, lambda u: apply(u, operand)):  # noqa: B023
-                return
+            apply = np.add if name == "bias" else np.multiply
+            operand = step.arrays[name].repeat(pack.arrays["flip"].size // step.arrays[name].size)
+            if not _pull_back(pack, functools.partial(apply, operand), must_rise=must_rise):
+                return False
             del step.arrays[name]
-        if on_bits:
+        return on_bits
+
+    def join_product(self, pack: FrozenStep, step: FrozenStep) -> None:
+        """Let a product of bits compare its sums with the thresholds, and so make the next bits itself."""
+        channels = 1 if step.op == "BitConvolution" else self.specs[step.outputs[0]].ndim - 1
+        if pack.settings["axis"] == channels and self.absorb_scales(pack, step):
             length = math.prod(step.settings["shape"][1:])
             threshold = np.ceil(pack.arrays["threshold"]).clip(-length, length + 1).astype(np.int32)
             step.arrays |= {"threshold": threshold, "flip": pack.arrays["flip"]}
