@@ -14,7 +14,7 @@ from minilow.core.variable import Parameter, Variable, held_array
 from minilow.quantizers import stored
 from minilow.quantizers.base import Quantizer, active
 from minilow.quantizers.precision import FORWARD_SLOTS, GRADIENT_SLOTS, Precision, checked
-from minilow.quantizers.slots import assign, check_gradient_slot, is_link, is_quantizer
+from minilow.quantizers.slots import assign, is_link, is_quantizer
 from minilow.utils import mistakes
 
 MIN_TELLING_SIZE = 16  # fewer inputs may all be positive by chance
@@ -87,7 +87,8 @@ class QuantizedLink(Link):
     def precision(self, precision: Precision | None) -> None:
         checked(precision)
         for slot in GRADIENT_SLOTS:
-            check_gradient_slot(getattr(precision, slot, None), slot)
+            if (shared := getattr(precision, slot, None)) is not None:
+                assign(shared, slot)
         owned: dict[str, Any] = {}
         for slot in FORWARD_SLOTS:
             name = f"{slot}_quantizer"

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from minilow.core.configuration import config
 from minilow.core.function import Arrays
-from minilow.core.link import Link, SharedFlag
+from minilow.core.link import SharedFlag
 from minilow.core.variable import Parameter
 from minilow.cuda import Array, get_array_module
 from minilow.kernels import BitMatrix
@@ -18,11 +18,11 @@ from minilow.kernels.bits import compare
 from minilow.kernels.layout import dense
 from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.ops import binarizers
-from minilow.quantizers.base import Backward, Quantizer, may_encode, value_of
+from minilow.quantizers.base import Backward, Quantizer, TrainedQuantizer, may_encode, value_of
 from minilow.utils.arguments import integer
 
 
-class ActivationBinarizer(Quantizer, Link, name="ActivationBinarizer"):
+class ActivationBinarizer(TrainedQuantizer, name="ActivationBinarizer"):
     """s·[x > t·s], with s = exp(rho) and one t = sigmoid(tau) per channel (axis 1). NaN stays NaN.
 
     The gradients are those of `F.binarize_activation`. `rho` (1,) and `tau` (channels,) start at 0. The first
@@ -77,9 +77,6 @@ class ActivationBinarizer(Quantizer, Link, name="ActivationBinarizer"):
         t = (0.5 + 0.5 * xp.tanh(0.5 * self.tau.array.astype(np.float64))).astype(x.dtype)
         return s, t, t * s
 
-    def forward(self, x: Any) -> Any:
-        return self(x)
-
     def quantize(self, x: Array) -> Array:
         if not self.enabled:
             return x
@@ -95,9 +92,6 @@ class ActivationBinarizer(Quantizer, Link, name="ActivationBinarizer"):
 
     def gradient(self, x: Array, g: Array) -> Array:
         return self._backward(x)(g)[0] if self.enabled else g
-
-    def parameter_gradients(self, x: Array, g: Array) -> Arrays:
-        return self._backward(x)(g)[1:]
 
     def quantize_with_backward(self, x: Array, axis: int | None) -> tuple[Any, Backward]:
         return value_of(self, x, axis), self._backward(x)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from minilow.kernels.operand import Operand
 from minilow.utils.arguments import floating
 
 Backward = Callable[[Array], Arrays]
+KnownShape = tuple[int | None, ...] | None
 
 # The quantisers that a file can hold, by their names there, which never change.
 BUILT_IN: dict[str, type[Quantizer]] = {}
@@ -138,6 +139,28 @@ class Quantizer:
 
         return hooks.call_link(self, forward, (x,), {}) if isinstance(self, Link) else forward(x)
 
+    def _fill_slot(self, slot: str, shapes: Iterable[KnownShape]) -> None:
+        """Get ready for a slot of a layer whose weights have these shapes, or raise a ValueError."""
+
+    def _awaits_data(self) -> bool:
+        """Return whether its parameters would start from the next values that it sees."""
+        return False
+
+    def _follow_sign(self, x: Array) -> None:
+        """In training, give up a guess of 'unsigned' that would cut off values of `x`."""
+
+    def _is_scale_free(self) -> bool:
+        """Return whether multiplying its input by any number changes only the scale of what it encodes."""
+        return False
+
+    def _encode_product(self, x: Array, outer: Array, inner: Array) -> Operand | None:
+        """Return x·(outer[..., None]·inner) encoded, if a kernel does that at once. None stands for 1."""
+        return None
+
+    def _stack_encoder(self, like: Array) -> Callable[..., Operand] | None:
+        """Return None, or a function `(x, *stack)` that encodes a stack of arrays like `like`, each alone."""
+        return None
+
     def _number_format(self, dtype: DTypeLike) -> NumberFormat:
         """Return what a built-in quantiser gives for inputs of `dtype`. Others ask `stored.format_of`."""
         raise NotImplementedError
@@ -158,6 +181,22 @@ class Quantizer:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self._settings().items())})"
+
+
+class TrainedQuantizer(Quantizer, Link):
+    """A built-in quantiser with parameters, whose gradients all come from one kernel."""
+
+    def forward(self, x: Variable | Array) -> Variable:
+        return self(x)
+
+    def gradient(self, x: Array, g: Array) -> Array:
+        return self._backward(x)(g)[0]
+
+    def parameter_gradients(self, x: Array, g: Array) -> Arrays:
+        return self._backward(x)(g)[1:]
+
+    def _backward(self, x: Array) -> Backward:
+        raise NotImplementedError
 
 
 def active(quantizer: Quantizer | None) -> Quantizer | None:

@@ -89,11 +89,10 @@ class BlockFormat(Quantizer):
     def encode(self, x: Array) -> IntMatrix | None:
         """Return BFP of up to 7 mantissa bits and MXINT8 as integers, where their blocks allow it."""
         floating(x=x)
-        encoder = self._encoder(x) if may_encode(self) else None
+        encoder = self._stack_encoder(x) if may_encode(self) else None
         return encoder and encoder(x)
 
-    def _encoder(self, like: Array) -> Any:
-        """Return None, or a function `(x, *stack)` that encodes a stack of arrays like `like`, each alone."""
+    def _stack_encoder(self, like: Array) -> Callable[..., IntMatrix] | None:
         if like.ndim < 2 or like.itemsize > 4 or not (kind := self._codes(like.shape)):
             return None
         format, blocks = self._current(), self._blocks(like.shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from minilow.kernels import IntMatrix
 from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.ops import rounding
 from minilow.kernels.reference.rounding import Levels
-from minilow.quantizers.base import Backward, Quantizer, may_encode, value_of
+from minilow.quantizers.base import Backward, KnownShape, Quantizer, TrainedQuantizer, may_encode, value_of
 from minilow.quantizers.fitting import (
     GREATEST_STEP,
     KEPT_SHARE,
@@ -35,7 +36,7 @@ _MOST_RHO = 200  # takes any exponent to the greatest step
 _CALLS_PER_WAIT = 32  # between two looks at a guessed sign on a GPU
 
 
-class LearnedInteger(Quantizer, Link, name="LearnedInteger"):
+class LearnedInteger(TrainedQuantizer, name="LearnedInteger"):
     """Integers under a learned step s, after LSQ (Esser et al. 2020). With v = x/s + z:
 
         y = s·(clamp(round(v), lo, hi) − z)
@@ -203,11 +204,23 @@ class LearnedInteger(Quantizer, Link, name="LearnedInteger"):
             channels = "channels" if self.rho.array is None else len(self.rho)
             raise ValueError(f"x must have shape ({channels}, ...), a slice for each step, got {x.shape}")
 
+    def _fill_slot(self, slot: str, shapes: Iterable[KnownShape]) -> None:
+        if slot.startswith("grad_"):  # all the layers would share the step, and none would train or save it
+            raise ValueError(f"a layer's {slot} cannot learn a step, got {self!r}: use Q.Integer or Q.Fixed")
+        if self.scaling == "channel" and slot != "weight":
+            raise ValueError(
+                f"the {slot} must have scaling='tensor', since its axis 0 is the batch; got {self!r}"
+            )
+        self.starts_in_evaluation = slot == "weight"
+        for shape in shapes:
+            if shape and shape[0]:
+                self.shape_parameters(np.broadcast_to(False, [n or 1 for n in shape]))
+
     def _may_start(self) -> bool:
         return config.train or self.starts_in_evaluation
 
     def _awaits_data(self) -> bool:
-        """Return whether the next values would start it. A step that zeros left open waits for training."""
+        """A step that zeros left open waits for training."""
         if self.initialized:
             return config.train and not self.has_step
         return self._may_start()
@@ -217,7 +230,6 @@ class LearnedInteger(Quantizer, Link, name="LearnedInteger"):
         self._follow_sign(x)
 
     def _follow_sign(self, x: Array) -> None:
-        """In training, give up a guess of 'unsigned' that would cut off values of `x`."""
         is_guessed = self._signed is None and self.unsigned
         if not (is_guessed and config.train and x.size):
             return
@@ -294,9 +306,6 @@ class LearnedInteger(Quantizer, Link, name="LearnedInteger"):
         self._store(np.full(count, np.exp2(np.ceil(np.log2(step))) if self.power_of_two else step))
         self.initialized = True
 
-    def forward(self, x: Any) -> Any:
-        return self(x)
-
     def quantize(self, x: Array) -> Array:
         self._start_once(x)  # for a direct call
         return rounding.to_values(x, Levels(*self.span), self._steps(), self.zero_point)
@@ -306,12 +315,6 @@ class LearnedInteger(Quantizer, Link, name="LearnedInteger"):
             return None
         self._start_once(x)  # for a direct call
         return rounding.to_codes(x, Levels(*self.span), self._steps(), self.zero_point)
-
-    def gradient(self, x: Array, g: Array) -> Array:
-        return self._backward(x)(g)[0]
-
-    def parameter_gradients(self, x: Array, g: Array) -> Arrays:
-        return self._backward(x)(g)[1:]
 
     def quantize_with_backward(self, x: Array, axis: int | None) -> tuple[Any, Backward]:
         return value_of(self, x, axis), self._backward(x, overwrite=axis is not None)

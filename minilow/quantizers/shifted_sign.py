@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from minilow.core.function import Arrays
-from minilow.core.link import Link
 from minilow.core.variable import Parameter
 from minilow.cuda import Array, get_array_module
 from minilow.kernels import BitMatrix
@@ -16,12 +15,12 @@ from minilow.kernels.bits import compare
 from minilow.kernels.layout import dense
 from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.ops import binarizers
-from minilow.quantizers.base import Backward, Quantizer, may_encode, value_of
+from minilow.quantizers.base import Backward, Quantizer, TrainedQuantizer, may_encode, value_of
 from minilow.quantizers.signs import Sign, Surrogate, reach
 from minilow.utils.arguments import integer
 
 
-class RSign(Quantizer, Link, name="RSign"):
+class RSign(TrainedQuantizer, name="RSign"):
     """sign(x − threshold), with one trained threshold per channel (axis 1), as in ReActNet (Liu et al. 2020).
 
     A tie gives +1, and NaN stays NaN. The gradient of x is that of `Q.Sign(surrogate, clip)` at x −
@@ -57,21 +56,12 @@ class RSign(Quantizer, Link, name="RSign"):
         """Return a copy of the thresholds in the dtype of `x`."""
         return self.threshold.array.astype(x.dtype)
 
-    def forward(self, x: Any) -> Any:
-        return self(x)
-
     def quantize(self, x: Array) -> Array:
         self.prepare_parameters(x)
         return binarizers.binarize(x, self._level(x), False, -1, 1, axis=1)
 
     def encode(self, x: Array) -> BitMatrix | None:
         return compare(x, dense(self._level(x)), False, True)[0] if may_encode(self) else None
-
-    def gradient(self, x: Array, g: Array) -> Array:
-        return self._backward(x)(g)[0]
-
-    def parameter_gradients(self, x: Array, g: Array) -> Arrays:
-        return self._backward(x)(g)[1:]
 
     def quantize_with_backward(self, x: Array, axis: int | None) -> tuple[Any, Backward]:
         return value_of(self, x, axis), self._backward(x, overwrite=axis is not None)

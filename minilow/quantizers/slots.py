@@ -14,8 +14,8 @@ from minilow.core.variable import Parameter, Variable
 from minilow.cuda import Array, get_array_module
 from minilow.kernels.layout import dense, move_axis, moved_axes, working
 from minilow.kernels.operand import FloatMatrix, Operand
-from minilow.kernels.ops import rounding
 from minilow.quantizers.base import (
+    KnownShape,
     Quantized,
     Quantizer,
     forward_of,
@@ -24,13 +24,6 @@ from minilow.quantizers.base import (
     straight_through,
     value_of,
 )
-from minilow.quantizers.formats import BlockFormat
-from minilow.quantizers.learned import LearnedInteger
-from minilow.quantizers.levels import MAX_CODE_BITS, current, span_of
-from minilow.quantizers.weights import Integer
-from minilow.utils.arrays import spans_leading_axes
-
-_ONE = np.ones(1, np.float32)
 
 
 def is_link(quantizer: Quantizer | None) -> bool:
@@ -47,33 +40,18 @@ def quantizers_in(model: Link) -> list[Link]:
     return [link for link in model.links() if is_quantizer(link)]
 
 
-def assign(quantizer: Quantizer, slot: str, shapes: Iterable[Any]) -> None:
-    """Tell a layer's own copy of a quantiser which slot it fills, and the known `shapes` of the weights."""
-    if isinstance(quantizer, LearnedInteger):
-        if quantizer.scaling == "channel" and slot != "weight":
-            raise ValueError(
-                f"the {slot} must have scaling='tensor', since its axis 0 is the batch; got {quantizer!r}"
-            )
-        quantizer.starts_in_evaluation = slot == "weight"
-        for shape in shapes:
-            if shape and shape[0]:
-                quantizer.shape_parameters(np.broadcast_to(False, [n or 1 for n in shape]))
-
-
-def check_gradient_slot(quantizer: Quantizer | None, slot: str) -> None:
-    """Refuse a step that all the layers would share, and that none of them would train or save."""
-    if isinstance(quantizer, LearnedInteger):
-        raise ValueError(f"a layer's {slot} cannot learn a step, got {quantizer!r}: use Q.Integer or Q.Fixed")
+def assign(quantizer: Quantizer, slot: str, shapes: Iterable[KnownShape] = ()) -> None:
+    """Tell a quantiser which slot it fills, and the known `shapes` of the weights. It may refuse."""
+    quantizer._fill_slot(slot, shapes)
 
 
 def awaits_data(quantizer: Quantizer | None) -> bool:
-    """Return whether it is a learned step that would start from the next values that it sees."""
-    return isinstance(quantizer, LearnedInteger) and quantizer._awaits_data()
+    return quantizer is not None and quantizer._awaits_data()
 
 
 def follow_sign(quantizer: Quantizer | None, x: Array) -> None:
     """Before the pieces of `x` are quantised one by one, let all of it correct a guessed sign."""
-    if isinstance(quantizer, LearnedInteger):
+    if quantizer is not None:
         quantizer._follow_sign(x)
 
 
@@ -83,23 +61,11 @@ def is_elementwise(quantizer: Quantizer | None) -> bool:
 
 
 def is_scale_free(quantizer: Quantizer) -> bool:
-    """Return whether multiplying its input by any number changes only the scale of its codes."""
-    plain = type(quantizer) is Integer and "encode" not in vars(quantizer) and holds(quantizer, "encode")
-    return plain and quantizer.bits <= MAX_CODE_BITS
+    return quantizer._is_scale_free()
 
 
-def product_codes(quantizer: Any, x: Array, outer: Array, inner: Array) -> Operand | None:
-    """Return the codes of x·(outer[..., None]·inner) if a kernel makes them at once. None stands for 1."""
-    if type(x) is not np.ndarray or x.dtype != np.float32:
-        return None
-    outer = _ONE if outer is None else outer
-    inner = _ONE if inner is None else inner
-    if not (x.size and x.ndim > 1 and spans_leading_axes(outer, x) and inner.size == inner.shape[-1]):
-        return None
-    if not (is_scale_free(quantizer) and quantizer.scaling == "tensor" and quantizer.channels_at is None):
-        return None
-    levels, key = current(span_of(quantizer.bits, signed=True, narrow=True), quantizer.rounding)
-    return rounding.product_codes(x, outer, inner, levels, key)
+def product_codes(quantizer: Quantizer, x: Array, outer: Array, inner: Array) -> Operand | None:
+    return quantizer._encode_product(x, outer, inner)
 
 
 def stepper(
@@ -111,7 +77,7 @@ def stepper(
     """
     if quantizer is None or not holds(quantizer, "make_rounder"):
         return None
-    if packed and isinstance(quantizer, BlockFormat) and (encoder := quantizer._encoder(like)):
+    if packed and (encoder := quantizer._stack_encoder(like)):
         return encoder
     rounder, shape, empty = quantizer.make_rounder(like), like.shape, get_array_module(like).empty
 

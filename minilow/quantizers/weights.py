@@ -13,9 +13,11 @@ from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.ops import binarizers, rounding
 from minilow.kernels.reference.rounding import Levels
 from minilow.quantizers.base import Backward, Quantizer, may_encode, straight_through
-from minilow.quantizers.levels import MAX_BITS, SIGNS, current, has_codes, span_of
+from minilow.quantizers.levels import MAX_BITS, MAX_CODE_BITS, SIGNS, current, has_codes, span_of
 from minilow.utils.arguments import choice, integer
-from minilow.utils.arrays import widen
+from minilow.utils.arrays import spans_leading_axes, widen
+
+_ONE = np.ones(1, np.float32)
 
 
 def _scaled_signs(x: Array, per_row: bool) -> Array:
@@ -248,6 +250,22 @@ class Integer(Quantizer, name="Integer"):
             return None
         levels, step, key = self._grid(x)
         return rounding.to_codes(x, levels, step, key=key)
+
+    def _is_scale_free(self) -> bool:
+        unchanged = type(self) is Integer and "encode" not in vars(self) and may_encode(self)
+        return unchanged and self.bits <= MAX_CODE_BITS
+
+    def _encode_product(self, x: Array, outer: Array, inner: Array) -> IntMatrix | None:
+        if type(x) is not np.ndarray or x.dtype != np.float32:
+            return None
+        outer = _ONE if outer is None else outer
+        inner = _ONE if inner is None else inner
+        if not (x.size and x.ndim > 1 and spans_leading_axes(outer, x) and inner.size == inner.shape[-1]):
+            return None
+        if not (self._is_scale_free() and self.scaling == "tensor" and self.channels_at is None):
+            return None
+        levels, key = current(span_of(self.bits, signed=True, narrow=True), self.rounding)
+        return rounding.product_codes(x, outer, inner, levels, key)
 
     def _number_format(self, dtype: DTypeLike) -> NumberFormat:
         span = span_of(self.bits, signed=True, narrow=True)
