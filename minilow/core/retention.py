@@ -96,7 +96,8 @@ def _sample(array: np.ndarray) -> bytes:
     if array.size <= SMALL:
         return array.tobytes()
     stride = array.size // _SAMPLES | 1  # odd, so that it does not stay in one column
-    return array.flat[::stride].tobytes()
+    elements = array.ravel() if array.flags.c_contiguous else array.flat  # the first is quicker
+    return elements[::stride].tobytes()
 
 
 class InputStamp:

@@ -28,6 +28,7 @@ from minilow.utils.lengths import Shape
 
 FULL = Precision()
 DENSE = Form()
+_FLOAT = np.dtype(np.float32)
 
 
 def sum_dtype(precision: Precision, x: Array, W: Array) -> type:
@@ -222,11 +223,13 @@ class Product(Operation):
     def apply(self, x: Any, W: Any, b: Any = None) -> Variable:
         """Check the operands, add the quantisers' parameters to them, and quantise the result."""
         inputs = [as_variable(v) for v in (x, W, b) if v is not None]
-        if inputs[0].dtype == np.uint8:  # pixels, as they come from a camera
-            inputs[0] = Cast("float32")(inputs[0])
-        for name, variable in zip(self.names, inputs):
-            if variable.dtype != np.float32:
-                floating(**{name: variable})
+        for index, variable in enumerate(inputs):
+            if variable.dtype is _FLOAT:
+                continue
+            if index == 0 and variable.dtype == np.uint8:  # pixels, as they come from a camera
+                inputs[0] = Cast("float32")(variable)
+            else:
+                floating(**{self.names[index]: variable})
         arrays = [held_array(variable) for variable in inputs]
         self._form, self.has_bias = self.form_for(*arrays), b is not None
         self.quantizers = active(self.precision.input), active(self.precision.weight)

@@ -18,6 +18,8 @@ from minilow.kernels.operand import Operand, OperandType, Span
 from minilow.kernels.reference.bits import to_words
 from minilow.utils.arrays import broadcasts_to, plain
 
+_FLOAT, _WORD = np.dtype(np.float32), np.dtype(np.uint32)
+
 
 def word_count(length: int) -> int:
     return -(-length // 32)
@@ -220,13 +222,18 @@ def compare(
 ) -> tuple[BitMatrix, Array]:
     """Pack x > threshold (≥ unless `strict`; None is 0) and, on request, the words of the mask |x| ≤ 1."""
     x, xp = working(x), cuda.get_array_module(x)
-    *rows, length = x.shape
-    # Keeping the first axis apart lets an NCHW image be read along its channels without a copy.
-    stack = (1, math.prod(rows)) if len(rows) == 1 or x.flags.c_contiguous else (rows[0], math.prod(rows[1:]))
-    words, taint = xp.empty((*stack, word_count(length)), np.uint32), xp.empty(stack, np.float32)
-    mask = xp.empty(words.shape, np.uint32) if with_mask else None
-    backend(x).pack(x.reshape(*stack, length), threshold, strict, words, taint, mask)
-    return BitMatrix(words.reshape(*rows, words.shape[2]), length, signed, None, taint.reshape(rows)), mask
+    rows, length = x.shape[:-1], x.shape[-1]
+    if x.ndim == 2:
+        stack = x[None]
+    elif x.flags.c_contiguous:
+        stack = x.reshape(1, math.prod(rows), length)
+    else:  # keeping the first axis apart lets an NCHW image be read along its channels without a copy
+        stack = x.reshape(rows[0], math.prod(rows[1:]), length)
+    count, height, width = len(stack), stack.shape[1], word_count(length)
+    words, taint = xp.empty((count, height, width), _WORD), xp.empty((count, height), _FLOAT)
+    mask = xp.empty(words.shape, _WORD) if with_mask else None
+    backend(x).pack(stack, threshold, strict, words, taint, mask)
+    return BitMatrix(words.reshape(*rows, width), length, signed, None, taint.reshape(rows)), mask
 
 
 def apply_mask(mask: Array, g: Array) -> Array:

@@ -17,6 +17,8 @@ _FLOAT = np.dtype(np.float32)
 
 def working(x: Array) -> Array:
     """Return `x` as aligned native float32, or as float64 if it is that wide."""
+    if x.dtype is _FLOAT and type(x) is np.ndarray and x.flags.aligned:  # the usual case, at the least cost
+        return x
     dtype = np.float64 if x.dtype.itemsize == 8 else np.float32
     if x.dtype == dtype and (type(x) is not np.ndarray or x.flags.aligned):
         return x

@@ -53,13 +53,17 @@ class Pool:
         """Return an array of `size` bytes: from the pool if it fits, else from NumPy."""
         count = -(-size // BLOCK)
         with self.lock:
-            self._collect()
-            start = self.blocks.find(FREE * count) if count <= len(self.blocks) else -1
-            if start >= 0 and (self.memory is not None or self._reserve()):
+            # An array often follows one of its size, whose blocks it can take as they are.
+            inherits = bool(self.ended) and self.ended[0].count == count
+            start = self.ended[0].start if inherits else self._find(count)
+            if start >= 0:
                 array = np.ndarray(shape, dtype, self.memory, start * BLOCK)
                 lease = Lease(array, self.ended.append)
                 # Python looks for Ctrl-C at calls and loops, so these lines take effect together.
-                self.blocks[start : start + count] = USED * count
+                if inherits:
+                    del self.ended[0]
+                else:
+                    self.blocks[start : start + count] = USED * count
                 lease.start, lease.count = start, count
                 self.leases[start] = lease
                 return array
@@ -75,6 +79,13 @@ class Pool:
                 stop = (self.blocks + USED).find(USED, start)
                 self.memory.madvise(mmap.MADV_DONTNEED, start * BLOCK, (stop - start) * BLOCK)
                 start = self.blocks.find(FREE, stop)
+
+    def _find(self, count: int) -> int:
+        """Return the start of the lowest run of so many free blocks, or -1."""
+        if count > len(self.blocks) or (self.memory is None and not self._reserve()):
+            return -1
+        self._collect()
+        return self.blocks.find(FREE * count)
 
     def _collect(self) -> None:
         """Free the blocks of the arrays that have died. If it is interrupted, the next call finishes it."""

@@ -59,7 +59,11 @@ def look_up(
     table: Table, job: str, a: Operand, b: Operand, settings: tuple[Hashable, ...], *arguments: object
 ) -> Plan:
     """Return the plan of the table's choice. The `arguments`, such as a bias, play no part in choosing."""
-    planner = table.choose(job, a.describe(), b.describe(), *settings)
+    row = table.rows.get((job, a.kind, b.kind))
+    if row and row[0].suits is None:  # there is nothing to choose
+        planner = row[0].planner
+    else:
+        planner = table.choose(job, a.describe(), b.describe(), *settings)
     return planner(a, b, *settings, *arguments)
 
 
