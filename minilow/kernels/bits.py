@@ -12,11 +12,12 @@ from minilow import cuda
 from minilow.cuda import Array
 from minilow.kernels import nan_flags
 from minilow.kernels.device import memory
-from minilow.kernels.device.dispatch import backend, family_of
+from minilow.kernels.device.dispatch import backend
 from minilow.kernels.layout import dense, working
-from minilow.kernels.operand import Operand, OperandType, Span
+from minilow.kernels.operand import Operand
+from minilow.kernels.quantized import QuantizedMatrix
 from minilow.kernels.reference.bits import to_words
-from minilow.utils.arrays import broadcasts_to, plain
+from minilow.utils.arrays import plain
 
 _FLOAT, _WORD = np.dtype(np.float32), np.dtype(np.uint32)
 
@@ -25,7 +26,7 @@ def word_count(length: int) -> int:
     return -(-length // 32)
 
 
-class BitMatrix(Operand):
+class BitMatrix(QuantizedMatrix):
     """A matrix, or a stack of them, packed along its last axis. `pack` makes one; treat it as read-only.
 
     Attributes:
@@ -36,18 +37,17 @@ class BitMatrix(Operand):
         scale: None, or a float32 array that broadcasts to (..., rows) and multiplies those values.
     """
 
-    __slots__ = ("_derived", "_taint", "length", "scale", "signed", "words")
+    __slots__ = ("length", "signed", "words")
     kind = "bits"
-    zero = edges = block_scale = None  # so that bits can be asked what integers can
 
     def __init__(
         self, words: Array, length: int, signed: bool = True, scale: Array = None, _taint: Array = None
     ) -> None:
         words = plain(words) if _taint is None else words
         self.words, self.length, self.signed, self.scale = words, length, signed, scale
-        # No bit can hold a NaN, so each row has a factor that is NaN if the row had one, else 1.
-        self._taint = self._checked_ones(words) if _taint is None else _taint
-        self._derived: dict[Any, Any] = {}
+        self.span = (-1, 1) if signed else (0, 1)
+        self.taint = self._checked_ones(words) if _taint is None else _taint  # always one for each row
+        self._derived = {}
 
     @cuda.on_device_of_arguments
     def _checked_ones(self, words: Array) -> Array:
@@ -64,80 +64,48 @@ class BitMatrix(Operand):
     def shape(self) -> tuple[int, ...]:
         return (*self.words.shape[:-1], self.length)
 
-    @property
-    def like(self) -> Array:
-        return self._taint
-
-    @property
-    def span(self) -> Span:
-        """The two values that a bit stands for."""
-        return (-1, 1) if self.signed else (0, 1)
-
-    def describe(self) -> OperandType:
-        scale = None if self.scale is None else self.scale.shape
-        return OperandType("bits", self.shape, family_of(self.words), self.span, scale)
-
     def with_scale(self, scale: Array) -> BitMatrix:
-        """Return the same bits under another `scale`, which has an axis for each of (..., rows), or None."""
-        return BitMatrix(self.words, self.length, self.signed, scale, self._taint)
+        return BitMatrix(self.words, self.length, self.signed, scale, self.taint)
 
     def __repr__(self) -> str:
         return f"BitMatrix(shape={self.shape}, signed={self.signed}, scaled={self.scale is not None})"
 
     @cuda.on_device_of_arguments
-    def scaled(self, scale: Array) -> BitMatrix:
-        """Return the same bits times `scale`: a number, or an array that broadcasts to (..., rows)."""
-        xp, rows = cuda.get_array_module(self.words), self._taint.shape
-        scale = (
-            scale.astype(np.float32, copy=False) if cuda.is_array(scale) else xp.full((), scale, np.float32)
-        )
-        if scale.ndim and not broadcasts_to(scale.shape, rows):
-            raise ValueError(f"scale must broadcast to the rows, {rows}, got shape {scale.shape}")
-        scale = scale.reshape((1,) * (len(rows) - scale.ndim) + scale.shape)
-        return self.with_scale(scale if self.scale is None else scale * self.scale)
-
-    @cuda.on_device_of_arguments
     def unpack(self) -> Array:
         """Return the values as float32. A row that held a NaN is all NaN."""
-        rows = self._taint.size
+        rows = self.taint.size
         out = memory.empty((rows, self.length), np.float32, self.words)
         backend(out).unpack(
-            self._dense().reshape(rows, self.words.shape[-1]), self.signed, self._factor().ravel(), out
+            self._dense().reshape(rows, self.words.shape[-1]), self.signed, self.factor().ravel(), out
         )
         return out.reshape(self.shape)
 
     def _dense(self) -> Array:
         return self.words if self.words.flags.c_contiguous else self.words.copy(order="C")
 
-    def _factor(self) -> Array:
+    def factor(self) -> Array:
         """Return what multiplies each row: the scale, or NaN."""
         if self.scale is None:
-            return self._taint if self._taint.flags.c_contiguous else dense(self._taint)
-        return self._memo("factor", lambda: dense(self._taint * self.scale))
-
-    def _memo(self, key: Any, make: Callable[[], Any]) -> Any:
-        """Return a layout or sum of these bits, which is worked out once."""
-        if key not in self._derived:
-            self._derived[key] = make()
-        return self._derived[key]
+            return self.taint if self.taint.flags.c_contiguous else dense(self.taint)
+        return self.memo("factor", lambda: dense(self.taint * self.scale))
 
     def map_rows(self, change: Callable[[Array], Array]) -> BitMatrix:
-        taint, scale = change(self._taint[..., None])[..., 0], self.scale
+        taint, scale = change(self.taint[..., None])[..., 0], self.scale
         if scale is not None and scale.size != 1:
-            full = cuda.get_array_module(scale).broadcast_to(scale, self._taint.shape)
+            full = cuda.get_array_module(scale).broadcast_to(scale, self.taint.shape)
             scale = change(full[..., None])[..., 0]
         elif scale is not None:
             scale = scale.reshape((1,) * taint.ndim)
         return BitMatrix(change(self.words), self.length, self.signed, scale, taint)
 
     def reshape_rows(self, *rows: int) -> BitMatrix:
-        if rows == self._taint.shape:
+        if rows == self.taint.shape:
             return self
         if self.scale is not None:
-            return self._memo(rows, lambda: Operand.reshape_rows(self, *rows))
+            return self.memo(rows, lambda: self.map_rows(lambda x: x.reshape(*rows, x.shape[-1])))
         if rows not in self._derived:  # kept, with the layouts that are worked out from it
             words = self.words.reshape(*rows, self.words.shape[-1])
-            self._derived[rows] = BitMatrix(words, self.length, self.signed, None, self._taint.reshape(rows))
+            self._derived[rows] = BitMatrix(words, self.length, self.signed, None, self.taint.reshape(rows))
         return self._derived[rows]
 
     def merged(self, *rows: int) -> BitMatrix:
@@ -146,11 +114,11 @@ class BitMatrix(Operand):
         def make() -> BitMatrix:
             scale, length = self.scale, math.prod(self.shape[1:])
             scale = scale if scale is None else scale.reshape(rows if scale.size > 1 else (1,) * len(rows))
-            flags = self._taint.reshape(*rows, -1)
+            flags = self.taint.reshape(*rows, -1)
             taint = flags[..., 0] if nan_flags.none_set(flags) else flags.max(axis=-1)
             return BitMatrix(self._dense().reshape(*rows, -1), length, self.signed, scale, taint)
 
-        return self._memo(("merged", rows), make)
+        return self.memo(("merged", rows), make)
 
     def flattened(self, *rows: int) -> BitMatrix:
         matrix = self.merged(*rows)
@@ -158,24 +126,24 @@ class BitMatrix(Operand):
             return matrix
 
         def repack() -> BitMatrix:
-            levels = BitMatrix(self.words, self.length, True, None, self._taint).unpack()
+            levels = BitMatrix(self.words, self.length, True, None, self.taint).unpack()
             bits = compare(levels.reshape(matrix.shape), None, False, self.signed)[0]
             return bits if matrix.scale is None else bits.scaled(matrix.scale)
 
-        return self._memo(("flattened", rows), repack)
+        return self.memo(("flattened", rows), repack)
 
     def joined(self, others: Sequence[Any]) -> Operand:
         parts, xp = [self, *others], cuda.get_array_module(self.words)
         if not all(part.kind == self.kind and part.signed == self.signed for part in parts):
             return super().joined(others)
-        words, taint = xp.concatenate([p.words for p in parts]), xp.concatenate([p._taint for p in parts])
+        words, taint = xp.concatenate([p.words for p in parts]), xp.concatenate([p.taint for p in parts])
         scaled = any(part.scale is not None for part in parts)
-        scale = xp.concatenate([part._factor() for part in parts]) if scaled else None
+        scale = xp.concatenate([part.factor() for part in parts]) if scaled else None
         return BitMatrix(words, self.length, self.signed, scale, taint)
 
     def transposed(self) -> tuple[BitMatrix, Array]:
         """A NaN anywhere in a matrix spreads to all of it."""
-        return self._memo("transposed", self._transposed), self.scale
+        return self.memo("transposed", self._transposed), self.scale
 
     def _transposed(self) -> BitMatrix:
         *batch, rows, width = self.words.shape
@@ -183,7 +151,7 @@ class BitMatrix(Operand):
         words = out.reshape(*batch, *out.shape[1:])[..., : self.length].swapaxes(-1, -2)
         taint = memory.empty((*batch, self.length), np.float32, words)
         taint[...] = (
-            1 if not rows or nan_flags.none_set(self._taint) else self._taint.max(axis=-1, keepdims=True)
+            1 if not rows or nan_flags.none_set(self.taint) else self.taint.max(axis=-1, keepdims=True)
         )
         return BitMatrix(words, rows, self.signed, None, taint)
 
@@ -250,9 +218,15 @@ class Threshold(NamedTuple):
     flip: np.ndarray
     signed: bool
 
-    def pack(self, x: np.ndarray) -> BitMatrix:
-        """Return the bits of x, whose channels are last."""
-        bits = compare(x, self.values.astype(np.float32), False, self.signed)[0]
-        if self.flip.any():
-            bits.words ^= to_words(self.flip)
-        return bits
+    def packer(self) -> Callable[[np.ndarray], BitMatrix]:
+        """Return what gives the bits of an array whose channels are last."""
+        values, signed = self.values.astype(np.float32), self.signed
+        flips = to_words(self.flip) if self.flip.any() else None
+
+        def pack(x: np.ndarray) -> BitMatrix:
+            bits = compare(x, values, False, signed)[0]
+            if flips is not None:
+                bits.words ^= flips
+            return bits
+
+        return pack

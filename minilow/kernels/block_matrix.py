@@ -55,7 +55,7 @@ class BlockMatrix(IntMatrix):
         taint = self.taint.reshape((1,) * (codes.ndim - 1))
         return BlockMatrix(codes, self.span, block_scale, edges, row_edges, taint)
 
-    def with_scale(self, scale: Array) -> IntMatrix:
+    def with_scale(self, scale: Array) -> BlockMatrix:
         if scale is None:
             return self
         row_edges = self.row_edges if scale.shape[-1] == 1 else None

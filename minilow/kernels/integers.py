@@ -11,31 +11,21 @@ import numpy as np
 from minilow import cuda
 from minilow.cuda import Array
 from minilow.kernels import nan_flags
-from minilow.kernels.device.dispatch import family_of
-from minilow.kernels.operand import FloatMatrix, Operand, OperandType, Span
-from minilow.utils.arrays import broadcasts_to
+from minilow.kernels.operand import FloatMatrix, Operand, Span
+from minilow.kernels.quantized import QuantizedMatrix
 
 
-class IntMatrix(Operand):
+class IntMatrix(QuantizedMatrix):
     """scale·(codes − zero): a matrix or a stack of them, contracted along its last axis, and read-only.
 
     Args:
         codes: int8 or uint8, of shape (..., rows, K) and any strides. It is not copied.
         scale: None, a number, or an array that broadcasts to (..., rows).
         zero: Likewise, the code that stands for 0: a whole or half number within the codes' dtype.
-
-    Attributes:
-        scale, zero: None, or float32 with an axis for each of (..., rows), of that length or of 1.
-        span: The least and the greatest code that may occur. Narrow codes are faster on some CPUs.
-        taint: Like `scale`: NaN for a row that held one, which no code can, and else 1.
     """
 
-    __slots__ = ("_derived", "codes", "scale", "span", "taint", "zero")
+    __slots__ = ("codes", "zero")
     kind = "integers"
-    # A subclass may also have scales along K: block j is edges[j]:edges[j + 1], under block_scale[..., j].
-    edges: Any = None
-    block_scale: Array = None
-    row_edges: Any = None  # likewise of the runs of rows that share those scales
 
     def __init__(self, codes: Array, scale: Array = None, zero: Array = None) -> None:
         if not cuda.is_array(codes) or codes.dtype not in (np.int8, np.uint8):
@@ -45,16 +35,18 @@ class IntMatrix(Operand):
         if codes.ndim < 2:
             raise ValueError(f"codes must have shape (..., rows, K), got {codes.shape}")
         self.codes = codes
-        self._derived: dict[Any, Any] = {}
-        self.scale, self.zero = self._for_rows("scale", scale), self._for_rows("zero", zero)
-        self.taint, limits = self._for_rows("taint", 1), np.iinfo(codes.dtype)
+        self._derived = {}
+        self.scale = self._for_rows("scale", scale, codes)
+        self.zero = self._for_rows("zero", zero, codes)
+        self.taint = self._for_rows("taint", 1, codes)
+        limits = np.iinfo(codes.dtype)
         ends = [0, *((int(codes.min()), int(codes.max())) if codes.size else ())]
         if self.zero is not None and self.zero.size:
             zero = cuda.to_cpu(self.zero)
             if not ((zero >= limits.min) & (zero <= limits.max) & (np.rint(2 * zero) == 2 * zero)).all():
                 raise ValueError(f"zero must be whole or half numbers within {codes.dtype}, got {zero}")
             ends += [math.floor(zero.min()), math.ceil(zero.max())]
-        self.span: Span = min(ends), max(ends)
+        self.span = min(ends), max(ends)
 
     @staticmethod
     def unchecked(codes: Array, span: Span, scale: Array, zero: Array, taint: Array) -> IntMatrix:
@@ -64,48 +56,15 @@ class IntMatrix(Operand):
         self._derived = {}
         return self
 
-    def _for_rows(self, name: str, values: Any) -> Array:
-        if values is None:
-            return None
-        rows = self.codes.shape[:-1]
-        if cuda.is_array(values):
-            cuda.common_device("IntMatrix", (self.codes, values))
-            values = values.astype(np.float32, copy=False)
-        else:
-            values = cuda.to_device(cuda.device_of(self.codes), np.asarray(values, np.float32))
-        if not broadcasts_to(values.shape, rows):
-            raise ValueError(f"{name} must broadcast to the rows, {rows}, got shape {values.shape}")
-        return values.reshape((1,) * (len(rows) - values.ndim) + values.shape)
-
     @property
     def shape(self) -> tuple[int, ...]:
         return self.codes.shape
-
-    @property
-    def like(self) -> Array:
-        return self.taint
-
-    def describe(self) -> OperandType:
-        scale = None if self.scale is None else self.scale.shape
-        zero, halfway = None, False
-        if self.zero is not None:
-            zero = self.zero.shape
-            halfway = self.zero.size == 1 and not cuda.on_gpu(self.zero) and self.zero.item() % 1 != 0
-        edges = None if self.edges is None else tuple(self.edges.tolist())
-        family = family_of(self.codes)
-        return OperandType("integers", self.codes.shape, family, self.span, scale, zero, halfway, edges)
 
     def __repr__(self) -> str:
         return f"IntMatrix(shape={self.shape}, span={self.span}, scaled={self.scale is not None})"
 
     def with_scale(self, scale: Array) -> IntMatrix:
         return self.unchecked(self.codes, self.span, scale, self.zero, self.taint)
-
-    @cuda.on_device_of_arguments
-    def scaled(self, scale: Array) -> IntMatrix:
-        """Return the same codes times `scale`: a number, or an array that broadcasts to (..., rows)."""
-        scale = self._for_rows("scale", scale)
-        return self.with_scale(scale if self.scale is None else scale * self.scale)
 
     def factor(self) -> Array:
         """Return what multiplies each row: the scale, or NaN."""
@@ -124,12 +83,6 @@ class IntMatrix(Operand):
             values -= self.zero[..., None]
         values *= self.factor()[..., None]
         return values
-
-    def memo(self, key: Any, make: Callable[[], Any]) -> Any:
-        """Return a layout of these codes, which is worked out once."""
-        if key not in self._derived:
-            self._derived[key] = make()
-        return self._derived[key]
 
     def _with_rows(self, codes: Array, change: Callable[[Array], Array]) -> IntMatrix:
         """Return `codes` under this matrix's scale, zero and taint, each of which `change` rearranges."""
@@ -189,5 +142,8 @@ class IntMatrix(Operand):
             return FloatMatrix(self.unpack().swapaxes(-1, -2)), None
         varies = self.scale is not None and self.scale.shape[-1] != 1
         kept, left_out = (None, self.scale) if varies else (self.scale, None)
-        taint = self.taint.max(axis=-1, keepdims=True) if self.taint.size else self._for_rows("taint", 1)
+        if self.taint.size:
+            taint = self.taint.max(axis=-1, keepdims=True)
+        else:
+            taint = self._for_rows("taint", 1, self.codes)
         return self.unchecked(self.codes.swapaxes(-1, -2), self.span, kept, self.zero, taint), left_out

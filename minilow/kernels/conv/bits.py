@@ -43,7 +43,7 @@ def direct(x: BitMatrix, w: BitMatrix, conv: ConvolutionGeometry, engine: Engine
     lacking, bias = x.signed + conv.pad_value, None if bias is None else dense(bias)
 
     def run(x: BitMatrix) -> Array:
-        if not nan_flags.none_set(x._taint):
+        if not nan_flags.none_set(x.taint):
             return unfolded(x, w, conv, engine, bias).run(x)
         y = memory.empty((len(x.words), *window.out_size, outputs), _FLOAT)
         factors = _ONE if x.scale is None else x.scale.reshape(-1), of_filters, bias
@@ -55,9 +55,9 @@ def direct(x: BitMatrix, w: BitMatrix, conv: ConvolutionGeometry, engine: Engine
 
 def _filter_factors(w: BitMatrix) -> Array:
     """Return what multiplies each output channel: its scale, or NaN."""
-    if not nan_flags.none_set(w._taint):
-        return w.merged(1, len(w.words))._factor()[0]
-    return vector(1 if w.scale is None else w.scale.reshape(-1), len(w.words), w._taint)
+    if not nan_flags.none_set(w.taint):
+        return w.merged(1, len(w.words)).factor()[0]
+    return vector(1 if w.scale is None else w.scale.reshape(-1), len(w.words), w.taint)
 
 
 def unfolded(
@@ -106,14 +106,14 @@ def border(lacking: Array, window: Window, groups: int) -> tuple[Array, Array]:
 
 def unfold_bits(x: BitMatrix, tile: Tile, conv: ConvolutionGeometry) -> tuple[Array, Array]:
     """Return the words (groups, B·windows, taps·words) of a tile's windows, and their NaN flags."""
-    words, flags, window = x.words, x._taint, tile.window
+    words, flags, window = x.words, x.taint, tile.window
     groups, depth = conv.groups, x.length // conv.groups
     if tile.pixels is not ALL:
         words, flags = words[tile.pixels], flags[tile.pixels]
     if groups > 1:
         signs = conv.by_group(BitMatrix(words, x.length, True, None, flags).unpack())
         regrouped = compare(signs.reshape(-1, *window.size, depth), None, False, x.signed)[0]
-        words, flags = regrouped.words, regrouped._taint
+        words, flags = regrouped.words, regrouped.taint
     rows = len(words) // groups * window.out_pixels
     out = memory.empty((groups, rows, window.tap_count * words.shape[3]), _WORD, words)
     out_flags = memory.empty((groups, rows), _FLOAT, words)
@@ -178,7 +178,7 @@ def input_gradient(g: Operand, w: BitMatrix, conv: ConvolutionGeometry, engine: 
 
 def _output_factor(w: BitMatrix) -> Array:
     """Return what multiplies each output channel, or None if that is 1 throughout."""
-    return None if w.scale is None and nan_flags.none_set(w._taint) else _filter_factors(w)
+    return None if w.scale is None and nan_flags.none_set(w.taint) else _filter_factors(w)
 
 
 def _scatter(

@@ -27,7 +27,7 @@ def word_columns(bits: BitMatrix) -> Array:
     columns = bits.words.swapaxes(1, 2)
     if columns.strides[2] == columns.itemsize:
         return columns
-    return bits._memo("columns", lambda: columns.copy(order="C"))
+    return bits.memo("columns", lambda: columns.copy(order="C"))
 
 
 def popcount(
@@ -38,13 +38,13 @@ def popcount(
     `border` is an integer to add for each kind of row, and each row's kind.
     """
     kernels, (stack, count, length) = backend(b.words), b.shape
-    panels = b._memo(("panels", family_of(b.words)), lambda: kernels.arrange(b._dense()))
-    factor, bias = b._factor(), None if bias is None else dense(bias).reshape(stack, count)
+    panels = b.memo(("panels", family_of(b.words)), lambda: kernels.arrange(b._dense()))
+    factor, bias = b.factor(), None if bias is None else dense(bias).reshape(stack, count)
 
     def run(a: BitMatrix, out: Array = None) -> Array:
         out = memory.empty((stack, a.words.shape[1], count), _FLOAT, a.words) if out is None else out
         operands = a._dense(), panels, length, a.signed, b.signed
-        kernels.dot_bits(*operands, a._factor(), factor, *border, bias, None, out, None)
+        kernels.dot_bits(*operands, a.factor(), factor, *border, bias, None, out, None)
         return out
 
     return Plan("popcount", run)
@@ -56,7 +56,7 @@ def sum_table_suits(a: OperandType, b: OperandType, engine: Engine) -> bool:
 
 def sum_table(a: Operand, b: BitMatrix, engine: Engine, bias: Array = None) -> Plan:
     stack, count, _ = b.shape
-    dot, columns, signed, factor = backend(b._taint).dot_real, word_columns(b), b.signed, b._factor()
+    dot, columns, signed, factor = backend(b.taint).dot_real, word_columns(b), b.signed, b.factor()
 
     def run(a: Operand, out: Array = None) -> Array:
         real = a.unpack()
@@ -78,7 +78,7 @@ def mirrored_sum_table(a: BitMatrix, b: Operand, engine: Engine, bias: Array = N
 
     def run(a: BitMatrix, out: Array = None) -> Array:
         out = memory.empty((*a.shape[:2], b.shape[1]), _FLOAT) if out is None else out
-        backend(out).dot_real(b.unpack(), word_columns(a), a.signed, a._factor(), out.swapaxes(1, 2))
+        backend(out).dot_real(b.unpack(), word_columns(a), a.signed, a.factor(), out.swapaxes(1, 2))
         if bias is not None:
             out += bias
         return out

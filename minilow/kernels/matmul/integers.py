@@ -111,7 +111,7 @@ def sum_table_suits(a: OperandType, b: OperandType, engine: Engine) -> bool:
 def sum_table(a: IntMatrix, b: BitMatrix, engine: Engine, bias: Array = None) -> Plan:
     """Bytes by bits that stay packed."""
     stack, count, _ = b.shape
-    dot, columns, factor = backend(b.like).dot_codes_by_bits, word_columns(b), b._factor()
+    dot, columns, factor = backend(b.like).dot_codes_by_bits, word_columns(b), b.factor()
 
     def run(x: IntMatrix, out: Array = None) -> Array:
         out = memory.empty((stack, x.shape[1], count), _FLOAT) if out is None else out
@@ -131,7 +131,7 @@ def product_suits(a: OperandType, b: OperandType, engine: Engine) -> bool:
 
 def product(a: IntMatrix | BitMatrix, b: IntMatrix | BitMatrix, engine: Engine, bias: Array = None) -> Plan:
     """Bytes by bytes. Bits are widened."""
-    second = b._memo("integers", lambda: as_integers(b)) if isinstance(b, BitMatrix) else b
+    second = b.memo("integers", lambda: as_integers(b)) if isinstance(b, BitMatrix) else b
     multiply = multiplier(second, bias, second.edges if a.edges is None else a.edges, second.block_scale)
     count = b.shape[1]
 

@@ -66,10 +66,10 @@ class Pack(Operation, name="Pack"):
         return Spec(x.shape, "signs" if self.signed else "steps", self.axis)
 
     def prepare(self, x: Spec) -> Callable[[np.ndarray], BitMatrix]:
-        pack = Threshold(self.threshold, self.flip, self.signed).pack
+        pack = Threshold(self.threshold, self.flip, self.signed).packer()
 
         def run(x: np.ndarray) -> BitMatrix:
-            x = move_axis(working(x), self.axis, -1)
+            x = move_axis(x, self.axis, -1)
             return pack(x[None] if x.ndim == 2 else x)
 
         return run
@@ -147,7 +147,7 @@ class BitProduct(Operation):
         plan = self.look_up(x, example, w, products.engine_for(example, w), self.bias)
         if self.threshold is None or self.flip is None:
             return plan
-        pack = Threshold(self.threshold, self.flip, self.output == "signs").pack
+        pack = Threshold(self.threshold, self.flip, self.output == "signs").packer()
         return Plan(plan.kernel, lambda x: pack(plan.run(x)))
 
     def look_up(self, x: Spec, example: Operand, w: BitMatrix, *arguments: Any) -> Plan:
