@@ -53,7 +53,7 @@ def _value(maker: FrozenStep | None) -> Any:
 
 def _held_by(step: FrozenStep, makers: list[Any]) -> dict[str, Any]:
     if step.op in _BIT_PRODUCTS:
-        return step.arrays | {"weight": _signs(step)}
+        return step.arrays | {"weight": operation_of(step).integers()}
     if step.op == "Pack":
         return {f"input_{name}": x for name, x in step.arrays.items()}
     if step.op in _PRODUCTS:
@@ -70,12 +70,6 @@ def _held_by(step: FrozenStep, makers: list[Any]) -> dict[str, Any]:
     return dict(zip(_VECTORS.get(step.op, ()), map(_value, makers[1:])))
 
 
-def _signs(step: FrozenStep) -> np.ndarray:
-    """Return a packed weight in the shape of the layer's W."""
-    W = operation_of(step).integers()
-    return W.reshape(len(W), -1) if step.op == "BitLinear" else W
-
-
 def _of_product(quantizer: Any, W: FrozenStep | None, b: FrozenStep | None = None) -> dict[str, Any]:
     arrays = {"bias": _value(b)}
     if W is not None and W.op == "IntegerWeight":
@@ -90,7 +84,7 @@ def _of_product(quantizer: Any, W: FrozenStep | None, b: FrozenStep | None = Non
         arrays["weight"] = _value(W)
     format = stored.format_of(stored.rebuild(quantizer))
     if format.is_fixed:
-        arrays["input_scale"] = (np.array(format.steps or 1, np.float32) / np.float32(format.gain)).squeeze()
+        arrays["input_scale"] = format.scales.squeeze()
         arrays["input_zero"] = np.array(format.zeros, np.int32).squeeze() if format.zeros else None
     return arrays
 
@@ -148,7 +142,7 @@ def _function(step: FrozenStep, padding: int) -> Any:
 
 def _through_bits(step: FrozenStep, x: Any, y: Any, shape: tuple[int, ...]) -> Arrays:
     """`shape` is that of the result."""
-    convolves, W = step.op == "BitConvolution", _signs(step)
+    convolves, W = step.op == "BitConvolution", operation_of(step).integers()
     x = _unpacked(x, len(step.settings["shape"]) == 4)
     x = x if convolves else x.reshape(*shape[:-1], -1)
     sums = _sums(step, x, W, 0 if "input_scale" in step.arrays else step.settings.get("pad_value", 0))

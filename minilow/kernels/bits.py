@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -211,22 +211,15 @@ def apply_mask(mask: Array, g: Array) -> Array:
     return g
 
 
-class Threshold(NamedTuple):
-    """The test (x ≥ values) XOR flip in each channel, on the CPU. Its bits are `signed` or not."""
+def threshold_packer(threshold: np.ndarray, flip: np.ndarray, signed: bool) -> Callable[[Array], BitMatrix]:
+    """Return what gives the bits (x ≥ threshold) XOR flip, on the CPU, of an x whose channels are last."""
+    threshold = threshold.astype(np.float32)
+    flips = to_words(flip) if flip.any() else None
 
-    values: np.ndarray
-    flip: np.ndarray
-    signed: bool
+    def packer(x: Array) -> BitMatrix:
+        bits = compare(x, threshold, False, signed)[0]
+        if flips is not None:
+            bits.words ^= flips
+        return bits
 
-    def packer(self) -> Callable[[np.ndarray], BitMatrix]:
-        """Return what gives the bits of an array whose channels are last."""
-        values, signed = self.values.astype(np.float32), self.signed
-        flips = to_words(self.flip) if self.flip.any() else None
-
-        def pack(x: np.ndarray) -> BitMatrix:
-            bits = compare(x, values, False, signed)[0]
-            if flips is not None:
-                bits.words ^= flips
-            return bits
-
-        return pack
+    return packer

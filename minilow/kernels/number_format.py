@@ -80,6 +80,18 @@ class NumberFormat(NamedTuple):
         return self.zeros[0] if self.zeros else 0
 
     @property
+    def scales(self) -> np.ndarray:
+        """What one integer stands for under fixed steps, as a float32 vector."""
+        return np.array(self.steps or [1], np.float32) / np.float32(self.gain)
+
+    @property
+    def peak(self) -> int:
+        """The greatest magnitude of an integer less its zero point; 0 for floats."""
+        if self.kind == "floats":
+            return 0
+        return max(max(self.high - zero, zero - self.low) for zero in self.zeros or [0])
+
+    @property
     def levels(self) -> Levels:
         """The integers as the rounding kernels take them."""
         require(self.zero_point == "before", "no kernel adds a zero point after the rounding")

@@ -24,7 +24,6 @@ def weights_of(node: StepView) -> LayerWeights:
     require(node.only_x_varies, "its weights must be constants")
     if isinstance(node.operation, BitProduct):
         W = node.operation.integers().astype(np.int16)
-        W = W.reshape(len(W), -1) if node.step.op == "BitLinear" else W
         return LayerWeights(W, node.operation.scale, node.operation.bias)
     weight, bias = operation_of(node.makers[1]), node.vector(2)
     if not isinstance(weight, IntegerWeight):

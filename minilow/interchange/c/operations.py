@@ -16,10 +16,8 @@ from minilow.inference.graph.layer_weights import weights_of
 from minilow.inference.graph.nodes import PRODUCTS
 from minilow.inference.graph.views import StepView
 from minilow.interchange.c import products, stages
-from minilow.interchange.c.source import CFile, Stored, loop, over
-from minilow.interchange.c.stages import compact
-from minilow.interchange.c.streams import Loops, Stream
-from minilow.kernels.bits import Threshold
+from minilow.interchange.c.source import CArray, CFile, loop, over
+from minilow.interchange.c.streams import INPUT_FORMATS, Loops, Stream
 from minilow.kernels.reference.stages import ADD, DIVIDE, MULTIPLY
 from minilow.quantizers import stored
 from minilow.utils.arguments import require
@@ -31,7 +29,7 @@ _OPERATORS |= {"Maximum": "fmaxf({}, {})", "Minimum": "fminf({}, {})", "Power": 
 def write(sized: Sized, output: int, source: CFile) -> None:
     """Add the loops of a graph at batch 1, whose value 0 is the input."""
     out, layer = Loops(sized, output, source), ""
-    require(sized.specs[0].dtype in ("float32", "uint8", "int8"), "its input must be float32, uint8 or int8")
+    require(sized.specs[0].dtype in INPUT_FORMATS, "its input must be float32, uint8 or int8")
     for step in (step for step in sized.steps if step.inputs):
         node, layer = StepView(step, sized.specs, out.makers), step.layer or layer
         try:
@@ -64,12 +62,6 @@ def _elementwise(out: Loops, node: StepView) -> Stream:
     return _combined(out, node)
 
 
-def _changed(out: Loops, value: int, result: str) -> Stream:
-    """Go on in floats, with an expression of `v` that is no stage."""
-    stream = out.settled(out.stream(value, exact=True))
-    return dataclasses.replace(stream, lines=[*out.floats(stream), f"v = {result};"], reach=0, stages=())
-
-
 def _operand(out: Loops, node: StepView, at: int) -> str:
     """Return the element of an input that meets element (c, p) of the result."""
     shape, value = node.inputs[at].shape, node.step.inputs[at]
@@ -90,25 +82,27 @@ def _combined(out: Loops, node: StepView) -> Stream:
     at = max(full, key=lambda i: out.origin(node.step.inputs[i]) in out.waiting)
     other = _operand(out, node, 1 - at)
     operands = ("v", other) if at == 0 else (other, "v")
-    return _changed(out, node.step.inputs[at], _OPERATORS[node.step.op].format(*operands))
+    stream = out.settled(out.stream(node.step.inputs[at], exact=True))
+    lines = [*out.floats(stream), f"v = {_OPERATORS[node.step.op].format(*operands)};"]
+    return dataclasses.replace(stream, lines=lines, reach=0, stages=())
 
 
 def _quantize(out: Loops, node: StepView) -> Stream:
     format = node.operation.format
     if format.threshold is not None:
-        test = f"v >= {out.source.per_channel('threshold', format.least_high())} ? 1.0f : {format.low}.0f"
-        return _changed(out, node.source, test).then([(MULTIPLY, format.step)])
+        values = (MULTIPLY, format.high - format.low), (ADD, format.low), (MULTIPLY, format.step)
+        return out.stream(node.source, exact=True).then([(stages.COMPARE, format.least_high()), *values])
     require(format.is_uniform, f"it must round under one fixed step, got {node.operation.quantizer!r}")
     back = (ADD, -format.zero), (MULTIPLY, format.step), (DIVIDE, format.gain)
     return out.stream(node.source).then([*stages.to_integers(format), *back])
 
 
-def _pack(out: Loops, node: StepView) -> Stored:
+def _pack(out: Loops, node: StepView) -> CArray:
     require(node.settings["axis"] == 1, "its channels must lie on axis 1")
     return out.as_bits(node.source, node.arrays["threshold"], node.arrays["flip"], node.settings["signed"])
 
 
-def _input_of_product(out: Loops, node: StepView, convolves: bool) -> tuple[Stored, Any]:
+def _input_of_product(out: Loops, node: StepView, convolves: bool) -> tuple[CArray, Any]:
     """Return the buffer, and its scale or None."""
     described = node.settings.get("input")
     if node.x.packed_axis is not None:
@@ -116,18 +110,17 @@ def _input_of_product(out: Loops, node: StepView, convolves: bool) -> tuple[Stor
     if described is None:
         return (out.as_floats if convolves else out.whole)(node.source), None
     format = stored.format_of(stored.rebuild(described))
-    scale = np.float32(format.step) / np.float32(format.gain)
     if format.threshold is not None:
         bits = out.as_bits(node.source, format.least_high(), False, format.low < 0)
-        return bits, scale if format.steps else None
+        return bits, format.scales if format.steps else None
     require(
         format.is_bytes,
         f"its input must be floats, or at most 8 bits under one fixed step; got {described['name']}",
     )
-    return out.store(out.stream(node.source, exact=convolves), format), scale
+    return out.store(out.stream(node.source, exact=convolves), format), format.scales
 
 
-def _product(out: Loops, node: StepView) -> Stream | Stored:
+def _product(out: Loops, node: StepView) -> Stream | CArray:
     settings, convolves = node.settings, "groups" in node.settings
     require(convolves or node.y.ndim == 2, f"a dense layer must read one row, got shape {node.x.shape}")
     require(settings.get("accumulate", "fast") in ("fast", "ordered"), "it must have no accumulator")
@@ -142,10 +135,8 @@ def _product(out: Loops, node: StepView) -> Stream | Stored:
     stream = Stream(title, out.size(node.result), lines, reach).then([t for t in terms if t[1] is not None])
     if "threshold" not in node.arrays:
         return stream
-    return out.store(
-        stream,
-        Threshold(compact(node.arrays["threshold"]), node.arrays["flip"], settings["output"] == "signs"),
-    )
+    out.waiting[node.result] = stream
+    return out.as_bits(node.result, node.arrays["threshold"], node.arrays["flip"], node.y.dtype == "signs")
 
 
 def _max_pooling(out: Loops, node: StepView) -> Stream:
@@ -153,7 +144,7 @@ def _max_pooling(out: Loops, node: StepView) -> Stream:
     return dataclasses.replace(stream, pools=(*stream.pools, (node.window(), len(stream.stages))))
 
 
-def _bit_pooling(out: Loops, node: StepView) -> Stored:
+def _bit_pooling(out: Loops, node: StepView) -> CArray:
     return out.pooled(out.stored[node.source], node.window(), node.arrays["minimum"])
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from minilow.inference.graph.operations.weights import pack_codes
-from minilow.interchange.c.source import CFile, Stored, affine, loop, over
+from minilow.interchange.c.source import CArray, CFile, affine, loop, over
 from minilow.kernels.reference.bits import to_words
 from minilow.kernels.window import Window
 from minilow.utils.arguments import require
 
 
 def sums(
-    source: CFile, x: Stored, W: np.ndarray, window: Window | None, groups: int = 1, pad_value: int = 0
+    source: CFile, x: CArray, W: np.ndarray, window: Window | None, groups: int = 1, pad_value: int = 0
 ) -> tuple[list[str], int]:
     """Return the lines that set the integer `sum`, and its greatest size; or that set the float `v`, and 0.
 
@@ -21,7 +21,8 @@ def sums(
     depth = x.channels // groups
     W = W.reshape(len(W), depth, -1).transpose(0, 2, 1)
     outputs, taps, _ = W.shape
-    reach = max(int(abs(W).sum(axis=(1, 2)).max()) * x.peak, 1) if x.peak and W.dtype.kind != "f" else 0
+    peak = x.format.peak
+    reach = max(int(abs(W).sum(axis=(1, 2)).max()) * peak, 1) if peak and W.dtype.kind != "f" else 0
     require(reach < 2**31 - 1 and W.size < 2**31, "its sums and weights must be countable in 32 bits")
     total, q, in_padding = "sum" if reach else "v", "q" if window else "t", []
     low = int(W.min()) if reach else 0
@@ -30,14 +31,14 @@ def sums(
     else:
         weight = _weight(source, W, f"(c * {taps} + t) * {depth} + i")
         channel = "i" if groups == 1 else f"(c / {outputs // groups} * {depth} + i)"
-        term = f"{affine(x.read(q, channel), x.gain, x.offset)} * {weight}"
+        term = f"{x.read_number(q, channel)} * {weight}"
         body = loop("i", depth, [f"{total} += {term};"])
         in_padding = loop("i", depth, [f"{total} += {pad_value} * {weight};"]) if pad_value else []
     summed = over(window, body, in_padding) if window else loop("t", taps, body)
     return ["int32_t sum = 0;" if reach else "float v = 0;", *summed], reach
 
 
-def _counted(source: CFile, x: Stored, W: np.ndarray, q: str) -> list[str]:
+def _counted(source: CFile, x: CArray, W: np.ndarray, q: str) -> list[str]:
     """Bits × bits. The spare bits of a last word are clear on both sides."""
     weights, words = source.array("weights", to_words(W > 0)), x.pixel_size
     term = {
@@ -45,7 +46,7 @@ def _counted(source: CFile, x: Stored, W: np.ndarray, q: str) -> list[str]:
         (True, False): "2 * ones(a & b) - ones(b)",
         (False, True): "2 * ones(a & b) - ones(a)",
         (False, False): "ones(a & b)",
-    }[signed := (x.offset < 0, bool(W.min() < 0))]
+    }[signed := (x.format.low < 0, bool(W.min() < 0))]
     pair = f"const uint32_t a = {x.item(q, 'i')}, b = {weights}[(c * {W.shape[1]} + t) * {words} + i];"
     return [*[f"sum += {x.channels};"] * all(signed), *loop("i", words, [pair, f"sum += {term};"])]
 

@@ -6,7 +6,7 @@ kept as thresholds. Many lie along a line, but for the few sums that float round
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,6 @@ from minilow.inference.graph.bisection import first_passing
 from minilow.interchange.c import stages
 from minilow.interchange.c.source import CFile, loop
 from minilow.interchange.c.stages import Stage
-from minilow.kernels.bits import Threshold
 
 _SHIFT = 48  # fraction bits of a line, whose codes then fit int64 many times over
 _LINE_BYTES, _EXCEPTION_BYTES, _THRESHOLD_BYTES = 24, 5, 4  # for each channel
@@ -29,16 +28,13 @@ def _steps(codes: Codes, count: int, least: np.ndarray, most: np.ndarray) -> np.
     return first_passing(lambda sums: codes(sums) >= wanted, least - 1 + 0 * wanted, most + 1 + 0 * wanted)
 
 
-def exactly(source: CFile, after: list[Stage], form: Any, reach: int) -> list[str]:
-    """Return the lines that set `code` from `sum`, which is at most `reach` in size."""
-    is_bit = isinstance(form, Threshold)
-    after = after if is_bit else [*after, *stages.to_codes(form)]
-    falls, count = stages.falling(after, form), 1 if is_bit else form.high - form.low
+def exactly(source: CFile, after: Sequence[Stage], count: int, reach: int) -> list[str]:
+    """Return the lines that set `code`, from 0 to `count`, from `sum`, which is at most `reach` in size."""
+    falls = stages.falling(after)
     sign = np.where(falls, -1, 1)
 
     def codes(sums: np.ndarray) -> np.ndarray:
-        v = stages.in_numpy(after, (sign * sums).astype(np.float32))
-        return ((v >= form.values) ^ form.flip if is_bit else np.nan_to_num(v)).astype(np.int64)
+        return np.nan_to_num(stages.in_numpy(after, (sign * sums).astype(np.float32))).astype(np.int64)
 
     most = np.full(codes(np.zeros((1, 1), int)).shape[1], reach)
     steps = _steps(codes, count, -most, most)
@@ -48,7 +44,7 @@ def exactly(source: CFile, after: list[Stage], form: Any, reach: int) -> list[st
             *lines,
             f"const int32_t code = sum >= {source.per_channel('threshold', steps[0].astype('i4'))};",
         ]
-    if not is_bit and (line := _along_line(source, codes, steps, reach, sign, *stages.as_line(after))):
+    if line := _along_line(source, codes, steps, reach, sign, *stages.as_line(after)):
         return lines + line
     table = source.per_channel("thresholds", steps.T.astype(np.int32), "code")
     return [*lines, "int32_t code = 0;", f"while (code < {count} && sum >= {table}) code++;"]

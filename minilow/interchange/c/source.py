@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from minilow.inference.runtime.arena import lowest_gaps
+from minilow.kernels.number_format import FLOAT32, NumberFormat
 from minilow.kernels.window import Window
 
+_KINDS = {"floats": "floats", "bits": "words", "integers": "bytes"}
 _ITEM_BYTES = {"floats": 4, "words": 4, "bytes": 1}
 _NO_FUSING = """\
 /* A fused multiply-add rounds otherwise than the model did, which can change its bits and integers. */
@@ -85,21 +87,19 @@ def declaration(name: str, values: np.ndarray) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored:
+class CArray:
     """One sample's value. The caller's arrays are channels-first, and those in the arena channels-last.
 
     Attributes:
         kind: The arena's 'floats', 'bytes' or 'words', which hold 32 channels' bits; '' for the caller's.
-        gain, offset: A byte or a bit b stands for gain·b + offset, which is at most `peak` in size.
+        format: What it holds. In the arena, bytes and bits count from the format's least integer.
     """
 
     name: str
     kind: str
     channels: int
     pixels: int
-    gain: int = 1
-    offset: int = 0
-    peak: int = 0
+    format: NumberFormat = FLOAT32
 
     @property
     def pixel_size(self) -> int:
@@ -115,6 +115,13 @@ class Stored:
         if self.kind == "words":
             return f"(int32_t)(({self.item(p, f'{c} / 32')} >> ({c} % 32)) & 1)"
         return self.item(p, c)
+
+    def read_number(self, p: str, c: str) -> str:
+        """Return the float there, or the integer less its zero point."""
+        if self.kind in ("", "floats"):
+            return self.read(p, c)
+        gain = self.format.high - self.format.low if self.kind == "words" else 1
+        return affine(self.read(p, c), gain, self.format.low - self.format.zero)
 
     def read_flat(self, index: str) -> str:
         """Return the element that has this number in C order."""
@@ -142,7 +149,7 @@ class CFile:
         self.arguments = {"input": f"const {input_type} *input", "output": "float *output"}
         self.parts: list[str] = []
         self.calls: list[str] = []
-        self.buffers: dict[str, Stored] = {}
+        self.buffers: dict[str, CArray] = {}
         self.uses: dict[str, list[int]] = {}  # the first and the last function, by buffer
         self.counts = collections.Counter[str]()
         self.constant_bytes = 0
@@ -165,8 +172,8 @@ class CFile:
         index = column if alike else f"c * {values.shape[1]} + {column}"
         return f"{self.array(stem, values[0] if alike else values)}[{index}]"
 
-    def buffer(self, kind: str, *arguments: int) -> Stored:
-        buffer = Stored(self._name("X"), kind, *arguments)
+    def buffer(self, channels: int, pixels: int, format: NumberFormat = FLOAT32) -> CArray:
+        buffer = CArray(self._name("X"), _KINDS[format.kind], channels, pixels, format)
         self.buffers[buffer.name] = buffer
         return buffer
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from minilow.interchange.c.source import CFile
-from minilow.kernels.bits import Threshold
 from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.reference import stages as kinds
 from minilow.utils.arguments import require
 
 Stage = tuple[Any, np.ndarray]  # a kind, and one float32 term or one for each channel
+COMPARE, FLIP = "compare", "flip"  # the first gives 0 or 1, which the second swaps where its term is true
 _IN_C: dict[Any, tuple[str, str]] = {
     kinds.ADD: ("shift", "v + {}"),
     kinds.MULTIPLY: ("factor", "v * {}"),
@@ -21,7 +21,9 @@ _IN_C: dict[Any, tuple[str, str]] = {
     kinds.AT_LEAST: ("least", "v > {0} ? v : {0}"),
     kinds.AT_MOST: ("most", "v > {0} ? {0} : v"),
     kinds.LEAK: ("slope", "v > 0 ? v : v * {}"),
+    COMPARE: ("threshold", "v >= {}"),
 }
+_IN_NUMPY: dict[Any, Any] = {COMPARE: np.greater_equal, FLIP: np.not_equal}
 FUNCTIONS = {
     "Sigmoid": "1 / (1 + expf(-v))",
     "Tanh": "tanhf(v)",
@@ -38,7 +40,7 @@ _ROUNDERS: dict[Any, tuple[str, Any]] = {
 }
 
 
-def compact(values: Any, dtype: Any = np.float32) -> np.ndarray:
+def _compact(values: Any, dtype: type) -> np.ndarray:
     """Return a vector, of one value if all are alike."""
     values = np.ravel(values).astype(dtype)
     return values[:1] if (values == values[0]).all() else values
@@ -46,8 +48,8 @@ def compact(values: Any, dtype: Any = np.float32) -> np.ndarray:
 
 def made(stages: Sequence[Any]) -> list[Stage]:
     """Return a plan's stages as those of this module, without any that change nothing."""
-    found = [(kind, compact(term)) for kind, term in stages]
-    idle = {kinds.ADD: 0, kinds.MULTIPLY: 1, kinds.DIVIDE: 1}
+    found = [(kind, _compact(term, bool if kind == FLIP else np.float32)) for kind, term in stages]
+    idle = {kinds.ADD: 0, FLIP: 0, kinds.MULTIPLY: 1, kinds.DIVIDE: 1}
     return [(kind, term) for kind, term in found if kind not in idle or (term != idle[kind]).any()]
 
 
@@ -58,25 +60,34 @@ def to_integers(format: NumberFormat) -> list[Stage]:
 
 
 def to_codes(format: NumberFormat) -> list[Stage]:
-    """Return the stages that give the integers, counted from the least."""
+    """Return the stages that give the integers, counted from the least. Bits come from a COMPARE already."""
+    if format.kind == "bits":
+        return []
     return made([*to_integers(format), (kinds.ADD, -format.low)])
 
 
 def in_c(source: CFile, stages: Sequence[Stage]) -> list[str]:
-    lines = []
+    values: list[str] = []
     for kind, term in stages:
-        if kind in _IN_C:
+        if kind == FLIP:  # in one expression with its COMPARE, so that the bit is never a float
+            values[-1] = f"({values[-1]}) != {source.per_channel('flip', term)}"
+        elif kind in _IN_C:
             stem, text = _IN_C[kind]
-            lines.append(f"v = {text.format(source.per_channel(stem, term))};".replace("+ -", "- "))
+            values.append(text.format(source.per_channel(stem, term)).replace("+ -", "- "))
         else:
-            lines.append(f"v = {FUNCTIONS.get(kind) or _ROUNDERS[kind][0]};")
-    return lines
+            values.append(FUNCTIONS.get(kind) or _ROUNDERS[kind][0])
+    return [f"v = {value};" for value in values]
 
 
 def in_numpy(stages: Sequence[Stage], v: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         for kind, term in stages:
-            v = _ROUNDERS[kind][1](v) if kind in _ROUNDERS else kinds.CHANGES[kind](v, term, None)
+            if kind in _IN_NUMPY:
+                v = _IN_NUMPY[kind](v, term).astype(v.dtype)
+            elif kind in _ROUNDERS:
+                v = _ROUNDERS[kind][1](v)
+            else:
+                v = kinds.CHANGES[kind](v, term, None)
     return v
 
 
@@ -84,11 +95,12 @@ def are_monotone(stages: Sequence[Stage]) -> bool:
     return not any(kind in FUNCTIONS or (kind == kinds.LEAK and term.min() < 0) for kind, term in stages)
 
 
-def falling(stages: Sequence[Stage], form: Any) -> np.ndarray:
-    """Return in which channels monotone stages, and then a form's test, reverse the order."""
-    falls = form.flip if isinstance(form, Threshold) else np.zeros(1, bool)
+def falling(stages: Sequence[Stage]) -> np.ndarray:
+    """Return in which channels monotone stages reverse the order."""
+    falls = np.zeros(1, bool)
     for kind, term in stages:
-        falls = falls ^ (term < 0) if kind in (kinds.MULTIPLY, kinds.DIVIDE) else falls
+        if kind in (kinds.MULTIPLY, kinds.DIVIDE, FLIP):
+            falls = falls ^ (term if kind == FLIP else term < 0)
     return falls
 
 

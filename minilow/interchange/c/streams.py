@@ -15,13 +15,17 @@ import numpy as np
 from minilow.inference.graph.checking import Sized
 from minilow.inference.graph.nodes import FrozenStep
 from minilow.interchange.c import rounding, stages
-from minilow.interchange.c.source import CFile, Stored, loop, over
-from minilow.interchange.c.stages import Stage, compact
-from minilow.kernels.bits import Threshold
-from minilow.kernels.number_format import NumberFormat
+from minilow.interchange.c.source import CArray, CFile, loop, over
+from minilow.interchange.c.stages import Stage
+from minilow.kernels.number_format import FLOAT32, NumberFormat
 from minilow.kernels.window import Window
 
 Size = tuple[int, int]  # channels and pixels
+INPUT_FORMATS = {
+    "float32": FLOAT32,
+    "uint8": NumberFormat("integers", 8, 0, 255),
+    "int8": NumberFormat("integers", 8, -128, 127),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +64,7 @@ class Loops:
         self.readers = collections.Counter(x for step in sized.steps for x in self._operands(step))
         self.readers[output] += 1
         self.waiting: dict[int, Stream] = {}
-        self.stored: dict[Any, Stored] = {}
+        self.stored: dict[Any, CArray] = {}
 
     def _operands(self, step: FrozenStep) -> list[int]:
         return (
@@ -71,18 +75,18 @@ class Loops:
         shape = self.specs[value].shape
         return math.prod(shape[1:2]), math.prod(shape[2:])
 
-    def keep(self, value: int, result: Stream | Stored | None) -> None:
+    def keep(self, value: int, result: Stream | CArray | None) -> None:
         """None says that the value is its input in another shape or dtype."""
-        if isinstance(result, Stored):
+        if isinstance(result, CArray):
             self.stored[value] = result
         elif result and self.readers[value] > 1:
-            self.stored[value] = self.store(result, None)
+            self.stored[value] = self.store(result)
         elif result:
             self.waiting[value] = result
 
     def finish(self) -> None:
         stream = self.settled(self.stream(self.output))
-        self._emit(stream, self.floats(stream), Stored("output", "", *stream.size), "v")
+        self._emit(stream, self.floats(stream), CArray("output", "", *stream.size), "v")
 
     def origin(self, value: int) -> int:
         """Return the value of which this one is only another shape or dtype."""
@@ -90,19 +94,19 @@ class Loops:
             value = self.makers[value].inputs[0]
         return value
 
-    def _load(self, x: Stored, size: Size) -> Stream:
+    def _load(self, x: CArray, size: Size) -> Stream:
         same = (x.channels, x.pixels) == size
         element = x.read("p", "c") if same else x.read_flat(f"c * {size[1]} + p")
-        line = f"int32_t sum = {element};" if x.peak else f"float v = {element};"
-        return Stream("the input" if not x.kind else x.name, size, [line], x.peak)
+        line = f"int32_t sum = {element};" if x.format.peak else f"float v = {element};"
+        return Stream("the input" if not x.kind else x.name, size, [line], x.format.peak)
 
-    def whole(self, value: int) -> Stored:
+    def whole(self, value: int) -> CArray:
         """Return the floats of a value, or the input, in a buffer that may have another shape."""
         origin = self.origin(value)
         if origin in self.waiting:
-            self.stored[origin] = self.store(self.waiting.pop(origin), None)
+            self.stored[origin] = self.store(self.waiting.pop(origin))
         if origin == 0:
-            return Stored("input", "", *self.size(value), peak=0 if self.specs[0].dtype == "float32" else 255)
+            return CArray("input", "", *self.size(value), INPUT_FORMATS[self.specs[0].dtype])
         return self.stored[origin]
 
     def stream(self, value: int, exact: bool = False) -> Stream:
@@ -119,7 +123,7 @@ class Loops:
         converted = ["float v = (float)sum;"] if stream.reach else []
         return [*stream.lines, *converted, *stages.in_c(self.source, stream.stages)]
 
-    def _emit(self, stream: Stream, lines: list[str], y: Stored, value: str) -> Stored:
+    def _emit(self, stream: Stream, lines: list[str], y: CArray, value: str) -> CArray:
         body = [*stream.per_pixel, *loop("c", y.channels, [*lines, *y.write(value)])]
         kind = {"words": "bits", "": "floats"}.get(y.kind, y.kind)
         title = f"{stream.title}, to {y.name}: {y.channels} channels of {y.pixels} pixels, as {kind}"
@@ -130,7 +134,7 @@ class Loops:
         """Do its poolings in floats."""
         while stream.pools:
             (window, at), *later = stream.pools
-            x = self.store(dataclasses.replace(stream, stages=stream.stages[:at], pools=()), None)
+            x = self.store(dataclasses.replace(stream, stages=stream.stages[:at], pools=()))
             lines = [
                 "float v = -INFINITY;",
                 *over(window, [f"if ({x.read('q', 'c')} > v) v = {x.read('q', 'c')};"]),
@@ -141,45 +145,40 @@ class Loops:
             )
         return stream
 
-    def store(self, stream: Stream, form: Threshold | NumberFormat | None) -> Stored:
-        """`form` is None for floats. Bits and integers keep the order, so poolings may wait for them."""
-        keeps_order = form is not None and stages.are_monotone(stream.stages)
+    def store(self, stream: Stream, format: NumberFormat = FLOAT32) -> CArray:
+        """Bits and integers keep the order, so poolings may wait for them."""
+        keeps_order = format is not FLOAT32 and stages.are_monotone(stream.stages)
         if not keeps_order or any(window.has_empty_window for window, _ in stream.pools):
             stream = self.settled(stream)
-        if form is None:
-            return self._emit(stream, self.floats(stream), self.source.buffer("floats", *stream.size), "v")
+        y = self.source.buffer(*stream.size, format)
+        if format is FLOAT32:
+            return self._emit(stream, self.floats(stream), y, "v")
+        stream = stream.then(stages.to_codes(format))
         if stream.reach and keeps_order:
-            lines = stream.lines + rounding.exactly(self.source, list(stream.stages), form, stream.reach)
-        elif isinstance(form, Threshold):
-            test = f"v >= {self.source.per_channel('threshold', form.values)}"
-            test = f"({test}) != {self.source.per_channel('flip', form.flip)}" if form.flip.any() else test
-            lines = [*self.floats(stream), f"const int32_t code = {test};"]
+            count = 1 if format.kind == "bits" else format.high - format.low
+            lines = stream.lines + rounding.exactly(self.source, stream.stages, count, stream.reach)
         else:
-            lines = [*self.floats(stream.then(stages.to_codes(form))), "const int32_t code = (int32_t)v;"]
-        if isinstance(form, Threshold):
-            y = self.source.buffer("words", *stream.size, 1 + form.signed, -form.signed, 1)
-        else:
-            ends = [int(n - form.zero) for n in (form.low, form.high)]
-            y = self.source.buffer("bytes", *stream.size, 1, ends[0], max(map(abs, ends)))
+            lines = [*self.floats(stream), "const int32_t code = (int32_t)v;"]
         self._emit(stream, lines, y, "code")
         for window, at in stream.pools:
-            y = self.pooled(y, window, stages.falling(stream.stages[at:], form))
+            y = self.pooled(y, window, stages.falling(stream.stages[at:]))
         return y
 
-    def pooled(self, x: Stored, window: Window, minimum: np.ndarray) -> Stored:
-        y = self.source.buffer(x.kind, x.channels, window.out_pixels, x.gain, x.offset, x.peak)
+    def pooled(self, x: CArray, window: Window, minimum: np.ndarray) -> CArray:
+        y = self.source.buffer(x.channels, window.out_pixels, x.format)
         better = "code < 0 || n > code"
         if minimum.any():
             better = f"code < 0 || ({self.source.per_channel('minimum', minimum)} ? n < code : n > code)"
         lines = over(window, [f"const int32_t n = {x.read('q', 'c')};", f"if ({better}) code = n;"])
         return self._emit(Stream("max pooling", (0, 0), []), ["int32_t code = -1;", *lines], y, "code")
 
-    def as_bits(self, value: int, threshold: Any, flip: Any, signed: bool) -> Stored:
-        form = Threshold(compact(threshold), compact(flip, bool), signed)
-        uniform = form.values.size == form.flip.size == 1 and len(self.specs[value].shape) == 2
-        return self.store(self.stream(value, exact=not uniform), form)
+    def as_bits(self, value: int, threshold: np.ndarray, flip: np.ndarray | bool, signed: bool) -> CArray:
+        test = stages.made([(stages.COMPARE, threshold), (stages.FLIP, flip)])
+        uniform = all(term.size == 1 for _, term in test) and self.specs[value].ndim == 2
+        bits = NumberFormat("bits", 1, -1 if signed else 0, 1)
+        return self.store(self.stream(value, exact=not uniform).then(test), bits)
 
-    def as_floats(self, value: int) -> Stored:
+    def as_floats(self, value: int) -> CArray:
         """Return a buffer with the value's own channels and pixels."""
         x, size = self.whole(value), self.size(value)
-        return x if (x.channels, x.pixels) == size else self.store(self._load(x, size), None)
+        return x if (x.channels, x.pixels) == size else self.store(self._load(x, size))

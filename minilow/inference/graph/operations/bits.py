@@ -20,7 +20,7 @@ from minilow.functions.convolution import Convolution2D
 from minilow.functions.pooling import MaxPooling2D
 from minilow.inference.graph.nodes import MAX_CONSTANT, FrozenStep
 from minilow.inference.graph.operations.weights import check_array
-from minilow.kernels.bits import BitMatrix, Threshold, word_count
+from minilow.kernels.bits import BitMatrix, threshold_packer, word_count
 from minilow.kernels.conv import table as conv_table
 from minilow.kernels.conv.convolution import Convolution
 from minilow.kernels.layout import channels_first, move_axis, working
@@ -66,7 +66,7 @@ class Pack(Operation, name="Pack"):
         return Spec(x.shape, "signs" if self.signed else "steps", self.axis)
 
     def prepare(self, x: Spec) -> Callable[[np.ndarray], BitMatrix]:
-        pack = Threshold(self.threshold, self.flip, self.signed).packer()
+        pack = threshold_packer(self.threshold, self.flip, self.signed)
 
         def run(x: np.ndarray) -> BitMatrix:
             x = move_axis(x, self.axis, -1)
@@ -100,7 +100,7 @@ class BitProduct(Operation):
         return np.unpackbits(self.weight, axis=1, count=count, bitorder="little").reshape(self.shape)
 
     def integers(self) -> np.ndarray:
-        """Return the weights as int8, with the channels on axis 1."""
+        """Return the weights as int8, in the shape of the layer's W."""
         W = self.bits().astype(np.int8)
         return move_axis(2 * W - 1 if self.signed else W, -1, 1)
 
@@ -147,7 +147,7 @@ class BitProduct(Operation):
         plan = self.look_up(x, example, w, products.engine_for(example, w), self.bias)
         if self.threshold is None or self.flip is None:
             return plan
-        pack = Threshold(self.threshold, self.flip, self.output == "signs").packer()
+        pack = threshold_packer(self.threshold, self.flip, self.output == "signs")
         return Plan(plan.kernel, lambda x: pack(plan.run(x)))
 
     def look_up(self, x: Spec, example: Operand, w: BitMatrix, *arguments: Any) -> Plan:
@@ -163,6 +163,9 @@ class BitProduct(Operation):
 
 class BitLinear(BitProduct, name="BitLinear"):
     """A dense layer. With a weight of four axes, it flattens a packed image."""
+
+    def integers(self) -> np.ndarray:
+        return super().integers().reshape(self.shape[0], -1)
 
     def infer(self, x: Spec) -> Spec:
         self.check(x)

@@ -30,8 +30,8 @@ def _product(out: OnnxWriter, step: FrozenStep, x: str) -> str:
     if step.op == "BitConvolution":
         y = out.convolved(step, W.shape[2:], x, out.cast(W, "float32"))
     else:
-        x = out.node("Flatten", x) if W.ndim == 4 else x
-        y = out.node("MatMul", x, out.cast(W.reshape(len(W), -1).T, "float32"))
+        x = out.node("Flatten", x) if len(layer.shape) == 4 else x
+        y = out.node("MatMul", x, out.cast(W.T, "float32"))
     if whole:
         # Rounding changes no integer, but stops a runtime from moving a scale or a norm into the weights,
         # after which a sum of 0 would come out with either sign.

@@ -76,14 +76,12 @@ def _under_fixed_steps(out: OnnxWriter, x: str, format: NumberFormat, ndim: int)
     low, high, _, wraps, gain = format.levels
     axes = [] if format.is_uniform else [0]
     shape = (-1, *[1] * (ndim - 1)) if axes else ()
-    step = np.array(format.steps or 1, np.float32).reshape(shape)
+    scale = format.scales.reshape(shape)
     zero = np.array(format.zeros, np.float32).reshape(shape) if format.zeros else None
-    v = out.node("Div", x, step) if gain == 1 else out.node("Mul", x, float(gain))
+    v = out.node("Div", x, scale) if gain == 1 else out.node("Mul", x, float(gain))
     n = _whole(out, v if zero is None else out.node("Add", v, zero), format.rounding)
     n = _wrapped(out, n, low, high) if wraps else out.node("Clip", n, float(low), float(high))
-    if zero is None:
-        return Scaled(n, max(-low, high), step / np.float32(gain), axes)
-    return Scaled(out.node("Sub", n, zero), high - low, step, axes)
+    return Scaled(n if zero is None else out.node("Sub", n, zero), format.peak, scale, axes)
 
 
 def _whole(out: OnnxWriter, v: str, mode: str) -> str:
