@@ -70,7 +70,7 @@ class ActivationBinarizer(TrainedQuantizer, name="ActivationBinarizer"):
                 self.rho.array[...] = math.log(top)
                 self.initialized = True
 
-    def _levels(self, x: Array) -> tuple[Array, Array, Array]:
+    def _thresholds(self, x: Array) -> tuple[Array, Array, Array]:
         """Return s, t and t·s in the dtype of `x`. Going through float64 gives every device the same bits."""
         xp = get_array_module(x)
         s = xp.exp(self.rho.array.astype(np.float64)).astype(x.dtype)
@@ -81,13 +81,13 @@ class ActivationBinarizer(TrainedQuantizer, name="ActivationBinarizer"):
         if not self.enabled:
             return x
         self.prepare_parameters(x)
-        s, _, threshold = self._levels(x)
+        s, _, threshold = self._thresholds(x)
         return binarizers.binarize(x, threshold, True, 0, s, axis=1)
 
     def encode(self, x: Array) -> BitMatrix | None:
         if not may_encode(self):
             return None
-        s, _, threshold = self._levels(x)
+        s, _, threshold = self._thresholds(x)
         return compare(x, dense(threshold), True, False)[0].scaled(s)
 
     def gradient(self, x: Array, g: Array) -> Array:
@@ -97,7 +97,7 @@ class ActivationBinarizer(TrainedQuantizer, name="ActivationBinarizer"):
         return value_of(self, x, axis), self._backward(x)
 
     def _backward(self, x: Array) -> Backward:
-        s, t, threshold = self._levels(x)
+        s, t, threshold = self._thresholds(x)
 
         def backward(g: Array) -> Arrays:
             gx, gs, gt = binarizers.threshold_gradient(x, g, threshold, s)
@@ -107,7 +107,7 @@ class ActivationBinarizer(TrainedQuantizer, name="ActivationBinarizer"):
         return backward
 
     def _number_format(self, dtype: DTypeLike) -> NumberFormat:
-        scale, _, threshold = self._levels(np.empty(0, dtype))
+        scale, _, threshold = self._thresholds(np.empty(0, dtype))
         return NumberFormat(
             "bits", 1, 0, 1, steps=(scale.item(),), threshold=tuple(threshold.tolist()), strict=True
         )

@@ -30,8 +30,9 @@ def requested_formats(
 ) -> dict[int, NumberFormat]:
     """Return the values that all their readers round alike, each with that format. `outputs` stay floats."""
     requested: dict[int, NumberFormat | None] = dict.fromkeys(outputs)
-    for node, wish in reversed(steps):
-        format = format_before(node, requested.get(node.result)) if isinstance(wish, str) else wish
+    for node, format in reversed(steps):
+        if format == "propagate":
+            format = format_before(node, requested.get(node.result))
         for value in node.varying:
             if requested.setdefault(value, format) != format:
                 requested[value] = None

@@ -38,11 +38,11 @@ def write(sized: Sized, output: int, source: CFile) -> None:
             require(shape[:1] == (1,) and len(shape) > 1, f"it must keep the batch on axis 0, got {shape}")
             require(len(step.outputs) == 1, "it must have one output; in place of a split, take slices")
             require(node.varying, "it must depend on the input")
-            out.keep(node.result, _FORMS.get(step.op, _elementwise)(out, node))
+            out.keep(node.result, _LOWERINGS.get(step.op, _elementwise)(out, node))
         except ValueError as error:
             place = f"in {layer}" if step.layer else f"after {layer or 'the input'}"
             raise ValueError(f"{step.op} {place}: {error}") from None
-    out.finish()
+    out.write_output()
 
 
 def _same(out: Loops, node: StepView) -> None:
@@ -227,7 +227,7 @@ def _pad(out: Loops, node: StepView) -> Stream:
     return Stream("padding", out.size(node.result), lines)
 
 
-_FORMS: dict[str, Callable[[Loops, StepView], Any]] = {
+_LOWERINGS: dict[str, Callable[[Loops, StepView], Any]] = {
     **dict.fromkeys(("Reshape", "Cast"), _same),
     **dict.fromkeys(PRODUCTS, _product),
     **dict.fromkeys(("AveragePooling2D", "Mean", "Max"), _reduced),

@@ -84,7 +84,7 @@ class Loops:
         elif result:
             self.waiting[value] = result
 
-    def finish(self) -> None:
+    def write_output(self) -> None:
         stream = self.settled(self.stream(self.output))
         self._emit(stream, self.floats(stream), CArray("output", "", *stream.size), "v")
 

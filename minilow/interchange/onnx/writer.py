@@ -50,7 +50,7 @@ class OnnxWriter:
         self.inputs = _numbered("input", len(graph.inputs))
         self.names: dict[int, Any] = dict(enumerate(self.inputs))
         self.count = itertools.count()
-        self.unfollowed: list[Any] = []  # the `lengths` of the current step that its form has yet to use
+        self.unfollowed: list[Any] = []  # the `lengths` of the current step that its converter has yet to use
 
     def model(self) -> Any:
         helper, names = self.onnx.helper, self.names

@@ -66,8 +66,8 @@ def quantized(out: OnnxWriter, description: Any, x: str | Scaled, value: int, ax
     else:
         reduced = list(range(format.block == "channel", ndim))
     top, kept = format.high, [i for i in range(ndim) if i not in reduced]
-    peaks = out.node("ReduceMax", out.node("Abs", x), reduced, noop_with_empty_axes=1)
-    step = out.node("Div", peaks, float(top))
+    absmax = out.node("ReduceMax", out.node("Abs", x), reduced, noop_with_empty_axes=1)
+    step = out.node("Div", absmax, float(top))
     divisor = out.node("Where", out.node("Equal", step, 0.0), 1.0, step)
     return Scaled(out.node("Round", out.node("Div", x, divisor)), top, step, kept)
 

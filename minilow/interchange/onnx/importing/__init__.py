@@ -23,7 +23,7 @@ from minilow.utils import mistakes
 from minilow.utils.arguments import import_extra, require
 
 _EXAMPLE_LENGTH = 64  # of an axis that the file leaves open
-_FORMS = levels.FORMS | operators.MOVES | operators.FORMS | layers.FORMS
+_CONVERTERS = levels.CONVERTERS | operators.MOVES | operators.CONVERTERS | layers.CONVERTERS
 
 
 def import_onnx(path: str | os.PathLike[str]) -> FrozenModel:
@@ -99,14 +99,10 @@ def _check_operators(network: Network) -> None:
     for node in network.nodes:
         is_fixed = node.op == "Shape" or fixed.issuperset(node.reads)
         fixed.update(node.outputs if is_fixed else ())
-        if node.op not in _FORMS and not (is_fixed and node.op in operators.ON_CONSTANTS):
+        if node.op not in _CONVERTERS and not (is_fixed and node.op in operators.ON_CONSTANTS):
             unknown[node.op] += 1
     listed = ", ".join(f"{op} ({count}×)" for op, count in sorted(unknown.items()))
     require(not unknown, f"these operators are not supported: {listed}")
-
-
-def _is_constant(value: Any) -> bool:
-    return not isinstance(value.x if isinstance(value, levels.Rounded) else value, Variable)
 
 
 class _Imported(Chain):
@@ -130,7 +126,7 @@ class _Imported(Chain):
 
     def forward(self, *inputs: Any) -> Any:
         values = self.network.constants | {
-            x: Variable(y) if _is_constant(y) else y for x, y in zip(self.network.inputs, inputs)
+            x: Variable(y) if levels.is_constant(y) else y for x, y in zip(self.network.inputs, inputs)
         }
         for node in self.network.nodes:
             self._run(node, values, len(inputs[0]))
@@ -150,18 +146,18 @@ class _Imported(Chain):
         values.update((name, y) for name, y in zip(node.outputs, results) if name)
 
     def _results(self, node: OnnxNode, inputs: list[Any], batch: int) -> Any:
-        constant = all(map(_is_constant, inputs))
-        if node.op in operators.FORMS or node.op in operators.ON_CONSTANTS:
+        constant = all(map(levels.is_constant, inputs))
+        if node.op in operators.CONVERTERS or node.op in operators.ON_CONSTANTS:
             inputs = [levels.plain(x) for x in inputs]
             if constant:
                 return node.by_reference(*inputs)
-        if node.op in layers.FORMS:
+        if node.op in layers.CONVERTERS:
             hold, warn = (functools.partial(method, node) for method in (self._held, self._warn))
             inputs = [
                 layers.Site(self.network.opset, batch, self.declared_batch, len(node.outputs), hold, warn),
                 *inputs,
             ]
-        results = _FORMS[node.op](*inputs, **node.attributes)
+        results = _CONVERTERS[node.op](*inputs, **node.attributes)
         return [y.array if constant and isinstance(y, Variable) else y for y in leaves(results)]
 
     def _held(self, node: OnnxNode, name: str, array: Any) -> Any:

@@ -11,7 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import minilow.functions as F
-from minilow.interchange.onnx.importing.levels import Rounded, centred, learned, moved, plain, times
+from minilow.interchange.onnx.importing.levels import (
+    Rounded,
+    centred,
+    is_constant,
+    learned,
+    moved,
+    plain,
+    times,
+)
 from minilow.quantizers import Sign
 from minilow.quantizers.precision import Precision
 from minilow.utils.arguments import choice, require
@@ -40,7 +48,7 @@ def _per_output(array: np.ndarray, shape: tuple[int, ...], axis: int) -> np.ndar
 
 def _weight(site: Site, W: Any, axis: int, copies: int) -> tuple[Any, Any, np.ndarray]:
     """Return (array, quantiser or None, scale). The outputs are those on `axis`, `copies` times over."""
-    if not (isinstance(W, Rounded) and W.is_constant) or W.dtype:
+    if not (isinstance(W, Rounded) and is_constant(W)) or W.dtype:
         return plain(W), None, _ONE
     step, zero = (_per_output(each, W.shape, axis) for each in (W.step, W.zero))
     codes = W.integers().array
@@ -57,7 +65,7 @@ def _weight(site: Site, W: Any, axis: int, copies: int) -> tuple[Any, Any, np.nd
 def _product(site: Site, multiply: Any, x: Any, W: Any, b: Any, axis: int = 0, groups: int = 1) -> Any:
     """Return multiply(x, W, b, precision), with the quantisers of x and W. Its outputs are W's `axis`."""
     array, weight_quantizer, scale = _weight(site, W, axis, groups if axis else 1)
-    found = x.as_input() if weight_quantizer and isinstance(x, Rounded) and not x.is_constant else None
+    found = x.as_input() if weight_quantizer and isinstance(x, Rounded) and not is_constant(x) else None
     if found and found[2].size > 1:  # in a depthwise layer, a channel's scale can wait for the sums
         steps = _per_output(found[2], x.shape, 1) if groups == x.shape[1] and not axis else None
         found = None if steps is None else (*found[:2], steps.repeat(len(array) // groups))
@@ -78,8 +86,7 @@ def _transposed(x: Any) -> Any:
 
 
 def _matmul(site: Site, a: Any, b: Any) -> Any:
-    fixed = b.is_constant if isinstance(b, Rounded) else isinstance(b, np.ndarray)
-    if not fixed or len(b.shape) != 2 or len(a.shape) < 2:
+    if not is_constant(b) or len(b.shape) != 2 or len(a.shape) < 2:
         return plain(a) @ plain(b)
     return _product(site, functools.partial(F.linear, n_batch_axes=len(a.shape) - 1), a, _transposed(b), None)
 
@@ -224,8 +231,7 @@ def _batch_norm(
 def _reshape(site: Site, x: Any, shape: Sequence[int], *, allowzero: int = 0) -> Any:
     """A file for one batch size writes that size as a plain number."""
     lengths = [x.shape[i] if n == 0 and not allowzero else int(n) for i, n in enumerate(shape)]
-    varies = not isinstance(x.x if isinstance(x, Rounded) else x, np.ndarray)
-    if varies and lengths[:1] == [site.declared_batch] and x.shape[0] % site.batch == 0:
+    if not is_constant(x) and lengths[:1] == [site.declared_batch] and x.shape[0] % site.batch == 0:
         lengths[0] = site.batch
     return moved(x, lambda x: x.reshape(lengths))
 
@@ -244,7 +250,7 @@ def _split(site: Site, x: Any, split: Any = None, *, axis: int = 0, num_outputs:
     return F.split_axis(plain(x), np.cumsum(sizes)[:-1].tolist(), axis)
 
 
-FORMS: dict[str, Callable[..., Any]] = {
+CONVERTERS: dict[str, Callable[..., Any]] = {
     "MatMul": _matmul,
     "Gemm": _gemm,
     "Conv": _conv,

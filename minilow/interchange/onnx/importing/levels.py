@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import minilow.functions as F
-from minilow.core.variable import as_variable
+from minilow.core.variable import Variable, as_variable
 from minilow.interchange.onnx.qonnx import MODES
 from minilow.quantizers import Fixed, LearnedInteger, Sign, stored
 from minilow.quantizers.levels import MAX_BITS, span_of, width_of
@@ -39,10 +39,6 @@ class Rounded:
         return self.x.shape
 
     @property
-    def is_constant(self) -> bool:
-        return isinstance(self.x, np.ndarray)
-
-    @property
     def is_uniform(self) -> bool:
         return self.step.size == self.zero.size == 1
 
@@ -65,6 +61,10 @@ class Rounded:
             return self.x if quantizer.span == self.span else F.clip(self.x, *ends), quantizer, one
         quantizer = Fixed(width_of(self.span), 0, signed=low < 0, rounding=self.rounding)
         return None if self.zero.any() else (F.clip(self.x / self.step, low, high), quantizer, self.step)
+
+
+def is_constant(value: object) -> bool:
+    return not isinstance(value.x if isinstance(value, Rounded) else value, Variable)
 
 
 def learned(span: Span, step: np.ndarray, zero: np.ndarray) -> LearnedInteger:
@@ -95,16 +95,16 @@ def plain(value: Any) -> Any:
         return value
     if value.dtype:
         y = F.cast(value.integers(), value.dtype)
-    elif not value.is_constant and (found := value.as_input()):
+    elif not is_constant(value) and (found := value.as_input()):
         y = times(found[1](found[0]), found[2])
     else:
         y = (value.integers() - value.zero) * value.step
-    return y.array if value.is_constant else y
+    return y.array if is_constant(value) else y
 
 
 def moved(value: Any, move: Callable[[Any], Any]) -> Any:
     """Apply a function that only rearranges elements, or picks the greatest, before any rounding."""
-    if not isinstance(value, Rounded) or not (value.is_uniform or value.is_constant):
+    if not isinstance(value, Rounded) or not (value.is_uniform or is_constant(value)):
         return move(plain(value))
     if value.is_uniform:
         return dataclasses.replace(value, x=move(value.x))
@@ -112,7 +112,7 @@ def moved(value: Any, move: Callable[[Any], Any]) -> Any:
     return dataclasses.replace(value, x=x, step=step, zero=zero)
 
 
-def _levels(x: Any, step: Any, zero: Any, span: Span | None, *others: Any) -> Rounded:
+def _rounded(x: Any, step: Any, zero: Any, span: Span | None, *others: Any) -> Rounded:
     require(isinstance(step, np.ndarray) and isinstance(zero, np.ndarray), "its scale must be a constant")
     require((step > 0).all() and np.isfinite(step).all(), f"its scale must be positive, got {step.min()}")
     step, zero = np.broadcast_arrays(step.astype(np.float32), zero.astype(np.float32))
@@ -138,7 +138,7 @@ def _span(width: Any, signed: int, narrow: int) -> Span:
 
 
 def _bipolar(x: Any, scale: Any) -> Rounded:
-    return _levels(plain(x), plain(scale), _ZERO, None)
+    return _rounded(plain(x), plain(scale), _ZERO, None)
 
 
 def _quant(
@@ -155,7 +155,7 @@ def _quant(
     if signed and _bits(width) == 1:
         require(not zero.any(), "a signed bit must have a zero point of 0")
         return _bipolar(x, scale)
-    return _levels(x, scale, zero, _span(width, signed, narrow), _rounding(rounding_mode))
+    return _rounded(x, scale, zero, _span(width, signed, narrow), _rounding(rounding_mode))
 
 
 def _trunc(
@@ -208,7 +208,7 @@ def _quantize_linear(
     x, zero = plain(x), np.zeros((), np.uint8) if zero is None else zero
     span = _span_of_type(zero.dtype)
     step, zero = (_along(each, x, axis, block_size) for each in (scale, zero))
-    return _levels(x, step, zero, span, "rne", np.int32)
+    return _rounded(x, step, zero, span, "rne", np.int32)
 
 
 def _dequantize_linear(x: Any, scale: Any, zero: Any = None, *, axis: int = 1, block_size: int = 0) -> Any:
@@ -221,7 +221,7 @@ def _dequantize_linear(x: Any, scale: Any, zero: Any = None, *, axis: int = 1, b
         return (x - zero if zero.any() else x) * step
     span, constant = _span_of_type(x.dtype), isinstance(x, np.ndarray)
     y = ((x.astype(np.float32) if constant else F.cast(x, np.float32)) - zero) * step
-    return _levels(y, step, zero, span) if width_of(span) <= 8 else y
+    return _rounded(y, step, zero, span) if width_of(span) <= 8 else y
 
 
 def centred(x: Any, zero: Any, axis: int) -> Any:
@@ -242,7 +242,7 @@ def _clip(x: Any, min: Any = None, max: Any = None) -> Any:
     return x.clip(low, high)
 
 
-FORMS: dict[str, Callable[..., Any]] = {
+CONVERTERS: dict[str, Callable[..., Any]] = {
     "BipolarQuant": _bipolar,
     "Quant": _quant,
     "IntQuant": _quant,

@@ -186,7 +186,7 @@ def _of_several(function: Any) -> Callable[..., Any]:
     return lambda *inputs: functools.reduce(function, inputs)
 
 
-FORMS: dict[str, Callable[..., Any]] = {
+CONVERTERS: dict[str, Callable[..., Any]] = {
     "Add": lambda a, b: a + b,
     "Sub": lambda a, b: a - b,
     "Mul": lambda a, b: a * b,
