@@ -66,12 +66,12 @@ class Function:
         self._serial = next(_serials)
         recording = config.enable_backprop
         variables, values, needs_grad = [], [], []
-        plain, exposed = True, False
+        all_numpy, exposed = True, False
         for x in inputs:
             if not isinstance(x, variable.Variable):
                 x = variable.as_variable(x)
             if type(x._array) is not ndarray:
-                plain = False
+                all_numpy = False
             if x._exposed:
                 exposed = True
             variables.append(x)
@@ -79,14 +79,14 @@ class Function:
             needs_grad.append(recording and x.requires_grad)
         arrays = tuple(values)
         self.needs_grad = tuple(needs_grad)
-        if not plain:
+        if not all_numpy:
             self._device = cuda.common_device(self.label, [x._values() for x in variables])
         if type(self).check_type_forward is not Function.check_type_forward:
             type_check.run(self.label, self.check_type_forward, arrays)
         if exposed and True in needs_grad:
             arrays = self._protected(variables)
 
-        if plain and not (entered.function_hooks or self._local_function_hooks):
+        if all_numpy and not (entered.function_hooks or self._local_function_hooks):
             results = self.forward(arrays)
         else:
             results = self._run_watched("forward", arrays)
@@ -95,7 +95,7 @@ class Function:
         outputs = []
         for y in results:
             outputs.append(variable.wrap(y if type(y) is ndarray else self._checked("forward", y)))
-        if exposed and not (self.keeps_inputs and True in needs_grad):  # or they are protected already
+        if exposed and not (self.keeps_inputs and True in needs_grad):  # else `_protected` saw to them
             _expose_views(variables, outputs, stamped=True in needs_grad)
         if True in self.needs_grad:  # forward may have cleared it, to give constants
             self._record(variables, arrays, outputs)

@@ -49,11 +49,11 @@ class Operation(Function):
     Attributes:
         op_name: That name, or None.
         training_only: Why it cannot be frozen, if that is by design.
-        monotone_inputs: The inputs with whose own element each output only rises or only falls, so that a
-            later sign can become a threshold on that input.
+        monotone_inputs: The inputs in which it is elementwise and monotone, so that a later sign can become
+            a threshold on that input.
         array_names: The arguments of `load` that a file holds as arrays, and not as settings.
         packed_inputs: The packed dtypes that it can read.
-        rounds_inside: Whether it may quantise its own float sums, so that a rounding can change it by much.
+        rounds_inside: Whether it quantises its own float sums, so that verification must excuse a difference.
     """
 
     op_name: str | None = None

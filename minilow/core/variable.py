@@ -43,7 +43,7 @@ class Variable(ArrayMethods):
     _exposed = False  # whether a caller holds the array's memory, and so may change it
     grad_loss_scale: float | None = None
     label_count: Any = None
-    traced: Any = None  # its Value, if a traced model computed it from the input
+    traced: Any = None  # what `inference/tracing/tracer.py` knows of it, while a model is traced
 
     def __init__(
         self,
@@ -112,7 +112,7 @@ class Variable(ArrayMethods):
         return value
 
     def swap_arrays(self, array: Array, grad: Array) -> None:
-        """For a while, hold these arrays of any dtype. Unlike setting `array`, it stays in the graph."""
+        """Replace the array and gradient unchecked, and stay in the graph. The caller restores them."""
         self._array, self._grad = array, grad
 
     def _values(self) -> Array:

@@ -314,9 +314,10 @@ def pad(x: Any, pad_width: Any, mode: str, *, constant_values: Any = 0) -> Varia
     """
     choice("mode", mode, ("constant",))
     x = as_variable(x)
-    try:
-        widths = np.broadcast_to(pad_width, (x.ndim, 2)).tolist()
-    except ValueError:
-        raise ValueError(f"pad_width must be a width, a pair or {x.ndim} pairs, got {pad_width!r}") from None
-    widths = [list(_integers("pad_width", pair, 0)) for pair in widths]
+    pad_width = pad_width.tolist() if isinstance(pad_width, np.ndarray) else pad_width
+    is_nested = isinstance(pad_width, Sequence) and all(isinstance(pair, Iterable) for pair in pad_width)
+    pairs = [_integers("pad_width", pair, 0) for pair in (pad_width if is_nested else [pad_width])]
+    if len(pairs) not in (1, x.ndim) or any(len(pair) not in (1, 2) for pair in pairs):
+        raise ValueError(f"pad_width must be a width, a pair or {x.ndim} pairs, got {pad_width!r}")
+    widths = [[pair[0], pair[-1]] for pair in (pairs * x.ndim if len(pairs) == 1 else pairs)]
     return Pad(widths, np.asarray(constant_values).tolist())(x)

@@ -14,7 +14,7 @@ from minilow.inference.frozen import FrozenModel
 from minilow.inference.graph.folding import fold
 from minilow.inference.graph.nodes import leaves, needed
 from minilow.inference.metadata import PixelsLike
-from minilow.inference.tracing.dynamic import checked_axes, other_sizes
+from minilow.inference.tracing.dynamic import at_length, checked_axes, other_sizes
 from minilow.inference.tracing.lengths import check_same_way
 from minilow.inference.tracing.lowering import lower
 from minilow.inference.tracing.stand_in import StandIn, example_arrays, has_nan, standing_in
@@ -25,6 +25,8 @@ from minilow.utils import mistakes
 from minilow.utils.arguments import require
 
 _SIZES = 5  # at which dynamic axes are tested, besides the example's
+_LONG = 1031, 263  # one of these is tested too, if it is cheap: beyond the usual sizes of blocks and tables
+_CHEAP = 1 << 20  # bytes of a sample's largest value
 _TRIALS = 3  # second traces, since in one of them two lengths may be equal by chance
 _VAST = 1 << 24  # bytes of a sample or of the weights, above which as few samples as possible are run
 
@@ -127,6 +129,19 @@ class _Freezer:
     def _other_sizes(self) -> Iterator[Arrays]:
         return other_sizes([x[-2:] for x in self.example], self.axes)
 
+    def _sizes_to_test(self, sample_bytes: int, is_vast: bool) -> Iterator[tuple[Arrays, int]]:
+        """Yield the sizes at which a branch on a plain number may show, each with its number of probes."""
+        if not self.axes:
+            return
+        for resized in itertools.islice(self._other_sizes(), 1 if is_vast else _SIZES):
+            yield resized, 1 if is_vast else 2
+        for length in () if is_vast else _LONG:
+            long = at_length([x[-1:] for x in self.example], self.axes, length)
+            growth = max(x.size / y[0].size for x, y in zip(long, self.example))
+            if 1 < growth <= _CHEAP / sample_bytes:
+                yield long, 1
+                return
+
     def _second_traces(self) -> Iterator[Trace]:
         """Yield traces on other data, with another batch size and other lengths on all the dynamic axes."""
         if not self.axes:
@@ -166,10 +181,8 @@ class _Freezer:
             is_vast = max(frozen._sample_bytes, weights) > 4 * _VAST
             traces = self.first, second
             verify(frozen, self.stand_in, traces, self.example, self.rng, 1 if is_vast else None)
-            for resized in (
-                itertools.islice(self._other_sizes(), 1 if is_vast else _SIZES) if self.axes else ()
-            ):
-                verify(frozen, self.stand_in, traces, resized, self.rng, 1 if is_vast else 2)
+            for resized, probes in self._sizes_to_test(frozen._sample_bytes, is_vast):
+                verify(frozen, self.stand_in, traces, resized, self.rng, probes)
         return frozen, warnings
 
 

@@ -114,6 +114,8 @@ class FrozenModel:
     def _sized(self, batch: Any, shapes: list[Shape]) -> Sized:
         try:
             found = sized(self._graph, batch, shapes, self._latest)
+        except following.BrokenCondition:
+            raise
         except ValueError as error:
             changes = [
                 f"length {n} on axis {axis}{f' of input {i}' * (len(shapes) > 1)}"

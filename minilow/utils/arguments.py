@@ -30,7 +30,7 @@ def integer(name: str, value: Any, low: int | None = None, high: int | None = No
     """Return `value` as an int within the closed range from `low` to `high`."""
     if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    return _within(name, int(value), low, high)
+    return _within(name, value if isinstance(value, int) else int(value), low, high)  # it may be traced
 
 
 def count(name: str, value: Any) -> int:

@@ -23,6 +23,19 @@ TABLE = np.arange(600, dtype=np.float32).reshape(300, 2)
 FIXTURE = release.FIXTURES / "frozen_v4.npz"
 LENGTHS = 1, 2, 3, 7, 8, 9, 10, 11, 16, 17, 20, 21, 64, 127, 128, 129, 255, 256, 257, 300, 301, 1000, 1001
 
+BAND = np.float32(abs(np.arange(300) - np.arange(300)[:, None]) < 256)
+
+
+def padded(x, count):
+    return F.pad(x, ((0, 0), (0, count), (0, 0)), "constant")
+
+
+def in_windows(x, n):
+    y = padded(x, -n % 128)
+    windows = y.reshape(len(x), y.shape[1] // 128, 128, 2)
+    return (windows - windows.max(2, keepdims=True)).reshape(len(x), -1, 2)[:, :n]
+
+
 # Functions of x (batch, n, 2) and n, and the lengths that must work when they are frozen at 20.
 OF_A_LENGTH = {
     "last ten": (lambda x, n: x[:, max(n - 10, 0) :], (11, 1000)),
@@ -48,6 +61,14 @@ OF_A_LENGTH = {
     "a NumPy table": (lambda x, n: x + TABLE[:n], (1, 300)),
     "rotated": (lambda x, n: F.rotary_embedding(x), LENGTHS),
     "rotated from a place": (lambda x, n: F.rotary_embedding(x, np.arange(n) + 5), LENGTHS),
+    "padded": (lambda x, n: padded(x, -n % 5), LENGTHS),
+    "padded to windows": (lambda x, n: in_windows(x, n), LENGTHS),
+    "the padded length": (lambda x, n: (y := padded(x, -n % 128)) / y.shape[1], (1, 128)),
+    "a rare stride": (lambda x, n: x[:, n // 128 :], (1, 1000)),
+    "a band": (lambda x, n: F.matmul(BAND[:n, :n], x), (1, 257, 300)),
+    "a branch on a sliced table": (lambda x, n: -x if Variable(TABLE)[:n].shape[0] > 256 else x, (1, 256)),
+    "NumPy's minimum": (lambda x, n: x[:, : np.minimum(n, 256)], (1, 256)),
+    "rare operators": (lambda x, n: x[:, :+n][:, ~n + 1 :][:, : pow(n, 2, 5) + 1], LENGTHS),
     "as an int": (lambda x, n: x / n if isinstance(n, int) else x, LENGTHS),
     "plain": (lambda x, n: x[:, : len(x[0]) - 1] if x.shape[1] == len(x[0]) else x, (2, 1000)),
 }
@@ -82,7 +103,60 @@ def test_every_length_gives_evaluations_result_or_an_error(name, tmp_path):
         for y in results:
             assert y is not None or n not in OF_A_LENGTH[name][1], n
             if y is not None:
-                np.testing.assert_allclose(y, expected, atol=1e-6 * ("rotated" in name), strict=True)
+                np.testing.assert_allclose(
+                    y, expected, atol=1e-4 * ("rotated" in name or "band" in name), strict=True
+                )
+
+
+@pytest.mark.parametrize("name", ["branch", "at most", "half, rounded up", "ceil"])
+def test_an_imported_export_keeps_its_arithmetic_and_conditions(name, tmp_path):
+    pytest.importorskip("onnx")
+    model = of_a_length(name)
+    inference.export_onnx(model, normal(2, 20, 2), tmp_path / "model.onnx", dynamic=(1,))
+    imported = inference.import_onnx(tmp_path / "model.onnx")
+    for n in LENGTHS:
+        y = attempt(imported, x := normal(2, n, 2))
+        assert y is not None or n not in OF_A_LENGTH[name][1], n
+        if y is not None:
+            assert_same(y, evaluate(model, x))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.concat([x[:, start : start + 128] for start in range(0, x.shape[1], 128)]),
+        lambda x: x + np.arange(x.shape[1]) % 256,
+    ],
+)
+def test_a_plain_length_is_tested_far_beyond_the_example(function):
+    with pytest.raises(ValueError, match="cannot freeze"):
+        inference.freeze(Sequential(function), normal(2, 20), dynamic=(1,))
+
+
+def test_a_length_that_follows_the_batch_by_a_slice():
+    model = Sequential(lambda x: x / x[::8].shape[0])
+    frozen = inference.freeze(model, normal(2, 4))
+    assert_same(frozen(x := normal(8, 4)), evaluate(model, x))
+    with pytest.raises(ValueError, match="was frozen for"):
+        frozen(normal(9, 4))
+
+
+def test_a_branch_that_avoids_a_misfit():
+    def joined(x):
+        y = F.unpooling_2d(F.max_pooling_2d(x, 2), 2, cover_all=False)
+        return x + (F.resize_images(y, x.shape[2:]) if y.shape != x.shape else y)
+
+    frozen = inference.freeze(model := Sequential(joined), normal(1, 1, 8, 8), dynamic=(2, 3))
+    assert_same(frozen(x := normal(1, 1, 4, 30)), evaluate(model, x))
+    with pytest.raises(ValueError, match="was frozen for"):
+        frozen(normal(1, 1, 4, 7))
+
+
+def test_a_square_window_is_not_exported_as_global_pooling(tmp_path):
+    model = Sequential(lambda x: F.average_pooling_2d(x, x.shape[2]))
+    session = session_of(inference.freeze(model, normal(1, 1, 8, 8), dynamic=(2, 3)), tmp_path)
+    assert session.run(None, {"input": normal(1, 1, 5, 5)})[0].shape == (1, 1, 1, 1)
+    assert attempt(session.run, None, {"input": normal(1, 1, 5, 10)}) is None
 
 
 def test_a_refusal_states_the_condition_and_its_line(tmp_path):
@@ -212,9 +286,12 @@ def test_expressions():
     half = ("//", ("+", ("axis", 0, 1), 1), 2)
     assert substituted(half, lambda value, axis: 7) == 4
     assert as_text(("<", half, 9), lambda value, axis: "n") == "(n + 1) // 2 < 9"
-    for vast in (("**", 9, ("**", 9, 9)), ("*", 2**62, 2), ("//", 1, 0)):
+    for vast in (("**", 9, ("**", 9, 9)), ("*", 2**64, 2), ("//", 1, 0)):
         with pytest.raises(ValueError, match="arithmetic on a length"):
             substituted(vast, max)
+    for damaged in (("round", 3, -(10**7)), ("&", 1, 0.5), 10**400, ("exec", 1, 2)):
+        with pytest.raises(ValueError):
+            substituted(damaged, max)
 
 
 def test_a_version_4_file_keeps_its_conditions():

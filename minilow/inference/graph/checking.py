@@ -47,6 +47,8 @@ def sized(graph: Graph, batch: int | Length, shapes: Sequence[Shape], earlier: S
                 step = following.resolved(step, specs)
                 specs.update(_outputs(step, specs, batch, may_be_empty))
             except Exception as error:  # settings from a file can be of any type, and fail in as many ways
+                if isinstance(batch, int):  # the model may have avoided this size
+                    following.check_conditions(graph, specs)
                 reason = f"{error} is missing" if isinstance(error, KeyError) else error
                 raise ValueError(f"step {number} ({f'{step.op} {step.layer}'.strip()}): {reason}") from None
         steps.append(step)

@@ -37,7 +37,7 @@ OPERATORS: dict[str, Callable[..., Any]] = COMPARISONS | {
     "floor": math.floor,
     "round": round,
 }
-_LARGEST = 2**62
+_LARGEST = 2**64
 
 
 def is_number(expression: Expression) -> bool:
@@ -59,24 +59,30 @@ def lengths_in(expression: Expression) -> Iterator[tuple[int, int]]:
 def substituted(expression: Expression, length: Callable[[int, int], Expression]) -> Expression:
     """Put `length(value, axis)` in the place of each length, and work out every part that is then known."""
     if is_number(expression):
-        return expression
+        return _checked(expression)
     name, *operands = expression
     if name == AXIS:
         return length(*operands)
+    if name not in OPERATORS or len(operands) != (1 if name in ("floor", "round") else 2):
+        raise ValueError(f"{name!r} is no operator on {len(operands)} numbers")
     operands = [substituted(operand, length) for operand in operands]
     unknown = [operand for operand in operands if not is_number(operand)]
     if unknown:
-        changes_nothing = any(type(x) is int and (name, x) in (("+", 0), ("*", 1)) for x in operands)
+        neutral = {"+": 0, "-": 0, "*": 1}.get(name)
+        changes_nothing = any(type(x) is int and x == neutral for x in operands[1 if name == "-" else 0 :])
         return unknown[0] if changes_nothing else (name, *operands)
     try:
         if name == "**":
             math.pow(*operands)  # which overflows at once, where integers would fill the memory
-        result = OPERATORS[name](*operands)
-    except ArithmeticError as error:
+        return _checked(OPERATORS[name](*operands))
+    except (ArithmeticError, TypeError) as error:
         raise ValueError(f"arithmetic on a length fails: {error}") from None
-    if not abs(result) <= _LARGEST:
+
+
+def _checked(number: Number) -> Number:
+    if type(number) is int and abs(number) > _LARGEST:
         raise ValueError(f"arithmetic on a length passes the limit of {_LARGEST}")
-    return result
+    return number
 
 
 def as_text(expression: Expression, length: Callable[[int, int], str]) -> str:

@@ -82,7 +82,7 @@ def statement(graph: Graph, condition: Condition) -> str:
         if value < len(graph.inputs):
             return f"x{value if len(graph.inputs) > 1 else ''}.shape[{axis}]"
         step = next(step for step in graph.steps if value in step.outputs)
-        return f"{step.op}({step.layer}).shape[{axis}]"
+        return f"(the result of {f'{step.op} {step.layer}'.strip()}).shape[{axis}]"
 
     test = as_text(condition.test, length)
     return f"the model was frozen for {test}, since its Python depends on that at {condition.place}"

@@ -58,10 +58,19 @@ class Builder:
         return numbers[0]
 
     def add_following(
-        self, op: str, inputs: Iterable[int], settings: Settings, twin: Settings, **more: Any
+        self,
+        op: str,
+        inputs: Iterable[int],
+        settings: Settings,
+        twin: Settings,
+        symbols: Settings | None = None,
+        **more: Any,
     ) -> int:
-        """Append a step whose settings were `twin` in the second trace. They may differ as lengths do."""
-        lengths = self.lengths.explain(self.current, _plain(settings), _plain(twin))
+        """Append a step whose settings were `twin` in the second trace. They may differ as lengths do.
+
+        `symbols` are the settings as the model gave them.
+        """
+        lengths = self.lengths.explain(self.current, _plain(settings), _plain(twin), symbols)
         unclear = ", or with a dynamic axis in a way that is no length" if self.lengths else ""
         require(
             lengths is not None, f"its arguments, {settings}, change with the data or the batch size{unclear}"
@@ -92,11 +101,18 @@ class Builder:
         return x if source == target else self.add("Cast", [x], {"typ": np.dtype(target).name})
 
     def to_shape(
-        self, op: str, x: int, shape: Sequence[int], other: Sequence[int], rest: int | None = None
+        self,
+        op: str,
+        x: int,
+        shape: Sequence[int],
+        other: Sequence[int],
+        rest: int | None = None,
+        symbols: Any = None,
     ) -> int:
         """Add a Reshape or BroadcastTo that gives `shape` in the first trace, and `other` in the second.
 
         `rest` is an axis that takes whatever is left, at any size.
+        `symbols` is the shape as the model gave it.
         """
         require(len(shape) == len(other), f"its shape, {tuple(shape)}, changes its number of axes")
         shape, other, lengths = list(shape), list(other), self.lengths
@@ -109,8 +125,8 @@ class Builder:
         batch_axes = [i for i in batch_axes if i != rest]
         for i in batch_axes:
             shape[i] = other[i] = shape[i] // lengths.batches[0]
-        both = ({"shape": each, "batch_axes": batch_axes} for each in (shape, other))
-        return self.add_following(op, [x, 0] if batch_axes else [x], *both)
+        settings, twin = ({"shape": each, "batch_axes": batch_axes} for each in (shape, other))
+        return self.add_following(op, [x, 0] if batch_axes else [x], settings, twin, {"shape": symbols})
 
     def _open_axis(
         self, differing: list[int], batch_axes: list[int], shape: Sequence[int], other: Sequence[int]
@@ -131,5 +147,5 @@ class Builder:
 
     def add_call(self, op: str, call: Call, inputs: list[int]) -> int:
         """Add one step, whose settings are the attributes of the traced Function."""
-        both = call.function.settings(), call.twin.function.settings()
-        return self.add_following(op, inputs, *both, outputs=len(call.outputs))
+        settings, twin = call.function.settings(), call.twin.function.settings()
+        return self.add_following(op, inputs, settings, twin, call.arguments, outputs=len(call.outputs))

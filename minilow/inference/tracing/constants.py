@@ -21,30 +21,20 @@ def following_constant(builder: Builder, x: Value, other: Value, what: str) -> i
     """Add the steps that give the array of `x` in the first trace and that of `other` in the second."""
     a, b = x.array, other.array
     require(a.ndim == b.ndim and a.size and b.size, f"{what} {_UNTRACEABLE}")
-    if is_filled(x, other):
-        return builder.to_shape("BroadcastTo", builder.constant(_first_slices(a, b)), a.shape, b.shape)
-    require(builder.lengths, f"{what} {_UNTRACEABLE}")
     parts = [part_of_whole(each.view) for each in (x, other)]
     if parts[0] and parts[1] and same(parts[0][0], parts[1][0]) and same(x.view, a) and same(other.view, b):
         (whole, index), (_, twin) = parts[0], parts[1]
-        y = builder.add_following("GetItem", [builder.constant(whole)], {"index": index}, {"index": twin})
-        return y if whole.ndim == a.ndim else builder.to_shape("Reshape", y, a.shape, b.shape)
+        if builder.lengths.explain(builder.current, index, twin) is not None:
+            y = builder.add_following("GetItem", [builder.constant(whole)], {"index": index}, {"index": twin})
+            return y if whole.ndim == a.ndim else builder.to_shape("Reshape", y, a.shape, b.shape)
+    first = a[(..., *(slice(None if m == n else 1) for m, n in zip(a.shape, b.shape)))]
+    if all(same(np.broadcast_to(first, each.shape), each) for each in (a, b)):  # such as a state of zeros
+        return builder.to_shape("BroadcastTo", builder.constant(first), a.shape, b.shape)
+    require(builder.lengths, f"{what} {_UNTRACEABLE}")
     ranges = as_range(a), as_range(b)
     require(all(ranges), f"{what} {_UNTRACEABLE}{_SLICE_IT}")
     y = _range(builder, a.dtype, *ranges)
     return y if a.ndim == 1 else builder.to_shape("Reshape", y, a.shape, b.shape)
-
-
-def is_filled(x: Value, other: Value) -> bool:
-    """Return whether both arrays repeat the same slices along their differing axes, as zero states do."""
-    a, b = x.array, other.array
-    if a.ndim != b.ndim or not (a.size and b.size):
-        return False
-    return all(same(np.broadcast_to(_first_slices(a, b), each.shape), each) for each in (a, b))
-
-
-def _first_slices(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return a[(..., *(slice(None if m == n else 1) for m, n in zip(a.shape, b.shape)))]
 
 
 def _range(builder: Builder, dtype: np.dtype, first: Any, second: Any) -> int:

@@ -68,3 +68,12 @@ def other_sizes(arrays: list[np.ndarray], dynamic: list[list[int]]) -> Iterator[
                 for (i, axis, _), n in zip(places, lengths):
                     resized[i] = resized[i].take(np.arange(n), axis, mode="wrap")
                 yield resized
+
+
+def at_length(arrays: list[np.ndarray], dynamic: list[list[int]], length: int) -> list[np.ndarray]:
+    """Return the arrays, repeated or cut to one length on all their dynamic axes."""
+    resized = list(arrays)
+    for i, axes in enumerate(dynamic):
+        for axis in axes:
+            resized[i] = resized[i].take(np.arange(length), axis, mode="wrap")
+    return resized

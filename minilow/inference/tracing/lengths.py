@@ -10,7 +10,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from minilow.core.indexing import GetItem
-from minilow.functions.shapes import SplitAxis
+from minilow.core.operators import MatMul, Reshape
+from minilow.core.reductions import ArgMax, Reduction
+from minilow.functions.attention import Attention
+from minilow.functions.quantized_product import Product
+from minilow.functions.recurrence import Recurrence
+from minilow.functions.resizing import ResizeImages
 from minilow.inference.graph.expressions import (
     AXIS,
     BATCH_SIZE,
@@ -22,8 +27,11 @@ from minilow.inference.graph.expressions import (
     substituted,
 )
 from minilow.inference.graph.nodes import Condition
+from minilow.inference.tracing.symbols import Symbol
 from minilow.inference.tracing.tracer import Call, Trace, Value
 from minilow.utils.arguments import require
+
+_REMOVE_AXES = Reshape, Reduction, ArgMax, MatMul, Product, Attention, ResizeImages, Recurrence
 
 Pair = tuple[Number, Number]  # in the first trace and in the second
 
@@ -59,6 +67,7 @@ class Lengths:
         self.traces, self.number_of = (first, second), number_of
         self.batches = len(first.inputs[0].array), len(second.inputs[0].array)
         self.assumed: list[Condition] = []
+        self.followed: set[int] = set()  # the places in `plain` of the numbers that settings follow
         self.of_inputs = [
             (AXIS, x.place, axis)
             for x in first.inputs
@@ -68,7 +77,7 @@ class Lengths:
         self.plain = self._reconciled(first.plain, second.plain)
         # The values whose lengths may change even where the traces agree, as that of x[:, -10:] does.
         self.doubtful: set[Value] = set()
-        for call, twin in zip(first.calls, second.calls) if self else ():
+        for call, twin in zip(first.calls, second.calls):
             if self.doubtful.intersection(call.inputs) or _hides_a_length(call, twin):
                 self.doubtful.update(call.outputs)
 
@@ -127,10 +136,11 @@ class Lengths:
     def conditions(self) -> list[Condition]:
         """Return all that must hold of a call's lengths, for the model to do what it did in the traces."""
         first, second = self.traces
+        unfollowed = (entry for i, entry in enumerate(self.plain) if i not in self.followed)
         # Nothing shows where a plain number went that is the same in both, so it must stay the same.
         pinned = [
             Condition(("==", test, value_in(first, test)), place)
-            for test, place in filter(None, self.plain)
+            for test, place in filter(None, unfollowed)
             if not self._differs(test)
         ]
         places: dict[Expression, str] = {}
@@ -141,12 +151,27 @@ class Lengths:
                 places.setdefault(test, place)
         return [Condition(*entry) for entry in places.items()]
 
+    def _reads_batch(self, expression: Expression) -> bool:
+        pairs = [self.pair((AXIS, *length)) for length in lengths_in(expression)]
+        return any(n and self.follows_batch(n, m) for n, m in pairs)
+
     def _usable(self, expression: Expression, kind: type) -> bool:
         """Return whether an expression is of this kind and follows the dynamic axes, but not the batch."""
-        if type(self.pair(expression)[0]) is not kind:
-            return False
-        pairs = [self.pair((AXIS, *length)) for length in lengths_in(expression)]
-        return self._differs(expression) and not any(n and self.follows_batch(n, m) for n, m in pairs)
+        is_of_kind = type(self.pair(expression)[0]) is kind
+        return is_of_kind and self._differs(expression) and not self._reads_batch(expression)
+
+    def _of_symbol(self, call: Call, symbol: Symbol, wanted: Pair) -> Expression | None:
+        """Return the expression of a Symbol that a Function held as a setting, if it can be followed."""
+        places = [
+            i
+            for i in range(call.plain.start, call.plain.stop)
+            if self.traces[0].plain[i].test is symbol.expression
+        ]
+        entry = self.plain[places[-1]] if places else None
+        if not self or entry is None or self.pair(entry.test) != wanted or self._reads_batch(entry.test):
+            return None
+        self.followed.update([i for i in places if i not in self.followed][-1:])  # one for each use
+        return self.in_graph(entry.test)
 
     def given_to(self, call: Call | None, wanted: Pair) -> Expression | None:
         """Return the expression that became this number on its way into a call, if there is one."""
@@ -171,18 +196,30 @@ class Lengths:
         return next((self.in_graph(each) for each in guesses if self.pair(each) == wanted), None)
 
     def explain(
-        self, call: Call | None, first: Any, second: Any, at: tuple[Any, ...] = ()
+        self, call: Call | None, first: Any, second: Any, symbols: Any = None, at: tuple[Any, ...] = ()
     ) -> list[Any] | None:
-        """Return the `lengths` that turn the settings of one trace into those of the other, or None."""
+        """Return the `lengths` that turn the settings of one trace into those of the other, or None.
+
+        `symbols` are the first's settings as the model gave them, with any Symbols.
+        """
         if isinstance(first, (list, dict)) and type(first) is type(second) and len(first) == len(second):
             keys = first if isinstance(first, dict) else range(len(first))
-            parts: list[Any] = [self.explain(call, first[key], second[key], (*at, key)) for key in keys]
+            parts: list[Any] = [
+                self.explain(call, first[key], second[key], _part(symbols, key), (*at, key)) for key in keys
+            ]
             return None if None in parts else [length for part in parts for length in part]
-        if repr(first) == repr(second):  # which also holds for NaN
+        found = self._of_symbol(call, symbols, (first, second)) if call and type(symbols) is Symbol else None
+        if is_number(found) or (found is None and repr(first) == repr(second)):  # which also holds for NaN
             return []
-        numbers = type(first) is type(second) and type(first) in (int, float)
-        found = self.find(call, (first, second)) if numbers else None
+        if found is None and type(first) is type(second) and type(first) in (int, float):
+            found = self.find(call, (first, second))
         return None if found is None else [{"at": list(at), "value": found}]
+
+
+def _part(settings: Any, key: str | int) -> Any:
+    if type(settings) is dict:
+        return settings.get(key)
+    return settings[key] if type(settings) in (list, tuple) and key in range(len(settings)) else None
 
 
 def _plain_arithmetic(known: dict[Pair, Any], wanted: Number) -> Iterator[Expression]:
@@ -200,15 +237,19 @@ def _plain_arithmetic(known: dict[Pair, Any], wanted: Number) -> Iterator[Expres
 
 
 def _hides_a_length(call: Call, twin: Call) -> bool:
-    """Return whether a slice or a stride has made a length the same in both traces that was not."""
+    """Return whether a call may have made a length the same in both traces that is not so at every size.
+
+    A slice, a stride or padding to a multiple can do that.
+    """
     function = call.function
     if isinstance(function, GetItem):
-        may_hide = any(type(part) is slice and part != slice(None) for part in function.index)
+        is_exact = not any(type(part) is slice and part != slice(None) for part in function.index)
+    elif hasattr(function, "stride"):
+        is_exact = getattr(function, "ksize", None) != getattr(twin.function, "ksize", None)  # it is global
     else:
-        same_window = getattr(function, "ksize", None) == getattr(twin.function, "ksize", None)
-        may_hide = isinstance(function, SplitAxis) or (hasattr(function, "stride") and same_window)
-    before = _differing_axes(call.inputs[0], twin.inputs[0])
-    return may_hide and any(_differing_axes(*pair) < before for pair in zip(call.outputs, twin.outputs))
+        is_exact = isinstance(function, _REMOVE_AXES)
+    before = max(_differing_axes(*pair) for pair in zip(call.inputs, twin.inputs))
+    return not is_exact and any(_differing_axes(*pair) < before for pair in zip(call.outputs, twin.outputs))
 
 
 def _differing_axes(x: Value, twin: Value) -> int:

@@ -9,7 +9,7 @@ from minilow.core.operation import OPERATIONS
 from minilow.core.specs import Spec
 from minilow.inference.graph.nodes import Graph, leaves, mapped, needed
 from minilow.inference.tracing.builder import Builder
-from minilow.inference.tracing.constants import following_constant, is_filled
+from minilow.inference.tracing.constants import following_constant
 from minilow.inference.tracing.lengths import Lengths
 from minilow.inference.tracing.rules import RULES
 from minilow.inference.tracing.tracer import Call, Trace, Value, same
@@ -22,6 +22,7 @@ def lower(first: Trace, second: Trace, dynamic: Sequence[list[int]] = ()) -> tup
     """Return the graph of two traces that differ in batch size and any `dynamic` axes, and any warnings."""
     require(
         list(map(wiring, first.calls)) == list(map(wiring, second.calls))
+        and len(first.values) == len(second.values)
         and mapped(bool, first.outputs) == mapped(bool, second.outputs),
         "cannot freeze the model: its Python control flow changes with the data, the batch size or a length",
     )
@@ -51,7 +52,7 @@ class _Lowering:
     """Goes through the calls of two traces, and knows which value of the graph each traced Value became."""
 
     def __init__(self, first: Trace, second: Trace) -> None:
-        self.calls = first.calls
+        self.calls, self.twins = first.calls, dict(zip(first.values, second.values))
         for call, twin in zip(first.calls, second.calls):
             call.twin, call.numbers = twin, []
         self.numbers = {x: i for trace in (first, second) for i, x in enumerate(trace.inputs)}
@@ -66,7 +67,7 @@ class _Lowering:
     def _number_of(self, x: Value) -> int:
         if x not in self.numbers:  # only its shape is read
             self.add_calls([x])
-        return self.numbers[x]
+        return self.value(x, self.twins[x])
 
     def value(self, x: Value, other: Value, what: str = "an operand") -> int:
         """Return the number of a value that the two traces saw in the same place."""
@@ -76,9 +77,7 @@ class _Lowering:
             if x not in self.numbers:
                 self.numbers[x] = self.builder.constant(x.array)
         elif x not in self.numbers:
-            if not (x.maker and other.maker and wiring(x.maker) == wiring(other.maker)) or is_filled(
-                x, other
-            ):
+            if not (x.maker and other.maker and wiring(x.maker) == wiring(other.maker)):
                 return following_constant(self.builder, x, other, what)
             x.maker.twin = other.maker  # such as the first rows of a parameter
             self.add_traced(x.maker)

@@ -46,11 +46,11 @@ def _max_pooling(builder: Builder, call: Call, inputs: list[int]) -> int:
     return y
 
 
-def _stored_index(function: GetItem) -> tuple[list[Any], dict[str, np.ndarray]]:
+def _stored_index(parts: tuple[Any, ...]) -> tuple[list[Any], dict[str, np.ndarray]]:
     """Return an index as a file holds it, and the arrays that it names."""
     index: list[Any] = []
     arrays = {}
-    for i, part in enumerate(function.index):
+    for i, part in enumerate(parts):
         if isinstance(part, (list, tuple, np.ndarray)):
             arrays[f"index{i}"] = np.array(part)
             index.append(f"index{i}")
@@ -62,7 +62,10 @@ def _stored_index(function: GetItem) -> tuple[list[Any], dict[str, np.ndarray]]:
 
 
 def _get_item(builder: Builder, call: Call, inputs: list[int]) -> int:
-    (index, arrays), (twin, twin_arrays) = _stored_index(call.function), _stored_index(call.twin.function)
+    (index, arrays), (twin, twin_arrays) = (
+        _stored_index(call.function.index),
+        _stored_index(call.twin.function.index),
+    )
     if builder.lengths and len(arrays) == 1 and arrays.keys() == twin_arrays.keys():
         (name,) = arrays
         spans = [_as_slice(each[name]) for each in (arrays, twin_arrays)]
@@ -76,7 +79,8 @@ def _get_item(builder: Builder, call: Call, inputs: list[int]) -> int:
         and all(same(arrays[name], twin_arrays.get(name)) for name in arrays),
         "its index changes with the data or the batch size",
     )
-    return builder.add_following("GetItem", inputs, {"index": index}, {"index": twin}, arrays=arrays)
+    symbols = {"index": _stored_index(call.arguments["index"])[0]}
+    return builder.add_following("GetItem", inputs, {"index": index}, {"index": twin}, symbols, arrays=arrays)
 
 
 def _as_slice(picks: np.ndarray) -> list[int | None] | None:
@@ -110,7 +114,7 @@ def _to_shape(op: str, builder: Builder, call: Call, inputs: list[int]) -> int:
     rest = call.function.shape.index(-1) if builder.lengths and -1 in call.function.shape else None
     if rest is not None and shape[rest] == other[rest] and call.inputs[0] not in builder.lengths.doubtful:
         rest = None  # it is fixed, which leaves -1 to another axis
-    y = builder.to_shape(op, inputs[0], shape, other, rest)
+    y = builder.to_shape(op, inputs[0], shape, other, rest, call.arguments.get("shape"))
     builder.repeaters[y] = builder.repeaters.get(inputs[0])
     return y
 

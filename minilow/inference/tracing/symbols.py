@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -13,13 +14,28 @@ from minilow.core.function import current_tracer
 from minilow.inference.graph.expressions import NEGATIONS, OPERATORS, Expression, Number
 
 _MOST_TERMS = 200  # of one expression, which a loop could otherwise double at every turn
+_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
+    np.less: operator.lt,
+    np.less_equal: operator.le,
+    np.equal: operator.eq,
+    np.not_equal: operator.ne,
+    np.greater_equal: operator.ge,
+    np.greater: operator.gt,
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.floor_divide: operator.floordiv,
+    np.remainder: operator.mod,
+    np.minimum: min,
+    np.maximum: max,
+}
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Symbol, other: Any) -> Any:
+    def method(self: Symbol, other: Any, modulus: Any = None) -> Any:
+        if modulus is not None:
+            return method(self, other) % modulus
         operands = (other, self) if reflected else (self, other)
-        if isinstance(other, np.ndarray):
-            return OPERATORS[name](*(self.plain() if x is self else x for x in operands))
         return self.apply(name, *operands) if isinstance(other, numbers.Real) else NotImplemented
 
     return method
@@ -31,8 +47,6 @@ class Symbol:
     Arithmetic gives another Symbol. A comparison gives the example's answer, which becomes a condition.
     Outside its trace, it is the plain number.
     """
-
-    __array_priority__ = 100  # so that NumPy's numbers leave arithmetic to this class
 
     def __init__(self, number: Number, expression: Expression, trace: int, terms: int = 1) -> None:
         self.number, self.expression, self.trace, self.terms = number, expression, trace, terms
@@ -93,6 +107,12 @@ class Symbol:
     def __rshift__(self, bits: int) -> Any:
         return self // 2**bits
 
+    def __pos__(self) -> Any:
+        return self
+
+    def __invert__(self) -> Any:
+        return -1 - self
+
     def __neg__(self) -> Any:
         return 0 - self
 
@@ -130,6 +150,13 @@ class Symbol:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.plain(), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        operands = [x[()] if type(x) is np.ndarray else x for x in inputs]  # NumPy wraps its own in arrays
+        on_numbers = all(isinstance(x, (int, float, np.integer)) for x in operands)
+        if ufunc in _UFUNCS and on_numbers and method == "__call__" and not options:
+            return _UFUNCS[ufunc](*(x if type(x) is Symbol else _constant(x).number for x in operands))
+        return getattr(ufunc, method)(*with_plain_numbers(inputs), **options)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return type(self.number), (self.plain(),)
@@ -169,7 +196,12 @@ class HiddenArray:
 
     def __init__(self, trace: Any, value: Any, array: np.ndarray) -> None:
         self.trace, self.traced, self.hidden = trace, value, array
-        self.dtype, self.ndim, self.itemsize = array.dtype, array.ndim, array.itemsize
+        self.dtype, self.ndim, self.itemsize, self.flags = (
+            array.dtype,
+            array.ndim,
+            array.itemsize,
+            array.flags,
+        )
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -182,6 +214,10 @@ class HiddenArray:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
 
     def __len__(self) -> int:
         return int(self.shape[0])

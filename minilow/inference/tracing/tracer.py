@@ -22,6 +22,14 @@ from minilow.inference.tracing.symbols import HiddenArray, Symbol, with_plain_nu
 from minilow.utils import mistakes
 
 _serials = itertools.count(1)
+_INNER_PACKAGES = (
+    "numpy",
+    "minilow.core",
+    "minilow.functions",
+    "minilow.inference",
+    "minilow.kernels",
+    "minilow.utils",
+)
 
 
 class DataRead(ValueError):
@@ -38,7 +46,7 @@ class Value:
 
     array: Array
     varies: bool = False
-    trace: int = 0  # the serial number of the trace, and its own place among the values that vary there
+    trace: int = 0  # the serial number of the trace, and its own place among the `values` there
     place: int = 0
     path: str = ""  # of the parameter or persistent array that it is
     maker: Call | None = None  # the call that made a constant, if the trace follows those
@@ -57,7 +65,7 @@ class Value:
 
     def shown(self, array: Array) -> Array:
         """Return what the model sees of the array."""
-        trace = self.running_trace()
+        trace = self.running_trace() if self.varies else None
         if trace is not None and trace.strict:
             return HiddenArray(trace, self, array)
         if trace is not None:
@@ -77,6 +85,7 @@ class Call:
     outputs: list[Value]
     caller: str  # the path of the link that made the call
     plain: slice  # the trace's `plain` numbers that were made since the call before
+    arguments: dict[str, Any]  # the Function's attributes as the model gave them, with any Symbols
     twin: Any = None  # the same call in the other trace
     numbers: list[int] = field(default_factory=list)  # of its outputs in the graph
 
@@ -104,7 +113,7 @@ class Trace:
         with_makers: Whether to note how constants are made, for they may follow a dynamic axis.
 
     Attributes:
-        values: Those that vary, in order. An expression names one by its place here.
+        values: Those whose shapes may vary, in order. An expression names one by its place here.
         outputs: What the model returned, with a Value for each Variable.
         conditions: The comparisons of lengths that held, each with its file and line.
         plain: The expressions that were turned into plain numbers, likewise.
@@ -136,9 +145,13 @@ class Trace:
         array = held_array(x)
         shape_alone = np.broadcast_to(np.zeros((), array.dtype), array.shape)
         kept = array.copy(order="K") if self.keep else shape_alone
-        x.traced = Value(kept, True, self.serial, len(self.values))
-        self.values.append(x.traced)
-        return x.traced
+        return self._watch_shape(x, Value(kept, varies=True))
+
+    def _watch_shape(self, x: Variable, value: Value) -> Value:
+        value.trace, value.place = self.serial, len(self.values)
+        self.values.append(value)
+        x.traced = value
+        return value
 
     def remember(self, array: Array, value: Value) -> Value:
         self._by_array[id(array)] = weakref.ref(array), value
@@ -163,8 +176,10 @@ class Trace:
     def call(self, function: Function, inputs: Sequence[Any], run: Callable[..., Any]) -> Any:
         """Apply a Function by `run(function, *inputs)`, and record it if it reads what varies."""
         variables = [as_variable(x) for x in inputs]
+        arguments, plain_before = dict(vars(function)), len(self.plain)
         if self.strict:
-            vars(function).update({name: with_plain_numbers(x) for name, x in vars(function).items()})
+            vars(function).update({name: with_plain_numbers(x) for name, x in arguments.items()})
+        takes_length = len(self.plain) > plain_before or any(x.traced is not None for x in variables)
         with traced_by(None):
             result = run(function, *variables)
         outputs = list(leaves(result))
@@ -176,9 +191,11 @@ class Trace:
         if varies or self.with_makers:
             values = [self.value_of(x) for x in variables]
             results = [self.follow(y) if varies else self.value_of(y) for y in outputs]
+            for y, value in zip(outputs, results) if takes_length and not varies else ():
+                self._watch_shape(y, value)  # as that of W[:n]
             recent = slice(self._plain_so_far, len(self.plain))
             self._plain_so_far = len(self.plain)
-            call = Call(copy.copy(function), values, results, self.running[-1], recent)
+            call = Call(copy.copy(function), values, results, self.running[-1], recent, arguments)
             if varies:
                 self.calls.append(call)
             for y in results:
@@ -187,15 +204,15 @@ class Trace:
 
     def _varies(self, x: Variable) -> bool:
         if x.traced is not None:
-            return x.traced.trace == self.serial
+            return x.traced.trace == self.serial and x.traced.varies
         value = self.known(held_array(x))
         return value is not None and value.varies
 
     def note_condition(self, test: Expression) -> None:
-        self.conditions.append(Condition(test, mistakes.line_outside(__package__)))
+        self.conditions.append(Condition(test, mistakes.line_outside(*_INNER_PACKAGES)))
 
     def note_plain(self, expression: Expression) -> None:
-        self.plain.append(Condition(expression, mistakes.line_outside(__package__)))
+        self.plain.append(Condition(expression, mistakes.line_outside(*_INNER_PACKAGES)))
 
     def note_reading(self) -> ValueError:
         """Return the error for a reading of the data. It is kept, since the model might catch it."""

@@ -50,6 +50,7 @@ class OnnxWriter:
         self.inputs = _numbered("input", len(graph.inputs))
         self.names: dict[int, Any] = dict(enumerate(self.inputs))
         self.count = itertools.count()
+        self.conditions = list(graph.conditions)  # to which a converter may add
         self.unfollowed: list[Any] = []  # the `lengths` of the current step that its converter has yet to use
 
     def model(self) -> Any:
@@ -146,7 +147,7 @@ class OnnxWriter:
     def guarded(self, value: int) -> str:
         """Return a value in such a way that a runtime fails if a condition is broken, and names that."""
         y = self.names[value]
-        for number, condition in enumerate(self.graph.conditions):
+        for number, condition in enumerate(self.conditions):
             broken = self.cast(self.node("Not", self.computed(condition.test)), "int64")
             unchanged = np.ones((1, min(len(self.specs[value].shape), 1)), np.int64)
             shape = self.node("Gather", unchanged, self.node("Squeeze", broken))  # row 1 is out of bounds

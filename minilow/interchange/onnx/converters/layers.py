@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from minilow.functions.batch_normalization import feature_axes
 from minilow.functions.rotary import RotaryEmbedding
-from minilow.inference.graph.nodes import FrozenStep
+from minilow.inference.graph.expressions import AXIS
+from minilow.inference.graph.nodes import Condition, FrozenStep
 from minilow.inference.graph.operations import operation_of, window_of
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
 from minilow.utils.arguments import require
@@ -89,6 +91,11 @@ def _is_global(out: OnnxWriter, step: FrozenStep) -> bool:
     whole = bool(step.lengths) and window.ksize == window.size and window.pad == (0, 0)
     if whole:
         out.unfollowed.clear()
+        given = {tuple(length["at"]): length["value"] for length in step.lengths}
+        for i, n in enumerate(window.ksize):
+            side, length = given.get(("ksize", i), given.get(("ksize",), n)), (AXIS, step.inputs[0], 2 + i)
+            if not (isinstance(side, Sequence) and tuple(side) == length):
+                out.conditions.append(Condition(("==", side, length), "a pooling that ONNX makes global"))
     return whole
 
 

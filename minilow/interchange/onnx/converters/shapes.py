@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference.graph.nodes import FrozenStep
+from minilow.inference.graph.nodes import FrozenStep, leaves
 from minilow.inference.graph.operations import operation_of
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
 from minilow.utils.arguments import require
@@ -50,7 +50,15 @@ def _split(out: OnnxWriter, step: FrozenStep, x: str) -> list[str]:
 def _pad(out: OnnxWriter, step: FrozenStep, x: str) -> str:
     value = np.array(step.settings["constant_values"], out.input(step).dtype)
     require(value.ndim == 0, "it may pad with one value only")
-    return out.node("Pad", x, np.array(step.settings["pad_width"], np.int64).T.ravel(), value)
+    pairs = step.settings["pad_width"]
+    pads = [
+        out.followed(step, "pad_width", i, end) or [pair[end]]
+        for end in (0, 1)
+        for i, pair in enumerate(pairs)
+    ]
+    return out.node(
+        "Pad", x, out.node("Concat", *pads, axis=0) if step.lengths else list(leaves(pads)), value
+    )
 
 
 def _get_item(out: OnnxWriter, step: FrozenStep, x: str) -> str:

@@ -17,7 +17,7 @@ from minilow.inference.frozen import FrozenModel
 from minilow.inference.graph.nodes import leaves, needed
 from minilow.inference.metadata import from_properties
 from minilow.inference.tracing.tracer import same
-from minilow.interchange.onnx.importing import layers, levels, operators, reading
+from minilow.interchange.onnx.importing import layers, lengths, levels, operators, reading
 from minilow.interchange.onnx.importing.reading import Network, OnnxNode
 from minilow.utils import mistakes
 from minilow.utils.arguments import import_extra, require
@@ -65,10 +65,10 @@ def _with_properties(frozen: FrozenModel, properties: dict[str, str]) -> FrozenM
 
 def _example(network: Network) -> tuple[tuple[np.ndarray, ...], list[list[int]]]:
     rng, arrays, dynamic = np.random.default_rng(0), [], []
-    for (_, *lengths), dtype in network.inputs.values():
-        x = rng.random((2, *(n or _EXAMPLE_LENGTH for n in lengths)), np.float32)
+    for (_, *shape), dtype in network.inputs.values():
+        x = rng.random((2, *(n or _EXAMPLE_LENGTH for n in shape)), np.float32)
         arrays.append((x if dtype.kind == "f" else x * (256 if dtype == np.uint8 else 2)).astype(dtype))
-        dynamic.append([axis for axis, n in enumerate(lengths, 1) if n is None])
+        dynamic.append([axis for axis, n in enumerate(shape, 1) if n is None])
     return tuple(arrays), dynamic
 
 
@@ -99,7 +99,7 @@ def _check_operators(network: Network) -> None:
     for node in network.nodes:
         is_fixed = node.op == "Shape" or fixed.issuperset(node.reads)
         fixed.update(node.outputs if is_fixed else ())
-        if node.op not in _CONVERTERS and not (is_fixed and node.op in operators.ON_CONSTANTS):
+        if node.op not in (*_CONVERTERS, "Shape") and not (is_fixed and node.op in operators.ON_CONSTANTS):
             unknown[node.op] += 1
     listed = ", ".join(f"{op} ({count}×)" for op, count in sorted(unknown.items()))
     require(not unknown, f"these operators are not supported: {listed}")
@@ -132,7 +132,7 @@ class _Imported(Chain):
             self._run(node, values, len(inputs[0]))
         for name in self.network.outputs:
             require(name in values, f"no node makes its output {name!r}")
-        outputs = tuple(levels.plain(values[name]) for name in self.network.outputs)
+        outputs = tuple(levels.plain(lengths.as_numbers(values[name])) for name in self.network.outputs)
         return outputs if len(outputs) > 1 else outputs[0]
 
     def _run(self, node: OnnxNode, values: dict[str, Any], batch: int) -> None:
@@ -146,6 +146,11 @@ class _Imported(Chain):
         values.update((name, y) for name, y in zip(node.outputs, results) if name)
 
     def _results(self, node: OnnxNode, inputs: list[Any], batch: int) -> Any:
+        if node.op == "Shape":
+            return lengths.shape_of(*inputs, **node.attributes)
+        if (result := lengths.computed(node.op, inputs, node.attributes)) is not None:
+            return result
+        inputs = [lengths.as_numbers(x) for x in inputs]
         constant = all(map(levels.is_constant, inputs))
         if node.op in operators.CONVERTERS or node.op in operators.ON_CONSTANTS:
             inputs = [levels.plain(x) for x in inputs]

@@ -53,7 +53,6 @@ def _dropout(x: Any, ratio: Any = None, training_mode: Any = None, *, seed: int 
 MOVES: dict[str, Callable[..., Any]] = {
     "Identity": lambda x: x,
     "Dropout": _dropout,
-    "Shape": lambda x, start=0, end=None: np.array(x.shape[start:end], np.int64),
     "Flatten": _flatten,
     "Squeeze": _squeeze,
     "Unsqueeze": _unsqueeze,
