@@ -115,7 +115,7 @@ def test_a_model_that_treats_arrays_and_variables_differently():
 
 
 def test_a_wrong_threshold_is_caught(monkeypatch):
-    monkeypatch.setattr(folding, "_pull_back", lambda *_: True)  # claims to have folded
+    monkeypatch.setattr(folding, "_pull_back", lambda *_, **__: True)  # claims to have folded
     with pytest.raises(ValueError, match="(Pack|BitLinear) in /[24] differs from evaluation"):
         inference.freeze(*models.build("mlp"))
 

@@ -289,7 +289,12 @@ LAYERS = [
     case(layer_normalization, floats((2, 3, 4), (4,), (4,)), normalized, eps=0.1),
     case(rotary_embedding, floats((3, 6)), rotated),
     case(rotary_embedding, floats((2, 3, 5, 4)), rotated, base=50.0, interleaved=True),
-    case(rotary_embedding, lambda rng: (*floats((2, 3, 2, 4))(rng), np.array([[7, 8], [0, 3]])), rotated),
+    case(
+        rotary_embedding,
+        lambda rng: (*floats((2, 3, 2, 4))(rng), np.array([[7, 8], [0, 3]])),
+        rotated,
+        variant="placed",
+    ),
     case(attention, floats((3, 4), (5, 4), (5, 2)), attended),
     case(attention, floats((2, 2, 3, 4), (2, 1, 5, 4), (5, 3)), attended, causal=True),
     case(attention, floats((2, 5, 2), (3, 2), (2, 3, 2)), attended, causal=True, variant="few-keys"),
