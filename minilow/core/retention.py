@@ -14,7 +14,6 @@ import numpy as np
 
 from minilow import cuda
 from minilow.cuda import Array
-from minilow.kernels.device.memory import PoolMemory
 
 if TYPE_CHECKING:
     from minilow.core.variable import Parameter, Variable
@@ -60,7 +59,7 @@ def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
 
 def owner(array: Array) -> object:
     """Return the object that holds the memory of `array`, which is the same for all of its views."""
-    while (base := getattr(array, "base", None)) is not None and type(base) is not PoolMemory:
+    while (base := getattr(array, "base", None)) is not None:
         array = base
     return array
 

@@ -20,16 +20,11 @@ import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, Variable, inference
 from minilow.kernels.device import memory, uploads
+from minilow.kernels.device.dispatch import cpu
 from minilow.kernels.window import Window
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no pool")
+pytestmark = pytest.mark.skipif(cpu().native is None, reason="the pool is native")
 MIB = 1 << 20
-
-
-@pytest.fixture(autouse=True)
-def pool(monkeypatch):
-    monkeypatch.setattr(memory, "_pool", memory.Pool(64 * MIB))
-    return memory._pool
 
 
 def full(size, value):
@@ -41,12 +36,12 @@ def full(size, value):
 def is_pooled(array):
     while isinstance(array, np.ndarray):
         array = array.base
-    return isinstance(array, memory.PoolMemory)
+    return type(array).__name__ == "PyCapsule"
 
 
-def blocks_in_use(pool):
-    pool.release()
-    return pool.blocks.count(memory.USED)
+def blocks_in_use():
+    gc.collect()
+    return cpu().native.release_pool()
 
 
 def test_a_freed_array_gives_its_place_to_the_next():
@@ -68,7 +63,9 @@ def test_a_view_keeps_the_place(view):
     assert set(np.asarray(kept).tobytes()) == {7}
 
 
-def test_arrays_keep_their_values_while_others_come_and_go_in_several_threads(pool):
+def test_arrays_keep_their_values_while_others_come_and_go_in_several_threads():
+    before = blocks_in_use()
+
     def churn(seed):
         rng, held = np.random.default_rng(seed), {}
         for value in range(1, 120):
@@ -79,19 +76,26 @@ def test_arrays_keep_their_values_while_others_come_and_go_in_several_threads(po
 
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(churn, range(3)))
-    assert blocks_in_use(pool) == 0
+    assert blocks_in_use() <= before
 
 
 def test_what_does_not_fit_is_allocated_as_usual():
-    arrays = [memory.empty((size * MIB,), np.uint8) for size in (30, 30, 30, 200)]
+    arrays = [memory.empty((size * MIB,), np.uint8) for size in (180, 180, 180, 600)]
     assert [is_pooled(array) for array in arrays] == [True, True, False, False]
     with pytest.raises(MemoryError):
         memory.empty((1 << 60,), np.uint8)
 
 
-def test_a_system_that_gives_no_addresses_leaves_it_all_to_numpy(monkeypatch):
-    monkeypatch.delattr(mmap, "MAP_PRIVATE")
-    assert not is_pooled(full(MIB, 7))
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_system_that_gives_no_addresses_leaves_it_all_to_numpy():
+    code = """
+import resource
+from minilow.kernels.device import memory
+limit = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + (256 << 20)
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+assert memory.empty((1 << 20,), "u1").flags.owndata
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_users_arrays_never_come_from_the_pool():
@@ -114,16 +118,15 @@ def test_pooled_gradients_are_not_taken_for_views_of_one_array():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_has_its_own_copy(pool):
+def test_a_forked_child_has_its_own_copy():
     array = full(MIB, 7)
-    with pool.lock:  # as if another thread were allocating
-        if (child := os.fork()) == 0:
-            try:
-                signal.alarm(10)
-                array.fill(8)
-                os._exit(int(not is_pooled(full(MIB, 9))))
-            finally:
-                os._exit(1)
+    if (child := os.fork()) == 0:
+        try:
+            signal.alarm(10)
+            array.fill(8)
+            os._exit(int(not is_pooled(full(MIB, 9))))
+        finally:
+            os._exit(1)
     assert os.waitpid(child, 0)[1] == 0 and (array == 7).all()
 
 
@@ -146,7 +149,7 @@ for trial in range(2000):
     assert all((y == value).all() for value, y in zip(range(trial, 0, -1), held[::-1]))
 del held
 minilow.clear_cache()
-assert memory.USED not in memory._pool.blocks and not memory._pool.leases
+assert memory.cpu().native.release_pool() == 0
 """
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
 

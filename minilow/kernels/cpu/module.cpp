@@ -6,6 +6,7 @@
 
 #include "family.h"
 #include "plan.h"
+#include "pool.h"
 
 namespace py = pybind11;
 using namespace minilow;
@@ -185,6 +186,8 @@ PYBIND11_MODULE(_native, module) {
             if (name == family.name) return current.store(&family);
         throw py::value_error("name must be a kernel family that this CPU can run, got " + name);
     });
+    module.def("take_from_pool", &pool::take);
+    module.def("release_pool", &pool::release);
     module.def("set_num_threads", &set_num_threads);
     py::class_<Plan>(module, "Plan").def(py::init<py::list, std::size_t>()).def("add", &Plan::add).def("run", &Plan::run);
 }
