@@ -16,11 +16,12 @@ import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, Sequential, Variable, inference
 from minilow.inference.tracing import verification
+from minilow.kernels.conv import bits as bit_convolution
 from minilow.kernels.conv import tiles
 from minilow.kernels.device import uploads
 from tests.inference.models import evaluate, on_purpose
 from tests.support import naive
-from tests.support.families import NATIVE, use_tiles_of, using
+from tests.support.families import NATIVE, use_tiles_of, using, without_planners
 
 BINARY, ORDERED = Precision.binary(), Precision(accumulate="ordered")
 LAYERS = {
@@ -142,6 +143,7 @@ assert resident() - before < 16 << 20
 )
 def test_tiles_threads_and_families_change_no_bit(precision, exact, stride, monkeypatch):
     """Of y, gx and gW, the first `exact` are summed in an order that no tile changes."""
+    without_planners(monkeypatch, bit_convolution.direct)  # which has no tiles
     arrays = normal(2, 70, 9, 11), normal(33, 70, 3, 2)
     convolve = partial(F.convolution_2d, stride=stride, pad=(3, 1), dilate=(1, 2), precision=precision)
     whole = both_passes(convolve, *arrays)

@@ -29,15 +29,16 @@ def both_passes(x, W, precision, **options):
     "options", [{"pad": 1}, {"pad": 2, "stride": 2, "dilate": 2}, {"pad": 1, "pad_value": 1}], ids=str
 )
 @pytest.mark.parametrize("inputs", [Q.Sign("linear"), Q.Step()], ids=repr)
-def test_direct_and_unfolded_agree(inputs, options, nan, family, monkeypatch):
+@pytest.mark.parametrize("batch, channels, outputs", [(4, 19, 16), (2, 70, 40)])
+def test_direct_and_unfolded_agree(batch, channels, outputs, inputs, options, nan, family, monkeypatch):
     rng, precision = np.random.default_rng(0), Precision(inputs, Q.XNOR(), grad_sums=Q.Integer(8))
-    x, W = normal(rng, 4, 19, 17, 18), normal(rng, 16, 19, 3, 3)
+    x, W = normal(rng, batch, channels, 17, 18), normal(rng, outputs, channels, 3, 3)
     x[1, 2, 4, 4] = np.nan if nan else 0
     direct = both_passes(x, W, precision, **options)
     without_planners(monkeypatch, bit_convolution.direct, integer_convolution.direct_weight_gradient)
     for got, expected in zip(direct, both_passes(x, W, precision, **options)):
         np.testing.assert_array_equal(got, expected)
-    assert np.isnan(direct[0]).any(axis=(1, 2, 3)).tolist() == [False, nan, False, False]
+    assert np.isnan(direct[0]).any(axis=(1, 2, 3)).tolist() == [False, nan, False, False][:batch]
 
 
 @pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2), (3, 2, 1, 0)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -23,6 +24,7 @@ from minilow.kernels.window import Window
 
 MIN_PACKED_CHANNELS = 16  # with fewer, the weight gradient would mostly sum the unused bits of each word
 MIN_SCATTER_CHANNELS = 8
+FEW_PRODUCTS = 25_000_000  # so many take `convolve_bits` less time than `unfolded` needs to get ready
 _FLOAT, _WORD = np.dtype(np.float32), np.dtype(np.uint32)
 _ONE = np.ones(1, _FLOAT)
 
@@ -33,7 +35,9 @@ def is_narrow(x: OperandType, w: OperandType, conv: ConvolutionGeometry, engine:
     scales_padding = x.scale is not None and conv.pad_value
     fits = conv.groups == 1 and w.span == (-1, 1) and not w.on_gpu and not scales_padding
     small = max(*window.ksize, *window.stride, *window.dilate) <= 16 and window.out_size[1] > 4
-    return fits and small and w.shape[0] * word_count(w.shape[3]) <= most
+    windows = x.shape[0] * window.out_pixels + 128  # laying out the weights costs about so many more
+    few = windows * math.prod(w.shape) <= FEW_PRODUCTS
+    return fits and small and (few or w.shape[0] * word_count(w.shape[3]) <= most)
 
 
 def direct(x: BitMatrix, w: BitMatrix, conv: ConvolutionGeometry, engine: Engine, bias: Array = None) -> Plan:
