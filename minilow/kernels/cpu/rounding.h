@@ -133,13 +133,13 @@ inline void round_product(In<2> x, In<1> outer, In<1> inner, int high, bool stoc
         UNROLL for (int i = 0; i < LANES; i++) peaks[begin] = larger(peaks[begin], sizes[i]);
     });
     const float s = *step.data = float_of(*std::max_element(peaks.begin(), peaks.end())) / float(high);
-    const Ladder ladder = ladder_for({-high, high, stochastic ? STOCHASTIC : RNE, false, 1}, s, 0);
     float draws[PIECE];
     for (int i = 0; i < PIECE; i++) draws[i] = uniform_at(key, Word(i));
     specialized(stochastic, [&](auto random) {
         parallel_runs(pieces, 0.5 * size, [&](Index begin, Index end) {
             alignas(64) float products[PIECE + LANES];
-            const Ladder levels = ladder;
+            // Made here, so that its gain and zero are constants in the loop.
+            const Ladder levels = ladder_for({-high, high, random ? STOCHASTIC : RNE, false, 1}, s, 0);
             for (Index piece = begin; piece < end; piece++) {
                 multiply(piece, [&](Index at, Floats v) INLINED { store(products + at, v); });
                 const float shift = uniform_at(key, DRAW_PERIOD + piece), *__restrict first = draws;
