@@ -1,6 +1,5 @@
 """Batch normalisation, with the batch's statistics or with fixed ones."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -47,25 +46,19 @@ class _Normalization(Operation):
                 )
         return axes
 
-    def _read(self, x: Array, **vectors: Array) -> Array:
-        self._columns = column_order(x, self._feature_axes(x, vectors))
-        self._features = vectors["gamma"].shape
-        return self._columns.view(x)
-
-    def _normalize(self, inputs: Arrays, x: Array, mean: Array, var: Array) -> Arrays:
-        """Return y, and keep what backward needs."""
+    def _read(self, inputs: Arrays, vectors: dict[str, Array]) -> Array:
+        """Return x as a matrix, and keep what backward needs."""
         self.retain_inputs(())
+        self._columns = column_order(inputs[0], self._feature_axes(inputs[0], vectors))
+        self._features = inputs[1].shape
         self._dtypes = [array.dtype for array in inputs]
-        self._x, self._mean = x, mean.astype(x.dtype)
-        self._inverse = 1 / cuda.get_array_module(x).sqrt(var + self.eps)
-        self._slope = inputs[1].ravel() * self._inverse
-        y = normalization.blend(x, self._mean, self._slope, inputs[2].ravel())
-        return (self._columns.restore(y, inputs[0].dtype),)
+        self._x = self._columns.view(inputs[0])
+        return self._x
 
     def _results(self, gx: Array, *vectors: Array) -> Arrays:
         results = [None if gx is None else self._columns.restore(gx, self._dtypes[0])]
         for vector, dtype in zip(vectors, self._dtypes[1:]):
-            results.append(vector.astype(dtype).reshape(self._features))
+            results.append(vector.astype(dtype, copy=False).reshape(self._features))
         return tuple(results)
 
 
@@ -78,52 +71,36 @@ class BatchNormalization(_Normalization):
         self.decay = real("decay", decay, 0, 1)
 
     def forward(self, inputs: Arrays) -> Arrays:
-        running = {"running_mean": self.running_mean, "running_var": self.running_var}
-        x = self._read(inputs[0], gamma=inputs[1], beta=inputs[2], **running)
-        cuda.common_device(self.label, [v for v in (x, self.running_mean, self.running_var) if v is not None])
+        _, gamma, beta = inputs
+        mean, var = self.running_mean, self.running_var
+        x = self._read(inputs, {"gamma": gamma, "beta": beta, "running_mean": mean, "running_var": var})
+        cuda.common_device(self.label, [v for v in (x, mean, var) if v is not None])
         if not len(x):
             raise ValueError(f"x must hold at least one sample, got shape {inputs[0].shape}")
-        with np.errstate(over="ignore", invalid="ignore"):  # an overflow shows in the output
-            mean, var = normalization.moments(x)
-            if len(x) > 1:
-                self._average(mean, var * (len(x) / (len(x) - 1)))
-            return self._normalize(inputs, x, mean, var)
-
-    def _average(self, mean: Array, var: Array) -> None:
-        """Update the running statistics of the features for which both stay finite."""
-        updates = []
-        for old, value in ((self.running_mean, mean), (self.running_var, var)):
-            if old is not None:
-                new = self.decay * old + (1 - self.decay) * value.reshape(old.shape)
-                updates.append((old, new.astype(old.dtype)))
-        if not updates:
-            return
-        xp, first, last = cuda.get_array_module(mean), updates[0][1], updates[-1][1]
-        # On the CPU, one finite product shows that all of its factors are finite.
-        if xp is not np or not math.isfinite(np.vdot(first, last)):
-            finite = xp.isfinite(first) & xp.isfinite(last)
-            updates = [(old, xp.where(finite, new, old)) for old, new in updates]
-        for old, new in updates:
-            old[...] = new
+        y, self._mean, self._factors = normalization.normalize_columns(
+            x, gamma.ravel(), beta.ravel(), self.eps, self.decay, mean, var
+        )
+        return (self._columns.restore(y, self._dtypes[0]),)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
-        x, g = self._x, self._columns.view(grad_outputs[0])
-        sums = normalization.column_sums(x, self._mean, g)
-        gx, ggamma, gbeta = None, sums[1] * self._inverse, sums[0]
-        if self.needs_grad[0]:
-            share = self._slope / -float(len(x))
-            gx = normalization.blend(
-                x, self._mean, share * ggamma * self._inverse, share * gbeta, g, self._slope
-            )
-        return self._results(gx, ggamma, gbeta)
+        g = self._columns.view(grad_outputs[0])
+        gradients = normalization.normalize_columns_gradients(
+            self._x, g, self._mean, self._factors, self.needs_grad[0], self._dtypes[1:]
+        )
+        return self._results(*gradients)
 
 
 class FixedBatchNormalization(_Normalization, name="FixedBatchNormalization"):
     monotone_inputs = (0,)
 
     def forward(self, inputs: Arrays) -> Arrays:
-        x = self._read(inputs[0], **dict(zip(("gamma", "beta", "mean", "var"), inputs[1:])))
-        return self._normalize(inputs, x, inputs[3].ravel(), inputs[4].ravel().astype(np.float64))
+        x = self._read(inputs, dict(zip(("gamma", "beta", "mean", "var"), inputs[1:])))
+        gamma, beta, mean, var = (vector.ravel() for vector in inputs[1:])
+        self._mean = mean.astype(x.dtype)
+        self._inverse = 1 / cuda.get_array_module(x).sqrt(var.astype(np.float64) + self.eps)
+        self._slope = gamma * self._inverse
+        y = normalization.blend(x, self._mean, self._slope, beta)
+        return (self._columns.restore(y, self._dtypes[0]),)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         g = self._columns.view(grad_outputs[0])

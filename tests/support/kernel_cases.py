@@ -24,9 +24,10 @@ TOLERANCE |= dict.fromkeys(("convolve_sums", "depthwise_sums"), 1e-5)
 TOLERANCE |= dict.fromkeys(("cell_forward", "cell_backward"), 1e-6)
 TOLERANCE |= dict.fromkeys(("self_gate", "softmax", "softmax_gradient", "normalize_rows"), 1e-6)
 TOLERANCE |= dict.fromkeys(("normalize_rows_gradient", "attend", "attend_gradient"), 1e-5)
+TOLERANCE |= dict.fromkeys(("normalize_columns", "normalize_columns_gradient"), 1e-5)
 REFERENCES = {name for name, value in vars(reference).items() if callable(value)}
 CPU_ONLY = {"attend", "attend_gradient", "dot_codes_by_bits", "dot_real", "pool_bits", "scatter_real"}
-CPU_ONLY |= {"convolve", "convolve_sums"}
+CPU_ONLY |= {"convolve", "convolve_sums", "normalize_columns", "normalize_columns_gradient"}
 CPU_ONLY |= {"add", "convolve_bits", "convolve_code_sums", "divide", "gather", "multiply", "round_product"}
 CPU_ONLY |= {"dot_packed", "finish", "max_pool_codes", "widen_codes"}
 
@@ -448,6 +449,21 @@ def blend(rng):
     r, c = size(rng), size(rng)
     extra = (normal(rng, r, c), normal(rng, c)) if flag(rng) else (None, None)
     return normal(rng, r, c), *normal(rng, 3, c), *extra, junk(r, c)
+
+
+@case
+def normalize_columns(rng):
+    r, c = size(rng, 700), size(rng)
+    running = [normal(rng, c) if flag(rng) else None for _ in range(2)]
+    outputs = junk(2, c, dtype="f8"), junk(r, c)
+    return normal(rng, r, c), *normal(rng, 2, c), 0.1, rng.random(), *running, junk(c), *outputs
+
+
+@case
+def normalize_columns_gradient(rng):
+    r, c = size(rng, 700), size(rng)
+    gx = junk(r, c) if flag(rng) else None
+    return *normal(rng, 2, r, c), normal(rng, c), rng.standard_normal((2, c)), gx, junk(c), junk(c)
 
 
 @case

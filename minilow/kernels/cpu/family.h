@@ -73,6 +73,10 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(gather, In<4>, Out<4>)                                                                                 \
     X(column_sums, In<2>, In<1>, MaybeIn<2>, View<double, 2>)                                                \
     X(blend, In<2>, In<1>, In<1>, In<1>, MaybeIn<2>, MaybeIn<1>, Out<2>)                                     \
+    X(normalize_columns, In<2>, In<1>, In<1>, double, double, Maybe<float, 1>, Maybe<float, 1>, Out<1>,      \
+      View<double, 2>, Out<2>)                                                                               \
+    X(normalize_columns_gradient, In<2>, In<2>, In<1>, View<const double, 2>, Maybe<float, 2>, Out<1>,       \
+      Out<1>)                                                                                                \
     X(prelu, In<2>, In<1>, In<1>, In<1>, Out<2>)                                                             \
     X(prelu_gradient, In<2>, In<2>, In<1>, In<1>, bool, Out<2>, View<double, 2>)                             \
     X(adam, Out<1>, In<1>, Out<1>, Out<1>, float, float, float, float, float, float, float)                  \

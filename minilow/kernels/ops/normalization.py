@@ -1,12 +1,15 @@
 """The passes of normalisation: down the columns of dense (samples, features) matrices, or along rows."""
 
+import functools
 import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from minilow.cuda import Array, get_array_module
+from minilow.kernels import reference
 from minilow.kernels.device import memory
-from minilow.kernels.device.dispatch import backend
+from minilow.kernels.device.dispatch import backend, cpu
 from minilow.kernels.layout import dense
 
 
@@ -23,30 +26,41 @@ def column_totals(g: Array) -> Array:
     return column_sums(rows, get_array_module(g).zeros(g.shape[-1], rows.dtype))[0]
 
 
-def moments(x: Array) -> tuple[Array, Array]:
-    """Return each column's mean and biased variance, in float64, from one pass."""
-    # Summing about a rough mean keeps the variance from cancelling when the mean is large.
-    sample = x[:: -(-len(x) // 31)]
-    center = sample.sum(axis=0) / float(len(sample))
-    sums = column_sums(x, center)
-    sums /= float(len(x))
-    mean, variance = sums[0], sums[1]  # about the center, so far
-    variance -= mean * mean
-    mean += center
-    return mean, get_array_module(x).maximum(variance, 0.0)
+def _fused(name: str, x: Array, vectors: Sequence[Array]) -> Callable[..., None]:
+    """Return a native kernel if it takes these vectors, else its reference on the passes that x has."""
+    kernels = backend(x)
+    native = kernels is cpu().native and x.shape[1] > 1  # NumPy sums a lone column in another order
+    given = [v for v in vectors if v is not None]
+    if native and all(v.dtype is x.dtype and v.ndim == 1 and v.flags.carray for v in given):
+        return getattr(kernels, name)
+    return functools.partial(getattr(reference, name), column_sums=kernels.column_sums, blend=kernels.blend)
 
 
-def blend(
-    x: Array, center: Array, slope: Array, offset: Array, g: Array = None, g_slope: Array = None
-) -> Array:
-    """Return (x − center)·slope + offset + g·g_slope, with one coefficient per column.
+def normalize_columns(
+    x: Array, gamma: Array, beta: Array, eps: float, decay: float, running_mean: Array, running_var: Array
+) -> tuple[Array, Array, Array]:
+    """Return the batch norm of x, and the mean and the factors for its gradients. Update the averages."""
+    xp, out = get_array_module(x), memory.empty(x.shape, x.dtype, x)
+    mean, factors = xp.empty(x.shape[1], x.dtype), xp.empty((2, x.shape[1]), np.float64)
+    kernel = _fused("normalize_columns", x, (gamma, beta, running_mean, running_var))
+    kernel(x, gamma, beta, eps, decay, running_mean, running_var, mean, factors, out)
+    return out, mean, factors
 
-    center is dense, and has the dtype of x.
-    """
+
+def normalize_columns_gradients(
+    x: Array, g: Array, mean: Array, factors: Array, needs_gx: bool, dtypes: Sequence[np.dtype]
+) -> tuple[Array, Array, Array]:
+    """Return the gradient of x or None, and those of gamma and beta in their `dtypes`."""
+    xp, gx = get_array_module(x), memory.empty(x.shape, x.dtype, x) if needs_gx else None
+    vectors = xp.empty(len(mean), dtypes[0]), xp.empty(len(mean), dtypes[1])
+    _fused("normalize_columns_gradient", x, vectors)(x, g, mean, factors, gx, *vectors)
+    return gx, *vectors
+
+
+def blend(x: Array, center: Array, slope: Array, offset: Array) -> Array:
+    """Return (x − center)·slope + offset, with one coefficient per column. center has the dtype of x."""
     out = memory.empty(x.shape, x.dtype, x)
-    slope, offset = slope.astype(x.dtype, "C"), offset.astype(x.dtype, "C")
-    g_slope = None if g is None else g_slope.astype(x.dtype, "C")
-    backend(x).blend(x, center, slope, offset, g, g_slope, out)
+    backend(x).blend(x, center, slope.astype(x.dtype, "C"), offset.astype(x.dtype, "C"), None, None, out)
     return out
 
 

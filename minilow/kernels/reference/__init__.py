@@ -42,6 +42,8 @@ from minilow.kernels.reference.passes import (
     divide,
     gather,
     multiply,
+    normalize_columns,
+    normalize_columns_gradient,
     prelu,
     prelu_gradient,
     uniform,

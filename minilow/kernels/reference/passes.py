@@ -1,5 +1,7 @@
 """Sums and copies, the passes of batch normalisation, PReLU and Adam, and the counter-based generator."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from minilow.cuda import Array, get_array_module
@@ -38,6 +40,79 @@ def blend(x: Array, center: Array, slope: Array, offset: Array, g: Array, g_slop
     out[...] = (x - center) * slope + offset
     if g is not None:
         out += g * g_slope
+
+
+def normalize_columns(
+    x: Array,
+    gamma: Array,
+    beta: Array,
+    eps: float,
+    decay: float,
+    running_mean: Array,
+    running_var: Array,
+    center: Array,
+    factors: Array,
+    out: Array,
+    column_sums: Callable[..., None] = column_sums,
+    blend: Callable[..., None] = blend,
+) -> None:
+    """out (R, C) = gamma·(x − mean)/√(var + eps) + beta, with each column's mean and biased variance.
+
+    center (C,) gets the mean, and factors (2, C), float64, get 1/√(var + eps) and gamma
+    times that. If R > 1, the running statistics, each (C,) or None, move towards the mean and the
+    unbiased variance. CPU only: another backend runs this code, on its own `column_sums` and `blend`.
+    """
+    xp, count = get_array_module(x), float(len(x))
+    with np.errstate(over="ignore", invalid="ignore"):  # an overflow shows in the output
+        # Summing about a rough mean keeps the variance from cancelling when the mean is large.
+        sample = x[:: -(-len(x) // 31)]
+        center[...] = sample.sum(axis=0) / float(len(sample))
+        column_sums(x, center, None, factors)
+        shift, square = factors / count
+        mean = shift + center
+        variance = xp.maximum(square - shift * shift, 0.0)
+        if count > 1:
+            _average(decay, (running_mean, mean), (running_var, variance * (count / (count - 1))))
+        center[...] = mean
+        factors[0] = 1 / xp.sqrt(variance + eps)
+        factors[1] = gamma * factors[0]
+        blend(x, center, factors[1].astype(x.dtype), beta.astype(x.dtype), None, None, out)
+
+
+def _average(decay: float, *pairs: tuple[Array, Array]) -> None:
+    """Move each running statistic towards its value, in the columns where all of them stay finite."""
+    xp, updates, finite = get_array_module(pairs[0][1]), [], True
+    for old, value in pairs:
+        if old is not None:
+            new = (decay * old + (1 - decay) * value.reshape(old.shape)).astype(old.dtype)
+            finite = xp.isfinite(new) & finite
+            updates.append((old, new))
+    for old, new in updates:
+        old[...] = xp.where(finite, new, old)
+
+
+def normalize_columns_gradient(
+    x: Array,
+    g: Array,
+    mean: Array,
+    factors: Array,
+    gx: Array,
+    ggamma: Array,
+    gbeta: Array,
+    column_sums: Callable[..., None] = column_sums,
+    blend: Callable[..., None] = blend,
+) -> None:
+    """The gradients of `normalize_columns`, from its mean and factors. gx may be None. CPU only, likewise."""
+    sums = get_array_module(x).empty(factors.shape, np.float64)
+    column_sums(x, mean, g, sums)
+    inverse, slope = factors
+    moment = sums[1] * inverse
+    ggamma[...] = moment
+    gbeta[...] = sums[0]
+    if gx is not None:
+        share = slope / -float(len(x))
+        of_x, offset, of_g = (v.astype(x.dtype) for v in (share * moment * inverse, share * sums[0], slope))
+        blend(x, mean, of_x, offset, g, of_g, gx)
 
 
 def prelu(x: Array, slope: Array, shift_in: Array, shift_out: Array, out: Array) -> None:
