@@ -136,14 +136,12 @@ def dot_bits(rng):
     operands = words(rng, b, m, k), words(rng, b, n, k), k, flag(rng), flag(rng)
     factors = normal(rng, b, m), normal(rng, b, n)
     offset = rng.integers(-9, 9, (b, 3, n), np.int32), rng.integers(0, 3, 5, np.int32)
-    floats = None, junk(b, m, n + 2)[:, :, :n], None
-    bits = normal(rng, b, n), None, junk(b, m, word_count(n), dtype=U32)
     return (
         *operands,
         *factors,
         *(offset if flag(rng) else (None, None)),
         normal(rng, b, n) if flag(rng) else None,
-        *(floats if rng.random() < 0.7 else bits),
+        junk(b, m, n + 2)[:, :, :n],
     )
 
 

@@ -50,7 +50,7 @@ def popcount(node: StepView, conv: Convolution | None, direct: bool = False) -> 
         def multiply(lane: Lane, rows: np.ndarray, out: np.ndarray, border: Any = (None, None)) -> None:
             panels = p.once((node.step, "panels"), lambda: cpu().native.arrange(matrix))
             factors = np.full((1, len(out)), of_x), of_w[None]
-            terms = *border, None if bias is None else bias[None], None
+            terms = *border, None if bias is None else bias[None]
             lane.call(
                 "dot_bits",
                 rows.reshape(1, len(out), -1),
@@ -61,7 +61,6 @@ def popcount(node: StepView, conv: Convolution | None, direct: bool = False) -> 
                 *factors,
                 *terms,
                 out[None],
-                None,
             )
 
         def write(lane: Lane, band: Band, out: np.ndarray) -> None:

@@ -19,7 +19,7 @@ constexpr PairTables pair_tables = [] {
 }();
 
 struct Counter {
-    static constexpr int VECTORS = LANES == 16 ? 1 : 2;  // dot_bits takes at most 64 columns
+    static constexpr int VECTORS = LANES == 16 ? 1 : 2;
     static constexpr int COLUMNS = VECTORS * 4 * LANES, PAIRS = 4 / VECTORS, ROWS = 64;
     // A step is three bytes of a row, or two triples of nibbles, and adds at most 24 to a count.
     static constexpr Index BYTE_STEPS = 255 / 24, HALF_STEPS = 256 * BYTE_STEPS;

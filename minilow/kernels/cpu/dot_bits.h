@@ -30,8 +30,7 @@ inline void arrange_into(WordsIn<3> words, WordsOut<3> out) {
 }
 
 inline void dot_bits(WordsIn<3> a, WordsIn<3> b, Index length, bool a_signed, bool b_signed, In<2> a_factor,
-                     In<2> b_factor, MaybeInts<3> offset, MaybeInts<1> offset_row, MaybeIn<2> bias,
-                     MaybeIn<2> threshold, Maybe<float, 3> out, Maybe<Word, 3> out_words) {
+                     In<2> b_factor, MaybeInts<3> offset, MaybeInts<1> offset_row, MaybeIn<2> bias, Out<3> out) {
     const Index B = a.shape[0], M = a.shape[1], W = a.shape[2], N = b_factor.shape[1];
     const Index panels = ceil_div(N, COLUMNS);
     expect("a", a, a.shape);
@@ -43,22 +42,17 @@ inline void dot_bits(WordsIn<3> a, WordsIn<3> b, Index length, bool a_signed, bo
     require(offset.given == (offset_row.size() > 0), "offset and a non-empty offset_row must come together");
     if (offset) expect_range("offset_row", offset_row, 0, offset.shape[1]);
     expect("bias", bias, {B, N});
-    expect("threshold", threshold, {B, N});
     expect("out", out, {B, M, N}, ROWS);
-    expect("out_words", out_words, {B, M, word_count(N)});
-    require(out.given != out_words.given && out_words.given == threshold.given,
-            "either out, or out_words and threshold, must be given");
 
     // Sums wrap on the way, so they are unsigned; the final one fits an int32.
     const Word a_weight = b_signed * (1 + a_signed), b_weight = a_signed * (1 + b_signed);
     const Word constant = a_signed && b_signed ? length : 0;
     const int shift = a_signed + b_signed;
     const double cycles = double(B) * (M + 2) * panels * COLUMNS * (W / 8.0 + 0.5);
-    constexpr Index GROUP = ceil_div(32, COLUMNS);  // panels that share output words go to one task
     // Blocks of equal height, and as many for each thread where there are several.
     const Index fewest = ceil_div(M, Counter::ROWS), even = fewest > 1 ? round_up(fewest, threads_for(cycles)) : 1;
     const Index height = round_up(ceil_div(M + !M, even), 4), blocks = ceil_div(M, height);
-    const Index groups = ceil_div(panels, GROUP), parts = parts_for(B * blocks, groups, cycles);
+    const Index parts = parts_for(B * blocks, panels, cycles);
 
     parallel(B * blocks * parts, cycles, [&](Index task) {
         const Index i = task / (blocks * parts), part = task % parts, top = task / parts % blocks * height;
@@ -74,14 +68,13 @@ inline void dot_bits(WordsIn<3> a, WordsIn<3> b, Index length, bool a_signed, bo
         }
         Words column_terms[COLUMNS / LANES];
 
-        const auto multiply = [&](const Word* panel, Index left, auto whole, auto to_bits) __attribute__((noinline)) {
+        const auto multiply = [&](const Word* panel, Index left, auto whole) __attribute__((noinline)) {
             // Copies stay in registers, since no store can alias them.
             const Counter local = counter;
-            const Index columns = whole ? COLUMNS : N - left, pitch = to_bits ? out_words.stride[1] : out.stride[1];
+            const Index columns = whole ? COLUMNS : N - left, pitch = out.stride[1];
             const float *factors = b_factor.at(i, left), *biases = bias ? bias.at(i, left) : nullptr;
-            const float *limits = to_bits ? threshold.at(i, left) : nullptr, *row_factors = a_factor.at(i, top);
-            float* target = to_bits ? nullptr : out.at(i, top, left);
-            Word* target_words = to_bits ? out_words.at(i, top, left / 32) : nullptr;
+            const float* row_factors = a_factor.at(i, top);
+            float* target = out.at(i, top, left);
             const Index ahead = left + COLUMNS < N ? COLUMNS : rows * pitch - left;  // to what is written next
             const int left_shift = shift;
             for (Index c = 0; c < COLUMNS; c += LANES) column_terms[c / LANES] = b_weight * load<Words>(panel + c);
@@ -89,7 +82,6 @@ inline void dot_bits(WordsIn<3> a, WordsIn<3> b, Index length, bool a_signed, bo
                 const Word row_term = row_terms[r];
                 const std::int32_t* offsets = row_offsets[r];
                 const float row_factor = row_factors[r];
-                std::uint64_t bits = 0;
                 UNROLL for (Index c = 0; c < COLUMNS; c += LANES) {
                     const Index lanes = columns - c;
                     if (lanes <= 0) break;
@@ -97,21 +89,12 @@ inline void dot_bits(WordsIn<3> a, WordsIn<3> b, Index length, bool a_signed, bo
                     if (offsets) sum += load_first<Words>(offsets + left + c, lanes);
                     Floats y = __builtin_convertvector(Ints(sum), Floats) * row_factor * load_first(factors + c, lanes);
                     if (biases) y += load_first(biases + c, lanes);
-                    if (to_bits) bits |= std::uint64_t(lane_bits(y >= load_first(limits + c, lanes))) << c;
-                    else store_first(target + r * pitch + c, y, lanes), prefetch(target, r * pitch + c + ahead);
+                    store_first(target + r * pitch + c, y, lanes), prefetch(target, r * pitch + c + ahead);
                 }
-                if (!to_bits) return;
-                bits &= ~std::uint64_t(0) >> (64 - columns);
-                Word* words = target_words + r * pitch;
-                words[0] = left % 32 ? words[0] | Word(bits) << left % 32 : Word(bits);
-                if (columns > 32) words[1] = Word(bits >> 32);
             });
         };
 
-        const Index end = std::min(panels, groups * (part + 1) / parts * GROUP);
-        for (Index p = groups * part / parts * GROUP; p < end; p++)
-            specialized((p + 1) * COLUMNS <= N, [&](auto whole) {
-                specialized(out_words.given, [&](auto to_bits) { multiply(b.at(i, p), p * COLUMNS, whole, to_bits); });
-            });
+        for (Index p = panels * part / parts; p < panels * (part + 1) / parts; p++)
+            specialized((p + 1) * COLUMNS <= N, [&](auto whole) { multiply(b.at(i, p), p * COLUMNS, whole); });
     });
 }

@@ -35,7 +35,7 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(transpose_bits, WordsIn<3>, WordsOut<3>)                                                               \
     X(arrange_into, WordsIn<3>, WordsOut<3>)                                                                 \
     X(dot_bits, WordsIn<3>, WordsIn<3>, Index, bool, bool, In<2>, In<2>, MaybeInts<3>, MaybeInts<1>,         \
-      MaybeIn<2>, MaybeIn<2>, Maybe<float, 3>, Maybe<Word, 3>)                                               \
+      MaybeIn<2>, Out<3>)                                                                                    \
     X(convolve_bits, WordsIn<4>, bool, int, WordsIn<3>, Index, Axes, In<1>, In<1>, MaybeIn<1>, Out<4>)       \
     X(dot_real, In<3>, WordsIn<3>, bool, In<2>, Out<3>)                                                      \
     X(scatter_real, In<3>, WordsIn<3>, bool, Axes, bool, Out<4>)                                             \

@@ -78,22 +78,18 @@ def dot_bits(
     offset: Array,
     offset_row: Array,
     bias: Array,
-    threshold: Array,
     out: Array,
-    out_words: Array,
 ) -> None:
     (batches, rows, width), columns = a.shape, b.shape[1]
     if b.shape != (batches, columns, width):
         raise ValueError(f"a and b must have shapes (B, M, W) and (B, N, W), got {a.shape} and {b.shape}")
     integer("the number of rows", max(rows, columns), high=2**31 - 1)
-    if out is None and (out_words is None or threshold is None):
-        raise ValueError("dot_bits needs out, or out_words and threshold")
     kinds, period = (0, 0) if offset is None else (offset.shape[1], len(offset_row))
     sizes = (batches, rows, columns, width, kinds, period, (1 + a_signed) * (1 + b_signed))
     with a.device:
         gemm = _GEMMS[gemm_kernel()]
-        a, b, *epilogue = contiguous(a, b, a_factor, b_factor, offset, offset_row, bias, threshold)
+        a, b, *epilogue = contiguous(a, b, a_factor, b_factor, offset, offset_row, bias)
         terms = cuda.get_array_module(a).empty(batches * (rows + columns), np.uint32)
     _row_terms.over(32 * terms.size, a, b, terms, sizes, length, a_signed, b_signed)
     tiles = batches * -(-rows // gemm.tile[0]) * -(-columns // gemm.tile[1])
-    gemm.kernel(tiles, gemm.threads, a, b, terms, *epilogue, out, out_words, sizes)
+    gemm.kernel(tiles, gemm.threads, a, b, terms, *epilogue, out, sizes)

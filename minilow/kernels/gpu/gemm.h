@@ -26,7 +26,7 @@ struct Row {
 
 struct Column {
     u32 term;
-    float factor, bias, threshold;
+    float factor, bias;
 };
 
 // Turns counts into results.
@@ -36,10 +36,9 @@ struct Epilogue {
     const u32* terms;
     const float *a_factor, *b_factor;
     const int *offset, *offset_row;
-    const float *bias, *threshold;
+    const float* bias;
     float* out;
     Strides step;
-    u32* out_words;
 
     FORMULA Row row(i64 m) const {
         const i64 at = batch * size.rows + m;
@@ -51,7 +50,7 @@ struct Epilogue {
         const i64 at = batch * size.columns + min(n, size.columns - 1);
         // Adding -0 changes nothing, not even the sign of a zero.
         return {__ldg(terms + size.batches * size.rows + at), __ldg(b_factor + at),
-                bias ? __ldg(bias + at) : -0.0f, threshold ? __ldg(threshold + at) : 0.0f};
+                bias ? __ldg(bias + at) : -0.0f};
     }
 
     // Unsigned, because only the total need fit in an int32.
@@ -71,13 +70,7 @@ struct Epilogue {
             const bool inside = n < size.columns;
             const int extra = offset && inside ? __ldg(offset + kind * size.columns + n) : 0;
             const float y = value(counts[j], left, columns[j], extra);
-            if (out) {
-                if (inside) out[batch * step.s0 + m * step.s1 + n * step.s2] = y;
-            } else {
-                const u32 word = __ballot_sync(ALL_LANES, inside && above(y, columns[j].threshold, false));
-                const i64 width = (size.columns + 31) / 32;
-                if (inside && lane() == 0) out_words[(batch * size.rows + m) * width + n / 32] = word;
-            }
+            if (inside) out[batch * step.s0 + m * step.s1 + n * step.s2] = y;
         }
     }
 };

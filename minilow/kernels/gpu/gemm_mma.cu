@@ -141,8 +141,7 @@ FORMULA void store_staged(const int (&counts)[4][8][4], const Epilogue& finish, 
 KERNEL void __launch_bounds__(THREADS, 2)
     gemm_mma(const u32* a, const u32* b, const u32* terms, const float* a_factor, const float* b_factor,
              OPTIONAL const int* offset, OPTIONAL const int* offset_row, OPTIONAL const float* bias,
-             OPTIONAL const float* threshold, OPTIONAL float* out, Strides step,
-             OPTIONAL u32* out_words, Sizes size) {
+             float* out, Strides step, Sizes size) {
 #if __CUDA_ARCH__ >= 800
     __shared__ uint4 ring[STAGES][2 * SIDE][CHUNKS];  // the rows of a, then those of b
     const Tile tile = tile_of_block(size, SIDE, SIDE);
@@ -157,11 +156,10 @@ KERNEL void __launch_bounds__(THREADS, 2)
         count_tile<false>(counts, ring, a_rows, b_rows, top, left);
     __syncthreads();  // the ring is free for staging
 
-    const Epilogue finish = {size, tile.batch, terms, a_factor, b_factor, offset, offset_row, bias, threshold,
-                             out, step, out_words};
+    const Epilogue finish = {size, tile.batch, terms, a_factor, b_factor, offset, offset_row, bias, out, step};
     const i64 m = tile.row + top, n = tile.column + left;
     if (m >= size.rows || n >= size.columns) return;
-    const bool in_pairs = out && step.s2 == 1 && ((u64)out | 4 * step.s0 | 4 * step.s1) % 8 == 0;
+    const bool in_pairs = step.s2 == 1 && ((u64)out | 4 * step.s0 | 4 * step.s1) % 8 == 0;
     if (in_pairs && !offset && m + 64 <= size.rows && n + 64 <= size.columns)
         store_directly(counts, finish, m, n);
     else

@@ -33,8 +33,7 @@ FORMULA void load_tile(u32 (*tile)[DEPTH + 1], int count, const u32* words, i64 
 KERNEL void __launch_bounds__(THREADS)
     gemm_popc(const u32* a, const u32* b, const u32* terms, const float* a_factor, const float* b_factor,
               OPTIONAL const int* offset, OPTIONAL const int* offset_row, OPTIONAL const float* bias,
-              OPTIONAL const float* threshold, OPTIONAL float* out, Strides step,
-              OPTIONAL u32* out_words, Sizes size) {
+              float* out, Strides step, Sizes size) {
     __shared__ u32 a_tile[HEIGHT][DEPTH + 1];
     __shared__ u32 b_tile[BREADTH][DEPTH + 1];
     const Tile tile = tile_of_block(size, HEIGHT, BREADTH);
@@ -57,8 +56,7 @@ KERNEL void __launch_bounds__(THREADS)
         __syncthreads();
     }
 
-    const Epilogue finish = {size, tile.batch, terms, a_factor, b_factor, offset, offset_row, bias, threshold,
-                             out, step, out_words};
+    const Epilogue finish = {size, tile.batch, terms, a_factor, b_factor, offset, offset_row, bias, out, step};
     Column columns[COLUMNS];
 #pragma unroll
     for (int j = 0; j < COLUMNS; ++j) columns[j] = finish.column(tile.column + 32 * j + lane());

@@ -44,7 +44,7 @@ def popcount(
     def run(a: BitMatrix, out: Array = None) -> Array:
         out = memory.empty((stack, a.words.shape[1], count), _FLOAT, a.words) if out is None else out
         operands = a._dense(), panels, length, a.signed, b.signed
-        kernels.dot_bits(*operands, a.factor(), factor, *border, bias, None, out, None)
+        kernels.dot_bits(*operands, a.factor(), factor, *border, bias, out)
         return out
 
     return Plan("popcount", run)

@@ -70,9 +70,7 @@ def dot_bits(
     offset: Array,
     offset_row: Array,
     bias: Array,
-    threshold: Array,
     out: Array,
-    out_words: Array,
 ) -> None:
     """Multiply words a (B, M, W) by b, which `arrange` made of (B, N, W). Each row holds `length` real bits.
 
@@ -81,8 +79,7 @@ def dot_bits(
 
     The sum in the inner brackets is an exact int32, and each later step rounds to float32. offset (B, C, N)
     and offset_row (P,) are int32 or both None; bias may be None. y goes to out (B, M, N), whose last axis is
-    contiguous; or, if out is None, the bits of y ≥ threshold (B, N) go to out_words (B, M, ⌈N/32⌉). Unused
-    bits, which are 0, may stand anywhere in a row.
+    contiguous. Unused bits, which are 0, may stand anywhere in a row.
     """
     x, y = to_bits(a).astype(np.float64), to_bits(b).astype(np.float64)
     # A signed value is 2·bit − 1.
@@ -94,10 +91,7 @@ def dot_bits(
     result = total.astype(np.float32) * a_factor[:, :, None] * b_factor[:, None, :]
     if bias is not None:
         result += bias[:, None, :]
-    if out is None:
-        out_words[...] = to_words(result >= threshold[:, None, :])
-    else:
-        out[...] = result
+    out[...] = result
 
 
 def convolve_bits(

@@ -48,7 +48,7 @@ def misaligned(x):
 
 def product(a, b, length, out):
     ones = [np.ones(x.shape[:2], np.float32) for x in (a, b)]
-    return a, b, length, True, True, *ones, None, None, None, None, out, None
+    return a, b, length, True, True, *ones, None, None, None, out
 
 
 def test_gemm_matches_the_reference(gemm):
@@ -66,7 +66,7 @@ def test_gemm_of_whole_tiles_with_factors_and_bias(gemm):
     rng = np.random.default_rng(0)
     operands = words(rng, 2, 128, 40), words(rng, 2, 128, 40), 40, False, True
     a_factor, b_factor, bias = normal(rng, 3, 2, 128)
-    check("dot_bits", *operands, a_factor, b_factor, None, None, bias, None, junk(2, 128, 128), None)
+    check("dot_bits", *operands, a_factor, b_factor, None, None, bias, junk(2, 128, 128))
 
 
 def test_gemm_counts_do_not_overflow(gemm):
@@ -74,7 +74,7 @@ def test_gemm_counts_do_not_overflow(gemm):
     a[0, 0] = 2**32 - 1
     arguments = [upload(x) if isinstance(x, np.ndarray) else x for x in product(a, a, 67200, junk(1, 2, 2))]
     kernels.dot_bits(*arguments)
-    assert arguments[-2].get().tolist() == [[[67200, -67200], [-67200, 67200]]]
+    assert arguments[-1].get().tolist() == [[[67200, -67200], [-67200, 67200]]]
 
 
 @pytest.mark.parametrize(
