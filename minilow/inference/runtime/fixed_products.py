@@ -1,7 +1,6 @@
 """A product by constant integers or bits that has no native form, planned once and not at each call."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -9,7 +8,7 @@ from minilow.core.specs import Spec
 from minilow.functions.convolution import Convolution2D
 from minilow.functions.quantized_product import Product, as_arguments
 from minilow.kernels.conv.convolution import Convolution
-from minilow.kernels.layout import channels_first, move_axis
+from minilow.kernels.layout import channels_first, dense, move_axis
 from minilow.kernels.matmul import products, table
 from minilow.kernels.operand import Operand
 from minilow.kernels.ops import rounding
@@ -19,14 +18,22 @@ from minilow.quantizers.base import Quantizer
 from minilow.quantizers.stored import format_of
 
 
-def _encoder(quantizer: Quantizer | None, axis: int) -> Callable[[np.ndarray], Any]:
-    """Return what makes the input an operand. A learned step is worked out once."""
+def _encoder(quantizer: Quantizer | None, axis: int, convolves: bool) -> Callable[[np.ndarray], Operand]:
+    """Return what makes the input channels-last images, or a stack of one matrix.
+
+    A learned step is worked out once.
+    """
     format = format_of(quantizer)
     if not (format.is_bytes and format.steps):
-        return lambda x: slots.encoded(quantizer, x, axis)
-    levels, step = format.levels, np.array(format.steps, np.float32)
+        if convolves:
+            return lambda x: slots.encoded(quantizer, x, axis)
+        return lambda x: slots.encoded(quantizer, x, axis).reshape_rows(1, x.size // x.shape[-1])
     zero = np.array(format.zeros, np.float32) if format.zeros else None
-    return lambda x: rounding.to_codes(move_axis(x, axis, -1), levels, step, zero)
+    like = np.empty((0,) * (4 if convolves else 3), np.float32)
+    encode = rounding.encoder(like, format.levels, np.array(format.steps, np.float32), zero)
+    if convolves:
+        return lambda x: encode(dense(move_axis(x, axis, -1)), 0)
+    return lambda x: encode(dense(x).reshape(1, -1, x.shape[-1]), 0)
 
 
 def with_fixed_weights(
@@ -37,11 +44,11 @@ def with_fixed_weights(
     one_bank = w.ndim == 2 or isinstance(function, Convolution2D)
     if x.dtype != "float32" or precision.accumulate == "ordered" or not one_bank:
         return None
-    quantizer, outputs, depth = precision.input, w.shape[0], x.shape[-1]
+    outputs = w.shape[0]
     b = None if b is None else b.astype(np.float32)
     empty = np.empty((0, *x.shape[1:]), np.float32)
     form = function.form_for(empty, as_arguments(precision, w, w_axis)[1], b)
-    encode = _encoder(quantizer, axis)
+    encode = _encoder(precision.input, axis, isinstance(form, Convolution))
     example = encode(empty)
     w = form.usable(w)
     engine = products.engine_for(example, w, form=form)
@@ -49,10 +56,5 @@ def with_fixed_weights(
     if isinstance(form, Convolution):
         convolve = form.plan(example, w, engine, b).run
         return lambda x: channels_first(convolve(encode(x)))
-    multiply = table.plan("product", example.reshape_rows(1, 0), w.reshape_rows(1, outputs), engine, b).run
-
-    def run(x: np.ndarray) -> np.ndarray:
-        rows = encode(x).reshape_rows(1, x.size // depth)
-        return multiply(rows).reshape(*x.shape[:-1], outputs)
-
-    return run
+    multiply = table.plan("product", example, w.reshape_rows(1, outputs), engine, b).run
+    return lambda x: multiply(encode(x)).reshape(*x.shape[:-1], outputs)

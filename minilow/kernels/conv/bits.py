@@ -10,7 +10,7 @@ import numpy as np
 from minilow import cuda
 from minilow.cuda import Array
 from minilow.kernels import nan_flags
-from minilow.kernels.bits import BitMatrix, compare, transposed_words, word_count
+from minilow.kernels.bits import BitMatrix, transposed_words, word_count
 from minilow.kernels.conv.geometry import ConvolutionGeometry
 from minilow.kernels.conv.tiles import ALL, Tile, Tiles
 from minilow.kernels.device import memory
@@ -108,6 +108,17 @@ def border(lacking: Array, window: Window, groups: int) -> tuple[Array, Array]:
     return offset.reshape(len(offset), groups, -1).swapaxes(0, 1).copy(order="C"), kind
 
 
+def _regrouped(words: Array, flags: Array, groups: int, depth: int) -> tuple[Array, Array]:
+    """Repack images so that each group's channels are images of their own, one group after the other."""
+    kernels, xp, pixels = backend(words), cuda.get_array_module(words), flags.size
+    signs = memory.empty((pixels, groups * depth), _FLOAT, words)
+    kernels.unpack(xp.ascontiguousarray(words).reshape(pixels, words.shape[3]), True, flags.ravel(), signs)
+    shape, width = (groups * len(flags), *flags.shape[1:]), word_count(depth)
+    words, flags = xp.empty((groups, pixels, width), _WORD), xp.empty((groups, pixels), _FLOAT)
+    kernels.pack(signs.reshape(pixels, groups, depth).swapaxes(0, 1), None, False, words, flags, None)
+    return words.reshape(*shape, width), flags.reshape(shape)
+
+
 def unfold_bits(x: BitMatrix, tile: Tile, conv: ConvolutionGeometry) -> tuple[Array, Array]:
     """Return the words (groups, B·windows, taps·words) of a tile's windows, and their NaN flags."""
     words, flags, window = x.words, x.taint, tile.window
@@ -115,9 +126,7 @@ def unfold_bits(x: BitMatrix, tile: Tile, conv: ConvolutionGeometry) -> tuple[Ar
     if tile.pixels is not ALL:
         words, flags = words[tile.pixels], flags[tile.pixels]
     if groups > 1:
-        signs = conv.by_group(BitMatrix(words, x.length, True, None, flags).unpack())
-        regrouped = compare(signs.reshape(-1, *window.size, depth), None, False, x.signed)[0]
-        words, flags = regrouped.words, regrouped.taint
+        words, flags = _regrouped(words, flags, groups, depth)
     rows = len(words) // groups * window.out_pixels
     out = memory.empty((groups, rows, window.tap_count * words.shape[3]), _WORD, words)
     out_flags = memory.empty((groups, rows), _FLOAT, words)

@@ -116,11 +116,11 @@ def accumulated(x: Operand, w: Operand, pad_value: int | None, bits: int, satura
 
 
 def product(a: Operand, b: Accumulated, engine: Engine, bias: Array = None) -> Plan:
-    multiply = b.multiplier(b.weights, bias)
+    multiply, count = b.multiplier(b.weights, bias), b.shape[1]
 
     def run(x: Operand, out: Array = None) -> Array:
         x = as_integers(x)
-        out = memory.empty((*x.shape[:2], b.shape[1]), _FLOAT, x.codes) if out is None else out
+        out = memory.empty((*x.codes.shape[:2], count), _FLOAT, x.codes) if out is None else out
         if out.size:
             multiply(x, as_images(x.codes), None, x.factor(), out)
         return out

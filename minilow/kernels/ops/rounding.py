@@ -4,6 +4,7 @@ A `step` has one value, or the shape of some leading axes of x. A `zero` is None
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from minilow.kernels.reference.binarizers import CHUNK
 from minilow.kernels.reference.formats import STOCHASTIC
 from minilow.kernels.reference.rounding import Levels
 
+_BYTE = np.dtype(np.uint8)
+
 
 def _rows(x: Array, count: int) -> Array:
     return x.reshape(count, x.size // (count or 1))
@@ -24,6 +27,12 @@ def _rows(x: Array, count: int) -> Array:
 
 def _flat(values: Array, like: Array) -> Array:
     return None if values is None else values.astype(like.dtype, copy=False).ravel()
+
+
+def _for_rows(values: Array, ones: tuple[int, ...]) -> Array:
+    if values is None:
+        return None
+    return values.astype(np.float32, copy=False).reshape(values.shape + ones[values.ndim :])
 
 
 def _order(x: Array, stays: bool) -> MemoryOrder:
@@ -54,29 +63,31 @@ def to_codes(x: Array, levels: Levels, step: Array = None, zero: Array = None, k
 
     With no step, there is no scale.
     """
-    xp, x = get_array_module(x), dense(x)
-    steps, zeros = xp.ones(1, x.dtype) if step is None else _flat(step, x), _flat(zero, x)
-    codes, single = memory.empty(x.shape, np.uint8, x), (1,) * (x.ndim - 1)
+    x = dense(x)
+    return encoder(x, levels, step, zero)(x, key)
 
-    def run(count: int) -> Array:
-        taint = xp.empty(count, x.dtype)
-        backend(x).round_to_levels(
-            _rows(x, count), steps, zeros, levels, key, None, _rows(codes, count), taint
-        )
-        return taint.astype(np.float32, copy=False)
 
-    # Long runs are quicker, and seldom hold a NaN. On a GPU, finding that out would mean waiting.
-    if xp is np and (taint := run(len(steps))).size and (taint[0] if len(taint) == 1 else taint.min()) == 1:
-        taint = taint[:1].reshape(single)
-    else:
-        taint = run(math.prod(x.shape[:-1])).reshape(x.shape[:-1])
-    scale, zero = (
-        a if a is None else a.astype(np.float32, copy=False).reshape(a.shape + single[a.ndim :])
-        for a in (step, zero)
-    )
-    return IntMatrix.unchecked(
-        codes.view(np.int8) if levels.low < 0 else codes, levels[:2], scale, zero, taint
-    )
+def encoder(like: Array, levels: Levels, step: Array, zero: Array) -> Callable[[Array, int], IntMatrix]:
+    """Return `to_codes` as a function of (x, key), for dense x of the device, dtype and ndim of `like`."""
+    xp, kernel, single = get_array_module(like), backend(like).round_to_levels, (1,) * (like.ndim - 1)
+    steps, zeros = xp.ones(1, like.dtype) if step is None else _flat(step, like), _flat(zero, like)
+    scale, zero, span = _for_rows(step, single), _for_rows(zero, single), levels[:2]
+    dtype, no_nan = np.dtype(np.int8 if levels.low < 0 else np.uint8), nan_flags.clear_flag(len(single))
+
+    def encode(x: Array, key: int) -> IntMatrix:
+        codes = memory.empty(x.shape, _BYTE, x)
+        # Long runs are quicker, and seldom hold a NaN. On a GPU, finding that out would mean waiting.
+        if xp is np and (count := len(steps)):
+            flags, runs = np.empty(count, x.dtype), (count, x.size // count)
+            kernel(x.reshape(runs), steps, zeros, levels, key, None, codes.reshape(runs), flags)
+            if nan_flags.none_set(flags):
+                return IntMatrix.unchecked(codes.view(dtype), span, scale, zero, no_nan)
+        flags = xp.empty(math.prod(x.shape[:-1]), x.dtype)
+        kernel(_rows(x, len(flags)), steps, zeros, levels, key, None, _rows(codes, len(flags)), flags)
+        flags = flags.astype(np.float32, copy=False).reshape(x.shape[:-1])
+        return IntMatrix.unchecked(codes.view(dtype), span, scale, zero, flags)
+
+    return encode
 
 
 def product_codes(x: np.ndarray, outer: Array, inner: Array, levels: Levels, key: int) -> IntMatrix:
