@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from minilow.kernels.layout import vector
 from minilow.kernels.matmul.integers import WITH_QUADS, as_bytes, as_images, as_integers
 from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.reference.packed_codes import MAX_TERMS, pack_fields
-from minilow.kernels.reference.rounding import Levels
 from minilow.kernels.reference.stages import ADD
 
 MAC_COST = 1 / 350  # nanoseconds
@@ -26,15 +25,6 @@ FEW_ROWS = (
     8  # up to here, or to eight times as many with `vpdpbusd`, packed weights are multiplied as they are
 )
 WIDENED_BYTES = 2**18  # of the weights that more rows widen at a time
-
-
-class Input(NamedTuple):
-    """scale·(codes − zero), with one scale or one for each row."""
-
-    codes: np.ndarray
-    span: tuple[int, int]
-    scale: np.ndarray
-    zero: float = 0
 
 
 class Weights:
@@ -62,9 +52,14 @@ class Weights:
         else:
             self.strips = arrange(codes, w.span, None)
 
-    def multiply(self, lane: Lane, x: Input, images: tuple[Any, ...], out: np.ndarray) -> None:
-        """`images` is the first four arguments of `dot_codes`, and out is (groups, rows, outputs)."""
-        zero, scale = np.full(1, x.zero, np.float32) if x.zero else None, x.scale.reshape(1, -1)
+    def multiply(
+        self, lane: Lane, format: NumberFormat, scale: np.ndarray, images: tuple[Any, ...], out: np.ndarray
+    ) -> None:
+        """`images` is the first four arguments of `dot_codes`, in `format` and under one scale or one a row.
+
+        out is (groups, rows, outputs).
+        """
+        zero = np.full(1, format.zero, np.float32) if format.zero else None
         step = 64 * max(1, WIDENED_BYTES // (16 * self.strip_words)) if self.format else out.shape[2]
         for left in range(0, out.shape[2], step):
             part, strips = np.s_[..., left : left + step], self.strips
@@ -77,35 +72,32 @@ class Weights:
             lane.call(
                 "dot_codes",
                 *images,
-                x.span,
+                (format.low, format.high),
                 strips,
                 self.span,
                 *zeros,
                 *plain,
-                scale,
+                scale.reshape(1, -1),
                 self.factor[part],
                 None,
                 out[part],
             )
 
 
-def _rounded(p: Planner, node: StepView, grid: NumberFormat) -> Input:
-    scale = np.full(1, grid.step, np.float32) / np.float32(grid.gain)
-    return Input(p.codes(node.source, grid), grid.levels[:2], scale, grid.zero)
-
-
-def _scaled_to_peaks(p: Planner, node: StepView, peaks: NumberFormat, axis: int) -> Input:
-    """A NaN or an infinity spoils its step, and so all that shares it."""
-    key, top = (node.source, peaks, axis), peaks.high
+def _rounded(p: Planner, node: StepView, format: NumberFormat, axis: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the integers of x and their scales. A NaN or an infinity spoils an absmax scale."""
+    if format.is_fixed:
+        return p.codes(node.source, format), format.scales
+    key = node.source, format, axis
     if key not in p.forms:
         x = p.dense(node.source, axis)
-        rows = x.reshape((-1, x.shape[-1]) if peaks.block != "tensor" else (1, -1))
+        rows = x.reshape((-1, x.shape[-1]) if format.block != "tensor" else (1, -1))
         steps, unused = (placeholder(rows.shape[:1], np.float32) for _ in range(2))
         codes = placeholder(rows.shape, np.uint8)
         p.call("row_peaks", rows, steps)
-        p.call("divide", steps[None], np.full(1, top, np.float32))
-        p.call("round_to_levels", rows, steps, None, Levels(-top, top), 0, None, codes, unused)
-        p.forms[key] = Input(codes.reshape(x.shape), (-top, top), steps)
+        p.call("divide", steps[None], np.full(1, format.high, np.float32))
+        p.call("round_to_levels", rows, steps, None, format.levels, 0, None, codes, unused)
+        p.forms[key] = codes.reshape(x.shape), steps
     return p.forms[key]
 
 
@@ -120,29 +112,27 @@ def product(
     grid = rounding if rounding.is_fixed else None
 
     def emit(p: Planner) -> None:
-        x = _rounded(p, node, grid) if grid else _scaled_to_peaks(p, node, rounding, 1 if conv else -1)
-        image = x.codes.shape[1:] if x.codes.ndim > len(node.x.shape) else None
+        codes, scales = _rounded(p, node, rounding, 1 if conv else -1)
+        image = codes.shape[1:] if codes.ndim > len(node.x.shape) else None
         w = p.once((node.step, image), lambda: Weights(weights(), conv.groups if conv else 1, image))
-        rows = x.codes if conv else x.codes.reshape(-1, w.length)
+        rows = codes if conv else codes.reshape(-1, w.length)
 
         def write(lane: Lane, band: Band, out: np.ndarray) -> None:
-            part = x._replace(
-                codes=rows[band.pixels], scale=x.scale[band.rows] if len(x.scale) > 1 else x.scale
-            )
+            part = rows[band.pixels]
+            scale = scales[band.rows] if len(scales) > 1 else scales
             if conv:
-                images = conv.by_group(part.codes), band.window.axes, False, 0
-                w.multiply(lane, part, images, conv.grouped(band.images(out)))
+                images = conv.by_group(part), band.window.axes, False, 0
+                w.multiply(lane, rounding, scale, images, conv.grouped(band.images(out)))
             elif (
                 w.format
                 and w.zero is None
                 and len(out) <= FEW_ROWS * (8 if cpu().family in WITH_QUADS else 1)
             ):
                 packed = w.strips, w.format, w.sums
-                lane.call(
-                    "dot_packed", part.codes, x.span, int(x.zero), *packed, part.scale, w.factor[0], out
-                )
+                span = rounding.low, rounding.high
+                lane.call("dot_packed", part, span, rounding.zero, *packed, scale, w.factor[0], out)
             else:
-                w.multiply(lane, part, as_images(part.codes[None]), out[None])
+                w.multiply(lane, rounding, scale, as_images(part[None]), out[None])
 
         p.start(
             node.result,
@@ -165,9 +155,8 @@ def depthwise(node: StepView, conv: Convolution, grid: NumberFormat, bias: Any) 
         p.extend(
             p.on_grid(node.source, grid, 1), x, 1, [*grid.stages(), *[(ADD, -grid.zero)] * bool(grid.zero)]
         )
-        of_x = np.float32(grid.step) / np.float32(grid.gain)
         of_w = vector(maker.arrays.get("scale", 1), conv.groups, np.empty(0, np.float32))
-        floats.filter_channels(p, node, x, conv, levels, of_x, of_w, bias)
+        floats.filter_channels(p, node, x, conv, levels, grid.scales[0], of_w, bias)
 
     has_bits = isinstance(node.makers[1].settings["span"], str)
     return Native(emit) if not has_bits and node.y.shape[1] == conv.groups else None
