@@ -451,7 +451,7 @@ def blend(rng):
 
 @case
 def normalize_columns(rng):
-    r, c = size(rng, 700), size(rng)
+    r, c = max(size(rng, 700), 1), size(rng)  # no rows have no mean, and are refused
     running = [normal(rng, c) if flag(rng) else None for _ in range(2)]
     outputs = junk(2, c, dtype="f8"), junk(r, c)
     return normal(rng, r, c), *normal(rng, 2, c), 0.1, rng.random(), *running, junk(c), *outputs

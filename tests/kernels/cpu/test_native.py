@@ -68,3 +68,10 @@ def test_axes_strides_and_read_only_outputs_are_checked(family):
         out.flags.writeable = False
         with pytest.raises(ValueError, match="read-only"):
             native.unfold(x, window.axes, out)
+
+
+@pytest.mark.parametrize("family", NATIVE)
+def test_no_rows_cannot_be_normalised(family):
+    x, vector = np.zeros((0, 3), np.float32), np.ones(3, np.float32)
+    with using(family) as native, pytest.raises(ValueError, match="x must have a row"):
+        native.normalize_columns(x, vector, vector, 0.1, 0.9, None, None, vector, np.zeros((2, 3)), x)
