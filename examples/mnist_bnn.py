@@ -3,6 +3,7 @@
 import argparse
 import functools
 import glob
+import io
 import os
 import sys
 
@@ -154,7 +155,9 @@ def main():
 
     if leader:
         frozen = minilow.inference.freeze(network.to_cpu(), example, pixels=PIXELS, classes=DIGITS)
-        frozen.save(os.path.join(args.out, "model.npz"))
+        file = io.BytesIO()
+        frozen.save(file)
+        trainer.write_files({"model.npz": file.getvalue()})  # which moves another run's aside
         print(f"test accuracy: {last_accuracy(trainer):.4f}")
 
 
