@@ -64,16 +64,17 @@ def other_sizes(arrays: list[np.ndarray], dynamic: list[list[int]]) -> Iterator[
             lengths = tuple(change(place[2], groups.index(tie(*place))) for place in places)
             if lengths not in tried and all(0 < n != place[2] for n, place in zip(lengths, places)):
                 tried.add(lengths)
-                resized = list(arrays)
-                for (i, axis, _), n in zip(places, lengths):
-                    resized[i] = resized[i].take(np.arange(n), axis, mode="wrap")
-                yield resized
+                yield _resized(arrays, [(i, axis, n) for (i, axis, _), n in zip(places, lengths)])
 
 
 def at_length(arrays: list[np.ndarray], dynamic: list[list[int]], length: int) -> list[np.ndarray]:
     """Return the arrays, repeated or cut to one length on all their dynamic axes."""
+    return _resized(arrays, [(i, axis, length) for i, axes in enumerate(dynamic) for axis in axes])
+
+
+def _resized(arrays: list[np.ndarray], changes: list[tuple[int, int, int]]) -> list[np.ndarray]:
+    """Each change is an input, an axis and its new length."""
     resized = list(arrays)
-    for i, axes in enumerate(dynamic):
-        for axis in axes:
-            resized[i] = resized[i].take(np.arange(length), axis, mode="wrap")
+    for i, axis, length in changes:
+        resized[i] = resized[i].take(np.arange(length), axis, mode="wrap")
     return resized

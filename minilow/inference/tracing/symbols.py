@@ -31,6 +31,12 @@ _UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
 }
 
 
+def running_trace(serial: int) -> Any:
+    """Return this thread's trace if it has this serial number, else None."""
+    trace = current_tracer()
+    return trace if trace is not None and trace.serial == serial else None
+
+
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     def method(self: Symbol, other: Any, modulus: Any = None) -> Any:
         if modulus is not None:
@@ -55,15 +61,11 @@ class Symbol:
     def __class__(self) -> type:
         return type(self.number)  # as in any proxy, for `isinstance(n, int)`
 
-    def _running_trace(self) -> Any:
-        trace = current_tracer()
-        return trace if trace is not None and trace.serial == self.trace else None
-
     def apply(self, name: str, *operands: Any) -> Any:
         """Return the result of an operator on this Symbol, and on any other number."""
         parts = [x if type(x) is Symbol and x.trace == self.trace else _constant(x) for x in operands]
         result = OPERATORS[name](*(x.number for x in parts))
-        trace, terms = self._running_trace(), sum(x.terms for x in parts) + 1
+        trace, terms = running_trace(self.trace), sum(x.terms for x in parts) + 1
         if trace is None:
             return result
         if name in NEGATIONS:
@@ -74,7 +76,7 @@ class Symbol:
 
     def plain(self) -> Number:
         """Return the number itself, whose further use the trace cannot see."""
-        if trace := self._running_trace():
+        if trace := running_trace(self.trace):
             trace.note_plain(self.expression)
         return self.number
 

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda
-from minilow.core.function import Function, current_tracer, traced_by
+from minilow.core.function import Function, traced_by
 from minilow.core.variable import Variable, as_variable, held_array
 from minilow.cuda import Array
 from minilow.functions.arithmetic import Identity
 from minilow.inference.graph.expressions import AXIS, Expression
 from minilow.inference.graph.nodes import Condition, leaves
-from minilow.inference.tracing.symbols import HiddenArray, Symbol, with_plain_numbers
+from minilow.inference.tracing.symbols import HiddenArray, Symbol, running_trace, with_plain_numbers
 from minilow.utils import mistakes
 
 _serials = itertools.count(1)
@@ -52,20 +52,16 @@ class Value:
     maker: Call | None = None  # the call that made a constant, if the trace follows those
     view: Array = None  # the constant as the model gave it, if it is a part of a larger array
 
-    def running_trace(self) -> Trace | None:
-        trace = current_tracer()
-        return trace if trace is not None and trace.serial == self.trace else None
-
     def shape(self) -> tuple[Any, ...]:
         """Return the shape that the model sees."""
-        trace = self.running_trace()
+        trace = running_trace(self.trace)
         if trace is None or not trace.strict:
             return self.array.shape
         return tuple(Symbol(n, (AXIS, self.place, i), self.trace) for i, n in enumerate(self.array.shape))
 
     def shown(self, array: Array) -> Array:
         """Return what the model sees of the array."""
-        trace = self.running_trace() if self.varies else None
+        trace = running_trace(self.trace) if self.varies else None
         if trace is not None and trace.strict:
             return HiddenArray(trace, self, array)
         if trace is not None:
