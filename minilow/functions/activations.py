@@ -9,8 +9,8 @@ from minilow.core.specs import Spec
 from minilow.core.variable import Variable
 from minilow.cuda import Array
 from minilow.kernels.layout import memory_order
-from minilow.kernels.ops import gates
-from minilow.kernels.reference import gates as kinds
+from minilow.kernels.ops import activations
+from minilow.kernels.reference import activations as kinds
 from minilow.utils.arguments import axis_index, flag, floating, integer, real
 from minilow.utils.arrays import widen
 
@@ -30,7 +30,7 @@ def softplus_array(xp: Any, x: Array) -> Array:
 
 def log_softmax_array(xp: Any, x: Array, axis: int) -> Array:
     """Return the log-probabilities along `axis`, in at least float32."""
-    return gates.softmax(widen(x), axis, logarithm=True)
+    return activations.softmax(widen(x), axis, logarithm=True)
 
 
 class ReLU(Elementwise, name="ReLU"):
@@ -43,11 +43,11 @@ class ReLU(Elementwise, name="ReLU"):
         (x,) = inputs
         floating(x=x)
         self._order = memory_order(x)
-        y, self._mask = gates.relu(x, self._order, any(self.needs_grad))
+        y, self._mask = activations.relu(x, self._order, any(self.needs_grad))
         return (y,)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
-        return (gates.relu_gradient(grad_outputs[0], self._order, self._mask),)
+        return (activations.relu_gradient(grad_outputs[0], self._order, self._mask),)
 
 
 def relu(x: Any) -> Variable:
@@ -171,10 +171,10 @@ class SiLU(Elementwise, name="SiLU"):
         return kinds.SILU
 
     def compute(self, xp: Any, x: Array) -> Array:
-        return gates.self_gate(self._gate(), x)
+        return activations.self_gate(self._gate(), x)
 
     def gradient(self, xp: Any, x: Array, g: Array) -> Array:
-        return gates.self_gate(self._gate(), x, g)
+        return activations.self_gate(self._gate(), x, g)
 
 
 def silu(x: Any) -> Variable:
@@ -227,11 +227,11 @@ class Softmax(Operation, name="Softmax"):
         (x,) = inputs
         floating(x=x)
         self.retain_outputs((0,))
-        return (gates.softmax(x, axis_index(self.axis, x.ndim), self.logarithm),)
+        return (activations.softmax(x, axis_index(self.axis, x.ndim), self.logarithm),)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
         (y,), (g,) = self.output_data, grad_outputs
-        return (gates.softmax(y, self.axis % y.ndim, self.logarithm, g),)
+        return (activations.softmax(y, self.axis % y.ndim, self.logarithm, g),)
 
     def infer(self, x: Spec) -> Spec:
         floating(x=x)

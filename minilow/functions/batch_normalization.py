@@ -99,7 +99,7 @@ class FixedBatchNormalization(_Normalization, name="FixedBatchNormalization"):
         self._mean = mean.astype(x.dtype)
         self._inverse = 1 / cuda.get_array_module(x).sqrt(var.astype(np.float64) + self.eps)
         self._slope = gamma * self._inverse
-        y = normalization.blend(x, self._mean, self._slope, beta)
+        y = normalization.affine(x, self._mean, self._slope, beta)
         return (self._columns.restore(y, self._dtypes[0]),)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:

@@ -43,7 +43,7 @@ def unscaled(x: Any) -> Operand:
         return x.with_scale(None)
     xp, alive = cuda.get_array_module(x.scale), x.scale != 0
     zero = None if x.zero is None else xp.where(alive, x.zero, x.zero.dtype.type(0))
-    return IntMatrix.unchecked(x.codes * alive[..., None], x.span, None, zero, x.taint)
+    return IntMatrix.unchecked(x.codes * alive[..., None], x.span, None, zero, x.nan_flags)
 
 
 def backward_product(

@@ -41,12 +41,14 @@ class BitMatrix(QuantizedMatrix):
     kind = "bits"
 
     def __init__(
-        self, words: Array, length: int, signed: bool = True, scale: Array = None, _taint: Array = None
+        self, words: Array, length: int, signed: bool = True, scale: Array = None, _nan_flags: Array = None
     ) -> None:
-        words = plain(words) if _taint is None else words
+        words = plain(words) if _nan_flags is None else words
         self.words, self.length, self.signed, self.scale = words, length, signed, scale
         self.span = (-1, 1) if signed else (0, 1)
-        self.taint = self._checked_ones(words) if _taint is None else _taint  # always one for each row
+        self.nan_flags = (
+            self._checked_ones(words) if _nan_flags is None else _nan_flags
+        )  # always one for each row
         self._derived = {}
 
     @cuda.on_device_of_arguments
@@ -65,7 +67,7 @@ class BitMatrix(QuantizedMatrix):
         return (*self.words.shape[:-1], self.length)
 
     def with_scale(self, scale: Array) -> BitMatrix:
-        return BitMatrix(self.words, self.length, self.signed, scale, self.taint)
+        return BitMatrix(self.words, self.length, self.signed, scale, self.nan_flags)
 
     def __repr__(self) -> str:
         return f"BitMatrix(shape={self.shape}, signed={self.signed}, scaled={self.scale is not None})"
@@ -73,7 +75,7 @@ class BitMatrix(QuantizedMatrix):
     @cuda.on_device_of_arguments
     def unpack(self) -> Array:
         """Return the values as float32. A row that held a NaN is all NaN."""
-        rows = self.taint.size
+        rows = self.nan_flags.size
         out = memory.empty((rows, self.length), np.float32, self.words)
         backend(out).unpack(
             self._dense().reshape(rows, self.words.shape[-1]), self.signed, self.factor().ravel(), out
@@ -86,26 +88,28 @@ class BitMatrix(QuantizedMatrix):
     def factor(self) -> Array:
         """Return what multiplies each row: the scale, or NaN."""
         if self.scale is None:
-            return self.taint if self.taint.flags.c_contiguous else dense(self.taint)
-        return self.memo("factor", lambda: dense(self.taint * self.scale))
+            return self.nan_flags if self.nan_flags.flags.c_contiguous else dense(self.nan_flags)
+        return self.memo("factor", lambda: dense(self.nan_flags * self.scale))
 
     def map_rows(self, change: Callable[[Array], Array]) -> BitMatrix:
-        taint, scale = change(self.taint[..., None])[..., 0], self.scale
+        flags, scale = change(self.nan_flags[..., None])[..., 0], self.scale
         if scale is not None and scale.size != 1:
-            full = cuda.get_array_module(scale).broadcast_to(scale, self.taint.shape)
+            full = cuda.get_array_module(scale).broadcast_to(scale, self.nan_flags.shape)
             scale = change(full[..., None])[..., 0]
         elif scale is not None:
-            scale = scale.reshape((1,) * taint.ndim)
-        return BitMatrix(change(self.words), self.length, self.signed, scale, taint)
+            scale = scale.reshape((1,) * flags.ndim)
+        return BitMatrix(change(self.words), self.length, self.signed, scale, flags)
 
     def reshape_rows(self, *rows: int) -> BitMatrix:
-        if rows == self.taint.shape:
+        if rows == self.nan_flags.shape:
             return self
         if self.scale is not None:
             return self.memo(rows, lambda: self.map_rows(lambda x: x.reshape(*rows, x.shape[-1])))
         if rows not in self._derived:  # kept, with the layouts that are worked out from it
             words = self.words.reshape(*rows, self.words.shape[-1])
-            self._derived[rows] = BitMatrix(words, self.length, self.signed, None, self.taint.reshape(rows))
+            self._derived[rows] = BitMatrix(
+                words, self.length, self.signed, None, self.nan_flags.reshape(rows)
+            )
         return self._derived[rows]
 
     def merged(self, *rows: int) -> BitMatrix:
@@ -114,9 +118,9 @@ class BitMatrix(QuantizedMatrix):
         def make() -> BitMatrix:
             scale, length = self.scale, math.prod(self.shape[1:])
             scale = scale if scale is None else scale.reshape(rows if scale.size > 1 else (1,) * len(rows))
-            flags = self.taint.reshape(*rows, -1)
-            taint = flags[..., 0] if nan_flags.none_set(flags) else flags.max(axis=-1)
-            return BitMatrix(self._dense().reshape(*rows, -1), length, self.signed, scale, taint)
+            flags = self.nan_flags.reshape(*rows, -1)
+            flags = flags[..., 0] if nan_flags.none_set(flags) else flags.max(axis=-1)
+            return BitMatrix(self._dense().reshape(*rows, -1), length, self.signed, scale, flags)
 
         return self.memo(("merged", rows), make)
 
@@ -126,7 +130,7 @@ class BitMatrix(QuantizedMatrix):
             return matrix
 
         def repack() -> BitMatrix:
-            levels = BitMatrix(self.words, self.length, True, None, self.taint).unpack()
+            levels = BitMatrix(self.words, self.length, True, None, self.nan_flags).unpack()
             bits = compare(levels.reshape(matrix.shape), None, False, self.signed)[0]
             return bits if matrix.scale is None else bits.scaled(matrix.scale)
 
@@ -136,10 +140,13 @@ class BitMatrix(QuantizedMatrix):
         parts, xp = [self, *others], cuda.get_array_module(self.words)
         if not all(part.kind == self.kind and part.signed == self.signed for part in parts):
             return super().joined(others)
-        words, taint = xp.concatenate([p.words for p in parts]), xp.concatenate([p.taint for p in parts])
+        words, flags = (
+            xp.concatenate([p.words for p in parts]),
+            xp.concatenate([p.nan_flags for p in parts]),
+        )
         scaled = any(part.scale is not None for part in parts)
         scale = xp.concatenate([part.factor() for part in parts]) if scaled else None
-        return BitMatrix(words, self.length, self.signed, scale, taint)
+        return BitMatrix(words, self.length, self.signed, scale, flags)
 
     def transposed(self) -> tuple[BitMatrix, Array]:
         """A NaN anywhere in a matrix spreads to all of it."""
@@ -149,11 +156,13 @@ class BitMatrix(QuantizedMatrix):
         *batch, rows, width = self.words.shape
         out = transposed_words(self._dense().reshape(math.prod(batch), rows, width))
         words = out.reshape(*batch, *out.shape[1:])[..., : self.length].swapaxes(-1, -2)
-        taint = memory.empty((*batch, self.length), np.float32, words)
-        taint[...] = (
-            1 if not rows or nan_flags.none_set(self.taint) else self.taint.max(axis=-1, keepdims=True)
+        flags = memory.empty((*batch, self.length), np.float32, words)
+        flags[...] = (
+            1
+            if not rows or nan_flags.none_set(self.nan_flags)
+            else self.nan_flags.max(axis=-1, keepdims=True)
         )
-        return BitMatrix(words, rows, self.signed, None, taint)
+        return BitMatrix(words, rows, self.signed, None, flags)
 
 
 def transposed_words(words: Array) -> Array:
@@ -198,10 +207,10 @@ def compare(
     else:  # keeping the first axis apart lets an NCHW image be read along its channels without a copy
         stack = x.reshape(rows[0], math.prod(rows[1:]), length)
     count, height, width = len(stack), stack.shape[1], word_count(length)
-    words, taint = xp.empty((count, height, width), _WORD), xp.empty((count, height), _FLOAT)
+    words, flags = xp.empty((count, height, width), _WORD), xp.empty((count, height), _FLOAT)
     mask = xp.empty(words.shape, _WORD) if with_mask else None
-    backend(x).pack(stack, threshold, strict, words, taint, mask)
-    return BitMatrix(words.reshape(*rows, width), length, signed, None, taint.reshape(rows)), mask
+    backend(x).pack(stack, threshold, strict, words, flags, mask)
+    return BitMatrix(words.reshape(*rows, width), length, signed, None, flags.reshape(rows)), mask
 
 
 def apply_mask(mask: Array, g: Array) -> Array:

@@ -32,7 +32,7 @@ def repeated_edges(edges: np.ndarray, times: int) -> np.ndarray:
 
 
 class BlockMatrix(IntMatrix):
-    """Codes (..., rows, K) times the scales of their blocks. `scale` and `zero` are None, and `taint` is 1.
+    """Codes (..., rows, K) times the scales of their blocks. It has no `scale`, `zero` or NaN flags.
 
     Attributes:
         edges: On the host. Block j of each row is edges[j]:edges[j + 1].
@@ -43,17 +43,23 @@ class BlockMatrix(IntMatrix):
     __slots__ = ("block_scale", "edges", "row_edges")
 
     def __init__(
-        self, codes: Array, span: Span, block_scale: Array, edges: np.ndarray, row_edges: Any, taint: Array
+        self,
+        codes: Array,
+        span: Span,
+        block_scale: Array,
+        edges: np.ndarray,
+        row_edges: Any,
+        nan_flags: Array,
     ) -> None:
-        self.codes, self.span, self.scale, self.zero, self.taint = codes, span, None, None, taint
+        self.codes, self.span, self.scale, self.zero, self.nan_flags = codes, span, None, None, nan_flags
         self.block_scale, self.edges, self.row_edges, self._derived = block_scale, edges, row_edges, {}
 
     def __repr__(self) -> str:
         return f"BlockMatrix(shape={self.shape}, span={self.span}, blocks={len(self.edges) - 1})"
 
     def _with(self, codes: Array, block_scale: Array, edges: np.ndarray, row_edges: Any) -> BlockMatrix:
-        taint = self.taint.reshape((1,) * (codes.ndim - 1))
-        return BlockMatrix(codes, self.span, block_scale, edges, row_edges, taint)
+        nan_flags = self.nan_flags.reshape((1,) * (codes.ndim - 1))
+        return BlockMatrix(codes, self.span, block_scale, edges, row_edges, nan_flags)
 
     def with_scale(self, scale: Array) -> BlockMatrix:
         if scale is None:
@@ -78,8 +84,8 @@ class BlockMatrix(IntMatrix):
 
     def _reshaped(self, rows: tuple[int, ...]) -> IntMatrix:
         if rows == (1, *self.codes.shape[:-1]):
-            codes, scales, taint = self.codes[None], self.block_scale[None], self.taint[None]
-            return BlockMatrix(codes, self.span, scales, self.edges, self.row_edges, taint)
+            codes, scales, nan_flags = self.codes[None], self.block_scale[None], self.nan_flags[None]
+            return BlockMatrix(codes, self.span, scales, self.edges, self.row_edges, nan_flags)
         codes = self.codes.reshape(*rows, self.codes.shape[-1])
         times, rest = divmod(codes.shape[-2], self.codes.shape[-2] or 1)
         row_edges = None if rest else self.row_edges

@@ -38,7 +38,7 @@ class IntMatrix(QuantizedMatrix):
         self._derived = {}
         self.scale = self._for_rows("scale", scale, codes)
         self.zero = self._for_rows("zero", zero, codes)
-        self.taint = self._for_rows("taint", 1, codes)
+        self.nan_flags = self._for_rows("nan_flags", 1, codes)
         limits = np.iinfo(codes.dtype)
         ends = [0, *((int(codes.min()), int(codes.max())) if codes.size else ())]
         if self.zero is not None and self.zero.size:
@@ -49,10 +49,10 @@ class IntMatrix(QuantizedMatrix):
         self.span = min(ends), max(ends)
 
     @staticmethod
-    def unchecked(codes: Array, span: Span, scale: Array, zero: Array, taint: Array) -> IntMatrix:
+    def unchecked(codes: Array, span: Span, scale: Array, zero: Array, flags: Array) -> IntMatrix:
         """Make one from its attributes. `span` must hold 0, the codes and `zero`."""
         self = object.__new__(IntMatrix)
-        self.codes, self.span, self.scale, self.zero, self.taint = codes, span, scale, zero, taint
+        self.codes, self.span, self.scale, self.zero, self.nan_flags = codes, span, scale, zero, flags
         self._derived = {}
         return self
 
@@ -64,16 +64,16 @@ class IntMatrix(QuantizedMatrix):
         return f"IntMatrix(shape={self.shape}, span={self.span}, scaled={self.scale is not None})"
 
     def with_scale(self, scale: Array) -> IntMatrix:
-        return self.unchecked(self.codes, self.span, scale, self.zero, self.taint)
+        return self.unchecked(self.codes, self.span, scale, self.zero, self.nan_flags)
 
     def factor(self) -> Array:
         """Return what multiplies each row: the scale, or NaN."""
-        return nan_flags.times(self.taint, self.scale)
+        return nan_flags.times(self.nan_flags, self.scale)
 
     def single_factor(self) -> Array:
         """Return, as (1, 1), the scale of a matrix that has only one; or NaN if any row held one."""
         scale = None if self.scale is None else self.scale.reshape(1, 1)
-        return nan_flags.times(nan_flags.combined(self.taint, 2), scale)
+        return nan_flags.times(nan_flags.combined(self.nan_flags, 2), scale)
 
     @cuda.on_device_of_arguments
     def unpack(self) -> Array:
@@ -85,13 +85,13 @@ class IntMatrix(QuantizedMatrix):
         return values
 
     def _with_rows(self, codes: Array, change: Callable[[Array], Array]) -> IntMatrix:
-        """Return `codes` under this matrix's scale, zero and taint, each of which `change` rearranges."""
+        """Return `codes` under this matrix's scale, zero and flags, each of which `change` rearranges."""
         single = (1,) * (codes.ndim - 1)
-        scale, zero, taint = (
+        scale, zero, flags = (
             x if x is None else x.reshape(single) if x.size == 1 else change(x)
-            for x in (self.scale, self.zero, self.taint)
+            for x in (self.scale, self.zero, self.nan_flags)
         )
-        return self.unchecked(codes, self.span, scale, zero, taint)
+        return self.unchecked(codes, self.span, scale, zero, flags)
 
     def map_rows(self, change: Callable[[Array], Array]) -> IntMatrix:
         spread, column = cuda.get_array_module(self.codes).broadcast_to, (*self.shape[:-1], 1)
@@ -106,13 +106,13 @@ class IntMatrix(QuantizedMatrix):
         if rows != (1, *self.shape[:-1]):
             if all(
                 x is None or x.size == 1 or x.shape == self.shape[:-1]
-                for x in (self.scale, self.zero, self.taint)
+                for x in (self.scale, self.zero, self.nan_flags)
             ):
                 return self._with_rows(self.codes.reshape(*rows, self.shape[-1]), lambda x: x.reshape(rows))
             return self.map_rows(lambda x: x.reshape(*rows, x.shape[-1]))
         scale = None if self.scale is None else self.scale[None]  # a stack of one, as every product asks
         zero = None if self.zero is None else self.zero[None]
-        return self.unchecked(self.codes[None], self.span, scale, zero, self.taint[None])
+        return self.unchecked(self.codes[None], self.span, scale, zero, self.nan_flags[None])
 
     def flattened(self, *rows: int) -> Operand:
         if any(x is not None and x.size > len(x) for x in (self.scale, self.zero)):
@@ -142,8 +142,8 @@ class IntMatrix(QuantizedMatrix):
             return FloatMatrix(self.unpack().swapaxes(-1, -2)), None
         varies = self.scale is not None and self.scale.shape[-1] != 1
         kept, left_out = (None, self.scale) if varies else (self.scale, None)
-        if self.taint.size:
-            taint = self.taint.max(axis=-1, keepdims=True)
+        if self.nan_flags.size:
+            flags = self.nan_flags.max(axis=-1, keepdims=True)
         else:
-            taint = self._for_rows("taint", 1, self.codes)
-        return self.unchecked(self.codes.swapaxes(-1, -2), self.span, kept, self.zero, taint), left_out
+            flags = self._for_rows("nan_flags", 1, self.codes)
+        return self.unchecked(self.codes.swapaxes(-1, -2), self.span, kept, self.zero, flags), left_out

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from minilow.kernels.reference import stages as kinds
+from minilow.kernels.reference import epilogues as kinds
 from minilow.kernels.reference.formats import ROUNDINGS
 from minilow.kernels.reference.rounding import Levels
 from minilow.utils.arguments import require

@@ -23,14 +23,14 @@ class QuantizedMatrix(Operand):
     Attributes:
         span: The least and the greatest integer that may occur. Narrow ones are faster on some CPUs.
         scale, zero: None, or float32 with an axis for each of (..., rows), of that length or of 1.
-        taint: The NaN flags, likewise: NaN for a row that held one, which no integer can, and else 1.
+        nan_flags: The NaN flags, likewise: NaN for a row that held one, which no integer can, and else 1.
         edges, block_scale, row_edges: None, unless the scale changes along a row; see BlockMatrix.
     """
 
-    __slots__ = ("_derived", "scale", "span", "taint")
+    __slots__ = ("_derived", "scale", "span", "nan_flags")
     _derived: dict[Hashable, Any]
     span: Span
-    taint: Array
+    nan_flags: Array
     zero: Array = None
     edges: Array = None
     block_scale: Array = None
@@ -38,7 +38,7 @@ class QuantizedMatrix(Operand):
 
     @property
     def like(self) -> Array:
-        return self.taint
+        return self.nan_flags
 
     def describe(self) -> OperandType:
         scale = None if self.scale is None else self.scale.shape
@@ -47,7 +47,7 @@ class QuantizedMatrix(Operand):
             zero = self.zero.shape
             halfway = self.zero.size == 1 and not cuda.on_gpu(self.zero) and self.zero.item() % 1 != 0
         edges = None if self.edges is None else tuple(self.edges.tolist())
-        family = family_of(self.taint)
+        family = family_of(self.nan_flags)
         return OperandType(self.kind, self.shape, family, self.span, scale, zero, halfway, edges)
 
     def memo(self, key: Hashable, make: Callable[[], Derived]) -> Derived:
@@ -63,7 +63,7 @@ class QuantizedMatrix(Operand):
     @cuda.on_device_of_arguments
     def scaled(self: Matrix, scale: Array) -> Matrix:
         """Return these values times `scale`: a number, or an array that broadcasts to (..., rows)."""
-        scale = self._for_rows("scale", scale, self.taint)
+        scale = self._for_rows("scale", scale, self.nan_flags)
         return self.with_scale(scale if self.scale is None else scale * self.scale)
 
     def _for_rows(self, name: str, values: Array, like: Array) -> Array:

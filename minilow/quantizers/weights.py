@@ -108,7 +108,7 @@ class DoReFa(Quantizer, name="DoReFa"):
         if not (has_codes(self.bits, x) and may_encode(self)):
             return None
         n, y = 2**self.bits - 1, _grid_codes(_squashed(x), self.bits)
-        return IntMatrix.unchecked(y.codes, y.span, _single(2 / n, y), _single(n / 2, y), y.taint)
+        return IntMatrix.unchecked(y.codes, y.span, _single(2 / n, y), _single(n / 2, y), y.nan_flags)
 
     def quantize_with_backward(self, x: Array, axis: int | None) -> tuple[Any, Backward]:
         value, backward = super().quantize_with_backward(x, axis)

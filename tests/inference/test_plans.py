@@ -12,7 +12,7 @@ import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, Sequential, inference
-from minilow.inference.runtime import arena, passes, program, runner
+from minilow.inference.runtime import arena, fused, program, runner
 from tests.inference import models
 from tests.inference.models import (
     Lambda,
@@ -52,7 +52,7 @@ NETWORKS = {
 
 def calls(frozen):
     """Return the calls of the one plan that ran last."""
-    return [call for group in frozen._last[1].plan.groups for lane in group.lanes for call in lane]
+    return [call for group in frozen._last[1].plan.groups for tasks in group.task_lists for call in tasks]
 
 
 @on_x86
@@ -71,8 +71,8 @@ def test_a_network_is_one_plan_that_gives_evaluations_bits(name):
 
 @pytest.mark.parametrize("name", models.FOLDED | models.OTHERS | models.INTEGERS)
 def test_bands_and_threads_change_no_bit(name, monkeypatch):
-    for setting in ("BAND_FLOATS", "BAND_ROWS", "LANE_ROWS", "SHARED_COST"):
-        monkeypatch.setattr(passes, setting, 3)
+    for setting in ("TILE_FLOATS", "TILE_ROWS", "THREAD_ROWS", "SHARED_COST"):
+        monkeypatch.setattr(fused, setting, 3)
     model, x = build(name)
     with using(threads=3):
         assert_same(inference.freeze(model, x)(x[:2]), evaluate(model, x[:2]))
@@ -85,8 +85,8 @@ def test_values_stay_integers_through_relu_pooling_and_concatenation(name):
     frozen(x)
     kernels = [kernel for kernel, _ in calls(frozen)]
     assert "max_pool_codes" in kernels and "max_pool" not in kernels
-    lanes = [group.lanes[0] for group in frozen._last[1].plan.groups[:-1]]
-    sinks = [arguments[4:7] for lane in lanes for kernel, arguments in lane if kernel == "finish"]
+    task_lists = [group.task_lists[0] for group in frozen._last[1].plan.groups[:-1]]
+    sinks = [arguments[4:7] for tasks in task_lists for kernel, arguments in tasks if kernel == "epilogue"]
     assert sinks and all(floats is None and codes is not None for floats, _, codes in sinks)
 
 
@@ -119,7 +119,7 @@ def test_pixels_go_straight_to_the_integer_kernels(first):
     kernel, arguments = next(
         call
         for plan in frozen._compiler().arenas[0].plans
-        for call in plan.groups[0].lanes[0]
+        for call in plan.groups[0].task_lists[0]
         if "dot" in call[0]
     )
     assert kernel in ("dot_packed", "dot_codes") and arguments[0].dtype == np.uint8
@@ -200,17 +200,17 @@ def test_threads_call_at_their_own_sizes():
 def test_a_view_beyond_its_buffer_is_refused_before_anything_runs():
     x, y = arena.placeholder((8,), np.float32), arena.placeholder((8,), np.float32)
     plan = arena.CallPlan([arena.CallGroup([[("add", (x, x, y))]])], [x], [y], arena.placeholder((1,), "f"))
-    ends, lane = [np.ones(8, "f"), np.empty(8, "f")], plan.groups[0].lanes[0]
-    run, (name, (a, b, out)) = arena.Arena().bind(plan)[0], lane[0]
+    ends, tasks = [np.ones(8, "f"), np.empty(8, "f")], plan.groups[0].task_lists[0]
+    run, (name, (a, b, out)) = arena.Arena().bind(plan)[0], tasks[0]
     run(ends)
     assert (ends[1] == 2).all()
     for wrong in (ends[0][:7], ends[0][::-1], np.broadcast_to(ends[0], 8)):
         with pytest.raises(ValueError, match="an array must be as large|an end must"):
             run([ends[0], wrong])
-    lane[0] = name, (a, b._replace(offset=4), out)
+    tasks[0] = name, (a, b._replace(offset=4), out)
     with pytest.raises((TypeError, ValueError), match="buffer"):
         arena.Arena().bind(plan)
-    lane[0] = name, (a, b._replace(shape=(7,)), out)
+    tasks[0] = name, (a, b._replace(shape=(7,)), out)
     with pytest.raises(ValueError, match=r"b must have shape \(8\)"):
         arena.Arena().bind(plan)[0](ends)
 

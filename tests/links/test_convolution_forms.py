@@ -289,7 +289,7 @@ def test_a_weight_that_is_computed_freezes(function):
 def test_floats_go_through_cudnn(make, shape, gpu_with_cudnn, monkeypatch):
     layer, x = make(), normal(*shape)
     expected, twin = (*run(layer, x), layer.W.grad), copy.deepcopy(layer).to_gpu()
-    monkeypatch.delattr(ConvolutionGeometry, "unfold")
+    monkeypatch.delattr(ConvolutionGeometry, "im2col")
     y = twin(moved := Variable(cuda.to_gpu(x)))
     twin.cleargrads()
     y.grad = cuda.to_gpu(normal(y.size).reshape(y.shape))

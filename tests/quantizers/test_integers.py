@@ -69,10 +69,10 @@ def test_encode_gives_what_quantize_does(make, span, reach, layout):
     y = quantizer.encode(x)
     minilow.random.seed(0)
     expected = quantizer.quantize(x)
-    assert isinstance(y, IntMatrix) and y.span == span and y.taint.size == 1
+    assert isinstance(y, IntMatrix) and y.span == span and y.nan_flags.size == 1
     assert y.codes.dtype == (np.int8 if span[0] < 0 else np.uint8) and y.codes.flags.c_contiguous
     assert span[0] <= y.codes.min() and y.codes.max() <= span[1]
-    assert all(a is None or (a.ndim, a.dtype) == (2, F32) for a in (y.scale, y.zero, y.taint))
+    assert all(a is None or (a.ndim, a.dtype) == (2, F32) for a in (y.scale, y.zero, y.nan_flags))
     assert expected.dtype == x.dtype
     assert_allclose(y.unpack(), expected, rtol=1e-3 if layout == "float16" else 2e-7, atol=2e-7)
 

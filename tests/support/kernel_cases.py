@@ -8,7 +8,8 @@ differently from the reference, and the rest must equal it.
 import numpy as np
 
 from minilow.kernels import reference
-from minilow.kernels.reference import formats, packed_codes, rounding, stages
+from minilow.kernels.reference import epilogues as stages
+from minilow.kernels.reference import formats, packed_codes, rounding
 from minilow.kernels.window import Window
 
 F32, U32 = np.float32, np.uint32
@@ -29,7 +30,7 @@ REFERENCES = {name for name, value in vars(reference).items() if callable(value)
 CPU_ONLY = {"attend", "attend_gradient", "dot_codes_by_bits", "dot_real", "pool_bits", "scatter_real"}
 CPU_ONLY |= {"convolve", "convolve_sums", "normalize_columns", "normalize_columns_gradient"}
 CPU_ONLY |= {"add", "convolve_bits", "convolve_code_sums", "divide", "gather", "multiply", "round_product"}
-CPU_ONLY |= {"dot_packed", "finish", "max_pool_codes", "widen_codes"}
+CPU_ONLY |= {"dot_packed", "epilogue", "max_pool_codes", "widen_codes"}
 
 
 def case(make):
@@ -99,8 +100,8 @@ def inset(rng, x):
 
 def bit_images(rng, w):
     b, k = rng.integers(1, 3), size(rng, 256, 300)
-    taint = np.where(rng.random((b, *w.size)) < rng.choice([0, 0.05]), np.nan, 1).astype(F32)
-    return words(rng, b, w.pixels, k).reshape(b, *w.size, -1), inset(rng, taint)
+    nan_flags = np.where(rng.random((b, *w.size)) < rng.choice([0, 0.05]), np.nan, 1).astype(F32)
+    return words(rng, b, w.pixels, k).reshape(b, *w.size, -1), inset(rng, nan_flags)
 
 
 @case
@@ -340,7 +341,7 @@ def depthwise_sums(rng):
 
 
 @case
-def unfold(rng):
+def im2col(rng):
     w, b, c = window(rng), rng.integers(1, 3), size(rng)
     w = Window(w.transposed.vertical, w.horizontal.transposed()) if rng.random() < 0.3 else w
     x, g = any_strides(rng, inset(rng, normal(rng, b, *w.size, c))), rng.choice([1, b])
@@ -357,22 +358,29 @@ def convolve_bits(rng):
 
 
 @case
-def unfold_bits(rng):
-    x, taint = bit_images(rng, w := window(rng))
+def im2col_bits(rng):
+    x, nan_flags = bit_images(rng, w := window(rng))
     g = rng.choice([1, len(x)])
     out = junk(g, len(x) // g * w.out_pixels, w.tap_count * x.shape[3], dtype=U32)
-    return inset(rng, x), taint, w.axes, out, junk(*out.shape[:2])
+    return inset(rng, x), nan_flags, w.axes, out, junk(*out.shape[:2])
 
 
 @case
 def pool_bits(rng):
-    x, taint = bit_images(rng, w := window(rng))
+    x, nan_flags = bit_images(rng, w := window(rng))
     out = junk(len(x), w.out_pixels, x.shape[3], dtype=U32)
-    return x, taint, rng.integers(2**32, size=x.shape[3], dtype=U32), w.axes, out, junk(len(x), w.out_pixels)
+    return (
+        x,
+        nan_flags,
+        rng.integers(2**32, size=x.shape[3], dtype=U32),
+        w.axes,
+        out,
+        junk(len(x), w.out_pixels),
+    )
 
 
 @case
-def fold(rng):
+def col2im(rng):
     w, b, c = window(rng), rng.integers(1, 3), size(rng)
     shape = (b, w.out_pixels, w.tap_count, c)
     columns = normal(rng, *shape) if flag(rng) else np.broadcast_to(normal(rng, b, w.out_pixels, 1, c), shape)
@@ -443,7 +451,7 @@ def column_sums(rng):
 
 
 @case
-def blend(rng):
+def affine(rng):
     r, c = size(rng), size(rng)
     extra = (normal(rng, r, c), normal(rng, c)) if flag(rng) else (None, None)
     return normal(rng, r, c), *normal(rng, 3, c), *extra, junk(r, c)
@@ -547,7 +555,7 @@ def scale_codes(rng):
 
 
 @case
-def row_peaks(rng):
+def row_absmax(rng):
     r, k = rng.integers(1, 5), size(rng, 4097, 40000)
     return edgy(rng, r, k, nan=flag(rng)) * F32(rng.choice([1, 1e-41])), junk(r)
 
@@ -706,7 +714,7 @@ def attend_gradient(rng):
 
 
 @case
-def finish(rng):
+def epilogue(rng):
     r, c = size(rng), size(rng, 48, 96)
     x, kinds = edgy(rng, r, c, nan=rng.random() < 0.2), rng.integers(stages.TO_CODES, size=rng.integers(8))
     terms = np.where(kinds[:, None] == stages.NEAREST, F32(stages.SHIFTER), normal(rng, len(kinds), c))

@@ -9,7 +9,7 @@ import numpy as np
 
 from minilow.functions.batch_normalization import feature_axes
 from minilow.inference.graph.views import StepView
-from minilow.kernels.reference.stages import ADD, AT_LEAST, AT_MOST, DIVIDE, LEAK, MULTIPLY
+from minilow.kernels.reference.epilogues import ADD, AT_LEAST, AT_MOST, DIVIDE, LEAK, MULTIPLY
 
 
 class Epilogue(NamedTuple):

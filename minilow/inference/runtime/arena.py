@@ -19,7 +19,7 @@ Call = tuple[str, tuple[Any, ...]]  # a kernel's name and arguments
 class CallGroup(NamedTuple):
     """Lanes of calls that may run side by side. If a kernel `may_split`, it uses the threads itself."""
 
-    lanes: list[list[Call]]
+    task_lists: list[list[Call]]
     may_split: bool = False
 
 
@@ -60,7 +60,7 @@ class Region(NamedTuple):
 class CallPlan:
     """Groups of calls on placeholders. Each of the `entries` is a whole buffer, and the `exits` are views.
 
-    Those buffers are the ends, which each call brings. The rest lie in an arena, and so does the `taint`.
+    Those buffers are the ends, which each call brings. The rest lie in an arena, and so does the `nan_flags`.
 
     Attributes:
         sizes: Of each buffer, in bytes. The entries come first.
@@ -69,7 +69,11 @@ class CallPlan:
     """
 
     def __init__(
-        self, groups: list[CallGroup], entries: list[np.ndarray], exits: list[np.ndarray], taint: np.ndarray
+        self,
+        groups: list[CallGroup],
+        entries: list[np.ndarray],
+        exits: list[np.ndarray],
+        nan_flags: np.ndarray,
     ) -> None:
         numbers: dict[int, int] = {}
         self.sizes: list[int] = []
@@ -85,15 +89,15 @@ class CallPlan:
             uses[number][1] = time
             return Region(number, x.shape, x.dtype, _address(x) - _address(buffer), x.strides)
 
-        def placed_calls(lane: list[Call], time: int) -> list[Call]:
-            return [(kernel, tuple(placed(x, time) for x in arguments)) for kernel, arguments in lane]
+        def placed_calls(tasks: list[Call], time: int) -> list[Call]:
+            return [(kernel, tuple(placed(x, time) for x in arguments)) for kernel, arguments in tasks]
 
-        self.entries, self.taint = [placed(x, -1) for x in entries], placed(taint, -1)
+        self.entries, self.nan_flags = [placed(x, -1) for x in entries], placed(nan_flags, -1)
         self.groups = [
-            CallGroup([placed_calls(lane, time) for lane in lanes], may_split)
-            for time, (lanes, may_split) in enumerate(groups)
+            CallGroup([placed_calls(tasks, time) for tasks in task_lists], may_split)
+            for time, (task_lists, may_split) in enumerate(groups)
         ]
-        *self.exits, _ = (placed(x, len(groups)) for x in (*exits, taint))
+        *self.exits, _ = (placed(x, len(groups)) for x in (*exits, nan_flags))
         self.ends = sorted({x.buffer for x in (*self.entries, *self.exits)})
         inner = (i for i in range(len(uses)) if i not in self.ends)
         self.starts = lowest_gaps({i: (self.sizes[i], *uses[i]) for i in inner})
@@ -130,16 +134,17 @@ class Arena:
         return {i: self.memory[start : start + plan.sizes[i]] for i, start in plan.starts.items()}
 
     def bind(self, plan: CallPlan) -> tuple[Callable[[list[np.ndarray]], None], np.ndarray]:
-        """Return the plan as a native function of its ends, and its taint."""
+        """Return the plan as a native function of its ends, and its NaN flag."""
         ends = {i: placeholder((plan.sizes[i],), np.uint8) for i in plan.ends}
         buffers, native = self.buffers(plan) | ends, cpu().native.Plan(list(ends.values()), len(plan.entries))
 
         def real(x: Any) -> Any:
             return x.within(buffers[x.buffer]) if isinstance(x, Region) else x
 
-        for lanes, may_split in plan.groups:
+        for task_lists, may_split in plan.groups:
             native.add(
-                [[(name, tuple(map(real, given))) for name, given in lane] for lane in lanes], may_split
+                [[(name, tuple(map(real, given))) for name, given in tasks] for tasks in task_lists],
+                may_split,
             )
-        self.plans[plan] = native.run, real(plan.taint)
+        self.plans[plan] = native.run, real(plan.nan_flags)
         return self.plans[plan]

@@ -1,4 +1,4 @@
-"""The native forms of products with one-bit weights."""
+"""The lowerings of products with one-bit weights."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ import numpy as np
 
 from minilow.inference.graph.views import StepView
 from minilow.inference.runtime import floats
-from minilow.inference.runtime.passes import Band, Lane, Producer, Stage
-from minilow.inference.runtime.planner import Native, Planner
+from minilow.inference.runtime.fused import Producer, RowTile, Stage, TaskList
+from minilow.inference.runtime.planner import Lowering, Planner
 from minilow.kernels.bits import BitMatrix, word_count
 from minilow.kernels.conv import bits as bit_convolution
 from minilow.kernels.conv.convolution import Convolution
 from minilow.kernels.device.dispatch import cpu
-from minilow.kernels.reference.stages import MULTIPLY
+from minilow.kernels.reference.epilogues import MULTIPLY
 
 MAC_COST, TABLE_COST = 1 / 1200, 1 / 200  # nanoseconds for a term of bits, and for a real one
 MOST_TAPS, MOST_UNFOLDED = (
@@ -32,7 +32,7 @@ def _scales(node: StepView) -> np.ndarray:
     return node.arrays.get("scale", np.ones(node.settings["shape"][0], np.float32))
 
 
-def popcount(node: StepView, conv: Convolution | None, direct: bool = False) -> Native | None:
+def popcount(node: StepView, conv: Convolution | None, direct: bool = False) -> Lowering | None:
     """Count bits, and compare the sums if the step has thresholds. `direct` windows are not unfolded."""
     arrays, signed, (outputs, *_, depth) = node.arrays, node.x.dtype == "signs", node.settings["shape"]
     length, axis = int(np.prod(node.settings["shape"][1:])), 1 if conv else -1
@@ -47,11 +47,11 @@ def popcount(node: StepView, conv: Convolution | None, direct: bool = False) -> 
         x, w = p.words(node.source), weights(p, node)
         matrix = w.words.reshape(1, outputs, -1)
 
-        def multiply(lane: Lane, rows: np.ndarray, out: np.ndarray, border: Any = (None, None)) -> None:
+        def multiply(tasks: TaskList, rows: np.ndarray, out: np.ndarray, border: Any = (None, None)) -> None:
             panels = p.once((node.step, "panels"), lambda: cpu().native.arrange(matrix))
             factors = np.full((1, len(out)), of_x), of_w[None]
             terms = *border, None if bias is None else bias[None]
-            lane.call(
+            tasks.call(
                 "dot_bits",
                 rows.reshape(1, len(out), -1),
                 panels,
@@ -63,20 +63,20 @@ def popcount(node: StepView, conv: Convolution | None, direct: bool = False) -> 
                 out[None],
             )
 
-        def write(lane: Lane, band: Band, out: np.ndarray) -> None:
+        def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
             if conv is None:
-                return multiply(lane, x.reshape(-1, matrix.shape[2])[band.rows], out)
-            part, window, lacking = x[band.pixels], band.window, signed + conv.pad_value
+                return multiply(tasks, x.reshape(-1, matrix.shape[2])[tile.rows], out)
+            part, window, lacking = x[tile.pixels], tile.window, signed + conv.pad_value
             if (
                 window.tap_count == 1
                 and window.size == window.out_size
                 and window.stride == (1, 1)
                 and not window.reads_padding
             ):
-                return multiply(lane, part, out)
+                return multiply(tasks, part, out)
             if direct and outputs < 64:  # else the panels are full
                 filters, factors = matrix.reshape(outputs, taps, -1), (of_x.reshape(1), of_w, bias)
-                return lane.call(
+                return tasks.call(
                     "convolve_bits",
                     part,
                     signed,
@@ -85,14 +85,14 @@ def popcount(node: StepView, conv: Convolution | None, direct: bool = False) -> 
                     depth,
                     window.axes,
                     *factors,
-                    band.images(out),
+                    tile.images(out),
                 )
-            rows = lane.scratch("unfolded", (1, len(out), matrix.shape[2]), np.uint32)
-            clean, unused = np.broadcast_to(_ONE, part.shape[:3]), lane.scratch("taint", (1, len(out)))
-            lane.call("unfold_bits", part, clean, window.axes, rows, unused)
+            rows = tasks.scratch("unfolded", (1, len(out), matrix.shape[2]), np.uint32)
+            clean, unused = np.broadcast_to(_ONE, part.shape[:3]), tasks.scratch("nan_flags", (1, len(out)))
+            tasks.call("im2col_bits", part, clean, window.axes, rows, unused)
             sums = p.once((node.step, "tap sums"), lambda: lacking * bit_convolution.tap_sums(w))
             multiply(
-                lane,
+                tasks,
                 rows,
                 out,
                 bit_convolution.border(sums if lacking and window.reads_padding else None, window, 1),
@@ -103,10 +103,10 @@ def popcount(node: StepView, conv: Convolution | None, direct: bool = False) -> 
         if "threshold" in arrays:
             p.pack(sums, node.result, axis, arrays["threshold"].astype(np.float32), arrays["flip"])
 
-    return Native(emit)
+    return Lowering(emit)
 
 
-def scattered(node: StepView, conv: Convolution) -> Native:
+def scattered(node: StepView, conv: Convolution) -> Lowering:
     """A convolution of real inputs, by tables of sums."""
     depth, signed = node.settings["shape"][3], node.settings["signed"]
     stages: list[Stage] = [(MULTIPLY, node.arrays["scale"])] if "scale" in node.arrays else []
@@ -118,29 +118,29 @@ def scattered(node: StepView, conv: Convolution) -> Native:
             (node.step, "columns"), lambda: bit_convolution.scatter_columns(node.operation.operand())
         )
 
-        def write(lane: Lane, band: Band, out: np.ndarray) -> None:
-            rows = x[band.pixels].reshape(-1, band.window.pixels, depth)
-            lane.call(
-                "scatter_real", rows, columns, signed, band.window.transposed.axes, False, band.images(out)
+        def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
+            rows = x[tile.pixels].reshape(-1, tile.window.pixels, depth)
+            tasks.call(
+                "scatter_real", rows, columns, signed, tile.window.transposed.axes, False, tile.images(out)
             )
 
         source = Producer(write, cost, conv.window, splits=False)
         p.start(node.result, 1, source, stages + floats.plus(node.arrays.get("bias")))
 
-    return Native(emit)
+    return Lowering(emit)
 
 
-def sum_table(node: StepView) -> Native:
+def sum_table(node: StepView) -> Lowering:
     """A dense product of real inputs, likewise."""
 
     def emit(p: Planner) -> None:
         x, scales = p.rows(node.source, -1), _scales(node)[None]
         columns = p.once((node.step, "columns"), lambda: node.operation.operand().words.T.copy()[None])
 
-        def write(lane: Lane, band: Band, out: np.ndarray) -> None:
-            lane.call("dot_real", x[None, band.rows], columns, node.settings["signed"], scales, out[None])
+        def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
+            tasks.call("dot_real", x[None, tile.rows], columns, node.settings["signed"], scales, out[None])
 
         source = Producer(write, TABLE_COST * x.shape[1])
         p.start(node.result, -1, source, floats.plus(node.arrays.get("bias")))
 
-    return Native(emit)
+    return Lowering(emit)

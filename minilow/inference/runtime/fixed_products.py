@@ -1,4 +1,4 @@
-"""A product by constant integers or bits that has no native form, planned once and not at each call."""
+"""A product by constant integers or bits that has no lowering, planned once and not at each call."""
 
 from collections.abc import Callable
 

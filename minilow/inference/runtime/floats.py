@@ -1,4 +1,4 @@
-"""The native forms of products with a real input. Each runs the kernel that evaluation takes."""
+"""The lowerings of products with a real input. Each runs the kernel that evaluation takes."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from minilow.inference.graph.views import StepView
-from minilow.inference.runtime.passes import Band, Lane, Producer, Stage
-from minilow.inference.runtime.planner import Native, Planner
+from minilow.inference.runtime.fused import Producer, RowTile, Stage, TaskList
+from minilow.inference.runtime.planner import Lowering, Planner
 from minilow.kernels.conv.convolution import Convolution
 from minilow.kernels.layout import channels_last, dense
-from minilow.kernels.reference.stages import ADD
+from minilow.kernels.reference.epilogues import ADD
 
 MAC_COST = 1 / 80  # nanoseconds
 PANEL = 64  # the outputs of a dense layer whose weights lie together
@@ -22,7 +22,7 @@ def plus(bias: np.ndarray | None) -> list[Stage]:
     return [] if bias is None else [(ADD, bias)]
 
 
-def linear(node: StepView, weights: Callable[[], np.ndarray], bias: Any) -> Native:
+def linear(node: StepView, weights: Callable[[], np.ndarray], bias: Any) -> Lowering:
     """`weights()` gives (outputs, inputs)."""
     outputs, length = node.y.shape[-1], node.x.shape[-1]
     whole = outputs // PANEL * PANEL
@@ -35,11 +35,11 @@ def linear(node: StepView, weights: Callable[[], np.ndarray], bias: Any) -> Nati
     def emit(p: Planner) -> None:
         x, panels = p.rows(node.source, -1), p.once((node.step, "panels"), laid_out)
 
-        def write(lane: Lane, band: Band, out: np.ndarray) -> None:
+        def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
             for stack, part in zip(panels, (out[:, :whole], out[:, whole:])):
                 if stack.size:
-                    rows = np.broadcast_to(x[band.rows], (len(stack), len(out), length))
-                    lane.call(
+                    rows = np.broadcast_to(x[tile.rows], (len(stack), len(out), length))
+                    tasks.call(
                         "dot_ordered",
                         rows,
                         stack,
@@ -49,10 +49,10 @@ def linear(node: StepView, weights: Callable[[], np.ndarray], bias: Any) -> Nati
 
         p.start(node.result, -1, Producer(write, MAC_COST * length), plus(bias))
 
-    return Native(emit)
+    return Lowering(emit)
 
 
-def convolution(node: StepView, conv: Convolution, weights: Callable[[], np.ndarray], bias: Any) -> Native:
+def convolution(node: StepView, conv: Convolution, weights: Callable[[], np.ndarray], bias: Any) -> Lowering:
     """`weights()` gives (outputs, height, width, channels of a group)."""
     depth = node.x.shape[1] // conv.groups
 
@@ -64,12 +64,12 @@ def convolution(node: StepView, conv: Convolution, weights: Callable[[], np.ndar
     def emit(p: Planner) -> None:
         x, filters = channels_last(p.floats(node.source, 1)), p.once((node.step, "filters"), laid_out)
 
-        def write(lane: Lane, band: Band, out: np.ndarray) -> None:
-            lane.call("convolve", x[band.pixels], filters, band.window.axes, bias, band.images(out))
+        def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
+            tasks.call("convolve", x[tile.pixels], filters, tile.window.axes, bias, tile.images(out))
 
         p.start(node.result, 1, Producer(write, MAC_COST * depth * conv.window.tap_count, conv.window))
 
-    return Native(emit)
+    return Lowering(emit)
 
 
 def filter_channels(p: Planner, node: StepView, x: int, conv: Convolution, weights: Any, *terms: Any) -> None:
@@ -77,18 +77,18 @@ def filter_channels(p: Planner, node: StepView, x: int, conv: Convolution, weigh
     images, (of_x, *others) = p.dense(x, 1), terms
     taps = p.once((node.step, "taps"), lambda: dense(weights().reshape(node.y.shape[1], -1).T))
 
-    def write(lane: Lane, band: Band, out: np.ndarray) -> None:
-        part = images[band.pixels]
+    def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
+        part = images[tile.pixels]
         scale = None if of_x is None else np.full(len(part), of_x, np.float32)
-        lane.call("depthwise", part, taps, band.window.axes, None, scale, *others, band.images(out))
+        tasks.call("depthwise", part, taps, tile.window.axes, None, scale, *others, tile.images(out))
 
     p.start(node.result, 1, Producer(write, 0.03 * conv.window.tap_count, conv.window))
 
 
 def depthwise(
     node: StepView, conv: Convolution, weights: Callable[[], np.ndarray], bias: Any
-) -> Native | None:
+) -> Lowering | None:
     """`weights()` gives (outputs, height, width, 1)."""
     if node.y.shape[1] != conv.groups:  # the channels would have to be repeated
         return None
-    return Native(lambda p: filter_channels(p, node, node.source, conv, weights, None, None, bias))
+    return Lowering(lambda p: filter_channels(p, node, node.source, conv, weights, None, None, bias))

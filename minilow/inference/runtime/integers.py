@@ -1,4 +1,4 @@
-"""The native forms of products of integers. Weights of up to four bits stay packed."""
+"""The lowerings of products of integers. Weights of up to four bits stay packed."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ import numpy as np
 from minilow.inference.graph.views import StepView
 from minilow.inference.runtime import floats
 from minilow.inference.runtime.arena import placeholder
-from minilow.inference.runtime.passes import Band, Lane, Producer, Stage
-from minilow.inference.runtime.planner import Native, Planner
+from minilow.inference.runtime.fused import Producer, RowTile, Stage, TaskList
+from minilow.inference.runtime.planner import Lowering, Planner
 from minilow.kernels.conv.convolution import Convolution
 from minilow.kernels.device.dispatch import cpu
 from minilow.kernels.layout import vector
 from minilow.kernels.matmul.integers import WITH_QUADS, as_bytes, as_images, as_integers
 from minilow.kernels.number_format import NumberFormat
+from minilow.kernels.reference.epilogues import ADD
 from minilow.kernels.reference.packed_codes import MAX_TERMS, pack_fields
-from minilow.kernels.reference.stages import ADD
 
 MAC_COST = 1 / 350  # nanoseconds
 FEW_ROWS = (
@@ -36,7 +36,7 @@ class Weights:
 
     def __init__(self, w: Any, groups: int, image: tuple[int, ...] | None) -> None:
         gain, w, outputs = 2 if w.kind == "bits" and w.signed else 1, as_integers(w), w.shape[0]
-        codes, self.span, like = w.codes, w.span, w.taint
+        codes, self.span, like = w.codes, w.span, w.nan_flags
         if image:
             codes = codes.reshape(outputs, image[2], *image[:2]).transpose(0, 2, 3, 1)
         codes = as_bytes(codes.reshape(groups, outputs // groups, -1))
@@ -53,7 +53,12 @@ class Weights:
             self.strips = arrange(codes, w.span, None)
 
     def multiply(
-        self, lane: Lane, format: NumberFormat, scale: np.ndarray, images: tuple[Any, ...], out: np.ndarray
+        self,
+        tasks: TaskList,
+        format: NumberFormat,
+        scale: np.ndarray,
+        images: tuple[Any, ...],
+        out: np.ndarray,
     ) -> None:
         """`images` is the first four arguments of `dot_codes`, in `format` and under one scale or one a row.
 
@@ -65,11 +70,11 @@ class Weights:
             part, strips = np.s_[..., left : left + step], self.strips
             if self.format:
                 packed = strips[left // 16 : (left + step) // 16]
-                strips = lane.scratch("strips", (1, len(packed), self.strip_words), np.uint32)
-                lane.call("widen_codes", packed, self.format, self.length, strips)
+                strips = tasks.scratch("strips", (1, len(packed), self.strip_words), np.uint32)
+                tasks.call("widen_codes", packed, self.format, self.length, strips)
             zeros = zero, None if self.zero is None else self.zero[part]
             plain = 0, None, None, None  # no wrapping, and no blocks
-            lane.call(
+            tasks.call(
                 "dot_codes",
                 *images,
                 (format.low, format.high),
@@ -89,16 +94,16 @@ def _rounded(p: Planner, node: StepView, format: NumberFormat, axis: int) -> tup
     if format.is_fixed:
         return p.codes(node.source, format), format.scales
     key = node.source, format, axis
-    if key not in p.forms:
+    if key not in p.encodings:
         x = p.dense(node.source, axis)
         rows = x.reshape((-1, x.shape[-1]) if format.block != "tensor" else (1, -1))
         steps, unused = (placeholder(rows.shape[:1], np.float32) for _ in range(2))
         codes = placeholder(rows.shape, np.uint8)
-        p.call("row_peaks", rows, steps)
+        p.call("row_absmax", rows, steps)
         p.call("divide", steps[None], np.full(1, format.high, np.float32))
         p.call("round_to_levels", rows, steps, None, format.levels, 0, None, codes, unused)
-        p.forms[key] = codes.reshape(x.shape), steps
-    return p.forms[key]
+        p.encodings[key] = codes.reshape(x.shape), steps
+    return p.encodings[key]
 
 
 def product(
@@ -107,7 +112,7 @@ def product(
     rounding: NumberFormat,
     weights: Callable[[], Any],
     stages: list[Stage],
-) -> Native | None:
+) -> Lowering | None:
     """Return the sums of the integer operand `weights()` with x under `rounding`: fixed, or by absmax."""
     grid = rounding if rounding.is_fixed else None
 
@@ -117,12 +122,12 @@ def product(
         w = p.once((node.step, image), lambda: Weights(weights(), conv.groups if conv else 1, image))
         rows = codes if conv else codes.reshape(-1, w.length)
 
-        def write(lane: Lane, band: Band, out: np.ndarray) -> None:
-            part = rows[band.pixels]
-            scale = scales[band.rows] if len(scales) > 1 else scales
+        def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
+            part = rows[tile.pixels]
+            scale = scales[tile.rows] if len(scales) > 1 else scales
             if conv:
-                images = conv.by_group(part), band.window.axes, False, 0
-                w.multiply(lane, rounding, scale, images, conv.grouped(band.images(out)))
+                images = conv.by_group(part), tile.window.axes, False, 0
+                w.multiply(tasks, rounding, scale, images, conv.grouped(tile.images(out)))
             elif (
                 w.format
                 and w.zero is None
@@ -130,9 +135,9 @@ def product(
             ):
                 packed = w.strips, w.format, w.sums
                 span = rounding.low, rounding.high
-                lane.call("dot_packed", part, span, rounding.zero, *packed, scale, w.factor[0], out)
+                tasks.call("dot_packed", part, span, rounding.zero, *packed, scale, w.factor[0], out)
             else:
-                w.multiply(lane, rounding, scale, as_images(part[None]), out[None])
+                w.multiply(tasks, rounding, scale, as_images(part[None]), out[None])
 
         p.start(
             node.result,
@@ -141,10 +146,10 @@ def product(
             stages,
         )
 
-    return None if grid and not conv and len(node.x.shape) == 4 else Native(emit, grid)
+    return None if grid and not conv and len(node.x.shape) == 4 else Lowering(emit, grid)
 
 
-def depthwise(node: StepView, conv: Convolution, grid: NumberFormat, bias: Any) -> Native | None:
+def depthwise(node: StepView, conv: Convolution, grid: NumberFormat, bias: Any) -> Lowering | None:
     """As in evaluation, the float kernel sums the integers, which float32 holds exactly."""
 
     def levels() -> np.ndarray:
@@ -159,4 +164,4 @@ def depthwise(node: StepView, conv: Convolution, grid: NumberFormat, bias: Any) 
         floats.filter_channels(p, node, x, conv, levels, grid.scales[0], of_w, bias)
 
     has_bits = isinstance(node.makers[1].settings["span"], str)
-    return Native(emit) if not has_bits and node.y.shape[1] == conv.groups else None
+    return Lowering(emit) if not has_bits and node.y.shape[1] == conv.groups else None

@@ -1,4 +1,4 @@
-"""The native forms of elementwise steps, norms, pooling, and steps that only move data."""
+"""The lowerings of elementwise steps, norms, pooling, and steps that only move data."""
 
 from __future__ import annotations
 
@@ -12,19 +12,19 @@ from minilow.inference.graph.epilogues import EPILOGUES, epilogue_of
 from minilow.inference.graph.propagation import format_before
 from minilow.inference.graph.views import StepView
 from minilow.inference.runtime.arena import placeholder
-from minilow.inference.runtime.passes import Band, Lane, Producer
-from minilow.inference.runtime.planner import Native, Planner, last
+from minilow.inference.runtime.fused import Producer, RowTile, TaskList
+from minilow.inference.runtime.planner import Lowering, Planner, last
 from minilow.kernels.layout import channels_first
 from minilow.kernels.number_format import NumberFormat
-from minilow.kernels.reference import gates
-from minilow.kernels.reference import stages as kinds
+from minilow.kernels.reference import activations
+from minilow.kernels.reference import epilogues as kinds
 from minilow.kernels.reference.bits import to_words
 from minilow.kernels.window import Window
 
 _ONE = np.ones((), np.float32)
 
 
-def _epilogue(node: StepView) -> Native | None:
+def _epilogue(node: StepView) -> Lowering | None:
     if (epilogue := epilogue_of(node)) is None:
         return None
     (x,) = node.varying
@@ -32,74 +32,78 @@ def _epilogue(node: StepView) -> Native | None:
     def emit(p: Planner) -> None:
         p.extend(x, node.result, p.axis_of(x) if epilogue.axis is None else epilogue.axis, epilogue.stages)
 
-    return Native(emit)
+    return Lowering(emit)
 
 
-def _add_or_multiply(node: StepView) -> Native | None:
+def _add_or_multiply(node: StepView) -> Lowering | None:
     if len(node.varying) == 1:
         return _epilogue(node)
     kind = kinds.ADD_OTHER if node.step.op == "Add" else kinds.MULTIPLY_OTHER
     a, b = node.varying
     return (
-        Native(lambda p: p.combine(a, b, node.result, kind)) if node.x.shape == node.inputs[1].shape else None
+        Lowering(lambda p: p.combine(a, b, node.result, kind))
+        if node.x.shape == node.inputs[1].shape
+        else None
     )
 
 
-def _relu(node: StepView) -> Native:
+def _relu(node: StepView) -> Lowering:
     """Before a rounding, it only raises the least integer."""
     on_floats: Any = _epilogue(node)
 
     def emit(p: Planner) -> None:
         format = p.requested.get(node.result)
         if raised := format_before(node, format):
-            p.forms[node.result, format] = p.codes(node.source, raised)
+            p.encodings[node.result, format] = p.codes(node.source, raised)
         else:
             on_floats.emit(p)
 
-    return Native(emit, "propagate")
+    return Lowering(emit, "propagate")
 
 
-def _pack(node: StepView) -> Native | None:
+def _pack(node: StepView) -> Lowering | None:
     levels = node.settings["axis"], node.arrays["threshold"], node.arrays["flip"]
     if node.x.dtype != "float32":
         return None
-    return Native(lambda p: p.pack(node.source, node.result, *levels), computes=False)
+    return Lowering(lambda p: p.pack(node.source, node.result, *levels), computes=False)
 
 
 def _by_rows(
-    node: StepView, write: Callable[[Lane, np.ndarray, np.ndarray], None], axis: Any = -1
-) -> Native | None:
+    node: StepView, write: Callable[[TaskList, np.ndarray, np.ndarray], None], axis: Any = -1
+) -> Lowering | None:
     """For a kernel that works along the last axis, or with `axis=None` on single elements."""
 
     def emit(p: Planner) -> None:
         at = p.axis_of(node.source) if axis is None else axis
         x = p.rows(node.source, at)
-        p.start(node.result, at, Producer(lambda lane, band, out: write(lane, x[band.rows], out), 0.5))
+        p.start(node.result, at, Producer(lambda tasks, tile, out: write(tasks, x[tile.rows], out), 0.5))
 
-    return Native(emit) if node.only_x_varies else None
+    return Lowering(emit) if node.only_x_varies else None
 
 
-def _gate(node: StepView) -> Native | None:
-    gate = {None: gates.SILU, False: gates.GELU, True: gates.TANH_GELU}[node.settings.get("approximate")]
+def _gate(node: StepView) -> Lowering | None:
+    gate = {None: activations.SILU, False: activations.GELU, True: activations.TANH_GELU}[
+        node.settings.get("approximate")
+    ]
     return _by_rows(
-        node, lambda lane, x, out: lane.call("self_gate", gate, x.ravel(), None, out.ravel()), None
+        node, lambda tasks, x, out: tasks.call("self_gate", gate, x.ravel(), None, out.ravel()), None
     )
 
 
-def _softmax(node: StepView) -> Native | None:
+def _softmax(node: StepView) -> Lowering | None:
     ndim, logarithm = node.x.ndim, node.step.op == "LogSoftmax"
     # Evaluation takes this kernel if the axis is last in memory, as it is after these.
     follows_norm = ndim == 2 and node.follows == "FixedBatchNormalization"
     follows_rows = follows_norm or node.follows in ("Linear", "BitLinear")
     if node.settings["axis"] % ndim != ndim - 1 or not follows_rows:
         return None
-    return _by_rows(node, lambda lane, x, out: lane.call("softmax", x, logarithm, out))
+    return _by_rows(node, lambda tasks, x, out: tasks.call("softmax", x, logarithm, out))
 
 
-def _row_norm(node: StepView) -> Native | None:
-    def write(lane: Lane, x: np.ndarray, out: np.ndarray) -> None:
+def _row_norm(node: StepView) -> Lowering | None:
+    def write(tasks: TaskList, x: np.ndarray, out: np.ndarray) -> None:
         terms = node.vector(1), node.vector(2), node.settings["eps"]
-        lane.call("normalize_rows", x, *terms, out, lane.scratch("statistics", (len(x), 2)))
+        tasks.call("normalize_rows", x, *terms, out, tasks.scratch("statistics", (len(x), 2)))
 
     return _by_rows(node, write)
 
@@ -107,39 +111,39 @@ def _row_norm(node: StepView) -> Native | None:
 def _pool_floats(p: Planner, x: int, y: int, window: Window, averages: bool) -> None:
     images = p.dense(x, 1)
 
-    def write(lane: Lane, band: Band, out: np.ndarray) -> None:
-        part = images[band.pixels]
+    def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
+        part = images[tile.pixels]
         result = out.reshape(len(part), -1, out.shape[1])
         if averages:
-            lane.call("sum_pool", part, band.window.axes, window.tap_count, result)
+            tasks.call("sum_pool", part, tile.window.axes, window.tap_count, result)
         else:
-            lane.call("max_pool", part, band.window.axes, result, np.empty((0, *result.shape), np.uint8))
+            tasks.call("max_pool", part, tile.window.axes, result, np.empty((0, *result.shape), np.uint8))
 
     p.start(y, 1, Producer(write, 0.03 * window.tap_count, window))
 
 
-def _average_pooling(node: StepView) -> Native:
-    return Native(lambda p: _pool_floats(p, node.source, node.result, node.window(), True))
+def _average_pooling(node: StepView) -> Lowering:
+    return Lowering(lambda p: _pool_floats(p, node.source, node.result, node.window(), True))
 
 
-def _mean(node: StepView) -> Native | None:
+def _mean(node: StepView) -> Lowering | None:
     if node.x.ndim != 4 or node.settings["axis"] != [2, 3]:
         return None
     size: Any = node.x.shape[2:]
     window = Window.make(size, size, 1, 0)
-    return Native(lambda p: _pool_floats(p, node.source, node.result, window, True), computes=False)
+    return Lowering(lambda p: _pool_floats(p, node.source, node.result, window, True), computes=False)
 
 
-def _max_pooling(node: StepView) -> Native:
+def _max_pooling(node: StepView) -> Lowering:
     window = node.window()
 
     def emit(p: Planner) -> None:
         if (format := format_before(node, p.requested.get(node.result))) is None:
             return _pool_floats(p, node.source, node.result, window, False)
-        out = p.forms[node.result, format] = placeholder(last(node.y.shape, 1), np.uint8)
+        out = p.encodings[node.result, format] = placeholder(last(node.y.shape, 1), np.uint8)
         _pool_codes(p, node.source, format, window, out)
 
-    return Native(emit, "propagate")
+    return Lowering(emit, "propagate")
 
 
 def _pool_codes(p: Planner, x: int, format: NumberFormat, window: Window, out: np.ndarray) -> None:
@@ -147,18 +151,18 @@ def _pool_codes(p: Planner, x: int, format: NumberFormat, window: Window, out: n
     p.call("max_pool_codes", p.codes(x, format), format.low < 0, window.axes, rows)
 
 
-def _bit_pooling(node: StepView) -> Native:
+def _bit_pooling(node: StepView) -> Lowering:
     def emit(p: Planner) -> None:
         x, window = p.words(node.source), node.window()
         out = placeholder((len(x), window.out_pixels, x.shape[3]), np.uint32)
         clean, unused = np.broadcast_to(_ONE, x.shape[:3]), placeholder(out.shape[:2], np.float32)
         p.call("pool_bits", x, clean, to_words(node.arrays["minimum"]), window.axes, out, unused)
-        p.forms[node.result, "words"] = out.reshape(len(x), *window.out_size, -1)
+        p.encodings[node.result, "words"] = out.reshape(len(x), *window.out_size, -1)
 
-    return Native(emit)
+    return Lowering(emit)
 
 
-def _concat(node: StepView) -> Native | None:
+def _concat(node: StepView) -> Lowering | None:
     """Along the channels of images, whose integers are joined as they are."""
 
     def emit(p: Planner) -> None:
@@ -171,19 +175,19 @@ def _concat(node: StepView) -> Native | None:
             else:
                 p.copy(p.floats(value, 1).transpose(0, 2, 3, 1), part)
         if format:
-            p.forms[node.result, format] = out
+            p.encodings[node.result, format] = out
         else:
-            p.forms[node.result], p.ready[node.result] = channels_first(out), len(p.schedule) - 1
+            p.encodings[node.result], p.ready[node.result] = channels_first(out), len(p.schedule) - 1
 
     fits = node.y.ndim == 4 and node.settings["axis"] == 1 and not any(node.makers)
-    return Native(emit, "propagate", False) if fits else None
+    return Lowering(emit, "propagate", False) if fits else None
 
 
 def _view(p: Planner, node: StepView, array: np.ndarray) -> None:
-    p.forms[node.result], p.ready[node.result] = array, p.ready.get(node.source, -1)
+    p.encodings[node.result], p.ready[node.result] = array, p.ready.get(node.source, -1)
 
 
-def _reshape(node: StepView) -> Native | None:
+def _reshape(node: StepView) -> Lowering | None:
     x, y = node.x.shape, node.y.shape
     flattens = len(x) == 4 and y == (x[0], math.prod(x[1:]))
 
@@ -191,28 +195,28 @@ def _reshape(node: StepView) -> Native | None:
         if flattens and (
             format := p.requested.get(node.result)
         ):  # the dense layers' weights will follow this order
-            p.forms[node.result, format] = p.codes(node.source, format)
+            p.encodings[node.result, format] = p.codes(node.source, format)
         elif [n for n in x if n > 1] == [n for n in y if n > 1]:
             _view(p, node, p.floats(node.source, 1 if len(x) > 2 else -1).reshape(y))
         else:
             _view(p, node, p.dense(node.source, -1).reshape(y))
 
-    return Native(emit, "propagate" if flattens else None, False) if node.makers[0] is None else None
+    return Lowering(emit, "propagate" if flattens else None, False) if node.makers[0] is None else None
 
 
-def _transpose(node: StepView) -> Native | None:
+def _transpose(node: StepView) -> Lowering | None:
     axes = node.settings["axes"]
-    return Native(lambda p: _view(p, node, p.floats(node.source).transpose(axes)), computes=False)
+    return Lowering(lambda p: _view(p, node, p.floats(node.source).transpose(axes)), computes=False)
 
 
-def _cast(node: StepView) -> Native | None:
+def _cast(node: StepView) -> Lowering | None:
     """No plan makes uint8, so it is converted as it enters, if at all."""
     if node.x.dtype != "uint8":
         return None
-    return Native(lambda p: p.casts.update({node.result: node.source}), computes=False)
+    return Lowering(lambda p: p.casts.update({node.result: node.source}), computes=False)
 
 
-FORMS: dict[str, Callable[[StepView], Native | None]] = {
+LOWERINGS: dict[str, Callable[[StepView], Lowering | None]] = {
     **dict.fromkeys(EPILOGUES, _epilogue),
     **dict.fromkeys(("Add", "Multiply"), _add_or_multiply),
     "ReLU": _relu,

@@ -1,4 +1,4 @@
-"""Turning a run of steps into passes, and each value into the forms that its readers ask for."""
+"""Turning a run of steps into fused kernels, and each value into the encodings that its readers ask for."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ from minilow.core.specs import Spec
 from minilow.inference.graph.propagation import InputFormat, requested_formats
 from minilow.inference.graph.views import StepView
 from minilow.inference.runtime.arena import CallGroup, CallPlan, placeholder
-from minilow.inference.runtime.passes import Band, Lane, Pass, Producer, Stage
+from minilow.inference.runtime.fused import FusedKernel, Producer, RowTile, Stage, TaskList
 from minilow.kernels.bits import word_count
 from minilow.kernels.layout import move_axis
 from minilow.kernels.number_format import NumberFormat
-from minilow.kernels.reference import stages as kinds
+from minilow.kernels.reference import epilogues as kinds
 from minilow.kernels.window import Window
 
 PIXELS = NumberFormat("integers", 8, 0, 255, steps=(1.0,))
 
 
-class Native(NamedTuple):
-    """A step's native form.
+class Lowering(NamedTuple):
+    """A step's lowering.
 
     Attributes:
         emit: Adds it to a Planner.
@@ -37,10 +37,10 @@ class Native(NamedTuple):
 
 
 class Planner:
-    """Collects the passes of some steps. A value that none of them makes enters the plan on demand.
+    """Collects the fused kernels of some steps. A value that none of them makes is an input of the plan.
 
     Args:
-        steps: Each with its native form.
+        steps: Each with its lowering.
         leaving: The values that are wanted afterwards.
         given: The values that are inputs of the model, and so most likely in C order.
         once: `once(key, make)` keeps a layout of weights for all the model's plans.
@@ -48,7 +48,7 @@ class Planner:
 
     def __init__(
         self,
-        steps: Sequence[tuple[StepView, Native]],
+        steps: Sequence[tuple[StepView, Lowering]],
         specs: dict[int, Spec],
         leaving: list[int],
         given: range,
@@ -57,30 +57,34 @@ class Planner:
         self.specs, self.leaving, self.given, self.once = specs, leaving, given, once
         self.readers = collections.Counter([*leaving, *(x for node, _ in steps for x in node.varying)])
         self.requested = requested_formats([(node, native.input_format) for node, native in steps], leaving)
-        self.schedule: list[Pass | CallGroup] = []
-        self.tails: dict[int, Pass] = {}  # the pass that ends in each value
-        self.forms: dict[Any, Any] = {}  # by value, or by (value, what kind)
+        self.schedule: list[FusedKernel | CallGroup] = []
+        self.tails: dict[int, FusedKernel] = {}  # the kernel that ends in each value
+        self.encodings: dict[Any, Any] = {}  # by value, or by (value, what kind)
         self.ready: dict[int, int] = {}  # the latest place in the schedule at which a value's floats are made
         self.casts: dict[int, int] = {}  # the uint8 value that a float32 one equals
         self.entries: list[tuple[int, np.ndarray]] = []
-        self.taint = placeholder((1,), np.float32)  # which tells if a NaN was rounded
+        self.nan_flags = placeholder((1,), np.float32)  # which tells if a NaN was rounded
         for _, native in steps:
             native.emit(self)
 
     def plan(self, threads: int) -> CallPlan:
         exits = [self.floats(y) if self.specs[y].packed_axis is None else self.words(y) for y in self.leaving]
-        groups = [x.group(threads, self.taint) if isinstance(x, Pass) else x for x in self.schedule]
-        return CallPlan(groups, [array for _, array in self.entries], exits, self.taint)
+        groups = [
+            x.group(threads, self.nan_flags) if isinstance(x, FusedKernel) else x for x in self.schedule
+        ]
+        return CallPlan(groups, [array for _, array in self.entries], exits, self.nan_flags)
 
     def call(self, kernel: str, *arguments: Any) -> None:
-        """Add a short call, outside any pass."""
+        """Add a short call, outside any fused kernel."""
         self.schedule.append(CallGroup([[(kernel, arguments)]]))
 
-    def start(self, y: int, axis: int, source: Producer | np.ndarray, stages: Sequence[Stage] = ()) -> Pass:
-        """Add the pass that makes y."""
+    def start(
+        self, y: int, axis: int, source: Producer | np.ndarray, stages: Sequence[Stage] = ()
+    ) -> FusedKernel:
+        """Add the kernel that makes y."""
         shape = self.specs[y].shape
         self.tails[y], self.ready[y] = (
-            Pass(source, shape, axis % len(shape), list(stages)),
+            FusedKernel(source, shape, axis % len(shape), list(stages)),
             len(self.schedule),
         )
         self.schedule.append(self.tails[y])
@@ -91,16 +95,16 @@ class Planner:
         ndim = len(self.specs[x].shape)
         if x in self.tails:
             return self.tails[x].axis
-        is_line = ndim == 3 and x in self.forms and self.forms[x].swapaxes(1, 2).flags.c_contiguous
+        is_line = ndim == 3 and x in self.encodings and self.encodings[x].swapaxes(1, 2).flags.c_contiguous
         return 1 if ndim == 4 or is_line else ndim - 1
 
-    def _open_tail(self, x: int, axis: int) -> Pass | None:
-        """Return the pass that ends in x, if its channels are on that axis and it has yet to round."""
+    def _open_tail(self, x: int, axis: int) -> FusedKernel | None:
+        """Return the kernel that ends in x, if its channels are on that axis and it has yet to round."""
         tail = self.tails.get(x)
         return tail if tail and tail.axis == axis % len(tail.shape) and not tail.rounding else None
 
-    def extend(self, x: int, y: int, axis: int, stages: Sequence[Stage]) -> Pass:
-        """Make y by taking x through more stages: in the same pass, if nothing else reads x."""
+    def extend(self, x: int, y: int, axis: int, stages: Sequence[Stage]) -> FusedKernel:
+        """Make y by taking x through more stages: in the same kernel, if nothing else reads x."""
         tail = self._open_tail(x, axis)
         if tail is None or self.readers[x] > 1:
             return self.start(y, axis, self._reader(x, axis), stages)
@@ -125,23 +129,23 @@ class Planner:
 
     def floats(self, x: int, axis: int = -1) -> np.ndarray:
         """Return x in its own shape, in any layout. If it has yet to enter, `axis` is best last in memory."""
-        if x not in self.forms:
+        if x not in self.encodings:
             if tail := self.tails.get(x):
                 tail.floats = placeholder((tail.rows, tail.channels), np.float32)
-                self.forms[x] = move_axis(tail.floats.reshape(last(tail.shape, tail.axis)), -1, tail.axis)
+                self.encodings[x] = move_axis(tail.floats.reshape(last(tail.shape, tail.axis)), -1, tail.axis)
             else:  # NumPy is slow to transpose
-                self.forms[x] = self._enter(x, -1 if self.casts.get(x, x) in self.given else axis)
-        return self.forms[x]
+                self.encodings[x] = self._enter(x, -1 if self.casts.get(x, x) in self.given else axis)
+        return self.encodings[x]
 
     def dense(self, x: int, axis: int) -> np.ndarray:
         """Return x with an axis moved last, in C order."""
         moved = move_axis(self.floats(x, axis), axis, -1)
         if moved.flags.c_contiguous:
             return moved
-        if (key := (x, axis % moved.ndim)) not in self.forms:
-            self.forms[key], self.ready[x] = placeholder(moved.shape, np.float32), len(self.schedule)
-            self.copy(moved, self.forms[key])
-        return self.forms[key]
+        if (key := (x, axis % moved.ndim)) not in self.encodings:
+            self.encodings[key], self.ready[x] = placeholder(moved.shape, np.float32), len(self.schedule)
+            self.copy(moved, self.encodings[key])
+        return self.encodings[key]
 
     def copy(self, x: np.ndarray, target: np.ndarray) -> None:
         """Copy floats of up to four axes. The target's last one is contiguous."""
@@ -152,20 +156,20 @@ class Planner:
         return self.dense(x, axis).reshape(-1, self.specs[x].shape[axis])
 
     def _reader(self, x: int, axis: int) -> Producer | np.ndarray:
-        """Return what starts a pass on x. Images in another layout are transposed a band at a time."""
+        """Return the source of a fused kernel on x. Images in another layout are transposed by tiles."""
         images = move_axis(self.floats(x, axis), axis, -1)
         if images.ndim < 4 or images.flags.c_contiguous:
             return self.rows(x, axis)
 
-        def write(lane: Lane, band: Band, out: np.ndarray) -> None:
-            lane.call("gather", images[band.pixels], band.images(out))
+        def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
+            tasks.call("gather", images[tile.pixels], tile.images(out))
 
         return Producer(write, 0.2, Window.make((images.shape[1], images.shape[2]), 1, 1, 0))
 
-    def _rounder(self, x: int, axis: int, stages: list[Stage]) -> Pass:
+    def _rounder(self, x: int, axis: int, stages: list[Stage]) -> FusedKernel:
         if (tail := self._open_tail(x, axis)) is None:
             shape = self.specs[x].shape
-            self.schedule.append(tail := Pass(self._reader(x, axis), shape, axis % len(shape), []))
+            self.schedule.append(tail := FusedKernel(self._reader(x, axis), shape, axis % len(shape), []))
         tail.rounding = stages
         return tail
 
@@ -179,26 +183,26 @@ class Planner:
             stages = [(kinds.MULTIPLY, np.where(flip, -1, 1))]
         tail = self._rounder(x, axis, [*stages, (kinds.TO_BITS, threshold)])
         tail.words = placeholder((tail.rows, word_count(tail.channels)), np.uint32)
-        self.forms[y, "words"] = tail.words.reshape(*last(tail.shape, tail.axis)[:-1], -1)
+        self.encodings[y, "words"] = tail.words.reshape(*last(tail.shape, tail.axis)[:-1], -1)
 
     def words(self, x: int) -> np.ndarray:
         """Return the bits of a packed value."""
-        if (x, "words") not in self.forms:
+        if (x, "words") not in self.encodings:
             *rows, channels = last(self.specs[x].shape, self.specs[x].packed_axis or -1)
-            self.forms[x, "words"] = placeholder((*rows, word_count(channels)), np.uint32)
-            self.entries.append((x, self.forms[x, "words"]))
-        return self.forms[x, "words"]
+            self.encodings[x, "words"] = placeholder((*rows, word_count(channels)), np.uint32)
+            self.entries.append((x, self.encodings[x, "words"]))
+        return self.encodings[x, "words"]
 
     def codes(self, x: int, format: NumberFormat) -> np.ndarray:
         """Return the bytes to which x rounds. An image's are channels-last, even if x has flattened it."""
         key, axis = (x, format), 1 if len(self.specs[x].shape) == 4 else -1
-        if key not in self.forms and x in self.casts and format == PIXELS:
-            self.forms[key] = move_axis(self._enter(x, axis, np.uint8), axis, -1)
-        elif key not in self.forms:
+        if key not in self.encodings and x in self.casts and format == PIXELS:
+            self.encodings[key] = move_axis(self._enter(x, axis, np.uint8), axis, -1)
+        elif key not in self.encodings:
             tail = self._rounder(self.on_grid(x, format, axis), axis, [*format.stages(), (kinds.TO_CODES, 0)])
             tail.codes = placeholder((tail.rows, tail.channels), np.uint8)
-            self.forms[key] = tail.codes.reshape(last(tail.shape, tail.axis))
-        return self.forms[key]
+            self.encodings[key] = tail.codes.reshape(last(tail.shape, tail.axis))
+        return self.encodings[key]
 
     def on_grid(self, x: int, format: NumberFormat, axis: int) -> int:
         """Return x; or, if stages cannot round to the format, a value that is rounded already."""
@@ -206,9 +210,9 @@ class Planner:
             return x
         rows, step, y = self.rows(x, axis), np.full(1, format.step, np.float32), self.another(x)
 
-        def write(lane: Lane, band: Band, out: np.ndarray) -> None:
-            given, unused = rows[band.rows].reshape(1, -1), lane.scratch("taint", (1,))
-            lane.call(
+        def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
+            given, unused = rows[tile.rows].reshape(1, -1), tasks.scratch("nan_flags", (1,))
+            tasks.call(
                 "round_to_levels", given, step, None, format.levels, 0, out.reshape(1, -1), None, unused
             )
 

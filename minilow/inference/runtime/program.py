@@ -19,7 +19,7 @@ from minilow.inference.graph.operations import constant_value, operation_of
 from minilow.inference.graph.views import StepView
 from minilow.inference.runtime.arena import Arena
 from minilow.inference.runtime.fixed_products import with_fixed_weights
-from minilow.inference.runtime.forms import FORMS, native_form
+from minilow.inference.runtime.lowering import LOWERINGS, lowering_of
 from minilow.inference.runtime.planner import Planner
 from minilow.inference.runtime.runner import Runner
 from minilow.kernels.device import caches
@@ -76,16 +76,16 @@ class Compiler:
 
     def runs(self, sized: Sized) -> list[tuple[bool, list[int]]]:
         """Cut the steps, by number, into runs that are native and runs that are not."""
-        forms = {i: self._form(i, sized) for i, step in enumerate(sized.steps) if step.inputs}
-        runs = (list(run) for _, run in itertools.groupby(forms, lambda i: forms[i] is None))
-        return [(any(forms[i] and forms[i].computes for i in run), run) for run in runs]
+        lowerings = {i: self._lowering(i, sized) for i, step in enumerate(sized.steps) if step.inputs}
+        runs = (list(run) for _, run in itertools.groupby(lowerings, lambda i: lowerings[i] is None))
+        return [(any(lowerings[i] and lowerings[i].computes for i in run), run) for run in runs]
 
-    def _form(self, i: int, sized: Sized) -> Any:
+    def _lowering(self, i: int, sized: Sized) -> Any:
         step, specs = sized.steps[i], sized.specs
-        if step.op not in FORMS or cpu().family == "reference":
+        if step.op not in LOWERINGS or cpu().family == "reference":
             return None
         key = tuple(specs[x] for x in (*step.inputs, *step.outputs)), _followed(step)
-        return self.parts[i, "form"](key, lambda: native_form(StepView(step, specs, self.makers)))
+        return self.parts[i, "lowering"](key, lambda: lowering_of(StepView(step, specs, self.makers)))
 
     def program(self, sized: Sized) -> Callable[..., Any]:
         actions: list[Action] = []
@@ -137,8 +137,10 @@ class Compiler:
 
         def make() -> Action:
             specs = {value: sized.specs[value] for value in (*read, *made)}
-            forms = [(StepView(sized.steps[i], sized.specs, self.makers), self._form(i, sized)) for i in run]
-            planner = Planner(forms, specs, outputs, range(len(self.graph.inputs)), self.once)
+            lowerings = [
+                (StepView(sized.steps[i], sized.specs, self.makers), self._lowering(i, sized)) for i in run
+            ]
+            planner = Planner(lowerings, specs, outputs, range(len(self.graph.inputs)), self.once)
             plan, sources = planner.plan(threads), [inputs.index(x) for x, _ in planner.entries]
             compiler, few = (
                 weakref.proxy(self),

@@ -60,10 +60,10 @@ class Runner:
             arena = self.arenas.pop()
         except IndexError:
             arena = Arena()
-        run, taint = arena.plans.get(self.plan) or arena.bind(self.plan)
-        taint[0] = 1
+        run, nan_flags = arena.plans.get(self.plan) or arena.bind(self.plan)
+        nan_flags[0] = 1
         run(ends)
-        clean = taint[0] == 1
+        clean = nan_flags[0] == 1
         if len(self.arenas) < KEPT_ARENAS and self.plan.size <= KEPT_BYTES:
             self.arenas.append(arena)
         if not clean:

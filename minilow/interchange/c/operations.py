@@ -18,7 +18,7 @@ from minilow.inference.graph.views import StepView
 from minilow.interchange.c import products, stages
 from minilow.interchange.c.source import CArray, CFile, loop, over
 from minilow.interchange.c.streams import INPUT_FORMATS, Loops, Stream
-from minilow.kernels.reference.stages import ADD, DIVIDE, MULTIPLY
+from minilow.kernels.reference.epilogues import ADD, DIVIDE, MULTIPLY
 from minilow.quantizers import stored
 from minilow.utils.arguments import require
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from minilow.interchange.c.source import CFile
 from minilow.kernels.number_format import NumberFormat
-from minilow.kernels.reference import stages as kinds
+from minilow.kernels.reference import epilogues as kinds
 from minilow.utils.arguments import require
 
 Stage = tuple[Any, np.ndarray]  # a kind, and one float32 term or one for each channel

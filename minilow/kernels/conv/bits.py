@@ -47,7 +47,7 @@ def direct(x: BitMatrix, w: BitMatrix, conv: ConvolutionGeometry, engine: Engine
     lacking, bias = x.signed + conv.pad_value, None if bias is None else dense(bias)
 
     def run(x: BitMatrix) -> Array:
-        if not nan_flags.none_set(x.taint):
+        if not nan_flags.none_set(x.nan_flags):
             return unfolded(x, w, conv, engine, bias).run(x)
         y = memory.empty((len(x.words), *window.out_size, outputs), _FLOAT)
         factors = _ONE if x.scale is None else x.scale.reshape(-1), of_filters, bias
@@ -59,9 +59,9 @@ def direct(x: BitMatrix, w: BitMatrix, conv: ConvolutionGeometry, engine: Engine
 
 def _filter_factors(w: BitMatrix) -> Array:
     """Return what multiplies each output channel: its scale, or NaN."""
-    if not nan_flags.none_set(w.taint):
+    if not nan_flags.none_set(w.nan_flags):
         return w.merged(1, len(w.words)).factor()[0]
-    return vector(1 if w.scale is None else w.scale.reshape(-1), len(w.words), w.taint)
+    return vector(1 if w.scale is None else w.scale.reshape(-1), len(w.words), w.nan_flags)
 
 
 def unfolded(
@@ -119,9 +119,9 @@ def _regrouped(words: Array, flags: Array, groups: int, depth: int) -> tuple[Arr
     return words.reshape(*shape, width), flags.reshape(shape)
 
 
-def unfold_bits(x: BitMatrix, tile: Tile, conv: ConvolutionGeometry) -> tuple[Array, Array]:
+def im2col_bits(x: BitMatrix, tile: Tile, conv: ConvolutionGeometry) -> tuple[Array, Array]:
     """Return the words (groups, B·windows, taps·words) of a tile's windows, and their NaN flags."""
-    words, flags, window = x.words, x.taint, tile.window
+    words, flags, window = x.words, x.nan_flags, tile.window
     groups, depth = conv.groups, x.length // conv.groups
     if tile.pixels is not ALL:
         words, flags = words[tile.pixels], flags[tile.pixels]
@@ -130,13 +130,13 @@ def unfold_bits(x: BitMatrix, tile: Tile, conv: ConvolutionGeometry) -> tuple[Ar
     rows = len(words) // groups * window.out_pixels
     out = memory.empty((groups, rows, window.tap_count * words.shape[3]), _WORD, words)
     out_flags = memory.empty((groups, rows), _FLOAT, words)
-    backend(words).unfold_bits(words, flags, window.axes, out, out_flags)
+    backend(words).im2col_bits(words, flags, window.axes, out, out_flags)
     return out, out_flags
 
 
 def _windows(x: BitMatrix, tile: Tile, conv: ConvolutionGeometry) -> BitMatrix:
     """Return those words as `merged` bits, under the scales of their images."""
-    words, flags = unfold_bits(x, tile, conv)
+    words, flags = im2col_bits(x, tile, conv)
     scale = x.scale
     if scale is not None and scale.size == 1:
         scale = scale.reshape(1, 1)
@@ -191,7 +191,7 @@ def input_gradient(g: Operand, w: BitMatrix, conv: ConvolutionGeometry, engine: 
 
 def _output_factor(w: BitMatrix) -> Array:
     """Return what multiplies each output channel, or None if that is 1 throughout."""
-    return None if w.scale is None and nan_flags.none_set(w.taint) else _filter_factors(w)
+    return None if w.scale is None and nan_flags.none_set(w.nan_flags) else _filter_factors(w)
 
 
 def _scatter(
@@ -226,7 +226,7 @@ def weight_gradient(g: Operand, x: BitMatrix, conv: ConvolutionGeometry, engine:
                 part = part * (x.scale if x.scale.size == 1 else x.scale[tile.pixels[0]])[..., None]
             if x.signed and tile.window.reads_padding:
                 gw += conv.border_sums(part, tile.window, engine)  # the padding is read as -1
-            words, flags = unfold_bits(x, tile, conv)
+            words, flags = im2col_bits(x, tile, conv)
             # The unused bits between taps count as elements, so that the matrix can be transposed.
             windows = BitMatrix(words, 32 * words.shape[2], x.signed, None, flags)
             sums = products.matmul(conv.grouped(part).swapaxes(1, 2), windows, engine)
@@ -237,5 +237,5 @@ def weight_gradient(g: Operand, x: BitMatrix, conv: ConvolutionGeometry, engine:
 
 
 def unfolded_words(x: BitMatrix, conv: ConvolutionGeometry) -> int:
-    """Return the scratch memory that `unfold_bits` and their transpose need for a window."""
+    """Return the scratch memory that `im2col_bits` and their transpose need for a window."""
     return conv.window.tap_count * conv.groups * 2 * word_count(x.length // conv.groups)

@@ -85,7 +85,7 @@ class ConvolutionGeometry:
         """View (B, H, W, C) as (groups, B, H, W, C / groups)."""
         return images.reshape(*images.shape[:3], self.groups, -1).transpose(3, 0, 1, 2, 4)
 
-    def unfold(self, images: Array, window: Window, channels: slice | None = None) -> Array:
+    def im2col(self, images: Array, window: Window, channels: slice | None = None) -> Array:
         """Return (groups, B·windows, taps·channels) floats, from some channels of each group."""
         if self.groups > 1 or channels:
             images = self.by_group(images)[..., channels or slice(None)]
@@ -95,7 +95,7 @@ class ConvolutionGeometry:
         if scattered and window.pixels < window.out_pixels * window.tap_count:
             images = dense(images)  # pixels that are read several times have their channels gathered once
         out = memory.empty((self.groups, rows, length), images.dtype, images)
-        backend(images).unfold(images, window.axes, out)
+        backend(images).im2col(images, window.axes, out)
         return out
 
     def weight_matrix(self, w: Operand) -> Operand:

@@ -13,7 +13,7 @@ from minilow.cuda import Array
 from minilow.kernels import nan_flags
 from minilow.kernels.bits import BitMatrix, transposed_words, word_count
 from minilow.kernels.block_matrix import repeated_edges
-from minilow.kernels.conv.bits import unfold_bits, unfolded_words
+from minilow.kernels.conv.bits import im2col_bits, unfolded_words
 from minilow.kernels.conv.geometry import ConvolutionGeometry
 from minilow.kernels.conv.tiles import Tile, Tiles
 from minilow.kernels.device import memory
@@ -53,7 +53,7 @@ def _edges(x: OperandType, depth: int) -> tuple[int, ...] | None:
 
 def _without_pixel_scales(x: IntMatrix) -> IntMatrix:
     """Leave out a scale that `_block_scales` gives."""
-    return IntMatrix.unchecked(x.codes, x.span, None, x.zero, x.taint) if _has_pixel_scales(x) else x
+    return IntMatrix.unchecked(x.codes, x.span, None, x.zero, x.nan_flags) if _has_pixel_scales(x) else x
 
 
 def _by_group(codes: Array, conv: ConvolutionGeometry) -> Array:
@@ -72,7 +72,7 @@ def _can_pad(x: OperandType, window: Window) -> bool:
 def padded_with(x: IntMatrix, code: int) -> IntMatrix:
     """Return x with room in its span for the code that the padding reads."""
     return IntMatrix.unchecked(
-        x.codes, (min(x.span[0], code), max(x.span[1], code)), x.scale, x.zero, x.taint
+        x.codes, (min(x.span[0], code), max(x.span[1], code)), x.scale, x.zero, x.nan_flags
     )
 
 
@@ -131,7 +131,7 @@ def convolved(
     for windows, pixels, part in Tiles(window, blocks_each, y).of(len(y)):
         out = conv.grouped(y[windows])
         blocks = memory.empty((1, out.shape[1], blocks_each), _FLOAT, y)
-        backend(y).unfold(scales[pixels], part.axes, blocks)
+        backend(y).im2col(scales[pixels], part.axes, blocks)
         images = _by_group(x.codes[pixels], conv), part.axes, False, fill
         factors = factor if factor.size == 1 else factor[windows]
         multiply(x, images, blocks, factors.reshape(1, -1), out)
@@ -140,7 +140,7 @@ def convolved(
 
 def _window_factors(x: IntMatrix, window: Window) -> Array:
     """Return one factor for all windows, or (B, Ho, Wo): the image's scale, or NaN if a window reads one."""
-    xp, flags, shape = cuda.get_array_module(x.taint), x.taint, (len(x.codes), *window.out_size)
+    xp, flags, shape = cuda.get_array_module(x.nan_flags), x.nan_flags, (len(x.codes), *window.out_size)
     if flags.shape[1:] != (1, 1):
         of_pixels = dense(xp.broadcast_to(flags - 1, x.shape[:3]))
         of_windows = xp.empty((shape[0], window.out_pixels, 1), _FLOAT)
@@ -190,7 +190,7 @@ def _as_one(x: IntMatrix, codes: Array) -> IntMatrix:
     """Return a stack of x's codes, in any order, under its one scale and zero. A NaN spreads to all."""
     scale = None if x.scale is None else x.scale.reshape(1, 1)
     zero = None if x.zero is None else x.zero.reshape(1, 1)
-    return IntMatrix.unchecked(codes, x.span, scale, zero, nan_flags.combined(x.taint, 2))
+    return IntMatrix.unchecked(codes, x.span, scale, zero, nan_flags.combined(x.nan_flags, 2))
 
 
 def weight_gradient_suits(g: OperandType, x: OperandType, conv: ConvolutionGeometry, engine: Engine) -> bool:
@@ -256,7 +256,7 @@ def weight_gradient_by_tables(g: IntMatrix, x: BitMatrix, conv: ConvolutionGeome
     def sums(g: IntMatrix, tile: Tile, first: Array, second: Array) -> Array:
         """Return a tile's sums times two factors of shape (1, 1)."""
         codes = np.ascontiguousarray(g.codes[tile.windows])
-        columns, offset = transposed_words(unfold_bits(x, tile, conv)[0]), None
+        columns, offset = transposed_words(im2col_bits(x, tile, conv)[0]), None
         if x.signed and tile.window.reads_padding:  # which is read as -1
             offset = conv.border_sums(codes, tile.window, engine).reshape(groups, -1, window.tap_count)
         out = memory.empty((groups, outputs // groups, columns.shape[2]), _FLOAT)

@@ -40,7 +40,7 @@ class OrderedConvolution(Convolution):
         gw = get_array_module(g).zeros((g.shape[3], *window.ksize, x.shape[3] // self.groups), np.float32)
         sums = gw.reshape(self.groups, len(gw) // self.groups, -1)
         for windows, pixels, part in Tiles(window, window.tap_count * x.shape[3], g).of(len(g)):
-            columns = self.unfold(self.images(x, pixels), part).swapaxes(1, 2)
+            columns = self.im2col(self.images(x, pixels), part).swapaxes(1, 2)
             backend(g).dot_ordered(self.grouped(dense(g[windows])).swapaxes(1, 2), columns, True, sums)
         return gw
 
@@ -54,5 +54,5 @@ class OrderedConvolution(Convolution):
         tiles = Tiles(window, window.tap_count * self.groups * min(BLOCK, weights.shape[3]), out)
         for windows, pixels, part in tiles.of(len(out)):
             for block, matrix in zip(blocks, matrices):
-                columns = self.unfold(source[pixels], part, block)
+                columns = self.im2col(source[pixels], part, block)
                 backend(out).dot_ordered(columns, matrix, True, self.grouped(out[windows]))

@@ -89,7 +89,7 @@ def _cut(x: Any, index: tuple[slice, ...]) -> Operand:
     if x.kind == "floats":  # its kernels take any strides
         return FloatMatrix(x.array[index])
     part = x.map_rows(lambda array: array[index].copy(order="C"))
-    for name in ("scale", "zero", "taint"):
+    for name in ("scale", "zero", "nan_flags"):
         if (shared := getattr(x, name, None)) is not None and shared.shape[1:] == (1, 1):
             setattr(part, name, shared)
     return part

@@ -35,7 +35,7 @@ def _unfolded(w: Operand, conv: ConvolutionGeometry, engine: Engine) -> Plan:
     def run(x: Operand) -> Array:
         y = memory.empty((x.shape[0], *window.out_size, outputs), like.dtype, like)
         for windows, pixels, part in tiles.of(len(y)):
-            multiply(FloatMatrix(conv.unfold(conv.images(x, pixels), part)), conv.grouped(y[windows]))
+            multiply(FloatMatrix(conv.im2col(conv.images(x, pixels), part)), conv.grouped(y[windows]))
         return y
 
     return Plan(kernel, run)
@@ -59,12 +59,12 @@ def input_gradient(g: Operand, w: Operand, conv: ConvolutionGeometry, engine: En
             columns = dense(products.matmul(conv.grouped(dense(g[windows])), matrix, engine))
             target = conv.by_group(gx[pixels])
             images = target.reshape(-1, *part.size, depth)
-            backend(g).fold(columns.reshape(-1, part.out_pixels, part.tap_count, depth), part.axes, images)
+            backend(g).col2im(columns.reshape(-1, part.out_pixels, part.tap_count, depth), part.axes, images)
             if groups > 1:  # `images` may be a copy
                 target[...] = images.reshape(target.shape)
         return gx
 
-    return Plan("cudnn" if conv.cudnn else "fold", run)
+    return Plan("cudnn" if conv.cudnn else "col2im", run)
 
 
 def weight_gradient(g: Operand, x: Operand, conv: ConvolutionGeometry, engine: Engine) -> Plan:
@@ -82,11 +82,11 @@ def weight_gradient(g: Operand, x: Operand, conv: ConvolutionGeometry, engine: E
         gw = get_array_module(g).zeros((g.shape[3], *window.ksize, depth), g.dtype)
         for windows, pixels, part in Tiles(window, window.tap_count * groups * depth, g).of(len(g)):
             rows = conv.grouped(dense(g[windows])).swapaxes(1, 2)
-            columns = FloatMatrix(conv.unfold(conv.images(x, pixels), part))
+            columns = FloatMatrix(conv.im2col(conv.images(x, pixels), part))
             gw += products.matmul(rows, columns, engine).reshape(gw.shape)
         return gw
 
-    return Plan("cudnn" if conv.cudnn else "unfold", run)
+    return Plan("cudnn" if conv.cudnn else "im2col", run)
 
 
 def _nchw(operand: Operand) -> Array:

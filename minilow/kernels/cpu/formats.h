@@ -10,7 +10,7 @@ struct Patch {
     Index first, rows, columns, stride;
 };
 
-ALWAYS_INLINE int peak_of(const float* x, Patch patch) {
+ALWAYS_INLINE int absmax_of(const float* x, Patch patch) {
     Ints peaks = {};
     for (Index r = 0; r < patch.rows; r++)
         for (Index c = 0; c < patch.columns; c += LANES) {
@@ -92,7 +92,7 @@ inline bool round_tiles(Format format, Key key, const float* x, Rounded<T> out, 
     const Index row = strip.first / strip.stride;
     for (Index left = 0, block = strip.first % strip.stride / width; left < strip.columns; left += width, block++) {
         const Patch tile{left, 1, std::min(width, strip.columns - left), 0};
-        const int peak = peak_of(reinterpret_cast<float*>(peaks), tile);
+        const int peak = absmax_of(reinterpret_cast<float*>(peaks), tile);
         const Grid grid = grid_for(format, SCALING, peak);
         const float scale = ordinary_scale<T>(format, grid, peak);
         if (scale == 0) return false;
@@ -150,7 +150,7 @@ inline void round_all(In<3> x, Index height, Index width, Format format, Key key
                     if (even && count > 1 && round_tiles<SCALING, RANDOM>(format, key, x.data, out, strip, width)) continue;
                 for (Index left = 0; left < strip.columns; left += width) {
                     const Patch patch{strip.first + left, strip.rows, std::min(width, strip.columns - left), C};
-                    finish(patch, peak_of(x.data, patch));
+                    finish(patch, absmax_of(x.data, patch));
                 }
             }
         });
@@ -162,7 +162,7 @@ inline void round_all(In<3> x, Index height, Index width, Format format, Key key
         return Patch{whole.first + left, whole.rows, std::clamp<Index>(whole.columns - left, 0, PIECE), C};
     };
     std::vector<int> peaks(blocks * pieces);
-    parallel(blocks * pieces, cycles / 8, [&](Index n) { peaks[n] = peak_of(x.data, piece(n)); });
+    parallel(blocks * pieces, cycles / 8, [&](Index n) { peaks[n] = absmax_of(x.data, piece(n)); });
     for (Index n = 0; n < blocks * pieces; n++) peaks[n - n % pieces] = larger(peaks[n - n % pieces], peaks[n]);
     parallel(blocks * pieces, cycles, [&](Index n) { finish(piece(n), peaks[n - n % pieces]); });
 }

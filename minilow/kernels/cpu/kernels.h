@@ -21,12 +21,12 @@
 // And this one on integer_products.h.
 #include "dot_saturating.h"
 // Each of these depends on the one before, and on binarizers.h or dot_ordered.h.
-#include "gates.h"
+#include "activations.h"
 #include "rows.h"
 #include "attention.h"
 // And these on dot_ordered.h and windows.h.
 #include "convolve.h"
-#include "finish.h"
+#include "epilogue.h"
 
 inline Family with_all_kernels() {
 #define X(kernel, ...) kernel,

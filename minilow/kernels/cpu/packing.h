@@ -17,7 +17,7 @@ ALWAYS_INLINE void pack_tests(const float* x, Index K, Word* words, const Test& 
 // Contiguous rows, `pitch` apart. A NaN is rare, so it is looked for in all of them at once.
 template <bool STRICT, bool MASKED>
 __attribute__((noinline)) void pack_rows(const float* x, Index pitch, const float* threshold, Index rows, Index K, Word* words,
-                                         float* taint, Word* mask) {
+                                         float* nan_flags, Word* mask) {
     const Index W = word_count(K);
     Ints largest = {};  // magnitudes compare as integers, and NaN is above them all
     specialized(threshold, [&](auto has_threshold) INLINED {
@@ -34,9 +34,9 @@ __attribute__((noinline)) void pack_rows(const float* x, Index pitch, const floa
         if (clipped) std::fill_n(mask + r * W, W, ~Word(0)), mask[r * W + W - 1] >>= 32 * W - K;
         else pack_tests(x + r * pitch, K, mask + r * W, [](Floats v, Index, Index) { return Floats(Ints(v) & 0x7FFFFFFF) <= 1.0f; });
     }
-    std::fill_n(taint, rows, 1.0f);
+    std::fill_n(nan_flags, rows, 1.0f);
     for (Index r = 0, suspects = lane_bits(largest > Ints(splat(INFINITY))) ? rows : 0; r < suspects; r++)
-        if (std::any_of(x + r * pitch, x + r * pitch + K, [](float v) { return v != v; })) taint[r] = NAN;
+        if (std::any_of(x + r * pitch, x + r * pitch + K, [](float v) { return v != v; })) nan_flags[r] = NAN;
 }
 
 // A block of rows with any strides. Vectors run down the rows, so a transposed matrix is read in order.
@@ -44,7 +44,7 @@ constexpr Index PACK_BLOCK = 512;
 
 template <bool STRICT, bool MASKED, bool CONTIGUOUS>
 inline void pack_columns(const float* x, Index row_stride, Index step, const float* threshold, Index rows, Index K,
-                         Word* words, float* taint, Word* mask) {
+                         Word* words, float* nan_flags, Word* mask) {
     const Index W = word_count(K);
     Word nan[PACK_BLOCK], above[PACK_BLOCK], inside[PACK_BLOCK];
     std::fill_n(nan, rows, 0);
@@ -76,14 +76,14 @@ inline void pack_columns(const float* x, Index row_stride, Index step, const flo
         for (Index r = 0; r < rows; r++) words[r * W + w] = above[r];
         for (Index r = 0; MASKED && r < rows; r++) mask[r * W + w] = inside[r];
     }
-    for (Index r = 0; r < rows; r++) taint[r] = nan[r] ? NAN : 1;
+    for (Index r = 0; r < rows; r++) nan_flags[r] = nan[r] ? NAN : 1;
 }
 
-inline void pack(In<3> x, MaybeIn<1> threshold, bool strict, WordsOut<3> words, Out<2> taint, Maybe<Word, 3> mask) {
+inline void pack(In<3> x, MaybeIn<1> threshold, bool strict, WordsOut<3> words, Out<2> nan_flags, Maybe<Word, 3> mask) {
     const Index B = x.shape[0], R = x.shape[1], K = x.shape[2], W = word_count(K);
     expect("threshold", threshold, {K});
     expect("words", words, {B, R, W});
-    expect("taint", taint, {B, R});
+    expect("nan_flags", nan_flags, {B, R});
     expect("mask", mask, {B, R, W});
     const bool by_rows = x.stride[2] == 1 && K >= LANES;
     const Index run = by_rows ? ceil_div(4096, K) : PACK_BLOCK, blocks = ceil_div(R, run);
@@ -95,11 +95,11 @@ inline void pack(In<3> x, MaybeIn<1> threshold, bool strict, WordsOut<3> words, 
                 const auto mask_at = [&](Index r) { return MASKED ? mask.at(i, r) : nullptr; };
                 if (by_rows)
                     return pack_rows<STRICT, MASKED>(x.at(i, top), x.stride[1], threshold.data, rows, K, words.at(i, top),
-                                                     taint.at(i, top), mask_at(top));
+                                                     nan_flags.at(i, top), mask_at(top));
                 const auto kernel =
                     x.stride[1] == 1 ? pack_columns<STRICT, MASKED, true> : pack_columns<STRICT, MASKED, false>;
                 kernel(x.at(i, top), x.stride[1], x.stride[2], threshold.data, rows, K, words.at(i, top),
-                       taint.at(i, top), mask_at(top));
+                       nan_flags.at(i, top), mask_at(top));
             });
         });
     });

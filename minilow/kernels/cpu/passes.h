@@ -78,7 +78,7 @@ inline void column_sums(In<2> x, In<1> center, MaybeIn<2> g, View<double, 2> out
     });
 }
 
-inline void blend(In<2> x, In<1> center, In<1> slope, In<1> offset, MaybeIn<2> g, MaybeIn<1> g_slope, Out<2> out) {
+inline void affine(In<2> x, In<1> center, In<1> slope, In<1> offset, MaybeIn<2> g, MaybeIn<1> g_slope, Out<2> out) {
     const Index R = x.shape[0], C = x.shape[1];
     expect("x", x, x.shape);
     expect("center", center, {C});
@@ -132,7 +132,7 @@ inline void normalize_columns(In<2> x, In<1> gamma, In<1> beta, double eps, doub
         slope[c] = gamma.data[c] * inverse[c];
         slopes[c] = slope[c];
     }
-    blend(x, centers, {slopes.data(), {C}, {1}}, beta, {}, {}, out);
+    affine(x, centers, {slopes.data(), {C}, {1}}, beta, {}, {}, out);
 }
 
 inline void normalize_columns_gradient(In<2> x, In<2> g, In<1> mean, View<const double, 2> factors, Maybe<float, 2> gx,
@@ -154,7 +154,7 @@ inline void normalize_columns_gradient(In<2> x, In<2> g, In<1> mean, View<const 
         terms[C + c] = share * sums[c];
         terms[2 * C + c] = slope;
     }
-    if (gx) blend(x, mean, rows.slice(0), rows.slice(1), {g, true}, {rows.slice(2), true}, gx);
+    if (gx) affine(x, mean, rows.slice(0), rows.slice(1), {g, true}, {rows.slice(2), true}, gx);
 }
 
 inline void prelu(In<2> x, In<1> slope, In<1> shift_in, In<1> shift_out, Out<2> out) {

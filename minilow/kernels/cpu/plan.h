@@ -62,17 +62,17 @@ public:
 
     Plan(const Plan&) = delete;  // or pybind11 would try to copy the calls
 
-    // A group runs after those before it. Its lanes, lists of (kernel's name, arguments), are tasks for the threads.
+    // A group runs after those before it. Each task list, of (kernel's name, arguments), goes to one thread.
     // If a kernel `may_split`, it hands out tasks of its own.
-    void add(pybind11::list lanes, bool may_split) {
+    void add(pybind11::list task_lists, bool may_split) {
         Group group{{}, may_split};
-        for (const auto lane : lanes) {
-            group.lanes.emplace_back();
-            for (const auto call : lane) {
+        for (const auto tasks : task_lists) {
+            group.task_lists.emplace_back();
+            for (const auto call : tasks) {
                 const auto [name, arguments] = call.cast<std::pair<std::string, pybind11::tuple>>();
                 require(recorders.count(name), "there is no kernel of that name");
                 PyObject* const* items = PySequence_Fast_ITEMS(arguments.ptr());
-                group.lanes.back().push_back(recorders[name](items, arguments.size()));
+                group.task_lists.back().push_back(recorders[name](items, arguments.size()));
                 kept.append(arguments);
             }
         }
@@ -89,18 +89,18 @@ public:
         }
         const pybind11::gil_scoped_release release;
         for (const Group& group : groups) {
-            const auto run_lane = [&](Index i) {
+            const auto run_tasks = [&](Index i) {
                 const Unsplit guard(!group.may_split);
-                for (const auto& call : group.lanes[i]) call->run(moved);
+                for (const auto& call : group.task_lists[i]) call->run(moved);
             };
-            if (group.lanes.size() == 1) run_lane(0);
-            else parallel(group.lanes.size(), INFINITY, run_lane);
+            if (group.task_lists.size() == 1) run_tasks(0);
+            else parallel(group.task_lists.size(), INFINITY, run_tasks);
         }
     }
 
 private:
     struct Group {
-        std::vector<std::vector<std::unique_ptr<Call>>> lanes;
+        std::vector<std::vector<std::unique_ptr<Call>>> task_lists;
         bool may_split;
     };
     std::vector<Group> groups;

@@ -20,7 +20,7 @@ FORMULA float whole_below(float x) {
 // Rows are cut into pieces, so that all the threads can work on a long one.
 constexpr Index ROW_PIECE = 16384;
 
-inline void row_peaks(In<2> x, Out<1> out) {
+inline void row_absmax(In<2> x, Out<1> out) {
     const Index R = x.shape[0], K = x.shape[1], pieces = ceil_div(K, ROW_PIECE);
     expect("x", x, x.shape);
     expect("out", out, {R});
@@ -28,7 +28,7 @@ inline void row_peaks(In<2> x, Out<1> out) {
     parallel_runs(R * pieces, 0.1 * x.size(), [&](Index begin, Index end) {
         for (Index n = begin; n < end; n++) {
             const Index left = n % pieces * ROW_PIECE;
-            peaks[n] = peak_of(x.data, {n / pieces * K + left, 1, std::min(ROW_PIECE, K - left), 0});
+            peaks[n] = absmax_of(x.data, {n / pieces * K + left, 1, std::min(ROW_PIECE, K - left), 0});
         }
     });
     for (Index r = 0; r < R; r++) {
@@ -68,7 +68,7 @@ inline auto round_run_for(Levels levels) {
 }
 
 inline void round_to_levels(In<2> x, In<1> step, MaybeIn<1> zero, LevelFields fields, Key key, Maybe<float, 2> values,
-                            Maybe<std::uint8_t, 2> codes, Out<1> taint) {
+                            Maybe<std::uint8_t, 2> codes, Out<1> nan_flags) {
     const auto [low, high, rounding, wraps, gain] = fields;
     const Levels levels{low, high, rounding, wraps, gain};
     const Index R = x.shape[0], K = x.shape[1], S = step.shape[0], pieces = ceil_div(K, ROW_PIECE);
@@ -77,7 +77,7 @@ inline void round_to_levels(In<2> x, In<1> step, MaybeIn<1> zero, LevelFields fi
     expect("zero", zero, step.shape);
     expect("values", values, x.shape);
     expect("codes", codes, x.shape);
-    expect("taint", taint, {R});
+    expect("nan_flags", nan_flags, {R});
     require(values.given != codes.given, "one of values and codes must be given");
     require(R == 0 || (S > 0 && R % S == 0), "the number of steps must divide that of the rows");
     require(-(1 << 24) <= low && low <= high && high <= 1 << 24, "the levels must rise, within 2^24 of 0");
@@ -87,20 +87,20 @@ inline void round_to_levels(In<2> x, In<1> step, MaybeIn<1> zero, LevelFields fi
     for (int i = 0; i < drawn; i++) draws[i] = uniform_at(key, Word(i));
     const auto to_codes = round_run_for<std::uint8_t>(levels);
     const auto to_values = round_run_for<float>(levels);
-    std::vector<char> tainted(R * pieces);
+    std::vector<char> saw_nan(R * pieces);
     parallel_runs(R * pieces, 0.5 * x.size(), [&](Index begin, Index end) {
         for (Index n = begin; n < end; n++) {
             const Index row = n / pieces, which = row / (R / S), at = row * K + n % pieces * ROW_PIECE;
             const Index stop = std::min(at + ROW_PIECE, (row + 1) * K);
             const float s = step.data[which];
             const Ladder ladder = ladder_for(levels, s, zero ? zero.data[which] : 0.0f);
-            tainted[n] = codes ? to_codes(ladder, s, key, draws, x.data, codes.data, at, stop)
+            saw_nan[n] = codes ? to_codes(ladder, s, key, draws, x.data, codes.data, at, stop)
                                : to_values(ladder, s, key, draws, x.data, values.data, at, stop);
         }
     });
-    std::fill_n(taint.data, R, 1.0f);
+    std::fill_n(nan_flags.data, R, 1.0f);
     for (Index n = 0; n < R * pieces; n++)
-        if (tainted[n]) taint.data[n / pieces] = float_of(QUIET_NAN);
+        if (saw_nan[n]) nan_flags.data[n / pieces] = float_of(QUIET_NAN);
 }
 
 inline void round_product(In<2> x, In<1> outer, In<1> inner, int high, bool stochastic, Key key, CodesOut<2> codes,

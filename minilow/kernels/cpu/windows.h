@@ -80,40 +80,40 @@ inline void gather_taps(View<const T, 4> x, const Window& w, View<T, 3> out) {
     });
 }
 
-inline void unfold(In<4> x, Axes axes, Out<3> out) { gather_taps(x, Window(axes, true), out); }
+inline void im2col(In<4> x, Axes axes, Out<3> out) { gather_taps(x, Window(axes, true), out); }
 
 // `result`, which has been checked, has a row for each window.
-inline void multiply_taints(Index B, In<3> taint, const Window& w, WordsOut<3> result, Out<2> out) {
-    expect("taint", taint, {B, w.v.size, w.h.size}, STRIDED);
-    expect("out_taint", out, {result.shape[0], result.shape[1]});
+inline void multiply_flags(Index B, In<3> nan_flags, const Window& w, WordsOut<3> result, Out<2> out) {
+    expect("nan_flags", nan_flags, {B, w.v.size, w.h.size}, STRIDED);
+    expect("out_flags", out, {result.shape[0], result.shape[1]});
     std::fill_n(out.data, out.size(), 1.0f);
-    int tainted = 0;
-    const bool flat = taint.stride[1] == w.h.size * taint.stride[2];
+    int saw_nan = 0;
+    const bool flat = nan_flags.stride[1] == w.h.size * nan_flags.stride[2];
     const Index lines = flat ? 1 : w.v.size, length = w.v.size / lines * w.h.size;
-    specialized(taint.stride[2] == 1, [&](auto contiguous) {
+    specialized(nan_flags.stride[2] == 1, [&](auto contiguous) {
         for (Index i = 0; i < B; i++)
             for (Index y = 0; y < lines; y++)
-                for (Index n = 0; n < length; n++) tainted |= taint.at(i, y)[contiguous ? n : n * taint.stride[2]] != 1;
+                for (Index n = 0; n < length; n++) saw_nan |= nan_flags.at(i, y)[contiguous ? n : n * nan_flags.stride[2]] != 1;
     });
-    if (!tainted) return;
+    if (!saw_nan) return;
     w.each(B, 2.0 * out.size() * w.taps, [&](Index i, Index p, const Taps& taps) {
-        taps.each([&](Index, Index row, Index column) { out.data[i * w.count + p] *= *taint.at(i, row, column); });
+        taps.each([&](Index, Index row, Index column) { out.data[i * w.count + p] *= *nan_flags.at(i, row, column); });
     });
 }
 
-inline void unfold_bits(WordsIn<4> words, In<3> taint, Axes axes, WordsOut<3> out, Out<2> out_taint) {
+inline void im2col_bits(WordsIn<4> words, In<3> nan_flags, Axes axes, WordsOut<3> out, Out<2> out_flags) {
     const Window w(axes);
     gather_taps(words, w, out);
-    multiply_taints(words.shape[0], taint, w, out, out_taint);
+    multiply_flags(words.shape[0], nan_flags, w, out, out_flags);
 }
 
-inline void pool_bits(WordsIn<4> words, In<3> taint, WordsIn<1> flips, Axes axes, WordsOut<3> out, Out<2> out_taint) {
+inline void pool_bits(WordsIn<4> words, In<3> nan_flags, WordsIn<1> flips, Axes axes, WordsOut<3> out, Out<2> out_flags) {
     const Window w(axes);
     const Index B = words.shape[0], W = words.shape[3];
     expect("words", words, {B, w.v.size, w.h.size, W});
     expect("flips", flips, {W});
     expect("out", out, {B, w.count, W});
-    multiply_taints(B, taint, w, out, out_taint);
+    multiply_flags(B, nan_flags, w, out, out_flags);
     w.each(B, 2.0 * out.size() * w.taps, [=](Index i, Index p, const Taps& taps) {
         const auto pool = [&](Index k, auto any) {
             const Word* image = words.at(i) + k;
@@ -244,7 +244,7 @@ inline void add_to_rows(Index begin, Index end, In<4> columns, Window w, Out<4> 
     }
 }
 
-inline void fold(In<4> columns, Axes axes, Out<4> out) {
+inline void col2im(In<4> columns, Axes axes, Out<4> out) {
     const Window w(axes);
     const Index B = columns.shape[0];
     expect("columns", columns, {B, w.count, w.taps, columns.shape[3]}, STRIDED);

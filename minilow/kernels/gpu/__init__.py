@@ -19,8 +19,8 @@ from minilow.kernels.gpu.convolution import depthwise, depthwise_sums
 from minilow.kernels.gpu.formats import encode_blocks, round_blocks, scale_codes
 from minilow.kernels.gpu.integers import arrange_codes, dot_codes, dot_saturating, widen_bits
 from minilow.kernels.gpu.ordered import dot_ordered
-from minilow.kernels.gpu.passes import adam, blend, column_sums, prelu, prelu_gradient, uniform
-from minilow.kernels.gpu.rounding import levels_gradient, round_to_levels, row_peaks
+from minilow.kernels.gpu.passes import adam, affine, column_sums, prelu, prelu_gradient, uniform
+from minilow.kernels.gpu.rounding import levels_gradient, round_to_levels, row_absmax
 from minilow.kernels.gpu.rows import (
     normalize_rows,
     normalize_rows_gradient,
@@ -31,7 +31,7 @@ from minilow.kernels.gpu.rows import (
     softmax,
     softmax_gradient,
 )
-from minilow.kernels.gpu.windows import fold, max_pool, sum_pool, unfold, unfold_bits, unpool
+from minilow.kernels.gpu.windows import col2im, im2col, im2col_bits, max_pool, sum_pool, unpool
 
 
 def describe() -> str:

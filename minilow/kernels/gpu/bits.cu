@@ -4,11 +4,11 @@ FORMULA bool packed_bit(float x, const float* threshold, i64 k, bool strict) {
     return above(x, threshold ? threshold[k] : 0.0f, strict);
 }
 FORMULA bool within_one(float x) { return (bits_of(x) & 0x7FFFFFFFu) <= bits_of(1.0f); }
-FORMULA float taint_of(bool has_nan) { return has_nan ? float_of(0x7FC00000u) : 1.0f; }
+FORMULA float flag_of(bool has_nan) { return has_nan ? float_of(0x7FC00000u) : 1.0f; }
 
 // A warp packs a row: its lanes read neighbouring elements, and a ballot makes the word.
 KERNEL void pack_along_rows(const float* __restrict__ x, Strides step, OPTIONAL const float* threshold,
-                            bool strict, u32* __restrict__ words, float* taint,
+                            bool strict, u32* __restrict__ words, float* nan_flags,
                             OPTIONAL u32* __restrict__ mask, i64 all_rows, i64 rows, i64 length) {
     const i64 width = (length + 31) / 32;
     FOR_EACH_WARP(row, all_rows) {
@@ -28,13 +28,13 @@ KERNEL void pack_along_rows(const float* __restrict__ x, Strides step, OPTIONAL 
             }
         }
         has_nan = __ballot_sync(ALL_LANES, has_nan);
-        if (lane() == 0) taint[row] = taint_of(has_nan);
+        if (lane() == 0) nan_flags[row] = flag_of(has_nan);
     }
 }
 
 // For a transposed matrix. A thread packs a row, so that neighbouring lanes still read neighbouring elements.
 KERNEL void pack_across_rows(const float* __restrict__ x, Strides step, OPTIONAL const float* threshold,
-                             bool strict, u32* __restrict__ words, float* taint,
+                             bool strict, u32* __restrict__ words, float* nan_flags,
                              OPTIONAL u32* __restrict__ mask, i64 all_rows, i64 rows, i64 length) {
     const i64 width = (length + 31) / 32;
     FOR_EACH(row, all_rows) {
@@ -54,7 +54,7 @@ KERNEL void pack_across_rows(const float* __restrict__ x, Strides step, OPTIONAL
             words[row * width + w] = word;
             if (mask) mask[row * width + w] = small;
         }
-        taint[row] = taint_of(has_nan);
+        nan_flags[row] = flag_of(has_nan);
     }
 }
 

@@ -43,11 +43,15 @@ def _compute_capability(cupy: Any, device: int) -> int:
     return int(cupy.cuda.Device(device).compute_capability)
 
 
-def pack(x: Array, threshold: Array, strict: bool, words: Array, taint: Array, mask: Array) -> None:
+def pack(x: Array, threshold: Array, strict: bool, words: Array, nan_flags: Array, mask: Array) -> None:
     batches, rows, length = x.shape
     transposed = rows >= 32 and abs(x.strides[1]) < abs(x.strides[2])
-    kernel, threads = (_pack_across_rows, taint.size) if transposed else (_pack_along_rows, 32 * taint.size)
-    kernel.over(threads, x, *contiguous(threshold), strict, words, taint, mask, batches * rows, rows, length)
+    kernel, threads = (
+        (_pack_across_rows, nan_flags.size) if transposed else (_pack_along_rows, 32 * nan_flags.size)
+    )
+    kernel.over(
+        threads, x, *contiguous(threshold), strict, words, nan_flags, mask, batches * rows, rows, length
+    )
 
 
 def unpack(words: Array, signed: bool, factor: Array, out: Array) -> None:

@@ -94,30 +94,30 @@ template <bool aligned> FORMULA void count_tile(int (&counts)[4][8][4], uint4 (*
 }
 
 // The common case: 64 x 64 floats with no edge and no offset go straight from the registers, in pairs.
-FORMULA void store_directly(const int (&counts)[4][8][4], const Epilogue& finish, i64 top, i64 left) {
+FORMULA void store_directly(const int (&counts)[4][8][4], const Epilogue& epilogue, i64 top, i64 left) {
     top += lane() / 4;
     left += lane() % 4 * 2;
-    float2* out = (float2*)(finish.out + finish.batch * finish.step.s0 + top * finish.step.s1 + left);
+    float2* out = (float2*)(epilogue.out + epilogue.batch * epilogue.step.s0 + top * epilogue.step.s1 + left);
     Row rows[8];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) rows[i] = finish.row(top + 8 * i);
+    for (int i = 0; i < 8; ++i) rows[i] = epilogue.row(top + 8 * i);
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
-        const Column even = finish.column(left + 8 * j), odd = finish.column(left + 8 * j + 1);
+        const Column even = epilogue.column(left + 8 * j), odd = epilogue.column(left + 8 * j + 1);
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
             const int* pair = counts[i / 2][j] + i % 2 * 2;
-            const float2 y = {finish.value(pair[0], rows[i], even), finish.value(pair[1], rows[i], odd)};
-            out[4 * i * finish.step.s1 + 4 * j] = y;
+            const float2 y = {epilogue.value(pair[0], rows[i], even), epilogue.value(pair[1], rows[i], odd)};
+            out[4 * i * epilogue.step.s1 + 4 * j] = y;
         }
     }
 }
 
 // Any other case: 32 rows at a time pass through shared memory, so that a short loop can go down them.
 typedef int Staging[32][64 + 8];  // the 8 avoids bank conflicts
-FORMULA void store_staged(const int (&counts)[4][8][4], const Epilogue& finish, i64 top, i64 left,
+FORMULA void store_staged(const int (&counts)[4][8][4], const Epilogue& epilogue, i64 top, i64 left,
                           Staging& staging) {
-    const Column columns[2] = {finish.column(left + lane()), finish.column(left + lane() + 32)};
+    const Column columns[2] = {epilogue.column(left + lane()), epilogue.column(left + lane() + 32)};
 #pragma unroll
     for (int half = 0; half < 2; ++half, top += 32) {
         __syncwarp();
@@ -129,10 +129,10 @@ FORMULA void store_staged(const int (&counts)[4][8][4], const Epilogue& finish, 
                 *(int2*)&staging[8 * i + lane() / 4][8 * j + lane() % 4 * 2] = {pair[0], pair[1]};
             }
         __syncwarp();
-        const int rows = min(finish.size.rows - top, (i64)32);
+        const int rows = min(epilogue.size.rows - top, (i64)32);
 #pragma unroll 2
         for (int i = 0; i < rows; ++i)
-            finish.store(top + i, left, {staging[i][lane()], staging[i][lane() + 32]}, columns);
+            epilogue.store(top + i, left, {staging[i][lane()], staging[i][lane() + 32]}, columns);
     }
 }
 
@@ -156,14 +156,14 @@ KERNEL void __launch_bounds__(THREADS, 2)
         count_tile<false>(counts, ring, a_rows, b_rows, top, left);
     __syncthreads();  // the ring is free for staging
 
-    const Epilogue finish = {size, tile.batch, terms, a_factor, b_factor, offset, offset_row, bias, out, step};
+    const Epilogue epilogue = {size, tile.batch, terms, a_factor, b_factor, offset, offset_row, bias, out, step};
     const i64 m = tile.row + top, n = tile.column + left;
     if (m >= size.rows || n >= size.columns) return;
     const bool in_pairs = step.s2 == 1 && ((u64)out | 4 * step.s0 | 4 * step.s1) % 8 == 0;
     if (in_pairs && !offset && m + 64 <= size.rows && n + 64 <= size.columns)
-        store_directly(counts, finish, m, n);
+        store_directly(counts, epilogue, m, n);
     else
-        store_staged(counts, finish, m, n, ((Staging*)ring)[threadIdx.x / 32]);
+        store_staged(counts, epilogue, m, n, ((Staging*)ring)[threadIdx.x / 32]);
 #else
     __trap();
 #endif

@@ -56,11 +56,11 @@ KERNEL void __launch_bounds__(THREADS)
         __syncthreads();
     }
 
-    const Epilogue finish = {size, tile.batch, terms, a_factor, b_factor, offset, offset_row, bias, out, step};
+    const Epilogue epilogue = {size, tile.batch, terms, a_factor, b_factor, offset, offset_row, bias, out, step};
     Column columns[COLUMNS];
 #pragma unroll
-    for (int j = 0; j < COLUMNS; ++j) columns[j] = finish.column(tile.column + 32 * j + lane());
+    for (int j = 0; j < COLUMNS; ++j) columns[j] = epilogue.column(tile.column + 32 * j + lane());
 #pragma unroll
     for (int i = 0; i < ROWS; ++i)
-        if (tile.row + top + i < size.rows) finish.store(tile.row + top + i, tile.column, counts[i], columns);
+        if (tile.row + top + i < size.rows) epilogue.store(tile.row + top + i, tile.column, counts[i], columns);
 }

@@ -28,7 +28,7 @@ KERNEL void sum_slices(const double* partial, double* out, i64 size, int slices)
     }
 }
 
-KERNEL void blend(const float* x, const float* center, const float* slope, const float* offset,
+KERNEL void affine(const float* x, const float* center, const float* slope, const float* offset,
                   OPTIONAL const float* g, OPTIONAL const float* g_slope, float* out, i64 size,
                   i64 channels) {
     FOR_EACH_QUAD(i, size) {

@@ -7,7 +7,7 @@ from minilow.kernels.gpu.launcher import BLOCK, Kernel, contiguous
 
 _column_sums = Kernel("passes.cu", "column_sums")
 _sum_slices = Kernel("passes.cu", "sum_slices")
-_blend = Kernel("passes.cu", "blend")
+_affine = Kernel("passes.cu", "affine")
 _prelu = Kernel("passes.cu", "prelu")
 _prelu_gradient = Kernel("passes.cu", "prelu_gradient")
 _adam = Kernel("passes.cu", "adam")
@@ -38,9 +38,11 @@ def column_sums(x: Array, center: Array, g: Array, out: Array) -> None:
     sum_channels(_column_sums, len(x), True, out, *contiguous(x, center, g), len(x))
 
 
-def blend(x: Array, center: Array, slope: Array, offset: Array, g: Array, g_slope: Array, out: Array) -> None:
+def affine(
+    x: Array, center: Array, slope: Array, offset: Array, g: Array, g_slope: Array, out: Array
+) -> None:
     inputs = contiguous(x, center, slope, offset, g, g_slope)
-    _blend.over(-(-x.size // 4), *inputs, out, x.size, x.shape[1])
+    _affine.over(-(-x.size // 4), *inputs, out, x.size, x.shape[1])
 
 
 def prelu(x: Array, slope: Array, shift_in: Array, shift_out: Array, out: Array) -> None:

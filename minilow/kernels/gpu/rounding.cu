@@ -5,7 +5,7 @@ FORMULA float whole_below(float x) { return floorf(x); }
 #include "../formulas/rounding.h"
 
 // A warp takes a run of a row. `peaks` starts as zeros.
-KERNEL void row_peaks(const float* x, int* peaks, i64 size, i64 runs, i64 length, i64 run_length) {
+KERNEL void row_absmax(const float* x, int* peaks, i64 size, i64 runs, i64 length, i64 run_length) {
     FOR_EACH_WARP(i, size) {
         const float* row = x + i / runs * length;
         const i64 start = i % runs * run_length, stop = min(start + run_length, length);
@@ -16,9 +16,9 @@ KERNEL void row_peaks(const float* x, int* peaks, i64 size, i64 runs, i64 length
     }
 }
 
-// `taint` starts as the bits of 1. A row has `length` elements, and a step serves `reach`.
+// `nan_flags` starts as the bits of 1. A row has `length` elements, and a step serves `reach`.
 KERNEL void round_to_levels(const float* x, const float* step, OPTIONAL const float* zero, Levels levels, u64 key,
-                            OPTIONAL float* values, OPTIONAL u8* codes, int* taint, i64 size, i64 length, i64 reach) {
+                            OPTIONAL float* values, OPTIONAL u8* codes, int* nan_flags, i64 size, i64 length, i64 reach) {
     FOR_EACH(i, size) {
         const float s = step[i / reach], z = zero ? zero[i / reach] : 0.0f;
         float draw = 0.0f;
@@ -27,7 +27,7 @@ KERNEL void round_to_levels(const float* x, const float* step, OPTIONAL const fl
         const float n = level_of(ladder_for(levels, s, z), levels.rounding, levels.wraps, x[i], draw);
         if (values) values[i] = ieee_product(n - z, s);
         if (codes) codes[i] = code_of(n);
-        if (is_nan(n)) atomicMax(taint + i / length, QUIET_NAN);
+        if (is_nan(n)) atomicMax(nan_flags + i / length, QUIET_NAN);
     }
 }
 

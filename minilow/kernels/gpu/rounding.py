@@ -7,24 +7,34 @@ from minilow.kernels.gpu.launcher import Kernel, contiguous
 from minilow.kernels.reference.binarizers import CHUNK
 from minilow.kernels.reference.rounding import Levels
 
-_row_peaks = Kernel("rounding.cu", "row_peaks")
+_row_absmax = Kernel("rounding.cu", "row_absmax")
 _round_to_levels = Kernel("rounding.cu", "round_to_levels")
 _levels_gradient = Kernel("rounding.cu", "levels_gradient")
 
 
-def row_peaks(x: Array, out: Array) -> None:
+def row_absmax(x: Array, out: Array) -> None:
     out.fill(0)
     rows, runs = len(x), -(-x.shape[1] // CHUNK)
-    _row_peaks.over(
+    _row_absmax.over(
         32 * rows * runs, *contiguous(x), out.view(np.int32), rows * runs, runs, x.shape[1], CHUNK
     )
 
 
 def round_to_levels(
-    x: Array, step: Array, zero: Array, levels: Levels, key: int, values: Array, codes: Array, taint: Array
+    x: Array,
+    step: Array,
+    zero: Array,
+    levels: Levels,
+    key: int,
+    values: Array,
+    codes: Array,
+    nan_flags: Array,
 ) -> None:
-    taint.fill(1)
-    outputs, sizes = (values, codes, taint.view(np.int32)), (x.size, x.shape[1], x.size // max(len(step), 1))
+    nan_flags.fill(1)
+    outputs, sizes = (
+        (values, codes, nan_flags.view(np.int32)),
+        (x.size, x.shape[1], x.size // max(len(step), 1)),
+    )
     _round_to_levels.over(x.size, *contiguous(x, step, zero), levels, key, *outputs, *sizes)
 
 

@@ -1,5 +1,5 @@
-// Activations, and softmax and normalisation with a warp for each row. reference/{gates,rows}.py define them.
-#include "../formulas/gates.h"
+// Activations, and softmax and normalisation with a warp for each row. reference/{activations,rows}.py define them.
+#include "../formulas/activations.h"
 #include "sums.h"
 
 #define FOR_EACH_IN_ROW(k, K) STRIDE_LOOP(k, K, lane(), 32)

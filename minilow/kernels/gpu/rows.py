@@ -1,4 +1,4 @@
-"""Activations, softmax and normalisation. `reference.gates` and `reference.rows` define each function."""
+"""Activations, softmax and normalisation. `kernels/reference` defines each function."""
 
 from minilow.cuda import Array
 from minilow.kernels.gpu.launcher import Kernel, contiguous

@@ -20,19 +20,19 @@ template <class T> FORMULA T unfolded(const T* x, Strides step, Axis v, Axis h, 
     return row < 0 || column < 0 ? T(0) : x[e.at(step, row, column)];
 }
 
-KERNEL void unfold(const float* x, Strides step, Axis v, Axis h, float* out, i64 size, i64 channels) {
+KERNEL void im2col(const float* x, Strides step, Axis v, Axis h, float* out, i64 size, i64 channels) {
     FOR_EACH(i, size) out[i] = unfolded(x, step, v, h, element_at(i, v.count, h.count, channels, v.ksize * h.ksize));
 }
 
-KERNEL void unfold_bits(const u32* words, Strides step, const float* taint, Strides taint_step, Axis v, Axis h,
-                        u32* out, float* out_taint, i64 size, i64 channels) {
+KERNEL void im2col_bits(const u32* words, Strides step, const float* nan_flags, Strides flag_step, Axis v, Axis h,
+                        u32* out, float* out_flags, i64 size, i64 channels) {
     FOR_EACH(i, size) {
         const Element e = element_at(i, v.count, h.count, channels, v.ksize * h.ksize);
         out[i] = unfolded(words, step, v, h, e);
         if (e.tap || e.channel) continue;
         float product = 1.0f;
-        taps_of(v, h, e.row, e.column).each([&](i64, i64 y, i64 x) { product *= taint[e.at(taint_step, y, x)]; });
-        out_taint[(e.batch * v.count + e.row) * h.count + e.column] = product;
+        taps_of(v, h, e.row, e.column).each([&](i64, i64 y, i64 x) { product *= nan_flags[e.at(flag_step, y, x)]; });
+        out_flags[(e.batch * v.count + e.row) * h.count + e.column] = product;
     }
 }
 
@@ -68,7 +68,7 @@ template <class Visit> FORMULA void each_reader(Axis v, Axis h, Element e, const
     });
 }
 
-KERNEL void fold(const float* columns, Strides step, Axis v, Axis h, float* out, Strides out_step, i64 size,
+KERNEL void col2im(const float* columns, Strides step, Axis v, Axis h, float* out, Strides out_step, i64 size,
                  i64 channels) {
     FOR_EACH(i, size) {
         const Element e = element_at(i, v.size, h.size, channels);

@@ -5,26 +5,26 @@ from typing import Any
 from minilow.cuda import Array
 from minilow.kernels.gpu.launcher import Kernel, contiguous
 
-_unfold = Kernel("windows.cu", "unfold")
-_unfold_bits = Kernel("windows.cu", "unfold_bits")
-_fold = Kernel("windows.cu", "fold")
+_im2col = Kernel("windows.cu", "im2col")
+_im2col_bits = Kernel("windows.cu", "im2col_bits")
+_col2im = Kernel("windows.cu", "col2im")
 _sum_pool = Kernel("windows.cu", "sum_pool")
 _max_pool = Kernel("windows.cu", "max_pool")
 _unpool = Kernel("windows.cu", "unpool")
 
 
-def unfold(x: Array, axes: Any, out: Array) -> None:
-    _unfold.over(out.size, x, *axes, out, out.size, x.shape[3])
+def im2col(x: Array, axes: Any, out: Array) -> None:
+    _im2col.over(out.size, x, *axes, out, out.size, x.shape[3])
 
 
-def unfold_bits(words: Array, taint: Array, axes: Any, out: Array, out_taint: Array) -> None:
+def im2col_bits(words: Array, nan_flags: Array, axes: Any, out: Array, out_flags: Array) -> None:
     if not out.size:
-        out_taint.fill(1)  # rows of no bits hold no NaN
-    _unfold_bits.over(out.size, words, taint, *axes, out, out_taint, out.size, words.shape[3])
+        out_flags.fill(1)  # rows of no bits hold no NaN
+    _im2col_bits.over(out.size, words, nan_flags, *axes, out, out_flags, out.size, words.shape[3])
 
 
-def fold(columns: Array, axes: Any, out: Array) -> None:
-    _fold.over(out.size, columns, *axes, out, out.size, out.shape[3])
+def col2im(columns: Array, axes: Any, out: Array) -> None:
+    _col2im.over(out.size, columns, *axes, out, out.size, out.shape[3])
 
 
 def sum_pool(x: Array, axes: Any, divisor: float, out: Array) -> None:

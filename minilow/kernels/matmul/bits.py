@@ -56,7 +56,7 @@ def sum_table_suits(a: OperandType, b: OperandType, engine: Engine) -> bool:
 
 def sum_table(a: Operand, b: BitMatrix, engine: Engine, bias: Array = None) -> Plan:
     stack, count, _ = b.shape
-    dot, columns, signed, factor = backend(b.taint).dot_real, word_columns(b), b.signed, b.factor()
+    dot, columns, signed, factor = backend(b.nan_flags).dot_real, word_columns(b), b.signed, b.factor()
 
     def run(a: Operand, out: Array = None) -> Array:
         real = a.unpack()

@@ -65,10 +65,10 @@ def multiplier(
 
     `edges` is None or a NumPy array, and `b_blocks` None or the scales (G, N, J) of those blocks.
     """
-    kernels, xp, (stack, count, _) = backend(b.taint), cuda.get_array_module(b.taint), b.shape
+    kernels, xp, (stack, count, _) = backend(b.nan_flags), cuda.get_array_module(b.nan_flags), b.shape
     places, ones = None, None
     if edges is not None:
-        places, ones = indices(edges, b.taint), _ONE if xp is np else xp.ones((1, 1, 1), _FLOAT)
+        places, ones = indices(edges, b.nan_flags), _ONE if xp is np else xp.ones((1, 1, 1), _FLOAT)
         b_blocks = xp.ones((1, 1, count), _FLOAT) if b_blocks is None else dense(b_blocks.swapaxes(1, 2))
     layout = "panels", cpu().family == "reference", None if edges is None else edges.tobytes()
     panels = b.memo(layout, lambda: kernels.arrange_codes(as_bytes(b.codes, (-1, -2)), b.span, places))

@@ -94,7 +94,7 @@ def encode(x: np.ndarray, format: Format, blocks: Blocks, bits: int) -> dict[str
     """
     rows, columns, height, width = blocks.simplified()
     values, format = dense(x).reshape(1, rows, columns), for_dtype(format, x.dtype)
-    peaks, shift, arrays = reference.block_peaks(values, height, width), 0, {}
+    peaks, shift, arrays = reference.block_absmax(values, height, width), 0, {}
     with np.errstate(all="ignore"):
         if format.scaling == STRETCHED:
             factors = reference.stretch_factors(peaks, format)[0]

@@ -33,7 +33,7 @@ def _fused(name: str, x: Array, vectors: Sequence[Array]) -> Callable[..., None]
     given = [v for v in vectors if v is not None]
     if native and all(v.dtype is x.dtype and v.ndim == 1 and v.flags.carray for v in given):
         return getattr(kernels, name)
-    return functools.partial(getattr(reference, name), column_sums=kernels.column_sums, blend=kernels.blend)
+    return functools.partial(getattr(reference, name), column_sums=kernels.column_sums, affine=kernels.affine)
 
 
 def normalize_columns(
@@ -57,10 +57,10 @@ def normalize_columns_gradients(
     return gx, *vectors
 
 
-def blend(x: Array, center: Array, slope: Array, offset: Array) -> Array:
+def affine(x: Array, center: Array, slope: Array, offset: Array) -> Array:
     """Return (x − center)·slope + offset, with one coefficient per column. center has the dtype of x."""
     out = memory.empty(x.shape, x.dtype, x)
-    backend(x).blend(x, center, slope.astype(x.dtype, "C"), offset.astype(x.dtype, "C"), None, None, out)
+    backend(x).affine(x, center, slope.astype(x.dtype, "C"), offset.astype(x.dtype, "C"), None, None, out)
     return out
 
 

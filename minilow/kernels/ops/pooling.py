@@ -62,9 +62,9 @@ def bit_pooler(window: Window, minimum: np.ndarray) -> Callable[[BitMatrix], Bit
 
     def run(x: BitMatrix) -> BitMatrix:
         rows = len(x.words), window.out_pixels
-        words, taint = np.empty((*rows, len(flips)), np.uint32), np.empty(rows, np.float32)
-        kernel(x._dense(), x.taint, flips, window.axes, words, taint)
+        words, nan_flags = np.empty((*rows, len(flips)), np.uint32), np.empty(rows, np.float32)
+        kernel(x._dense(), x.nan_flags, flips, window.axes, words, nan_flags)
         images = words.reshape(rows[0], height, breadth, -1)
-        return BitMatrix(images, x.length, x.signed, None, taint.reshape(-1, height, breadth))
+        return BitMatrix(images, x.length, x.signed, None, nan_flags.reshape(-1, height, breadth))
 
     return run

@@ -45,7 +45,7 @@ def peaks(x: Array, axes: int) -> Array:
     shape = x.shape[:axes] or (1,)
     rows = _rows(dense(x) if axes or x.flags.c_contiguous else memory_order(x).view(x), math.prod(shape))
     out = get_array_module(x).empty(len(rows), rows.dtype)
-    backend(rows).row_peaks(rows, out)
+    backend(rows).row_absmax(rows, out)
     return out.reshape(shape)
 
 
@@ -53,8 +53,8 @@ def to_values(x: Array, levels: Levels, step: Array, zero: Array = None, key: in
     """Return step·(n − zero) in the dtype of x, where n is the level that x·gain/step + zero rounds to."""
     xp, order = get_array_module(x), _order(x, step.size == 1 and levels.rounding != STOCHASTIC)
     rows = _rows(order.view(x), step.size)
-    out, taint = memory.empty(rows.shape, rows.dtype, x), xp.empty(len(rows), rows.dtype)
-    backend(rows).round_to_levels(rows, _flat(step, rows), _flat(zero, rows), levels, key, out, None, taint)
+    out, flags = memory.empty(rows.shape, rows.dtype, x), xp.empty(len(rows), rows.dtype)
+    backend(rows).round_to_levels(rows, _flat(step, rows), _flat(zero, rows), levels, key, out, None, flags)
     return order.restore(out, x.dtype)
 
 
@@ -99,8 +99,8 @@ def product_codes(x: np.ndarray, outer: Array, inner: Array, levels: Levels, key
     codes, single = memory.empty(rows.shape, np.uint8), (1,) * (x.ndim - 1)
     factors = outer.ravel(), inner.ravel(), levels.high, levels.rounding == STOCHASTIC
     backend(rows).round_product(rows, *factors, key, codes, step)
-    step, taint = step.reshape(single), nan_flags.clear_flag(len(single))
-    return IntMatrix.unchecked(codes.view(np.int8).reshape(x.shape), levels[:2], step, None, taint)
+    step, flags = step.reshape(single), nan_flags.clear_flag(len(single))
+    return IntMatrix.unchecked(codes.view(np.int8).reshape(x.shape), levels[:2], step, None, flags)
 
 
 def gradients(

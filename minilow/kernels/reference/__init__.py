@@ -7,6 +7,7 @@ packed along the last axis into uint32 words, element k in bit k % 32 of word k 
 
 # ruff: noqa: F401
 
+from minilow.kernels.reference.activations import relu, relu_gradient, self_gate
 from minilow.kernels.reference.attention import attend, attend_gradient
 from minilow.kernels.reference.binarizers import abs_sums, binarize, surrogate, threshold_gradient
 from minilow.kernels.reference.bits import (
@@ -22,8 +23,8 @@ from minilow.kernels.reference.bits import (
 )
 from minilow.kernels.reference.cells import cell_backward, cell_forward
 from minilow.kernels.reference.convolution import convolve, convolve_sums, depthwise, depthwise_sums
+from minilow.kernels.reference.epilogues import epilogue, max_pool_codes
 from minilow.kernels.reference.formats import encode_blocks, round_blocks, scale_codes
-from minilow.kernels.reference.gates import relu, relu_gradient, self_gate
 from minilow.kernels.reference.integers import (
     arrange_codes,
     convolve_code_sums,
@@ -37,7 +38,7 @@ from minilow.kernels.reference.packed_codes import dot_packed, widen_codes
 from minilow.kernels.reference.passes import (
     adam,
     add,
-    blend,
+    affine,
     column_sums,
     divide,
     gather,
@@ -48,7 +49,7 @@ from minilow.kernels.reference.passes import (
     prelu_gradient,
     uniform,
 )
-from minilow.kernels.reference.rounding import levels_gradient, round_product, round_to_levels, row_peaks
+from minilow.kernels.reference.rounding import levels_gradient, round_product, round_to_levels, row_absmax
 from minilow.kernels.reference.rows import (
     normalize_rows,
     normalize_rows_gradient,
@@ -56,13 +57,12 @@ from minilow.kernels.reference.rows import (
     softmax,
     softmax_gradient,
 )
-from minilow.kernels.reference.stages import finish, max_pool_codes
 from minilow.kernels.reference.windows import (
-    fold,
+    col2im,
+    im2col,
+    im2col_bits,
     max_pool,
     pool_bits,
     sum_pool,
-    unfold,
-    unfold_bits,
     unpool,
 )

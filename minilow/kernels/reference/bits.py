@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from minilow.cuda import Array
-from minilow.kernels.reference.windows import each_tap, grid, unfold
+from minilow.kernels.reference.windows import each_tap, grid, im2col
 
 
 def to_words(bits: Array) -> Array:
@@ -26,15 +26,15 @@ def _to_values(words: Array, signed: bool, length: int) -> Array:
     return 2 * bits - 1 if signed else bits
 
 
-def pack(x: Array, threshold: Array, strict: bool, words: Array, taint: Array, mask: Array) -> None:
+def pack(x: Array, threshold: Array, strict: bool, words: Array, nan_flags: Array, mask: Array) -> None:
     """Pack x (B, R, K), of any strides, into words (B, R, W).
 
-    A bit is x > threshold if `strict`, else x ≥ threshold; threshold is (K,), or None for 0. taint (B, R)
+    A bit is x > threshold if `strict`, else x ≥ threshold; threshold is (K,), or None for 0. nan_flags (B, R)
     becomes NaN for a row that holds one, else 1. mask, like words or None, gets the bits of |x| ≤ 1.
     """
     threshold = 0 if threshold is None else threshold
     words[...] = to_words(x > threshold if strict else x >= threshold)
-    taint[...] = np.where(np.isnan(x).any(axis=-1), np.nan, 1)
+    nan_flags[...] = np.where(np.isnan(x).any(axis=-1), np.nan, 1)
     if mask is not None:
         mask[...] = to_words(abs(x) <= 1)
 
@@ -113,7 +113,7 @@ def convolve_bits(
     """
     padding, w = lacking - signed, 2.0 * to_bits(weights)[..., :depth].reshape(len(weights), -1) - 1
     windows = np.empty((1, math.prod(out.shape[:3]), w.shape[1]))
-    unfold((1.0 + signed) * to_bits(x)[..., :depth] - lacking, axes, windows)
+    im2col((1.0 + signed) * to_bits(x)[..., :depth] - lacking, axes, windows)
     sums = ((windows[0] + padding) @ w.T + 0).astype(np.float32).reshape(out.shape)
     out[...] = sums * x_factor[:, None, None, None] * w_factor + (-0.0 if bias is None else bias)
 
@@ -128,7 +128,7 @@ def dot_real(x: Array, columns: Array, signed: bool, factor: Array, out: Array) 
 
 
 def scatter_real(x: Array, columns: Array, signed: bool, axes: Any, accumulate: bool, out: Array) -> None:
-    """`fold` the products of x (B, P, K) with the bit rows in columns (W, T, C) into out. CPU only.
+    """`col2im` the products of x (B, P, K) with the bit rows in columns (W, T, C) into out. CPU only.
 
     The sums start from out if `accumulate`, else from 0.
     """

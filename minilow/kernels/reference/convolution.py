@@ -6,7 +6,7 @@ import numpy as np
 
 from minilow.cuda import Array, get_array_module
 from minilow.kernels.reference.ordered import dot_ordered
-from minilow.kernels.reference.windows import each_tap, unfold
+from minilow.kernels.reference.windows import each_tap, im2col
 
 
 def depthwise(
@@ -53,7 +53,7 @@ def _columns(x: Array, axes: Any, groups: int) -> Array:
     """Return the windows as (groups, B·P, channels·T), with the taps innermost."""
     rows, taps, depth = len(x) * axes[0][5] * axes[1][5], axes[0][1] * axes[1][1], x.shape[3] // groups
     columns = np.empty((1, rows, taps * x.shape[3]), x.dtype)
-    unfold(x, axes, columns)
+    im2col(x, axes, columns)
     return (
         columns.reshape(rows, taps, groups, depth).transpose(2, 0, 3, 1).reshape(groups, rows, depth * taps)
     )

@@ -54,7 +54,7 @@ def round_blocks(x: Array, height: int, width: int, format: Format, key: int, ou
         if format.scaling == UNSCALED:
             out[...] = to_grid(x, 0, format, draws)
             return
-        peaks = spread(block_peaks(x, height, width), height, width, x.shape)
+        peaks = spread(block_absmax(x, height, width), height, width, x.shape)
         if format.scaling == STRETCHED:
             factors, usable = stretch_factors(peaks, format)
             stretched = to_grid(x * factors, 0, format._replace(overflow=SATURATE), draws)
@@ -75,7 +75,7 @@ def encode_blocks(
     """
     if not x.size:
         return
-    y, peaks = np.empty_like(x), block_peaks(x, height, width)
+    y, peaks = np.empty_like(x), block_absmax(x, height, width)
     round_blocks(x, height, width, format, key, y)
     with np.errstate(all="ignore"):
         exponents = np.maximum(shared_exponents(peaks, format) + format.least, -24 if format.half else -149)
@@ -90,7 +90,7 @@ def scale_codes(codes: Array, signed: bool, edges: Array, scales: Array, out: Ar
         out[...] = (codes.view(np.int8) if signed else codes) * scales.repeat(np.diff(edges), axis=1)
 
 
-def block_peaks(x: Array, height: int, width: int) -> Array:
+def block_absmax(x: Array, height: int, width: int) -> Array:
     """Return the greatest magnitude in each block, with the shape (S, ⌈R/height⌉, ⌈C/width⌉)."""
     stack, rows, columns = x.shape
     height, width = max(min(height, rows), 1), max(min(width, columns), 1)

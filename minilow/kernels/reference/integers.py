@@ -10,7 +10,7 @@ import numpy as np
 
 from minilow.cuda import Array
 from minilow.kernels.reference.bits import to_bits
-from minilow.kernels.reference.windows import unfold
+from minilow.kernels.reference.windows import im2col
 
 COLUMN_RUN = 32
 
@@ -23,7 +23,7 @@ def _unfolded(a: Array, axes: Any, fill: int, span: tuple[int, int], zero: Array
     groups, images, height, width, channels = a.shape
     x = _values(a, span) - (0 if zero is None else zero)
     rows = np.empty((groups, images * axes[0][5] * axes[1][5], axes[0][1] * axes[1][1] * channels))
-    unfold(x.reshape(groups * images, height, width, channels) - fill, axes, rows)
+    im2col(x.reshape(groups * images, height, width, channels) - fill, axes, rows)
     return rows + fill
 
 

@@ -35,7 +35,9 @@ def column_sums(x: Array, center: Array, g: Array, out: Array) -> None:
     out[1] = (g * d).sum(axis=0, dtype=np.float64)
 
 
-def blend(x: Array, center: Array, slope: Array, offset: Array, g: Array, g_slope: Array, out: Array) -> None:
+def affine(
+    x: Array, center: Array, slope: Array, offset: Array, g: Array, g_slope: Array, out: Array
+) -> None:
     """out (R, C) = (x − center)·slope + offset, plus g·g_slope unless both are None. The rest are (C,)."""
     out[...] = (x - center) * slope + offset
     if g is not None:
@@ -54,13 +56,13 @@ def normalize_columns(
     factors: Array,
     out: Array,
     column_sums: Callable[..., None] = column_sums,
-    blend: Callable[..., None] = blend,
+    affine: Callable[..., None] = affine,
 ) -> None:
     """out (R, C) = gamma·(x − mean)/√(var + eps) + beta, with each column's mean and biased variance.
 
     center (C,) gets the mean, and factors (2, C), float64, get 1/√(var + eps) and gamma
     times that. If R > 1, the running statistics, each (C,) or None, move towards the mean and the
-    unbiased variance. CPU only: another backend runs this code, on its own `column_sums` and `blend`.
+    unbiased variance. CPU only: another backend runs this code, on its own `column_sums` and `affine`.
     """
     xp, count = get_array_module(x), float(len(x))
     with np.errstate(over="ignore", invalid="ignore"):  # an overflow shows in the output
@@ -76,7 +78,7 @@ def normalize_columns(
         center[...] = mean
         factors[0] = 1 / xp.sqrt(variance + eps)
         factors[1] = gamma * factors[0]
-        blend(x, center, factors[1].astype(x.dtype), beta.astype(x.dtype), None, None, out)
+        affine(x, center, factors[1].astype(x.dtype), beta.astype(x.dtype), None, None, out)
 
 
 def _average(decay: float, *pairs: tuple[Array, Array]) -> None:
@@ -100,7 +102,7 @@ def normalize_columns_gradient(
     ggamma: Array,
     gbeta: Array,
     column_sums: Callable[..., None] = column_sums,
-    blend: Callable[..., None] = blend,
+    affine: Callable[..., None] = affine,
 ) -> None:
     """The gradients of `normalize_columns`, from its mean and factors. gx may be None. CPU only, likewise."""
     sums = get_array_module(x).empty(factors.shape, np.float64)
@@ -112,7 +114,7 @@ def normalize_columns_gradient(
     if gx is not None:
         share = slope / -float(len(x))
         of_x, offset, of_g = (v.astype(x.dtype) for v in (share * moment * inverse, share * sums[0], slope))
-        blend(x, mean, of_x, offset, g, of_g, gx)
+        affine(x, mean, of_x, offset, g, of_g, gx)
 
 
 def prelu(x: Array, slope: Array, shift_in: Array, shift_out: Array, out: Array) -> None:

@@ -23,23 +23,30 @@ class Levels(NamedTuple):
     gain: float = 1.0
 
 
-def row_peaks(x: Array, out: Array) -> None:
+def row_absmax(x: Array, out: Array) -> None:
     """out (R,) = the greatest magnitude in each row of x (R, K): NaN if there is one, and 0 if K is 0."""
     out[...] = abs(x).max(axis=1) if x.size else 0
 
 
 def round_to_levels(
-    x: Array, step: Array, zero: Array, levels: Levels, key: int, values: Array, codes: Array, taint: Array
+    x: Array,
+    step: Array,
+    zero: Array,
+    levels: Levels,
+    key: int,
+    values: Array,
+    codes: Array,
+    nan_flags: Array,
 ) -> None:
     """Round v = x·gain/step + zero to a level n. Write values = (n − zero)·step, or codes = n as bytes.
 
     x and the output that is not None are (R, K). step and zero are (S,), and each serves R/S rows in turn. A
     step of 0 divides as 1, and zero may be None. Stochastic rounding takes the `draws` of `key`, in C order.
-    taint (R,) becomes NaN for a row in which some n is NaN, whose code is 0, and else 1.
+    nan_flags (R,) becomes NaN for a row in which some n is NaN, whose code is 0, and else 1.
     """
     xp = get_array_module(x)
     if not x.size:
-        taint[...] = 1
+        nan_flags[...] = 1
         return
     step, zero = (0 if a is None else a.repeat(len(x) // len(a))[:, None] for a in (step, zero))
     with np.errstate(all="ignore"):
@@ -52,7 +59,7 @@ def round_to_levels(
             values[...] = (n - zero) * step
     if codes is not None:
         codes[...] = xp.where(xp.isnan(n), 0, n).astype(np.int32).astype(np.uint8)
-    taint[...] = xp.where(xp.isnan(n).any(axis=1), np.nan, 1)
+    nan_flags[...] = xp.where(xp.isnan(n).any(axis=1), np.nan, 1)
 
 
 def round_product(

@@ -1,7 +1,7 @@
 """Sliding windows over channels-last images (B, H, W, C).
 
 `axes` is the vertical and the horizontal `window.Axis`. The P windows and the T taps are numbered row by row.
-Of these kernels, only `unfold` takes transposed axes.
+Of these kernels, only `im2col` takes transposed axes.
 """
 
 import itertools
@@ -37,7 +37,7 @@ def grid(x: Array, axes: Any) -> Array:
     return x.reshape(len(x), axes[0][5], axes[1][5], *x.shape[2:])
 
 
-def unfold(x: Array, axes: Any, out: Array) -> None:
+def im2col(x: Array, axes: Any, out: Array) -> None:
     """out (G, B / G·P, T·C) = what each tap reads, with 0 in the padding: a matrix for each run of images.
 
     x may have any strides.
@@ -48,28 +48,28 @@ def unfold(x: Array, axes: Any, out: Array) -> None:
         rows[(*windows, t)] = x[pixels]
 
 
-def _multiply_taints(taint: Array, axes: Any, out: Array) -> None:
+def _multiply_flags(nan_flags: Array, axes: Any, out: Array) -> None:
     out[...] = 1
     for _, windows, pixels in each_tap(axes):
-        out.reshape(len(taint), axes[0][5], axes[1][5])[windows] *= taint[pixels]
+        out.reshape(len(nan_flags), axes[0][5], axes[1][5])[windows] *= nan_flags[pixels]
 
 
-def unfold_bits(words: Array, taint: Array, axes: Any, out: Array, out_taint: Array) -> None:
-    """`unfold` for words; out_taint (G, B / G·P) is the product of taint (B, H, W) over each window."""
-    unfold(words, axes, out)
-    _multiply_taints(taint, axes, out_taint)
+def im2col_bits(words: Array, nan_flags: Array, axes: Any, out: Array, out_flags: Array) -> None:
+    """`im2col` for words; out_flags (G, B / G·P) is the product of nan_flags (B, H, W) over each window."""
+    im2col(words, axes, out)
+    _multiply_flags(nan_flags, axes, out_flags)
 
 
-def pool_bits(words: Array, taint: Array, flips: Array, axes: Any, out: Array, out_taint: Array) -> None:
+def pool_bits(words: Array, nan_flags: Array, flips: Array, axes: Any, out: Array, out_flags: Array) -> None:
     """out (B, P, words) = each window's OR, or its AND at the bits set in flips. CPU only."""
     out[...] = 0
     for _, windows, pixels in each_tap(axes):
         grid(out, axes)[windows] |= words[pixels] ^ flips
     out ^= flips
-    _multiply_taints(taint, axes, out_taint)
+    _multiply_flags(nan_flags, axes, out_flags)
 
 
-def fold(columns: Array, axes: Any, out: Array) -> None:
+def col2im(columns: Array, axes: Any, out: Array) -> None:
     """Add columns (B, P, T, C) to the pixels of out that the taps read, in the order of the taps.
 
     columns may have any strides, 0 included. The last axis of out is contiguous.
@@ -111,7 +111,7 @@ def chosen_taps(which: Array) -> Array:
 
 
 def unpool(g: Array, which: Array, axes: Any, divisor: float, out: Array) -> None:
-    """out = the `fold` of g (B, P, C), of any strides, with each element at the tap `which` alone.
+    """out = the `col2im` of g (B, P, C), of any strides, with each element at the tap `which` alone.
 
     If `which` is None, each element is at every tap, and the sums are divided by `divisor`.
     """

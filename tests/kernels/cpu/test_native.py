@@ -60,14 +60,14 @@ def test_axes_strides_and_read_only_outputs_are_checked(family):
             {"stride": 2**62},
         ):
             with pytest.raises(ValueError, match="an axis must"):
-                native.unfold(x, (window.vertical, window.horizontal._replace(**wrong)), out)
+                native.im2col(x, (window.vertical, window.horizontal._replace(**wrong)), out)
         with pytest.raises(ValueError, match="no transposed axis"):
             native.sum_pool(x, (window.vertical, window.horizontal.mirrored()), 1, out[:, :, :2])
         with pytest.raises(ValueError, match="out must be contiguous"):
-            native.unfold(x, window.axes, out[..., ::-1])
+            native.im2col(x, window.axes, out[..., ::-1])
         out.flags.writeable = False
         with pytest.raises(ValueError, match="read-only"):
-            native.unfold(x, window.axes, out)
+            native.im2col(x, window.axes, out)
 
 
 @pytest.mark.parametrize("family", NATIVE)

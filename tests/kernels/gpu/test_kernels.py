@@ -129,9 +129,9 @@ def test_every_kernel_exists_with_the_signature_of_the_reference(name):
 def test_signs_of_zeros_and_subnormals(gpu, rows, strict, expected):
     row = np.float32([-1, -1e-45, -0.0, 0, 1e-45, np.inf, np.nan])
     x = upload(np.asfortranarray(np.tile(row, (1, rows, 1))))
-    out, taint = gpu.xp.empty((1, rows, 1), np.uint32), gpu.xp.empty((1, rows), np.float32)
-    kernels.pack(x, None, strict, out, taint, None)
-    assert (out.get() == expected).all() and np.isnan(taint.get()).all()
+    out, nan_flags = gpu.xp.empty((1, rows, 1), np.uint32), gpu.xp.empty((1, rows), np.float32)
+    kernels.pack(x, None, strict, out, nan_flags, None)
+    assert (out.get() == expected).all() and np.isnan(nan_flags.get()).all()
 
 
 def test_pooling_tells_subnormals_apart(gpu):
@@ -163,7 +163,7 @@ def test_passes_of_four_elements_stride_over_the_grid(gpu, move):
     rng = np.random.default_rng(0)
     x, g, m, v = normal(rng, 4, 17003)
     vectors = normal(rng, 3, 7)
-    check("blend", x.reshape(-1, 7), *vectors, None, None, junk(2429, 7), move=move)
+    check("affine", x.reshape(-1, 7), *vectors, None, None, junk(2429, 7), move=move)
     check("binarize", x.reshape(7, 7, -1), vectors[0], False, *vectors[1:], junk(7, 7, 347), move=move)
     check("surrogate", x[:, None], g[:, None], None, 1, 1.0, 0.5, junk(x.size, 1), None, move=move)
     check("adam", x, g, m, v * v, 0.01, 0.1, 0.001, 1e-8, 0.0, -1.0, 1.0, move=move)

@@ -9,7 +9,7 @@ from pathlib import Path
 from minilow.kernels.gpu import launcher
 from tests.support.devices import missing
 
-KEEP_SUBNORMALS = {"pack_along_rows", "pack_across_rows", "binarize", "max_pool", "unfold", "dot_ordered"}
+KEEP_SUBNORMALS = {"pack_along_rows", "pack_across_rows", "binarize", "max_pool", "im2col", "dot_ordered"}
 
 
 def ask_real_cupy(*question):

@@ -1,6 +1,6 @@
 // SiLU, GELU and ReLU.
 
-#include "../formulas/gates.h"
+#include "../formulas/activations.h"
 
 template <int GATE>
 inline void gate_run(const float* __restrict x, const float* __restrict g, float* __restrict out, Index begin, Index end) {

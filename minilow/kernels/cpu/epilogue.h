@@ -3,7 +3,7 @@
 
 enum Stage { ADD, MULTIPLY, DIVIDE, AT_LEAST, AT_MOST, LEAK, NEAREST, ADD_OTHER, MULTIPLY_OTHER, TO_FLOATS, TO_BITS, TO_CODES };
 
-struct Finisher {
+struct Epilogue {
     static constexpr int TILE = 8;  // vectors
     In<2> x;
     View<const std::int32_t, 1> stages;
@@ -17,7 +17,7 @@ struct Finisher {
     // Returns whether a NaN may have been rounded or compared.
     template <int R, int V>
     __attribute__((noinline)) bool rows(Index top, Index end) const {
-        const Finisher local = *this;  // a copy that no store can alias
+        const Epilogue local = *this;  // a copy that no store can alias
         const Index C = x.shape[1];
         Floats seen = {};
         for (; top < end; top += R) {
@@ -77,9 +77,9 @@ struct Finisher {
     }
 };
 
-inline void finish(In<2> x, View<const std::int32_t, 1> stages, In<2> terms, MaybeIn<2> other, Maybe<float, 2> floats,
-                   Maybe<Word, 2> words, Maybe<std::uint8_t, 2> codes, Out<1> taint) {
-    constexpr int TILE = Finisher::TILE, HALF = 16 / LANES, WORD = LANES == 8 ? 4 : HALF;
+inline void epilogue(In<2> x, View<const std::int32_t, 1> stages, In<2> terms, MaybeIn<2> other, Maybe<float, 2> floats,
+                   Maybe<Word, 2> words, Maybe<std::uint8_t, 2> codes, Out<1> nan_flags) {
+    constexpr int TILE = Epilogue::TILE, HALF = 16 / LANES, WORD = LANES == 8 ? 4 : HALF;
     const Index R = x.shape[0], C = x.shape[1], S = stages.shape[0];
     expect("x", x, x.shape);
     expect_range("stages", stages, 0, TO_CODES + 1);
@@ -88,21 +88,21 @@ inline void finish(In<2> x, View<const std::int32_t, 1> stages, In<2> terms, May
     expect("floats", floats, {R, C});
     expect("words", words, {R, word_count(C)});
     expect("codes", codes, {R, C});
-    expect("taint", taint, {1});
+    expect("nan_flags", nan_flags, {1});
     const auto has = [&](Stage stage) { return std::count(stages.data, stages.data + S, stage) > 0; };
     require(other.given == (has(ADD_OTHER) || has(MULTIPLY_OTHER)) && floats.given == has(TO_FLOATS) &&
                 words.given == has(TO_BITS) && codes.given == has(TO_CODES),
             "other, floats, words and codes must be given if a stage uses them, and only then");
-    const Finisher finisher{x, stages, terms, other, floats, words, codes};
-    std::atomic<bool> tainted{false};
+    const Epilogue fused{x, stages, terms, other, floats, words, codes};
+    std::atomic<bool> saw_nan{false};
     parallel_runs(ceil_div(R, TILE), 0.05 * x.size() * (S + 2), [&](Index begin, Index end) {
         // Wider tiles have fewer rows to keep track of, which tells with short vectors.
-        const auto run = C % 32 == 0   ? &Finisher::all_rows<WORD>
-                         : C % 16 == 0 ? &Finisher::all_rows<HALF>
-                                       : &Finisher::all_rows<1>;
-        if ((finisher.*run)(begin * TILE, std::min(R, end * TILE))) tainted = true;
+        const auto run = C % 32 == 0   ? &Epilogue::all_rows<WORD>
+                         : C % 16 == 0 ? &Epilogue::all_rows<HALF>
+                                       : &Epilogue::all_rows<1>;
+        if ((fused.*run)(begin * TILE, std::min(R, end * TILE))) saw_nan = true;
     });
-    if (tainted) *taint.data = NAN;
+    if (saw_nan) *nan_flags.data = NAN;
 }
 
 inline void max_pool_codes(CodesIn<4> x, bool is_signed, Axes axes, CodesOut<3> out) {

@@ -1,4 +1,4 @@
-// The smooth activations x * gate(x), and the exponential and logarithm of softmax. reference/gates.py defines them.
+// The smooth activations x * gate(x), and the exponential and logarithm of softmax. reference/activations.py defines them.
 #pragma once
 #include "common.h"
 

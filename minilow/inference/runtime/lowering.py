@@ -1,4 +1,4 @@
-"""Which steps have a native form. The others run one by one, as their operations."""
+"""Which steps have a lowering. The others run one by one, as their operations."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from minilow.core.specs import ENCODED
 from minilow.inference.graph.operations import operation_of
 from minilow.inference.graph.views import StepView
 from minilow.inference.runtime import bits, floats, integers, layers
-from minilow.inference.runtime.planner import PIXELS, Native, last
+from minilow.inference.runtime.planner import PIXELS, Lowering, last
 from minilow.kernels.conv import bits as bit_convolution
 from minilow.kernels.conv import depthwise, direct
 from minilow.kernels.conv import table as conv_table
@@ -42,7 +42,7 @@ def _input_type(node: StepView, conv: Convolution | None, kind: str) -> OperandT
 
 
 def _choice(x: OperandType, w: OperandType, conv: Convolution | None) -> Planner:
-    """Return what training's tables choose for these operands. Each native form stands for one choice."""
+    """Return what training's tables choose for these operands. Each lowering stands for one choice."""
     engine = engine_for(_FLOATS, w, form=conv)
     if conv:
         return conv_table.KERNELS.choose("convolution", x, w, conv, engine)
@@ -55,8 +55,8 @@ def _real_product(
     w: OperandType,
     weights: Callable[[], np.ndarray],
     bias: np.ndarray | None,
-) -> Native | None:
-    """`weights()` gives w as floats. There is no native form where evaluation takes BLAS."""
+) -> Lowering | None:
+    """`weights()` gives w as floats. There is no lowering where evaluation takes BLAS."""
     choice = _choice(_input_type(node, conv, "floats"), w, conv)
     if conv is None:
         if choice is bit_products.sum_table:
@@ -69,7 +69,7 @@ def _real_product(
     return floats.convolution(node, conv, weights, bias) if choice is direct.convolution else None
 
 
-def _bit_product(node: StepView) -> Native | None:
+def _bit_product(node: StepView) -> Lowering | None:
     shape, bias = tuple(node.settings["shape"]), node.arrays.get("bias")
     conv = _convolution(node, shape[1:3])
     w = OperandType("bits", shape, cpu().family, (-1, 1) if node.settings["signed"] else (0, 1))
@@ -94,7 +94,7 @@ def _is_exact_depthwise(node: StepView, conv: Convolution, filters: Shape) -> bo
     return _choice(x, w, conv) is depthwise.exact_convolution
 
 
-def _product(node: StepView) -> Native | None:
+def _product(node: StepView) -> Lowering | None:
     settings, W = node.settings, node.inputs[1]
     conv = _convolution(node, W.shape[2:])
     plain = node.only_x_varies and settings["accumulate"] == "fast" and not (conv and conv.pad_value)
@@ -118,7 +118,7 @@ def _product(node: StepView) -> Native | None:
     return integers.product(node, conv, format, lambda: node.constant(1), floats.plus(bias))
 
 
-FORMS = layers.FORMS | {
+LOWERINGS = layers.LOWERINGS | {
     "BitLinear": _bit_product,
     "BitConvolution": _bit_product,
     "Linear": _product,
@@ -134,6 +134,6 @@ def _suits_a_plan(node: StepView) -> bool:
     return fit and one_result and bool(node.varying)
 
 
-def native_form(node: StepView) -> Native | None:
-    """Return how a plan runs a step of FORMS, if it can. It is cheap to ask: no weight is laid out yet."""
-    return FORMS[node.step.op](node) if _suits_a_plan(node) else None
+def lowering_of(node: StepView) -> Lowering | None:
+    """Return how a plan runs a step, if it can. It is cheap to ask: no weight is laid out yet."""
+    return LOWERINGS[node.step.op](node) if _suits_a_plan(node) else None

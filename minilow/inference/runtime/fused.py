@@ -1,4 +1,4 @@
-"""A kernel and the elementwise work after it, which runs on each band of the result while that is cached."""
+"""A kernel and the elementwise work after it, which runs on each tile of the result while that is cached."""
 
 from __future__ import annotations
 
@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minilow.inference.runtime.arena import Call, CallGroup, placeholder
-from minilow.kernels.reference.stages import TO_FLOATS
+from minilow.kernels.reference.epilogues import TO_FLOATS
 from minilow.kernels.window import Window
 
-Stage = tuple[int, Any]  # of reference/stages.py, and its term: a number, or one for each channel
+Stage = tuple[int, Any]  # of reference/epilogues.py, and its term: a number, or one for each channel
 
-BAND_FLOATS = 2**15
-BAND_ROWS = 192  # or more, so that a band pays for reading the weights
-MOST_BANDS = 256
-LANE_ROWS = 16  # with fewer for each thread, the kernel divides its columns instead
-FINISH_COST = 0.1  # nanoseconds for an element, roughly
-SHARED_COST = 30_000  # nanoseconds; a shorter pass gains less from threads than it loses between their caches
+TILE_FLOATS = 2**15
+TILE_ROWS = 192  # or more, so that a tile pays for reading the weights
+MOST_TILES = 256
+THREAD_ROWS = 16  # with fewer for each thread, the kernel divides its columns instead
+EPILOGUE_COST = 0.1  # nanoseconds for an element, roughly
+SHARED_COST = 30_000  # nanoseconds; shorter work gains less from threads than it loses between caches
 
 
-class Band(NamedTuple):
+class RowTile(NamedTuple):
     """Some `rows` of a result. They are the windows of `window` over the input's part `pixels`."""
 
     rows: slice
@@ -35,8 +35,8 @@ class Band(NamedTuple):
         return out.reshape(-1, *self.window.out_size, out.shape[1])
 
 
-class Lane:
-    """The calls of one thread within a pass."""
+class TaskList:
+    """The calls of one thread within a fused kernel."""
 
     def __init__(self) -> None:
         self.calls: list[Call] = []
@@ -46,7 +46,7 @@ class Lane:
         self.calls.append((kernel, arguments))
 
     def scratch(self, name: str, shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
-        """Return memory that all the lane's bands share."""
+        """Return memory that all the thread's tiles share."""
         size = math.prod(shape)
         if name not in self._scratch or self._scratch[name].size < size:
             self._scratch[name] = placeholder((size,), dtype)
@@ -54,22 +54,22 @@ class Lane:
 
 
 class Producer(NamedTuple):
-    """What starts a pass: `write(lane, band, out)` adds the calls that fill the float32 out (rows, channels).
+    """The main kernel: `write(tasks, tile, out)` adds the calls that fill the float32 (rows, channels).
 
     Attributes:
         cost: The nanoseconds for an element, roughly.
         window: None if each row of the result comes from one row of the input.
-        splits: Whether a band may be part of an image.
+        splits: Whether a tile may be part of an image.
     """
 
-    write: Callable[[Lane, Band, np.ndarray], None]
+    write: Callable[[TaskList, RowTile, np.ndarray], None]
     cost: float
     window: Window | None = None
     splits: bool = True
 
 
 @dataclasses.dataclass(eq=False)
-class Pass:
+class FusedKernel:
     """Makes a value of `shape`, whose channels are on `axis` and last in memory. Its arrays are (rows, ...).
 
     The `stages` give the value, which goes to `floats` if that is set. The `rounding` stages then lead on to
@@ -90,22 +90,22 @@ class Pass:
         self.channels = self.shape[self.axis]
         self.rows = math.prod(self.shape) // self.channels
 
-    def group(self, threads: int, taint: np.ndarray) -> CallGroup:
+    def group(self, threads: int, nan_flags: np.ndarray) -> CallGroup:
         source, window = self.source, getattr(self.source, "window", None)
         if isinstance(source, Producer):  # for a few rows, it is reading the weights that takes the time
-            cost = (source.cost * max(self.rows, 4) + FINISH_COST * self.rows) * self.channels
+            cost = (source.cost * max(self.rows, 4) + EPILOGUE_COST * self.rows) * self.channels
         else:
-            cost = FINISH_COST * self.rows * self.channels
+            cost = EPILOGUE_COST * self.rows * self.channels
         shared = threads > 1 and cost >= SHARED_COST
         count = min(threads, math.ceil(cost / SHARED_COST) + 1) if shared else 1
-        count = count if self.rows >= LANE_ROWS * count else 1
-        wanted = math.ceil(self.rows / max(BAND_FLOATS / self.channels, BAND_ROWS))
-        wanted = count * math.ceil(min(wanted, MOST_BANDS) / count) if isinstance(source, Producer) else count
-        bands = list(_bands(self.rows, window, wanted, getattr(source, "splits", True)))
-        lanes, program = [Lane() for _ in range(min(count, len(bands)))], self._program()
-        for i, band in enumerate(bands):
-            self._write(lanes[i * len(lanes) // len(bands)], band, program, taint)
-        return CallGroup([lane.calls for lane in lanes], shared and len(lanes) == 1)
+        count = count if self.rows >= THREAD_ROWS * count else 1
+        wanted = math.ceil(self.rows / max(TILE_FLOATS / self.channels, TILE_ROWS))
+        wanted = count * math.ceil(min(wanted, MOST_TILES) / count) if isinstance(source, Producer) else count
+        tiles = list(_tiles(self.rows, window, wanted, getattr(source, "splits", True)))
+        task_lists, program = [TaskList() for _ in range(min(count, len(tiles)))], self._program()
+        for i, tile in enumerate(tiles):
+            self._write(task_lists[i * len(task_lists) // len(tiles)], tile, program, nan_flags)
+        return CallGroup([tasks.calls for tasks in task_lists], shared and len(task_lists) == 1)
 
     def _program(self) -> tuple[np.ndarray, np.ndarray, int]:
         """Return the stages and their terms, and how many rows count as one so that they fill the vectors."""
@@ -117,16 +117,16 @@ class Pass:
             row[...] = term
         return np.array([kind for kind, _ in stages], np.int32), terms, joined
 
-    def _write(self, lane: Lane, band: Band, program: Any, taint: np.ndarray) -> None:
-        (stages, terms, joined), count = program, band.rows.stop - band.rows.start
+    def _write(self, tasks: TaskList, tile: RowTile, program: Any, nan_flags: np.ndarray) -> None:
+        (stages, terms, joined), count = program, tile.rows.stop - tile.rows.start
         arrays: list[Any] = [
-            x if x is None else x[band.rows] for x in (self.other, self.floats, self.words, self.codes)
+            x if x is None else x[tile.rows] for x in (self.other, self.floats, self.words, self.codes)
         ]
         if isinstance(self.source, Producer):
-            x = lane.scratch("sums", (count, self.channels)) if self.floats is None else arrays[1]
-            self.source.write(lane, band, x)
+            x = tasks.scratch("sums", (count, self.channels)) if self.floats is None else arrays[1]
+            self.source.write(tasks, tile, x)
         else:
-            x = self.source[band.rows]
+            x = self.source[tile.rows]
         if not len(stages):
             return
         arrays[1] = arrays[1] if TO_FLOATS in stages else None
@@ -135,7 +135,7 @@ class Pass:
             if rows.start < rows.stop:
                 parts = [y if y is None else y[rows].reshape(-1, width * y.shape[1]) for y in (x, *arrays)]
                 own = np.ascontiguousarray(terms[:, :width]).reshape(len(stages), -1)
-                lane.call("finish", parts[0], stages, own, *parts[1:], taint)
+                tasks.call("epilogue", parts[0], stages, own, *parts[1:], nan_flags)
 
 
 def _runs(length: int, count: int) -> Iterator[slice]:
@@ -143,16 +143,16 @@ def _runs(length: int, count: int) -> Iterator[slice]:
     return (slice(length * i // count, length * (i + 1) // count) for i in range(count))
 
 
-def _bands(rows: int, window: Window | None, wanted: int, splits: bool) -> Iterator[Band]:
+def _tiles(rows: int, window: Window | None, wanted: int, splits: bool) -> Iterator[RowTile]:
     """Cut a result into about so many runs of rows, of images, or of one image's lines."""
     if window is None:
-        yield from (Band(run, run) for run in _runs(rows, wanted))
+        yield from (RowTile(run, run) for run in _runs(rows, wanted))
         return
     size, (height, width) = window.out_pixels, window.out_size
     images = rows // size
     if wanted <= images or not splits:
         yield from (
-            Band(slice(run.start * size, run.stop * size), run, window) for run in _runs(images, wanted)
+            RowTile(slice(run.start * size, run.stop * size), run, window) for run in _runs(images, wanted)
         )
         return
     crops = [(run, *window.vertical.cropped(run)) for run in _runs(height, math.ceil(wanted / images))]
@@ -160,4 +160,4 @@ def _bands(rows: int, window: Window | None, wanted: int, splits: bool) -> Itera
     for i in range(images):
         for run, lines, part in parts:
             place = slice(i * size + run.start * width, i * size + run.stop * width)
-            yield Band(place, (slice(i, i + 1), lines), part)
+            yield RowTile(place, (slice(i, i + 1), lines), part)

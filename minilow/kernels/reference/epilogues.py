@@ -24,7 +24,7 @@ CHANGES = {
 }
 
 
-def finish(
+def epilogue(
     x: Array,
     stages: Array,
     terms: Array,
@@ -32,19 +32,20 @@ def finish(
     floats: Array,
     words: Array,
     codes: Array,
-    taint: Array,
+    nan_flags: Array,
 ) -> None:
     """Take x (R, C) through the int32 `stages` (S,), each with its row t of `terms` (S, C). CPU only.
 
     TO_FLOATS writes y to `floats`, which may be x; TO_BITS packs y ≥ t into `words`; and TO_CODES writes the
-    low byte of a whole y to `codes`. An array that no stage uses is None. taint (1,) becomes NaN if NEAREST
-    or TO_BITS meets one, and is else left alone; a kernel may also set it for infinities of both signs.
+    low byte of a whole y to `codes`. An array that no stage uses is None. nan_flags (1,) becomes NaN if
+    NEAREST or TO_BITS meets one, and is else left alone; a kernel may also set it for infinities of both
+    signs.
     """
     y = x
     with np.errstate(all="ignore"):
         for stage, t in zip(stages, terms):
             if stage in (NEAREST, TO_BITS) and np.isnan(y).any():
-                taint[...] = np.nan
+                nan_flags[...] = np.nan
             if stage == TO_FLOATS:
                 floats[...] = y
             elif stage == TO_BITS:
