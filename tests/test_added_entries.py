@@ -46,7 +46,7 @@ def optimizer_with_copies():
 
 def test_every_comparison_gives_what_it_gave():
     frozen = inference.load(io.BytesIO(np.load(FIXTURE)["frozen"]))
-    assert {step.settings.get("relation") for step in frozen._graph.steps} >= set(RELATIONS)
+    assert {node.settings.get("relation") for node in frozen._graph.nodes} >= set(RELATIONS)
     np.testing.assert_array_equal(frozen(X), masks(X), strict=True)
 
 

@@ -42,7 +42,7 @@ def freeze(
 ) -> FrozenModel:
     """Return `model`, as it runs in evaluation mode, in a form that is small, fast and needs no model class.
 
-    Binary layers keep only their packed weights. Whatever monotone steps stand between a sum and the next
+    Binary layers keep only their packed weights. Whatever monotone nodes stand between a sum and the next
     sign become one threshold per channel. Integer weights stay integers, and all others keep their width.
     `model` may be on any device and is left unchanged.
 
@@ -70,7 +70,7 @@ def freeze(
             )
         for x in arrays:  # before tracing copies them
             checked_shape(x.shape[1:], MAX_ELEMENTS)
-        let_start(stand_in.model)  # so that a missing step is named below
+        let_start(stand_in.model)  # so that a missing node is named below
         frozen, warnings = _Freezer(stand_in, arrays, checked_axes(dynamic, arrays)).result()
     for message in warnings:
         mistakes.warn(message)

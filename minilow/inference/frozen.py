@@ -29,7 +29,7 @@ class FrozenModel:
     """A model for inference on the CPU, from `freeze` or `load`. Several threads may call it at once.
 
     Call it on NumPy arrays of any one batch size; it returns an array, or a tuple where the model did.
-    The first call with a shape plans the kernels for it. Printing it lists its steps.
+    The first call with a shape plans the kernels for it. Printing it lists its nodes.
 
     Attributes:
         input_shapes: The shape of one sample, for each input, with None on a dynamic axis.
@@ -51,7 +51,7 @@ class FrozenModel:
         self.input_dtypes = tuple(np.dtype(x.dtype) for x in graph.inputs)
         self._sample_bytes = self._largest(self._specs)
         self._compilers: dict[str, Compiler] = {}  # by kernel family, which decides the layouts
-        self._programs, self._latest = Recent(KEPT_SHAPES), Sized(graph.steps, self._specs)
+        self._programs, self._latest = Recent(KEPT_SHAPES), Sized(graph.nodes, self._specs)
         self._last: tuple[Any, Any] = None, None
         self._graph = self._graph_with(graph.pixels, graph.classes)
         caches.register(self, FrozenModel._drop_programs)
@@ -108,7 +108,7 @@ class FrozenModel:
 
     def _largest(self, specs: dict[int, Spec]) -> int:
         """Return the bytes of the largest value that is no constant."""
-        constants = {step.outputs[0] for step in self._graph.steps if not step.inputs}
+        constants = {node.outputs[0] for node in self._graph.nodes if not node.inputs}
         return max(1, *(_bytes(y) for value, y in specs.items() if value not in constants))
 
     def _sized(self, batch: Any, shapes: list[Shape]) -> Sized:
@@ -210,16 +210,16 @@ class FrozenModel:
         inputs = (f"{dtype} {_batched(shape)}" for dtype, shape in zip(self.input_dtypes, self.input_shapes))
         lines, runs = (
             [f"FrozenModel({', '.join(inputs)})"],
-            self._compiler().runs(Sized(self._graph.steps, self._specs)),
+            self._compiler().runs(Sized(self._graph.nodes, self._specs)),
         )
         unplanned = {number for native, run in runs for number in run if not native}
-        for number, step in enumerate(self._graph.steps):
+        for number, node in enumerate(self._graph.nodes):
             y, arrays = (
-                self._specs[step.outputs[0]],
-                ", ".join([*step.arrays, *["(not planned)"] * (number in unplanned)]),
+                self._specs[node.outputs[0]],
+                ", ".join([*node.arrays, *["(not planned)"] * (number in unplanned)]),
             )
             lines.append(
-                f"{number:4} {step.op:24} {step.layer:8} {y.dtype:8} {y.shape!s:18} {arrays}".rstrip()
+                f"{number:4} {node.op:24} {node.layer:8} {y.dtype:8} {y.shape!s:18} {arrays}".rstrip()
             )
         return "\n".join(lines)
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from minilow.functions import convolution
 from minilow.inference.graph.checking import sized
-from minilow.inference.graph.nodes import FrozenStep, Graph
+from minilow.inference.graph.nodes import Graph, Node
 from minilow.inference.graph.operations import constant_value, operation_of
-from minilow.inference.runtime.stepping import each_step
+from minilow.inference.runtime.node_by_node import each_node
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import move_axis
 from minilow.kernels.matmul import products
@@ -30,9 +30,9 @@ _VECTORS: dict[str, tuple[str, ...]] = {
 _VECTORS |= {"PReLU": ("slope", "shift_in", "shift_out"), "EmbedID": ("weight",)}
 
 
-def _file_under(table: Arrays, step: FrozenStep, arrays: dict[str, Any]) -> None:
+def _file_under(table: Arrays, node: Node, arrays: dict[str, Any]) -> None:
     """A link that runs again gets '#2', '#3' and so on after its path."""
-    path, use = step.layer.rstrip("/"), 1
+    path, use = node.layer.rstrip("/"), 1
     arrays = {name: np.array(x) for name, x in arrays.items() if x is not None}
     while any(f"{path}{f'#{use}' * (use > 1)}/{name}" in table for name in arrays):
         use += 1
@@ -40,37 +40,37 @@ def _file_under(table: Arrays, step: FrozenStep, arrays: dict[str, Any]) -> None
 
 
 def tensors(graph: Graph) -> Arrays:
-    constants = {step.outputs[0]: step for step in graph.steps if not step.inputs}
+    constants = {node.outputs[0]: node for node in graph.nodes if not node.inputs}
     table: Arrays = {}
-    for step in graph.steps:
-        _file_under(table, step, _held_by(step, [constants.get(x) for x in step.inputs]))
+    for node in graph.nodes:
+        _file_under(table, node, _held_by(node, [constants.get(x) for x in node.inputs]))
     return table
 
 
-def _value(maker: FrozenStep | None) -> Any:
+def _value(maker: Node | None) -> Any:
     return None if maker is None else constant_value(maker)
 
 
-def _held_by(step: FrozenStep, makers: list[Any]) -> dict[str, Any]:
-    if step.op in _BIT_PRODUCTS:
-        return step.arrays | {"weight": operation_of(step).integers()}
-    if step.op == "Pack":
-        return {f"input_{name}": x for name, x in step.arrays.items()}
-    if step.op in _PRODUCTS:
-        return _of_product(step.settings["input"], *makers[1:])
-    if step.op == "Recurrence":
-        count, first = 1 + step.settings["biased"], 3 if step.settings["cell"] == "lstm" else 2
-        sides = zip(("x", "h"), step.settings["precisions"], (first, first + count))
+def _held_by(node: Node, makers: list[Any]) -> dict[str, Any]:
+    if node.op in _BIT_PRODUCTS:
+        return node.arrays | {"weight": operation_of(node).integers()}
+    if node.op == "Pack":
+        return {f"input_{name}": x for name, x in node.arrays.items()}
+    if node.op in _PRODUCTS:
+        return _of_product(node.settings["input"], *makers[1:])
+    if node.op == "Recurrence":
+        count, first = 1 + node.settings["biased"], 3 if node.settings["cell"] == "lstm" else 2
+        sides = zip(("x", "h"), node.settings["precisions"], (first, first + count))
         parts = (
             (side, _of_product(precision["input"], *makers[at : at + count])) for side, precision, at in sides
         )
         return {f"{side}_{name}": x for side, part in parts for name, x in part.items()}
-    if step.op == "FixedBatchNormalization" and all(makers[1:]):
-        return dict(zip(("mean", "slope", "beta"), operation_of(step).terms(*map(_value, makers[1:]))))
-    return dict(zip(_VECTORS.get(step.op, ()), map(_value, makers[1:])))
+    if node.op == "FixedBatchNormalization" and all(makers[1:]):
+        return dict(zip(("mean", "slope", "beta"), operation_of(node).terms(*map(_value, makers[1:]))))
+    return dict(zip(_VECTORS.get(node.op, ()), map(_value, makers[1:])))
 
 
-def _of_product(quantizer: Any, W: FrozenStep | None, b: FrozenStep | None = None) -> dict[str, Any]:
+def _of_product(quantizer: Any, W: Node | None, b: Node | None = None) -> dict[str, Any]:
     arrays = {"bias": _value(b)}
     if W is not None and W.op == "IntegerWeight":
         arrays |= {"weight": operation_of(W).integers(), "exponents": W.arrays.get("exponents")}
@@ -91,25 +91,25 @@ def _of_product(quantizer: Any, W: FrozenStep | None, b: FrozenStep | None = Non
 
 def trace(graph: Graph, inputs: Sequence[np.ndarray]) -> Arrays:
     values: dict[int, Any] = dict(enumerate(inputs))
-    last_readers = {x: step for step in graph.steps for x in step.inputs}
+    last_readers = {x: node for node in graph.nodes for x in node.inputs}
     sources: dict[int, np.ndarray] = {}  # the integers that a float value was cast from
     specs = sized(graph, len(inputs[0]), [x.shape[1:] for x in inputs]).specs
     table: Arrays = {}
-    for original, step in zip(graph.steps, each_step(graph, values)):
-        given, y = [values[x] for x in step.inputs], values[step.outputs[0]]
-        if step.op == "Cast" and given[0].dtype.kind in "iu":
-            sources[step.outputs[0]] = given[0]
-        if step.op in _BIT_PRODUCTS:
+    for original, node in zip(graph.nodes, each_node(graph, values)):
+        given, y = [values[x] for x in node.inputs], values[node.outputs[0]]
+        if node.op == "Cast" and given[0].dtype.kind in "iu":
+            sources[node.outputs[0]] = given[0]
+        if node.op in _BIT_PRODUCTS:
             _file_under(
                 table,
-                step,
-                _through_bits(step, sources.get(step.inputs[0], given[0]), y, specs[step.outputs[0]].shape),
+                node,
+                _through_bits(node, sources.get(node.inputs[0], given[0]), y, specs[node.outputs[0]].shape),
             )
-        elif step.op in _PRODUCTS:
-            _file_under(table, step, _through_product(step, *given[:2]) | {"output": y})
-        elif step.op in _VECTORS or step.op == "Recurrence":
-            _file_under(table, step, {"output": y})
-        for x in {x for x in step.inputs if last_readers[x] is original}:
+        elif node.op in _PRODUCTS:
+            _file_under(table, node, _through_product(node, *given[:2]) | {"output": y})
+        elif node.op in _VECTORS or node.op == "Recurrence":
+            _file_under(table, node, {"output": y})
+        for x in {x for x in node.inputs if last_readers[x] is original}:
             del values[x]
     return table
 
@@ -122,37 +122,37 @@ def _unpacked(x: Any, images: bool) -> np.ndarray:
     return move_axis(codes, -1, 1) if images else codes
 
 
-def _sums(step: FrozenStep, x: np.ndarray, W: np.ndarray, padding: int) -> np.ndarray:
+def _sums(node: Node, x: np.ndarray, W: np.ndarray, padding: int) -> np.ndarray:
     """float64 holds them all exactly."""
-    x, W, settings = x.astype(np.float64), W.astype(np.float64), step.settings
+    x, W, settings = x.astype(np.float64), W.astype(np.float64), node.settings
     if "groups" not in settings:
         return x @ W.T
-    return _function(step, padding).apply(x, W).array
+    return _function(node, padding).apply(x, W).array
 
 
-def _function(step: FrozenStep, padding: int) -> Any:
-    if "outsize" in step.settings:
+def _function(node: Node, padding: int) -> Any:
+    if "outsize" in node.settings:
         kind = convolution.TransposedConvolution2D
-        return kind(None, *(step.settings[name] for name in kind.geometry))
-    geometry: Any = {name: step.settings[name] for name in convolution.Convolution2D.geometry} | {
+        return kind(None, *(node.settings[name] for name in kind.geometry))
+    geometry: Any = {name: node.settings[name] for name in convolution.Convolution2D.geometry} | {
         "pad_value": padding
     }
     return convolution.Convolution2D(None, **geometry)
 
 
-def _through_bits(step: FrozenStep, x: Any, y: Any, shape: tuple[int, ...]) -> Arrays:
+def _through_bits(node: Node, x: Any, y: Any, shape: tuple[int, ...]) -> Arrays:
     """`shape` is that of the result."""
-    convolves, W = step.op == "BitConvolution", operation_of(step).integers()
-    x = _unpacked(x, len(step.settings["shape"]) == 4)
+    convolves, W = node.op == "BitConvolution", operation_of(node).integers()
+    x = _unpacked(x, len(node.settings["shape"]) == 4)
     x = x if convolves else x.reshape(*shape[:-1], -1)
-    sums = _sums(step, x, W, 0 if "input_scale" in step.arrays else step.settings.get("pad_value", 0))
+    sums = _sums(node, x, W, 0 if "input_scale" in node.arrays else node.settings.get("pad_value", 0))
     sums = sums if x.dtype.kind == "f" else sums.astype(np.int64)
     return {"input": x, "sums": sums, "output": _unpacked(y, convolves).reshape(shape)}
 
 
-def _through_product(step: FrozenStep, x: np.ndarray, w: Any) -> dict[str, Any]:
-    axis = 1 if "groups" in step.settings else -1
-    a = slots.encoded(stored.rebuild(step.settings["input"]), x, axis)
+def _through_product(node: Node, x: np.ndarray, w: Any) -> dict[str, Any]:
+    axis = 1 if "groups" in node.settings else -1
+    a = slots.encoded(stored.rebuild(node.settings["input"]), x, axis)
     if a.kind == "floats":
         return {"input": x}
     a = as_integers(a)
@@ -166,9 +166,9 @@ def _through_product(step: FrozenStep, x: np.ndarray, w: Any) -> dict[str, Any]:
     if axis == 1 and any(s is not None and s.size > len(s) for s in (a.scale, w.scale)):
         return found  # the scales change within a sum
     left, right = (move_axis(each.with_scale(None).unpack(), -1, axis) for each in (a, w))
-    sums = _sums(step, left, right, step.settings.get("pad_value", 0) if a.scale is None else 0)
-    if accumulator := operation_of(step).precision.accumulator:
-        sums = _accumulated(step, accumulator, a, w, sums)
+    sums = _sums(node, left, right, node.settings.get("pad_value", 0) if a.scale is None else 0)
+    if accumulator := operation_of(node).precision.accumulator:
+        sums = _accumulated(node, accumulator, a, w, sums)
     return found | {"sums": sums if (sums % 1).any() else sums.astype(np.int64)}
 
 
@@ -176,15 +176,13 @@ def _per_row(scale: np.ndarray, axis: int) -> np.ndarray:
     return move_axis(scale[..., None], -1, axis)
 
 
-def _accumulated(
-    step: FrozenStep, accumulator: Any, a: IntMatrix, w: IntMatrix, exact: np.ndarray
-) -> np.ndarray:
+def _accumulated(node: Node, accumulator: Any, a: IntMatrix, w: IntMatrix, exact: np.ndarray) -> np.ndarray:
     if accumulator.overflow == "wrap":
         half = 2.0 ** (accumulator.bits - 1)
         return (exact + half) % (2 * half) - half
     a, w, form = a.with_scale(None), w.with_scale(None), products.Form()
-    if "groups" in step.settings:
+    if "groups" in node.settings:
         shaped = (move_axis(np.broadcast_to(np.float32(0), each.shape), -1, 1) for each in (a, w))
-        form = _function(step, 0).form_for(*shaped)
+        form = _function(node, 0).form_for(*shaped)
     sums = form.forward(a, weights_for(accumulator, a, w, form), "pool")[0]
-    return move_axis(sums, -1, 1) if "groups" in step.settings else sums
+    return move_axis(sums, -1, 1) if "groups" in node.settings else sums

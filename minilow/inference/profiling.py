@@ -1,4 +1,4 @@
-"""A frozen model's steps as rows of a table, and the time that it and its layers take."""
+"""A frozen model's nodes as rows of a table, and the time that it and its layers take."""
 
 from __future__ import annotations
 
@@ -18,28 +18,28 @@ _LEAST_CALLS, _MOST_CALLS = 3, 100_000
 
 
 def describe(frozen: FrozenModel) -> dict[str, Any]:
-    """Return the inputs, outputs, pixels, classes and steps. A step owns its constants' bytes."""
+    """Return the inputs, outputs, pixels, classes and nodes. A node owns its constants' bytes."""
     graph, specs = frozen._graph, frozen._specs
-    runs = frozen._compiler().runs(Sized(graph.steps, specs))
+    runs = frozen._compiler().runs(Sized(graph.nodes, specs))
     planned = {number for native, run in runs for number in run if native}
-    constants = {step.outputs[0]: step for step in graph.steps if not step.inputs}
-    steps = []
-    for number, step in enumerate(graph.steps):
-        if step.inputs:
-            held = [step, *(constants.pop(x) for x in step.inputs if x in constants)]
+    constants = {node.outputs[0]: node for node in graph.nodes if not node.inputs}
+    nodes = []
+    for number, node in enumerate(graph.nodes):
+        if node.inputs:
+            held = [node, *(constants.pop(x) for x in node.inputs if x in constants)]
             size = sum(array.nbytes for each in held for array in each.arrays.values())
-            y, bits = specs[step.outputs[0]], 1 if "weight" in step.arrays else None
+            y, bits = specs[node.outputs[0]], 1 if "weight" in node.arrays else None
             bits = next((each.settings["bits"] for each in held if "bits" in each.settings), bits)
-            row = {"step": number, "operation": step.op, "layer": step.layer, "output": y.dtype}
+            row = {"step": number, "operation": node.op, "layer": node.layer, "output": y.dtype}
             row |= {"shape": y.shape[1:], "weight bits": bits, "bytes": size, "planned": number in planned}
-            steps.append(row)
+            nodes.append(row)
     ends = zip(frozen.input_dtypes, frozen.input_shapes)
     return {
         "inputs": [{"dtype": dtype.name, "shape": shape} for dtype, shape in ends],
         "outputs": [{"dtype": specs[y].dtype, "shape": specs[y].shape[1:]} for y in leaves(graph.outputs)],
         "pixels": frozen.pixels,
         "classes": frozen.classes,
-        "steps": steps,
+        "steps": nodes,
     }
 
 
@@ -76,9 +76,9 @@ def time_layers(frozen: FrozenModel, inputs: Sequence[np.ndarray], seconds: floa
     for numbers, (run, reads, outputs) in layers:
         call = functools.partial(run, *(values[x] for x in reads))
         values.update(zip(outputs, call() if len(outputs) > 1 else [call()]))
-        steps = [sized.steps[number] for number in numbers]
-        layer = next((step.layer for step in steps if step.layer), "")
-        operations = list(dict.fromkeys(step.op for step in steps))
+        nodes = [sized.nodes[number] for number in numbers]
+        layer = next((node.layer for node in nodes if node.layer), "")
+        operations = list(dict.fromkeys(node.op for node in nodes))
         rows.append(
             {"layer": layer, "operations": operations, "seconds": latency(call, seconds / len(layers))}
         )

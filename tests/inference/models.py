@@ -32,7 +32,7 @@ def reloaded(frozen):
 
 
 def ops(frozen):
-    return [step.op for step in frozen._graph.steps if step.inputs]
+    return [node.op for node in frozen._graph.nodes if node.inputs]
 
 
 def trained(model, x):

@@ -103,7 +103,7 @@ def test_files_of_other_kinds_and_versions(tmp_path):
         ((tmp_path / "weights.npz").read_bytes(), "serializers.load_npz"),
         (closed(graph, arrays | {"minilow_frozen": 5}), "version 5, newer than 4"),
         (closed(graph, arrays | {"0.weight": np.array([print], object)}), "pickled"),
-        (closed(graph, arrays | {"extra": x}), "no step uses its array 'extra'"),
+        (closed(graph, arrays | {"extra": x}), "no node uses its array 'extra'"),
         (
             closed(graph | {"steps": [graph["steps"][0] | {"op": "eval"}, *graph["steps"][1:]]}, arrays),
             "no such op",

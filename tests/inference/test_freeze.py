@@ -40,12 +40,12 @@ def test_frozen_and_reloaded_equal_evaluation_bit_for_bit(name):
 @pytest.mark.parametrize("name", models.FOLDED)
 def test_only_bits_and_integer_thresholds_stand_between_binary_layers(name):
     model, x = build(name)
-    steps = [step for step in inference.freeze(model, x)._graph.steps if step.inputs]
-    kinds = [step.op for step in steps]
+    nodes = [node for node in inference.freeze(model, x)._graph.nodes if node.inputs]
+    kinds = [node.op for node in nodes]
     last = len(kinds) - 1 - kinds[::-1].index("BitLinear")
     assert kinds.count("Pack") == 1 and kinds.index("Pack") <= 1
-    for step in steps[kinds.index("Pack") + 1 : last]:
-        assert step.op == "BitPooling" or step.arrays["threshold"].dtype == np.int32
+    for node in nodes[kinds.index("Pack") + 1 : last]:
+        assert node.op == "BitPooling" or node.arrays["threshold"].dtype == np.int32
 
 
 @pytest.mark.parametrize("gammas", [(0.5, 2), (0.5, 0, -2)])
@@ -65,12 +65,12 @@ def test_a_threshold_for_each_pixel_takes_in_the_norm_and_the_scales(norm_first,
     if norm_first and min(gammas) < 0:  # then the greatest value comes from the least sum
         expected.insert(2, "FixedBatchNormalization")
     else:
-        assert list(frozen._graph.steps[1].arrays) == ["weight"]
+        assert list(frozen._graph.nodes[1].arrays) == ["weight"]
     assert ops(frozen) == expected
 
 
 def test_the_table_uses_every_operation():
-    used = {step.op for name in models.MODELS for step in inference.freeze(*build(name))._graph.steps}
+    used = {node.op for name in models.MODELS for node in inference.freeze(*build(name))._graph.nodes}
     assert set(OPERATIONS) - used == {"EmbedID", "Range"}  # which the tests of dynamic axes have
 
 
@@ -103,7 +103,7 @@ def test_real_thresholds_are_exact_to_the_last_bit():
     norm.gamma.array[...] = normal(2, 64)[0]
     frozen = inference.freeze(model := Sequential(norm, last), normal(1, 64))
     assert ops(frozen) == ["Pack", "BitLinear"]
-    at = frozen._graph.steps[0].arrays["threshold"]
+    at = frozen._graph.nodes[0].arrays["threshold"]
     x = np.stack([np.nextafter(at, -np.inf), at, np.nextafter(at, np.inf)])
     assert_same(frozen(x), evaluate(model, x))
     assert not np.array_equal(*frozen(x)[:2])

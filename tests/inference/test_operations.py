@@ -13,7 +13,7 @@ from minilow.core.specs import Spec
 from minilow.functions.activations import Tanh
 from minilow.inference.frozen import FrozenModel
 from minilow.inference.graph import checking
-from minilow.inference.graph.nodes import FrozenStep, Graph, leaves
+from minilow.inference.graph.nodes import Graph, Node, leaves
 from minilow.inference.graph.operations import operation_of
 from minilow.inference.tracing.stand_in import standing_in
 from minilow.interchange.onnx.converters import CONVERTERS
@@ -85,8 +85,8 @@ def test_a_subclass_of_ones_own_is_refused_whatever_it_calls_itself():
     ],
 )
 def test_settings_are_checked_against_the_constructor(op, settings, message):
-    with pytest.raises(ValueError, match=f"step 0 .*{message}"):
-        FrozenModel(Graph([Spec((1,), "float32")], [FrozenStep(op, [0], [1], settings)], 1))
+    with pytest.raises(ValueError, match=f"node 0 .*{message}"):
+        FrozenModel(Graph([Spec((1,), "float32")], [Node(op, [0], [1], settings)], 1))
 
 
 @pytest.fixture
@@ -137,14 +137,14 @@ def test_shapes_for_any_batch_are_those_of_each(name):
 def test_a_length_that_only_the_call_decides_is_checked_then():
     frozen = inference.freeze(Sequential(lambda x: x[:3] + x), normal(2, 4))
     assert frozen(normal(3, 4)).shape == (3, 4)
-    with pytest.raises(ValueError, match=r"step 1 \(Add\).*\(3, 4\), \(4, 4\)"):
+    with pytest.raises(ValueError, match=r"node 1 \(Add\).*\(3, 4\), \(4, 4\)"):
         frozen(normal(4, 4))
 
 
 def test_a_graph_that_does_not_fit_the_traced_batches_is_refused():
     graph = inference.freeze(Sequential(lambda x: x[:3] + x), normal(2, 4))._graph
-    graph.steps[0].settings["index"] = [[None, 2, None]]
-    with pytest.raises(ValueError, match=r"step 1 \(Add\).*\(2, 4\), \(3, 4\)"):
+    graph.nodes[0].settings["index"] = [[None, 2, None]]
+    with pytest.raises(ValueError, match=r"node 1 \(Add\).*\(2, 4\), \(3, 4\)"):
         FrozenModel(graph)
 
 
@@ -154,7 +154,7 @@ def test_lengths_and_their_slices():
     ]
     ends = [None, *range(-4, 5)]
     for length in (BATCH, 2 * BATCH + 1):
-        for part in [slice(a, b, step) for a in ends for b in ends for step in (None, -1, 2, -3)]:
+        for part in [slice(a, b, node) for a in ends for b in ends for node in (None, -1, 2, -3)]:
             n = sliced(length, part)
             counts = [len(range(at([length], batch)[0])[part]) for batch in range(1, 12)]
             assert n == UNKNOWN or not counts[0] or counts == [at([n], batch)[0] for batch in range(1, 12)]
@@ -167,8 +167,8 @@ def test_the_rule_of_an_index_is_numpys():
     parts = [0, -2, 3, None, "...", True, [None, None, None], [1, None, 2], [None, 0, -1], *arrays]
     for _ in range(3000):
         index = [parts[i] for i in rng.integers(len(parts), size=rng.integers(5))]
-        step = FrozenStep("GetItem", [0], [1], {"index": index}, arrays)
-        operation, x = operation_of(step), Spec(shape, "float32")
+        node = Node("GetItem", [0], [1], {"index": index}, arrays)
+        operation, x = operation_of(node), Spec(shape, "float32")
         try:
             expected = operation.prepare(x)(np.zeros(shape)).shape
         except IndexError:

@@ -10,7 +10,7 @@ from minilow.inference.frozen import graph_of
 from minilow.inference.graph.bisection import first_passing
 from minilow.inference.graph.checking import infer
 from minilow.inference.graph.propagation import requested_formats
-from minilow.inference.graph.views import StepView
+from minilow.inference.graph.views import NodeView
 from tests.inference.models import normal
 
 
@@ -22,10 +22,10 @@ def test_bisection_finds_each_edge_and_keeps_to_its_range():
 def least_integers(function):
     """Return, for the input and each operation that is asked for integers, the least of them."""
     graph = graph_of(inference.freeze(Sequential(function), normal(2, 3, 4, 4)))
-    makers = {step.outputs[0]: step for step in graph.steps}
-    nodes = [StepView(step, infer(graph, 1), makers) for step in graph.steps if step.inputs]
-    steps = [(node, getattr(node.operation, "format", "propagate")) for node in nodes]
-    requested = requested_formats(steps, [graph.outputs])
+    makers = {node.outputs[0]: node for node in graph.nodes}
+    views = [NodeView(node, infer(graph, 1), makers) for node in graph.nodes if node.inputs]
+    formats = [(view, getattr(view.operation, "format", "propagate")) for view in views]
+    requested = requested_formats(formats, [graph.outputs])
     return {makers[value].op if value else "x": format.low for value, format in requested.items()}
 
 

@@ -135,7 +135,7 @@ def test_pixels_may_be_scaled_first():
     assert "not planned" not in repr(frozen)
 
 
-def test_bits_cross_a_step_that_is_not_planned():
+def test_bits_cross_a_node_that_is_not_planned():
     model, x = build("groups")
     frozen = inference.freeze(model, x)
     assert repr(frozen).count("not planned") == 1
@@ -224,8 +224,8 @@ def test_a_deleted_model_is_freed_at_once():
     assert compiler() is None
 
 
-def test_steps_that_nothing_reads_are_no_fault():
+def test_nodes_that_nothing_reads_are_no_fault():
     frozen = inference.freeze(Sequential(L.Linear(3, 4), F.tanh), x := normal(2, 3))
     graph = frozen._graph
-    graph.steps[-1].inputs = [0]
+    graph.nodes[-1].inputs = [0]
     np.testing.assert_array_equal(type(frozen)(graph)(x), F.tanh(x).array)

@@ -220,7 +220,7 @@ def test_names_stay_text(tmp_path):
     model = Lambda(lambda m, x: getattr(m, name)(x), **{name: L.BinaryLinear(3, 2)})
     frozen, x = inference.freeze(model, x := normal(2, 3)), x
     np.testing.assert_array_equal(in_c(frozen, x, tmp_path), frozen(x))
-    frozen._graph.steps[-1].layer = "../../up"
+    frozen._graph.nodes[-1].layer = "../../up"
     inference.export_c(frozen, x, tmp_path / "deep", readmemh=True)
     assert (tmp_path / "deep/model_mem/up_weight.mem").exists()
 

@@ -114,7 +114,7 @@ def test_samples_that_attend_to_each_other_are_not_split():
 def test_the_frozen_file_of_the_parts_gives_what_it_gave():
     stored = np.load(FIXTURE)
     frozen = inference.load(io.BytesIO(stored["frozen"]))
-    assert {step.op for step in frozen._graph.steps} >= {"Attention", "GELU", "RMSNormalization", "SiLU"}
+    assert {node.op for node in frozen._graph.nodes} >= {"Attention", "GELU", "RMSNormalization", "SiLU"}
     for i, y in enumerate(frozen(stored["input"])):
         np.testing.assert_allclose(y, stored[f"output{i}"], atol=1e-6)
 

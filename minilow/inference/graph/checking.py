@@ -1,4 +1,4 @@
-"""The check of a whole graph against its steps' operations, which also gives every value's shape."""
+"""The check of a whole graph against its nodes' operations, which also gives every value's shape."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from minilow.core.specs import DTYPES, MAX_ELEMENTS, Spec, checked_shape
 from minilow.inference.graph import following
-from minilow.inference.graph.nodes import LARGE, MAX_CONSTANT, MAX_GROWTH, FrozenStep, Graph, leaves
+from minilow.inference.graph.nodes import LARGE, MAX_CONSTANT, MAX_GROWTH, Graph, Node, leaves
 from minilow.inference.graph.operations import operation_of
 from minilow.utils.arguments import choice, require
 from minilow.utils.lengths import BATCH, Length, Shape, is_known
@@ -15,48 +15,48 @@ Specs = dict[int, Spec]  # by value
 
 
 class Sized(NamedTuple):
-    """A graph at one size: its steps, with the settings that they have there, and every value's spec."""
+    """A graph at one size: its nodes, with the settings that they have there, and every value's spec."""
 
-    steps: Any
+    nodes: Any
     specs: Specs
 
 
 def infer(graph: Graph, batch: int | Length = BATCH, earlier: Specs | None = None) -> Specs:
     """Return the spec of every value at the example's lengths."""
     return sized(
-        graph, batch, [x.shape for x in graph.inputs], Sized(graph.steps, earlier) if earlier else None
+        graph, batch, [x.shape for x in graph.inputs], Sized(graph.nodes, earlier) if earlier else None
     ).specs
 
 
 def sized(graph: Graph, batch: int | Length, shapes: Sequence[Shape], earlier: Sized | None = None) -> Sized:
-    """Return the graph for samples of these shapes, or raise a ValueError that names the faulty step.
+    """Return the graph for samples of these shapes, or raise a ValueError that names the faulty node.
 
-    Limits are checked if the batch size is given. With an `earlier` result, a step whose inputs are as they
+    Limits are checked if the batch size is given. With an `earlier` result, a node whose inputs are as they
     were there is not checked again.
     """
-    specs, steps, may_be_empty = {}, [], bool(graph.dynamic) and any(0 in shape for shape in shapes)
+    specs, nodes, may_be_empty = {}, [], bool(graph.dynamic) and any(0 in shape for shape in shapes)
     for value, (x, shape) in enumerate(zip(graph.inputs, shapes)):
         _check_limit(shape, MAX_ELEMENTS, may_be_empty)
         specs[value] = Spec((batch, *shape), choice("an input's dtype", x.dtype, DTYPES))
-    for number, step in enumerate(graph.steps):
-        if earlier and all(specs[x] == earlier.specs[x] for x in step.reads):
-            step = earlier.steps[number]
-            specs.update({y: earlier.specs[y] for y in step.outputs})
+    for number, node in enumerate(graph.nodes):
+        if earlier and all(specs[x] == earlier.specs[x] for x in node.reads):
+            node = earlier.nodes[number]
+            specs.update({y: earlier.specs[y] for y in node.outputs})
         else:
             try:
-                step = following.resolved(step, specs)
-                specs.update(_outputs(step, specs, batch, may_be_empty))
+                node = following.resolved(node, specs)
+                specs.update(_outputs(node, specs, batch, may_be_empty))
             except Exception as error:  # settings from a file can be of any type, and fail in as many ways
                 if isinstance(batch, int):  # the model may have avoided this size
                     following.check_conditions(graph, specs)
                 reason = f"{error} is missing" if isinstance(error, KeyError) else error
-                raise ValueError(f"step {number} ({f'{step.op} {step.layer}'.strip()}): {reason}") from None
-        steps.append(step)
+                raise ValueError(f"node {number} ({f'{node.op} {node.layer}'.strip()}): {reason}") from None
+        nodes.append(node)
     for value in leaves(graph.outputs):
         require(_known(value, specs) and specs[value].dtype in DTYPES, f"the output {value!r} is no array")
     if isinstance(batch, int):
         _check_growth(graph, specs, batch)
-    return Sized(steps, specs)
+    return Sized(nodes, specs)
 
 
 def _check_limit(shape: Shape, limit: int, may_be_empty: bool) -> None:
@@ -65,7 +65,7 @@ def _check_limit(shape: Shape, limit: int, may_be_empty: bool) -> None:
 
 def _check_growth(graph: Graph, specs: Specs, batch: int) -> None:
     """A small file with a small input and output must not make a vast value between them."""
-    constants = (step.outputs[0] for step in graph.steps if not step.inputs)
+    constants = (node.outputs[0] for node in graph.nodes if not node.inputs)
     ends = {*range(len(graph.inputs)), *constants, *leaves(graph.outputs)}
     limit = max(LARGE * batch, MAX_GROWTH * sum(math.prod(specs[value].shape) for value in ends))
     shape = max((y.shape for y in specs.values()), key=math.prod)
@@ -79,33 +79,33 @@ def _known(value: object, specs: Specs) -> bool:
     return type(value) is int and value in specs
 
 
-def _outputs(step: FrozenStep, specs: Specs, batch: int | Length, may_be_empty: bool) -> Specs:
-    operation = operation_of(step)
-    require(all(_known(value, specs) for value in step.inputs), "it reads a value that no earlier step makes")
-    inputs = [specs[value] for value in step.inputs]
+def _outputs(node: Node, specs: Specs, batch: int | Length, may_be_empty: bool) -> Specs:
+    operation = operation_of(node)
+    require(all(_known(value, specs) for value in node.inputs), "it reads a value that no earlier node makes")
+    inputs = [specs[value] for value in node.inputs]
     for x in inputs:
         require(
             x.packed_axis is None or x.dtype in operation.packed_inputs, f"it cannot read packed {x.dtype}"
         )
     results = operation.infer(*inputs)
     results = [results] if isinstance(results, Spec) else results
-    fresh = {value for value in step.outputs if type(value) is int and value not in specs}
-    require(len(fresh) == len(step.outputs) == len(results), f"it must make {len(results)} new values")
+    fresh = {value for value in node.outputs if type(value) is int and value not in specs}
+    require(len(fresh) == len(node.outputs) == len(results), f"it must make {len(results)} new values")
     if isinstance(batch, int) and batch:
         for y in results:
             _check_limit(y.shape, MAX_ELEMENTS * batch if inputs else MAX_CONSTANT, may_be_empty)
-    return dict(zip(step.outputs, results))
+    return dict(zip(node.outputs, results))
 
 
 def is_separable(graph: Graph, any_batch: Sized) -> bool:
     """Return whether a batch may go through in pieces: its samples stay on axis 0, and never mix."""
     batched, specs = set(range(len(graph.inputs))), any_batch.specs
-    for step in any_batch.steps:
-        if batched.intersection(step.inputs):
-            inputs, shapes = [specs[x] for x in step.inputs], [specs[y].shape for y in step.outputs]
-            if not (all(map(_is_batch, shapes)) and operation_of(step).is_separable(*inputs)):
+    for node in any_batch.nodes:
+        if batched.intersection(node.inputs):
+            inputs, shapes = [specs[x] for x in node.inputs], [specs[y].shape for y in node.outputs]
+            if not (all(map(_is_batch, shapes)) and operation_of(node).is_separable(*inputs)):
                 return False
-            batched.update(step.outputs)
+            batched.update(node.outputs)
     return batched.issuperset(leaves(graph.outputs))
 
 

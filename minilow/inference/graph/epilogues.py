@@ -1,4 +1,4 @@
-"""Elementwise steps as stages of an epilogue, which a back end fuses into the loop that makes their input."""
+"""Elementwise nodes as stages of an epilogue, which a back end fuses into the loop that makes their input."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minilow.functions.batch_normalization import feature_axes
-from minilow.inference.graph.views import StepView
+from minilow.inference.graph.views import NodeView
 from minilow.kernels.reference.epilogues import ADD, AT_LEAST, AT_MOST, DIVIDE, LEAK, MULTIPLY
 
 
@@ -19,16 +19,16 @@ class Epilogue(NamedTuple):
     axis: int | None = None
 
 
-def epilogue_of(node: StepView) -> Epilogue | None:
-    """Return what a step does to its one input that is no constant, if stages can do that."""
-    if node.step.op not in EPILOGUES or len(node.varying) != 1:
+def epilogue_of(node: NodeView) -> Epilogue | None:
+    """Return what a node does to its one input that is no constant, if stages can do that."""
+    if node.op not in EPILOGUES or len(node.varying) != 1:
         return None
     with np.errstate(all="ignore"):
-        return EPILOGUES[node.step.op](node)
+        return EPILOGUES[node.op](node)
 
 
-def _arithmetic(node: StepView) -> Epilogue | None:
-    op, constant_first = node.step.op, not node.only_x_varies
+def _arithmetic(node: NodeView) -> Epilogue | None:
+    op, constant_first = node.op, not node.only_x_varies
     constant, x = node.inputs if constant_first else node.inputs[::-1]
     axes = [axis for axis, n in enumerate(constant.shape, -constant.ndim) if n > 1]
     if len(axes) > 1 or x.shape != node.y.shape or (op == "Divide" and constant_first):
@@ -43,12 +43,12 @@ def _arithmetic(node: StepView) -> Epilogue | None:
     return Epilogue(stages, *axes)
 
 
-def _clip(node: StepView) -> Epilogue:
+def _clip(node: NodeView) -> Epilogue:
     bounds = (AT_LEAST, node.settings["x_min"]), (AT_MOST, node.settings["x_max"])
     return Epilogue([stage for stage in bounds if stage[1] is not None])
 
 
-def _quantize(node: StepView) -> Epilogue | None:
+def _quantize(node: NodeView) -> Epilogue | None:
     format = node.operation.format
     if not (format.is_bytes and format.is_plain and format.gain == 1):
         return None
@@ -56,7 +56,7 @@ def _quantize(node: StepView) -> Epilogue | None:
     return Epilogue([*format.stages(), *centring, (MULTIPLY, format.step)])
 
 
-def _batch_norm(node: StepView) -> Epilogue | None:
+def _batch_norm(node: NodeView) -> Epilogue | None:
     axes = feature_axes(node.x.ndim, node.inputs[1].ndim, node.settings["axis"])
     if not node.only_x_varies or len(axes) != 1:
         return None
@@ -64,7 +64,7 @@ def _batch_norm(node: StepView) -> Epilogue | None:
     return Epilogue([(ADD, -mean), (MULTIPLY, slope), (ADD, beta)], *axes)
 
 
-def _prelu(node: StepView) -> Epilogue | None:
+def _prelu(node: NodeView) -> Epilogue | None:
     ndim = node.inputs[1].ndim
     if not node.only_x_varies or ndim > 1:
         return None
@@ -74,7 +74,7 @@ def _prelu(node: StepView) -> Epilogue | None:
     return Epilogue(stages, 1 if ndim else None)
 
 
-EPILOGUES: dict[str, Callable[[StepView], Epilogue | None]] = {
+EPILOGUES: dict[str, Callable[[NodeView], Epilogue | None]] = {
     **dict.fromkeys(("Add", "Subtract", "Multiply", "Divide"), _arithmetic),
     "Negative": lambda node: Epilogue([(MULTIPLY, -1)]),
     "ReLU": lambda node: Epilogue([(AT_LEAST, 0)]),

@@ -1,4 +1,4 @@
-"""The file of a frozen model: an .npz archive of a version, the graph as JSON, and the steps' arrays."""
+"""The file of a frozen model: an .npz archive of a version, the graph as JSON, and the nodes' arrays."""
 
 import contextlib
 import itertools
@@ -12,16 +12,16 @@ import numpy as np
 
 from minilow.core.specs import DTYPES, Spec
 from minilow.inference.graph.expressions import AXIS, Expression
-from minilow.inference.graph.nodes import Condition, FrozenStep, Graph
+from minilow.inference.graph.nodes import Condition, Graph, Node
 from minilow.utils.arguments import require
 from minilow.utils.files import is_path, read_npz, write_npz
 
 VERSION = 4
 MAX_BYTES = 2**31  # of all the arrays
 MAX_GRAPH_BYTES = 2**24
-MAX_STEPS = 50_000
+MAX_NODES = 50_000
 MAX_EXPANSION = 100  # of a file that was compressed afterwards
-_STEP_FIELDS = {
+_NODE_FIELDS = {
     "op": str,
     "layer": str,
     "inputs": list,
@@ -51,10 +51,10 @@ def write(file: Any, graph: Graph) -> None:
     """Write a graph to a file object, or atomically to a path."""
     dynamic = graph.dynamic or [[]] * len(graph.inputs)
     inputs = [{"shape": x.shape, "dtype": x.dtype, "dynamic": axes} for x, axes in zip(graph.inputs, dynamic)]
-    steps = [vars(step) | {"arrays": list(step.arrays)} for step in graph.steps]
+    nodes = [vars(node) | {"arrays": list(node.arrays)} for node in graph.nodes]
     content = {
         "inputs": inputs,
-        "steps": steps,
+        "steps": nodes,
         "outputs": graph.outputs,
         "pixels": graph.pixels,
         "classes": graph.classes,
@@ -62,21 +62,21 @@ def write(file: Any, graph: Graph) -> None:
     }
     text = json.dumps(content).encode()
     arrays = {
-        f"{i}.{name}": array for i, step in enumerate(graph.steps) for name, array in step.arrays.items()
+        f"{i}.{name}": array for i, node in enumerate(graph.nodes) for name, array in node.arrays.items()
     }
     size = len(text) + sum(array.nbytes + 256 for array in arrays.values()) + 512
-    _check_sizes(size, len(text) + 256, len(steps))
+    _check_sizes(size, len(text) + 256, len(nodes))
     header = {"minilow_frozen": np.array(VERSION, np.int32), "graph": np.frombuffer(text, np.uint8)}
     write_npz(file, header | arrays, compression=False)
 
 
-def _check_sizes(size: int, graph_size: int, steps: int) -> None:
+def _check_sizes(size: int, graph_size: int, nodes: int) -> None:
     require(size <= MAX_BYTES, f"the arrays take {size} bytes, and the limit is {MAX_BYTES}")
     require(
         graph_size <= MAX_GRAPH_BYTES,
         f"the graph takes {graph_size} bytes, and the limit is {MAX_GRAPH_BYTES}",
     )
-    require(steps <= MAX_STEPS, f"there are {steps} steps, and the limit is {MAX_STEPS}")
+    require(nodes <= MAX_NODES, f"there are {nodes} nodes, and the limit is {MAX_NODES}")
 
 
 def _check_directory(stream: IO[bytes]) -> None:
@@ -125,22 +125,22 @@ def read(file: Any) -> Graph:
         _check_fields("an input", x, _INPUT_FIELDS, int(version))
         fit = all(type(axis) is int and 0 < axis <= len(x["shape"]) for axis in x.get("dynamic", ()))
         require(fit, "an input's dynamic axes must be among those after its batch axis")
-    steps = [_step(number, entry, int(version), arrays) for number, entry in enumerate(content["steps"])]
+    nodes = [_node(number, entry, int(version), arrays) for number, entry in enumerate(content["steps"])]
     if version < 3:
-        for step in steps:
-            _keep_result(step)
+        for node in nodes:
+            _keep_result(node)
     for condition in content.get("conditions", ()):
         _check_fields("a condition", condition, {"test": list, "place": str}, int(version))
     conditions = [Condition(**condition) for condition in content.get("conditions", ())]
     if version < 4:
-        for step in steps:
-            step.lengths = [_as_expression(length) for length in step.lengths]
-            conditions += _slices_within(step)
-    require(not arrays, f"no step uses its array {next(iter(arrays), '')!r}")
+        for node in nodes:
+            node.lengths = [_as_expression(length) for length in node.lengths]
+            conditions += _slices_within(node)
+    require(not arrays, f"no node uses its array {next(iter(arrays), '')!r}")
     dynamic = [x.get("dynamic", []) for x in content["inputs"]]
     return Graph(
         inputs=[Spec(tuple(x["shape"]), x["dtype"]) for x in content["inputs"]],
-        steps=steps,
+        nodes=nodes,
         outputs=content["outputs"],
         dynamic=dynamic if any(dynamic) else [],
         pixels=content.get("pixels"),
@@ -149,12 +149,12 @@ def read(file: Any) -> Graph:
     )
 
 
-def _keep_result(step: FrozenStep) -> None:
-    """Give a step from before version 3 the settings under which it computes what it did."""
-    if step.op in ("MaxPooling2D", "AveragePooling2D"):
-        step.settings["empty_windows"] = True
-    elif step.op == "ResizeImages" and step.settings.get("mode") == "nearest":
-        step.settings["mode"] = "nearest_in_floats"
+def _keep_result(node: Node) -> None:
+    """Give a node from before version 3 the settings under which it computes what it did."""
+    if node.op in ("MaxPooling2D", "AveragePooling2D"):
+        node.settings["empty_windows"] = True
+    elif node.op == "ResizeImages" and node.settings.get("mode") == "nearest":
+        node.settings["mode"] = "nearest_in_floats"
 
 
 def _as_expression(length: Any) -> dict[str, Any]:
@@ -168,14 +168,14 @@ def _as_expression(length: Any) -> dict[str, Any]:
     return {"at": length["at"], "value": ["+", scaled, length["plus"]]}
 
 
-def _slices_within(step: FrozenStep) -> Iterator[Condition]:
+def _slices_within(node: Node) -> Iterator[Condition]:
     """Before version 4, a model's own check of a length was not kept, but no slice could be cut short."""
-    index = step.settings.get("index")
-    if step.op == "GetItem" and step.inputs and isinstance(index, list) and "..." not in index:
+    index = node.settings.get("index")
+    if node.op == "GetItem" and node.inputs and isinstance(index, list) and "..." not in index:
         axes = [i for i, part in enumerate(index) if part is not None]
-        for (axis, i), length in itertools.product(enumerate(axes), step.lengths):
+        for (axis, i), length in itertools.product(enumerate(axes), node.lengths):
             if length["at"] == ["index", i, 1]:
-                yield Condition(["<=", length["value"], [AXIS, step.inputs[0], axis]], "a slice")
+                yield Condition(["<=", length["value"], [AXIS, node.inputs[0], axis]], "a slice")
 
 
 def _check_fields(what: str, entry: Any, fields: dict[str, Any], version: int) -> None:
@@ -185,8 +185,8 @@ def _check_fields(what: str, entry: Any, fields: dict[str, Any], version: int) -
         require(isinstance(entry[name], kind), f"{what} has the wrong type of {name}")
 
 
-def _step(number: int, entry: Any, version: int, arrays: dict[str, np.ndarray]) -> FrozenStep:
-    _check_fields(f"step {number}", entry, _STEP_FIELDS, version)
+def _node(number: int, entry: Any, version: int, arrays: dict[str, np.ndarray]) -> Node:
+    _check_fields(f"node {number}", entry, _NODE_FIELDS, version)
     own = {}
     for name in entry["arrays"]:
         array = arrays.pop(f"{number}.{name}", None)
@@ -195,4 +195,4 @@ def _step(number: int, entry: Any, version: int, arrays: dict[str, np.ndarray]) 
         require(array.dtype.name in DTYPES, f"the array {number}.{name} must hold numbers, got {array.dtype}")
         # A byte other than 0 and 1 would be neither true nor false.
         own[name] = np.asarray(array.view(np.uint8) != 0 if array.dtype == bool else array, order="C")
-    return FrozenStep(**entry | {"arrays": own})
+    return Node(**entry | {"arrays": own})

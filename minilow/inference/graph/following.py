@@ -1,6 +1,6 @@
 """What a graph says about the lengths of a call: settings that follow them, and conditions on them.
 
-A step keeps the numbers that it had for the example. Each entry of its `lengths` replaces the one that lies
+A node keeps the numbers that it had for the example. Each entry of its `lengths` replaces the one that lies
 `at` a path within the settings by the `value` of an expression.
 """
 
@@ -17,7 +17,7 @@ from minilow.inference.graph.expressions import (
     lengths_in,
     substituted,
 )
-from minilow.inference.graph.nodes import Condition, FrozenStep, Graph
+from minilow.inference.graph.nodes import Condition, Graph, Node
 from minilow.utils.arguments import integer, require
 
 
@@ -36,16 +36,16 @@ def evaluated(expression: Expression, specs: dict[int, Spec]) -> Number:
     return substituted(expression, length)
 
 
-def resolved(step: FrozenStep, specs: dict[int, Spec]) -> FrozenStep:
-    """Return the step with the settings that it has where the values before it have these specs."""
-    if not step.lengths:
-        return step
+def resolved(node: Node, specs: dict[int, Spec]) -> Node:
+    """Return the node with the settings that it has where the values before it have these specs."""
+    if not node.lengths:
+        return node
     require(
-        step.inputs and not step.arrays.keys() & {"weight", "threshold"},
+        node.inputs and not node.arrays.keys() & {"weight", "threshold"},
         "it has no length that can follow another",
     )
-    settings = json.loads(json.dumps(step.settings))
-    for length in step.lengths:
+    settings = json.loads(json.dumps(node.settings))
+    for length in node.lengths:
         require(sorted(length) == ["at", "value"], "a length must have at and value")
         *path, last = length["at"]
         holder: Any = settings
@@ -53,7 +53,7 @@ def resolved(step: FrozenStep, specs: dict[int, Spec]) -> FrozenStep:
             holder = holder[key]
         require(type(holder[last]) in (int, float), "a length must take the place of a number")
         holder[last] = evaluated(length["value"], specs)
-    return dataclasses.replace(step, settings=settings)
+    return dataclasses.replace(node, settings=settings)
 
 
 def check_form(graph: Graph, specs: dict[int, Spec]) -> None:
@@ -81,8 +81,8 @@ def statement(graph: Graph, condition: Condition) -> str:
     def length(value: int, axis: int) -> str:
         if value < len(graph.inputs):
             return f"x{value if len(graph.inputs) > 1 else ''}.shape[{axis}]"
-        step = next(step for step in graph.steps if value in step.outputs)
-        return f"(the result of {f'{step.op} {step.layer}'.strip()}).shape[{axis}]"
+        node = next(node for node in graph.nodes if value in node.outputs)
+        return f"(the result of {f'{node.op} {node.layer}'.strip()}).shape[{axis}]"
 
     test = as_text(condition.test, length)
     return f"the model was frozen for {test}, since its Python depends on that at {condition.place}"

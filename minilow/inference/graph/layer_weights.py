@@ -7,7 +7,7 @@ import numpy as np
 from minilow.inference.graph.operations import operation_of
 from minilow.inference.graph.operations.bits import BitProduct
 from minilow.inference.graph.operations.weights import IntegerWeight
-from minilow.inference.graph.views import StepView
+from minilow.inference.graph.views import NodeView
 from minilow.utils.arguments import require
 
 
@@ -19,7 +19,7 @@ class LayerWeights(NamedTuple):
     bias: np.ndarray | None
 
 
-def weights_of(node: StepView) -> LayerWeights:
+def weights_of(node: NodeView) -> LayerWeights:
     """Return the weights of one of PRODUCTS, with any zero points taken off."""
     require(node.only_x_varies, "its weights must be constants")
     if isinstance(node.operation, BitProduct):

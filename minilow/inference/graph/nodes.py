@@ -1,4 +1,4 @@
-"""A frozen model as data: a list of steps that read and write numbered values."""
+"""A frozen model as data: a list of nodes that read and write numbered values."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ Pixels = tuple[Shade, Shade]  # black and white
 
 
 @dataclass(eq=False)
-class FrozenStep:
+class Node:
     """One use of the operation named `op`. `settings` holds what JSON can, and `layer` is its link's path.
 
     `lengths` names the numbers among the settings that follow the inputs' sizes; see `following.py`.
@@ -56,7 +56,7 @@ class Graph:
     """
 
     inputs: list[Spec]
-    steps: list[FrozenStep]
+    nodes: list[Node]
     outputs: Any
     dynamic: list[list[int]] = field(default_factory=list)
     pixels: Pixels | None = None
@@ -70,8 +70,8 @@ class Graph:
         return [*leaves(self.outputs), *read]
 
     def prune(self) -> None:
-        """Drop the steps that no output depends on."""
-        self.steps = needed(self.steps, self.roots)
+        """Drop the nodes that no output depends on."""
+        self.nodes = needed(self.nodes, self.roots)
 
 
 def leaves(tree: Any) -> Iterator[Any]:
@@ -90,11 +90,11 @@ def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
     )
 
 
-def needed(steps: list[Any], outputs: Any) -> list[Any]:
-    """Return, in order, the steps or traced calls that `outputs` depend on."""
+def needed(nodes: list[Any], outputs: Any) -> list[Any]:
+    """Return, in order, the nodes or traced calls that `outputs` depend on."""
     values, kept = set(leaves(outputs)), []
-    for step in reversed(steps):
-        if values.intersection(step.outputs):
-            values.update(step.reads)
-            kept.append(step)
+    for node in reversed(nodes):
+        if values.intersection(node.outputs):
+            values.update(node.reads)
+            kept.append(node)
     return kept[::-1]

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from minilow.inference.graph.views import StepView
+from minilow.inference.graph.views import NodeView
 from minilow.kernels.number_format import NumberFormat
 
-# How a back end reads a step's inputs: as floats (None), rounded to a format, or in whatever format lets it
+# How a back end reads a node's inputs: as floats (None), rounded to a format, or in whatever format lets it
 # give its output as that is requested ('propagate').
 InputFormat = NumberFormat | Literal["propagate"] | None
 
 
-def format_before(node: StepView, format: NumberFormat | None) -> NumberFormat | None:
-    """Return how to round a step's inputs so that its output comes in the uniform `format`, if one can."""
-    op = node.step.op
+def format_before(node: NodeView, format: NumberFormat | None) -> NumberFormat | None:
+    """Return how to round a node's inputs so that its output comes in the uniform `format`, if one can."""
+    op = node.op
     if format is None or op in ("Reshape", "Concat"):
         return format
     if format.wraps:  # any other rounding keeps the order of values
@@ -26,11 +26,11 @@ def format_before(node: StepView, format: NumberFormat | None) -> NumberFormat |
 
 
 def requested_formats(
-    steps: Sequence[tuple[StepView, InputFormat]], outputs: Iterable[int]
+    nodes: Sequence[tuple[NodeView, InputFormat]], outputs: Iterable[int]
 ) -> dict[int, NumberFormat]:
     """Return the values that all their readers round alike, each with that format. `outputs` stay floats."""
     requested: dict[int, NumberFormat | None] = dict.fromkeys(outputs)
-    for node, format in reversed(steps):
+    for node, format in reversed(nodes):
         if format == "propagate":
             format = format_before(node, requested.get(node.result))
         for value in node.varying:

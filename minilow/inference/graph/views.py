@@ -1,4 +1,4 @@
-"""A step together with what is known of its values before any call."""
+"""A node together with what is known of its values before any call."""
 
 from __future__ import annotations
 
@@ -8,38 +8,42 @@ from typing import Any
 import numpy as np
 
 from minilow.core.specs import Spec
-from minilow.inference.graph.nodes import FrozenStep
+from minilow.inference.graph.nodes import Node
 from minilow.inference.graph.operations import constant_value, operation_of
 from minilow.kernels.window import Window
 from minilow.utils.lengths import Shape
 
 
-class StepView:
-    """A step at one input shape.
+class NodeView:
+    """A node at one input shape.
 
     Attributes:
-        inputs: The specs of all the step's inputs, of which `x` is the first. `y` is the first output's.
-        makers: For each input, the step of the constant that it is, or None.
+        inputs: The specs of all the node's inputs, of which `x` is the first. `y` is the first output's.
+        sources: The numbers of its inputs, of which `source` is the first. `results` are its outputs'.
+        makers: For each input, the node of the constant that it is, or None.
         varying: The values that it reads and that are no constants.
         follows: The operation that makes x, or None for an input.
-        holds_bytes: Whether x was uint8 a step ago.
+        holds_bytes: Whether x was uint8 before a cast.
     """
 
-    def __init__(self, step: FrozenStep, specs: dict[int, Spec], makers: dict[int, FrozenStep]) -> None:
-        self.step, self.settings, self.arrays = step, step.settings, step.arrays
-        self.inputs = [specs[x] for x in step.inputs]
-        before = [makers.get(x) for x in step.inputs]
+    def __init__(self, node: Node, specs: dict[int, Spec], makers: dict[int, Node]) -> None:
+        self.graph_node = node
+        self.op, self.layer = node.op, node.layer
+        self.settings, self.arrays = node.settings, node.arrays
+        self.sources, self.results = node.inputs, node.outputs
+        self.inputs = [specs[x] for x in node.inputs]
+        before = [makers.get(x) for x in node.inputs]
         self.makers: list[Any] = [None if maker is None or maker.inputs else maker for maker in before]
-        self.varying = [x for x, maker in zip(step.inputs, self.makers) if maker is None]
+        self.varying = [x for x, maker in zip(node.inputs, self.makers) if maker is None]
         first = before[0]
         self.follows = first.op if first else None
         self.holds_bytes = first and first.op == "Cast" and specs[first.inputs[0]].dtype == "uint8"
-        self.source, self.result = step.inputs[0], step.outputs[0]
+        self.source, self.result = node.inputs[0], node.outputs[0]
         self.x, self.y = self.inputs[0], specs[self.result]
 
     @functools.cached_property
     def operation(self) -> Any:
-        return operation_of(self.step)
+        return operation_of(self.graph_node)
 
     def window(self, *ksize: Shape) -> Window:
         """Return the window of a pooling or, given `ksize`, of a convolution."""

@@ -1,1 +1,1 @@
-"""The back end that runs steps as planned calls of the native kernels."""
+"""The back end that runs nodes as planned calls of the native kernels."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference.graph.views import StepView
+from minilow.inference.graph.views import NodeView
 from minilow.inference.runtime import floats
 from minilow.inference.runtime.fused import Producer, RowTile, Stage, TaskList
 from minilow.inference.runtime.planner import Lowering, Planner
@@ -24,16 +24,16 @@ MOST_TAPS, MOST_UNFOLDED = (
 _ONE = np.ones((), np.float32)
 
 
-def weights(p: Planner, node: StepView) -> BitMatrix:
-    return p.once((node.step, "bits"), lambda: node.operation.operand())
+def weights(p: Planner, node: NodeView) -> BitMatrix:
+    return p.once((node.graph_node, "bits"), lambda: node.operation.operand())
 
 
-def _scales(node: StepView) -> np.ndarray:
+def _scales(node: NodeView) -> np.ndarray:
     return node.arrays.get("scale", np.ones(node.settings["shape"][0], np.float32))
 
 
-def popcount(node: StepView, conv: Convolution | None, direct: bool = False) -> Lowering | None:
-    """Count bits, and compare the sums if the step has thresholds. `direct` windows are not unfolded."""
+def popcount(node: NodeView, conv: Convolution | None, direct: bool = False) -> Lowering | None:
+    """Count bits, and compare the sums if the node has thresholds. `direct` windows are not unfolded."""
     arrays, signed, (outputs, *_, depth) = node.arrays, node.x.dtype == "signs", node.settings["shape"]
     length, axis = int(np.prod(node.settings["shape"][1:])), 1 if conv else -1
     of_x, of_w, bias = arrays.get("input_scale", _ONE), _scales(node), arrays.get("bias")
@@ -48,7 +48,7 @@ def popcount(node: StepView, conv: Convolution | None, direct: bool = False) -> 
         matrix = w.words.reshape(1, outputs, -1)
 
         def multiply(tasks: TaskList, rows: np.ndarray, out: np.ndarray, border: Any = (None, None)) -> None:
-            panels = p.once((node.step, "panels"), lambda: cpu().native.arrange(matrix))
+            panels = p.once((node.graph_node, "panels"), lambda: cpu().native.arrange(matrix))
             factors = np.full((1, len(out)), of_x), of_w[None]
             terms = *border, None if bias is None else bias[None]
             tasks.call(
@@ -90,7 +90,7 @@ def popcount(node: StepView, conv: Convolution | None, direct: bool = False) -> 
             rows = tasks.scratch("unfolded", (1, len(out), matrix.shape[2]), np.uint32)
             clean, unused = np.broadcast_to(_ONE, part.shape[:3]), tasks.scratch("nan_flags", (1, len(out)))
             tasks.call("im2col_bits", part, clean, window.axes, rows, unused)
-            sums = p.once((node.step, "tap sums"), lambda: lacking * bit_convolution.tap_sums(w))
+            sums = p.once((node.graph_node, "tap sums"), lambda: lacking * bit_convolution.tap_sums(w))
             multiply(
                 tasks,
                 rows,
@@ -106,7 +106,7 @@ def popcount(node: StepView, conv: Convolution | None, direct: bool = False) -> 
     return Lowering(emit)
 
 
-def scattered(node: StepView, conv: Convolution) -> Lowering:
+def scattered(node: NodeView, conv: Convolution) -> Lowering:
     """A convolution of real inputs, by tables of sums."""
     depth, signed = node.settings["shape"][3], node.settings["signed"]
     stages: list[Stage] = [(MULTIPLY, node.arrays["scale"])] if "scale" in node.arrays else []
@@ -115,7 +115,7 @@ def scattered(node: StepView, conv: Convolution) -> Lowering:
     def emit(p: Planner) -> None:
         x = p.dense(node.source, 1)
         columns = p.once(
-            (node.step, "columns"), lambda: bit_convolution.scatter_columns(node.operation.operand())
+            (node.graph_node, "columns"), lambda: bit_convolution.scatter_columns(node.operation.operand())
         )
 
         def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
@@ -130,12 +130,12 @@ def scattered(node: StepView, conv: Convolution) -> Lowering:
     return Lowering(emit)
 
 
-def sum_table(node: StepView) -> Lowering:
+def sum_table(node: NodeView) -> Lowering:
     """A dense product of real inputs, likewise."""
 
     def emit(p: Planner) -> None:
         x, scales = p.rows(node.source, -1), _scales(node)[None]
-        columns = p.once((node.step, "columns"), lambda: node.operation.operand().words.T.copy()[None])
+        columns = p.once((node.graph_node, "columns"), lambda: node.operation.operand().words.T.copy()[None])
 
         def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
             tasks.call("dot_real", x[None, tile.rows], columns, node.settings["signed"], scales, out[None])

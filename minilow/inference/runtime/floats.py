@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference.graph.views import StepView
+from minilow.inference.graph.views import NodeView
 from minilow.inference.runtime.fused import Producer, RowTile, Stage, TaskList
 from minilow.inference.runtime.planner import Lowering, Planner
 from minilow.kernels.conv.convolution import Convolution
@@ -22,7 +22,7 @@ def plus(bias: np.ndarray | None) -> list[Stage]:
     return [] if bias is None else [(ADD, bias)]
 
 
-def linear(node: StepView, weights: Callable[[], np.ndarray], bias: Any) -> Lowering:
+def linear(node: NodeView, weights: Callable[[], np.ndarray], bias: Any) -> Lowering:
     """`weights()` gives (outputs, inputs)."""
     outputs, length = node.y.shape[-1], node.x.shape[-1]
     whole = outputs // PANEL * PANEL
@@ -33,7 +33,7 @@ def linear(node: StepView, weights: Callable[[], np.ndarray], bias: Any) -> Lowe
         return [stack.swapaxes(1, 2).copy().swapaxes(1, 2) for stack in stacks]
 
     def emit(p: Planner) -> None:
-        x, panels = p.rows(node.source, -1), p.once((node.step, "panels"), laid_out)
+        x, panels = p.rows(node.source, -1), p.once((node.graph_node, "panels"), laid_out)
 
         def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
             for stack, part in zip(panels, (out[:, :whole], out[:, whole:])):
@@ -52,7 +52,7 @@ def linear(node: StepView, weights: Callable[[], np.ndarray], bias: Any) -> Lowe
     return Lowering(emit)
 
 
-def convolution(node: StepView, conv: Convolution, weights: Callable[[], np.ndarray], bias: Any) -> Lowering:
+def convolution(node: NodeView, conv: Convolution, weights: Callable[[], np.ndarray], bias: Any) -> Lowering:
     """`weights()` gives (outputs, height, width, channels of a group)."""
     depth = node.x.shape[1] // conv.groups
 
@@ -62,7 +62,7 @@ def convolution(node: StepView, conv: Convolution, weights: Callable[[], np.ndar
         return filters.transpose(0, 4, 2, 3, 1).copy().transpose(0, 4, 1, 2, 3)
 
     def emit(p: Planner) -> None:
-        x, filters = channels_last(p.floats(node.source, 1)), p.once((node.step, "filters"), laid_out)
+        x, filters = channels_last(p.floats(node.source, 1)), p.once((node.graph_node, "filters"), laid_out)
 
         def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
             tasks.call("convolve", x[tile.pixels], filters, tile.window.axes, bias, tile.images(out))
@@ -72,10 +72,10 @@ def convolution(node: StepView, conv: Convolution, weights: Callable[[], np.ndar
     return Lowering(emit)
 
 
-def filter_channels(p: Planner, node: StepView, x: int, conv: Convolution, weights: Any, *terms: Any) -> None:
+def filter_channels(p: Planner, node: NodeView, x: int, conv: Convolution, weights: Any, *terms: Any) -> None:
     """Add a depthwise convolution. `terms` are the scale of x, those of the filters, and the bias."""
     images, (of_x, *others) = p.dense(x, 1), terms
-    taps = p.once((node.step, "taps"), lambda: dense(weights().reshape(node.y.shape[1], -1).T))
+    taps = p.once((node.graph_node, "taps"), lambda: dense(weights().reshape(node.y.shape[1], -1).T))
 
     def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
         part = images[tile.pixels]
@@ -86,7 +86,7 @@ def filter_channels(p: Planner, node: StepView, x: int, conv: Convolution, weigh
 
 
 def depthwise(
-    node: StepView, conv: Convolution, weights: Callable[[], np.ndarray], bias: Any
+    node: NodeView, conv: Convolution, weights: Callable[[], np.ndarray], bias: Any
 ) -> Lowering | None:
     """`weights()` gives (outputs, height, width, 1)."""
     if node.y.shape[1] != conv.groups:  # the channels would have to be repeated

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference.graph.views import StepView
+from minilow.inference.graph.views import NodeView
 from minilow.inference.runtime import floats
 from minilow.inference.runtime.arena import placeholder
 from minilow.inference.runtime.fused import Producer, RowTile, Stage, TaskList
@@ -89,7 +89,7 @@ class Weights:
             )
 
 
-def _rounded(p: Planner, node: StepView, format: NumberFormat, axis: int) -> tuple[np.ndarray, np.ndarray]:
+def _rounded(p: Planner, node: NodeView, format: NumberFormat, axis: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the integers of x and their scales. A NaN or an infinity spoils an absmax scale."""
     if format.is_fixed:
         return p.codes(node.source, format), format.scales
@@ -107,7 +107,7 @@ def _rounded(p: Planner, node: StepView, format: NumberFormat, axis: int) -> tup
 
 
 def product(
-    node: StepView,
+    node: NodeView,
     conv: Convolution | None,
     rounding: NumberFormat,
     weights: Callable[[], Any],
@@ -119,7 +119,7 @@ def product(
     def emit(p: Planner) -> None:
         codes, scales = _rounded(p, node, rounding, 1 if conv else -1)
         image = codes.shape[1:] if codes.ndim > len(node.x.shape) else None
-        w = p.once((node.step, image), lambda: Weights(weights(), conv.groups if conv else 1, image))
+        w = p.once((node.graph_node, image), lambda: Weights(weights(), conv.groups if conv else 1, image))
         rows = codes if conv else codes.reshape(-1, w.length)
 
         def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
@@ -149,7 +149,7 @@ def product(
     return None if grid and not conv and len(node.x.shape) == 4 else Lowering(emit, grid)
 
 
-def depthwise(node: StepView, conv: Convolution, grid: NumberFormat, bias: Any) -> Lowering | None:
+def depthwise(node: NodeView, conv: Convolution, grid: NumberFormat, bias: Any) -> Lowering | None:
     """As in evaluation, the float kernel sums the integers, which float32 holds exactly."""
 
     def levels() -> np.ndarray:

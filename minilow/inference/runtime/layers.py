@@ -1,4 +1,4 @@
-"""The lowerings of elementwise steps, norms, pooling, and steps that only move data."""
+"""The lowerings of elementwise nodes, norms, pooling, and nodes that only move data."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from minilow.inference.graph.epilogues import EPILOGUES, epilogue_of
 from minilow.inference.graph.propagation import format_before
-from minilow.inference.graph.views import StepView
+from minilow.inference.graph.views import NodeView
 from minilow.inference.runtime.arena import placeholder
 from minilow.inference.runtime.fused import Producer, RowTile, TaskList
 from minilow.inference.runtime.planner import Lowering, Planner, last
@@ -24,7 +24,7 @@ from minilow.kernels.window import Window
 _ONE = np.ones((), np.float32)
 
 
-def _epilogue(node: StepView) -> Lowering | None:
+def _epilogue(node: NodeView) -> Lowering | None:
     if (epilogue := epilogue_of(node)) is None:
         return None
     (x,) = node.varying
@@ -35,10 +35,10 @@ def _epilogue(node: StepView) -> Lowering | None:
     return Lowering(emit)
 
 
-def _add_or_multiply(node: StepView) -> Lowering | None:
+def _add_or_multiply(node: NodeView) -> Lowering | None:
     if len(node.varying) == 1:
         return _epilogue(node)
-    kind = kinds.ADD_OTHER if node.step.op == "Add" else kinds.MULTIPLY_OTHER
+    kind = kinds.ADD_OTHER if node.op == "Add" else kinds.MULTIPLY_OTHER
     a, b = node.varying
     return (
         Lowering(lambda p: p.combine(a, b, node.result, kind))
@@ -47,7 +47,7 @@ def _add_or_multiply(node: StepView) -> Lowering | None:
     )
 
 
-def _relu(node: StepView) -> Lowering:
+def _relu(node: NodeView) -> Lowering:
     """Before a rounding, it only raises the least integer."""
     on_floats: Any = _epilogue(node)
 
@@ -61,7 +61,7 @@ def _relu(node: StepView) -> Lowering:
     return Lowering(emit, "propagate")
 
 
-def _pack(node: StepView) -> Lowering | None:
+def _pack(node: NodeView) -> Lowering | None:
     levels = node.settings["axis"], node.arrays["threshold"], node.arrays["flip"]
     if node.x.dtype != "float32":
         return None
@@ -69,7 +69,7 @@ def _pack(node: StepView) -> Lowering | None:
 
 
 def _by_rows(
-    node: StepView, write: Callable[[TaskList, np.ndarray, np.ndarray], None], axis: Any = -1
+    node: NodeView, write: Callable[[TaskList, np.ndarray, np.ndarray], None], axis: Any = -1
 ) -> Lowering | None:
     """For a kernel that works along the last axis, or with `axis=None` on single elements."""
 
@@ -81,7 +81,7 @@ def _by_rows(
     return Lowering(emit) if node.only_x_varies else None
 
 
-def _gate(node: StepView) -> Lowering | None:
+def _gate(node: NodeView) -> Lowering | None:
     gate = {None: activations.SILU, False: activations.GELU, True: activations.TANH_GELU}[
         node.settings.get("approximate")
     ]
@@ -90,8 +90,8 @@ def _gate(node: StepView) -> Lowering | None:
     )
 
 
-def _softmax(node: StepView) -> Lowering | None:
-    ndim, logarithm = node.x.ndim, node.step.op == "LogSoftmax"
+def _softmax(node: NodeView) -> Lowering | None:
+    ndim, logarithm = node.x.ndim, node.op == "LogSoftmax"
     # Evaluation takes this kernel if the axis is last in memory, as it is after these.
     follows_norm = ndim == 2 and node.follows == "FixedBatchNormalization"
     follows_rows = follows_norm or node.follows in ("Linear", "BitLinear")
@@ -100,7 +100,7 @@ def _softmax(node: StepView) -> Lowering | None:
     return _by_rows(node, lambda tasks, x, out: tasks.call("softmax", x, logarithm, out))
 
 
-def _row_norm(node: StepView) -> Lowering | None:
+def _row_norm(node: NodeView) -> Lowering | None:
     def write(tasks: TaskList, x: np.ndarray, out: np.ndarray) -> None:
         terms = node.vector(1), node.vector(2), node.settings["eps"]
         tasks.call("normalize_rows", x, *terms, out, tasks.scratch("statistics", (len(x), 2)))
@@ -122,11 +122,11 @@ def _pool_floats(p: Planner, x: int, y: int, window: Window, averages: bool) -> 
     p.start(y, 1, Producer(write, 0.03 * window.tap_count, window))
 
 
-def _average_pooling(node: StepView) -> Lowering:
+def _average_pooling(node: NodeView) -> Lowering:
     return Lowering(lambda p: _pool_floats(p, node.source, node.result, node.window(), True))
 
 
-def _mean(node: StepView) -> Lowering | None:
+def _mean(node: NodeView) -> Lowering | None:
     if node.x.ndim != 4 or node.settings["axis"] != [2, 3]:
         return None
     size: Any = node.x.shape[2:]
@@ -134,7 +134,7 @@ def _mean(node: StepView) -> Lowering | None:
     return Lowering(lambda p: _pool_floats(p, node.source, node.result, window, True), computes=False)
 
 
-def _max_pooling(node: StepView) -> Lowering:
+def _max_pooling(node: NodeView) -> Lowering:
     window = node.window()
 
     def emit(p: Planner) -> None:
@@ -151,7 +151,7 @@ def _pool_codes(p: Planner, x: int, format: NumberFormat, window: Window, out: n
     p.call("max_pool_codes", p.codes(x, format), format.low < 0, window.axes, rows)
 
 
-def _bit_pooling(node: StepView) -> Lowering:
+def _bit_pooling(node: NodeView) -> Lowering:
     def emit(p: Planner) -> None:
         x, window = p.words(node.source), node.window()
         out = placeholder((len(x), window.out_pixels, x.shape[3]), np.uint32)
@@ -162,13 +162,13 @@ def _bit_pooling(node: StepView) -> Lowering:
     return Lowering(emit)
 
 
-def _concat(node: StepView) -> Lowering | None:
+def _concat(node: NodeView) -> Lowering | None:
     """Along the channels of images, whose integers are joined as they are."""
 
     def emit(p: Planner) -> None:
         format, start = p.requested.get(node.result), 0
         out = placeholder(last(node.y.shape, 1), np.uint8 if format else np.float32)
-        for value, x in zip(node.step.inputs, node.inputs):
+        for value, x in zip(node.sources, node.inputs):
             part, start = out[..., start : start + x.shape[1]], start + x.shape[1]
             if format:  # a window of one pixel copies
                 _pool_codes(p, value, format, Window.make((x.shape[2], x.shape[3]), 1, 1, 0), part)
@@ -183,11 +183,11 @@ def _concat(node: StepView) -> Lowering | None:
     return Lowering(emit, "propagate", False) if fits else None
 
 
-def _view(p: Planner, node: StepView, array: np.ndarray) -> None:
+def _view(p: Planner, node: NodeView, array: np.ndarray) -> None:
     p.encodings[node.result], p.ready[node.result] = array, p.ready.get(node.source, -1)
 
 
-def _reshape(node: StepView) -> Lowering | None:
+def _reshape(node: NodeView) -> Lowering | None:
     x, y = node.x.shape, node.y.shape
     flattens = len(x) == 4 and y == (x[0], math.prod(x[1:]))
 
@@ -204,19 +204,19 @@ def _reshape(node: StepView) -> Lowering | None:
     return Lowering(emit, "propagate" if flattens else None, False) if node.makers[0] is None else None
 
 
-def _transpose(node: StepView) -> Lowering | None:
+def _transpose(node: NodeView) -> Lowering | None:
     axes = node.settings["axes"]
     return Lowering(lambda p: _view(p, node, p.floats(node.source).transpose(axes)), computes=False)
 
 
-def _cast(node: StepView) -> Lowering | None:
+def _cast(node: NodeView) -> Lowering | None:
     """No plan makes uint8, so it is converted as it enters, if at all."""
     if node.x.dtype != "uint8":
         return None
     return Lowering(lambda p: p.casts.update({node.result: node.source}), computes=False)
 
 
-LOWERINGS: dict[str, Callable[[StepView], Lowering | None]] = {
+LOWERINGS: dict[str, Callable[[NodeView], Lowering | None]] = {
     **dict.fromkeys(EPILOGUES, _epilogue),
     **dict.fromkeys(("Add", "Multiply"), _add_or_multiply),
     "ReLU": _relu,

@@ -1,4 +1,4 @@
-"""Which steps have a lowering. The others run one by one, as their operations."""
+"""Which nodes have a lowering. The others run one by one, as their operations."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from minilow.core.specs import ENCODED
 from minilow.inference.graph.operations import operation_of
-from minilow.inference.graph.views import StepView
+from minilow.inference.graph.views import NodeView
 from minilow.inference.runtime import bits, floats, integers, layers
 from minilow.inference.runtime.planner import PIXELS, Lowering, last
 from minilow.kernels.conv import bits as bit_convolution
@@ -29,14 +29,14 @@ _MOST_AXES = 4  # that a plan can transpose
 _FLOATS = FloatMatrix(np.empty(0, np.float32))  # stands for any real input when the engine is chosen
 
 
-def _convolution(node: StepView, ksize: tuple[int, ...]) -> Convolution | None:
+def _convolution(node: NodeView, ksize: tuple[int, ...]) -> Convolution | None:
     if "groups" not in node.settings:
         return None
     window = node.window(ksize)
     return Convolution.shared(window, node.settings["groups"], node.settings["pad_value"])
 
 
-def _input_type(node: StepView, conv: Convolution | None, kind: str) -> OperandType:
+def _input_type(node: NodeView, conv: Convolution | None, kind: str) -> OperandType:
     shape = last(node.x.shape, 1) if conv else (1, math.prod(node.x.shape[:-1]), node.x.shape[-1])
     return OperandType(kind, shape, cpu().family)
 
@@ -50,7 +50,7 @@ def _choice(x: OperandType, w: OperandType, conv: Convolution | None) -> Planner
 
 
 def _real_product(
-    node: StepView,
+    node: NodeView,
     conv: Convolution | None,
     w: OperandType,
     weights: Callable[[], np.ndarray],
@@ -69,7 +69,7 @@ def _real_product(
     return floats.convolution(node, conv, weights, bias) if choice is direct.convolution else None
 
 
-def _bit_product(node: StepView) -> Lowering | None:
+def _bit_product(node: NodeView) -> Lowering | None:
     shape, bias = tuple(node.settings["shape"]), node.arrays.get("bias")
     conv = _convolution(node, shape[1:3])
     w = OperandType("bits", shape, cpu().family, (-1, 1) if node.settings["signed"] else (0, 1))
@@ -85,7 +85,7 @@ def _bit_product(node: StepView) -> Lowering | None:
     return _real_product(node, conv, w, lambda: node.operation.operand().unpack(), bias)
 
 
-def _is_exact_depthwise(node: StepView, conv: Convolution, filters: Shape) -> bool:
+def _is_exact_depthwise(node: NodeView, conv: Convolution, filters: Shape) -> bool:
     """Bytes with zero points are the widest integers, so a sum that is exact for them is so for any."""
     x, w = (
         OperandType("integers", shape, cpu().family, (0, 255), zero=(1, 1, 1))
@@ -94,7 +94,7 @@ def _is_exact_depthwise(node: StepView, conv: Convolution, filters: Shape) -> bo
     return _choice(x, w, conv) is depthwise.exact_convolution
 
 
-def _product(node: StepView) -> Lowering | None:
+def _product(node: NodeView) -> Lowering | None:
     settings, W = node.settings, node.inputs[1]
     conv = _convolution(node, W.shape[2:])
     plain = node.only_x_varies and settings["accumulate"] == "fast" and not (conv and conv.pad_value)
@@ -126,14 +126,14 @@ LOWERINGS = layers.LOWERINGS | {
 }
 
 
-def _suits_a_plan(node: StepView) -> bool:
+def _suits_a_plan(node: NodeView) -> bool:
     """Return whether it has one float32 or packed result, and no value that is empty or has too many axes."""
     values = [node.y, *(x for x, maker in zip(node.inputs, node.makers) if maker is None)]
     fit = all(0 < x.ndim <= _MOST_AXES and 0 not in x.shape for x in values)
-    one_result = len(node.step.outputs) == 1 and node.y.dtype in ("float32", "signs", "steps")
+    one_result = len(node.results) == 1 and node.y.dtype in ("float32", "signs", "steps")
     return fit and one_result and bool(node.varying)
 
 
-def lowering_of(node: StepView) -> Lowering | None:
-    """Return how a plan runs a step, if it can. It is cheap to ask: no weight is laid out yet."""
-    return LOWERINGS[node.step.op](node) if _suits_a_plan(node) else None
+def lowering_of(node: NodeView) -> Lowering | None:
+    """Return how a plan runs a node, if it can. It is cheap to ask: no weight is laid out yet."""
+    return LOWERINGS[node.op](node) if _suits_a_plan(node) else None

@@ -1,4 +1,4 @@
-"""Turning a run of steps into fused kernels, and each value into the encodings that its readers ask for."""
+"""Turning a run of nodes into fused kernels, and each value into the encodings that its readers ask for."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from minilow.core.specs import Spec
 from minilow.inference.graph.propagation import InputFormat, requested_formats
-from minilow.inference.graph.views import StepView
+from minilow.inference.graph.views import NodeView
 from minilow.inference.runtime.arena import CallGroup, CallPlan, placeholder
 from minilow.inference.runtime.fused import FusedKernel, Producer, RowTile, Stage, TaskList
 from minilow.kernels.bits import word_count
@@ -23,7 +23,7 @@ PIXELS = NumberFormat("integers", 8, 0, 255, steps=(1.0,))
 
 
 class Lowering(NamedTuple):
-    """A step's lowering.
+    """A node's lowering.
 
     Attributes:
         emit: Adds it to a Planner.
@@ -37,10 +37,10 @@ class Lowering(NamedTuple):
 
 
 class Planner:
-    """Collects the fused kernels of some steps. A value that none of them makes is an input of the plan.
+    """Collects the fused kernels of some nodes. A value that none of them makes is an input of the plan.
 
     Args:
-        steps: Each with its lowering.
+        nodes: Each with its lowering.
         leaving: The values that are wanted afterwards.
         given: The values that are inputs of the model, and so most likely in C order.
         once: `once(key, make)` keeps a layout of weights for all the model's plans.
@@ -48,15 +48,15 @@ class Planner:
 
     def __init__(
         self,
-        steps: Sequence[tuple[StepView, Lowering]],
+        nodes: Sequence[tuple[NodeView, Lowering]],
         specs: dict[int, Spec],
         leaving: list[int],
         given: range,
         once: Callable[..., Any],
     ) -> None:
         self.specs, self.leaving, self.given, self.once = specs, leaving, given, once
-        self.readers = collections.Counter([*leaving, *(x for node, _ in steps for x in node.varying)])
-        self.requested = requested_formats([(node, native.input_format) for node, native in steps], leaving)
+        self.readers = collections.Counter([*leaving, *(x for node, _ in nodes for x in node.varying)])
+        self.requested = requested_formats([(node, native.input_format) for node, native in nodes], leaving)
         self.schedule: list[FusedKernel | CallGroup] = []
         self.tails: dict[int, FusedKernel] = {}  # the kernel that ends in each value
         self.encodings: dict[Any, Any] = {}  # by value, or by (value, what kind)
@@ -64,7 +64,7 @@ class Planner:
         self.casts: dict[int, int] = {}  # the uint8 value that a float32 one equals
         self.entries: list[tuple[int, np.ndarray]] = []
         self.nan_flags = placeholder((1,), np.float32)  # which tells if a NaN was rounded
-        for _, native in steps:
+        for _, native in nodes:
             native.emit(self)
 
     def plan(self, threads: int) -> CallPlan:

@@ -1,4 +1,4 @@
-"""A checked graph as a function of inputs of one shape: native plans, and the other steps one by one."""
+"""A checked graph as a function of inputs of one shape: native plans, and the other nodes one by one."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ import numpy as np
 from minilow.core.specs import ENCODED
 from minilow.functions.quantized_product import Product
 from minilow.inference.graph.checking import Sized
-from minilow.inference.graph.nodes import PRODUCTS, FrozenStep, Graph, leaves, mapped
+from minilow.inference.graph.nodes import PRODUCTS, Graph, Node, leaves, mapped
 from minilow.inference.graph.operations import constant_value, operation_of
-from minilow.inference.graph.views import StepView
+from minilow.inference.graph.views import NodeView
 from minilow.inference.runtime.arena import Arena
 from minilow.inference.runtime.fixed_products import with_fixed_weights
 from minilow.inference.runtime.lowering import LOWERINGS, lowering_of
@@ -54,10 +54,10 @@ class Compiler:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.makers = {value: step for step in graph.steps for value in step.outputs}
-        self.constants = {value for value, step in self.makers.items() if not step.inputs}
-        self.last_readers = {x: i for i, step in enumerate(graph.steps) for x in step.inputs}
-        self.last_readers |= dict.fromkeys(leaves(graph.outputs), len(graph.steps))
+        self.makers = {value: node for node in graph.nodes for value in node.outputs}
+        self.constants = {value for value, node in self.makers.items() if not node.inputs}
+        self.last_readers = {x: i for i, node in enumerate(graph.nodes) for x in node.inputs}
+        self.last_readers |= dict.fromkeys(leaves(graph.outputs), len(graph.nodes))
         self.weights: dict[Any, Any] = {}
         self.arenas: list[Arena] = []
         # What does not change with the input's size is prepared once, as a transformer's cache grows.
@@ -75,17 +75,17 @@ class Compiler:
         return weights[key] if key in weights else weights.setdefault(key, make())
 
     def runs(self, sized: Sized) -> list[tuple[bool, list[int]]]:
-        """Cut the steps, by number, into runs that are native and runs that are not."""
-        lowerings = {i: self._lowering(i, sized) for i, step in enumerate(sized.steps) if step.inputs}
+        """Cut the nodes, by number, into runs that are native and runs that are not."""
+        lowerings = {i: self._lowering(i, sized) for i, node in enumerate(sized.nodes) if node.inputs}
         runs = (list(run) for _, run in itertools.groupby(lowerings, lambda i: lowerings[i] is None))
         return [(any(lowerings[i] and lowerings[i].computes for i in run), run) for run in runs]
 
     def _lowering(self, i: int, sized: Sized) -> Any:
-        step, specs = sized.steps[i], sized.specs
-        if step.op not in LOWERINGS or cpu().family == "reference":
+        node, specs = sized.nodes[i], sized.specs
+        if node.op not in LOWERINGS or cpu().family == "reference":
             return None
-        key = tuple(specs[x] for x in (*step.inputs, *step.outputs)), _followed(step)
-        return self.parts[i, "lowering"](key, lambda: lowering_of(StepView(step, specs, self.makers)))
+        key = tuple(specs[x] for x in (*node.inputs, *node.outputs)), _followed(node)
+        return self.parts[i, "lowering"](key, lambda: lowering_of(NodeView(node, specs, self.makers)))
 
     def program(self, sized: Sized) -> Callable[..., Any]:
         actions: list[Action] = []
@@ -94,10 +94,10 @@ class Compiler:
         return self._function(actions, list(range(len(self.graph.inputs))), self.graph.outputs)
 
     def by_layers(self, sized: Sized) -> list[tuple[list[int], Action]]:
-        """Return the program in pieces, each with the numbers of its steps. A product starts a new one."""
+        """Return the program in pieces, each with the numbers of its nodes. A product starts a new one."""
         pieces: list[tuple[list[int], Action]] = []
         for native, run in self.runs(sized):
-            starts = [k for k, i in enumerate(run) if not (k and native) or sized.steps[i].op in PRODUCTS]
+            starts = [k for k, i in enumerate(run) if not (k and native) or sized.nodes[i].op in PRODUCTS]
             for part in (run[start:end] for start, end in itertools.pairwise([*starts, None])):
                 pieces.append(
                     (part, self._planned(part, sized) if native else self._unplanned(part[0], sized))
@@ -114,52 +114,52 @@ class Compiler:
         return self.once(value, make)
 
     def _unplanned(self, i: int, sized: Sized) -> Action:
-        step, specs = sized.steps[i], [sized.specs[x] for x in sized.steps[i].inputs]
+        node, specs = sized.nodes[i], [sized.specs[x] for x in sized.nodes[i].inputs]
 
         def make() -> Action:
-            operation, (x, *others) = operation_of(step), step.inputs
+            operation, (x, *others) = operation_of(node), node.inputs
             only_x_varies = x not in self.constants and self.constants.issuperset(others)
             fixed = isinstance(operation, Product) and only_x_varies and specs[1].dtype == ENCODED
             if fixed and (run := with_fixed_weights(operation, specs[0], *map(self._constant, others))):
-                return run, [x], step.outputs
-            return operation.prepare(*specs), step.inputs, step.outputs
+                return run, [x], node.outputs
+            return operation.prepare(*specs), node.inputs, node.outputs
 
-        return self.parts[i]((tuple(x.shape[1:] for x in specs), _followed(step)), make)  # for any batch
+        return self.parts[i]((tuple(x.shape[1:] for x in specs), _followed(node)), make)  # for any batch
 
     def _planned(self, run: list[int], sized: Sized) -> Action:
-        steps, threads = [sized.steps[i] for i in run], cpu().threads
-        made = [step.outputs[0] for step in steps]
-        read = dict.fromkeys(x for step in steps for x in step.inputs)
+        nodes, threads = [sized.nodes[i] for i in run], cpu().threads
+        made = [node.outputs[0] for node in nodes]
+        read = dict.fromkeys(x for node in nodes for x in node.inputs)
         inputs = sorted(read.keys() - made - self.constants)
         outputs = [y for y in made if self.last_readers.get(y, 0) > run[-1]]
-        if not outputs:  # as in a file with steps that nothing reads
+        if not outputs:  # as in a file with nodes that nothing reads
             return lambda: None, [], []
 
         def make() -> Action:
             specs = {value: sized.specs[value] for value in (*read, *made)}
             lowerings = [
-                (StepView(sized.steps[i], sized.specs, self.makers), self._lowering(i, sized)) for i in run
+                (NodeView(sized.nodes[i], sized.specs, self.makers), self._lowering(i, sized)) for i in run
             ]
             planner = Planner(lowerings, specs, outputs, range(len(self.graph.inputs)), self.once)
             plan, sources = planner.plan(threads), [inputs.index(x) for x, _ in planner.entries]
             compiler, few = (
                 weakref.proxy(self),
-                Sized({i: sized.steps[i] for i in run}, specs),
+                Sized({i: sized.nodes[i] for i in run}, specs),
             )  # with no cycle
 
-            def by_steps(*values: Any) -> Any:
+            def by_nodes(*values: Any) -> Any:
                 actions = [compiler._unplanned(i, few) for i in run]
                 results = compiler._function(actions, inputs, outputs, own=False)(*values)
                 return results if len(outputs) > 1 else results[0]
 
             return (
-                Runner(plan, self.arenas, sources, [specs[y] for y in outputs], by_steps),
+                Runner(plan, self.arenas, sources, [specs[y] for y in outputs], by_nodes),
                 inputs,
                 outputs,
             )
 
         shapes = tuple(sized.specs[value] for value in (*inputs, *made))
-        return self.parts[run[0], run[-1]]((shapes, threads, *map(_followed, steps)), make)
+        return self.parts[run[0], run[-1]]((shapes, threads, *map(_followed, nodes)), make)
 
     def _function(
         self, actions: list[Action], inputs: list[int], results: Any, own: bool = True
@@ -184,9 +184,9 @@ class Compiler:
         return function
 
 
-def _followed(step: FrozenStep) -> str:
-    """Return what tells apart the settings that a step has at different sizes."""
-    return repr(step.settings) if step.lengths else ""
+def _followed(node: Node) -> str:
+    """Return what tells apart the settings that a node has at different sizes."""
+    return repr(node.settings) if node.lengths else ""
 
 
 def _own(y: np.ndarray) -> np.ndarray:

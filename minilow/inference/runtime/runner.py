@@ -22,7 +22,7 @@ class Runner:
         arenas: The model's idle ones.
         sources: For each entry, which of the values it is.
         results: The specs of the exits.
-        by_records: The same function without the plan, for a NaN, which no bit or integer can hold.
+        by_nodes: The same function without the plan, for a NaN, which no bit or integer can hold.
     """
 
     def __init__(
@@ -31,25 +31,25 @@ class Runner:
         arenas: list[Arena],
         sources: list[int],
         results: list[Spec],
-        by_records: Callable[..., Any],
+        by_nodes: Callable[..., Any],
     ) -> None:
-        self.plan, self.arenas, self.by_records = plan, arenas, by_records
-        self.entries = [(source, x, _steps(x)) for source, x in zip(sources, plan.entries)]
+        self.plan, self.arenas, self.by_nodes = plan, arenas, by_nodes
+        self.entries = [(source, x, _strides(x)) for source, x in zip(sources, plan.entries)]
         self.fresh = [plan.sizes[i] for i in plan.ends[len(sources) :]]
         self.exits = [(plan.ends.index(y.buffer), y, spec) for y, spec in zip(plan.exits, results)]
 
     def __call__(self, *values: Any) -> Any:
         ends = []
-        for source, region, steps in self.entries:
+        for source, region, strides in self.entries:
             x = values[source]
             if type(x) is BitMatrix:
                 if x.like.max() != 1:
-                    return self.by_records(*values)
+                    return self.by_nodes(*values)
                 x = x.words.reshape(region.shape)
             if (
                 x.dtype != region.dtype
                 or x.shape != region.shape
-                or not (x.strides == region.strides or _steps(x) == steps)
+                or not (x.strides == region.strides or _strides(x) == strides)
             ):
                 x, given = region.within(np.empty(self.plan.sizes[region.buffer], _BYTE)), x
                 x[...] = given
@@ -67,12 +67,12 @@ class Runner:
         if len(self.arenas) < KEPT_ARENAS and self.plan.size <= KEPT_BYTES:
             self.arenas.append(arena)
         if not clean:
-            return self.by_records(*values)
+            return self.by_nodes(*values)
         outputs = [_value(region, ends[end], spec) for end, region, spec in self.exits]
         return outputs if len(outputs) > 1 else outputs[0]
 
 
-def _steps(x: Any) -> list[int]:
+def _strides(x: Any) -> list[int]:
     """Return the strides that matter."""
     return [stride for n, stride in zip(x.shape, x.strides) if n > 1]
 

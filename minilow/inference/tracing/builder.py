@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minilow.inference.graph.nodes import Condition, FrozenStep
+from minilow.inference.graph.nodes import Condition, Node
 from minilow.inference.tracing.lengths import Lengths
 from minilow.inference.tracing.tracer import Call
 from minilow.quantizers import stored
@@ -23,20 +23,20 @@ def _plain(settings: Any) -> Any:
 
 
 class Builder:
-    """The graph so far, which the rules add their steps to.
+    """The graph so far, which the rules add their nodes to.
 
     Attributes:
-        current: The call whose steps are being added.
+        current: The call whose nodes are being added.
         constants: The arrays of the values that are constants.
         repeaters: For a value that is ±1, or 0 and 1, a quantiser that leaves it as it is.
-        shared: Values by any key, so that a rule adds a step only once.
+        shared: Values by any key, so that a rule adds a node only once.
     """
 
     def __init__(self, input_count: int, lengths: Lengths) -> None:
         self.count, self.lengths = input_count, lengths
         self.current: Call | None = None
         self.warnings: dict[str, str] = {}  # the first of each kind
-        self.steps: list[FrozenStep] = []
+        self.nodes: list[Node] = []
         self.conditions: list[Condition] = []  # besides those of the model's own Python
         self.constants: dict[int, np.ndarray] = {}
         self.repeaters: dict[int, Quantizer | None] = {}
@@ -50,11 +50,11 @@ class Builder:
         arrays: dict[str, np.ndarray] | None = None,
         outputs: int = 1,
     ) -> int:
-        """Append a step and return the number of its first output."""
+        """Append a node and return the number of its first output."""
         numbers = list(range(self.count, self.count + outputs))
         self.count += outputs
         layer = self.current.layer if self.current else ""
-        self.steps.append(FrozenStep(op, list(inputs), numbers, _plain(settings or {}), arrays or {}, layer))
+        self.nodes.append(Node(op, list(inputs), numbers, _plain(settings or {}), arrays or {}, layer))
         return numbers[0]
 
     def add_following(
@@ -66,7 +66,7 @@ class Builder:
         symbols: Settings | None = None,
         **more: Any,
     ) -> int:
-        """Append a step whose settings were `twin` in the second trace. They may differ as lengths do.
+        """Append a node whose settings were `twin` in the second trace. They may differ as lengths do.
 
         `symbols` are the settings as the model gave them.
         """
@@ -76,7 +76,7 @@ class Builder:
             lengths is not None, f"its arguments, {settings}, change with the data or the batch size{unclear}"
         )
         y = self.add(op, inputs, settings, **more)
-        self.steps[-1].lengths = lengths or []
+        self.nodes[-1].lengths = lengths or []
         return y
 
     def describe(self, quantizer: Quantizer | None) -> Settings | None:
@@ -146,6 +146,6 @@ class Builder:
         return next(iter(unseen or with_batch), None)
 
     def add_call(self, op: str, call: Call, inputs: list[int]) -> int:
-        """Add one step, whose settings are the attributes of the traced Function."""
+        """Add one node, whose settings are the attributes of the traced Function."""
         settings, twin = call.function.settings(), call.twin.function.settings()
         return self.add_following(op, inputs, settings, twin, call.arguments, outputs=len(call.outputs))

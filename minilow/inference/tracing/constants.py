@@ -18,7 +18,7 @@ _SLICE_IT = "; to follow a dynamic axis, slice an array that is long enough, or 
 
 
 def following_constant(builder: Builder, x: Value, other: Value, what: str) -> int:
-    """Add the steps that give the array of `x` in the first trace and that of `other` in the second."""
+    """Add the nodes that give the array of `x` in the first trace and that of `other` in the second."""
     a, b = x.array, other.array
     require(a.ndim == b.ndim and a.size and b.size, f"{what} {_UNTRACEABLE}")
     parts = [part_of_whole(each.view) for each in (x, other)]
@@ -44,7 +44,7 @@ def _range(builder: Builder, dtype: np.dtype, first: Any, second: Any) -> int:
     if start is None or count is None:
         return builder.add_following("Range", [zero], settings, {"start": second.start, "stop": second.stop})
     y = builder.add("Range", [zero], settings)
-    builder.steps[-1].lengths = [
+    builder.nodes[-1].lengths = [
         {"at": ["start"], "value": start},
         {"at": ["stop"], "value": ("+", start, count)},
     ]

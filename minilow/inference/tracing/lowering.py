@@ -34,10 +34,10 @@ def lower(first: Trace, second: Trace, dynamic: Sequence[list[int]] = ()) -> tup
     conditions = builder.lengths.conditions() + builder.conditions
     inputs = [Spec(x.array.shape[1:], x.array.dtype.name) for x in first.inputs]
     graph = Graph(
-        inputs, builder.steps, mapped(numbers.get, first.outputs), list(dynamic), conditions=conditions
+        inputs, builder.nodes, mapped(numbers.get, first.outputs), list(dynamic), conditions=conditions
     )
     graph.prune()
-    read = set(leaves([graph.outputs, *(step.reads for step in needed(graph.steps, graph.outputs))]))
+    read = set(leaves([graph.outputs, *(node.reads for node in needed(graph.nodes, graph.outputs))]))
     for number in range(len(inputs)):
         require(number in read, f"cannot freeze the model: no Function carries input {number} to an output")
     return graph, list(builder.warnings.values())
@@ -84,10 +84,10 @@ class _Lowering:
         return self.numbers[x]
 
     def add_traced(self, call: Call) -> None:
-        """Add the steps of a traced call."""
+        """Add the nodes of a traced call."""
         outer, self.builder.current = self.builder.current, call
         try:
-            first = self._add_steps(call)
+            first = self._add_nodes(call)
         except ValueError as error:
             raise ValueError(f"cannot freeze {call}: {error}" if outer is None else error) from None
         self.builder.current = outer
@@ -95,7 +95,7 @@ class _Lowering:
         for outputs in (call.outputs, call.twin.outputs):
             self.numbers.update(zip(outputs, call.numbers))
 
-    def _add_steps(self, call: Call) -> int:
+    def _add_nodes(self, call: Call) -> int:
         kind = type(call.function)
         require(kind in RULES or kind in OPERATIONS.values(), getattr(kind, "training_only", "") or _NO_CODE)
         inputs = [self.value(*pair) for pair in zip(call.inputs, call.twin.inputs)]

@@ -121,7 +121,7 @@ def _packed(builder: Builder, function: Any, inputs: list[int], x: np.ndarray, w
         source = builder.add("Quantize", [source], {"quantizer": builder.describe(quantizer), "axis": axis})
     settings = geometry | {"signed": bool(w.signed), "output": "float32"}
     y = builder.add("BitConvolution" if geometry else "BitLinear", [source], settings, arrays)
-    store_bits(builder.steps[-1], to_bits(w.words)[..., : w.length])
+    store_bits(builder.nodes[-1], to_bits(w.words)[..., : w.length])
     return y
 
 

@@ -1,7 +1,7 @@
 """Comparing a frozen model with evaluation, on inputs that were not traced.
 
 A float sum may round differently in the two, and one that lands on a threshold then changes all that follows.
-So where the outputs differ, each step is run on evaluation's own inputs for it. Only a step that still
+So where the outputs differ, each node is run on evaluation's own inputs for it. Only a node that still
 differs is a fault.
 """
 
@@ -18,7 +18,7 @@ from minilow.core.operation import OPERATIONS
 from minilow.core.variable import Variable, as_variable
 from minilow.inference.graph.following import BrokenCondition
 from minilow.inference.graph.nodes import Graph, leaves, needed
-from minilow.inference.runtime.stepping import each_step
+from minilow.inference.runtime.node_by_node import each_node
 from minilow.inference.tracing.lowering import lower, wiring
 from minilow.inference.tracing.stand_in import StandIn
 from minilow.inference.tracing.tracer import Trace
@@ -84,7 +84,7 @@ def verify(
             continue
         if not _agree(_attempt(frozen, *probe), expected, exactly=True):
             graph = lower(*traces, frozen._graph.dynamic)[0]
-            _compare_steps(graph, traces[0], model.trace([x.copy() for x in probe], keep=True), probe)
+            _compare_nodes(graph, traces[0], model.trace([x.copy() for x in probe], keep=True), probe)
             _compare_folding(graph, frozen._graph, probe)
         plain = _attempt(model, *(x.copy() for x in probe))
         if plain is not None and not _agree(expected, plain):
@@ -118,7 +118,7 @@ def _agree(got: Any, expected: Any, exactly: bool = False, size: float = 0) -> b
     return True
 
 
-def _compare_steps(graph: Graph, first: Trace, probed: Trace, probe: Any) -> None:
+def _compare_nodes(graph: Graph, first: Trace, probed: Trace, probe: Any) -> None:
     """Check the graph of the `first` trace, as it is before folding, against the trace of a probe."""
     evaluated: dict[int, Any] = {}
     where = "on other inputs" if len(probe[0]) > 1 else "on a batch of one, whose axis a bare squeeze drops,"
@@ -129,12 +129,12 @@ def _compare_steps(graph: Graph, first: Trace, probed: Trace, probe: Any) -> Non
         require(same_call, f"{where} its Python control flow differs, from {other or call} on; {_ADVICE}")
         evaluated |= {number: (other, y.array) for number, y in zip(call.numbers, other.outputs)}
     values = dict(enumerate(probe))
-    for step in each_step(graph, values, _attempt):
-        for number in evaluated.keys() & step.outputs:
+    for node in each_node(graph, values, _attempt):
+        for number in evaluated.keys() & node.outputs:
             call, expected = evaluated[number]
             terms = np.nan_to_num(call.inputs[0].array.astype(float), posinf=0, neginf=0)
             agrees = _agree(values[number], expected, size=abs(terms).mean() if call.layer else 0)
-            excused = OPERATIONS[step.op].rounds_inside and values[number] is not None
+            excused = OPERATIONS[node.op].rounds_inside and values[number] is not None
             require(agrees or excused, f"{where} {call} differs from evaluation; {_ADVICE}")
             values[number] = expected.reshape(values[number].shape)
     outputs = [y.array for y in leaves(probed.outputs)]
@@ -145,17 +145,17 @@ def _compare_steps(graph: Graph, first: Trace, probed: Trace, probe: Any) -> Non
 def _compare_folding(graph: Graph, folded: Graph, probe: Any) -> None:
     """Folding changes no value that it keeps, so long as none is infinite."""
     expected, values = dict(enumerate(probe)), dict(enumerate(probe))
-    makers = {number: step for step in each_step(graph, expected, _attempt) for number in step.outputs}
+    makers = {number: node for node in each_node(graph, expected, _attempt) for number in node.outputs}
     if not all(np.isfinite(y).all() for y in expected.values() if isinstance(y, np.ndarray)):
         return
-    for step in each_step(folded, values, _attempt):
-        y, wanted = values[number := step.outputs[0]], expected[number]
+    for node in each_node(folded, values, _attempt):
+        y, wanted = values[number := node.outputs[0]], expected[number]
         if isinstance(y, Operand):
             kept = isinstance(wanted, Operand) and y.shape == wanted.shape
             y, wanted = (y.unpack(), wanted.unpack()) if kept else (None, None)
         else:
-            kept = step.arrays.keys() == makers[number].arrays.keys()  # or its bias is now in a threshold
-        require(not kept or _agree(y, wanted), f"{step.op} in {step.layer or '/'} differs from evaluation")
+            kept = node.arrays.keys() == makers[number].arrays.keys()  # or its bias is now in a threshold
+        require(not kept or _agree(y, wanted), f"{node.op} in {node.layer or '/'} differs from evaluation")
 
 
 def _compare_with_arrays(model: StandIn, probe: Any) -> None:

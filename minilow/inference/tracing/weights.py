@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from minilow.core.specs import ENCODED
-from minilow.inference.graph.nodes import FrozenStep
+from minilow.inference.graph.nodes import Node
 from minilow.inference.graph.operations import constant_value
 from minilow.inference.graph.operations.weights import MAX_CODE_BITS, MAX_TABLE_BITS, pack_codes
 from minilow.inference.tracing.builder import Builder
@@ -24,7 +24,7 @@ def stored_weight(builder: Builder, W: int, quantizer: Any, axis: int) -> int:
 
 
 def _smallest(quantizer: Any, W: np.ndarray, axis: int) -> tuple[str, dict[str, Any], dict[str, Any]]:
-    """Return the op, settings and arrays of the smallest step that gives exactly the quantised `W`."""
+    """Return the op, settings and arrays of the smallest node that gives exactly the quantised `W`."""
     values = slots.rounded(quantizer, W, axis)
     settings: dict[str, Any] = {"shape": list(W.shape), "dtype": W.dtype.name}
     if quantizer.bits < MAX_CODE_BITS and (arrays := stored.to_codes(quantizer, W, axis)):
@@ -54,13 +54,13 @@ def integer_weight(builder: Builder, W: int, quantizer: Any, w: Any, axis: int) 
     if (key := (ENCODED, W, id(quantizer), axis)) not in builder.shared:
         values = w.unpack()
         require(np.isfinite(values).all(), "its weights hold NaN or an infinity, so training has diverged")
-        step = _step_for(w, axis)
-        exact = np.array_equal(constant_value(step).unpack(), values)
-        builder.shared[key] = builder.add(step.op, (), step.settings, step.arrays) if exact else None
+        node = _node_for(w, axis)
+        exact = np.array_equal(constant_value(node).unpack(), values)
+        builder.shared[key] = builder.add(node.op, (), node.settings, node.arrays) if exact else None
     return builder.shared[key]
 
 
-def _step_for(w: Any, axis: int) -> FrozenStep:
+def _node_for(w: Any, axis: int) -> Node:
     arrays = {name: x.copy() for name in ("scale", "zero") if (x := getattr(w, name, None)) is not None}
     block, span = None, w.span if w.kind == "integers" else "signs" if w.signed else "steps"
     if w.kind == "bits":
@@ -73,4 +73,4 @@ def _step_for(w: Any, axis: int) -> FrozenStep:
             arrays["exponents"] = (np.frexp(w.block_scale[..., :: block[0], :])[1] - 1).astype(np.int16)
     codes = move_axis(codes, -1, axis)
     settings = {"shape": codes.shape, "axis": axis % w.ndim, "bits": bits, "span": span, "block": block}
-    return FrozenStep("IntegerWeight", [], [], settings, {"codes": pack_codes(codes, bits)} | arrays)
+    return Node("IntegerWeight", [], [], settings, {"codes": pack_codes(codes, bits)} | arrays)

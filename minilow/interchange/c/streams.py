@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from minilow.inference.graph.checking import Sized
-from minilow.inference.graph.nodes import FrozenStep
+from minilow.inference.graph.nodes import Node
 from minilow.interchange.c import rounding, stages
 from minilow.interchange.c.source import CArray, CFile, loop, over
 from minilow.interchange.c.stages import Stage
@@ -60,15 +60,15 @@ class Loops:
 
     def __init__(self, sized: Sized, output: int, source: CFile) -> None:
         self.specs, self.output, self.source = sized.specs, output, source
-        self.makers = {value: step for step in sized.steps for value in step.outputs}
-        self.readers = collections.Counter(x for step in sized.steps for x in self._operands(step))
+        self.makers = {value: node for node in sized.nodes for value in node.outputs}
+        self.readers = collections.Counter(x for node in sized.nodes for x in self._operands(node))
         self.readers[output] += 1
         self.waiting: dict[int, Stream] = {}
         self.stored: dict[Any, CArray] = {}
 
-    def _operands(self, step: FrozenStep) -> list[int]:
+    def _operands(self, node: Node) -> list[int]:
         return (
-            step.inputs[:1] if step.op in ("Reshape", "BroadcastTo") else step.inputs
+            node.inputs[:1] if node.op in ("Reshape", "BroadcastTo") else node.inputs
         )  # its other input gives the batch
 
     def size(self, value: int) -> Size:

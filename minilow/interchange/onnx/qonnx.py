@@ -13,9 +13,9 @@ import numpy as np
 from minilow.inference.graph.checking import infer
 from minilow.inference.graph.following import check_conditions
 from minilow.inference.graph.layer_weights import weights_of
-from minilow.inference.graph.nodes import PRODUCTS, FrozenStep, Graph, leaves
+from minilow.inference.graph.nodes import PRODUCTS, Graph, Node, leaves
 from minilow.inference.graph.propagation import InputFormat, format_before, requested_formats
-from minilow.inference.graph.views import StepView
+from minilow.inference.graph.views import NodeView
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
 from minilow.kernels.number_format import NumberFormat
 from minilow.quantizers import stored
@@ -34,49 +34,49 @@ class QonnxWriter(OnnxWriter):
         require(not graph.dynamic, "cannot export to QONNX, whose tools take no dynamic axes")
         super().__init__(onnx, graph, converters)
         self.specs = infer(graph, 1)
-        nodes = [StepView(step, self.specs, self.makers) for step in graph.steps if step.inputs]
+        views = [NodeView(node, self.specs, self.makers) for node in graph.nodes if node.inputs]
         self.requested = requested_formats(
-            [(node, _input_format(node)) for node in nodes], leaves(graph.outputs)
+            [(view, _input_format(view)) for view in views], leaves(graph.outputs)
         )
         # The values that come out rounded, because their inputs are.
         self.rounded = {
-            node.result
-            for node in nodes
-            if node.step.op in _MOVES and format_before(node, self.requested.get(node.result))
+            view.result
+            for view in views
+            if view.op in _MOVES and format_before(view, self.requested.get(view.result))
         }
 
     def guarded(self, value: int) -> str:
         check_conditions(self.graph, self.specs)  # the one size is known now
         return self.names[value]
 
-    def write(self, step: FrozenStep, *inputs: Any) -> Any:
+    def write(self, node: Node, *inputs: Any) -> Any:
         lacking = "Recurrence", "TransposedConvolution2D", "MatrixProduct"
-        require(step.op not in lacking, "it has no form with Quant nodes")
-        if step.op in PRODUCTS:
-            return self._product(step, inputs[0])
-        if step.op == "Pack":
-            return self._bits(step.outputs[0], inputs[0], step.arrays["threshold"], step.arrays["flip"])
-        if step.op == "Quantize":
-            return self._rounded(step.inputs[0], step.settings["quantizer"])
-        if step.outputs[0] in self.rounded:
-            inputs = (self._integers(step.inputs[0], self.requested[step.outputs[0]]),)
-        if step.op == "Reshape":
-            return self.node("Reshape", inputs[0], list(self.specs[step.outputs[0]].shape))
-        return super().write(step, *inputs)
+        require(node.op not in lacking, "it has no form with Quant nodes")
+        if node.op in PRODUCTS:
+            return self._product(node, inputs[0])
+        if node.op == "Pack":
+            return self._bits(node.outputs[0], inputs[0], node.arrays["threshold"], node.arrays["flip"])
+        if node.op == "Quantize":
+            return self._rounded(node.inputs[0], node.settings["quantizer"])
+        if node.outputs[0] in self.rounded:
+            inputs = (self._integers(node.inputs[0], self.requested[node.outputs[0]]),)
+        if node.op == "Reshape":
+            return self.emit("Reshape", inputs[0], list(self.specs[node.outputs[0]].shape))
+        return super().write(node, *inputs)
 
     def _quant(self, x: Any, span: Any, step: Any = 1.0, zero: Any = 0.0, rounding: str = "rne") -> str:
         bits, signed = width_of(span), span[0] < 0
         settings = {"signed": int(signed), "narrow": int(signed and span[0] > span_of(bits, True)[0])}
-        return self.node(
+        return self.emit(
             "Quant", x, step, zero, float(bits), domain=DOMAIN, rounding_mode=MODES[rounding], **settings
         )
 
     def _sign(self, x: Any, signed: bool, scale: Any = 1.0) -> str:
-        y = self.node("BipolarQuant", x, scale if signed else 1.0, domain=DOMAIN)
-        return y if signed else self._times(self._quant(self.node("Relu", y), (0, 1)), scale)
+        y = self.emit("BipolarQuant", x, scale if signed else 1.0, domain=DOMAIN)
+        return y if signed else self._times(self._quant(self.emit("Relu", y), (0, 1)), scale)
 
     def _times(self, x: str, scale: Any) -> str:
-        return x if scale is None or np.all(scale == 1) else self.node("Mul", x, scale)
+        return x if scale is None or np.all(scale == 1) else self.emit("Mul", x, scale)
 
     def _at_least(self, value: int, x: str, threshold: np.ndarray, flip: np.ndarray, axis: int) -> str:
         """Return a value that is 0 or more exactly where (x ≥ threshold) XOR flip."""
@@ -88,7 +88,7 @@ class QonnxWriter(OnnxWriter):
         fixed, shift = np.isinf(threshold), -factor * threshold
         factor, shift = np.where(fixed, 0, factor), np.where(fixed, np.sign(shift), shift)
         x = self._times(x, self.along(factor, value, axis))
-        return self.node("Add", x, self.along(shift, value, axis)) if shift.any() else x
+        return self.emit("Add", x, self.along(shift, value, axis)) if shift.any() else x
 
     def _bits(self, value: int, x: str, threshold: np.ndarray, flip: np.ndarray) -> str:
         y: Any = self.specs[value]
@@ -113,19 +113,19 @@ class QonnxWriter(OnnxWriter):
         low, high, _, _, gain = format.levels
         zero = float(format.zero)
         if not (low or zero or (maker and maker.op == "ReLU")):  # FINN wants one before an unsigned Quant
-            x = self.node("Relu", x)
+            x = self.emit("Relu", x)
         return self._quant(x, (low, high), format.step / gain, zero, format.rounding)
 
-    def _product(self, step: FrozenStep, x: str) -> str:
-        node, settings, value = StepView(step, self.specs, self.makers), step.settings, step.outputs[0]
-        W, scale, bias = weights_of(node)
+    def _product(self, node: Node, x: str) -> str:
+        view, settings, value = NodeView(node, self.specs, self.makers), node.settings, node.outputs[0]
+        W, scale, bias = weights_of(view)
         require(settings.get("accumulate", "fast") in ("fast", "ordered"), "it must have no accumulator")
-        known = all(maker.op in ("Constant", "IntegerWeight") for maker in node.makers[1:2])
+        known = all(maker.op in ("Constant", "IntegerWeight") for maker in view.makers[1:2])
         require(known, "its weights must be floats, or integers of at most 8 bits")
-        convolves, input_scale = "groups" in settings, step.arrays.get("input_scale")
+        convolves, input_scale = "groups" in settings, node.arrays.get("input_scale")
         axis = 1 if convolves else -1
         if settings.get("input"):
-            x = self._rounded(step.inputs[0], settings["input"], axis)
+            x = self._rounded(node.inputs[0], settings["input"], axis)
         elif settings.get("pad_value"):  # the padding takes no scale
             x, input_scale = self._times(x, input_scale), None
         arranged = (W if convolves else W.T).astype(np.float32)
@@ -137,18 +137,18 @@ class QonnxWriter(OnnxWriter):
             span, steps = (min(int(W.min()), -1), max(int(W.max()), 1)), _steps(scale, W.ndim)
             weights, scale = self._quant(arranged * steps, span, steps), None
         if convolves:
-            y = self.convolved(step, W.shape[2:], x, weights)
+            y = self.convolved(node, W.shape[2:], x, weights)
         else:
-            flattens = node.x.ndim > node.y.ndim
-            y = self.node("MatMul", self.node("Reshape", x, [1, W.shape[1]]) if flattens else x, weights)
-        y = self.affine(self._times(y, input_scale), step, None if np.all(scale == 1) else scale, bias)
-        if "threshold" in step.arrays:
-            y = self._bits(value, y, step.arrays["threshold"], step.arrays["flip"])
+            flattens = view.x.ndim > view.y.ndim
+            y = self.emit("MatMul", self.emit("Reshape", x, [1, W.shape[1]]) if flattens else x, weights)
+        y = self.affine(self._times(y, input_scale), node, None if np.all(scale == 1) else scale, bias)
+        if "threshold" in node.arrays:
+            y = self._bits(value, y, node.arrays["threshold"], node.arrays["flip"])
         return y
 
 
-def _input_format(node: StepView) -> InputFormat:
-    if node.step.op in _MOVES:
+def _input_format(node: NodeView) -> InputFormat:
+    if node.op in _MOVES:
         return "propagate"
     format = stored.format_of(stored.rebuild(node.settings.get("input") or node.settings.get("quantizer")))
     return format if format.is_uniform and format.threshold is None else None

@@ -10,7 +10,7 @@ from minilow.core.specs import Spec
 from minilow.inference.graph.checking import infer
 from minilow.inference.graph.expressions import AXIS, Expression, is_number
 from minilow.inference.graph.following import statement
-from minilow.inference.graph.nodes import FrozenStep, Graph, leaves
+from minilow.inference.graph.nodes import Graph, Node, leaves
 from minilow.inference.graph.operations import window_of
 from minilow.kernels.window import Window
 from minilow.utils.arguments import require
@@ -31,56 +31,56 @@ _ON_LENGTHS = {
     ">=": "GreaterOrEqual",
     ">": "Greater",
 }
-# The operator that takes an operation's own inputs and settings; or a function of (writer, step, *input
-# names) that adds nodes and returns the names of the outputs.
+# The operator that takes an operation's own inputs and settings; or a function of (writer, node, *input
+# names) that emits ONNX nodes and returns the names of the outputs.
 Converter = str | Callable[..., Any]
 
 
 class OnnxWriter:
-    """Has each step's converter add its nodes. Values go by their names in the ONNX graph."""
+    """Has each node's converter emit ONNX nodes. Values go by their names in the ONNX graph."""
 
     title, domains = "ONNX", dict[str, int]()  # those besides the standard one, with their versions
 
     def __init__(self, onnx: Any, graph: Graph, converters: dict[str, Converter]) -> None:
         self.onnx, self.graph, self.converters = onnx, graph, converters
         self.specs = infer(graph)
-        self.makers = {value: step for step in graph.steps for value in step.outputs}
-        self.nodes: list[Any] = []
+        self.makers = {value: node for node in graph.nodes for value in node.outputs}
+        self.emitted: list[Any] = []
         self.initializers: list[Any] = []
         self.inputs = _numbered("input", len(graph.inputs))
         self.names: dict[int, Any] = dict(enumerate(self.inputs))
         self.count = itertools.count()
         self.conditions = list(graph.conditions)  # to which a converter may add
-        self.unfollowed: list[Any] = []  # the `lengths` of the current step that its converter has yet to use
+        self.unfollowed: list[Any] = []  # the `lengths` of the current node that its converter has yet to use
 
     def model(self) -> Any:
         helper, names = self.onnx.helper, self.names
-        for step in self.graph.steps:
+        for node in self.graph.nodes:
             try:
-                dtypes = {self.specs[value].dtype for value in (*step.inputs, *step.outputs)}
+                dtypes = {self.specs[value].dtype for value in (*node.inputs, *node.outputs)}
                 require(not dtypes & {"float16", "float64"}, "only float32 models are exported")
-                self.unfollowed = list(step.lengths)
-                results = self.write(step, *(names[value] for value in step.inputs))
+                self.unfollowed = list(node.lengths)
+                results = self.write(node, *(names[value] for value in node.inputs))
                 require(
                     not self.unfollowed, "its settings follow a dynamic axis, and ONNX takes only fixed ones"
                 )
             except ValueError as error:
-                where = f" in {step.layer}" if step.layer else ""
-                raise ValueError(f"cannot export {step.op}{where} to {self.title}: {error}") from None
-            names.update(zip(step.outputs, leaves(results)))
+                where = f" in {node.layer}" if node.layer else ""
+                raise ValueError(f"cannot export {node.op}{where} to {self.title}: {error}") from None
+            names.update(zip(node.outputs, leaves(results)))
         values = list(leaves(self.graph.outputs))
         names[values[0]] = self.guarded(values[0])
         outputs = dict(zip(_numbered("output", len(values)), values))
         for name, value in outputs.items():
-            if self.nodes and self.nodes[-1].output == [names[value]] and len(outputs) == 1:
-                self.nodes[-1].output[0] = name  # hls4ml loses an output that comes from an Identity
+            if self.emitted and self.emitted[-1].output == [names[value]] and len(outputs) == 1:
+                self.emitted[-1].output[0] = name  # hls4ml loses an output that comes from an Identity
             else:
-                self.nodes.append(helper.make_node("Identity", [names[value]], [name]))
+                self.emitted.append(helper.make_node("Identity", [names[value]], [name]))
         ends = (
             [self.info(*end) for end in zip(self.inputs, names)],
             [self.info(*end) for end in outputs.items()],
         )
-        nodes, read = _needed(self.nodes, set(outputs))
+        nodes, read = _needed(self.emitted, set(outputs))
         model = helper.make_model(
             helper.make_graph(nodes, "minilow", *ends, [x for x in self.initializers if x.name in read]),
             opset_imports=[helper.make_opsetid(*each) for each in ({"": OPSET} | self.domains).items()],
@@ -100,11 +100,11 @@ class OnnxWriter:
     def code(self, dtype: str) -> int:
         return self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
-    def node(self, op: str, *inputs: Any, **attributes: Any) -> str:
-        """Add a node. An input that is no name is a constant: a float is float32, and a list int64."""
+    def emit(self, op: str, *inputs: Any, **attributes: Any) -> str:
+        """Add an ONNX node. An input that is no name is a constant: a float is float32, and a list int64."""
         name = f"{op}{next(self.count)}"
         sources = [x if isinstance(x, str) else self.constant(x) for x in inputs]
-        self.nodes.append(self.onnx.helper.make_node(op, sources, [name], **attributes))
+        self.emitted.append(self.onnx.helper.make_node(op, sources, [name], **attributes))
         return name
 
     def constant(self, value: Any) -> str:
@@ -115,14 +115,14 @@ class OnnxWriter:
         return self.initializers[-1].name
 
     def cast(self, x: Any, dtype: str) -> str:
-        return self.node("Cast", x, to=self.code(dtype))
+        return self.emit("Cast", x, to=self.code(dtype))
 
-    def input(self, step: FrozenStep, position: int = 0) -> Spec:
-        return self.specs[step.inputs[position]]
+    def input(self, node: Node, position: int = 0) -> Spec:
+        return self.specs[node.inputs[position]]
 
-    def followed(self, step: FrozenStep, *at: Any) -> str | None:
+    def followed(self, node: Node, *at: Any) -> str | None:
         """Return a vector of the one number at this place in the settings, if that follows a dynamic axis."""
-        for length in (length for length in step.lengths if length["at"] == list(at)):
+        for length in (length for length in node.lengths if length["at"] == list(at)):
             self.unfollowed = [other for other in self.unfollowed if other is not length]
             return self.cast(self.computed(length["value"]), "int64")
         return None
@@ -134,98 +134,96 @@ class OnnxWriter:
         name, *operands = expression
         if name == AXIS:
             value, axis = operands
-            return self.cast(self.node("Shape", self.names[value], start=axis, end=axis + 1), "float64")
+            return self.cast(self.emit("Shape", self.names[value], start=axis, end=axis + 1), "float64")
         if name == "//":
             return self.computed(("floor", ("/", *operands)))
         if name == "%":  # ONNX's own takes the sign of the dividend
             return self.computed(("-", operands[0], ("*", operands[1], ("//", *operands))))
         if name == "!=":
-            return self.node("Not", self.computed(("==", *operands)))
+            return self.emit("Not", self.computed(("==", *operands)))
         require(name in _ON_LENGTHS, f"{name} on a length has no form in {self.title}")
-        return self.node(_ON_LENGTHS[name], *map(self.computed, operands))
+        return self.emit(_ON_LENGTHS[name], *map(self.computed, operands))
 
     def guarded(self, value: int) -> str:
         """Return a value in such a way that a runtime fails if a condition is broken, and names that."""
         y = self.names[value]
         for number, condition in enumerate(self.conditions):
-            broken = self.cast(self.node("Not", self.computed(condition.test)), "int64")
+            broken = self.cast(self.emit("Not", self.computed(condition.test)), "int64")
             unchanged = np.ones((1, min(len(self.specs[value].shape), 1)), np.int64)
-            shape = self.node("Gather", unchanged, self.node("Squeeze", broken))  # row 1 is out of bounds
-            self.nodes[-1].name = f"condition {number}: {statement(self.graph, condition)}"
-            y = self.node("Expand", y, shape)
+            shape = self.emit("Gather", unchanged, self.emit("Squeeze", broken))  # row 1 is out of bounds
+            self.emitted[-1].name = f"condition {number}: {statement(self.graph, condition)}"
+            y = self.emit("Expand", y, shape)
         return y
 
-    def numbers(self, step: FrozenStep, name: str) -> Any:
+    def numbers(self, node: Node, name: str) -> Any:
         """Return a setting that is a list of integers, as a list or, if it is not fixed, as a name."""
-        parts = [self.followed(step, name, i) or [n] for i, n in enumerate(step.settings[name])]
-        return self.node("Concat", *parts, axis=0) if step.lengths else list(step.settings[name])
+        parts = [self.followed(node, name, i) or [n] for i, n in enumerate(node.settings[name])]
+        return self.emit("Concat", *parts, axis=0) if node.lengths else list(node.settings[name])
 
     def along(self, array: np.ndarray, value: int, axis: int) -> np.ndarray:
         """Shape a vector so that it broadcasts along one axis of a value."""
         ndim = len(self.specs[value].shape)
         return array.reshape(-1, *[1] * (ndim - 1 - axis % ndim))
 
-    def affine(self, y: str, step: FrozenStep, scale: np.ndarray | None, bias: np.ndarray | None) -> str:
+    def affine(self, y: str, node: Node, scale: np.ndarray | None, bias: np.ndarray | None) -> str:
         """Scale and shift each output of a dense layer or a convolution."""
-        axis = 1 if "groups" in step.settings else -1
+        axis = 1 if "groups" in node.settings else -1
         for op, vector in ("Mul", scale), ("Add", bias):
             if vector is not None:
-                y = self.node(op, y, self.along(vector, step.outputs[0], axis))
+                y = self.emit(op, y, self.along(vector, node.outputs[0], axis))
         return y
 
     def scan(
         self, body: Callable[..., list[str]], states: Any, scanned: list[str], reverse: bool
     ) -> list[str]:
         """Add a loop over axis 0 of floats and any masks. `body` gives the new states and one result."""
-        helper, outer, self.nodes = self.onnx.helper, self.nodes, []
+        helper, outer, self.emitted = self.onnx.helper, self.emitted, []
         dtypes = ["float32"] * (len(states) + 1) + ["bool"] * (len(scanned) - 1)
         inputs = {f"step{next(self.count)}": dtype for dtype in dtypes}
-        outputs = {self.node("Identity", name): "float32" for name in body(*inputs)}
+        outputs = {self.emit("Identity", name): "float32" for name in body(*inputs)}
         ends = [
             [helper.make_tensor_value_info(x, self.code(t), None) for x, t in end.items()]
             for end in (inputs, outputs)
         ]
-        graph, self.nodes = helper.make_graph(self.nodes, "step", *ends), outer
+        graph, self.emitted = helper.make_graph(self.emitted, "step", *ends), outer
         results = [f"Scan{next(self.count)}" for _ in outputs]
         directions = {
             "scan_input_directions": [int(reverse)] * len(scanned),
             "scan_output_directions": [int(reverse)],
         }
-        self.nodes.append(
+        self.emitted.append(
             helper.make_node(
                 "Scan", [*states, *scanned], results, body=graph, num_scan_inputs=len(scanned), **directions
             )
         )
         return results
 
-    def write(self, step: FrozenStep, *inputs: str) -> Any:
-        require(step.op in self.converters, "it has no form in standard operators")
-        converter = self.converters[step.op]
+    def write(self, node: Node, *inputs: str) -> Any:
+        require(node.op in self.converters, "it has no form in standard operators")
+        converter = self.converters[node.op]
         if callable(converter):
-            return converter(self, step, *inputs)
-        return self.node(converter, *inputs, **step.settings)
+            return converter(self, node, *inputs)
+        return self.emit(converter, *inputs, **node.settings)
 
-    def padded(
-        self, step: FrozenStep, x: str, value: float | np.uint8, implicit: bool, ksize: Any = None
-    ) -> Any:
+    def padded(self, node: Node, x: str, value: float | np.uint8, implicit: bool, ksize: Any = None) -> Any:
         """Return x and a window's attributes. The operator pads by itself if `implicit` and it can."""
-        window = window_of(step, self.input(step), *[ksize] if ksize else [])
+        window = window_of(node, self.input(node), *[ksize] if ksize else [])
         axes = zip(window.size, window.ksize, window.stride, window.pad, window.dilate, window.out_size)
         ends = [max((n - 1) * s + d * (k - 1) + 1 - size - p, 0) for size, k, s, p, d, n in axes]
         if self.graph.dynamic or not is_known(
-            self.input(step).shape[2:]
+            self.input(node).shape[2:]
         ):  # then only the most padding suits every size
             ends = [p + overhang for p, overhang in zip(window.pad, window.overhang)]
         pads = [*window.pad, *ends]
         if not implicit or max(pads) >= min(window.ksize):
-            x, pads = self.node("Pad", x, [0, 0, *window.pad, 0, 0, *ends], value), [0] * 4
+            x, pads = self.emit("Pad", x, [0, 0, *window.pad, 0, 0, *ends], value), [0] * 4
         geometry = {"kernel_shape": window.ksize, "strides": window.stride, "pads": pads}
         return x, geometry | ({"dilations": window.dilate} if ksize else {})
 
-    def convolved(self, step: FrozenStep, ksize: Any, x: str, *weights: str) -> str:
-        value = step.settings["pad_value"]
-        x, geometry = self.padded(step, x, float(value), not value, ksize)
-        return self.node("Conv", x, *weights, group=step.settings["groups"], **geometry)
+    def convolved(self, node: Node, ksize: Any, x: str, *weights: str) -> str:
+        value = node.settings["pad_value"]
+        x, geometry = self.padded(node, x, float(value), not value, ksize)
+        return self.emit("Conv", x, *weights, group=node.settings["groups"], **geometry)
 
     def spread(self, window: Window, groups: int, x: str, W: str | np.ndarray) -> str:
         """Add the adjoint of the convolution with this window and W."""
@@ -238,7 +236,7 @@ class OnnxWriter:
             "pads": pads,
             "output_padding": extra,
         }
-        return self.node("ConvTranspose", x, W, group=groups, **geometry)
+        return self.emit("ConvTranspose", x, W, group=groups, **geometry)
 
 
 def _needed(nodes: list[Any], names: set[str]) -> tuple[list[Any], set[str]]:

@@ -18,7 +18,7 @@ from minilow.core.specs import Spec, checked_shape
 from minilow.functions.checks import fixed_size, limited
 from minilow.functions.convolution import Convolution2D
 from minilow.functions.pooling import MaxPooling2D
-from minilow.inference.graph.nodes import MAX_CONSTANT, FrozenStep
+from minilow.inference.graph.nodes import MAX_CONSTANT, Node
 from minilow.inference.graph.operations.weights import check_array
 from minilow.kernels.bits import BitMatrix, threshold_packer, word_count
 from minilow.kernels.conv import table as conv_table
@@ -37,10 +37,10 @@ _BITS = ("signs", "steps")
 _REALS = ("float16", "float32")
 
 
-def store_bits(step: FrozenStep, bits: np.ndarray) -> None:
-    """Give a step the weight `bits`, of shape (N, K) or (N, height, width, channels)."""
-    step.settings["shape"] = list(bits.shape)
-    step.arrays["weight"] = np.packbits(bits.reshape(len(bits), -1), axis=1, bitorder="little")
+def store_bits(node: Node, bits: np.ndarray) -> None:
+    """Give a node the weight `bits`, of shape (N, K) or (N, height, width, channels)."""
+    node.settings["shape"] = list(bits.shape)
+    node.arrays["weight"] = np.packbits(bits.reshape(len(bits), -1), axis=1, bitorder="little")
 
 
 @dataclass(eq=False)

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from minilow.inference.graph.nodes import FrozenStep
+from minilow.inference.graph.nodes import Node
 from minilow.interchange.onnx.converters import products
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
 from minilow.quantizers import stored
@@ -20,55 +20,55 @@ _ORDERS = {"equal": "Equal", "not_equal": "Equal", "less": "Less", "less_equal":
 _ORDERS |= {"greater": "Greater", "greater_equal": "GreaterOrEqual"}
 
 
-def _softplus(out: OnnxWriter, step: FrozenStep, x: str) -> str:
-    beta = float(step.settings["beta"])
-    return out.node("Div", out.node("Softplus", out.node("Mul", x, beta)), beta)
+def _softplus(out: OnnxWriter, node: Node, x: str) -> str:
+    beta = float(node.settings["beta"])
+    return out.emit("Div", out.emit("Softplus", out.emit("Mul", x, beta)), beta)
 
 
-def _silu(out: OnnxWriter, step: FrozenStep, x: str) -> str:
-    return out.node("Mul", x, out.node("Sigmoid", x))
+def _silu(out: OnnxWriter, node: Node, x: str) -> str:
+    return out.emit("Mul", x, out.emit("Sigmoid", x))
 
 
-def _gelu(out: OnnxWriter, step: FrozenStep, x: str) -> str:
-    if step.settings["approximate"]:
-        cubic = out.node("Add", x, out.node("Mul", out.node("Pow", x, 3.0), 0.044715))
-        odd = out.node("Tanh", out.node("Mul", cubic, math.sqrt(2 / math.pi)))
+def _gelu(out: OnnxWriter, node: Node, x: str) -> str:
+    if node.settings["approximate"]:
+        cubic = out.emit("Add", x, out.emit("Mul", out.emit("Pow", x, 3.0), 0.044715))
+        odd = out.emit("Tanh", out.emit("Mul", cubic, math.sqrt(2 / math.pi)))
     else:
-        odd = out.node("Erf", out.node("Div", x, math.sqrt(2)))
-    return out.node("Mul", out.node("Mul", x, 0.5), out.node("Add", odd, 1.0))
+        odd = out.emit("Erf", out.emit("Div", x, math.sqrt(2)))
+    return out.emit("Mul", out.emit("Mul", x, 0.5), out.emit("Add", odd, 1.0))
 
 
-def _clip(out: OnnxWriter, step: FrozenStep, x: str) -> str:
-    bounds = (step.settings[name] for name in ("x_min", "x_max"))
-    return out.node("Clip", x, *("" if bound is None else float(bound) for bound in bounds))
+def _clip(out: OnnxWriter, node: Node, x: str) -> str:
+    bounds = (node.settings[name] for name in ("x_min", "x_max"))
+    return out.emit("Clip", x, *("" if bound is None else float(bound) for bound in bounds))
 
 
-def _compare(out: OnnxWriter, step: FrozenStep, a: str, b: str) -> str:
-    relation, dtypes = step.settings["relation"], [out.input(step, i).dtype for i in range(2)]
+def _compare(out: OnnxWriter, node: Node, a: str, b: str) -> str:
+    relation, dtypes = node.settings["relation"], [out.input(node, i).dtype for i in range(2)]
     if relation in _LOGICAL:
-        return out.node(_LOGICAL[relation], a, b)
+        return out.emit(_LOGICAL[relation], a, b)
     # Runtimes compare operands of one type, and few of the narrow ones.
     common = "int64" if np.result_type(*dtypes).kind in "biu" else np.result_type(*dtypes, "f4").name
-    y = out.node(_ORDERS[relation], out.cast(a, common), out.cast(b, common))
-    return out.node("Not", y) if relation == "not_equal" else y
+    y = out.emit(_ORDERS[relation], out.cast(a, common), out.cast(b, common))
+    return out.emit("Not", y) if relation == "not_equal" else y
 
 
-def _center(out: OnnxWriter, step: FrozenStep, x: str) -> str:
-    return out.node("Sub", x, out.cast(out.node("ReduceMean", out.cast(x, "float64"), keepdims=0), "float32"))
+def _center(out: OnnxWriter, node: Node, x: str) -> str:
+    return out.emit("Sub", x, out.cast(out.emit("ReduceMean", out.cast(x, "float64"), keepdims=0), "float32"))
 
 
-def _binarize(out: OnnxWriter, step: FrozenStep, x: str, scale: str, threshold: str) -> str:
-    spread = [-1, *[1] * (out.input(step).ndim - 2)]
-    scale = out.node("Reshape", scale, [1])
-    limit = out.node("Mul", out.node("Reshape", threshold, spread), scale)
-    return out.node("Where", out.node("Greater", x, limit), scale, 0.0)
+def _binarize(out: OnnxWriter, node: Node, x: str, scale: str, threshold: str) -> str:
+    spread = [-1, *[1] * (out.input(node).ndim - 2)]
+    scale = out.emit("Reshape", scale, [1])
+    limit = out.emit("Mul", out.emit("Reshape", threshold, spread), scale)
+    return out.emit("Where", out.emit("Greater", x, limit), scale, 0.0)
 
 
-def _quantize(out: OnnxWriter, step: FrozenStep, x: str) -> str:
-    description, axis = step.settings["quantizer"], step.settings["axis"]
+def _quantize(out: OnnxWriter, node: Node, x: str) -> str:
+    description, axis = node.settings["quantizer"], node.settings["axis"]
     if axis is None:  # it was called on its own, outside a layer
         axis = -1 if stored.rebuild(description).channels_at == -1 else 1
-    return products.quantized(out, description, x, step.inputs[0], axis).floats(out).name
+    return products.quantized(out, description, x, node.inputs[0], axis).floats(out).name
 
 
 CONVERTERS: dict[str, Converter] = {
@@ -92,10 +92,10 @@ CONVERTERS: dict[str, Converter] = {
     "Sigmoid": "Sigmoid",
     "Tanh": "Tanh",
     "ELU": "Elu",
-    "Mish": lambda out, step, x: out.node("Mul", x, out.node("Tanh", out.node("Softplus", x))),
-    "Square": lambda out, step, x: out.node("Mul", x, x),
-    "LeakyReLU": lambda out, step, x: out.node("LeakyRelu", x, alpha=step.settings["slope"]),
-    "Cast": lambda out, step, x: out.cast(x, step.settings["typ"]),
+    "Mish": lambda out, node, x: out.emit("Mul", x, out.emit("Tanh", out.emit("Softplus", x))),
+    "Square": lambda out, node, x: out.emit("Mul", x, x),
+    "LeakyReLU": lambda out, node, x: out.emit("LeakyRelu", x, alpha=node.settings["slope"]),
+    "Cast": lambda out, node, x: out.cast(x, node.settings["typ"]),
     "Compare": _compare,
     "Clip": _clip,
     "SiLU": _silu,

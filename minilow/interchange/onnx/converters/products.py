@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference.graph.nodes import FrozenStep
+from minilow.inference.graph.nodes import Node
 from minilow.inference.graph.operations import constant_value, operation_of, window_of
 from minilow.interchange.onnx.converters import integers
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
@@ -36,7 +36,7 @@ class Scaled:
 
     def floats(self, out: OnnxWriter) -> Scaled:
         """Take the scale in."""
-        return self if self.scale is None else Scaled(out.node("Mul", self.name, self.scale))
+        return self if self.scale is None else Scaled(out.emit("Mul", self.name, self.scale))
 
     def summed_along(self, out: OnnxWriter, axes: Sequence[int]) -> Scaled:
         """Take the scale in if it varies within a sum."""
@@ -53,11 +53,11 @@ def quantized(out: OnnxWriter, description: Any, x: str | Scaled, value: int, ax
     if format.threshold is not None:
         threshold = np.array(format.threshold, np.float32)
         limit = out.along(threshold, value, axis) if threshold.ndim else threshold
-        above = out.node("Greater" if format.strict else "GreaterOrEqual", x, limit)
+        above = out.emit("Greater" if format.strict else "GreaterOrEqual", x, limit)
         scale = np.array(format.step, np.float32) if format.steps else None
-        return Scaled(out.node("Where", above, 1.0, float(format.low)), 1, scale)
+        return Scaled(out.emit("Where", above, 1.0, float(format.low)), 1, scale)
     if format.rounding == "outwards":
-        return Scaled(out.node("Sign", x), 1)
+        return Scaled(out.emit("Sign", x), 1)
     if format.is_fixed:
         return _under_fixed_steps(out, x, format, ndim)
     require(format.is_absmax, f"its activations are {description['name']}, which ONNX lacks")
@@ -66,10 +66,10 @@ def quantized(out: OnnxWriter, description: Any, x: str | Scaled, value: int, ax
     else:
         reduced = list(range(format.block == "channel", ndim))
     top, kept = format.high, [i for i in range(ndim) if i not in reduced]
-    absmax = out.node("ReduceMax", out.node("Abs", x), reduced, noop_with_empty_axes=1)
-    step = out.node("Div", absmax, float(top))
-    divisor = out.node("Where", out.node("Equal", step, 0.0), 1.0, step)
-    return Scaled(out.node("Round", out.node("Div", x, divisor)), top, step, kept)
+    absmax = out.emit("ReduceMax", out.emit("Abs", x), reduced, noop_with_empty_axes=1)
+    node = out.emit("Div", absmax, float(top))
+    divisor = out.emit("Where", out.emit("Equal", node, 0.0), 1.0, node)
+    return Scaled(out.emit("Round", out.emit("Div", x, divisor)), top, node, kept)
 
 
 def _under_fixed_steps(out: OnnxWriter, x: str, format: NumberFormat, ndim: int) -> Scaled:
@@ -78,30 +78,30 @@ def _under_fixed_steps(out: OnnxWriter, x: str, format: NumberFormat, ndim: int)
     shape = (-1, *[1] * (ndim - 1)) if axes else ()
     scale = format.scales.reshape(shape)
     zero = np.array(format.zeros, np.float32).reshape(shape) if format.zeros else None
-    v = out.node("Div", x, scale) if gain == 1 else out.node("Mul", x, float(gain))
-    n = _whole(out, v if zero is None else out.node("Add", v, zero), format.rounding)
-    n = _wrapped(out, n, low, high) if wraps else out.node("Clip", n, float(low), float(high))
-    return Scaled(n if zero is None else out.node("Sub", n, zero), format.peak, scale, axes)
+    v = out.emit("Div", x, scale) if gain == 1 else out.emit("Mul", x, float(gain))
+    n = _whole(out, v if zero is None else out.emit("Add", v, zero), format.rounding)
+    n = _wrapped(out, n, low, high) if wraps else out.emit("Clip", n, float(low), float(high))
+    return Scaled(n if zero is None else out.emit("Sub", n, zero), format.peak, scale, axes)
 
 
 def _whole(out: OnnxWriter, v: str, mode: str) -> str:
     if mode in (operators := {"rne": "Round", "up": "Ceil", "down": "Floor"}):
-        return out.node(operators[mode], v)
-    size = out.node("Abs", v)
-    whole = out.node("Floor", size)
+        return out.emit(operators[mode], v)
+    size = out.emit("Abs", v)
+    whole = out.emit("Floor", size)
     if mode != "rtz":
         test = "GreaterOrEqual" if mode == "rnaz" else "Greater"
-        outwards = out.node(test, out.node("Sub", size, whole), 0.5)
-        whole = out.node("Add", whole, out.cast(outwards, "float32"))
-    return out.node("Mul", whole, out.node("Sign", v))
+        outwards = out.emit(test, out.emit("Sub", size, whole), 0.5)
+        whole = out.emit("Add", whole, out.cast(outwards, "float32"))
+    return out.emit("Mul", whole, out.emit("Sign", v))
 
 
 def _wrapped(out: OnnxWriter, n: str, low: int, high: int) -> str:
     """Wrap whole numbers into a range of a power of two. float64 keeps every step exact."""
     n, count = out.cast(n, "float64"), np.float64(high - low + 1)
-    n = out.node("Sub", out.node("Mod", n, count, fmod=1), np.float64(low))
-    rest = out.node("Sub", n, out.node("Mul", out.node("Floor", out.node("Div", n, count)), count))
-    return out.cast(out.node("Add", rest, np.float64(low)), "float32")
+    n = out.emit("Sub", out.emit("Mod", n, count, fmod=1), np.float64(low))
+    rest = out.emit("Sub", n, out.emit("Mul", out.emit("Floor", out.emit("Div", n, count)), count))
+    return out.cast(out.emit("Add", rest, np.float64(low)), "float32")
 
 
 def _exact_sums(out: OnnxWriter, multiply: Callable[[str], str], x: Scaled, reach: int) -> str:
@@ -109,29 +109,29 @@ def _exact_sums(out: OnnxWriter, multiply: Callable[[str], str], x: Scaled, reac
     require(2 * reach <= EXACT, "its sums are too long to wrap exactly in float32")
     base = 2 ** ((EXACT // reach).bit_length() - 1)
     if x.peak <= base:
-        return out.cast(out.node("Round", multiply(x.name)), "float64")
-    high = out.node("Floor", out.node("Div", x.name, float(base)))
-    low = out.node("Sub", x.name, out.node("Mul", high, float(base)))
+        return out.cast(out.emit("Round", multiply(x.name)), "float64")
+    high = out.emit("Floor", out.emit("Div", x.name, float(base)))
+    low = out.emit("Sub", x.name, out.emit("Mul", high, float(base)))
     parts = Scaled(high, -(-x.peak // base)), Scaled(low, base)
     of_high, of_low = (_exact_sums(out, multiply, part, reach) for part in parts)
-    return out.node("Add", out.node("Mul", of_high, np.float64(base)), of_low)
+    return out.emit("Add", out.emit("Mul", of_high, np.float64(base)), of_low)
 
 
 def _scaled_sums(
     out: OnnxWriter,
-    step: FrozenStep,
+    node: Node,
     multiply: Callable[[str], str],
     x: Scaled,
     W: Scaled,
     terms: int,
     *bias: str,
 ) -> str:
-    """Return the sums, in the step's accumulator, times the scales, plus the bias."""
-    accumulator = stored.rebuild_precision(step.settings["accumulate"]).accumulate
+    """Return the sums, in the node's accumulator, times the scales, plus the bias."""
+    accumulator = stored.rebuild_precision(node.settings["accumulate"]).accumulate
     if isinstance(accumulator, str):
         # Rounding changes no integer, but stops a runtime from moving a scale or a norm into the weights,
         # after which a sum of 0 would come out with either sign.
-        y = out.node("Round", multiply(x.name)) if x.peak and W.peak else multiply(x.name)
+        y = out.emit("Round", multiply(x.name)) if x.peak and W.peak else multiply(x.name)
     else:
         require(x.peak and W.peak, "its accumulator takes only integers under a fixed scale")
         limit = 2 ** (accumulator.bits - 1)
@@ -141,25 +141,25 @@ def _scaled_sums(
         )
         y = _wrapped(out, _exact_sums(out, multiply, x, terms * W.peak), -limit, limit - 1)
     for scale in (x.scale, W.scale):
-        y = y if scale is None else out.node("Mul", y, scale)
-    return out.node("Add", y, *bias) if bias else y
+        y = y if scale is None else out.emit("Mul", y, scale)
+    return out.emit("Add", y, *bias) if bias else y
 
 
-def dense(out: OnnxWriter, step: FrozenStep, x: Scaled, W: Scaled, *bias: str) -> str:
-    transposed = step.settings.get("transb", True)
-    *lead, rows, columns = range(out.input(step, 1).ndim)
-    x = x.summed_along(out, [out.input(step).ndim - 1])
+def dense(out: OnnxWriter, node: Node, x: Scaled, W: Scaled, *bias: str) -> str:
+    transposed = node.settings.get("transb", True)
+    *lead, rows, columns = range(out.input(node, 1).ndim)
+    x = x.summed_along(out, [out.input(node).ndim - 1])
     W = W.summed_along(out, [columns if transposed else rows])
     if transposed:
         swap = [*lead, columns, rows]
-        scale = out.node("Transpose", W.scale, perm=swap) if W.axes else W.scale
-        W = Scaled(out.node("Transpose", W.name, perm=swap), W.peak, scale)
-    terms = out.input(step).shape[-1]
-    return _scaled_sums(out, step, lambda x: out.node("MatMul", x, W.name), x, W, terms, *bias)
+        scale = out.emit("Transpose", W.scale, perm=swap) if W.axes else W.scale
+        W = Scaled(out.emit("Transpose", W.name, perm=swap), W.peak, scale)
+    terms = out.input(node).shape[-1]
+    return _scaled_sums(out, node, lambda x: out.emit("MatMul", x, W.name), x, W, terms, *bias)
 
 
-def _convolution(out: OnnxWriter, step: FrozenStep, x: Scaled, W: Scaled, *bias: str) -> str:
-    shape, fill = out.input(step, 1).shape, step.settings["pad_value"]
+def _convolution(out: OnnxWriter, node: Node, x: Scaled, W: Scaled, *bias: str) -> str:
+    shape, fill = out.input(node, 1).shape, node.settings["pad_value"]
     x, W = x.summed_along(out, (1, 2, 3)), W.summed_along(out, (1, 2, 3))
     if fill and x.scale is not None:  # the padding takes no scale, but it may be one of the levels
         is_fixed = not isinstance(x.scale, str) and abs(x.scale.item(0)) > 2**-9 and not x.axes
@@ -168,37 +168,37 @@ def _convolution(out: OnnxWriter, step: FrozenStep, x: Scaled, W: Scaled, *bias:
             x, fill = Scaled(x.name, max(x.peak, abs(level)), x.scale), level
         else:
             x = x.floats(out)
-    name, geometry = out.padded(step, x.name, float(fill), not fill, shape[2:])
+    name, geometry = out.padded(node, x.name, float(fill), not fill, shape[2:])
 
     def convolve(x: str) -> str:
-        return out.node("Conv", x, W.name, group=step.settings["groups"], **geometry)
+        return out.emit("Conv", x, W.name, group=node.settings["groups"], **geometry)
 
-    return _filtered(out, step, convolve, dataclasses.replace(x, name=name), W, *bias)
+    return _filtered(out, node, convolve, dataclasses.replace(x, name=name), W, *bias)
 
 
-def _transposed(out: OnnxWriter, step: FrozenStep, x: Scaled, W: Scaled, *bias: str) -> str:
-    _, depth, *ksize = out.input(step, 1).shape
-    groups = step.settings["groups"]
+def _transposed(out: OnnxWriter, node: Node, x: Scaled, W: Scaled, *bias: str) -> str:
+    _, depth, *ksize = out.input(node, 1).shape
+    groups = node.settings["groups"]
     x, W = x.summed_along(out, (1, 2, 3)), W.summed_along(out, (1, 2, 3))
-    by_group = out.node("Reshape", W.name, [groups, -1, depth, *ksize])
-    swapped = out.node("Transpose", by_group, perm=[0, 2, 1, 3, 4])
-    weights = out.node("Reshape", swapped, [groups * depth, -1, *ksize])
-    window = window_of(step, out.input(step), tuple(ksize))
-    return _filtered(out, step, lambda x: out.spread(window, groups, x, weights), x, W, *bias)
+    by_group = out.emit("Reshape", W.name, [groups, -1, depth, *ksize])
+    swapped = out.emit("Transpose", by_group, perm=[0, 2, 1, 3, 4])
+    weights = out.emit("Reshape", swapped, [groups * depth, -1, *ksize])
+    window = window_of(node, out.input(node), tuple(ksize))
+    return _filtered(out, node, lambda x: out.spread(window, groups, x, weights), x, W, *bias)
 
 
 def _filtered(
-    out: OnnxWriter, step: FrozenStep, convolve: Callable[[str], str], x: Scaled, W: Scaled, *bias: str
+    out: OnnxWriter, node: Node, convolve: Callable[[str], str], x: Scaled, W: Scaled, *bias: str
 ) -> str:
     """`_scaled_sums` for images, whose channels each have a filter."""
-    scale = out.node("Reshape", W.scale, [-1, 1, 1]) if W.axes else W.scale
-    biases = [out.node("Reshape", b, [-1, 1, 1]) for b in bias]
-    terms = math.prod(out.input(step, 1).shape[1:])
-    return _scaled_sums(out, step, convolve, x, Scaled(W.name, W.peak, scale), terms, *biases)
+    scale = out.emit("Reshape", W.scale, [-1, 1, 1]) if W.axes else W.scale
+    biases = [out.emit("Reshape", b, [-1, 1, 1]) for b in bias]
+    terms = math.prod(out.input(node, 1).shape[1:])
+    return _scaled_sums(out, node, convolve, x, Scaled(W.name, W.peak, scale), terms, *biases)
 
 
-def _integer_weight(out: OnnxWriter, step: FrozenStep) -> Scaled:
-    weight = operation_of(step)
+def _integer_weight(out: OnnxWriter, node: Node) -> Scaled:
+    weight = operation_of(node)
     if weight.exponents is not None:
         return Scaled(out.constant(move_axis(weight.decode().unpack(), -1, weight.axis)))
     name = out.cast(weight.integers(), "float32")
@@ -206,28 +206,28 @@ def _integer_weight(out: OnnxWriter, step: FrozenStep) -> Scaled:
     low, high = weight.range
     peak = max(-low, high)
     if weight.zero is not None:
-        name = out.node("Sub", name, np.expand_dims(weight.zero, weight.axis))
+        name = out.emit("Sub", name, np.expand_dims(weight.zero, weight.axis))
         peak = high - low
         if (weight.zero % 1).any():  # then the integers are the odd ones
-            name = out.node("Mul", name, 2.0)
+            name = out.emit("Mul", name, 2.0)
             peak *= 2
             scale = np.float32(0.5) if scale is None else scale / 2
     return Scaled(name, peak, scale, [i for i, n in enumerate(np.shape(scale)) if n > 1])
 
 
-def _constant(out: OnnxWriter, step: FrozenStep) -> str:
-    return out.constant(constant_value(step))
+def _constant(out: OnnxWriter, node: Node) -> str:
+    return out.constant(constant_value(node))
 
 
 def _product(
-    multiply: Callable[..., str], out: OnnxWriter, step: FrozenStep, x: str, W: str | Scaled, *bias: str
+    multiply: Callable[..., str], out: OnnxWriter, node: Node, x: str, W: str | Scaled, *bias: str
 ) -> str:
-    if y := integers.product(out, step, x):
+    if y := integers.product(out, node, x):
         return y
-    x_axis, w_axis, _ = operation_of(step).axes
-    left = quantized(out, step.settings["input"], x, step.inputs[0], x_axis)
-    right = quantized(out, step.settings["weight"], W, step.inputs[1], w_axis)
-    return multiply(out, step, left, right, *bias)
+    x_axis, w_axis, _ = operation_of(node).axes
+    left = quantized(out, node.settings["input"], x, node.inputs[0], x_axis)
+    right = quantized(out, node.settings["weight"], W, node.inputs[1], w_axis)
+    return multiply(out, node, left, right, *bias)
 
 
 CONVERTERS: dict[str, Converter] = {

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minilow.inference.graph.nodes import FrozenStep, leaves
+from minilow.inference.graph.nodes import Node, leaves
 from minilow.inference.graph.operations import operation_of
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
 from minilow.utils.arguments import require
@@ -16,83 +16,83 @@ from minilow.utils.arguments import require
 _END = 2**62  # beyond any axis
 
 
-def _reduction(operator: str, out: OnnxWriter, step: FrozenStep, x: str) -> str:
-    axes, keep = step.settings["axis"], step.settings["keepdims"]
-    return out.node(operator, x, axes, keepdims=keep, noop_with_empty_axes=1)
+def _reduction(operator: str, out: OnnxWriter, node: Node, x: str) -> str:
+    axes, keep = node.settings["axis"], node.settings["keepdims"]
+    return out.emit(operator, x, axes, keepdims=keep, noop_with_empty_axes=1)
 
 
-def _to_shape(operator: str, out: OnnxWriter, step: FrozenStep, x: str, like: str = "") -> str:
-    lengths = out.numbers(step, "shape")
+def _to_shape(operator: str, out: OnnxWriter, node: Node, x: str, like: str = "") -> str:
+    lengths = out.numbers(node, "shape")
     if like:
-        per_sample = [i in step.settings["batch_axes"] for i in range(len(step.settings["shape"]))]
-        factors = out.node("Where", np.array(per_sample), out.node("Shape", like, end=1), [1])
-        lengths = out.node("Mul", factors, lengths)
-    return out.node(operator, x, lengths)
+        per_sample = [i in node.settings["batch_axes"] for i in range(len(node.settings["shape"]))]
+        factors = out.emit("Where", np.array(per_sample), out.emit("Shape", like, end=1), [1])
+        lengths = out.emit("Mul", factors, lengths)
+    return out.emit(operator, x, lengths)
 
 
-def _argmax(out: OnnxWriter, step: FrozenStep, x: str) -> str:
-    axis = step.settings["axis"]
-    x = out.node("Reshape", x, [-1]) if axis is None else x
-    return out.cast(out.node("ArgMax", x, axis=axis or 0, keepdims=0), "int32")
+def _argmax(out: OnnxWriter, node: Node, x: str) -> str:
+    axis = node.settings["axis"]
+    x = out.emit("Reshape", x, [-1]) if axis is None else x
+    return out.cast(out.emit("ArgMax", x, axis=axis or 0, keepdims=0), "int32")
 
 
-def _transpose(out: OnnxWriter, step: FrozenStep, x: str) -> str:
-    axes = step.settings["axes"]
-    return out.node("Transpose", x, **({"perm": [i % len(axes) for i in axes]} if axes else {}))
+def _transpose(out: OnnxWriter, node: Node, x: str) -> str:
+    axes = node.settings["axes"]
+    return out.emit("Transpose", x, **({"perm": [i % len(axes) for i in axes]} if axes else {}))
 
 
-def _split(out: OnnxWriter, step: FrozenStep, x: str) -> list[str]:
-    inner = (out.followed(step, "indices", i) or [cut] for i, cut in enumerate(step.settings["indices"]))
+def _split(out: OnnxWriter, node: Node, x: str) -> list[str]:
+    inner = (out.followed(node, "indices", i) or [cut] for i, cut in enumerate(node.settings["indices"]))
     cuts = itertools.pairwise([[0], *inner, [_END]])
-    return [out.node("Slice", x, start, stop, [step.settings["axis"]]) for start, stop in cuts]
+    return [out.emit("Slice", x, start, stop, [node.settings["axis"]]) for start, stop in cuts]
 
 
-def _pad(out: OnnxWriter, step: FrozenStep, x: str) -> str:
-    value = np.array(step.settings["constant_values"], out.input(step).dtype)
+def _pad(out: OnnxWriter, node: Node, x: str) -> str:
+    value = np.array(node.settings["constant_values"], out.input(node).dtype)
     require(value.ndim == 0, "it may pad with one value only")
-    pairs = step.settings["pad_width"]
+    pairs = node.settings["pad_width"]
     pads = [
-        out.followed(step, "pad_width", i, end) or [pair[end]]
+        out.followed(node, "pad_width", i, end) or [pair[end]]
         for end in (0, 1)
         for i, pair in enumerate(pairs)
     ]
-    return out.node(
-        "Pad", x, out.node("Concat", *pads, axis=0) if step.lengths else list(leaves(pads)), value
+    return out.emit(
+        "Pad", x, out.emit("Concat", *pads, axis=0) if node.lengths else list(leaves(pads)), value
     )
 
 
-def _get_item(out: OnnxWriter, step: FrozenStep, x: str) -> str:
-    operation, axis = operation_of(step), 0
+def _get_item(out: OnnxWriter, node: Node, x: str) -> str:
+    operation, axis = operation_of(node), 0
     picks: Any = [np.asarray(part) for part in operation.index if isinstance(part, (int, np.ndarray))]
-    plain = all(pick.dtype != bool for pick in picks) and (len(picks) == 1 or not step.arrays)
+    plain = all(pick.dtype != bool for pick in picks) and (len(picks) == 1 or not node.arrays)
     require(plain, "it may hold one integer array, and slices")
-    for i, (part, lengths) in enumerate(operation.parts(out.input(step).shape)):
+    for i, (part, lengths) in enumerate(operation.parts(out.input(node).shape)):
         if part is ...:
             axis += len(lengths)
         elif part is None:
-            x, axis = out.node("Unsqueeze", x, [axis]), axis + 1
+            x, axis = out.emit("Unsqueeze", x, [axis]), axis + 1
         elif not isinstance(part, slice):
-            followed = out.followed(step, "index", i)
-            picks = out.node("Squeeze", followed) if followed else np.asarray(part, np.int64)
-            x, axis = out.node("Gather", x, picks, axis=axis), axis + np.ndim(part)
+            followed = out.followed(node, "index", i)
+            picks = out.emit("Squeeze", followed) if followed else np.asarray(part, np.int64)
+            x, axis = out.emit("Gather", x, picks, axis=axis), axis + np.ndim(part)
         else:
             if part != slice(None):
                 first, last = (0, _END) if (part.step or 1) > 0 else (_END, -_END)
                 ends = (b if a is None else a for a, b in ((part.start, first), (part.stop, last)))
-                start, stop = (out.followed(step, "index", i, j) or [end] for j, end in enumerate(ends))
-                x = out.node("Slice", x, start, stop, [axis], [part.step or 1])
+                start, stop = (out.followed(node, "index", i, j) or [end] for j, end in enumerate(ends))
+                x = out.emit("Slice", x, start, stop, [axis], [part.step or 1])
             axis += 1
     return x
 
 
-def _select(out: OnnxWriter, step: FrozenStep, x: str, t: str) -> str:
-    column = out.node("GatherElements", x, out.node("Unsqueeze", out.cast(t, "int64"), [1]), axis=1)
-    return out.node("Squeeze", column, [1])
+def _select(out: OnnxWriter, node: Node, x: str, t: str) -> str:
+    column = out.emit("GatherElements", x, out.emit("Unsqueeze", out.cast(t, "int64"), [1]), axis=1)
+    return out.emit("Squeeze", column, [1])
 
 
-def _range(out: OnnxWriter, step: FrozenStep, zero: str) -> str:
-    ends = (out.node("Squeeze", out.followed(step, end) or [step.settings[end]]) for end in ("start", "stop"))
-    return out.cast(out.node("Range", *ends, np.int64(1)), out.input(step).dtype)
+def _range(out: OnnxWriter, node: Node, zero: str) -> str:
+    ends = (out.emit("Squeeze", out.followed(node, end) or [node.settings[end]]) for end in ("start", "stop"))
+    return out.cast(out.emit("Range", *ends, np.int64(1)), out.input(node).dtype)
 
 
 CONVERTERS: dict[str, Converter] = {
