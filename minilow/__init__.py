@@ -28,9 +28,10 @@ from minilow.compression.calibration import calibrate
 from minilow.compression.error_report import error_report
 from minilow.compression.summary import summary
 from minilow.core.configuration import config, no_backprop_mode, using_config
+from minilow.core.containers import Chain, ChainList, Sequential
 from minilow.core.function import Function
 from minilow.core.hooks import FunctionHook, LinkHook
-from minilow.core.link import Chain, ChainList, Link, Sequential
+from minilow.core.link import Link
 from minilow.core.reporter import report
 from minilow.kernels.device.memory import clear_cache
 from minilow.links.quantized import set_precision

@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda, random, serializers
-from minilow.core.link import Link, Serializer, persistent_names
+from minilow.core.link import Link, persistent_names
+from minilow.core.serializer import Serializer
 from minilow.core.variable import Parameter
 from minilow.cuda import Array
 from minilow.datasets.views import Subset, check_dataset

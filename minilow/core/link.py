@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import gc
 import io
 import textwrap
-import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from minilow import cuda
 from minilow.core import hooks
 from minilow.core.configuration import config
+from minilow.core.serializer import Serializer, is_loading
 from minilow.core.variable import Parameter
 from minilow.utils import mistakes
 from minilow.utils.arguments import choice, integer
 from minilow.utils.arrays import plain
-from minilow.utils.references import held_by
+
+if TYPE_CHECKING:
+    from minilow.core.containers import Sequential
 
 LinkT = TypeVar("LinkT", bound="Link")
 _LAYER_SETTINGS = ["precision", "quantize_input", "quantize_weight", "input_quantizer", "weight_quantizer"]
 _LAYER_SETTINGS += ["binarize_input", "surrogate", "momentum"]
 
-live_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # each has a `target`
 _changes = 0
 
 
@@ -35,36 +35,10 @@ def structure_version() -> int:
     return _changes
 
 
-def _note_change() -> None:
+def note_structure_change() -> None:
+    """Make `structure_version` change."""
     global _changes
     _changes += 1
-
-
-class Serializer(Protocol):
-    """What `serialize` methods are given. The same method saves, checks a file and loads it."""
-
-    chainer_order: bool  # whether the file numbers the links of a Sequential as Chainer does
-
-    def __getitem__(self, key: str) -> Serializer:
-        """Return the serializer of a child."""
-
-    def __call__(self, key: str, value: Any, *, shape: Any = None, default: Any = None) -> Any:
-        """Save `value`, or load it (an array in place), and return what the caller should now hold.
-
-        If `value` is None, a load returns a NumPy array, or None again if None was saved; `shape`, with None
-        for a free axis, says what would fit. A value that equals `default` is left out of the file.
-        """
-
-    def note_link(self, link: Link) -> None:
-        """Say that the entries here are those of `link`, before any of them is saved or loaded."""
-
-
-def is_loading(serializer: Serializer) -> bool:
-    """Return whether `serializer` loads; otherwise the object must stay as it is.
-
-    While it loads, `serialize` may raise for a value that it cannot use: the whole load is then undone.
-    """
-    return getattr(serializer, "loads", False)
 
 
 class SharedFlag:
@@ -102,7 +76,7 @@ class Link:
             or isinstance(value, Parameter)
             or isinstance(old, (Parameter, Link))
         ):
-            _note_change()
+            note_structure_change()
         if isinstance(value, (Parameter, Link)):
             value.name = name
         elif name in self._persistent:
@@ -112,11 +86,13 @@ class Link:
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        _note_change()
+        note_structure_change()
         super().__delattr__(name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.name is None and not self._children_checked and config.train and config.enable_backprop:
+            from minilow.core.unregistered import check_children  # which imports this module
+
             check_children(self, through_functions=False)
             self._children_checked = True
         if self._local_link_hooks or hooks.entered.link_hooks:
@@ -341,6 +317,8 @@ class Link:
 
     def repeat(self, n_repeat: int, mode: str = "init") -> Sequential:
         """Return a Sequential of `n_repeat` copies of this link; `mode` is that of `copy`."""
+        from minilow.core.containers import Sequential  # which imports this module
+
         return Sequential(*(self.copy(mode) for _ in range(integer("n_repeat", n_repeat, 0))))
 
     def serialize(self, serializer: Serializer) -> None:
@@ -385,78 +363,6 @@ class Link:
         return self._members(Link)
 
 
-def check_children(model: Link, through_functions: bool = True) -> None:
-    """Raise if `model` holds a parameter that is not among its own, and so would not be trained or saved.
-
-    One whose updates are disabled is exempt, and so is one whose own optimiser still exists.
-    """
-    own = {*model.links(), *model.params()}
-    strays = []
-    for path, link in model.namedlinks():
-        for place, holder, member, is_layer in _holdings(link, through_functions):
-            if member in own or (isinstance(member, Link) and link in member.links()):
-                continue  # a link above this one, as a lambda's `self` may be
-            params = _left_out(member, holder, is_layer) - own
-            if params:
-                fault = f"{type(link).__name__} {path} holds a {type(member).__name__} only in {place}"
-                strays.append((fault, link, holder, params))
-    if strays:
-        gc.collect()  # a dropped optimiser may linger in a cycle
-    for fault, link, holder, params in strays:
-        if not params <= _trained_elsewhere(link, holder):
-            raise ValueError(
-                f"{fault}, so it would be neither trained nor saved. Make it a child: an attribute, or an "
-                "item of a ChainList or Sequential. If it is to stay as it is, disable its updates. In a "
-                "copy of a model, a lambda still uses the original's links: use a method instead"
-            )
-
-
-def _holdings(link: Link, through_functions: bool) -> Iterator[tuple[str, object, Any, bool]]:
-    """Yield a place in the link, its value, a link or parameter in that, and whether it is surely a layer.
-
-    A function or object may refer to a link for other reasons, so outside a Sequential only a gradient tells.
-    """
-    kinds = Link, Parameter
-    for name, value in vars(link).items():
-        for member in held_by(value, kinds, through_functions=False):
-            yield f"its plain {type(value).__name__} {name!r}", value, member, True
-    if not through_functions:
-        return
-    for position, layer in enumerate(link) if isinstance(link, Sequential) else ():
-        for member in held_by(layer, kinds, through_functions=True):
-            yield f"the function at index {position}", layer, member, True
-    for name, value in [*vars(link).items(), ("forward", link.forward)]:
-        if name != "_items" or not isinstance(link, Sequential):
-            for member in held_by(value, kinds, through_functions=True):
-                yield f"a function or object in its {name!r}", value, member, False
-
-
-def _left_out(member: Link | Parameter, holder: object, is_layer: bool) -> set[Parameter]:
-    """Return the parameters of `member` that seem to need training."""
-    params = list(member.params()) if isinstance(member, Link) else [member]
-    if isinstance(member, Link) and _has(member, holder):
-        # This is the `self` of a copied lambda, whose own training leaves gradients too.
-        params = [param for param in params if param.update_rule is None or param.update_rule.t == 0]
-        is_layer = False
-    return {param for param in params if param.update_enabled and (is_layer or param.grad is not None)}
-
-
-def _trained_elsewhere(link: Link, holder: object) -> set[Parameter]:
-    """Return what optimisers train, but not in the model from which `link` and its function were copied."""
-    targets = [optimizer.target for optimizer in live_optimizers]
-    others = [target for target in targets if link in target.links() or not _has(target, holder)]
-    return {param for target in others for param in target.params()}
-
-
-def _has(model: Link, function: object) -> bool:
-    """Return whether `function` is an attribute or item in `model`. Copies share their functions."""
-    for link in model.links():
-        items = link if isinstance(link, Sequential) else ()
-        if any(value is function for value in (*vars(link).values(), *items)):
-            return True
-    return False
-
-
 def restart(link: Link) -> None:
     """Let the link set from its next batch, once more, whatever it set from the first."""
     link._restart()
@@ -489,113 +395,3 @@ def _assigned(target: Any, source: Any, device: int) -> Any:
             return cuda.to_device(device, source).copy()
     cuda.assign(target, source)
     return target
-
-
-class Chain(Link):
-    """A link made of named links, given as keywords or assigned as attributes."""
-
-    def __init__(self, **links: Link) -> None:
-        for name, link in links.items():
-            self.add_link(name, link)
-
-    def add_link(self, name: str, link: Link) -> None:
-        """Register `link` as attribute `name`."""
-        if not isinstance(link, Link):
-            raise TypeError(f"{name} must be a Link, got {type(link).__name__}")
-        setattr(self, name, link)
-
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self, name)
-
-
-class ChainList(Link):
-    """A link made of a list of links, whose names are their positions."""
-
-    def __init__(self, *links: Any) -> None:
-        self._items: list[Any] = []
-        self.extend(links)
-
-    def _check(self, item: Any) -> None:
-        if not isinstance(item, Link):
-            raise TypeError(f"link must be a Link, got {type(item).__name__}")
-
-    def _numbered(self) -> list[tuple[str, Link]]:
-        # Only links are counted, as in Chainer.
-        return [(str(i), link) for i, link in enumerate(x for x in self._items if isinstance(x, Link))]
-
-    def _members(self, kind: type) -> list[tuple[str, Any]]:
-        return (self._numbered() if kind is Link else []) + super()._members(kind)
-
-    def _replace(self, items: list[Any]) -> None:
-        for item in items:
-            self._check(item)
-        self._items = items
-        _note_change()
-        for name, link in self._numbered():
-            link.name = name
-
-    def insert(self, index: int, link: Any) -> None:
-        """Put `link` before position `index`."""
-        self._replace([*self._items[:index], link, *self._items[index:]])
-
-    def extend(self, links: Any) -> None:
-        """Put `links` at the end."""
-        self._replace([*self._items, *links])
-
-    def append(self, link: Any) -> None:
-        """Put `link` at the end; `add_link` is another name for this."""
-        self.extend([link])
-
-    add_link = append
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._items[index]
-
-    def __setitem__(self, index: Any, link: Any) -> None:
-        items = list(self._items)
-        items[index] = link
-        self._replace(items)
-
-    def __delitem__(self, index: Any) -> None:
-        del self._items[index]
-        self._replace(self._items)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._items)
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-
-class Sequential(ChainList):
-    """Links and plain functions, called one after another. A tuple result becomes several arguments."""
-
-    def _check(self, item: Any) -> None:
-        if not callable(item):
-            raise TypeError(f"each layer must be a Link or a function, got {type(item).__name__}")
-
-    def forward(self, *inputs: Any) -> Any:
-        if not self._items:
-            raise RuntimeError("Sequential needs at least one layer, got none")
-        result: Any = inputs
-        for layer in self._items:
-            result = layer(*result) if isinstance(result, tuple) else layer(result)
-        return result
-
-    def __add__(self, other: Sequential) -> Sequential:
-        if not isinstance(other, Sequential):
-            return NotImplemented
-        return Sequential(*self, *other)
-
-    def _saved_children(self, serializer: Serializer) -> list[tuple[str, Link]]:
-        if not serializer.chainer_order:
-            return super()._saved_children(serializer)
-        # Chainer files every link it appends at 1 + the first link's position among all layers, functions
-        # included. So the links from that place on are numbered backwards.
-        kept = next((i + 1 for i, layer in enumerate(self._items) if isinstance(layer, Link)), 0)
-        links = [link for _, link in self._numbered()]
-        numbered = [(str(i), link) for i, link in enumerate(links[:kept] + links[kept:][::-1])]
-        return numbered + super()._saved_children(serializer)[len(links) :]
-
-    def _printed_children(self) -> list[tuple[str, Any]]:
-        return [(str(i), layer) for i, layer in enumerate(self._items)]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from minilow import random
-from minilow.core.link import Serializer, is_loading
+from minilow.core.serializer import Serializer, is_loading
 from minilow.iterators.serial import SerialIterator, shuffled
 from minilow.utils.arguments import integer
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from minilow import random
-from minilow.core.link import Serializer, is_loading
+from minilow.core.serializer import Serializer, is_loading
 from minilow.datasets.transforms import check_transform
 from minilow.datasets.views import check_dataset
 from minilow.iterators.stacking import concat_examples, split_examples

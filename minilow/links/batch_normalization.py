@@ -6,7 +6,8 @@ import numpy as np
 
 from minilow import cuda, initializers
 from minilow.core.configuration import config
-from minilow.core.link import Link, Serializer, is_loading
+from minilow.core.link import Link
+from minilow.core.serializer import Serializer, is_loading
 from minilow.core.variable import Parameter, Variable, as_variable
 from minilow.functions.batch_normalization import batch_normalization, feature_axes, fixed_batch_normalization
 from minilow.utils.arguments import count, floating, integer, real

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from minilow.core.containers import Chain
 from minilow.core.function import Arrays, Function
 from minilow.core.hooks import FunctionHook
-from minilow.core.link import Chain
 from minilow.core.reporter import report
 from minilow.core.variable import Variable
 from minilow.functions.losses import LabelMean, accuracy, softmax_cross_entropy

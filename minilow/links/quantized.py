@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from minilow import initializers
-from minilow.core.link import Link, check_children
+from minilow.core.link import Link
+from minilow.core.unregistered import check_children
 from minilow.core.variable import Parameter, Variable, held_array
 from minilow.quantizers import stored
 from minilow.quantizers.base import Quantizer, active

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda, initializers
+from minilow.core.containers import ChainList
 from minilow.core.function import current_tracer
-from minilow.core.link import ChainList, Link
+from minilow.core.link import Link
 from minilow.core.variable import Parameter, Variable, as_variable, held_array
 from minilow.functions import concat, dropout, separate, stack, swapaxes
 from minilow.functions.recurrence import PaddedRecurrence, Recurrence, Side, Unpad, checked_lengths

@@ -5,7 +5,7 @@ from typing import Any
 import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
-from minilow.core.link import Chain, Sequential
+from minilow.core.containers import Chain, Sequential
 from minilow.core.variable import Variable
 from minilow.models.resnet import STAGES, convolution, norm, pool
 from minilow.quantizers.precision import Precision, gradient_quantizer

@@ -4,7 +4,7 @@ from typing import Any
 
 import minilow.functions as F
 import minilow.links as L
-from minilow.core.link import Chain, Sequential
+from minilow.core.containers import Chain, Sequential
 from minilow.core.variable import Variable
 from minilow.models.resnet import convolution, norm
 from minilow.quantizers.precision import Precision, checked

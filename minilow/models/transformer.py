@@ -4,7 +4,7 @@ from typing import Any
 
 import minilow.functions as F
 import minilow.links as L
-from minilow.core.link import Chain, ChainList
+from minilow.core.containers import Chain, ChainList
 from minilow.core.variable import Variable, as_variable
 from minilow.quantizers.precision import Precision
 from minilow.utils.arguments import integer

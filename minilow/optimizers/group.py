@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from minilow import random, serializers
-from minilow.core.link import Link, Serializer, is_loading
+from minilow.core.link import Link
+from minilow.core.serializer import Serializer, is_loading
 
 
 class Group:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from minilow.core.link import Serializer
+from minilow.core.serializer import Serializer
 from minilow.core.variable import Parameter
 from minilow.serializers import serialize_count
 from minilow.utils.arguments import real

@@ -7,14 +7,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from minilow import serializers
-from minilow.core.link import (
-    Link,
-    Serializer,
-    check_children,
-    live_optimizers,
-    saved_params,
-    structure_version,
-)
+from minilow.core.link import Link, saved_params, structure_version
+from minilow.core.serializer import Serializer
+from minilow.core.unregistered import check_children, live_optimizers
 from minilow.core.variable import Parameter, Variable, backward_pass
 from minilow.cuda import using_device
 from minilow.optimizers.group import Group

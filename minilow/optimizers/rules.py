@@ -2,7 +2,7 @@
 
 import math
 
-from minilow.core.link import Serializer, is_loading
+from minilow.core.serializer import Serializer, is_loading
 from minilow.core.variable import Parameter
 from minilow.cuda import Array
 from minilow.kernels.ops.updates import adam

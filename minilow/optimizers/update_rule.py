@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda, serializers
-from minilow.core.link import Serializer
+from minilow.core.serializer import Serializer
 from minilow.core.variable import Parameter
 from minilow.cuda import Array
 from minilow.optimizers.loss_scaling import unscaled

@@ -12,7 +12,8 @@ from numpy.typing import DTypeLike
 from minilow import cuda
 from minilow.core.configuration import config
 from minilow.core.function import Arrays
-from minilow.core.link import Link, Serializer, SharedFlag
+from minilow.core.link import Link, SharedFlag
+from minilow.core.serializer import Serializer
 from minilow.core.variable import Parameter
 from minilow.cuda import Array, get_array_module
 from minilow.kernels import IntMatrix

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda, random
-from minilow.core.link import Link, Sequential, check_children, own_params, persistent_names, restart
+from minilow.core.containers import Sequential
+from minilow.core.link import Link, own_params, persistent_names, restart
+from minilow.core.unregistered import check_children
 from minilow.links.quantized import QuantizedLink, forward_formats
 from minilow.quantizers.slots import is_quantizer
 from minilow.quantizers.stored import format_name

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minilow.core.link import Serializer
+from minilow.core.serializer import Serializer
 from minilow.serializers.loading import Check, check_models, formats_of, name_filter
 from minilow.serializers.visitors import Contents, Saver, Serialize, joined
 from minilow.utils.arguments import choice

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minilow import cuda
-from minilow.core.link import ChainList, Link, persistent_names
+from minilow.core.containers import ChainList
+from minilow.core.link import Link, persistent_names
 from minilow.core.variable import Parameter
 from minilow.links.convolution import DepthwiseConvolution2D
 from minilow.quantizers.slots import quantizers_in

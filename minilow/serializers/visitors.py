@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda
-from minilow.core.link import Link, Serializer, is_loading
+from minilow.core.link import Link
+from minilow.core.serializer import Serializer, is_loading
 from minilow.utils.arguments import count
 
 Serialize = Callable[[Any], None]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from minilow.core.link import Serializer
+from minilow.core.serializer import Serializer
 from minilow.utils.arguments import choice, integer, real
 
 Trigger = Callable[[Any], bool]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda
-from minilow.core.link import Serializer
+from minilow.core.serializer import Serializer
 from minilow.core.variable import Variable
 from minilow.optimizers.group import Group
 from minilow.serializers import serialize_json

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from minilow.core.link import Serializer
+from minilow.core.serializer import Serializer
 from minilow.serializers import is_saving, is_stored, serialize_json
 from minilow.utils.files import atomic_write
 

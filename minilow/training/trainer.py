@@ -13,7 +13,7 @@ from signal import SIGTERM
 from typing import Any, NamedTuple
 
 from minilow.core import reporter
-from minilow.core.link import Serializer, is_loading
+from minilow.core.serializer import Serializer, is_loading
 from minilow.cuda import using_device
 from minilow.serializers import is_saving, is_stored
 from minilow.training.extensions.base import LAST, READER, is_leader

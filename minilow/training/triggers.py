@@ -4,7 +4,7 @@ import math
 import warnings
 from typing import Any
 
-from minilow.core.link import Serializer
+from minilow.core.serializer import Serializer
 from minilow.serializers import serialize_count, serialize_json
 from minilow.training.intervals import Duration, serialize_if_stateful
 from minilow.training.means import Periods

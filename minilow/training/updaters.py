@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from minilow import cuda
-from minilow.core.link import Serializer
+from minilow.core.serializer import Serializer
 from minilow.iterators import concat_examples
 from minilow.optimizers.group import Group, serialize_random_state
 from minilow.optimizers.optimizer import GradientMethod, target_of

@@ -6,7 +6,7 @@ import numpy as np
 
 from minilow import cuda, serializers
 from minilow.core import reporter
-from minilow.core.link import Serializer
+from minilow.core.serializer import Serializer
 from minilow.core.variable import Parameter
 from minilow.cuda import Array
 from minilow.kernels.ops.binarizers import binarize

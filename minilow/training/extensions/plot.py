@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from minilow.core.link import Serializer
+from minilow.core.serializer import Serializer
 from minilow.serializers import serialize_json
 from minilow.training.extensions.base import is_leader, key_list, output_path
 from minilow.training.means import Periods, is_point

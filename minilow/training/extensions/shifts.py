@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minilow.core.link import Serializer
 from minilow.core.reporter import report
+from minilow.core.serializer import Serializer
 from minilow.optimizers.update_rule import Hyperparameter
 from minilow.serializers import is_saving, serialize_json
 from minilow.training.extensions.base import READER, WRITER

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from minilow.core.link import Chain, Link
+from minilow.core.containers import Chain
+from minilow.core.link import Link
 from minilow.core.variable import Parameter, Variable, as_variable
 from minilow.inference.freezing import freeze
 from minilow.inference.frozen import FrozenModel
