@@ -52,7 +52,8 @@ def _holdings(link: Link, through_functions: bool) -> Iterator[tuple[str, object
         return
     for position, layer in enumerate(link) if isinstance(link, Sequential) else ():
         for member in held_by(layer, kinds, through_functions=True):
-            yield f"the function at index {position}", layer, member, True
+            is_layer = any(member is x for x in held_by(layer, kinds, through_functions=True, surely=True))
+            yield f"the function at index {position}", layer, member, is_layer
     for name, value in [*vars(link).items(), ("forward", link.forward)]:
         if name != "_items" or not isinstance(link, Sequential):
             for member in held_by(value, kinds, through_functions=True):

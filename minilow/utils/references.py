@@ -2,21 +2,29 @@
 
 import collections
 import contextlib
-import dis
 import functools
 import itertools
 import types
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _DEPTH = 5
 _ITEMS = 100  # of one container, which may be a whole data set
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque)
 
 
-def held_by(holder: object, kinds: tuple[type, ...], through_functions: bool) -> list[Any]:
-    """Return the objects of these kinds in nested containers and, on request, in functions and objects."""
-    found, seen, level = [], {}, [holder]
+def held_by(
+    holder: object, kinds: tuple[type[T], ...], through_functions: bool, surely: bool = False
+) -> list[T]:
+    """Return the objects of these kinds in nested containers and, on request, in functions and objects.
+
+    With `surely`, those of which a function may merely read a setting are left out.
+    """
+    found = []
+    seen = {}
+    level = [holder]
     for _ in range(_DEPTH):
         below: list[object] = []
         for value in level:
@@ -26,7 +34,7 @@ def held_by(holder: object, kinds: tuple[type, ...], through_functions: bool) ->
             if isinstance(value, kinds):
                 found.append(value)
             elif callable(value):
-                below += _used_by(value) if through_functions else ()
+                below += _used_by(value, surely) if through_functions else ()
             else:
                 below += itertools.islice(_contents(value), _ITEMS)
                 below += _attributes(value).values() if through_functions and _is_plain(value) else ()
@@ -53,7 +61,7 @@ def _is_plain(value: object) -> bool:
     return not is_ours and not isinstance(value, types.ModuleType)
 
 
-def _used_by(function: object) -> list[object]:
+def _used_by(function: object, surely: bool) -> list[object]:
     if isinstance(function, functools.partial):
         return [function.func, *function.args, *function.keywords.values()]
     if isinstance(function, types.MethodType):
@@ -64,33 +72,33 @@ def _used_by(function: object) -> list[object]:
         return list(_attributes(function).values())
     if (function.__module__ or "").startswith("minilow."):
         return []
+    names = _names(function.__code__)
+    variables = {name: function.__globals__[name] for name in names if name in function.__globals__}
     values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
-    for name, *attributes in _dotted_names(function.__code__):
+    for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # a variable that has no value yet
-            value = cells[name].cell_contents if name in cells else function.__globals__.get(name)
-            for attribute in attributes:  # `self.ratio` uses nothing else of `self`
-                if attribute not in _attributes(value):
-                    break
-                value = vars(value)[attribute]
-            values.append(value)
-    return values
+            values.append(cell.cell_contents)
+    if surely:  # in `F.linear` or `self.head`, the name is not that of a global
+        attributes = {name for value in (*values, *variables.values()) for name in _attributes(value)}
+        variables = {name: value for name, value in variables.items() if name not in attributes}
+    values += variables.values()
+    return [part for value in values for part in _named_parts(value, names, surely)]
 
 
-@functools.lru_cache(256)
-def _dotted_names(code: types.CodeType) -> list[list[str]]:
-    """Return each outer variable that the code reads, followed by the attributes that it takes of it."""
-    names: list[list[str]] = []
-    current: list[str] = []
-    for step in dis.get_instructions(code):
-        if step.opname == "LOAD_GLOBAL" or (step.opname == "LOAD_DEREF" and step.argval in code.co_freevars):
-            current = [step.argval]
-            names.append(current)
-        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and not step.is_jump_target:
-            current.append(step.argval)
-        else:
-            current = []
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):  # a comprehension, or a function inside this one
-            names += [name for name in _dotted_names(constant) if name[0] not in code.co_cellvars]
-    return names
+def _names(code: types.CodeType) -> list[str]:
+    """Return the names of the globals and attributes in a function, and in the functions inside it."""
+    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return [*code.co_names, *itertools.chain(*map(_names, inner))]
+
+
+def _named_parts(value: object, names: list[str], surely: bool) -> Iterator[object]:
+    """Yield the attributes of `value` that have these names, or else `value` itself.
+
+    So `self.ratio` uses nothing else of `self`. But what is callable may also be called.
+    """
+    attributes = _attributes(value)
+    named = [name for name in dict.fromkeys(names) if name in attributes]
+    if not named or (callable(value) and not surely):
+        yield value
+    for name in named:
+        yield from _named_parts(attributes[name], [other for other in names if other != name], surely)
