@@ -41,6 +41,23 @@ def note_structure_change() -> None:
     _changes += 1
 
 
+class _Listing:
+    """What lies in and below a link. It is kept until the structure changes, so no step walks the tree."""
+
+    def __init__(self, link: Link) -> None:
+        self.version = _changes
+        self.named_links: list[tuple[str, Link]] = []  # without `link`, which would make a cycle
+        self.named_params = [(f"/{name}", param) for name, param in own_params(link)]
+        for name, child in link._members(Link):
+            self.named_links += [(f"/{name}{path}".rstrip("/"), below) for path, below in child.namedlinks()]
+            self.named_params += [(f"/{name}{path}", param) for path, param in child._list().named_params]
+        self.links = list({id(below): below for _, below in self.named_links}.values())
+        self.params = list(dict.fromkeys(param for _, param in self.named_params))
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()  # a copied or unpickled link makes its own
+
+
 class SharedFlag:
     """A link's flag about its parameters, such as whether data have set them. `copy('share')` shares it."""
 
@@ -65,29 +82,26 @@ class Link:
     _device = cuda.CPU
     _local_link_hooks: dict[str, hooks.LinkHook] | None = None
     _children_checked = False
+    _listing: _Listing | None = None
     _persistent: tuple[str, ...] = ()
     _switches: tuple[str, ...] = ()  # flags that are saved only when false, so that Chainer's files fit
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
+        is_new = name not in self.__dict__
         old = self.__dict__.get(name)
-        if (
-            name not in self.__dict__
-            or callable(value)
-            or isinstance(value, Parameter)
-            or isinstance(old, (Parameter, Link))
-        ):
-            note_structure_change()
         if isinstance(value, (Parameter, Link)):
             value.name = name
         elif name in self._persistent:
             value = plain(value, writable=True)
-        elif name not in self.__dict__:
+        elif is_new:
             mistakes.warn_if_misspelt(self, name, Link, _LAYER_SETTINGS)
         super().__setattr__(name, value)
+        if is_new or callable(value) or isinstance(value, Parameter) or isinstance(old, (Parameter, Link)):
+            note_structure_change()
 
     def __delattr__(self, name: str) -> None:
-        note_structure_change()
         super().__delattr__(name)
+        note_structure_change()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.name is None and not self._children_checked and config.train and config.enable_backprop:
@@ -152,7 +166,14 @@ class Link:
 
     def _members(self, kind: type) -> list[tuple[str, Any]]:
         """Return the link's own parameters or children, in the order of their names."""
-        return sorted([item for item in vars(self).items() if isinstance(item[1], kind)])
+        attributes = vars(self).copy()  # another thread may be adding the listing
+        return sorted(item for item in attributes.items() if isinstance(item[1], kind))
+
+    def _list(self) -> _Listing:
+        listing = self._listing
+        if listing is None or listing.version != _changes:
+            listing = vars(self)["_listing"] = _Listing(self)
+        return listing
 
     def children(self) -> Iterator[Link]:
         """Yield the links directly below this one."""
@@ -162,31 +183,23 @@ class Link:
         """Yield (path, link) for this link, whose path is '/', and for all below it."""
         if not skipself:
             yield "/", self
-        for name, child in self._members(Link):
-            for path, link in child.namedlinks():
-                yield f"/{name}{path}".rstrip("/"), link
+        yield from self._list().named_links
 
     def links(self, skipself: bool = False) -> Iterator[Link]:
         """Yield this link and all below it, each once."""
-        found, waiting = {}, self._members(Link)[::-1] if skipself else [("", self)]
-        while waiting:  # as `namedlinks`, but every update pays for this, so it makes no paths
-            link = waiting.pop()[1]
-            if id(link) not in found:
-                found[id(link)] = link
-                waiting += link._members(Link)[::-1]
-        return iter(found.values())
+        below = self._list().links
+        return iter(below if skipself else [self, *below])
 
     def namedparams(self, include_uninit: bool = True) -> Iterator[tuple[str, Parameter]]:
         """Yield (path, parameter) for every parameter in and below this link."""
-        for path, link in self.namedlinks():
-            for name, param in link._members(Parameter):
-                if include_uninit or param.array is not None:
-                    yield f"{path.rstrip('/')}/{name}", param
+        for path, param in self._list().named_params:
+            if include_uninit or param.array is not None:
+                yield path, param
 
     def params(self, include_uninit: bool = True) -> Iterator[Parameter]:
         """Yield every parameter in and below this link; a shared one comes once."""
-        params = {id(param): param for link in self.links() for _, param in link._members(Parameter)}
-        return iter([param for param in params.values() if include_uninit or param.array is not None])
+        params = self._list().params
+        return iter(params if include_uninit else [param for param in params if param.array is not None])
 
     def count_params(self) -> int:
         """Return the number of trainable values; parameters with no array yet count as 0."""

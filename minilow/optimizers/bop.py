@@ -1,11 +1,10 @@
 """The binary optimiser, which flips weights and keeps no latent ones."""
 
-from collections.abc import Callable
 from typing import Any
 
 from minilow.core.configuration import using_config
-from minilow.core.link import Link
-from minilow.core.variable import Parameter, Variable
+from minilow.core.link import Link, own_params, structure_version
+from minilow.core.variable import Parameter
 from minilow.cuda import Array
 from minilow.kernels.ops.binarizers import binarize
 from minilow.optimizers.optimizer import GradientMethod, Wrapper, target_of
@@ -40,7 +39,8 @@ class Bop(Wrapper):
         self, threshold: float = 1e-8, gamma: float = 1e-4, others: GradientMethod | None = None
     ) -> None:
         super().__init__("others", Adam() if others is None else others, threshold=threshold, gamma=gamma)
-        self._layers: dict[Parameter, Link] = {}
+        self._layers: dict[Parameter, list[Link]] = {}
+        self._listed: tuple[int, Link] | None = None  # the structure's version and model behind `_layers`
 
     @property
     def others(self) -> GradientMethod:
@@ -55,18 +55,20 @@ class Bop(Wrapper):
             )
         super()._check_target(link)
 
-    def update(self, lossfun: Callable[..., Variable] | None = None, *args: Any, **kwds: Any) -> None:
-        self._layers = {}
-        for link in target_of(self).links():
-            for value in vars(link).values():
-                # A tied weight is trained as a real one while any of its layers is switched off.
-                if (
-                    isinstance(value, Parameter)
-                    and value.is_binary_weight
-                    and _is_on(self._layers.get(value))
-                ):
-                    self._layers[value] = link
-        super().update(lossfun, *args, **kwds)
+    def _layer_of(self, param: Parameter) -> Link | None:
+        """Return a layer that holds `param`. A tied weight counts as real while any of its layers is off."""
+        target = target_of(self)
+        if self._listed != (structure_version(), target):
+            self._listed = structure_version(), target
+            self._layers = {}
+            for link in target.links():
+                for _, own in own_params(link):
+                    self._layers.setdefault(own, []).append(link)
+        layer = None
+        for layer in self._layers.get(param, ()):
+            if not _is_on(layer):
+                break
+        return layer
 
     def _state_shapes(self, param: Parameter, rule: UpdateRule, held: Held) -> Shapes:
         own = {"average": param.known_shape} if param.is_binary_weight or held("average") else {}
@@ -74,7 +76,7 @@ class Bop(Wrapper):
         return own | others if not own or any(map(held, others)) else own
 
     def _step(self, param: Parameter, rule: UpdateRule) -> None:
-        layer = self._layers.get(param)
+        layer = self._layer_of(param) if param.is_binary_weight else None
         if not (param.is_binary_weight and _is_on(layer)):
             if rule.state.pop("average", None) is not None:
                 rule.t = 1  # Adam's bias correction counts its own steps

@@ -36,15 +36,6 @@ class Shared:
         self.scaler = LossScaler()
         self.group = Group()
         self.wrapper: GradientMethod | None = None  # the outermost one whose method is running
-        self._listed: tuple[int | None, Link | None, list[Parameter]] = None, None, []
-
-    def params(self, target: Link) -> list[Parameter]:
-        """Return `target.params()`. The links are walked again only after one of them has changed."""
-        version, link, params = self._listed
-        if version != structure_version() or link is not target or type(target).params is not Link.params:
-            version, params = structure_version(), list(target.params())
-            self._listed = version, target, params
-        return params
 
 
 def _shared(name: str) -> Any:
@@ -133,11 +124,7 @@ class GradientMethod:
             loss = lossfun(*args, **kwds)
             if not isinstance(loss, Variable):
                 raise TypeError(f"lossfun must return a Variable, got {type(loss).__name__}")
-            if type(target).cleargrads is Link.cleargrads:
-                for param in shared.params(target):
-                    param.cleargrad()
-            else:
-                target.cleargrads()
+            target.cleargrads()
             backward = backward_pass(loss, False, shared.scaler.scale)
             del loss  # so that the gradients can take the place of the activations
             shared.scaler.backward(backward)
@@ -148,7 +135,7 @@ class GradientMethod:
         # A chain of links that were moved beforehand does not know their device.
         device = target.device if target.device >= 0 else next(iter(shared.rules), target).device
         with using_device(device), shared.group.step(target):
-            present = [param for param in shared.params(target) if param.array is not None]
+            present = [param for param in target.params() if param.array is not None]
             params = [p for p in present if self._rule(p).enabled and outer._updates(p)]
             for param in params:
                 if param.grad is None:
@@ -178,7 +165,8 @@ class GradientMethod:
             else:
                 hook(self._shared.wrapper or self)
         for param in params:
-            param.update_rule._call_hooks(timing, param)
+            if param.update_rule._hooks.by_name:
+                param.update_rule._call_hooks(timing, param)
 
     def add_hook(self, hook: Callable[..., None], name: str | None = None, timing: str = "auto") -> None:
         """Call `hook(optimizer)` at every step; `hook(rule, param)` if `hook.call_for_each_param` is true.

@@ -78,7 +78,7 @@ class UpdateHooks:
     """Named functions that run before ('pre') or after ('post') an update, in the order of their adding."""
 
     def __init__(self) -> None:
-        self._hooks: dict[str, tuple[str, Callable[..., None]]] = {}
+        self.by_name: dict[str, tuple[str, Callable[..., None]]] = {}
 
     def add(self, hook: Callable[..., None], name: str | None, timing: str) -> None:
         if not callable(hook) or isinstance(hook, type):
@@ -86,17 +86,17 @@ class UpdateHooks:
         if choice("timing", timing, ("auto", "pre", "post")) == "auto":
             timing = choice("hook.timing", getattr(hook, "timing", "pre"), ("pre", "post"))
         name = name or getattr(hook, "name", None) or str(getattr(hook, "__name__", type(hook).__name__))
-        if name in self._hooks:
+        if name in self.by_name:
             raise KeyError(f"there is a hook named {name} already: give this one another name")
-        self._hooks[name] = (timing, hook)
+        self.by_name[name] = (timing, hook)
 
     def remove(self, name: str) -> None:
-        if name not in self._hooks:
-            raise KeyError(f"there is no hook named {name}; there are {list(self._hooks)}")
-        del self._hooks[name]
+        if name not in self.by_name:
+            raise KeyError(f"there is no hook named {name}; there are {list(self.by_name)}")
+        del self.by_name[name]
 
     def at(self, timing: str) -> list[Callable[..., None]]:
-        return [hook for when, hook in self._hooks.values() if when == timing] if self._hooks else []
+        return [hook for when, hook in self.by_name.values() if when == timing]
 
 
 class UpdateRule:

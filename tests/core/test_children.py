@@ -3,6 +3,7 @@
 import collections
 import functools
 import io
+import pickle
 import types
 
 import numpy as np
@@ -18,6 +19,7 @@ from tests.support import training_runs as runs
 
 X = normal(4, 6)
 GLOBAL = None
+linear = None  # a global with the name of one of F's functions
 
 
 class Holder(Chain):
@@ -71,6 +73,7 @@ LAYERS = {
 }
 ALL = CONTAINERS | LAYERS | {"attribute": lambda link: Holder(None, lambda _, x: link(x))}
 ALL["plain object"] = lambda link: Holder([Plain(link)], lambda held, x: held[0].held(x))
+ALL["called and read"] = lambda link: Sequential(L.Linear(6, 6), lambda x: link(x) / link.out_size)
 refused = functools.partial(pytest.raises, ValueError, match="neither trained nor saved. Make it a child")
 
 
@@ -186,6 +189,47 @@ def test_a_copy_of_a_trained_model_may_read_its_settings():
     train(model.copy("init"))
     train(block := Block())
     train(block.copy("init"))
+
+
+def test_a_lambda_may_read_the_settings_of_any_object_or_link():
+    other = L.Linear(6, 6)
+    script = types.SimpleNamespace(other=other, options=types.SimpleNamespace(ratio=0.1, spare=other))
+    layers = lambda x: F.dropout(x, script.options.ratio), lambda x: x / other.out_size
+    train(model := Sequential(L.Linear(6, 6), *layers))
+    serializers.save_npz(io.BytesIO(), model)
+
+
+def test_a_global_link_is_not_mistaken_for_an_attribute_of_its_name(monkeypatch):
+    monkeypatch.setitem(globals(), "linear", L.Linear(6, 6))
+    train(Sequential(L.Linear(6, 6), lambda x: F.linear(x, X)))
+    with refused():
+        train(Sequential(L.Linear(6, 6), lambda x: F.relu(linear(x))))
+
+
+@pytest.mark.parametrize("make", [optimizers.Adam, optimizers.Bop])
+def test_a_step_does_not_walk_the_links(make, monkeypatch):
+    layers = L.BinaryLinear(6, 6), L.Linear(6, 6, precision=minilow.Precision.integer())
+    model = L.Classifier(Sequential(*layers))
+    optimizer = make().setup(model)
+    optimizer.add_hook(minilow.optimizer_hooks.GradientClipping(1))
+    step = functools.partial(optimizer.update, model, X, np.zeros(4, np.int32))
+    step()
+    step()
+    monkeypatch.setattr(minilow.Link, "_members", None)
+    step()
+    model.cleargrads()
+
+
+def test_the_lists_of_a_model_follow_its_changes_and_stay_out_of_its_copies():
+    model = Chain(body=Sequential(first := L.Linear(6, 6)))
+    assert [path for path, _ in model.namedparams()] == ["/body/0/W", "/body/0/b"]
+    first.b = None
+    model.body.append(second := L.Linear(6, 6, nobias=True))
+    assert list(model.links()) == [model, model.body, first, second]
+    twin = pickle.loads(pickle.dumps(model))
+    assert set(twin.params()) == {twin.body[0].W, twin.body[1].W}
+    del model.body
+    assert not list(model.params())
 
 
 def test_a_held_trainer_or_optimiser_is_no_layer(tmp_path):
