@@ -70,7 +70,7 @@ def freeze(
             )
         for x in arrays:  # before tracing copies them
             checked_shape(x.shape[1:], MAX_ELEMENTS)
-        let_start(stand_in.model)  # so that a missing node is named below
+        let_start(stand_in.model)  # so that a missing step is named below
         frozen, warnings = _Freezer(stand_in, arrays, checked_axes(dynamic, arrays)).result()
     for message in warnings:
         mistakes.warn(message)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import minilow.functions as F
-from minilow import Precision, inference
+from minilow import Precision, Sequential, inference
+from minilow.models import Transformer
 from tests.inference.models import normal, ops, reloaded, trained
 from tests.interchange.test_qonnx import network
 
@@ -150,6 +151,64 @@ def test_open_axes_are_dynamic(g):
     frozen, x = inference.import_onnx(path), normal(2, 4, 21, 90)
     assert frozen.input_shapes == ((4, None, None),)
     np.testing.assert_allclose(frozen(x), by_runtime(path, x), 1e-4, 1e-4)
+
+
+def length(g, x, axis):
+    return g("Shape", x, start=axis, end=axis + 1)
+
+
+ROWS = normal(100, 2)
+MADE_FROM_A_LENGTH = {
+    "slice": lambda g, n: g("Slice", ROWS, [0], n, [0]),
+    "slice of a short table": lambda g, n: g("Slice", ROWS[:40], [0], n, [0]),
+    "scaled slice": lambda g, n: g("Mul", g("Slice", ROWS, [0], n, [0]), 2.0),
+    "slice of integers": lambda g, n: g("Slice", np.arange(100), [0], n, [0]),
+    "range": lambda g, n: g("Range", 0, g("Squeeze", n), 1),
+    "zeros": lambda g, n: g("ConstantOfShape", n),
+}
+
+
+@pytest.mark.parametrize("limit", [10, 90])
+@pytest.mark.parametrize("name", MADE_FROM_A_LENGTH)
+def test_a_comparison_of_a_constants_length_is_kept(name, limit, g):
+    count = length(g, MADE_FROM_A_LENGTH[name](g, length(g, "x", 1)), 0)
+    factor = g("Where", g("Less", count, [limit]), [1], [2])
+    path = g.save(g("Mul", "x", g("Cast", factor, to=1)), ["batch", "n"])
+    frozen = inference.import_onnx(path)
+    for n in (3, 9, 10, 39, 64, 89, 90, 120):
+        x = normal(2, n)
+        if (n < limit) == (limit > 64) or ("short" in name and limit > 40):
+            np.testing.assert_array_equal(frozen(x), by_runtime(path, x))
+        else:
+            with pytest.raises(ValueError, match="the model was frozen for"):
+                frozen(x)
+
+
+def test_counted_positions_pick_along_any_axis(g):
+    positions = g("Range", 0, g("Squeeze", length(g, "x", 2)), 1)
+    path = g.save(g("Add", "x", g("Gather", normal(2, 500), positions, axis=1)), ["batch", 2, "n"])
+    x = normal(3, 2, 7)
+    np.testing.assert_array_equal(inference.import_onnx(path)(x), by_runtime(path, x))
+
+
+@pytest.mark.parametrize("context", [8, 32, 64, 100])
+def test_a_transformer_comes_back_with_its_dynamic_axis(context, tmp_path):
+    model, ids = Transformer(11, 8, 1, 2, context=context), np.arange(2 * context).reshape(2, -1) % 11
+    frozen = inference.freeze(model, ids[:, :5], dynamic=(1,))
+    inference.export_onnx(frozen, None, path := tmp_path / "model.onnx")
+    imported = inference.import_onnx(path)
+    for n in (1, 7, context):
+        np.testing.assert_allclose(imported(ids[:, :n]), frozen(ids[:, :n]), atol=1e-5)
+    with pytest.raises(ValueError, match="x cannot have"):
+        imported(np.zeros((1, context + 1), ids.dtype))
+
+
+def test_rotary_positions_come_back_with_their_dynamic_axis(tmp_path):
+    path = tmp_path / "model.onnx"
+    inference.export_onnx(Sequential(F.rotary_embedding), normal(2, 3, 5, 4), path, dynamic=(2,))
+    imported = inference.import_onnx(path)
+    for x in (normal(1, 3, 1, 4), normal(2, 3, 200, 4)):
+        np.testing.assert_allclose(imported(x), F.rotary_embedding(x).array, atol=1e-5)
 
 
 def quantized_and_back(g, x, scale, zero, *clip):

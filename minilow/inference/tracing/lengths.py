@@ -77,9 +77,16 @@ class Lengths:
         self.plain = self._reconciled(first.plain, second.plain)
         # The values whose lengths may change even where the traces agree, as that of x[:, -10:] does.
         self.doubtful: set[Value] = set()
+        for x, other in zip(first.values, second.values):
+            if x.maker and other.maker and self._may_be_cut_short(x.maker, other.maker):
+                self.doubtful.add(x)
         for call, twin in zip(first.calls, second.calls):
             if self.doubtful.intersection(call.inputs) or _hides_a_length(call, twin):
                 self.doubtful.update(call.outputs)
+
+    def _may_be_cut_short(self, call: Call, twin: Call) -> bool:
+        """Return whether a call makes a constant from W[:n], which is all of W wherever n is large enough."""
+        return bool(self.doubtful.intersection(call.inputs)) or _slices(call) != _slices(twin)
 
     def __bool__(self) -> bool:
         return bool(self.of_inputs)
@@ -234,6 +241,11 @@ def _plain_arithmetic(known: dict[Pair, Any], wanted: Number) -> Iterator[Expres
         yield ("*", expression, wanted // n) if wanted >= n else ("//", expression, n // max(wanted, 1))
     for n, expression in whole:
         yield "+", expression, wanted - n
+
+
+def _slices(call: Call) -> list[slice]:
+    index = call.function.index if isinstance(call.function, GetItem) else ()
+    return [part for part in index if type(part) is slice]
 
 
 def _hides_a_length(call: Call, twin: Call) -> bool:

@@ -73,7 +73,7 @@ class _Lowering:
         """Return the number of a value that the two traces saw in the same place."""
         if x.varies or other.varies:
             require(self.numbers.get(x, -1) == self.numbers.get(other), f"{what} follows Python control flow")
-        elif same(x.array, other.array):
+        elif same(x.array, other.array) and x not in self.builder.lengths.doubtful:
             if x not in self.numbers:
                 self.numbers[x] = self.builder.constant(x.array)
         elif x not in self.numbers:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda
-from minilow.core.function import Function, traced_by
+from minilow.core.function import Function, current_tracer, traced_by
 from minilow.core.variable import Variable, as_variable, held_array
 from minilow.cuda import Array
 from minilow.functions.arithmetic import Identity
@@ -141,9 +141,9 @@ class Trace:
         array = held_array(x)
         shape_alone = np.broadcast_to(np.zeros((), array.dtype), array.shape)
         kept = array.copy(order="K") if self.keep else shape_alone
-        return self._watch_shape(x, Value(kept, varies=True))
+        return self.watch_shape(x, Value(kept, varies=True))
 
-    def _watch_shape(self, x: Variable, value: Value) -> Value:
+    def watch_shape(self, x: Variable, value: Value) -> Value:
         value.trace, value.place = self.serial, len(self.values)
         self.values.append(value)
         x.traced = value
@@ -188,7 +188,7 @@ class Trace:
             values = [self.value_of(x) for x in variables]
             results = [self.follow(y) if varies else self.value_of(y) for y in outputs]
             for y, value in zip(outputs, results) if takes_length and not varies else ():
-                self._watch_shape(y, value)  # as that of W[:n]
+                self.watch_shape(y, value)  # as that of W[:n]
             recent = slice(self._plain_so_far, len(self.plain))
             self._plain_so_far = len(self.plain)
             call = Call(copy.copy(function), values, results, self.running[-1], recent, arguments)
@@ -218,6 +218,15 @@ class Trace:
             "from Variables with minilow.functions, and choose with F.where or by multiplying with a mask"
         )
         return self.reading
+
+
+def watched(array: np.ndarray) -> Variable:
+    """Return a constant as a Variable whose shape the running trace watches, as it does the input's."""
+    x, trace = Variable(array), current_tracer()
+    if not isinstance(trace, Trace):
+        return x
+    trace.watch_shape(x, trace.value_of(x))
+    return x[...] if trace.with_makers else x  # a call tells which lengths the array can come from
 
 
 def same(a: Any, b: Any) -> bool:

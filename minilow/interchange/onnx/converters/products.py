@@ -67,9 +67,9 @@ def quantized(out: OnnxWriter, description: Any, x: str | Scaled, value: int, ax
         reduced = list(range(format.block == "channel", ndim))
     top, kept = format.high, [i for i in range(ndim) if i not in reduced]
     absmax = out.emit("ReduceMax", out.emit("Abs", x), reduced, noop_with_empty_axes=1)
-    node = out.emit("Div", absmax, float(top))
-    divisor = out.emit("Where", out.emit("Equal", node, 0.0), 1.0, node)
-    return Scaled(out.emit("Round", out.emit("Div", x, divisor)), top, node, kept)
+    step = out.emit("Div", absmax, float(top))
+    divisor = out.emit("Where", out.emit("Equal", step, 0.0), 1.0, step)
+    return Scaled(out.emit("Round", out.emit("Div", x, divisor)), top, step, kept)
 
 
 def _under_fixed_steps(out: OnnxWriter, x: str, format: NumberFormat, ndim: int) -> Scaled:

@@ -17,13 +17,14 @@ from minilow.inference.freezing import freeze
 from minilow.inference.frozen import FrozenModel
 from minilow.inference.graph.nodes import leaves, needed
 from minilow.inference.metadata import from_properties
-from minilow.inference.tracing.tracer import same
+from minilow.inference.tracing.tracer import same, watched
 from minilow.interchange.onnx.importing import layers, lengths, levels, operators, reading
 from minilow.interchange.onnx.importing.reading import Network, OnnxNode
 from minilow.utils import mistakes
 from minilow.utils.arguments import import_extra, require
 
-_EXAMPLE_LENGTH = 64  # of an axis that the file leaves open
+# Of the axes that the file leaves open. The first that it runs on is taken, since a table may be short.
+_EXAMPLE_LENGTHS = 64, 16, 4, 1, 256, 60
 _CONVERTERS = levels.CONVERTERS | operators.MOVES | operators.CONVERTERS | layers.CONVERTERS
 
 
@@ -42,9 +43,8 @@ def import_onnx(path: str | os.PathLike[str]) -> FrozenModel:
     try:
         with mistakes.quiet(), np.errstate(all="ignore"):
             model = _Imported(reading.read(onnx, path))
-            example, dynamic = _example(model.network)
-            _first_runs(model, example)
-        frozen = _with_properties(freeze(model, example, dynamic), model.network.properties)
+            example = _working_example(model)
+        frozen = _with_properties(freeze(model, example, model.dynamic), model.network.properties)
     except ValueError as error:
         raise ValueError(f"cannot import {path}: {error}") from None
     for message in model.warnings:
@@ -64,13 +64,27 @@ def _with_properties(frozen: FrozenModel, properties: dict[str, str]) -> FrozenM
         raise ValueError(f"the minilow entries of its metadata_props do not fit it: {error}") from None
 
 
-def _example(network: Network) -> tuple[tuple[np.ndarray, ...], list[list[int]]]:
-    rng, arrays, dynamic = np.random.default_rng(0), [], []
+def _example(network: Network, length: int) -> tuple[np.ndarray, ...]:
+    rng, arrays = np.random.default_rng(0), []
     for (_, *shape), dtype in network.inputs.values():
-        x = rng.random((2, *(n or _EXAMPLE_LENGTH for n in shape)), np.float32)
-        arrays.append((x if dtype.kind == "f" else x * (256 if dtype == np.uint8 else 2)).astype(dtype))
-        dynamic.append([axis for axis, n in enumerate(shape, 1) if n is None])
-    return tuple(arrays), dynamic
+        x = rng.random((2, *(n or length for n in shape)), np.float32)
+        if dtype.kind != "f":
+            x *= 256 if dtype == np.uint8 else 2
+        arrays.append(x.astype(dtype))
+    return tuple(arrays)
+
+
+def _working_example(model: _Imported) -> tuple[np.ndarray, ...]:
+    errors = []
+    for length in _EXAMPLE_LENGTHS if any(model.dynamic) else _EXAMPLE_LENGTHS[:1]:
+        example = _example(model.network, length)
+        try:
+            _first_runs(model, example)
+        except ValueError as error:
+            errors.append(error)
+        else:
+            return example
+    raise errors[0]
 
 
 def _first_runs(model: _Imported, example: tuple[np.ndarray, ...]) -> None:
@@ -94,13 +108,20 @@ def _first_runs(model: _Imported, example: tuple[np.ndarray, ...]) -> None:
         ) from None
 
 
-def _check_operators(network: Network) -> None:
-    """What comes from weights and shapes alone may use more operators than what comes from the data."""
-    fixed, unknown = {"", *network.constants}, collections.Counter[str]()
+def _free_of_data(network: Network) -> set[str]:
+    """Return the values that come from weights and shapes alone."""
+    names = {"", *network.constants}
     for node in network.nodes:
-        is_fixed = node.op == "Shape" or fixed.issuperset(node.reads)
-        fixed.update(node.outputs if is_fixed else ())
-        if node.op not in (*_CONVERTERS, "Shape") and not (is_fixed and node.op in operators.ON_CONSTANTS):
+        if node.op == "Shape" or names.issuperset(node.reads):
+            names.update(node.outputs)
+    return names
+
+
+def _check_operators(network: Network, free_of_data: set[str]) -> None:
+    unknown = collections.Counter[str]()
+    for node in network.nodes:
+        by_library = node.op in operators.ON_CONSTANTS and free_of_data.issuperset(node.reads)
+        if node.op not in (*_CONVERTERS, "Shape") and not by_library:
             unknown[node.op] += 1
     listed = ", ".join(f"{op} ({count}×)" for op, count in sorted(unknown.items()))
     require(not unknown, f"these operators are not supported: {listed}")
@@ -114,8 +135,15 @@ class _Imported(Chain):
         require(network.inputs, "it has no input")
         self.declared_batch = next(iter(network.inputs.values()))[0][0]
         network = network._replace(nodes=needed(network.nodes, network.outputs))
-        _check_operators(network)
-        self.network, self.warnings, self.paths = network, dict[str, None](), dict[str, str]()
+        self.free_of_data = _free_of_data(network)
+        _check_operators(network, self.free_of_data)
+        self.dynamic = [
+            [axis for axis, n in enumerate(shape) if axis and n is None]
+            for shape, _ in network.inputs.values()
+        ]
+        self.network = network
+        self.warnings: dict[str, None] = {}
+        self.paths: dict[str, str] = {}
         values, nodes = {"": None, **network.constants}, []
         for node in network.nodes:
             if all(name in values for name in node.reads):
@@ -140,17 +168,34 @@ class _Imported(Chain):
         try:
             for name in node.reads:
                 require(name in values, f"it reads {name!r}, which has no value by then")
-            results = leaves(self._results(node, [values[name] for name in node.reads], batch))
+            results = leaves(self._following(node, [values[name] for name in node.reads], batch))
         except Exception as error:  # a file's attributes can be of any type, and fail in as many ways
             reason = re.sub(r".*\(\) got an unexpected keyword argument", "unsupported attribute", str(error))
             raise ValueError(f"{node.op} node {node.name!r}: {reason}") from None
         values.update((name, y) for name, y in zip(node.outputs, results) if name)
 
-    def _results(self, node: OnnxNode, inputs: list[Any], batch: int) -> Any:
+    def _following(self, node: OnnxNode, inputs: list[Any], batch: int) -> Any:
+        """Run a node. A constant that may follow an open axis is a Variable, so that tracing sees its use."""
         if node.op == "Shape":
-            return lengths.shape_of(*inputs, **node.attributes)
-        if (result := lengths.computed(node.op, inputs, node.attributes)) is not None:
+            return lengths.shape_of(lengths.with_watched_shape(*inputs), **node.attributes)
+        arrays = [
+            x.array if name in self.free_of_data and isinstance(x, Variable) else x
+            for name, x in zip(node.reads, inputs)
+        ]
+        if (result := lengths.computed(node.op, arrays, node.attributes)) is not None:
             return result
+        if not (batch and any(self.dynamic)):
+            return self._results(node, arrays, batch)
+        if node.op == "Range":
+            return [watched(y) for y in self._results(node, arrays, batch)]
+        if node.op in ("Slice", "Gather") and self.free_of_data.issuperset(node.reads):
+            inputs[0] = arrays[0] = lengths.with_watched_shape(inputs[0])
+        try:
+            return self._results(node, inputs, batch)
+        except Exception:  # indices, and the operators that only the library has, take no Variables
+            return self._results(node, arrays, batch)
+
+    def _results(self, node: OnnxNode, inputs: list[Any], batch: int) -> Any:
         inputs = [lengths.as_numbers(x) for x in inputs]
         constant = all(map(levels.is_constant, inputs))
         if node.op in operators.CONVERTERS or node.op in operators.ON_CONSTANTS:

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from minilow.core.specs import DTYPES
+from minilow.inference.tracing.tracer import watched
 from minilow.interchange.onnx.importing.operators import CONVERTERS
 
 _INT64, _DOUBLE = 7, 11  # ONNX's numbers for the dtypes that Python's numbers stand for exactly
@@ -17,6 +19,11 @@ _INT64, _DOUBLE = 7, 11  # ONNX's numbers for the dtypes that Python's numbers s
 
 def shape_of(x: Any, start: int = 0, end: int | None = None) -> np.ndarray:
     return np.fromiter(x.shape[start:end], object)
+
+
+def with_watched_shape(x: Any) -> Any:
+    """Return an array of numbers as a Variable whose lengths tracing sees, and anything else as it is."""
+    return watched(x) if isinstance(x, np.ndarray) and x.dtype.name in DTYPES else x
 
 
 def as_numbers(x: Any) -> Any:
