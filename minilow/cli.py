@@ -121,7 +121,8 @@ def run(args: argparse.Namespace) -> Any:
         f"the model takes {count} inputs at a time, got {len(args.inputs)} files",
     )
     names = model.classes
-    rows, firsts = [], []
+    rows = []
+    firsts = []
     for start in range(0, len(args.inputs), count):
         paths = args.inputs[start : start + count]
         inputs = [read_input(path, model, number) for number, path in enumerate(paths)]
@@ -178,7 +179,8 @@ def bench(args: argparse.Namespace) -> Any:
     """Time a model on random inputs, and each of its layers alone."""
     require(args.batch > 0, f"--batch must be at least 1, got {args.batch}")
     require(0 <= args.seconds < math.inf, f"--seconds must be 0 or more, got {args.seconds}")
-    model, kernels = _open(args.model), minilow.kernels.info()
+    model = _open(args.model)
+    kernels = minilow.kernels.info()
     inputs = profiling.some_inputs(model, args.batch)
     seconds = profiling.latency(lambda: model(*inputs), args.seconds / 2)
     layers = profiling.time_layers(model, inputs, args.seconds / 2)
@@ -246,8 +248,8 @@ def _shade(text: str) -> Shade:
 
 
 class _Parser(argparse.ArgumentParser):
-    def __init__(self, prog: str, description: str | None = None, **options: Any) -> None:
-        super().__init__(prog, description=description, **options)
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
         # Before Python 3.14, argparse takes a value such as -2.1,-2,-1.8 for an option.
         self._negative_number_matcher = re.compile(r"-\.?\d")
 
@@ -256,10 +258,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser("minilow", description="Inspect, run, time and convert frozen models.")
+    parser = _Parser(prog="minilow", description="Inspect, run, time and convert frozen models.")
     parser.add_argument("--version", action="version", version=minilow.__version__)
     parser.set_defaults(command=info, json=False)
-    commands, adders = parser.add_subparsers(metavar="COMMAND"), {}
+    commands = parser.add_subparsers(metavar="COMMAND")
+    adders = {}
     for command in (info, inspect, run, bench, convert):
         own = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
         own.set_defaults(command=command)

@@ -142,7 +142,8 @@ class _Ranks(Group):
 
     def __init__(self, comm: Any) -> None:
         self._comm = comm
-        self.rank, self.size = comm.rank, comm.size
+        self.rank = comm.rank
+        self.size = comm.size
         self._common = random.get_state()
         self._known: list[Any] | None = None
 
@@ -196,7 +197,8 @@ class _Ranks(Group):
         """Replace `arrays` by their means over the ranks, in one all-reduce on the host."""
         if not arrays:
             return
-        mpi, xp = sys.modules["mpi4py.MPI"], cuda.get_array_module(*arrays)
+        mpi = sys.modules["mpi4py.MPI"]
+        xp = cuda.get_array_module(*arrays)
         dtype = np.result_type(np.float32, *(array.dtype for array in arrays))
         device = max(map(cuda.device_of, arrays))
         flat = [cuda.to_device(device, array).reshape(-1).astype(dtype, copy=False) for array in arrays]
@@ -204,7 +206,8 @@ class _Ranks(Group):
         for start in range(0, buffer.size, _MOST_PER_MESSAGE):
             self._comm.Allreduce(mpi.IN_PLACE, buffer[start : start + _MOST_PER_MESSAGE])
         buffer /= self.size
-        buffer, start = cuda.to_device(device, buffer), 0
+        buffer = cuda.to_device(device, buffer)
+        start = 0
         for array in arrays:
             cuda.assign(array, buffer[start : start + array.size].reshape(array.shape))
             start += array.size

@@ -8,8 +8,8 @@ from typing import Any
 
 from minilow import cuda
 from minilow.core.hooks import FunctionHook, LinkCall, LinkHook
-from minilow.core.link import Link, persistent_names
-from minilow.core.variable import Parameter, Variable
+from minilow.core.link import Link, own_params, persistent_names
+from minilow.core.variable import Variable
 from minilow.cuda import Array
 from minilow.functions.quantized_product import Product
 from minilow.functions.recurrence import Recurrence
@@ -108,7 +108,7 @@ def _run(model: Link, inputs: tuple[Array, ...]) -> None:
 
 def _take_shapes(real: Link, twin: Link) -> None:
     """If the twin has made its lazily shaped values, on which the steps depend, hand them over."""
-    params = {name: x for name, x in vars(real).items() if isinstance(x, Parameter)}
+    params = dict(own_params(real))
     if any(x.array is None and getattr(twin, name).array is not None for name, x in params.items()):
         for name, param in params.items():
             param.array = getattr(twin, name).array
@@ -120,7 +120,8 @@ class _Seen:
     """What one quantiser was given. Weights are the same at every call, so they are counted once."""
 
     def __init__(self, quantizer: LearnedInteger, path: str) -> None:
-        self.path, self.per_channel = path, quantizer.scaling == "channel"
+        self.path = path
+        self.per_channel = quantizer.scaling == "channel"
         self.constant = quantizer.starts_in_evaluation
         self.histogram = Histogram()
         self.weights: Array = None
@@ -145,9 +146,10 @@ class _Seen:
         return x
 
     def sample(self) -> Sample | None:
-        sample = (
-            self.histogram.sample() if self.weights is None else sample_of(self.weights, self.per_channel)
-        )
+        if self.weights is None:
+            sample = self.histogram.sample()
+        else:
+            sample = sample_of(self.weights, self.per_channel)
         return sample if sample.values.any() else None
 
 

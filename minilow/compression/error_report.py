@@ -100,7 +100,8 @@ def _outline(call: Call) -> Any:
 
 def _operands(call: Call) -> Iterator[tuple[str, Quantizer | None, Array]]:
     """Yield each operand's slot, quantiser and values. A cell's outputs are its hidden states."""
-    function, arrays = call.function, [x.array for x in call.inputs]
+    function = call.function
+    arrays = [x.array for x in call.inputs]
     if isinstance(function, Quantize):
         yield "input", function.quantizer, arrays[0]
     elif isinstance(function, Product):
@@ -130,7 +131,8 @@ class _Tally:
                 self.sums[f"{slot} size"] += x.size
 
     def row(self) -> dict[str, Any]:
-        sums, slots = self.sums, ("input", "weight")
+        sums = self.sums
+        slots = ("input", "weight")
         shares = [sums[f"{x} clipped"] / sums[f"{x} size"] if sums[f"{x} size"] else None for x in slots]
         ratios = [_decibels(sums["signal"], sums[noise]) for noise in ("noise", "own noise")]
         return dict(zip((key for key, *_ in _COLUMNS[2:]), (*map(self.bits.get, slots), *ratios, *shares)))

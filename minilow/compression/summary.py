@@ -49,16 +49,20 @@ def summary(model: Link, example: Any) -> None:
     tuple of them. `model` is left unchanged, even if it has never run.
     """
     with standing_in(model, example) as stand_in:
-        twin, arrays = stand_in.model, example_arrays(example)
+        twin = stand_in.model
+        arrays = example_arrays(example)
         let_start(twin)
-        calls, links = stand_in.trace([x.copy() for x in arrays]).calls, dict(twin.namedlinks())
+        calls = stand_in.trace([x.copy() for x in arrays]).calls
+        links = dict(twin.namedlinks())
     counted: set[Value] = set()
     shown = [call for call in calls if call.layer or _work(call)]
     rows = [_row(call, _work(call) or Work(), links, len(arrays[0]), counted) for call in shown]
     total = ["total", *[""] * 5, *(sum(row[i] or 0 for row in rows) for i in (6, 7, 8, 9)), ""]
-    table, numbers = [_HEADINGS, *rows, total], range(4, 10)
+    table = [_HEADINGS, *rows, total]
+    numbers = range(4, 10)
     if not total[_INTEGER_MACS]:
-        table, numbers = [[*row[:_INTEGER_MACS], *row[_INTEGER_MACS + 1 :]] for row in table], range(4, 9)
+        table = [[*row[:_INTEGER_MACS], *row[_INTEGER_MACS + 1 :]] for row in table]
+        numbers = range(4, 9)
     print_table(table, numbers)
     place = f"GPU {model.device}" if model.device >= 0 else f"the CPU's {info()['isa']} kernels"
     print(f"{twin.count_params():,} parameters, on {place}")
@@ -82,7 +86,9 @@ def _work(call: Call) -> Work | None:
         return Work()
     if not isinstance(function, (Attention, Recurrence, Product, ScaledLinear)):
         return None
-    x, second, y = call.inputs[0].array, call.inputs[1].array, call.outputs[0].array
+    x = call.inputs[0].array
+    second = call.inputs[1].array
+    y = call.outputs[0].array
     if isinstance(function, Attention):
         macs = math.prod(y.shape[:-1]) * second.shape[-2] * (x.shape[-1] + y.shape[-1])
         return Work("attention", (8 * x.itemsize,) * 2, macs=macs)
@@ -98,7 +104,8 @@ def _work(call: Call) -> Work | None:
 
 
 def _product_work(product: Any, x: Array, weights: tuple[int, ...], macs: int) -> Work:
-    precision, kernel = product.precision, product.kernel
+    precision = product.precision
+    kernel = product.kernel
     if narrow := precision.accumulator:
         kernel += f", {narrow.bits}-bit {narrow.overflow}"
     quantizers = active(precision.input), active(precision.weight)
@@ -115,8 +122,10 @@ def _row(call: Call, work: Work, links: dict[str, Link], batch: int, counted: se
         x, y = (rows.reshape(batch, -1, rows.shape[1]) for rows in (x, y))
     numbers: list[Any] = [8 * x.itemsize, "", "", "", ""]
     if work.kernel:
-        column = 0 if work.kernel.startswith("popcount") else 1 if work.kernel.startswith(KERNEL) else 2
-        numbers = [*work.bits, *(work.macs // batch if i == column else 0 for i in range(3))]
+        is_binary = work.kernel.startswith("popcount")
+        is_integer = work.kernel.startswith(KERNEL)
+        columns = is_binary, is_integer, not (is_binary or is_integer)
+        numbers = [*work.bits, *(work.macs // batch if applies else 0 for applies in columns)]
     own = [value for value in widths if value.path and value not in counted]
     counted.update(own)
     size = sum(math.ceil(value.array.size * widths[value] / 8) for value in own)

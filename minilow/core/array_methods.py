@@ -59,9 +59,8 @@ def _dtype_beside(own: np.dtype, constant: Any, is_number: bool) -> np.dtype:
     theirs = (np.asarray(constant) if is_number else constant).dtype
     if own.kind == "b":
         return np.dtype(np.float32) if is_number and theirs.kind != "b" else theirs
-    if (
-        theirs.kind == "f" and not current_tracer()
-    ):  # there it may stand for an array, which NumPy would widen
+    # In a trace it may stand for an array, which NumPy would widen.
+    if theirs.kind == "f" and not current_tracer():
         raise TypeError(f"a floating-point operand needs a floating-point Variable, got {own}")
     if isinstance(constant, int):  # Python's own takes any dtype that holds it
         return own if np.iinfo(own).min <= constant <= np.iinfo(own).max else np.dtype(np.int64)
@@ -112,23 +111,34 @@ class ArrayMethods:
 
     requires_grad: bool
 
-    __add__, __radd__ = _arithmetic(operators.Add), _arithmetic(operators.Add, True)
-    __sub__, __rsub__ = _arithmetic(operators.Subtract), _arithmetic(operators.Subtract, True)
-    __mul__, __rmul__ = _arithmetic(operators.Multiply), _arithmetic(operators.Multiply, True)
-    __truediv__, __rtruediv__ = _arithmetic(operators.Divide), _arithmetic(operators.Divide, True)
-    __pow__, __rpow__ = _arithmetic(operators.Power), _arithmetic(operators.Power, True)
-    __matmul__, __rmatmul__ = _arithmetic(operators.MatMul), _arithmetic(operators.MatMul, True)
+    __add__ = _arithmetic(operators.Add)
+    __radd__ = _arithmetic(operators.Add, True)
+    __sub__ = _arithmetic(operators.Subtract)
+    __rsub__ = _arithmetic(operators.Subtract, True)
+    __mul__ = _arithmetic(operators.Multiply)
+    __rmul__ = _arithmetic(operators.Multiply, True)
+    __truediv__ = _arithmetic(operators.Divide)
+    __rtruediv__ = _arithmetic(operators.Divide, True)
+    __pow__ = _arithmetic(operators.Power)
+    __rpow__ = _arithmetic(operators.Power, True)
+    __matmul__ = _arithmetic(operators.MatMul)
+    __rmatmul__ = _arithmetic(operators.MatMul, True)
 
     __hash__ = object.__hash__  # no two objects share one, so a dictionary never asks `==`
-    __eq__, __ne__ = _comparison("equal"), _comparison("not_equal")
-    __lt__, __le__ = _comparison("less"), _comparison("less_equal")
-    __gt__, __ge__ = _comparison("greater"), _comparison("greater_equal")
+    __eq__ = _comparison("equal")
+    __ne__ = _comparison("not_equal")
+    __lt__ = _comparison("less")
+    __le__ = _comparison("less_equal")
+    __gt__ = _comparison("greater")
+    __ge__ = _comparison("greater_equal")
     __and__ = __rand__ = _comparison("logical_and")
     __or__ = __ror__ = _comparison("logical_or")
     __xor__ = __rxor__ = _comparison("logical_xor")
 
-    sum, mean = _reduction(reductions.Sum, np.int64), _reduction(reductions.Mean, np.float32)
-    max, min = _reduction(reductions.Max, None), _reduction(reductions.Min, None)
+    sum = _reduction(reductions.Sum, np.int64)
+    mean = _reduction(reductions.Mean, np.float32)
+    max = _reduction(reductions.Max, None)
+    min = _reduction(reductions.Min, None)
 
     def __invert__(self) -> Variable:
         return self ^ True
@@ -188,9 +198,12 @@ class ArrayMethods:
     def var(self: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Variable:
         """Return the sum of the n squared differences from the mean, divided by n − ddof."""
         mean = self.mean(axis, keepdims=True)
-        centred, n = self - mean, self.size // (mean.size or 1)
+        centred = self - mean
+        n = self.size // (mean.size or 1)
         variance = (centred * centred).mean(axis, keepdims=keepdims)
-        return variance * (n / (n - ddof) if n > ddof else np.inf) if ddof else variance
+        if not ddof:
+            return variance
+        return variance * (n / (n - ddof) if n > ddof else np.inf)
 
     def std(self, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Variable:
         """Return the square root of `var`."""
@@ -232,8 +245,10 @@ class ArrayMethods:
     def swapaxes(self: Any, axis1: int, axis2: int) -> Variable:
         """Exchange two axes."""
         axes = list(range(self.ndim))
-        i, j = axis_index(axis1, self.ndim, "axis1"), axis_index(axis2, self.ndim, "axis2")
-        axes[i], axes[j] = j, i
+        i = axis_index(axis1, self.ndim, "axis1")
+        j = axis_index(axis2, self.ndim, "axis2")
+        axes[i] = j
+        axes[j] = i
         return self.transpose(axes)
 
     @property

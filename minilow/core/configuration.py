@@ -64,7 +64,8 @@ def using_config(name: str, value: Any) -> Iterator[None]:
     """Set `config.<name>` in this thread for the length of a `with` block."""
     _check(name, value)
     own = vars(config)  # of this thread
-    had_own, previous = name in own, own.get(name)
+    had_own = name in own
+    previous = own.get(name)
     own[name] = value
     try:
         yield

@@ -66,7 +66,9 @@ class GetItem(Operation, name="GetItem"):
     def infer(self, x: Spec) -> Spec:
         """NumPy's rule: integers and arrays pick elements together."""
         kept: list[int | Length] = []
-        picks, places, at = [], [], 0
+        picks = []
+        places = []
+        at = 0
         for place, (part, lengths) in enumerate(self.parts(x.shape)):
             if isinstance(part, slice):
                 kept.append(sliced(lengths[0], part))

@@ -277,8 +277,9 @@ class Link:
             replacements[id(param.grad)] = replacements[id(param.update_rule)] = None
         if mode == "share":
             replacements |= {id(value): value for value in self._shared_values()}
-        for hook in (hook for link in self.links() for hook in (link._local_link_hooks or {}).values()):
-            replacements |= {id(file): file for file in vars(hook).values() if isinstance(file, io.IOBase)}
+        for link in self.links():
+            for hook in (link._local_link_hooks or {}).values():
+                replacements |= {id(x): x for x in vars(hook).values() if isinstance(x, io.IOBase)}
         twin = copy.deepcopy(self, replacements)
         twin.name = None
         if mode == "init":
@@ -321,9 +322,8 @@ class Link:
         if copy_persistent:
             for path, mine in self.namedlinks():
                 for name in mine._persistent + mine._switches:
-                    setattr(
-                        mine, name, _assigned(getattr(mine, name), getattr(others[path], name), mine._device)
-                    )
+                    value = _assigned(getattr(mine, name), getattr(others[path], name), mine._device)
+                    setattr(mine, name, value)
 
     def _check_source(self, link: Link) -> None:
         """Raise if the values of `link` would mean something else here, though their shapes fit."""
@@ -393,7 +393,7 @@ def own_params(link: Link) -> list[tuple[str, Parameter]]:
 
 def saved_params(link: Link, serializer: Serializer, path: str = "") -> Iterator[tuple[str, Parameter]]:
     """Yield what `namedparams` does, under the paths of the serializer's file."""
-    for name, param in link._members(Parameter):
+    for name, param in own_params(link):
         yield f"{path}/{name}", param
     for name, child in link._saved_children(serializer):
         yield from saved_params(child, serializer, f"{path}/{name}")

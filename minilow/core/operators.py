@@ -39,7 +39,8 @@ class Elementwise(Operation):
         if x.dtype.kind != "f":
             floating(x=x)
         if self.uses_output:
-            self._kept_inputs, self._kept_outputs = (), (0,)
+            self._kept_inputs = ()
+            self._kept_outputs = (0,)
         return (self.compute(np if self._device == cuda.CPU else cuda.get_array_module(x), x),)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
@@ -77,7 +78,9 @@ class Pairwise(Operation):
         return (self.compute(a, b),)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
-        (a, b), (g,), needs = inputs, grad_outputs, self.needs_grad
+        a, b = inputs
+        (g,) = grad_outputs
+        needs = self.needs_grad
         return (
             sum_to(self.gradient(0, a, b, g), self._shapes[0]) if needs[0] else None,
             sum_to(self.gradient(1, a, b, g), self._shapes[1]) if needs[1] else None,
@@ -264,7 +267,8 @@ class ToShape(Operation):
     keeps_inputs = False
 
     def __init__(self, shape: tuple[int, ...], batch_axes: Sequence[int] = ()) -> None:
-        self.shape, self.batch_axes = shape, batch_axes
+        self.shape = shape
+        self.batch_axes = batch_axes
 
     def target(self, like: Array) -> Shape:
         """Return the shape for the batch of `like`, or for one sample if that is None."""

@@ -33,7 +33,8 @@ class Reduction(Operation):
         (x,) = inputs
         axes = tuple(self.axis)
         y = self.compute(cuda.get_array_module(x), x, axes).astype(x.dtype, copy=False)
-        self._shape, self._reduced_shape = x.shape, y.shape
+        self._shape = x.shape
+        self._reduced_shape = y.shape
         self._strides = x.strides
         self.retain_outputs((0,) if self.keeps_inputs else ())
         return (y if self.keepdims else y.squeeze(axes),)

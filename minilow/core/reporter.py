@@ -33,7 +33,8 @@ def report(values: Mapping[str, Any], observer: Link | None = None) -> None:
     prefix = "" if observer is None else f"{_listener.names[id(observer)]}/"
     for key, value in values.items():
         if isinstance(value, Variable):
-            value, count = wrap(held_array(value)), value.label_count
+            count = value.label_count
+            value = wrap(held_array(value))
             value.label_count = count
         observation[prefix + key] = value
 
@@ -52,7 +53,8 @@ def listening(names: Mapping[int, str]) -> Iterator[dict[str, Any]]:
     """Yield a dict that collects what this thread reports inside the block."""
     previous = _listener.observation, _listener.names
     observation: dict[str, Any] = {}
-    _listener.observation, _listener.names = observation, names
+    _listener.observation = observation
+    _listener.names = names
     try:
         yield observation
     finally:

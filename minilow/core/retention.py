@@ -67,7 +67,7 @@ def owner(array: Array) -> object:
 class ParameterStamp:
     """The state of a parameter when a Function used it.
 
-    Updates and loads count themselves in `Parameter.version`. A write into the array does not, so some
+    Updates and loads call `Parameter.note_change`. A write into the array does not, so some
     elements are noted too, unless the Function has a copy or that would wait for a GPU.
     """
 

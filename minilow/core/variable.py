@@ -271,11 +271,6 @@ class Parameter(Variable):
         self._changes[0] += 1
 
     @property
-    def version(self) -> int:
-        """The number of updates and loads. Backward raises if it has moved since forward."""
-        return self._changes[0]
-
-    @property
     def update_enabled(self) -> bool:
         """Whether optimisers change the parameter. It is `update_rule.enabled`, but exists before `setup`."""
         return self.update_switch.on and (self.update_rule is None or self.update_rule.enabled)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import gzip
 import hashlib
-import io
 import os
 import tarfile
 import zlib
@@ -154,17 +153,14 @@ def _refusal(source: Cifar, name: object) -> str:
 def _download(source: Cifar, path: Path) -> Path:
     from minilow.datasets.download import download  # urllib and ssl are slow to import
 
-    def check(content: io.BytesIO) -> None:
-        if hashlib.sha256(content.getvalue()).hexdigest() != source.checksums[0]:
-            raise ValueError("the reply has the wrong SHA-256 checksum")
-
-    download(source.mirrors, path, check)
+    download(source.mirrors, path, lambda content: hashlib.sha256(content).hexdigest() in source.checksums)
     return path
 
 
 def _read_archive(source: Cifar, path: Path) -> list[np.ndarray]:
     """Read a tar file, gzipped or not, in one pass. Nothing is unpacked to the disk."""
-    wanted, found = {spelling(name): name for name in source.files}, {}
+    wanted = {spelling(name): name for name in source.files}
+    found = {}
     pickled = {*CIFAR10.pickled, *CIFAR100.pickled}
     with path.open("rb") as file:
         stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file

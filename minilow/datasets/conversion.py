@@ -23,7 +23,8 @@ def converter(
     integer("ndim", ndim, 1, 3)
     if rgb_format and ndim != 3:
         raise ValueError(f"rgb_format needs ndim=3, got ndim={ndim}")
-    dtype, label_dtype = np.dtype(np.float32 if dtype is None else dtype), np.dtype(label_dtype)
+    dtype = np.dtype(np.float32 if dtype is None else dtype)
+    label_dtype = np.dtype(label_dtype)
     if dtype.kind != "f":
         raise TypeError(f"dtype must be a floating-point dtype, got {dtype}")
     if label_dtype.kind not in "iuf":

@@ -1,7 +1,6 @@
 """Fetching one checked file from a list of mirrors."""
 
 import http.client
-import io
 import sys
 import urllib.request
 from collections.abc import Callable, Sequence
@@ -13,15 +12,16 @@ TIMEOUT = 30.0  # seconds of silence after which a mirror is given up
 MAX_BYTES = 256 << 20  # more than any of the files; CIFAR-10 has 170 MB
 
 
-def download(mirrors: Sequence[str], path: Path, check: Callable[[io.BytesIO], None]) -> None:
-    """Save the file `path.name` from the first mirror whose copy `check` passes without a ValueError."""
+def download(mirrors: Sequence[str], path: Path, is_genuine: Callable[[bytes], bool]) -> None:
+    """Save the file `path.name` from the first mirror whose copy has the right checksum."""
     path.parent.mkdir(parents=True, exist_ok=True)
     failures = []
     for mirror in mirrors:
         url = mirror + path.name
         try:
             content = _fetch(url, path.name)
-            check(io.BytesIO(content))
+            if not is_genuine(content):
+                raise ValueError("the reply has the wrong SHA-256 checksum")
         except (OSError, ValueError, http.client.HTTPException) as error:
             failures.append(f"\n  {url}: {error}")
         else:

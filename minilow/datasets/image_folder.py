@@ -60,9 +60,10 @@ class ImageFolder(Dataset):
         self._channels = choice("channels", integer("channels", channels), (1, 3))
         size = None if size is None else pair("size", size, 1)
         files = _files_by_class(Path(root).expanduser().absolute())
-        self.classes = (
-            _found_classes(files, root) if classes is None else _checked_classes(classes, files, root)
-        )
+        if classes is None:
+            self.classes = _found_classes(files, root)
+        else:
+            self.classes = _checked_classes(classes, files, root)
         self.paths = [path for name in self.classes for path in files.get(name, ())]
         counts = [len(files.get(name, ())) for name in self.classes]
         self.labels = np.arange(len(counts), dtype=np.int32).repeat(counts)
@@ -145,7 +146,8 @@ def _files_by_class(root: Path) -> dict[str, list[str]]:
 
 def _files_under(top: str, barred: set[str]) -> Iterator[os.DirEntry[str]]:
     """Yield each folder's files and then its subfolders', in an order that no file system changes."""
-    seen, stack = set(), [top]
+    seen = set()
+    stack = [top]
     while stack:
         folder = stack.pop()
         real = os.path.realpath(folder)

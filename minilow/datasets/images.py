@@ -79,7 +79,8 @@ def _upright(image: Any) -> Any:
 def _plain(image: Any, mode: str) -> tuple[Any, int]:
     """Return the image in `mode`, or as grey floats if it has more than 8 bits, and the value of white."""
     if image.mode == "F" or image.mode.startswith("I"):  # `convert` would clip these at 255
-        pixels, white = np.asarray(image).astype(np.float32), 1 if image.mode == "F" else 65535
+        pixels = np.asarray(image).astype(np.float32)
+        white = 1 if image.mode == "F" else 65535
         if not 0 <= pixels.min() <= pixels.max() <= white:
             raise ValueError(f"its pixels must lie from 0 to {white}, got {pixels.min()} to {pixels.max()}")
         pixels[pixels == image.info.get("transparency", -1)] = white

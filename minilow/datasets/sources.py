@@ -149,12 +149,11 @@ def _is_genuine(source: Source, name: str, array: np.ndarray) -> bool:
 def _download_file(source: Source, name: str, folder: Path) -> Path:
     from minilow.datasets.download import download  # urllib and ssl are slow to import
 
-    def check(content: io.BytesIO) -> None:
-        if not _is_genuine(source, name, idx.read(content, "the reply", FILES[name])):
-            raise ValueError("the reply has the wrong SHA-256 checksum")
+    def is_genuine(content: bytes) -> bool:
+        return _is_genuine(source, name, idx.read(io.BytesIO(content), "the reply", FILES[name]))
 
     path = folder / f"{name}.gz"
-    download(source.mirrors, path, check)
+    download(source.mirrors, path, is_genuine)
     return path
 
 
@@ -172,7 +171,8 @@ def read_archive(path: Path) -> list[np.ndarray]:
     archive = read_npz(path)
     if missing := [key for key in _KERAS_KEYS if key not in archive]:
         raise ValueError(f"{path} must hold {', '.join(missing)}; it holds {', '.join(archive) or 'nothing'}")
-    arrays, names = [archive[key] for key in _KERAS_KEYS], [f"{key} of {path}" for key in _KERAS_KEYS]
+    arrays = [archive[key] for key in _KERAS_KEYS]
+    names = [f"{key} of {path}" for key in _KERAS_KEYS]
     for array, name, ndim in zip(arrays, names, FILES.values()):
         if array.ndim != ndim or array.dtype.kind not in "iu" or not array.size:
             raise ValueError(f"{name} must be {ndim}-d integers, got {array.dtype} of shape {array.shape}")

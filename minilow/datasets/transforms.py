@@ -43,10 +43,12 @@ class RandomCrop(Transform):
     """
 
     def __init__(self, size: int | tuple[int, int], pad: int | tuple[int, int] = 0) -> None:
-        self.size, self.pad = pair("size", size, 1), pair("pad", pad, 0)
+        self.size = pair("size", size, 1)
+        self.pad = pair("pad", pad, 0)
 
     def _apply(self, x: Array) -> Array:
-        xp, (height, width) = cuda.get_array_module(x), self.size
+        xp = cuda.get_array_module(x)
+        height, width = self.size
         x = _padded(x, *self.pad)
         spare = np.array(_margins(x, self.size))
         corners = random.generator().integers(spare + 1, size=(len(x), 2))
@@ -86,7 +88,8 @@ class Normalize(Transform):
     """
 
     def __init__(self, mean: Any, std: Any) -> None:
-        self.mean, self.std = _per_channel("mean", mean), _per_channel("std", std)
+        self.mean = _per_channel("mean", mean)
+        self.std = _per_channel("std", std)
         if (self.std <= 0).any():
             raise ValueError(f"std must be positive, got {std!r}")
 

@@ -36,7 +36,8 @@ class TransformDataset(Dataset):
     def __init__(self, dataset: Any, transform: Callable[[Any], Any]) -> None:
         check_dataset(dataset)
         check_transform("transform", transform)
-        self._dataset, self._transform = dataset, transform
+        self._dataset = dataset
+        self._transform = transform
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -54,7 +55,8 @@ class Subset(Dataset):
     """The examples of `dataset` at `indices`."""
 
     def __init__(self, dataset: Any, indices: range | np.ndarray) -> None:
-        self._dataset, self._indices = dataset, indices
+        self._dataset = dataset
+        self._indices = indices
 
     def __len__(self) -> int:
         return len(self._indices)

@@ -73,7 +73,8 @@ class MultithreadIterator(SerialIterator):
         if self._is_exhausted:
             return
         end = self._epoch_size - (self.batch_size - 1 if self.repeat else 0)
-        earlier, self._ahead = self._ahead, {}
+        earlier = self._ahead
+        self._ahead = {}
         for start in range(self.current_position, end, self.batch_size)[: self.n_threads]:
             place = self._place(start)
             self._ahead[place] = earlier.get(place) or self._submit(
@@ -94,7 +95,9 @@ class MultithreadIterator(SerialIterator):
 
     def finalize(self) -> None:
         """Drop what was loaded ahead, and wait for the threads to end. A later `next` starts new ones."""
-        pool, self._pool, self._ahead = self._pool, None, {}
+        pool = self._pool
+        self._pool = None
+        self._ahead = {}
         if pool is not None:
             pool.shutdown(cancel_futures=True)
 

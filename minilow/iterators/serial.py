@@ -105,7 +105,8 @@ class SerialIterator:
         size = self._epoch_size
         if self._is_exhausted:
             raise StopIteration
-        self._previous_epoch_detail, self.is_new_epoch = self.epoch_detail, False
+        self._previous_epoch_detail = self.epoch_detail
+        self.is_new_epoch = False
         indices: list[int] = []
         while len(indices) < self.batch_size and (self.repeat or not self.is_new_epoch):
             stop = min(self.current_position + self.batch_size - len(indices), size)
@@ -154,7 +155,8 @@ class SerialIterator:
     def _check_loaded(self) -> None:
         integer("current_position", self.current_position, 0, max(self._epoch_size - 1, 0))
         real("previous_epoch_detail", self._previous_epoch_detail, -1, 2**41)
-        order, size = self._order, len(self.dataset)
+        order = self._order
+        size = len(self.dataset)
         if self.order_sampler not in (None, shuffled):
             if ((order < -size) | (order >= size)).any():
                 raise ValueError(f"order must index {size} examples, got {order.min()} to {order.max()}")

@@ -53,9 +53,10 @@ def _stack(items: Sequence[Any], device: Any, padding: Any) -> cuda.Array:
 
 def split_examples(arrays: Any) -> list[Any]:
     """Undo `concat_examples`, without copying."""
-    fields = (
-        arrays.values() if isinstance(arrays, dict) else arrays if isinstance(arrays, tuple) else [arrays]
-    )
+    if isinstance(arrays, dict):
+        fields = tuple(arrays.values())
+    else:
+        fields = arrays if isinstance(arrays, tuple) else (arrays,)
     shapes = [field.shape if cuda.is_array(field) else type(field).__name__ for field in fields]
     lengths = {len(field) if cuda.is_array(field) and field.ndim else 0 for field in fields}
     if len(lengths) != 1 or 0 in lengths:

@@ -10,7 +10,7 @@ from minilow.core.link import Link
 from minilow.core.serializer import Serializer, is_loading
 from minilow.core.variable import Parameter, Variable, as_variable
 from minilow.functions.batch_normalization import batch_normalization, feature_axes, fixed_batch_normalization
-from minilow.utils.arguments import count, floating, integer, real
+from minilow.utils.arguments import count, floating, real, shape_of
 from minilow.utils.arrays import widen
 
 
@@ -44,7 +44,9 @@ class BatchNormalization(Link):
         initial_avg_mean: Any = None,
         initial_avg_var: Any = None,
     ) -> None:
-        self.decay, self.eps, self.axis = real("decay", decay, 0, 1), real("eps", eps, 0), axis
+        self.decay = real("decay", decay, 0, 1)
+        self.eps = real("eps", eps, 0)
+        self.axis = axis
         self._dtype = np.dtype(initializers.Zero(dtype).dtype or np.float32)
         self.gamma = self._parameter(initial_gamma, 1) if use_gamma else None
         self.beta = self._parameter(initial_beta, 0) if use_beta else None
@@ -54,9 +56,7 @@ class BatchNormalization(Link):
         self.N = 0
         self.register_persistent("N")
         if size is not None:
-            self._create(
-                tuple(integer("size", n, 1) for n in (size if isinstance(size, (tuple, list)) else (size,)))
-            )
+            self._create(shape_of("size", size))
 
     def _parameter(self, initial: Any, default: int) -> Parameter:
         initial = default if initial is None else initial
@@ -65,7 +65,8 @@ class BatchNormalization(Link):
         return parameter
 
     def _has_lazy_parameter(self) -> bool:
-        gamma, beta = self.gamma, self.beta
+        gamma = self.gamma
+        beta = self.beta
         return (gamma is not None and gamma.array is None) or (beta is not None and beta.array is None)
 
     def _create(self, shape: tuple[int, ...]) -> None:

@@ -60,7 +60,8 @@ class Classifier(Chain):
         self.accuracy: Variable | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Variable:
-        inputs, key = list(args), self.label_key
+        inputs = list(args)
+        key = self.label_key
         try:
             t = kwargs.pop(key) if isinstance(key, str) else inputs.pop(key)
         except LookupError:

@@ -67,9 +67,13 @@ class Convolution2D(WeightedLink):
     ) -> None:
         if ksize is None:
             in_channels, out_channels, ksize = None, in_channels, out_channels
-        self.ksize, self.stride = pair("ksize", ksize, 1), pair("stride", stride, 1)
-        self.pad, self.dilate = pair("pad", pad, 0), pair("dilate", dilate, 1)
-        self.groups, self.cover_all, self.use_cudnn = integer("groups", groups, 1), cover_all, use_cudnn
+        self.ksize = pair("ksize", ksize, 1)
+        self.stride = pair("stride", stride, 1)
+        self.pad = pair("pad", pad, 0)
+        self.dilate = pair("dilate", dilate, 1)
+        self.groups = integer("groups", groups, 1)
+        self.cover_all = cover_all
+        self.use_cudnn = use_cudnn
         self.pad_value = choice("pad_value", pad_value, (0, 1, -1))
         self.out_channels = _per_group("out_channels", out_channels, groups) * groups
         depth = None if in_channels is None else _per_group("in_channels", in_channels, groups)
@@ -158,9 +162,12 @@ class Convolution1D(WeightedLink):
         *,
         precision: Precision | None = None,
     ) -> None:
-        self.ksize, self.stride = (single("ksize", ksize, 1),), single("stride", stride, 1)
-        self.pad, self.dilate = single("pad", pad, 0), (single("dilate", dilate, 1),)
-        self.groups, self.cover_all = integer("groups", groups, 1), cover_all
+        self.ksize = (single("ksize", ksize, 1),)
+        self.stride = single("stride", stride, 1)
+        self.pad = single("pad", pad, 0)
+        self.dilate = (single("dilate", dilate, 1),)
+        self.groups = integer("groups", groups, 1)
+        self.cover_all = cover_all
         self.out_channels = _per_group("out_channels", out_channels, groups) * groups
         depth = None if in_channels is None else _per_group("in_channels", in_channels, groups)
         self._create((self.out_channels, depth, *self.ksize), nobias, initialW, initial_bias)
@@ -204,11 +211,9 @@ class DepthwiseConvolution2D(WeightedLink):
         *,
         precision: Precision | None = None,
     ) -> None:
-        self.ksize, self.stride, self.pad = (
-            pair("ksize", ksize, 1),
-            pair("stride", stride, 1),
-            pair("pad", pad, 0),
-        )
+        self.ksize = pair("ksize", ksize, 1)
+        self.stride = pair("stride", stride, 1)
+        self.pad = pair("pad", pad, 0)
         self.channel_multiplier = integer("channel_multiplier", channel_multiplier, 1)
         channels = None if in_channels is None else integer("in_channels", in_channels, 1)
         self._create((self.channel_multiplier, channels, *self.ksize), nobias, initialW, initial_bias)
@@ -265,9 +270,12 @@ class Deconvolution2D(WeightedLink):
     ) -> None:
         if ksize is None:
             in_channels, out_channels, ksize = None, in_channels, out_channels
-        self.ksize, self.stride = pair("ksize", ksize, 1), pair("stride", stride, 1)
-        self.pad, self.dilate = pair("pad", pad, 0), pair("dilate", dilate, 1)
-        self.groups, self.outsize = integer("groups", groups, 1), outsize
+        self.ksize = pair("ksize", ksize, 1)
+        self.stride = pair("stride", stride, 1)
+        self.pad = pair("pad", pad, 0)
+        self.dilate = pair("dilate", dilate, 1)
+        self.groups = integer("groups", groups, 1)
+        self.outsize = outsize
         outputs = _per_group("out_channels", out_channels, groups)
         self.out_channels = outputs * groups
         channels = None if in_channels is None else _per_group("in_channels", in_channels, groups) * groups

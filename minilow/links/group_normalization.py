@@ -28,7 +28,8 @@ class GroupNormalization(Link):
         initial_beta: Any = None,
     ) -> None:
         super().__init__()
-        self.groups, self.eps = integer("groups", groups, 1), real("eps", eps, 0)
+        self.groups = integer("groups", groups, 1)
+        self.eps = real("eps", eps, 0)
         shape = (None if size is None else self._checked("size", size),)
         self.gamma = Parameter(1 if initial_gamma is None else initial_gamma, shape)
         self.beta = Parameter(0 if initial_beta is None else initial_beta, shape)

@@ -5,15 +5,14 @@ from typing import Any
 from minilow.core.link import Link
 from minilow.core.variable import Parameter, Variable, as_variable
 from minilow.functions.prelu import PReLU as Slopes
-from minilow.utils.arguments import integer
+from minilow.utils.arguments import integer, shape_of
 
 
 class PReLU(Link):
     """`F.prelu` with a trained W, which starts at `init`. `shape` is () for one slope, or the channels."""
 
     def __init__(self, shape: Any = (), init: Any = 0.25) -> None:
-        lengths = shape if isinstance(shape, (tuple, list)) else (shape,)
-        self.W = Parameter(init, tuple(integer("shape", n, 1) for n in lengths))
+        self.W = Parameter(init, shape_of("shape", shape))
 
     def forward(self, x: Any) -> Variable:
         return Slopes()(x, self.W)
@@ -32,10 +31,12 @@ class RPReLU(Link):
     def __init__(self, channels: int | None = None) -> None:
         shape = (None if channels is None else integer("channels", channels, 1),)
         self.slope = Parameter(0.25, shape)
-        self.shift_in, self.shift_out = Parameter(0.0, shape), Parameter(0.0, shape)
+        self.shift_in = Parameter(0.0, shape)
+        self.shift_out = Parameter(0.0, shape)
 
     def forward(self, x: Any) -> Variable:
-        x, vectors = as_variable(x), (self.slope, self.shift_in, self.shift_out)
+        x = as_variable(x)
+        vectors = (self.slope, self.shift_in, self.shift_out)
         if x.ndim < 2:
             raise ValueError(f"x must have shape (batch, C, ...), got {x.shape}")
         for vector in vectors:

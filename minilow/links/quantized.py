@@ -20,12 +20,15 @@ from minilow.utils import mistakes
 
 MIN_TELLING_SIZE = 16  # fewer inputs may all be positive by chance
 
-UNSET = -0.0  # in a bias that waits for its layer's input size: unlike 0.0, it is not what anyone writes
+# An element of a bias that waits for its layer's input size. Writes into an array cannot be observed, and the
+# layer may be saved meanwhile, so the mark is in the values. It adds as 0 does, but a written 0 differs.
+UNSET = -0.0
 
 
 def start_bias(bias: Parameter, fan_in: int) -> None:
     """Draw the bias uniformly in ±1/√fan_in, apart from the elements that were written meanwhile."""
-    written, xp = bias.array, bias.xp
+    written = bias.array
+    xp = bias.xp
     bias.initializer = initializers.Uniform(fan_in**-0.5, bias.dtype)
     bias.initialize(bias.shape)
     bias.array = xp.where((written == 0) & xp.signbit(written), bias.array, written)
@@ -108,6 +111,9 @@ class QuantizedLink(Link):
         for weight in self._weights():
             mark_weight(weight, precision.weight if precision else None)
 
+    def _precision_setting(self) -> dict[str, object]:
+        return {"precision": self.precision} if self.precision else {}
+
     def _precision_for(self, x: Variable) -> Precision | None:
         """Return the precision with the switches applied. The first batches are checked for mistakes."""
         precision = self._precision
@@ -158,12 +164,10 @@ class WeightedLink(QuantizedLink):
         super().__setattr__(name, value)
 
     def _create(self, shape: tuple[int | None, ...], nobias: bool, initialW: Any, initial_bias: Any) -> None:
-        if initialW is None:
-            initialW = (
-                initializers.LeCunUniform(math.sqrt(1 / 3))
-                if self._uniform_start
-                else initializers.LeCunNormal()
-            )
+        if initialW is None and self._uniform_start:
+            initialW = initializers.LeCunUniform(math.sqrt(1 / 3))
+        elif initialW is None:
+            initialW = initializers.LeCunNormal()
         self.W = Parameter(initialW, shape)
         self.b = None
         self._bias_waits = initial_bias is None and self._uniform_start
@@ -190,7 +194,7 @@ class WeightedLink(QuantizedLink):
         return (self.W,)
 
     def _common_settings(self) -> dict[str, Any]:
-        return {"nobias": self.b is None, **({"precision": self.precision} if self.precision else {})}
+        return {"nobias": self.b is None, **self._precision_setting()}
 
 
 def forward_formats(link: Link) -> dict[str, str]:
@@ -219,17 +223,17 @@ def set_precision(model: Link, precision: Precision | None, exclude: Iterable[st
     checked(precision)
     check_children(model)
     links = dict(model.namedlinks())
-    spared = set()
+    spared: set[Link] = set()
     for path in [exclude] if isinstance(exclude, str) else exclude:
         link = links.get("/" + path.strip("/")) if isinstance(path, str) else None
         if link is None:
             raise ValueError(f"exclude must hold link paths of the model ({', '.join(links)}), got {path!r}")
-        spared |= {id(below) for below in link.links()}
+        spared.update(link.links())
     layers = [link for link in model.links() if isinstance(link, QuantizedLink)]
     if not layers:
         raise ValueError(
             f"model must have a layer that takes a precision, got {type(model).__name__} with none"
         )
     for layer in layers:
-        if id(layer) not in spared:
+        if layer not in spared:
             layer.precision = precision

@@ -28,8 +28,10 @@ from minilow.utils.arguments import choice, floating, integer, real
 def _states(state: Any, cell: str, shape: tuple[int, ...], x: Variable) -> list[Variable]:
     """Return [h] or [h, c], checked, with zeros for None."""
     names = "hc" if cell == "lstm" else "h"
+    if state is None:
+        state = [None] * len(names)
     several = isinstance(state, (tuple, list))
-    given = state if several else [state] * (len(names) if state is None else 1)
+    given = state if several else [state]
     if len(given) != len(names):
         expected = "the pair (h, c)" if cell == "lstm" else "the one array h"
         found = f"{len(given)} values" if several else f"one {type(state).__name__}"
@@ -61,11 +63,14 @@ class RNNCell(QuantizedLink):
         nobias: bool = False,
         precision: Precision | None = None,
     ) -> None:
-        self.hidden_size, self.cell = integer("hidden_size", hidden_size, 1), choice("cell", cell, GATES)
-        width, start = GATES[cell] * self.hidden_size, initializers.Uniform(self.hidden_size**-0.5)
+        self.hidden_size = integer("hidden_size", hidden_size, 1)
+        self.cell = choice("cell", cell, GATES)
+        width = GATES[cell] * self.hidden_size
+        start = initializers.Uniform(self.hidden_size**-0.5)
         self.Wx = Parameter(start, (width, None if in_size is None else integer("in_size", in_size, 1)))
         self.Wh = Parameter(start, (width, self.hidden_size))
-        self.bx, self.bh = (None if nobias else Parameter(start, (width,)) for _ in range(2))
+        self.bx = None if nobias else Parameter(start, (width,))
+        self.bh = None if nobias else Parameter(start, (width,))
         self.precision = precision
 
     @property
@@ -82,7 +87,8 @@ class RNNCell(QuantizedLink):
         before = self._precision
         QuantizedLink.precision.fset(self, precision)  # type: ignore[attr-defined]
         for slot in FORWARD_SLOTS:
-            quantizer, name = getattr(self._precision, slot, None), f"hidden_{slot}_quantizer"
+            quantizer = getattr(self._precision, slot, None)
+            name = f"hidden_{slot}_quantizer"
             if not is_link(quantizer):
                 if name in vars(self):
                     delattr(self, name)
@@ -117,9 +123,7 @@ class RNNCell(QuantizedLink):
 
     def _settings(self) -> dict[str, Any]:
         settings = {name: getattr(self, name) for name in ("in_size", "hidden_size", "cell")}
-        return (
-            settings | {"nobias": self.bx is None} | ({"precision": self.precision} if self.precision else {})
-        )
+        return settings | {"nobias": self.bx is None} | self._precision_setting()
 
 
 def _of_the_cells(name: str) -> Any:
@@ -182,7 +186,9 @@ class RNN(Link):
     ) -> None:
         self.hidden_size = integer("hidden_size", hidden_size, 1)
         self.n_layers = integer("n_layers", n_layers, 1)
-        self.cell, self.bidirectional, self.batch_first = cell, bool(bidirectional), bool(batch_first)
+        self.cell = cell
+        self.bidirectional = bool(bidirectional)
+        self.batch_first = bool(batch_first)
         self.dropout = real("dropout", dropout, 0)
         if self.dropout >= 1:
             raise ValueError(f"dropout must be below 1, got {dropout}")
@@ -200,7 +206,8 @@ class RNN(Link):
             axes = "batch, time" if self.batch_first else "time, batch"
             raise ValueError(f"x must have shape ({axes}, in_size), got {x.shape}")
         x = swapaxes(x, 0, 1) if self.batch_first else x
-        (length, batch, features), directions = x.shape, 1 + self.bidirectional
+        length, batch, features = x.shape
+        directions = 1 + self.bidirectional
         states = _states(state, self.cell, (len(self.cells), batch, self.hidden_size), x)
         checked = checked_lengths(lengths, length, batch)
         schedule = Schedule(int(length), int(batch), checked, cuda.device_of(x.array))
@@ -208,14 +215,13 @@ class RNN(Link):
         kept = schedule.kept
         kind: Any = functools.partial(Recurrence, self.cell, schedule)
         if current_tracer() and lengths is not None and held_array(x).size:
-            given = (
-                lengths
-                if isinstance(lengths, Variable)
-                else cuda.to_device(self.device, np.asarray(cuda.to_cpu(lengths)))
-            )
-            kept, kind = None, functools.partial(PaddedRecurrence, self.cell, as_variable(given))
+            if not isinstance(lengths, Variable):
+                lengths = cuda.to_device(self.device, np.asarray(cuda.to_cpu(lengths)))
+            kept = None
+            kind = functools.partial(PaddedRecurrence, self.cell, as_variable(lengths))
         x = x if kept is None else Unpad(kept)(x)
-        starts, ends = list(zip(*map(separate, states))), []
+        starts = list(zip(*map(separate, states)))
+        ends = []
         for first in range(0, len(self.cells), directions):
             x = dropout(x, self.dropout) if first else x
             results = [
@@ -226,7 +232,9 @@ class RNN(Link):
         x = x if kept is None else Unpad(kept, length * batch)(x)
         y = x.reshape(length, batch, directions * self.hidden_size)
         last = tuple(map(stack, zip(*ends)))
-        return swapaxes(y, 0, 1) if self.batch_first else y, last if self.cell == "lstm" else last[0]
+        if self.batch_first:
+            y = swapaxes(y, 0, 1)
+        return y, last if self.cell == "lstm" else last[0]
 
     def _settings(self) -> dict[str, Any]:
         names = ("in_size", "hidden_size", "n_layers", "cell", "bidirectional", "batch_first", "dropout")

@@ -41,7 +41,8 @@ class _ScaledLinear(Link):
         self._signs: Any = Precision(input=sign, weight=Sign("identity"))
         self.W = Parameter(initializers.LeCunUniform(math.sqrt(1 / 3)), (out_size, None))
         self.b = None if nobias else Parameter(UNSET, (out_size,))
-        self.sa, self.sw = Parameter(1.0, ()), Parameter(1.0, (out_size,))
+        self.sa = Parameter(1.0, ())
+        self.sw = Parameter(1.0, (out_size,))
         mark_weight(self.W, self._signs.weight)
         for name, value in (("za", 0), ("zw", 0), ("gamma", 1)):
             self.add_persistent(name, np.array(value, np.float32))
@@ -69,7 +70,9 @@ class _ScaledLinear(Link):
         self.sa.array[...] = 2 * size
         count = W.size if self.scale_init == "original" else W.shape[1]
         self.sw.array[...] = abs(W).sum(axis=1, dtype=np.float64) / count
-        self.za[...], self.zw[...], self.gamma[...] = mean(x), mean(W), x.size**-0.5
+        self.za[...] = mean(x)
+        self.zw[...] = mean(W)
+        self.gamma[...] = x.size**-0.5
         self.initialized = True
 
     def _restart(self) -> None:

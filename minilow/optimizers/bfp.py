@@ -45,7 +45,8 @@ class BFPOptimizer(Wrapper):
         array = param.array
         if "wide" not in rule.state:
             return self._wide.quantize(array)
-        wide, xp = rule._array("wide", param), get_array_module(array)
+        wide = rule._array("wide", param)
+        xp = get_array_module(array)
         if "narrow" in rule.state:  # p as the last step left it
             same = rule._array("narrow", param) == array
             return xp.where(same, wide, array) if on_gpu(array) or not same.all() else wide
@@ -54,7 +55,8 @@ class BFPOptimizer(Wrapper):
         return xp.where(abs(wide - array) <= self._slack * largest, wide, array)
 
     def _step(self, param: Parameter, rule: UpdateRule) -> None:
-        array, grad = param.array, param.grad
+        array = param.array
+        grad = param.grad
         with using_config("train", True):  # or rounding would never be stochastic
             rule.state["wide"] = self._current_wide(param, rule)
             param.swap_arrays(rule.state["wide"], grad)

@@ -86,7 +86,9 @@ class Bop(Wrapper):
             for name in super()._state_shapes(param, rule, rule.state.__contains__):
                 rule.state.pop(name, None)
             rule._started = False
-        hp, weights, m = rule.hyperparam, param.array, rule._array("average", param)
+        hp = rule.hyperparam
+        weights = param.array
+        m = rule._array("average", param)
         m *= 1 - hp.gamma
         m += hp.gamma * param.grad
         signs, magnitudes = _split(weights, layer)

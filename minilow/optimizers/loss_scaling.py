@@ -38,11 +38,14 @@ class LossScaler:
         for param in params:
             finite = param.xp.isfinite(param.grad).all() & finite
         if not bool(finite):
-            self.scale, self._overflowed, self._good_steps = max(self.scale / 2, 1.0), True, 0
+            self.scale = max(self.scale / 2, 1.0)
+            self._overflowed = True
+            self._good_steps = 0
             return False
         self._good_steps += 1
         if not self._overflowed or self._good_steps >= self._interval:
-            self.scale, self._good_steps = min(self.scale * 2, _LARGEST), 0
+            self.scale = min(self.scale * 2, _LARGEST)
+            self._good_steps = 0
         return True
 
     def serialize(self, serializer: Serializer) -> None:

@@ -101,7 +101,10 @@ class GradientMethod:
         if next(link.params(), None) is None:
             raise ValueError(f"link must have parameters to train; this {type(link).__name__} has none")
         (self._shared.wrapper or self)._check_target(link)
-        self.target, self.t, self.epoch, self._shared.rules = link, 0, 0, {}
+        self.target = link
+        self.t = 0
+        self.epoch = 0
+        self._shared.rules = {}
         self._shared.checked_version = None
         live_optimizers.add(self._shared)
         for path, param in link.namedparams():
@@ -116,7 +119,8 @@ class GradientMethod:
         A gradient of None counts as zeros. A parameter with no array yet is passed over, and so is one with
         no gradient that requires none. A loss without a graph, as under `no_backprop_mode`, raises.
         """
-        shared, target = self._shared, target_of(self)
+        shared = self._shared
+        target = target_of(self)
         outer = shared.wrapper or self
         if lossfun is not None:
             if not callable(lossfun):
@@ -216,7 +220,8 @@ class GradientMethod:
             self._serialize_rule(serializer[path], param)
 
     def _serialize_rule(self, serializer: Serializer, param: Parameter) -> None:
-        rule, outer = self._rule(param), self._shared.wrapper or self
+        rule = self._rule(param)
+        outer = self._shared.wrapper or self
         shapes = present = outer._state_shapes(param, rule, rule.state.__contains__)
         if not serializers.is_saving(serializer) and serializers.is_stored(serializer, "t"):
             shapes = outer._state_shapes(param, rule, functools.partial(serializers.is_stored, serializer))
@@ -244,7 +249,9 @@ class GradientMethod:
             raise TypeError(f"{demand} an UpdateRule whose __init__ calls super().__init__, got {rule!r}")
         if type(rule).update is not UpdateRule.update:
             mistakes.warn(f"an optimiser never calls {type(rule).__name__}.update: override update_core")
-        self._shared.rules[param], rule._switch, rule._owned = rule, param.update_switch, True
+        self._shared.rules[param] = rule
+        rule._switch = param.update_switch
+        rule._owned = True
         return rule
 
     # A wrapper changes the next four.

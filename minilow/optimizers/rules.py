@@ -53,7 +53,9 @@ class RMSpropRule(UpdateRule):
         self._array("ms", param)
 
     def update_core(self, param: Parameter) -> None:
-        hp, g, ms = self.hyperparam, widen(param.grad), self._array("ms", param)
+        hp = self.hyperparam
+        g = widen(param.grad)
+        ms = self._array("ms", param)
         ms *= hp.alpha
         ms += (1 - hp.alpha) * g * g
         root = param.xp.sqrt(ms + hp.eps) if hp.eps_inside_sqrt else param.xp.sqrt(ms) + hp.eps
@@ -91,7 +93,9 @@ class AdamRule(UpdateRule):
 
     def update_core(self, param: Parameter) -> None:
         hp = self.hyperparam._values()
-        beta1, beta2, eta = hp["beta1"], hp["beta2"], hp["eta"]
+        beta1 = hp["beta1"]
+        beta2 = hp["beta2"]
+        eta = hp["eta"]
         adam(
             param.array,
             param.grad,

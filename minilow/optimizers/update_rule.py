@@ -210,16 +210,17 @@ class UpdateRule:
             if self._float32 is not None:
                 serializer(_COPY, self._float32)
         elif serializers.is_stored(serializer, "t"):
-            loaded = (
-                serializer(_COPY, None, shape=shape) if serializers.is_stored(serializer, _COPY) else None
-            )
+            loaded = None
+            if serializers.is_stored(serializer, _COPY):
+                loaded = serializer(_COPY, None, shape=shape)
             if serializers.is_loading(serializer):
                 self._float32 = None if loaded is None else np.array(loaded, np.float32, order="C")
 
     @contextlib.contextmanager
     def _in_float32(self, param: Parameter) -> Iterator[None]:
         """For the block, give a float16 parameter its float32 copy and gradient; then round them back."""
-        array, grad = param.array, param.grad
+        array = param.array
+        grad = param.grad
         if array is None or array.dtype != np.float16:
             yield
             return
@@ -267,7 +268,8 @@ class UpdateRule:
         """Return the entries that a file holds for `param`, found by starting a copy of this rule."""
         shape = param.known_shape
         trial = tuple(2 if n is None else n for n in ((None,) if shape is None else shape))
-        twin, stand_in = copy.copy(self), copy.copy(param)
+        twin = copy.copy(self)
+        stand_in = copy.copy(param)
         stand_in.swap_arrays(*[np.zeros(trial, np.float32)] * 2)
         twin.state = {}
         twin.init_state(stand_in)

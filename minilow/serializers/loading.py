@@ -81,7 +81,9 @@ class Check:
     """How a file fits an object. Making one changes nothing."""
 
     def __init__(self, serialize: Serialize, source: Contents, prefix: str, strict: bool) -> None:
-        self.serialize, self.source, self.strict = serialize, source, strict
+        self.serialize = serialize
+        self.source = source
+        self.strict = strict
         self.checker = Checker(source, prefix)
         self.error: ValueError | None = None
         try:
@@ -134,7 +136,8 @@ class Check:
         return self.source.ignored(key) or not self.left_out.isdisjoint(_prefixes(key))
 
     def _broken_ties(self) -> list[str]:
-        source, broken = self.source, []
+        source = self.source
+        broken = []
         firsts: dict[Hashable, str] = {}
         for prefix, link in self.links.items():
             for name, owner in _owners(link):
@@ -149,7 +152,8 @@ class Check:
         """Return a line for each way in which the file does not fit."""
         if self.error is not None:
             return f"\n  {self.error}"
-        source, checker = self.source, self.checker
+        source = self.source
+        checker = self.checker
 
         def shown(keys: Any) -> list[str]:
             return [source.shown(key) for key in keys if not self._is_passed_over(key)]
@@ -185,7 +189,8 @@ class Check:
         if faults := self.faults(self.strict):
             raise ValueError(refusal + faults)
         stale = self._stale_quantizers()
-        random_state, before = random.get_state(), Keeper()
+        random_state = random.get_state()
+        before = Keeper()
         self.serialize(before)
         loader = Loader(dataclasses.replace(self.source, ignored=self._is_passed_over), self.checker.prefix)
         try:

@@ -46,13 +46,15 @@ def load_state_dict(source: Any, model: Link, *, ignore_names: Any = None) -> No
     """
     if not isinstance(model, Link):
         raise TypeError(f"model must be a Link, got {type(model).__name__}")
-    skipped, arrays = name_filter(ignore_names), _read(source)
+    skipped = name_filter(ignore_names)
+    arrays = _read(source)
     found = places(model, arrays, skipped)
     entries = {place.path: place.converted(arrays[place.name]) for place in found if place.name in arrays}
     names = {place.path: place.name for place in found}
     for name in sorted(arrays.keys() - names.values()):
         key = f"/{name}"  # no path starts with a slash, so it is unexpected
-        entries[key], names[key] = arrays[name], name
+        entries[key] = arrays[name]
+        names[key] = name
 
     def ignored(key: str) -> bool:
         return key not in names or skipped(names[key])
@@ -114,11 +116,8 @@ class Place(NamedTuple):
         if isinstance(self.link, DepthwiseConvolution2D) and self.attribute == "W" and array.ndim == 4:
             multiplier = self.link.channel_multiplier
             if array.shape[1] == 1 and len(array) % multiplier == 0:  # (channels·multiplier, 1, kh, kw)
-                return (
-                    array.reshape(len(array) // multiplier, multiplier, *array.shape[2:])
-                    .swapaxes(0, 1)
-                    .copy()
-                )
+                by_channel = array.reshape(len(array) // multiplier, multiplier, *array.shape[2:])
+                return by_channel.swapaxes(0, 1).copy()
         return array
 
 

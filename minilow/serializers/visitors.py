@@ -112,8 +112,10 @@ class Visitor:
 
     def __init__(self, source: Contents | None = None, prefix: str = "") -> None:
         source = source or Contents({})
-        self.entries, self.ignored = source.entries, source.ignored
-        self.from_chainer, self.chainer_order = source.from_chainer, source.chainer_order
+        self.entries = source.entries
+        self.ignored = source.ignored
+        self.from_chainer = source.from_chainer
+        self.chainer_order = source.chainer_order
         self.prefix = prefix
         self.links: dict[str, Link] = {}
 
@@ -174,11 +176,14 @@ def _misfit(stored: Any, value: Any, shape: Any) -> str | None:
     if cuda.is_array(value):
         if not cuda.on_gpu(value) and not value.flags.writeable:
             return "the array to load it into is read-only"
-        fits, expected = np.can_cast(stored.dtype, value.dtype, "same_kind"), str(value.dtype)
+        fits = np.can_cast(stored.dtype, value.dtype, "same_kind")
+        expected = str(value.dtype)
     elif isinstance(value, str):
-        fits, expected = stored.dtype.kind == "U", "text"
+        fits = stored.dtype.kind == "U"
+        expected = "text"
     else:
-        fits, expected = stored.dtype.kind in "biuf" or (value is None and shape is None), "numbers"
+        fits = stored.dtype.kind in "biuf" or (value is None and shape is None)
+        expected = "numbers"
     return None if fits else f"expected {expected}, got {stored.dtype}"
 
 

@@ -74,7 +74,8 @@ def _time_out(seconds: float) -> Iterator[None]:
 
     Python runs no handler while MPI waits for another rank, so a thread listens on the wake-up socket.
     """
-    (reader, writer), over = socket.socketpair(), threading.Event()
+    reader, writer = socket.socketpair()
+    over = threading.Event()
     message = (
         f"The ranks did not all stop within {seconds:g} s of SIGTERM (MINILOW_STOP_TIMEOUT): giving up.\n"
     )

@@ -39,7 +39,8 @@ class Interval(Duration):
 
     def __call__(self, trainer: Any) -> bool:
         updater = trainer.updater
-        previous, self._previous = self._previous, float(self.position(updater))
+        previous = self._previous
+        self._previous = float(self.position(updater))
         if previous < 0:
             previous = (updater.previous_epoch_detail or 0) if self.unit == "epoch" else updater.iteration - 1
         return self._count(self._previous) > self._count(previous)

@@ -26,9 +26,11 @@ class Means:
         Given `batch_size`, each has the weight of the labels or examples behind it.
         """
         for key, value in observation.items():
-            labels = value.label_count if isinstance(value, Variable) else None
-            weight = 1 if batch_size is None else batch_size if labels is None else _float64(labels)
-            value = value.array if isinstance(value, Variable) else value
+            weight = 1 if batch_size is None else batch_size
+            if isinstance(value, Variable):
+                if batch_size is not None and value.label_count is not None:
+                    weight = _float64(value.label_count)
+                value = value.array
             if isinstance(value, (numbers.Real, np.bool_)) or (cuda.is_array(value) and value.size == 1):
                 sums = self._sums.setdefault(key, [0.0, 0])
                 sums[0] += weight * _float64(value)
@@ -77,11 +79,13 @@ class Periods:
 
     def observe(self, trainer: Any) -> dict[str, Any] | None:
         """Count the current observation. At the end of a period, return its means, epoch and iteration."""
-        seen, updater = trainer.observation, trainer.updater
+        seen = trainer.observation
+        updater = trainer.updater
         self._means.add(seen if self.keys is None else {key: seen[key] for key in self.keys if key in seen})
         if not self._trigger(trainer):
             return None
-        means, self._means = self._means.result(updater.process_group), Means()
+        means = self._means.result(updater.process_group)
+        self._means = Means()
         return {**means, "epoch": updater.epoch, "iteration": updater.iteration}
 
     def serialize(self, serializer: Serializer) -> None:

@@ -124,7 +124,8 @@ class Trainer:
                 f"extension must be a function of the trainer, as LogReport() is, got {extension!r}"
             )
         names = (getattr(extension, attribute, None) for attribute in ("name", "default_name", "__name__"))
-        name = stem = name or next(filter(None, names), type(extension).__name__)
+        stem = name or next(filter(None, names), type(extension).__name__)
+        name = stem
         count = 0
         while name in self._entries:
             count += 1
@@ -160,7 +161,8 @@ class Trainer:
         for each in self._snapshots():
             each.load_newest(self)
         self._run.start(self.updater.iteration)
-        self._done, self._started_at = True, time.monotonic()
+        self._done = True
+        self._started_at = time.monotonic()
         entries = self._in_order()
         targets = {name: optimizer.target for name, optimizer in self.updater.get_all_optimizers().items()}
         group = self.updater.process_group
@@ -258,7 +260,8 @@ class Trainer:
             )
 
     def _stop_clock(self) -> None:
-        self._earlier_time, self._started_at = self.elapsed_time, None
+        self._earlier_time = self.elapsed_time
+        self._started_at = None
 
     def _snapshots(self) -> list[Snapshot]:
         return [entry.extension for entry in self._entries.values() if isinstance(entry.extension, Snapshot)]

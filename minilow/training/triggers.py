@@ -32,7 +32,8 @@ class ValueTrigger:
         updater = trainer.updater
         if updater.previous_epoch_detail is None or updater.iteration == self._watched:
             return
-        self._watched, self._improved = updater.iteration, False
+        self._watched = updater.iteration
+        self._improved = False
         means = self._periods.observe(trainer)
         if means is None:
             return
@@ -44,7 +45,8 @@ class ValueTrigger:
             return
         self._improved = self._is_best(means[self._key])
         if self._improved:
-            self.best, self.count = float(means[self._key]), 0
+            self.best = float(means[self._key])
+            self.count = 0
         else:
             self.count += 1
 

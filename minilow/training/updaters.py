@@ -101,7 +101,8 @@ class StandardUpdater:
 
     def update_core(self) -> None:
         """Do the work of one iteration."""
-        iterator, optimizer = self._iterators["main"], self._optimizers["main"]
+        iterator = self._iterators["main"]
+        optimizer = self._optimizers["main"]
         batch = next(iterator, None)
         if batch is None:
             raise RuntimeError("the training iterator ran out before the stop trigger: give it repeat=True")

@@ -83,7 +83,7 @@ def axis_tuple(axis: Any, ndim: int) -> tuple[int, ...]:
     """Return one axis, several, or all (None), sorted and counted from the front."""
     if axis is None:
         return tuple(range(ndim))
-    axes = [axis_index(a, ndim) for a in (axis if isinstance(axis, (tuple, list)) else (axis,))]
+    axes = [axis_index(a, ndim) for a in unpacked((axis,))]
     if len(set(axes)) < len(axes):
         raise ValueError(f"axis must not name an axis twice, got {axis}")
     return tuple(sorted(axes))
@@ -91,9 +91,14 @@ def axis_tuple(axis: Any, ndim: int) -> tuple[int, ...]:
 
 def unpacked(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """Accept both f(2, 3) and f((2, 3))."""
-    return (
-        tuple(arguments[0]) if len(arguments) == 1 and isinstance(arguments[0], (tuple, list)) else arguments
-    )
+    if len(arguments) == 1 and isinstance(arguments[0], (tuple, list)):
+        return tuple(arguments[0])
+    return arguments
+
+
+def shape_of(name: str, value: object) -> tuple[int, ...]:
+    """Return one positive length, or several, as a shape."""
+    return tuple(integer(name, n, 1) for n in unpacked((value,)))
 
 
 def choice(name: str, value: T, options: Collection[Any]) -> T:

@@ -34,7 +34,8 @@ def check_host_indices(index: tuple[Any, ...], shape: tuple[int, ...]) -> None:
     widths = [
         p.ndim if getattr(p, "dtype", None) == np.bool_ else p is not None and p is not ... for p in parts
     ]
-    axis, left = 0, len(shape) - sum(widths)
+    axis = 0
+    left = len(shape) - sum(widths)
     for part, width in zip(parts, widths):
         if left >= 0 and isinstance(part, np.ndarray) and part.dtype.kind in "iu" and part.size:
             for n in (int(part.min()), int(part.max())):

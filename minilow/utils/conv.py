@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,9 +20,10 @@ def get_conv_outsize(size: int, k: int, s: int, p: int, cover_all: bool = False,
 def _taps(shape: tuple[int, ...], sy: int, sx: int, dy: int, dx: int) -> Iterator[tuple[int, int, Any]]:
     """Yield each tap of columns of this shape, with the index of the padded pixels that it reads."""
     kh, kw, out_h, out_w = shape[2:]
-    for u in range(kh):
-        for v in range(kw):
-            yield u, v, (..., slice(u * dy, u * dy + sy * out_h, sy), slice(v * dx, v * dx + sx * out_w, sx))
+    for u, v in itertools.product(range(kh), range(kw)):
+        rows = slice(u * dy, u * dy + sy * out_h, sy)
+        columns = slice(v * dx, v * dx + sx * out_w, sx)
+        yield u, v, (..., rows, columns)
 
 
 def _padded_size(shape: tuple[int, ...], size: int, axis: int, s: int, p: int, d: int) -> int:
@@ -46,7 +48,8 @@ def im2col_cpu(
     """Unfold img (B, C, H, W) to (B, C, kh, kw, out_h, out_w); the padding reads `pval`."""
     if img.ndim != 4:
         raise ValueError(f"img must have shape (B, C, H, W), got {img.shape}")
-    xp, (h, w) = cuda.get_array_module(img), img.shape[2:]
+    xp = cuda.get_array_module(img)
+    h, w = img.shape[2:]
     out_h = get_conv_outsize(h, kh, sy, ph, cover_all, dy) if out_h is None else out_h
     out_w = get_conv_outsize(w, kw, sx, pw, cover_all, dx) if out_w is None else out_w
     if out_h < 1 or out_w < 1:

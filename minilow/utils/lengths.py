@@ -36,14 +36,16 @@ class Length:
     def __floordiv__(self, n: int) -> Length:
         return UNKNOWN if self.factor % n else self._changed(self.factor // n, self.offset // n)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __repr__(self) -> str:
         multiple = (self.symbol or "?") if self.factor == 1 else f"{self.factor}·{self.symbol}"
         return f"{multiple}{self.offset:+}" if self.offset else multiple
 
 
-BATCH, UNKNOWN = Length("batch"), Length(None)
+BATCH = Length("batch")
+UNKNOWN = Length(None)
 
 
 def is_known(shape: Shape) -> bool:
@@ -69,7 +71,8 @@ def broadcast(*shapes: Shape) -> Shape:
         decided = set(lengths) - {1, UNKNOWN}
         if len(decided) > 1:
             raise ValueError(f"the shapes {', '.join(map(str, shapes))} do not broadcast")
-        result.append(decided.pop() if decided else UNKNOWN if UNKNOWN in lengths else 1)
+        otherwise = UNKNOWN if UNKNOWN in lengths else 1
+        result.append(decided.pop() if decided else otherwise)
     return tuple(reversed(result))
 
 
@@ -85,7 +88,8 @@ def quotient(n: Any, m: Any) -> Any:
 
 def sliced(n: Any, part: slice) -> Any:
     """Return the length of a slice of an axis."""
-    shortest, longest = len(range(least(n))[part]), len(range(_VAST)[part])
+    shortest = len(range(least(n))[part])
+    longest = len(range(_VAST)[part])
     if not isinstance(n, Length) or shortest == longest:
         return shortest
     dropped = least(n) - shortest

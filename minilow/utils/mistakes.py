@@ -7,6 +7,7 @@ import inspect
 import os
 import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from types import FrameType
@@ -27,19 +28,12 @@ _state = _Warned()
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """Give no warning in this thread inside a `with` block, whose inputs are not the user's."""
-    previous, _state.quiet = _state.quiet, True
+    previous = _state.quiet
+    _state.quiet = True
     try:
         yield
     finally:
         _state.quiet = previous
-
-
-def _callers() -> list[FrameType]:
-    """Return the frames above the function that asks, innermost first."""
-    frames = [sys._getframe(2)]
-    while frames[-1].f_back is not None:
-        frames.append(frames[-1].f_back)
-    return frames
 
 
 def _module(frame: FrameType) -> str:
@@ -58,7 +52,7 @@ def warn(message: str) -> None:
     """Give a UserWarning that starts with the kind and path of the link being called, if there is one."""
     if _state.quiet:
         return
-    frames = _callers()
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     calls = [
         frame
         for frame in frames
@@ -69,7 +63,8 @@ def warn(message: str) -> None:
         message = f"{type(links[0]).__name__} {path or '/'}: {message}"
     depth = next((i for i, frame in enumerate(frames) if not _module(frame).startswith("minilow.")), 0)
     if _state.filters is not warnings.filters or len(_state.given) > _MOST_REMEMBERED:
-        _state.filters, _state.given = warnings.filters, set()
+        _state.filters = warnings.filters
+        _state.given = set()
     if (key := (frames[depth].f_code.co_filename, frames[depth].f_lineno, message)) not in _state.given:
         warnings.warn(message, stacklevel=depth + 2)
         _state.given.add(key)

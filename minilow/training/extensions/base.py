@@ -7,7 +7,9 @@ from typing import Any
 from minilow.utils.files import explain_write_errors
 
 # Priorities: what reports values runs before what reads them, and a snapshot sees the result of both.
-WRITER, READER, LAST = 300, 100, -100
+WRITER = 300
+READER = 100
+LAST = -100
 
 
 def is_leader(trainer: Any) -> bool:

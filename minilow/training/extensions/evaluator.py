@@ -89,7 +89,8 @@ class Evaluator:
         """Run over the data set and return the means."""
         if self.eval_hook is not None:
             self.eval_hook(self)
-        iterator, means = self._iterators["main"], Means()
+        iterator = self._iterators["main"]
+        means = Means()
         function = self._targets["main"] if self.eval_func is None else self.eval_func
         names = reporter.observer_names(self._targets, f"{self.name}/" if self.name else "")
         iterator.reset()

@@ -39,7 +39,8 @@ class FlipRatio:
         self._signs = {**_signs(layers), **self._signs}  # a snapshot's come first
 
     def __call__(self, trainer: Any) -> None:
-        before, self._signs = self._signs, _signs(_binary_layers(trainer))
+        before = self._signs
+        self._signs = _signs(_binary_layers(trainer))
         for key, now in self._signs.items():
             if key in before:
                 old = cuda.to_device(cuda.device_of(now), before[key])

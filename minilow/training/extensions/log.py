@@ -104,7 +104,8 @@ class LogReport:
         return [{key: _finite(value) for key, value in entry.items()} for entry in self.log]
 
     def _write(self, path: str) -> None:
-        start, self._unwritten = time.monotonic(), None
+        start = time.monotonic()
+        self._unwritten = None
         with atomic_write(path) as file:
             file.write(json.dumps(self._entries(), indent=4).encode() + b"\n")
         end = time.monotonic()

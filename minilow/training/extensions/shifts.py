@@ -52,7 +52,8 @@ class _Shift:
 
     def _check_loaded(self, trainer: Any) -> None:
         """Raise if the optimiser would refuse the values that the loaded state leads to."""
-        optimizer, init = self._optimizer or trainer.updater.get_optimizer("main"), self._state["init"]
+        optimizer = self._optimizer or trainer.updater.get_optimizer("main")
+        init = self._state["init"]
         hyperparam = getattr(optimizer, "hyperparam", None)
         if (
             init is not None
@@ -198,7 +199,8 @@ class WarmupShift(_CountingShift):
             super()._apply(trainer)
 
     def _value(self, trainer: Any, init: float) -> float:
-        calls, length = self._state["calls"], self._length
+        calls = self._state["calls"]
+        length = self._length
         return (calls * self._last + (length - calls) * init) / length if calls < length else self._last
 
     def serialize(self, serializer: Serializer) -> None:
@@ -240,7 +242,8 @@ class CosineShift(_Shift):
         self._apply(trainer)
 
     def _value(self, trainer: Any, init: float) -> float:
-        length, iteration = training_length(trainer.stop_trigger), self._state["iteration"]
+        length = training_length(trainer.stop_trigger)
+        iteration = self._state["iteration"]
         if length is None:
             raise ValueError("CosineShift needs a stop_trigger of the form (n, 'epoch') or (n, 'iteration')")
         if iteration < self._warmup:

@@ -96,7 +96,8 @@ class Snapshot:
             serializers.collect(target.serialize)  # hands this process's own state to the leader
             return None
         path = output_path(trainer, self._filename.format(trainer))
-        run, out = trainer._run, trainer.out
+        run = trainer._run
+        out = trainer.out
         with run.write(out, path) as file:
             if self._savefun is None:
                 serializers.save_npz(file, target, compression=False)
