@@ -11,7 +11,7 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -57,7 +57,7 @@ def _lengths(shape: Sequence[int | None]) -> str:
     return "x".join("any" if n is None else str(n) for n in shape) or "1"
 
 
-def info(args: argparse.Namespace) -> Any:
+def info(args: argparse.Namespace) -> object:
     """Show the versions, the kernels, the threads and the GPU."""
     kernels = minilow.kernels.info()
     try:
@@ -77,9 +77,10 @@ def info(args: argparse.Namespace) -> Any:
     facts["kernels"] += f" (available: {', '.join(kernels['available'])})"
     for name, fact in facts.items():
         print(f"{name:8} {fact}")
+    return None
 
 
-def inspect(args: argparse.Namespace) -> Any:
+def inspect(args: argparse.Namespace) -> object:
     """List a model's inputs, outputs, pixels, classes and steps."""
     found = profiling.describe(_open(args.model))
     if args.json:
@@ -104,13 +105,14 @@ def inspect(args: argparse.Namespace) -> Any:
     if rows:
         print_table([list(rows[0]), *(list(row.values()) for row in rows)], (0, 5, 6))
     print(f"constants: {sum(step['bytes'] for step in found['steps']):,} bytes")
+    return None
 
 
 def _shade_text(shade: Shade) -> str:
     return ",".join(f"{value:g}" for value in np.ravel(shade))
 
 
-def run(args: argparse.Namespace) -> Any:
+def run(args: argparse.Namespace) -> object:
     """Run a model on .npy files and images, and show the best labels."""
     model = _open_with_options(args)
     if args.out:
@@ -144,6 +146,7 @@ def run(args: argparse.Namespace) -> Any:
         else:
             shown = " and ".join(_summary(y) for y in row["outputs"])
         print(f"{row['input']}{'' if len(rows) == len(firsts) else [row['sample']]}: {shown}")
+    return None
 
 
 def _for_json(y: np.ndarray) -> object:
@@ -175,7 +178,7 @@ def _result(path: str, number: int, outputs: Sequence[np.ndarray], names: list[s
     return row
 
 
-def bench(args: argparse.Namespace) -> Any:
+def bench(args: argparse.Namespace) -> object:
     """Time a model on random inputs, and each of its layers alone."""
     require(args.batch > 0, f"--batch must be at least 1, got {args.batch}")
     require(0 <= args.seconds < math.inf, f"--seconds must be 0 or more, got {args.seconds}")
@@ -205,6 +208,7 @@ def bench(args: argparse.Namespace) -> Any:
     print_table([["layer", "ms alone", "share", "operations"], *rows], (1, 2))
     where = f"{kernels['threads']} thread(s) of {kernels['isa']}"
     print(f"latency: {1e3 * seconds:.3f} ms at batch {args.batch}, on {where}")
+    return None
 
 
 def convert(args: argparse.Namespace) -> None:
@@ -253,7 +257,7 @@ class _Parser(argparse.ArgumentParser):
         # Before Python 3.14, argparse takes a value such as -2.1,-2,-1.8 for an option.
         self._negative_number_matcher = re.compile(r"-\.?\d")
 
-    def error(self, message: str) -> Any:
+    def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message} (see {self.prog} --help)\n")
 
 

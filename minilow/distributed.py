@@ -10,6 +10,7 @@ import pickle
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,8 @@ from minilow.core.link import Link, persistent_names
 from minilow.core.serializer import Serializer
 from minilow.core.variable import Parameter
 from minilow.cuda import Array
-from minilow.datasets.views import Subset, check_dataset
-from minilow.optimizers.group import Group
+from minilow.datasets.views import Examples, Subset, check_dataset
+from minilow.optimizers.group import Group, T
 from minilow.optimizers.optimizer import GradientMethod, Wrapper
 from minilow.utils.arguments import import_extra
 
@@ -61,7 +62,7 @@ class DataParallel(Wrapper):
         return self._comm
 
 
-def scatter_dataset(dataset: Any, comm: Any = None) -> Any:
+def scatter_dataset(dataset: Any, comm: Any = None) -> Subset:
     """Return this rank's share of `dataset`: examples rank, rank + size, rank + 2·size...
 
     Every rank passes the same data set, or all but rank 0 pass None and are sent their share. Each example is
@@ -88,7 +89,7 @@ def scatter_dataset(dataset: Any, comm: Any = None) -> Any:
 class _Share(Subset):
     """One rank's examples."""
 
-    def __init__(self, dataset: Any, indices: range, shortfall: int, group: Group) -> None:
+    def __init__(self, dataset: Examples, indices: range, shortfall: int, group: Group) -> None:
         super().__init__(dataset, indices)
         self.epoch_shortfall = shortfall  # SerialIterator makes it up
         self.process_group = group  # Evaluator averages over it
@@ -112,7 +113,7 @@ def _of_any_size(comm: Any) -> Any:
 
 
 @functools.cache
-def _abort_on_uncaught_exception(mpi: Any) -> None:
+def _abort_on_uncaught_exception(mpi: ModuleType) -> None:
     previous = sys.excepthook
 
     def hook(*details: Any) -> None:
@@ -127,7 +128,7 @@ def _abort_on_uncaught_exception(mpi: Any) -> None:
     sys.excepthook = hook
 
 
-def _announce_exit(mpi: Any, comm: Any) -> None:
+def _announce_exit(mpi: ModuleType, comm: Any) -> None:
     """Let ranks that still wait for this one fail, instead of hanging, after a `sys.exit` here."""
     if not mpi.Is_finalized() and comm != mpi.COMM_NULL:
         comm.allgather(("exiting", None))
@@ -145,9 +146,9 @@ class _Ranks(Group):
         self.rank = comm.rank
         self.size = comm.size
         self._common = random.get_state()
-        self._known: list[Any] | None = None
+        self._known: list[object] | None = None
 
-    def gather(self, purpose: str, value: Any) -> list[Any]:
+    def gather(self, purpose: str, value: T) -> list[T]:
         small = len(pickle.dumps(value)) * self.size < _MOST_PER_MESSAGE
         purposes, boxes = zip(*self._comm.allgather((purpose, [value] if small else [])))
         for rank, other in enumerate(purposes):
@@ -248,17 +249,17 @@ def _persistents(link: Link) -> list[tuple[Link, str, Any]]:
     return [(each, name, getattr(each, name)) for each in link.links() for name in persistent_names(each)]
 
 
-def _is_averaged(value: Any) -> bool:
+def _is_averaged(value: Array) -> bool:
     return cuda.is_array(value) and value.dtype.kind == "f"
 
 
-def _shape(value: Any) -> tuple[int, ...] | None:
+def _shape(value: Array | float | None) -> tuple[int, ...] | None:
     return None if value is None else getattr(value, "shape", ())
 
 
-def _landmarks(link: Link) -> list[Any]:
+def _landmarks(link: Link) -> list[object]:
     """Return what changes when a layer initialises itself: shapes, and persistent flags and numbers."""
-    marks: list[Any] = [_shape(param.array) for param in link.params()]
+    marks: list[object] = [_shape(param.array) for param in link.params()]
     for _, _, value in _persistents(link):
         if _is_averaged(value):
             marks.append(value.shape)
@@ -267,7 +268,7 @@ def _landmarks(link: Link) -> list[Any]:
     return marks
 
 
-def _check_layouts(layouts: list[list[tuple[str, Any]]]) -> None:
+def _check_layouts(layouts: list[list[tuple[str, tuple[int, ...] | None]]]) -> None:
     names = [[name for name, _ in layout] for layout in layouts]
     for rank, own in enumerate(names):
         if own != names[0]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from minilow import cuda
+from minilow.core.function import Arrays, Function
 from minilow.core.hooks import FunctionHook, LinkCall, LinkHook
 from minilow.core.link import Link, own_params, persistent_names
 from minilow.core.variable import Variable
@@ -22,7 +23,7 @@ from minilow.quantizers.precision import Precision
 from minilow.utils.arguments import choice
 
 
-def calibrate(model: Link, batches: Iterable[Any], method: str = "mse") -> None:
+def calibrate(model: Link, batches: Iterable[object], method: str = "mse") -> None:
     """Set the step of every `Q.LearnedInteger` in `model` from data, with its zero point and an open sign.
 
     The model runs once over `batches`, in evaluation mode and with those quantisers switched off, so the
@@ -72,7 +73,7 @@ def calibrate(model: Link, batches: Iterable[Any], method: str = "mse") -> None:
                 real.start_without_data(reach)
 
 
-def _finite(batches: Any) -> Iterator[Any]:
+def _finite(batches: object) -> Iterator[object]:
     if cuda.is_array(batches) or isinstance(batches, Variable) or not isinstance(batches, Iterable):
         raise TypeError(f"batches must be an iterable of batches, such as [x], got {type(batches).__name__}")
     repeats = isinstance(batches, itertools.repeat) and operator.length_hint(batches, -1) < 0
@@ -84,7 +85,7 @@ def _finite(batches: Any) -> Iterator[Any]:
     return iter(batches)
 
 
-def _arguments(batch: Any, device: int) -> tuple[Array, ...]:
+def _arguments(batch: object, device: int) -> tuple[Array, ...]:
     batch = concat_examples(batch) if isinstance(batch, list) else batch
     arrays = [
         x.array if isinstance(x, Variable) else x for x in (batch if isinstance(batch, tuple) else [batch])
@@ -181,7 +182,7 @@ class _WideSums(FunctionHook):
 
     name = "minilow.WideSums"
 
-    def forward_preprocess(self, function: Any, in_data: Any) -> None:
+    def forward_preprocess(self, function: Function, in_data: Arrays) -> None:
         if isinstance(function, Product):
             function.precision = _widened(function.precision)
         elif isinstance(function, Recurrence):

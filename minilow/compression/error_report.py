@@ -9,6 +9,7 @@ import numpy as np
 
 from minilow import cuda
 from minilow.compression.summary import kind_of
+from minilow.core.function import Arrays, Function
 from minilow.core.hooks import FunctionHook
 from minilow.core.link import Link
 from minilow.cuda import Array
@@ -34,7 +35,7 @@ _COLUMNS = (
 )
 
 
-def error_report(model: Link, example: Any) -> list[dict[str, Any]]:
+def error_report(model: Link, example: Array | tuple[Array, ...]) -> list[dict[str, Any]]:
     """Print each layer's error in evaluation, against the same model with every quantiser switched off.
 
     There is a row for each product, recurrent cell and quantiser that stands alone or on an output. The rows
@@ -81,7 +82,7 @@ class _InFloats(FunctionHook):
 
     name = "minilow.InFloats"
 
-    def forward_preprocess(self, function: Any, in_data: Any) -> None:
+    def forward_preprocess(self, function: Function, in_data: Arrays) -> None:
         if isinstance(function, Quantize):
             function.quantizer = _Unchanged()
         elif isinstance(function, Product):  # its output's quantiser runs afterwards, as a Quantize
@@ -94,7 +95,7 @@ def _shown(calls: list[Call]) -> list[Call]:
     return [call for call in calls if isinstance(call.function, (Quantize, Product, Recurrence))]
 
 
-def _outline(call: Call) -> Any:
+def _outline(call: Call) -> object:
     return type(call.function), call.caller, [x.array.shape for x in call.inputs]
 
 

@@ -40,7 +40,7 @@ class Work(NamedTuple):
     over_time: bool = False  # whether the rows are those of every time step and sample
 
 
-def summary(model: Link, example: Any) -> None:
+def summary(model: Link, example: Array | tuple[Array, ...]) -> None:
     """Print a row for each product, pooling and other operation with parameters, as evaluation runs them.
 
     Multiply-adds (MACs) are per sample, and binary, integer or float as their kernel is. Bytes count a
@@ -133,5 +133,5 @@ def _row(call: Call, work: Work, links: dict[str, Link], batch: int, counted: se
     return [call.layer, kind, _shape(x, batch), _shape(y, batch), *numbers, size, work.kernel]
 
 
-def _shape(x: Any, batch: int) -> str:
+def _shape(x: Array, batch: int) -> str:
     return "x".join(map(str, x.shape[1:] if x.ndim > 1 and len(x) == batch else x.shape))

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minilow import cuda
 from minilow.core import operators, reductions, variable
 from minilow.core.function import current_tracer
 from minilow.core.indexing import get_item
 from minilow.cuda import Array
-from minilow.utils.arguments import axis_index, axis_tuple, unpacked
+from minilow.utils.arguments import Ints, axis_index, axis_tuple, unpacked
 
 if TYPE_CHECKING:
     from minilow.core.variable import Variable
@@ -22,8 +23,8 @@ _RANKS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}  # of the kinds of dtype
 _OF_MASKS: dict[type, str] = {operators.Add: "logical_or", operators.Multiply: "logical_and"}
 
 
-def _arithmetic(kind: type[operators.Pairwise], reflected: bool = False) -> Any:
-    def method(self: Variable, other: Any) -> Variable:
+def _arithmetic(kind: type[operators.Pairwise], reflected: bool = False) -> Callable[..., Variable]:
+    def method(self: Variable, other: Variable | Array | float) -> Variable:
         if not (isinstance(other, ArrayMethods) and self.requires_grad and other.requires_grad):
             self, other = _alike(self, other)
             if self.dtype == bool and kind in _OF_MASKS:
@@ -33,7 +34,7 @@ def _arithmetic(kind: type[operators.Pairwise], reflected: bool = False) -> Any:
     return method
 
 
-def _alike(x: Variable, other: Any) -> tuple[Variable, Any]:
+def _alike(x: Variable, other: Variable | Array) -> tuple[Variable, Variable | Array]:
     """Give both operands one dtype: that of the wider kind. Integers promote as in NumPy."""
     if isinstance(other, variable.Variable):
         if x.dtype.kind in "iu" and other.dtype.kind in "iu":
@@ -83,10 +84,14 @@ def _comparison(relation: str) -> Any:
     return method
 
 
-def _reduction(kind: type[reductions.Reduction], integers: Any) -> Any:
+def _reduction(kind: type[reductions.Reduction], integers: type | None) -> Callable[..., Variable]:
     def method(
-        self: Variable, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
-    ) -> Any:
+        self: Variable,
+        axis: Ints | None = None,
+        dtype: DTypeLike | None = None,
+        out: None = None,
+        keepdims: bool = False,
+    ) -> Variable:
         if out is not None:
             raise TypeError(f"out must be None for a Variable, got {type(out).__name__}")
         if dtype is None and self.dtype.kind != "f":
@@ -149,7 +154,7 @@ class ArrayMethods:
     def __abs__(self) -> Variable:
         return operators.Absolute()(self)
 
-    def __getitem__(self, index: Any) -> Variable:
+    def __getitem__(self, index: object) -> Variable:
         return get_item(self, index)
 
     def __iter__(self: Any) -> Iterator[Variable]:
@@ -168,16 +173,18 @@ class ArrayMethods:
     def __float__(self) -> float:
         return float(int(self))
 
-    def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self: Any, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if self._array is None or self.dtype != bool:
             raise TypeError("expected an array, got a Variable: pass its .array, or use minilow.functions")
         return np.array(cuda.to_cpu(self.array), dtype, copy=copy)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self, function: Any, types: Collection[type], args: Sequence[Any], kwargs: dict[str, object]
+    ) -> Any:
         masks = [isinstance(x, variable.Variable) and x.array is not None and x.dtype == bool for x in args]
         return function.__wrapped__(*(np.asarray(x) if mask else x for x, mask in zip(args, masks)), **kwargs)
 
-    def astype(self: Any, dtype: Any, *, copy: bool = True) -> Variable:
+    def astype(self: Any, dtype: DTypeLike | None, *, copy: bool = True) -> Variable:
         """Convert to `dtype`, as `F.cast` does. Only floating-point dtypes pass a gradient."""
         if dtype is None or np.dtype(dtype).kind not in "biuf":
             raise TypeError(f"dtype must be a boolean, integer or floating-point dtype, got {dtype!r}")
@@ -187,15 +194,15 @@ class ArrayMethods:
         """Return the same values in a new array. The gradient passes."""
         return self.astype(self.dtype)
 
-    def any(self: Any, axis: Any = None, *, keepdims: bool = False) -> Variable:
+    def any(self: Any, axis: Ints | None = None, *, keepdims: bool = False) -> Variable:
         """Return whether any element along `axis` is not zero."""
         return (self != 0).max(axis, keepdims=keepdims)
 
-    def all(self: Any, axis: Any = None, *, keepdims: bool = False) -> Variable:
+    def all(self: Any, axis: Ints | None = None, *, keepdims: bool = False) -> Variable:
         """Return whether no element along `axis` is zero."""
         return (self != 0).min(axis, keepdims=keepdims)
 
-    def var(self: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Variable:
+    def var(self: Any, axis: Ints | None = None, *, ddof: int = 0, keepdims: bool = False) -> Variable:
         """Return the sum of the n squared differences from the mean, divided by n − ddof."""
         mean = self.mean(axis, keepdims=True)
         centred = self - mean
@@ -205,7 +212,7 @@ class ArrayMethods:
             return variance
         return variance * (n / (n - ddof) if n > ddof else np.inf)
 
-    def std(self, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Variable:
+    def std(self, axis: Ints | None = None, *, ddof: int = 0, keepdims: bool = False) -> Variable:
         """Return the square root of `var`."""
         return self.var(axis, ddof=ddof, keepdims=keepdims) ** 0.5
 
@@ -220,7 +227,7 @@ class ArrayMethods:
         x = self if min is None else self * (self >= min) + (self < min).astype(self.dtype) * min
         return x if max is None else x * (x <= max) + (x > max).astype(x.dtype) * max
 
-    def reshape(self, *shape: Any) -> Variable:
+    def reshape(self, *shape: Ints) -> Variable:
         """Return the same elements in another shape."""
         return operators.Reshape(unpacked(shape))(self)
 
@@ -230,7 +237,7 @@ class ArrayMethods:
 
     flatten = ravel
 
-    def squeeze(self: Any, axis: Any = None) -> Variable:
+    def squeeze(self: Any, axis: Ints | None = None) -> Variable:
         """Remove the given axes, which have length 1; by default, all such axes."""
         shape = (*self._values().shape[:1], *self.shape[1:])  # a frozen model keeps its batch axis
         axes = [i for i, n in enumerate(shape) if n == 1] if axis is None else axis_tuple(axis, self.ndim)
@@ -238,7 +245,7 @@ class ArrayMethods:
             raise ValueError(f"axis must name axes of length 1, got {axis} for shape {self.shape}")
         return self.reshape([n for i, n in enumerate(self.shape) if i not in axes])
 
-    def transpose(self, *axes: Any) -> Variable:
+    def transpose(self, *axes: Ints | None) -> Variable:
         """Permute the axes; with no argument, reverse them."""
         return operators.Transpose(None if axes in ((), (None,)) else unpacked(axes))(self)
 

@@ -8,7 +8,7 @@ from typing import Any
 from minilow.utils.arguments import choice
 
 # The values of each mode, with its default first.
-_OPTIONS: dict[str, tuple[Any, ...]] = {
+_OPTIONS: dict[str, tuple[object, ...]] = {
     "train": (True, False),
     "enable_backprop": (True, False),
     "use_cudnn": ("auto", "always", "never", True, False),
@@ -32,7 +32,7 @@ class Configuration(threading.local):
     # Called with (function, input variables, output variables) after every forward.
     _tracer: Any = None
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         _check(name, value)
         is_main = threading.current_thread() is threading.main_thread()
         if name in vars(self) or name not in _OPTIONS or not is_main:
@@ -54,13 +54,13 @@ class Configuration(threading.local):
 config = Configuration()
 
 
-def _check(name: str, value: Any) -> None:
+def _check(name: str, value: object) -> None:
     if name != "_tracer":
         choice(name, value, _OPTIONS[choice("name", name, _OPTIONS)])
 
 
 @contextlib.contextmanager
-def using_config(name: str, value: Any) -> Iterator[None]:
+def using_config(name: str, value: object) -> Iterator[None]:
     """Set `config.<name>` in this thread for the length of a `with` block."""
     _check(name, value)
     own = vars(config)  # of this thread

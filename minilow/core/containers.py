@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from minilow.core.link import Link, note_structure_change
 from minilow.core.serializer import Serializer
+
+Layer = Callable[..., Any]  # a link or, in a Sequential, a function
 
 
 class Chain(Link):
@@ -29,11 +31,11 @@ class Chain(Link):
 class ChainList(Link):
     """A link made of a list of links, whose names are their positions."""
 
-    def __init__(self, *links: Any) -> None:
+    def __init__(self, *links: Layer) -> None:
         self._items: list[Any] = []
         self.extend(links)
 
-    def _check(self, item: Any) -> None:
+    def _check(self, item: object) -> None:
         if not isinstance(item, Link):
             raise TypeError(f"link must be a Link, got {type(item).__name__}")
 
@@ -44,7 +46,7 @@ class ChainList(Link):
     def _members(self, kind: type) -> list[tuple[str, Any]]:
         return (self._numbered() if kind is Link else []) + super()._members(kind)
 
-    def _replace(self, items: list[Any]) -> None:
+    def _replace(self, items: list[Layer]) -> None:
         for item in items:
             self._check(item)
         self._items = items
@@ -52,21 +54,21 @@ class ChainList(Link):
         for name, link in self._numbered():
             link.name = name
 
-    def insert(self, index: int, link: Any) -> None:
+    def insert(self, index: int, link: Layer) -> None:
         """Put `link` before position `index`."""
         self._replace([*self._items[:index], link, *self._items[index:]])
 
-    def extend(self, links: Any) -> None:
+    def extend(self, links: Iterable[Layer]) -> None:
         """Put `links` at the end."""
         self._replace([*self._items, *links])
 
-    def append(self, link: Any) -> None:
+    def append(self, link: Layer) -> None:
         """Put `link` at the end; `add_link` is another name for this."""
         self.extend([link])
 
     add_link = append
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> Any:
         return self._items[index]
 
     def __setitem__(self, index: Any, link: Any) -> None:
@@ -74,7 +76,7 @@ class ChainList(Link):
         items[index] = link
         self._replace(items)
 
-    def __delitem__(self, index: Any) -> None:
+    def __delitem__(self, index: int | slice) -> None:
         del self._items[index]
         self._replace(self._items)
 
@@ -88,7 +90,7 @@ class ChainList(Link):
 class Sequential(ChainList):
     """Links and plain functions, called one after another. A tuple result becomes several arguments."""
 
-    def _check(self, item: Any) -> None:
+    def _check(self, item: object) -> None:
         if not callable(item):
             raise TypeError(f"each layer must be a Link or a function, got {type(item).__name__}")
 
@@ -115,5 +117,5 @@ class Sequential(ChainList):
         numbered = [(str(i), link) for i, link in enumerate(links[:kept] + links[kept:][::-1])]
         return numbered + super()._saved_children(serializer)[len(links) :]
 
-    def _printed_children(self) -> list[tuple[str, Any]]:
+    def _printed_children(self) -> list[tuple[str, object]]:
         return [(str(i), layer) for i, layer in enumerate(self._items)]

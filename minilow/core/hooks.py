@@ -1,12 +1,18 @@
 """Hooks that watch links and functions as they run."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from minilow.core.configuration import using_config
 from minilow.cuda import Array, using_device
+
+if TYPE_CHECKING:
+    from minilow.core.function import Function
+    from minilow.core.link import Link
 
 HookT = TypeVar("HookT", bound="Hook")
 
@@ -27,10 +33,10 @@ class Hook:
 
     name: str
 
-    def added(self, owner: Any) -> None:
+    def added(self, owner: Link | Function | None) -> None:
         """Called when the hook is added to `owner`, or with None when its `with` block starts."""
 
-    def deleted(self, owner: Any) -> None:
+    def deleted(self, owner: Link | Function | None) -> None:
         """Called when the hook is taken off `owner`, or with None when its `with` block ends."""
 
     def _thread_hooks(self) -> dict[str, Any]:
@@ -40,11 +46,13 @@ class Hook:
         add_hook(self._thread_hooks(), Hook, self, None, None)
         return self
 
-    def __exit__(self, *details: Any) -> None:
+    def __exit__(self, *details: object) -> None:
         delete_hook(self._thread_hooks(), self.name, None)
 
 
-def add_hook(hooks: dict[str, Any], kind: type[Hook], hook: Any, name: str | None, owner: Any) -> None:
+def add_hook(
+    hooks: dict[str, Any], kind: type[Hook], hook: object, name: str | None, owner: Link | Function | None
+) -> None:
     """Put a hook of this `kind` among the `hooks` of `owner`."""
     if not isinstance(hook, kind):
         raise TypeError(f"hook must be a {kind.__name__}, got {hook!r}")
@@ -55,7 +63,7 @@ def add_hook(hooks: dict[str, Any], kind: type[Hook], hook: Any, name: str | Non
     hooks[name] = hook
 
 
-def delete_hook(hooks: dict[str, Any], name: str, owner: Any) -> None:
+def delete_hook(hooks: dict[str, Any], name: str, owner: Link | Function | None) -> None:
     """Take the hook called `name` from the `hooks` of `owner`."""
     if name not in hooks:
         raise KeyError(f"there is no hook named {name}; there are {list(hooks)}")
@@ -66,7 +74,7 @@ def delete_hook(hooks: dict[str, Any], name: str, owner: Any) -> None:
 class LinkCall:
     """One call of a link, as a LinkHook sees it. `out`, the result, is None until `forward` has run."""
 
-    link: Any
+    link: Link
     forward_name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -89,7 +97,7 @@ class LinkHook(Hook):
         """Called after a link has run. `args` also has the result, `out`."""
 
 
-def call_link(link: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_link(link: Link, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Return `forward(*args, **kwargs)`, called on the device of `link`, between the hooks that watch it."""
     hooks = (entered.link_hooks | link.local_link_hooks).values()
     before = LinkCall(link, "forward", args, kwargs)
@@ -113,18 +121,18 @@ class FunctionHook(Hook):
 
     name = "FunctionHook"
 
-    def forward_preprocess(self, function: Any, in_data: tuple[Array, ...]) -> None:
+    def forward_preprocess(self, function: Function, in_data: tuple[Array, ...]) -> None:
         """Called before `function.forward`."""
 
-    def forward_postprocess(self, function: Any, in_data: tuple[Array, ...]) -> None:
+    def forward_postprocess(self, function: Function, in_data: tuple[Array, ...]) -> None:
         """Called after `function.forward`."""
 
     def backward_preprocess(
-        self, function: Any, in_data: tuple[Array, ...], out_grad: tuple[Array, ...]
+        self, function: Function, in_data: tuple[Array, ...], out_grad: tuple[Array, ...]
     ) -> None:
         """Called before `function.backward`, with the gradients of the outputs."""
 
     def backward_postprocess(
-        self, function: Any, in_data: tuple[Array, ...], out_grad: tuple[Array, ...]
+        self, function: Function, in_data: tuple[Array, ...], out_grad: tuple[Array, ...]
     ) -> None:
         """Called after `function.backward`."""

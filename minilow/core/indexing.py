@@ -92,7 +92,7 @@ class GetItem(Operation, name="GetItem"):
         return any(isinstance(part, slice) and part == slice(None) for part in self.index[:1])
 
 
-def _picks(part: Any) -> bool:
+def _picks(part: object) -> bool:
     """Return whether this part of an index lists its elements, unlike a number or a slice."""
     return isinstance(part, (list, tuple)) or cuda.is_array(part)
 
@@ -116,7 +116,7 @@ def _picked(part: np.ndarray, lengths: Shape) -> Shape:
     return part.shape
 
 
-def get_item(x: Any, slices: Any) -> Any:
+def get_item(x: Any, slices: object) -> Any:
     """Return `x[slices]` by NumPy's rules. An element that is picked twice gets the sum of both gradients."""
     parts = slices if isinstance(slices, tuple) else (slices,)
     return GetItem(tuple(getattr(part, "array", part) for part in parts))(x)

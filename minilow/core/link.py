@@ -6,16 +6,18 @@ import contextlib
 import copy
 import io
 import textwrap
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minilow import cuda
 from minilow.core import hooks
 from minilow.core.configuration import config
-from minilow.core.serializer import Serializer, is_loading
-from minilow.core.variable import Parameter
+from minilow.core.serializer import Pattern, Serializer, is_loading
+from minilow.core.variable import InitialValue, Parameter
 from minilow.utils import mistakes
 from minilow.utils.arguments import choice, integer
 from minilow.utils.arrays import plain
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from minilow.core.containers import Sequential
 
 LinkT = TypeVar("LinkT", bound="Link")
+Member = TypeVar("Member", "Link", Parameter)
 _LAYER_SETTINGS = ["precision", "quantize_input", "quantize_weight", "input_quantizer", "weight_quantizer"]
 _LAYER_SETTINGS += ["binarize_input", "surrogate", "momentum"]
 
@@ -116,7 +119,7 @@ class Link:
                 return self.forward(*args, **kwargs)
         return self.forward(*args, **kwargs)
 
-    def _no_forward(self, *args: Any, **kwargs: Any) -> Any:
+    def _no_forward(self, *args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError(f"{type(self).__name__} must define forward")
 
     forward: Callable[..., Any] = _no_forward
@@ -142,7 +145,11 @@ class Link:
         return contextlib.nullcontext()
 
     def add_param(
-        self, name: str, shape: Any = None, dtype: Any = np.float32, initializer: Any = None
+        self,
+        name: str,
+        shape: int | Pattern | None = None,
+        dtype: DTypeLike = np.float32,
+        initializer: InitialValue = None,
     ) -> None:
         """Register a new Parameter as attribute `name`."""
         param = Parameter(initializer, shape)
@@ -151,7 +158,7 @@ class Link:
             param.array = param.array.astype(dtype, copy=False)
         setattr(self, name, param)
 
-    def add_persistent(self, name: str, value: Any) -> None:
+    def add_persistent(self, name: str, value: object) -> None:
         """Set attribute `name` to an array or number that is saved and moved with the link, not trained."""
         vars(self)[name] = None  # so that its name is not taken for a misspelling
         self.register_persistent(name)
@@ -164,7 +171,7 @@ class Link:
         if plain(value, writable=True) is not value:
             setattr(self, name, value)
 
-    def _members(self, kind: type) -> list[tuple[str, Any]]:
+    def _members(self, kind: type[Member]) -> list[tuple[str, Member]]:
         """Return the link's own parameters or children, in the order of their names."""
         attributes = vars(self).copy()  # another thread may be adding the listing
         return sorted(item for item in attributes.items() if isinstance(item[1], kind))
@@ -235,7 +242,7 @@ class Link:
         (self.enable_update if value else self.disable_update)()
 
     @property
-    def xp(self) -> Any:
+    def xp(self) -> ModuleType:
         """`numpy` or `cupy`, whichever holds the link's arrays."""
         return np if self._device == cuda.CPU else cuda.load_cupy()
 
@@ -244,7 +251,7 @@ class Link:
         """The number of the link's GPU, or -1 for the CPU."""
         return self._device
 
-    def to_device(self: LinkT, device: Any) -> LinkT:
+    def to_device(self: LinkT, device: int | str) -> LinkT:
         """Move parameters, persistent arrays and optimiser state to the CPU (-1) or a GPU; return self."""
         number = cuda.device_number(device)
         for link in self.links():
@@ -260,7 +267,7 @@ class Link:
         """Move the link to the CPU and return it."""
         return self.to_device(cuda.CPU)
 
-    def to_gpu(self: LinkT, device: Any = None) -> LinkT:
+    def to_gpu(self: LinkT, device: int | str | None = None) -> LinkT:
         """Move the link to a GPU, by default the current one, and return it."""
         return self.to_device(cuda.gpu_number(device))
 
@@ -272,7 +279,7 @@ class Link:
         for its input size shares nothing.
         """
         choice("mode", mode, ("share", "copy", "init"))
-        replacements: dict[int, Any] = {}
+        replacements: dict[int, object] = {}
         for param in self.params():
             replacements[id(param.grad)] = replacements[id(param.update_rule)] = None
         if mode == "share":
@@ -290,7 +297,7 @@ class Link:
                 link._restart()
         return twin
 
-    def _shared_values(self) -> Iterator[Any]:
+    def _shared_values(self) -> Iterator[object]:
         lazy = [link for link in self.links() if any(p.array is None for _, p in link._members(Parameter))]
         its_quantizers = [child for link in lazy for child in link.children() if "_flags" in vars(child)]
         for link in set(self.links()).difference(lazy, its_quantizers):
@@ -358,11 +365,11 @@ class Link:
         """Return the children under the names that they have in the serializer's file."""
         return self._members(Link)
 
-    def _persistent_shape(self, name: str) -> tuple[int | None, ...] | None:
+    def _persistent_shape(self, name: str) -> Pattern | None:
         """Return the shape that a file must give a persistent value that is still None."""
         return None
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         """Return what printing the link shows between its brackets."""
         return {}
 
@@ -372,7 +379,7 @@ class Link:
         body = "\n" + textwrap.indent(children, "  ") if children else ""
         return f"{type(self).__name__}({settings}{body})"
 
-    def _printed_children(self) -> list[tuple[str, Any]]:
+    def _printed_children(self) -> Sequence[tuple[str, object]]:
         return self._members(Link)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -27,10 +28,10 @@ class Elementwise(Operation):
 
     uses_output = False
 
-    def compute(self, xp: Any, x: Array) -> Array:
+    def compute(self, xp: ModuleType, x: Array) -> Array:
         raise NotImplementedError
 
-    def gradient(self, xp: Any, kept: Array, g: Array) -> Array:
+    def gradient(self, xp: ModuleType, kept: Array, g: Array) -> Array:
         """Return g·f'(x), given x or y."""
         raise NotImplementedError
 
@@ -178,12 +179,12 @@ class Clip(Elementwise, name="Clip"):
         self.x_min = x_min
         self.x_max = x_max
 
-    def compute(self, xp: Any, x: Array) -> Array:
+    def compute(self, xp: ModuleType, x: Array) -> Array:
         # Not xp.clip, which need not keep NaN on a GPU.
         y = x if self.x_min is None else xp.maximum(x, self.x_min)
         return y if self.x_max is None else xp.minimum(y, self.x_max)
 
-    def gradient(self, xp: Any, x: Array, g: Array) -> Array:
+    def gradient(self, xp: ModuleType, x: Array, g: Array) -> Array:
         return g * (self.compute(xp, x) == x)
 
 

@@ -1,7 +1,7 @@
 """The Functions behind a Variable's reducing methods. float16 is summed in float32."""
 
 import math
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -21,11 +21,11 @@ class Reduction(Operation):
         self.axis = axis
         self.keepdims = keepdims
 
-    def compute(self, xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
+    def compute(self, xp: ModuleType, x: Array, axes: tuple[int, ...]) -> Array:
         """Return the result with the reduced axes kept."""
         raise NotImplementedError
 
-    def gradient(self, xp: Any, x: Array, y: Array, g: Array) -> Array:
+    def gradient(self, xp: ModuleType, x: Array, y: Array, g: Array) -> Array:
         """Return what broadcasts to the gradient of x, given y and g with the reduced axes kept."""
         raise NotImplementedError
 
@@ -59,37 +59,37 @@ class Reduction(Operation):
 class Sum(Reduction, name="Sum"):
     keeps_inputs = False
 
-    def compute(self, xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
+    def compute(self, xp: ModuleType, x: Array, axes: tuple[int, ...]) -> Array:
         return widen(x).sum(axis=axes, keepdims=True)
 
-    def gradient(self, xp: Any, x: Array, y: Array, g: Array) -> Array:
+    def gradient(self, xp: ModuleType, x: Array, y: Array, g: Array) -> Array:
         return g
 
 
 class Mean(Reduction, name="Mean"):
     keeps_inputs = False
 
-    def compute(self, xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
+    def compute(self, xp: ModuleType, x: Array, axes: tuple[int, ...]) -> Array:
         self._count = math.prod(x.shape[axis] for axis in axes)
         return widen(x).sum(axis=axes, keepdims=True) / self._count
 
-    def gradient(self, xp: Any, x: Array, y: Array, g: Array) -> Array:
+    def gradient(self, xp: ModuleType, x: Array, y: Array, g: Array) -> Array:
         return widen(g) / self._count
 
 
 class Max(Reduction, name="Max"):
-    def compute(self, xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
+    def compute(self, xp: ModuleType, x: Array, axes: tuple[int, ...]) -> Array:
         return x.max(axis=axes, keepdims=True)
 
-    def gradient(self, xp: Any, x: Array, y: Array, g: Array) -> Array:
+    def gradient(self, xp: ModuleType, x: Array, y: Array, g: Array) -> Array:
         return g * (x == y)
 
 
 class Min(Reduction, name="Min"):
-    def compute(self, xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
+    def compute(self, xp: ModuleType, x: Array, axes: tuple[int, ...]) -> Array:
         return x.min(axis=axes, keepdims=True)
 
-    def gradient(self, xp: Any, x: Array, y: Array, g: Array) -> Array:
+    def gradient(self, xp: ModuleType, x: Array, y: Array, g: Array) -> Array:
         return g * (x == y)
 
 

@@ -19,7 +19,7 @@ class _Listener(threading.local):
 _listener = _Listener()
 
 
-def report(values: Mapping[str, Any], observer: Link | None = None) -> None:
+def report(values: Mapping[str, object], observer: Link | None = None) -> None:
     """Add `values` to the observation of the running trainer or evaluator; outside one, do nothing.
 
     The name of `observer`, a link of the model, goes before each key: `report({'loss': loss}, self)` in the

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Protocol
 
+from numpy.typing import ArrayLike
+
 if TYPE_CHECKING:
     from minilow.core.link import Link
+
+Pattern = tuple[int | None, ...]  # a shape, with None for a length that is free
 
 
 class Serializer(Protocol):
@@ -16,7 +20,9 @@ class Serializer(Protocol):
     def __getitem__(self, key: str) -> Serializer:
         """Return the serializer of a child."""
 
-    def __call__(self, key: str, value: Any, *, shape: Any = None, default: Any = None) -> Any:
+    def __call__(
+        self, key: str, value: Any, *, shape: Pattern | None = None, default: ArrayLike | None = None
+    ) -> Any:
         """Save `value`, or load it (an array in place), and return what the caller should now hold.
 
         If `value` is None, a load returns a NumPy array, or None again if None was saved; `shape`, with None

@@ -1,7 +1,8 @@
 """What is known of a value before it is computed, and the limits on it in a frozen model."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from minilow.utils.arguments import require
 from minilow.utils.lengths import Length, Shape
@@ -33,7 +34,7 @@ class Spec(NamedTuple):
         return math.prod(self.shape)
 
 
-def checked_shape(shape: Any, limit: int) -> tuple[int, ...]:
+def checked_shape(shape: Sequence[int], limit: int) -> tuple[int, ...]:
     require(isinstance(shape, (list, tuple)) and len(shape) <= MAX_AXES, f"a shape may have {MAX_AXES} axes")
     lengths = tuple(shape)
     require(

@@ -39,12 +39,12 @@ def check_children(model: Link, through_functions: bool = True) -> None:
             )
 
 
-def _holdings(link: Link, through_functions: bool) -> Iterator[tuple[str, object, Any, bool]]:
+def _holdings(link: Link, through_functions: bool) -> Iterator[tuple[str, object, Link | Parameter, bool]]:
     """Yield a place in the link, its value, a link or parameter in that, and whether it is surely a layer.
 
     A function or object may refer to a link for other reasons, so outside a Sequential only a gradient tells.
     """
-    kinds = Link, Parameter
+    kinds: tuple[type[Link | Parameter], ...] = Link, Parameter
     for name, value in vars(link).items():
         for member in held_by(value, kinds, through_functions=False):
             yield f"its plain {type(value).__name__} {name!r}", value, member, True

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 import types
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minilow import cuda
 from minilow.core import graph, retention
@@ -16,6 +19,8 @@ from minilow.core.array_methods import ArrayMethods
 from minilow.cuda import Array
 from minilow.utils.arguments import unpacked
 from minilow.utils.arrays import plain
+
+InitialValue: TypeAlias = Callable[[Array], None] | Array | float | None
 
 
 class Variable(ArrayMethods):
@@ -42,7 +47,7 @@ class Variable(ArrayMethods):
     _changes_in_place = False  # then read-only arrays are copied too
     _exposed = False  # whether a caller holds the array's memory, and so may change it
     grad_loss_scale: float | None = None
-    label_count: Any = None
+    label_count: Array | int | None = None
     traced: Any = None  # what `inference/tracing/tracer.py` knows of it, while a model is traced
 
     def __init__(
@@ -142,7 +147,7 @@ class Variable(ArrayMethods):
         return (self._values() if self._array is None else self._array).dtype
 
     @property
-    def xp(self) -> Any:
+    def xp(self) -> ModuleType:
         """`numpy` or `cupy`, whichever holds the array."""
         return cuda.get_array_module(self._array)
 
@@ -167,7 +172,7 @@ class Variable(ArrayMethods):
         """
         backward_pass(self, retain_grad, loss_scale)()
 
-    def _on_its_device(self) -> Any:
+    def _on_its_device(self) -> contextlib.AbstractContextManager[object]:
         return cuda.using_device(cuda.device_of(self._array))
 
     def _seed(self, name: str, gradient: Array) -> Array:
@@ -198,7 +203,7 @@ class Variable(ArrayMethods):
         if self._node is not None:
             graph.unchain(self._node)
 
-    def to_device(self, device: Any) -> None:
+    def to_device(self, device: int | str) -> None:
         """Move the array and gradient, in place, to the CPU (-1) or a GPU (0, 1, ...)."""
         self._array, self._grad = cuda.to_device(device, (self._array, self._grad))
 
@@ -206,15 +211,15 @@ class Variable(ArrayMethods):
         """Move the variable to the CPU, in place."""
         self.to_device(cuda.CPU)
 
-    def to_gpu(self, device: Any = None) -> None:
+    def to_gpu(self, device: int | str | None = None) -> None:
         """Move the variable to a GPU, by default the current one, in place."""
         self.to_device(cuda.gpu_number(device))
 
-    def item(self) -> Any:
+    def item(self) -> float:
         """Return the only element as a Python number."""
         return (self._values() if self._array is None else self.array).item()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # A copy is a new leaf: sharing the node would send its gradient to the original.
         return {**self.__dict__, "_node": None}
 
@@ -247,12 +252,17 @@ class Parameter(Variable):
     path: str | None = None
     update_rule: Any = None
     _bounds: tuple[float, float] | None = None
-    default_dtype: Any = np.float32
+    default_dtype: DTypeLike = np.float32
     _binary = False
     _changes_in_place = True
     _device = cuda.CPU  # where a lazily shaped array will be made
 
-    def __init__(self, initializer: Any = None, shape: Any = None, name: str | None = None) -> None:
+    def __init__(
+        self,
+        initializer: InitialValue = None,
+        shape: int | Sequence[int | None] | None = None,
+        name: str | None = None,
+    ) -> None:
         self._changes = [0]  # in a list, which the parameters that share an array share too
         given = cuda.is_array(initializer)
         if not (
@@ -287,7 +297,7 @@ class Parameter(Variable):
         return self._bounds
 
     @bounds.setter
-    def bounds(self, value: Any) -> None:
+    def bounds(self, value: Sequence[float] | None) -> None:
         ends = [n for n in value if isinstance(n, numbers.Real)] if isinstance(value, (tuple, list)) else []
         if value is not None and not (len(ends) == 2 and len(value) == 2 and ends[0] <= ends[1]):
             raise ValueError(f"bounds must be None or two numbers, (low, high), got {value!r}")
@@ -317,7 +327,7 @@ class Parameter(Variable):
         dtype = getattr(self.initializer, "dtype", None) if callable(self.initializer) else None
         return np.dtype(dtype if dtype is not None and np.dtype(dtype).kind == "f" else self.default_dtype)
 
-    def initialize(self, shape: Any) -> None:
+    def initialize(self, shape: int | Sequence[int]) -> None:
         """Make the array. Values are drawn on the host, so a seed gives the same ones on every device."""
         array = np.full(shape, np.nan, self.initial_dtype())
         if callable(self.initializer):
@@ -328,12 +338,12 @@ class Parameter(Variable):
                 array[...] = values
             except ValueError:
                 raise ValueError(
-                    f"the initial value must have shape {array.shape}, got {values.shape}"
+                    f"the initial value must have shape {array.shape}, got {np.shape(values)}"
                 ) from None
         self.array = cuda.to_device(self._device, array)
         self.cleargrad()
 
-    def to_device(self, device: Any) -> None:
+    def to_device(self, device: int | str) -> None:
         """Move the array, gradient and optimiser state, in place, to the CPU (-1) or a GPU (0, 1, ...)."""
         self._device = cuda.device_number(device)
         super().to_device(self._device)
@@ -341,7 +351,7 @@ class Parameter(Variable):
             self.update_rule.to_device(self._device)
 
 
-def as_variable(value: Any) -> Variable:
+def as_variable(value: Variable | Array) -> Variable:
     """Return a Variable as it is, and an array as a Variable that needs no gradient."""
     if isinstance(value, Variable):
         return value
@@ -402,7 +412,7 @@ def backward_pass(y: Variable, retain_grad: bool, loss_scale: float | None) -> C
 def grad(
     outputs: Sequence[Variable],
     inputs: Sequence[Variable],
-    grad_outputs: Sequence[Any] | None = None,
+    grad_outputs: Sequence[Variable | Array] | None = None,
 ) -> list[Variable | None]:
     """Return the gradient of the sum of `outputs` for each of `inputs`, and change no `grad`.
 

@@ -8,12 +8,14 @@ import hashlib
 import os
 import tarfile
 import zlib
+from collections.abc import Container
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from minilow.datasets.conversion import converter
+from minilow.datasets.conversion import Splits, converter
 from minilow.datasets.sources import Source, entries, root_folder, spelling
 from minilow.utils.arguments import choice
 
@@ -59,11 +61,11 @@ def get_cifar10(
     withlabel: bool = True,
     ndim: int = 3,
     scale: float = 1.0,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     *,
     root: str | os.PathLike[str] | None = None,
     download: bool = True,
-) -> tuple[Any, Any]:
+) -> Splits:
     """Return the training and test sets of CIFAR-10 (Krizhevsky): 50,000 and 10,000 photos in ten classes.
 
     Args:
@@ -88,11 +90,11 @@ def get_cifar100(
     withlabel: bool = True,
     ndim: int = 3,
     scale: float = 1.0,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     *,
     root: str | os.PathLike[str] | None = None,
     download: bool = True,
-) -> tuple[Any, Any]:
+) -> Splits:
     """Return the training and test sets of CIFAR-100 (Krizhevsky), with the 100 fine labels.
 
     Sizes, arguments and errors are those of `get_cifar10`. Its archive is cifar-100-binary.tar.gz.
@@ -139,7 +141,7 @@ def _file(folder: Path, name: str) -> Path | None:
     return next(filter(Path.is_file, entries(folder, name)), None)
 
 
-def _missing(source: Cifar, found: dict[str, Any]) -> str:
+def _missing(source: Cifar, found: Container[str]) -> str:
     return ", ".join(name for name in source.files if name not in found)
 
 

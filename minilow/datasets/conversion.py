@@ -1,22 +1,24 @@
 """From the bytes of a built-in data set to the format that its `get_` function was asked for."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minilow.datasets.tuple_dataset import TupleDataset
 from minilow.utils.arguments import integer, real
+
+Splits = tuple[TupleDataset | np.ndarray, TupleDataset | np.ndarray]  # for training and for testing
 
 
 def converter(
     withlabel: bool,
     ndim: int,
     scale: float,
-    dtype: Any,
-    label_dtype: Any = np.int32,
+    dtype: DTypeLike | None,
+    label_dtype: DTypeLike = np.int32,
     rgb_format: bool = False,
-) -> Callable[[list[np.ndarray]], tuple[Any, Any]]:
+) -> Callable[[list[np.ndarray]], Splits]:
     """Check the arguments, before anything is downloaded, and return the conversion that they ask for."""
     if not isinstance(withlabel, (int, np.bool_)):
         raise TypeError(f"withlabel must be True or False, got {withlabel!r}; a folder goes in root=")
@@ -31,7 +33,7 @@ def converter(
         raise TypeError(f"label_dtype must be an integer or floating-point dtype, got {label_dtype}")
     levels = (np.arange(256) * real("scale", scale) / 255).astype(dtype)  # rounded once: 255 gives `scale`
 
-    def convert(images: np.ndarray, labels: np.ndarray) -> Any:
+    def convert(images: np.ndarray, labels: np.ndarray) -> TupleDataset | np.ndarray:
         if ndim == 1:
             images = images.reshape(len(images), -1)
         elif ndim == 3 and images.ndim == 3:  # grey

@@ -1,13 +1,19 @@
 """Decoding image files with Pillow."""
 
+from __future__ import annotations
+
 import contextlib
 import struct
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from minilow.utils.arguments import import_extra
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 # HEIF needs a plug-in. It is listed so that, without one, a phone's photos are refused and not passed over.
 SUFFIXES: tuple[str, ...] = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff")
@@ -25,7 +31,7 @@ _TURNS = {
 }
 
 
-def pillow(module: str = "Image") -> Any:
+def pillow(module: str = "Image") -> ModuleType:
     """Return a module of Pillow, or say which extra supplies it."""
     return import_extra(f"PIL.{module}", "images", "ImageFolder")
 
@@ -54,7 +60,7 @@ def read(path: str, formats: list[str], channels: int, size: tuple[int, int]) ->
 
 
 @contextlib.contextmanager
-def _opened(path: str, formats: list[str]) -> Iterator[Any]:
+def _opened(path: str, formats: list[str]) -> Iterator[Image]:
     with open(path, "rb") as file:  # its errors name the path already
         try:
             yield pillow().open(file, formats=formats)
@@ -66,17 +72,17 @@ def _opened(path: str, formats: list[str]) -> Iterator[Any]:
             raise ValueError(f"{path} cannot be read as an image: {error}") from error
 
 
-def _upright(image: Any) -> Any:
+def _upright(image: Image) -> Image:
     image.load()  # this turns a TIFF, and drops its tag
     # Not `ImageOps.exif_transpose`: it also writes the other tags anew, and fails on odd ones.
     try:
-        turn = _TURNS.get(image.getexif().get(_ORIENTATION))
+        turn = _TURNS.get(image.getexif().get(_ORIENTATION, 1))
     except (SyntaxError, ValueError, struct.error):  # damaged EXIF data says nothing against the pixels
         turn = None
     return image.transpose(pillow().Transpose[turn]) if turn else image
 
 
-def _plain(image: Any, mode: str) -> tuple[Any, int]:
+def _plain(image: Image, mode: str) -> tuple[Image, int]:
     """Return the image in `mode`, or as grey floats if it has more than 8 bits, and the value of white."""
     if image.mode == "F" or image.mode.startswith("I"):  # `convert` would clip these at 255
         pixels = np.asarray(image).astype(np.float32)

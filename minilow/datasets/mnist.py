@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minilow.datasets import sources
-from minilow.datasets.conversion import converter
+from minilow.datasets.conversion import Splits, converter
 
 
 def get_mnist(
     withlabel: bool = True,
     ndim: int = 1,
     scale: float = 1.0,
-    dtype: Any = None,
-    label_dtype: Any = np.int32,
+    dtype: DTypeLike | None = None,
+    label_dtype: DTypeLike = np.int32,
     rgb_format: bool = False,
     *,
     root: str | os.PathLike[str] | None = None,
     download: bool = True,
-) -> tuple[Any, Any]:
+) -> Splits:
     """Return the training and test sets of MNIST (LeCun, Cortes and Burges): 60,000 and 10,000 digits.
 
     Args:
@@ -50,13 +50,13 @@ def get_fashion_mnist(
     withlabel: bool = True,
     ndim: int = 1,
     scale: float = 1.0,
-    dtype: Any = None,
-    label_dtype: Any = np.int32,
+    dtype: DTypeLike | None = None,
+    label_dtype: DTypeLike = np.int32,
     rgb_format: bool = False,
     *,
     root: str | os.PathLike[str] | None = None,
     download: bool = True,
-) -> tuple[Any, Any]:
+) -> Splits:
     """Return the training and test sets of Fashion-MNIST (Zalando Research): ten kinds of clothing.
 
     Sizes, arguments and errors are those of `get_mnist`. Its folder is fashion-mnist or FashionMNIST/raw.
@@ -69,10 +69,10 @@ def get_mnist_sample(
     withlabel: bool = True,
     ndim: int = 1,
     scale: float = 1.0,
-    dtype: Any = None,
-    label_dtype: Any = np.int32,
+    dtype: DTypeLike | None = None,
+    label_dtype: DTypeLike = np.int32,
     rgb_format: bool = False,
-) -> tuple[Any, Any]:
+) -> Splits:
     """Return the MNIST digits that come with minilow: 400 training and 100 test images of each.
 
     The arguments are those of `get_mnist`. Both sets are taken from MNIST's training set, in runs of ten that

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from minilow import cuda, random
 from minilow.cuda import Array
@@ -87,7 +88,7 @@ class Normalize(Transform):
         std: Likewise, and positive.
     """
 
-    def __init__(self, mean: Any, std: Any) -> None:
+    def __init__(self, mean: ArrayLike, std: ArrayLike) -> None:
         self.mean = _per_channel("mean", mean)
         self.std = _per_channel("std", std)
         if (self.std <= 0).any():
@@ -123,7 +124,7 @@ class Compose:
         return data
 
 
-def check_transform(name: str, transform: Any) -> None:
+def check_transform(name: str, transform: object) -> None:
     """Refuse what cannot be called, and a class such as `RandomFlip` that lacks its parentheses."""
     if not callable(transform) or (isinstance(transform, type) and issubclass(transform, Transform)):
         raise TypeError(f"{name} must be a function or an object such as RandomFlip(), got {transform!r}")
@@ -145,7 +146,7 @@ def _margins(x: Array, size: tuple[int, int]) -> tuple[int, int]:
     return x.shape[2] - size[0], x.shape[3] - size[1]
 
 
-def _per_channel(name: str, value: Any) -> np.ndarray:
+def _per_channel(name: str, value: ArrayLike) -> np.ndarray:
     values = np.asarray(value)
     if values.dtype.kind not in "iuf" or values.squeeze().ndim > 1 or not values.size:
         raise TypeError(f"{name} must be a number, or one for each channel, got {value!r}")

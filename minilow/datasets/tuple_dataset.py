@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from minilow.datasets.views import Examples
+
 
 class TupleDataset:
     """Data sets of one length, such as images and labels; example i is the tuple of their i-th entries.
@@ -9,7 +11,7 @@ class TupleDataset:
     A slice gives a list of such tuples. Nothing is copied.
     """
 
-    def __init__(self, *datasets: Any) -> None:
+    def __init__(self, *datasets: Examples) -> None:
         lengths = [len(dataset) for dataset in datasets]
         if len(set(lengths)) != 1:
             raise ValueError(f"datasets must be one or more sequences of one length, got lengths {lengths}")

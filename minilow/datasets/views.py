@@ -1,13 +1,21 @@
 """Data sets that make each example when it is asked for, and those that are views of another."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from minilow import random
 from minilow.datasets.transforms import check_transform
 from minilow.utils.arguments import integer
+
+
+class Examples(Protocol):
+    """What serves as a data set."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: Any, /) -> Any: ...
 
 
 class Dataset:
@@ -33,7 +41,7 @@ class TransformDataset(Dataset):
     A random transform of your own should draw from `minilow.random.generator()`, so that runs resume exactly.
     """
 
-    def __init__(self, dataset: Any, transform: Callable[[Any], Any]) -> None:
+    def __init__(self, dataset: Examples, transform: Callable[[Any], Any]) -> None:
         check_dataset(dataset)
         check_transform("transform", transform)
         self._dataset = dataset
@@ -54,7 +62,7 @@ class TransformDataset(Dataset):
 class Subset(Dataset):
     """The examples of `dataset` at `indices`."""
 
-    def __init__(self, dataset: Any, indices: range | np.ndarray) -> None:
+    def __init__(self, dataset: Examples, indices: range | np.ndarray) -> None:
         self._dataset = dataset
         self._indices = indices
 
@@ -65,7 +73,9 @@ class Subset(Dataset):
         return self._dataset[int(self._indices[index])]
 
 
-def split_dataset_random(dataset: Any, first_size: int, seed: int | None = None) -> tuple[Any, Any]:
+def split_dataset_random(
+    dataset: Examples, first_size: int, seed: int | None = None
+) -> tuple[Subset, Subset]:
     """Return `first_size` examples chosen at random, and the rest. Nothing is copied.
 
     A `seed` from 0 to 2³² − 1 always gives the same split, which is also Chainer's. Without one the split
@@ -79,7 +89,7 @@ def split_dataset_random(dataset: Any, first_size: int, seed: int | None = None)
     return Subset(dataset, order[:first_size]), Subset(dataset, order[first_size:])
 
 
-def check_dataset(dataset: Any) -> None:
+def check_dataset(dataset: object) -> None:
     """Refuse what has no length or no indexing."""
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
         raise TypeError(f"dataset must have a length and indexing, got {type(dataset).__name__}")

@@ -7,9 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from minilow import random
 from minilow.core.serializer import Serializer, is_loading
+from minilow.datasets.views import Examples
 from minilow.iterators.serial import SerialIterator, shuffled
 from minilow.utils.arguments import integer
 
@@ -29,12 +31,12 @@ class MultithreadIterator(SerialIterator):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Examples,
         batch_size: int,
         repeat: bool = True,
         shuffle: bool | None = None,
         n_threads: int = 1,
-        order_sampler: Callable[[np.ndarray, int], Any] | None = None,
+        order_sampler: Callable[[np.ndarray, int], ArrayLike] | None = None,
         *,
         batch_transform: Callable[[Any], Any] | None = None,
     ) -> None:
@@ -104,10 +106,10 @@ class MultithreadIterator(SerialIterator):
     def __enter__(self) -> MultithreadIterator:
         return self
 
-    def __exit__(self, *details: Any) -> None:
+    def __exit__(self, *details: object) -> None:
         self.finalize()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_pool": None, "_ahead": {}}  # a copy starts its own threads
 
     def serialize(self, serializer: Serializer) -> None:

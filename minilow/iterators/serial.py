@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from minilow import random
 from minilow.core.serializer import Serializer, is_loading
 from minilow.datasets.transforms import check_transform
-from minilow.datasets.views import check_dataset
+from minilow.datasets.views import Examples, check_dataset
 from minilow.iterators.stacking import concat_examples, split_examples
 from minilow.serializers import is_stored, serialize_count
 from minilow.utils.arguments import integer, real
@@ -36,11 +37,11 @@ class SerialIterator:
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Examples,
         batch_size: int,
         repeat: bool = True,
         shuffle: bool | None = None,
-        order_sampler: Callable[[np.ndarray, int], Any] | None = None,
+        order_sampler: Callable[[np.ndarray, int], ArrayLike] | None = None,
         *,
         batch_transform: Callable[[Any], Any] | None = None,
     ) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from minilow import cuda
 
 
-def concat_examples(batch: Sequence[Any], device: Any = None, padding: Any = None) -> Any:
+def concat_examples(batch: Sequence[Any], device: int | str | None = None, padding: Any = None) -> Any:
     """Stack a list of examples along a new first axis: the default converter of updaters and evaluators.
 
     Examples that are tuples or dicts give a tuple or dict of arrays.
@@ -35,7 +35,7 @@ def concat_examples(batch: Sequence[Any], device: Any = None, padding: Any = Non
 
 
 @cuda.on_device_of_arguments
-def _stack(items: Sequence[Any], device: Any, padding: Any) -> cuda.Array:
+def _stack(items: Sequence[Any], device: int | str | None, padding: float | None) -> cuda.Array:
     xp = cuda.get_array_module(items[0])
     if padding is not None:
         items = [xp.asarray(item) for item in items]

@@ -1,16 +1,16 @@
 """Batch normalisation with a trained scale and shift, and running statistics for evaluation."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minilow import cuda, initializers
 from minilow.core.configuration import config
 from minilow.core.link import Link
 from minilow.core.serializer import Serializer, is_loading
-from minilow.core.variable import Parameter, Variable, as_variable
+from minilow.core.variable import InitialValue, Parameter, Variable, as_variable
+from minilow.cuda import Array
 from minilow.functions.batch_normalization import batch_normalization, feature_axes, fixed_batch_normalization
-from minilow.utils.arguments import count, floating, real, shape_of
+from minilow.utils.arguments import Ints, count, floating, real, shape_of
 from minilow.utils.arrays import widen
 
 
@@ -27,22 +27,22 @@ class BatchNormalization(Link):
         axis: The axes that the statistics run over. The default is all but those of `size`, after axis 0.
     """
 
-    avg_mean: Any
-    avg_var: Any
+    avg_mean: Array
+    avg_var: Array
 
     def __init__(
         self,
-        size: Any = None,
+        size: Ints | None = None,
         decay: float = 0.9,
         eps: float = 2e-5,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         use_gamma: bool = True,
         use_beta: bool = True,
-        initial_gamma: Any = None,
-        initial_beta: Any = None,
-        axis: Any = None,
-        initial_avg_mean: Any = None,
-        initial_avg_var: Any = None,
+        initial_gamma: InitialValue = None,
+        initial_beta: InitialValue = None,
+        axis: Ints | None = None,
+        initial_avg_mean: InitialValue = None,
+        initial_avg_var: InitialValue = None,
     ) -> None:
         self.decay = real("decay", decay, 0, 1)
         self.eps = real("eps", eps, 0)
@@ -58,7 +58,7 @@ class BatchNormalization(Link):
         if size is not None:
             self._create(shape_of("size", size))
 
-    def _parameter(self, initial: Any, default: int) -> Parameter:
+    def _parameter(self, initial: InitialValue, default: int) -> Parameter:
         initial = default if initial is None else initial
         parameter = Parameter(initial if callable(initial) else initializers.Constant(initial))
         parameter.default_dtype = self._dtype
@@ -80,7 +80,7 @@ class BatchNormalization(Link):
                 average.initialize(shape)
                 setattr(self, name, cuda.to_device(self.device, widen(average.array)))
 
-    def forward(self, x: Any, *, finetune: bool = False) -> Variable:
+    def forward(self, x: Variable | Array, *, finetune: bool = False) -> Variable:
         """With `finetune`, the averages become plain means over the batches since `start_finetuning`."""
         x = as_variable(x)
         if self.avg_mean is None or self.avg_var is None or self._has_lazy_parameter():
@@ -117,7 +117,7 @@ class BatchNormalization(Link):
         if self.avg_var is not None and ((var := cuda.to_cpu(self.avg_var)) < 0).any():
             raise ValueError(f"avg_var must not be negative, got {var.min()}")
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         shape = None if self.avg_mean is None else self.avg_mean.shape
         return {
             "size": shape[0] if shape and len(shape) == 1 else shape,

@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from minilow.core.variable import Variable, as_variable
+from minilow.core.serializer import Pattern
+from minilow.core.variable import InitialValue, Variable, as_variable
+from minilow.cuda import Array
 from minilow.functions import convolution
 from minilow.links.linear import binary_precision
 from minilow.links.quantized import WeightedLink
 from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Surrogate
-from minilow.utils.arguments import choice, integer, pair, single
+from minilow.utils.arguments import Ints, choice, integer, pair, single
 
 
 def _per_group(name: str, channels: int, groups: int) -> int:
@@ -17,7 +19,7 @@ def _per_group(name: str, channels: int, groups: int) -> int:
     return channels // groups
 
 
-def _checked(x: Any, axes: str) -> Variable:
+def _checked(x: Variable | Array, axes: str) -> Variable:
     """Refuse an input of the wrong rank before it can fix a lazy size."""
     x = as_variable(x)
     if x.ndim != axes.count(",") + 1:
@@ -25,7 +27,7 @@ def _checked(x: Any, axes: str) -> Variable:
     return x
 
 
-def _shown(link: WeightedLink, outputs: str, **defaults: Any) -> dict[str, Any]:
+def _shown(link: WeightedLink, outputs: str, **defaults: object) -> dict[str, object]:
     """Return a layer's sizes and geometry, and the settings that differ from their `defaults`."""
     changed = [name for name, default in defaults.items() if getattr(link, name) != default]
     return {
@@ -51,14 +53,14 @@ class Convolution2D(WeightedLink):
         self,
         in_channels: int | None,
         out_channels: Any,
-        ksize: Any = None,
-        stride: Any = 1,
-        pad: Any = 0,
+        ksize: Ints | None = None,
+        stride: Ints = 1,
+        pad: Ints = 0,
         nobias: bool = False,
-        initialW: Any = None,
-        initial_bias: Any = None,
+        initialW: InitialValue = None,
+        initial_bias: InitialValue = None,
         *,
-        dilate: Any = 1,
+        dilate: Ints = 1,
         groups: int = 1,
         cover_all: bool = False,
         pad_value: int = 0,
@@ -84,7 +86,7 @@ class Convolution2D(WeightedLink):
     def in_channels(self) -> int | None:
         return None if self.W.array is None else self.W.shape[1] * self.groups
 
-    def forward(self, x: Any) -> Variable:
+    def forward(self, x: Variable | Array) -> Variable:
         x = _checked(x, "(B, C, H, W)")
         if self.W.array is None:
             self._complete(_per_group("the channels of x", x.shape[1], self.groups))
@@ -92,7 +94,7 @@ class Convolution2D(WeightedLink):
         function = convolution.Convolution2D(self._precision_for(x), *geometry, self.use_cudnn)
         return function.apply(x, self.W, self.b)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         defaults = {"dilate": (1, 1), "groups": 1, "cover_all": False, "pad_value": 0}
         return _shown(self, "out_channels", **defaults) | self._common_settings()
 
@@ -122,12 +124,12 @@ class BinaryConvolution2D(Convolution2D):
         self,
         in_channels: int | None,
         out_channels: Any,
-        ksize: Any = None,
-        stride: Any = 1,
-        pad: Any = 0,
+        ksize: Ints | None = None,
+        stride: Ints = 1,
+        pad: Ints = 0,
         nobias: bool = True,
-        initialW: Any = None,
-        initial_bias: Any = None,
+        initialW: InitialValue = None,
+        initial_bias: InitialValue = None,
         *,
         binarize_input: bool = True,
         surrogate: Surrogate = "clip",
@@ -150,14 +152,14 @@ class Convolution1D(WeightedLink):
         self,
         in_channels: int | None,
         out_channels: int,
-        ksize: Any,
-        stride: Any = 1,
-        pad: Any = 0,
+        ksize: Ints,
+        stride: Ints = 1,
+        pad: Ints = 0,
         nobias: bool = False,
-        initialW: Any = None,
-        initial_bias: Any = None,
+        initialW: InitialValue = None,
+        initial_bias: InitialValue = None,
         cover_all: bool = False,
-        dilate: Any = 1,
+        dilate: Ints = 1,
         groups: int = 1,
         *,
         precision: Precision | None = None,
@@ -177,7 +179,7 @@ class Convolution1D(WeightedLink):
     def in_channels(self) -> int | None:
         return None if self.W.array is None else self.W.shape[1] * self.groups
 
-    def forward(self, x: Any) -> Variable:
+    def forward(self, x: Variable | Array) -> Variable:
         x = _checked(x, "(B, C, L)")
         self._complete(_per_group("the channels of x", x.shape[1], self.groups))
         geometry = self.stride, self.pad, self.cover_all, self.dilate, self.groups
@@ -187,7 +189,7 @@ class Convolution1D(WeightedLink):
         """Return how W holds the filters that its quantiser sees."""
         return convolution.line_layout(self.W.shape)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return _shown(self, "out_channels", dilate=(1,), groups=1, cover_all=False) | self._common_settings()
 
 
@@ -202,12 +204,12 @@ class DepthwiseConvolution2D(WeightedLink):
         self,
         in_channels: int | None,
         channel_multiplier: int,
-        ksize: Any,
-        stride: Any = 1,
-        pad: Any = 0,
+        ksize: Ints,
+        stride: Ints = 1,
+        pad: Ints = 0,
         nobias: bool = False,
-        initialW: Any = None,
-        initial_bias: Any = None,
+        initialW: InitialValue = None,
+        initial_bias: InitialValue = None,
         *,
         precision: Precision | None = None,
     ) -> None:
@@ -223,7 +225,7 @@ class DepthwiseConvolution2D(WeightedLink):
     def in_channels(self) -> int | None:
         return None if self.W.array is None else self.W.shape[1]
 
-    def forward(self, x: Any) -> Variable:
+    def forward(self, x: Variable | Array) -> Variable:
         x = _checked(x, "(B, C, H, W)")
         self._complete(integer("the channels of x", x.shape[1], 1))
         if self.b is not None and self.b.array is None:
@@ -236,10 +238,10 @@ class DepthwiseConvolution2D(WeightedLink):
         """Return how W holds the filters that its quantiser sees."""
         return convolution.depthwise_layout(self.W.shape)
 
-    def _weight_shapes(self) -> list[Any]:
+    def _weight_shapes(self) -> list[Pattern]:
         return [(None, 1, *self.ksize) if self.W.array is None else self.weight_layout().filters]
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return _shown(self, "channel_multiplier") | self._common_settings()
 
 
@@ -256,15 +258,15 @@ class Deconvolution2D(WeightedLink):
         self,
         in_channels: int | None,
         out_channels: Any,
-        ksize: Any = None,
-        stride: Any = 1,
-        pad: Any = 0,
+        ksize: Ints | None = None,
+        stride: Ints = 1,
+        pad: Ints = 0,
         nobias: bool = False,
-        outsize: Any = None,
-        initialW: Any = None,
-        initial_bias: Any = None,
+        outsize: Ints | None = None,
+        initialW: InitialValue = None,
+        initial_bias: InitialValue = None,
         *,
-        dilate: Any = 1,
+        dilate: Ints = 1,
         groups: int = 1,
         precision: Precision | None = None,
     ) -> None:
@@ -286,7 +288,7 @@ class Deconvolution2D(WeightedLink):
     def in_channels(self) -> int | None:
         return None if self.W.array is None else len(self.W)
 
-    def forward(self, x: Any) -> Variable:
+    def forward(self, x: Variable | Array) -> Variable:
         x = _checked(x, "(B, C, H, W)")
         self._complete(_per_group("the channels of x", x.shape[1], self.groups) * self.groups)
         geometry = self.stride, self.pad, self.outsize, self.dilate, self.groups
@@ -296,8 +298,8 @@ class Deconvolution2D(WeightedLink):
         """Return how W holds the filters that its quantiser sees."""
         return convolution.transposed_layout(self.W.shape, self.groups)
 
-    def _weight_shapes(self) -> list[Any]:
+    def _weight_shapes(self) -> list[Pattern]:
         return [(self.out_channels, None, *self.ksize)]
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return _shown(self, "out_channels", outsize=None, dilate=(1, 1), groups=1) | self._common_settings()

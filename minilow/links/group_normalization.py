@@ -1,9 +1,8 @@
 """Group normalisation with a trained scale and shift."""
 
-from typing import Any
-
 from minilow.core.link import Link
-from minilow.core.variable import Parameter, Variable, as_variable
+from minilow.core.variable import InitialValue, Parameter, Variable, as_variable
+from minilow.cuda import Array
 from minilow.functions.group_normalization import group_normalization
 from minilow.utils.arguments import integer, real
 
@@ -24,8 +23,8 @@ class GroupNormalization(Link):
         groups: int,
         size: int | None = None,
         eps: float = 1e-5,
-        initial_gamma: Any = None,
-        initial_beta: Any = None,
+        initial_gamma: InitialValue = None,
+        initial_beta: InitialValue = None,
     ) -> None:
         super().__init__()
         self.groups = integer("groups", groups, 1)
@@ -39,7 +38,7 @@ class GroupNormalization(Link):
             raise ValueError(f"{name} must be a multiple of groups={self.groups}, got {channels}")
         return int(channels)
 
-    def forward(self, x: Any) -> Variable:
+    def forward(self, x: Variable | Array) -> Variable:
         x = as_variable(x)
         if x.ndim < 2:  # before a wrong input can fix the size
             raise ValueError(f"x must have shape (B, C, ...), got {x.shape}")
@@ -48,6 +47,6 @@ class GroupNormalization(Link):
                 param.initialize((self._checked("the channels of x", x.shape[1]),))
         return group_normalization(x, self.groups, self.gamma, self.beta, self.eps)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         size = None if self.gamma.array is None else self.gamma.size
         return {"groups": self.groups, "size": size, "eps": self.eps}

@@ -1,9 +1,8 @@
 """Normalisation over the last axis, with a trained scale."""
 
-from typing import Any
-
 from minilow.core.link import Link
-from minilow.core.variable import Parameter, Variable, as_variable
+from minilow.core.variable import InitialValue, Parameter, Variable, as_variable
+from minilow.cuda import Array
 from minilow.functions.layer_normalization import RMSNormalization as RMSFunction
 from minilow.functions.layer_normalization import layer_normalization
 from minilow.utils.arguments import integer, real
@@ -20,7 +19,11 @@ class LayerNormalization(Link):
     """
 
     def __init__(
-        self, size: int | None = None, eps: float = 1e-6, initial_gamma: Any = None, initial_beta: Any = None
+        self,
+        size: int | None = None,
+        eps: float = 1e-6,
+        initial_gamma: InitialValue = None,
+        initial_beta: InitialValue = None,
     ) -> None:
         super().__init__()
         shape = (None if size is None else integer("size", size, 1),)
@@ -28,7 +31,7 @@ class LayerNormalization(Link):
         self.gamma = Parameter(1 if initial_gamma is None else initial_gamma, shape)
         self.beta = Parameter(0 if initial_beta is None else initial_beta, shape)
 
-    def forward(self, x: Any) -> Variable:
+    def forward(self, x: Variable | Array) -> Variable:
         x = as_variable(x)
         if x.ndim < 2:  # before a wrong input can fix the size
             raise ValueError(f"x must have shape (N, ..., size), got {x.shape}")
@@ -37,7 +40,7 @@ class LayerNormalization(Link):
                 param.initialize(x.shape[-1:])
         return layer_normalization(x, self.gamma, self.beta, self.eps)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return {"size": None if self.gamma.array is None else self.gamma.size, "eps": self.eps}
 
 
@@ -53,8 +56,8 @@ class RMSNormalization(Link):
         self.eps = real("eps", eps, 0)
         self.gamma = Parameter(1, (integer("size", size, 1),))
 
-    def forward(self, x: Any) -> Variable:
+    def forward(self, x: Variable | Array) -> Variable:
         return RMSFunction(self.eps)(x, self.gamma)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return {"size": self.gamma.size, "eps": self.eps}

@@ -1,8 +1,7 @@
 """Dense layers."""
 
-from typing import Any
-
-from minilow.core.variable import Variable
+from minilow.core.variable import InitialValue, Variable
+from minilow.cuda import Array
 from minilow.functions.products import flattened, linear
 from minilow.links.quantized import WeightedLink
 from minilow.quantizers.precision import Precision, gradient_quantizer
@@ -41,8 +40,8 @@ class Linear(WeightedLink):
         in_size: int | None,
         out_size: int | None = None,
         nobias: bool = False,
-        initialW: Any = None,
-        initial_bias: Any = None,
+        initialW: InitialValue = None,
+        initial_bias: InitialValue = None,
         *,
         precision: Precision | None = None,
     ) -> None:
@@ -55,12 +54,12 @@ class Linear(WeightedLink):
     def in_size(self) -> int | None:
         return None if self.W.array is None else self.W.shape[1]
 
-    def forward(self, x: Any, n_batch_axes: int = 1) -> Variable:
+    def forward(self, x: Variable | Array, n_batch_axes: int = 1) -> Variable:
         x = flattened(x, n_batch_axes)
         self._complete(x.shape[-1])
         return linear(x, self.W, self.b, n_batch_axes, precision=self._precision_for(x))
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return {"in_size": self.in_size, "out_size": self.out_size, **self._common_settings()}
 
 
@@ -83,8 +82,8 @@ class BinaryLinear(Linear):
         in_size: int | None,
         out_size: int | None = None,
         nobias: bool = True,
-        initialW: Any = None,
-        initial_bias: Any = None,
+        initialW: InitialValue = None,
+        initial_bias: InitialValue = None,
         *,
         binarize_input: bool = True,
         surrogate: Surrogate = "clip",

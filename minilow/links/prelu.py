@@ -1,23 +1,22 @@
 """Activations with trained parameters."""
 
-from typing import Any
-
 from minilow.core.link import Link
-from minilow.core.variable import Parameter, Variable, as_variable
+from minilow.core.variable import InitialValue, Parameter, Variable, as_variable
+from minilow.cuda import Array
 from minilow.functions.prelu import PReLU as Slopes
-from minilow.utils.arguments import integer, shape_of
+from minilow.utils.arguments import Ints, integer, shape_of
 
 
 class PReLU(Link):
     """`F.prelu` with a trained W, which starts at `init`. `shape` is () for one slope, or the channels."""
 
-    def __init__(self, shape: Any = (), init: Any = 0.25) -> None:
+    def __init__(self, shape: Ints = (), init: InitialValue = 0.25) -> None:
         self.W = Parameter(init, shape_of("shape", shape))
 
-    def forward(self, x: Any) -> Variable:
+    def forward(self, x: Variable | Array) -> Variable:
         return Slopes()(x, self.W)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return {"shape": self.W.shape}
 
 
@@ -34,7 +33,7 @@ class RPReLU(Link):
         self.shift_in = Parameter(0.0, shape)
         self.shift_out = Parameter(0.0, shape)
 
-    def forward(self, x: Any) -> Variable:
+    def forward(self, x: Variable | Array) -> Variable:
         x = as_variable(x)
         vectors = (self.slope, self.shift_in, self.shift_out)
         if x.ndim < 2:
@@ -44,5 +43,5 @@ class RPReLU(Link):
                 vector.initialize(x.shape[1:2])
         return Slopes()(x, *vectors)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return {"channels": None if self.slope.array is None else len(self.slope)}

@@ -11,7 +11,7 @@ import numpy as np
 from minilow import initializers
 from minilow.core.link import Link
 from minilow.core.unregistered import check_children
-from minilow.core.variable import Parameter, Variable, held_array
+from minilow.core.variable import InitialValue, Parameter, Variable, held_array
 from minilow.quantizers import stored
 from minilow.quantizers.base import Quantizer, active
 from minilow.quantizers.precision import FORWARD_SLOTS, GRADIENT_SLOTS, Precision, checked
@@ -158,12 +158,14 @@ class WeightedLink(QuantizedLink):
     # Chainer's links start from Gaussian weights and no bias, minilow's own uniformly in ±1/√fan-in.
     _uniform_start = False
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "W" and isinstance(value, Parameter) and self._precision and self._precision.weight:
             mark_weight(value, self._precision.weight)  # a weight that is tied or replaced later
         super().__setattr__(name, value)
 
-    def _create(self, shape: tuple[int | None, ...], nobias: bool, initialW: Any, initial_bias: Any) -> None:
+    def _create(
+        self, shape: tuple[int | None, ...], nobias: bool, initialW: InitialValue, initial_bias: InitialValue
+    ) -> None:
         if initialW is None and self._uniform_start:
             initialW = initializers.LeCunUniform(math.sqrt(1 / 3))
         elif initialW is None:
@@ -173,8 +175,8 @@ class WeightedLink(QuantizedLink):
         self._bias_waits = initial_bias is None and self._uniform_start
         if not nobias:
             zeros = initializers.Constant(UNSET if self._bias_waits else 0.0, self.W.initial_dtype())
-            (shape,) = self._weight_shapes()
-            self.b = Parameter(zeros if initial_bias is None else initial_bias, shape[:1])
+            (filters,) = self._weight_shapes()
+            self.b = Parameter(zeros if initial_bias is None else initial_bias, filters[:1])
         elif initial_bias is not None:
             raise ValueError("initial_bias must be None when nobias is true")
         if self.W.array is not None:
@@ -193,7 +195,7 @@ class WeightedLink(QuantizedLink):
     def _weights(self) -> Iterable[Parameter]:
         return (self.W,)
 
-    def _common_settings(self) -> dict[str, Any]:
+    def _common_settings(self) -> dict[str, object]:
         return {"nobias": self.b is None, **self._precision_setting()}
 
 

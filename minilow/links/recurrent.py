@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from minilow.core.containers import ChainList
 from minilow.core.function import current_tracer
 from minilow.core.link import Link
 from minilow.core.variable import Parameter, Variable, as_variable, held_array
+from minilow.cuda import Array
 from minilow.functions import concat, dropout, separate, stack, swapaxes
 from minilow.functions.recurrence import PaddedRecurrence, Recurrence, Side, Unpad, checked_lengths
 from minilow.functions.time_steps import Schedule
@@ -24,8 +25,10 @@ from minilow.quantizers.precision import FORWARD_SLOTS, Precision
 from minilow.quantizers.slots import is_link
 from minilow.utils.arguments import choice, floating, integer, real
 
+State: TypeAlias = Variable | Array | tuple[Variable | Array, ...]  # h, or (h, c)
 
-def _states(state: Any, cell: str, shape: tuple[int, ...], x: Variable) -> list[Variable]:
+
+def _states(state: State | None, cell: str, shape: tuple[int, ...], x: Variable) -> list[Variable]:
     """Return [h] or [h, c], checked, with zeros for None."""
     names = "hc" if cell == "lstm" else "h"
     if state is None:
@@ -98,7 +101,7 @@ class RNNCell(QuantizedLink):
     def _weights(self) -> Iterable[Parameter]:
         return self.Wx, self.Wh
 
-    def _run(self, x: Variable, states: Sequence[Variable], function: Recurrence) -> Any:
+    def _run(self, x: Variable, states: Sequence[Variable], function: Recurrence) -> Sequence[Variable]:
         """Return y and the last states, for x laid out as the function's rows."""
         if self.Wx.array is None:
             self.Wx.initialize((len(self.Wh), integer("the features of x", x.shape[1], 1)))
@@ -113,7 +116,7 @@ class RNNCell(QuantizedLink):
         sides = Side(precision, self.Wx, self.bx), Side(hidden, self.Wh, self.bh)
         return function.apply(x, states, *sides)
 
-    def forward(self, x: Any, state: Any = None) -> Any:
+    def forward(self, x: Variable | Array, state: State | None = None) -> State:
         x = as_variable(x)
         if x.ndim != 2:
             raise ValueError(f"x must have shape (batch, in_size), got {x.shape}")
@@ -121,13 +124,13 @@ class RNNCell(QuantizedLink):
         _, *states = self._run(x, states, Recurrence(self.cell, Schedule(1, len(x))))
         return tuple(states) if self.cell == "lstm" else states[0]
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         settings = {name: getattr(self, name) for name in ("in_size", "hidden_size", "cell")}
         return settings | {"nobias": self.bx is None} | self._precision_setting()
 
 
-def _of_the_cells(name: str) -> Any:
-    def assign(self: RNN, value: Any) -> None:
+def _of_the_cells(name: str) -> property:
+    def assign(self: RNN, value: object) -> None:
         for cell in self.cells:
             setattr(cell, name, value)
 
@@ -165,7 +168,7 @@ class RNN(Link):
     quantize_input = _of_the_cells("quantize_input")
     quantize_weight = _of_the_cells("quantize_weight")
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in (f"{slot}_quantizer" for slot in FORWARD_SLOTS):
             for cell in self.cells:
                 setattr(cell, name, copy.deepcopy(value))
@@ -200,7 +203,12 @@ class RNN(Link):
     def in_size(self) -> int | None:
         return self.cells[0].in_size
 
-    def forward(self, x: Any, state: Any = None, lengths: Any = None) -> tuple[Variable, Any]:
+    def forward(
+        self,
+        x: Variable | Array,
+        state: State | None = None,
+        lengths: Variable | Array | Sequence[int] | None = None,
+    ) -> tuple[Variable, State]:
         x = as_variable(x)
         if x.ndim != 3:
             axes = "batch, time" if self.batch_first else "time, batch"
@@ -236,7 +244,7 @@ class RNN(Link):
             y = swapaxes(y, 0, 1)
         return y, last if self.cell == "lstm" else last[0]
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         names = ("in_size", "hidden_size", "n_layers", "cell", "bidirectional", "batch_first", "dropout")
         return {name: getattr(self, name) for name in names}
 

@@ -8,6 +8,7 @@ import numpy as np
 from minilow import cuda, initializers
 from minilow.core.link import Link, SharedFlag
 from minilow.core.variable import Parameter, Variable, as_variable, held_array
+from minilow.cuda import Array
 from minilow.functions.scaled_linear import ScaledLinear, mean
 from minilow.links.quantized import UNSET, mark_weight, start_bias, warn_of_float64
 from minilow.quantizers.precision import Precision
@@ -16,9 +17,9 @@ from minilow.utils.arguments import choice, floating, integer
 
 
 class _ScaledLinear(Link):
-    za: Any
-    zw: Any
-    gamma: Any
+    za: Array
+    zw: Array
+    gamma: Array
     initialized = SharedFlag()
     _elastic = False
     _bias_inside = False
@@ -57,11 +58,11 @@ class _ScaledLinear(Link):
             start_bias(self.b, in_size)
 
     @property
-    def weight_center(self) -> Any:
+    def weight_center(self) -> Array:
         """What is subtracted from W before its sign is taken."""
         return mean(self.W.array) if self._elastic else self.zw
 
-    def _start(self, x: Any) -> None:
+    def _start(self, x: Array) -> None:
         """Set the scales and centres from the first batch that is neither all zeros nor broken."""
         size = float(mean(abs(x).astype(np.float64)))
         if not 0 < size < math.inf:
@@ -78,7 +79,7 @@ class _ScaledLinear(Link):
     def _restart(self) -> None:
         self.initialized = False
 
-    def forward(self, x: Any) -> Variable:
+    def forward(self, x: Variable | Array) -> Variable:
         x = as_variable(x)
         floating(x=x.array)
         if self.W.array is None and x.ndim:
@@ -94,7 +95,7 @@ class _ScaledLinear(Link):
         bias = () if self.b is None else (self.b,)
         return function(x, self.W, self.sa, self.sw, self.za, self.zw, self.gamma, *bias)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         sizes = {"in_size": None if self.W.array is None else self.W.shape[1], "out_size": self.out_size}
         return sizes | {"nobias": self.b is None, "surrogate": self._signs.input.surrogate}
 

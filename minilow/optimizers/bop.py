@@ -11,7 +11,7 @@ from minilow.optimizers.optimizer import GradientMethod, Wrapper, target_of
 from minilow.optimizers.rules import Adam
 from minilow.optimizers.update_rule import Held, Shapes, UpdateRule, apply_bounds
 from minilow.quantizers import slots
-from minilow.quantizers.base import active
+from minilow.quantizers.base import Quantizer, active
 
 _LEAST = 2.0**-24  # the least positive float16
 
@@ -99,7 +99,7 @@ class Bop(Wrapper):
         apply_bounds(param)
 
 
-def _quantizer(layer: Link | None) -> Any:
+def _quantizer(layer: Link | None) -> Quantizer | None:
     return getattr(getattr(layer, "precision", None), "weight", None)
 
 
@@ -122,7 +122,7 @@ def _split(weights: Array, layer: Any) -> tuple[Array, Array]:
     return _split_filters(weights, quantizer)
 
 
-def _split_filters(weights: Array, quantizer: Any) -> tuple[Array, Array]:
+def _split_filters(weights: Array, quantizer: Quantizer) -> tuple[Array, Array]:
     with using_config("train", False):  # nothing is drawn or set from data
         values = slots.rounded(quantizer, weights, 1)
         signs = binarize(values, 0, True, -1, 1)

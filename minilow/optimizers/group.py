@@ -3,13 +3,15 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from minilow import random, serializers
 from minilow.core.link import Link
 from minilow.core.serializer import Serializer, is_loading
+
+T = TypeVar("T")
 
 
 class Group:
@@ -18,7 +20,7 @@ class Group:
     rank = 0
     size = 1
 
-    def gather(self, purpose: str, value: Any) -> list[Any]:
+    def gather(self, purpose: str, value: T) -> list[T]:
         """Return `value` of every process, by rank. All must call this, for the same `purpose`."""
         return [value]
 

@@ -19,6 +19,7 @@ from minilow.utils import mistakes
 from minilow.utils.arguments import integer, real
 
 OptimizerT = TypeVar("OptimizerT", bound="GradientMethod")
+WrapperT = TypeVar("WrapperT", bound="Wrapper")
 _USUAL_SETTINGS = ("lr", "alpha", "learning_rate", "momentum", "weight_decay", "epsilon")
 
 
@@ -81,7 +82,7 @@ class GradientMethod:
             raise AttributeError(f"{type(self).__name__}.__init__ must call super().__init__() first")
         return getattr(self.hyperparam, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if "_shared" in vars(self) and name in vars(self.hyperparam):
             setattr(self.hyperparam, name, value)
         else:
@@ -113,7 +114,7 @@ class GradientMethod:
         self._shared.group.start(link)
         return self
 
-    def update(self, lossfun: Callable[..., Variable] | None = None, *args: Any, **kwds: Any) -> None:
+    def update(self, lossfun: Callable[..., Variable] | None = None, *args: object, **kwds: object) -> None:
         """Take one step, along the gradient of `lossfun(*args, **kwds)` or else the gradients already there.
 
         A gradient of None counts as zeros. A parameter with no array yet is passed over, and so is one with
@@ -244,7 +245,7 @@ class GradientMethod:
             param.update_rule = rule
         return rule
 
-    def _adopted(self, param: Parameter, rule: Any, demand: str) -> UpdateRule:
+    def _adopted(self, param: Parameter, rule: object, demand: str) -> UpdateRule:
         if not isinstance(rule, UpdateRule) or "_hooks" not in vars(rule):
             raise TypeError(f"{demand} an UpdateRule whose __init__ calls super().__init__, got {rule!r}")
         if type(rule).update is not UpdateRule.update:
@@ -299,13 +300,13 @@ class Wrapper(GradientMethod):
             raise AttributeError(name)
         return getattr(self._inner, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if not name.startswith("_") and hasattr(self._inner, name):
             setattr(self._inner, name, value)
         else:
             super().__setattr__(name, value)
 
-    def _around(self, method: Callable[..., Any], /, *args: Any, **kwds: Any) -> None:
+    def _around(self, method: Callable[..., object], /, *args: object, **kwds: object) -> None:
         """Run a method of the inner optimiser, which may be a user's own, with this wrapper's changes."""
         previous = self._shared.wrapper
         self._shared.wrapper = previous or self
@@ -314,11 +315,11 @@ class Wrapper(GradientMethod):
         finally:
             self._shared.wrapper = previous
 
-    def setup(self: Any, link: Link) -> Any:
+    def setup(self: WrapperT, link: Link) -> WrapperT:
         self._around(self._inner.setup, link)
         return self
 
-    def update(self, lossfun: Callable[..., Variable] | None = None, *args: Any, **kwds: Any) -> None:
+    def update(self, lossfun: Callable[..., Variable] | None = None, *args: object, **kwds: object) -> None:
         self._around(self._inner.update, lossfun, *args, **kwds)
 
     def serialize(self, serializer: Serializer) -> None:

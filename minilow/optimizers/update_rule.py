@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from minilow import cuda, serializers
-from minilow.core.serializer import Serializer
+from minilow.core.serializer import Pattern, Serializer
 from minilow.core.variable import Parameter
 from minilow.cuda import Array
 from minilow.optimizers.loss_scaling import unscaled
@@ -19,7 +19,7 @@ from minilow.utils import mistakes
 from minilow.utils.arguments import choice, real
 from minilow.utils.arrays import widen
 
-Shapes = dict[str, Any]  # of state entries by name, with None for a length that is not known yet
+Shapes = dict[str, Pattern | None]  # of state entries by name, with None for a length that is not known yet
 Held = Callable[[str], bool]  # whether the state that is being saved or loaded has an entry of this name
 _COPY = "float32_copy"
 
@@ -54,7 +54,7 @@ class Hyperparameter:
             raise self._unknown(name)
         return getattr(self._parent, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         root = self._parent or self
         if root._closed and name not in self.get_dict():
             raise self._unknown(name)
@@ -67,8 +67,8 @@ class Hyperparameter:
         return f"Hyperparameter({', '.join(f'{name}={value}' for name, value in self.get_dict().items())})"
 
 
-def _checked(name: str, value: float) -> float:
-    value = real(name, value, 0, 1 if name == "gamma" else None)
+def _checked(name: str, given: object) -> float:
+    value = real(name, given, 0, 1 if name == "gamma" else None)
     if name in ("beta1", "beta2") and value >= 1:
         raise ValueError(f"{name} must be below 1, got {value}")
     return value
@@ -130,7 +130,7 @@ class UpdateRule:
         self._made: tuple[str, ...] = ()  # the entries that this rule has put into `state`
         self._saved_shapes: Shapes | None = None  # from the optimiser, which knows the parameter
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name not in vars(self) and vars(self).get("_owned") and name in self.hyperparam.get_dict():
             mistakes.warn(f"setting {name} on an update rule has no effect: set its hyperparam.{name}")
         super().__setattr__(name, value)
@@ -205,7 +205,7 @@ class UpdateRule:
         if self._saved_shapes is None:  # otherwise the optimiser does it, whatever a subclass overrides
             self._serialize_copy(serializer, None)
 
-    def _serialize_copy(self, serializer: Serializer, shape: Any) -> None:
+    def _serialize_copy(self, serializer: Serializer, shape: Pattern | None) -> None:
         if serializers.is_saving(serializer):
             if self._float32 is not None:
                 serializer(_COPY, self._float32)

@@ -1,8 +1,7 @@
 """Checking that a file fits an object, and then loading all of it or nothing."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 
 import numpy as np
 
@@ -10,16 +9,19 @@ from minilow import cuda, random
 from minilow.core.containers import Sequential
 from minilow.core.link import Link, own_params, persistent_names, restart
 from minilow.core.unregistered import check_children
+from minilow.cuda import Array
 from minilow.links.quantized import QuantizedLink, forward_formats
 from minilow.quantizers.slots import is_quantizer
 from minilow.quantizers.stored import format_name
 from minilow.serializers.visitors import Checker, Contents, Keeper, Loader, Restorer, Serialize, joined
 
 Links = dict[str, Link]  # by the prefix of their entries, such as 'predictor/0/'
+NameRule = str | Callable[[str], bool]
+IgnoredNames = NameRule | Collection[NameRule] | None
 _SLOTS = ("input_quantizer", "weight_quantizer", "output_quantizer", "sum_quantizer")
 
 
-def name_filter(ignore_names: Any) -> Callable[[str], bool]:
+def name_filter(ignore_names: IgnoredNames) -> Callable[[str], bool]:
     """Return the argument `ignore_names` as one function."""
     rules = ignore_names if isinstance(ignore_names, (list, tuple, set)) else [ignore_names]
     if not all(rule is None or isinstance(rule, str) or callable(rule) for rule in rules):
@@ -72,7 +74,7 @@ def _owners(link: Link) -> Iterator[tuple[str, Hashable]]:
         yield name, id(value) if cuda.is_array(value) else (id(link), name)
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: Array | float | None, b: Array | float | None) -> bool:
     a, b = (np.asarray(cuda.to_cpu(x) if cuda.on_gpu(x) else x) for x in (a, b))
     return np.array_equal(a, b, equal_nan=a.dtype.kind == b.dtype.kind == "f")
 
@@ -155,7 +157,7 @@ class Check:
         source = self.source
         checker = self.checker
 
-        def shown(keys: Any) -> list[str]:
+        def shown(keys: Iterable[str]) -> list[str]:
             return [source.shown(key) for key in keys if not self._is_passed_over(key)]
 
         misshapen = [(key, why) for key, why in checker.misshapen if not self._is_passed_over(key)]

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from minilow.core.serializer import Serializer
-from minilow.serializers.loading import Check, check_models, formats_of, name_filter
+from minilow.serializers.loading import Check, IgnoredNames, check_models, formats_of, name_filter
 from minilow.serializers.visitors import Contents, Saver, Serialize, joined
 from minilow.utils.arguments import choice
-from minilow.utils.files import file_name, read_npz, write_npz
+from minilow.utils.files import File, file_name, read_npz, write_npz
 
 _VERSION = 1
 _VERSION_KEY = "__minilow_version__"
@@ -19,7 +19,7 @@ _NONE_KEY = "__minilow_none__"  # the names of the entries whose value is None
 _FORMATS_KEY = "__minilow_formats__"  # JSON, with each quantiser's format under its path
 
 
-def save_npz(file: Any, obj: Any, compression: bool = True) -> None:
+def save_npz(file: File, obj: Any, compression: bool = True) -> None:
     """Save a link, optimiser, iterator or trainer, from any device, with its layers' forward formats.
 
     Args:
@@ -39,11 +39,11 @@ def save_npz(file: Any, obj: Any, compression: bool = True) -> None:
 
 
 def load_npz(
-    file: Any,
+    file: File,
     obj: Any,
     path: str | os.PathLike[str] = "",
     strict: bool = True,
-    ignore_names: Any = None,
+    ignore_names: IgnoredNames = None,
     *,
     chainer_order: bool | None = None,
 ) -> None:
@@ -110,7 +110,7 @@ def _serialize_method(obj: Any) -> Serialize:
     return obj.serialize
 
 
-def _read(file: Any) -> Contents:
+def _read(file: File) -> Contents:
     entries = read_npz(file, allow_none=True)
     from_chainer = _VERSION_KEY not in entries
     version = np.asarray(entries.pop(_VERSION_KEY, _VERSION))

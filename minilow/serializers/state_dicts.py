@@ -2,9 +2,9 @@
 
 import collections
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,10 +12,11 @@ from minilow import cuda
 from minilow.core.containers import ChainList
 from minilow.core.link import Link, persistent_names
 from minilow.core.variable import Parameter
+from minilow.cuda import Array
 from minilow.links.convolution import DepthwiseConvolution2D
 from minilow.quantizers.slots import quantizers_in
 from minilow.serializers import safetensors_files
-from minilow.serializers.loading import Check, name_filter
+from minilow.serializers.loading import Check, IgnoredNames, name_filter
 from minilow.serializers.visitors import Contents
 from minilow.utils.files import file_name
 
@@ -25,7 +26,9 @@ _NORM_NAMES |= {"N": "num_batches_tracked"}
 _Numbers = dict[str, dict[str, bool]]  # such as {'layer1.': {'0': True}}; false if all its names are ignored
 
 
-def load_state_dict(source: Any, model: Link, *, ignore_names: Any = None) -> None:
+def load_state_dict(
+    source: Mapping[str, Array] | str | os.PathLike[str], model: Link, *, ignore_names: IgnoredNames = None
+) -> None:
     """Load PyTorch's weights into `model`, on the device where it is. Lazy shapes come from `source`.
 
     The parameter '/layer1/0/bn1/gamma' takes 'layer1.0.bn1.weight'. In minilow's links, W and gamma are
@@ -64,7 +67,7 @@ def load_state_dict(source: Any, model: Link, *, ignore_names: Any = None) -> No
     check.load(f"{origin} does not fit this {type(model).__name__}; nothing was loaded")
 
 
-def _read(source: Any) -> dict[str, np.ndarray]:
+def _read(source: Mapping[str, Array] | str | os.PathLike[str]) -> dict[str, np.ndarray]:
     if isinstance(source, Mapping):
         return {name: _array(name, value) for name, value in source.items()}
     if not isinstance(source, (str, os.PathLike)):
@@ -74,7 +77,7 @@ def _read(source: Any) -> dict[str, np.ndarray]:
     return safetensors_files.read(Path(source))
 
 
-def _array(name: Any, value: Any) -> np.ndarray:
+def _array(name: object, value: object) -> np.ndarray:
     if not isinstance(name, str):
         raise TypeError(f"the keys of source must be names such as 'fc.weight', got {name!r}")
     try:
@@ -100,7 +103,7 @@ class Place(NamedTuple):
     attribute: str
 
     @property
-    def identity(self) -> Any:
+    def identity(self) -> Hashable:
         """What is equal for all the places of a tied weight or a shared link."""
         value = getattr(self.link, self.attribute)
         return id(value) if isinstance(value, Parameter) else (id(self.link), self.attribute)
@@ -122,7 +125,7 @@ class Place(NamedTuple):
 
 
 def places(
-    model: Link, names: Mapping[str, Any], ignored: Callable[[str], bool] = lambda name: False
+    model: Link, names: Collection[str], ignored: Callable[[str], bool] = lambda name: False
 ) -> list[Place]:
     """Return the places that the arrays called `names` fill, and the others that they ought to.
 

@@ -9,13 +9,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from minilow import cuda
 from minilow.core.link import Link
-from minilow.core.serializer import Serializer, is_loading
+from minilow.core.serializer import Pattern, Serializer, is_loading
+from minilow.cuda import Array
 from minilow.utils.arguments import count
 
-Serialize = Callable[[Any], None]
+Serialize = Callable[[Serializer], None]
 
 
 @dataclass
@@ -58,7 +60,7 @@ def serialize_count(serializer: Serializer, key: str, value: int) -> int:
     return count(key, loaded) if is_loading(serializer) else value
 
 
-def serialize_json(serializer: Serializer, key: str, value: Any, check: Callable[[Any], Any]) -> Any:
+def serialize_json(serializer: Serializer, key: str, value: Any, check: Callable[[Any], bool]) -> Any:
     """Save or load lists and dicts whose size is not known beforehand. Floats stay exact.
 
     A loaded value is refused unless `check` returns true for it.
@@ -129,7 +131,9 @@ class Visitor:
 
 
 class Saver(Visitor):
-    def __call__(self, key: str, value: Any, *, shape: Any = None, default: Any = None) -> Any:
+    def __call__(
+        self, key: str, value: Any, *, shape: Pattern | None = None, default: ArrayLike | None = None
+    ) -> Any:
         key = self.prefix + key.lstrip("/")
         array = cuda.to_cpu(value) if value is None or cuda.is_array(value) else np.asarray(value)
         if array is not None and array.dtype.hasobject:
@@ -148,7 +152,9 @@ class Checker(Visitor):
         self.missing: list[str] = []
         self.misshapen: list[tuple[str, str]] = []  # each with the reason
 
-    def __call__(self, key: str, value: Any, *, shape: Any = None, default: Any = None) -> Any:
+    def __call__(
+        self, key: str, value: Any, *, shape: Pattern | None = None, default: ArrayLike | None = None
+    ) -> Any:
         key = self.prefix + key.lstrip("/")
         self.seen.add(key)
         if self.ignored(key):
@@ -161,7 +167,7 @@ class Checker(Visitor):
         return value
 
 
-def _misfit(stored: Any, value: Any, shape: Any) -> str | None:
+def _misfit(stored: np.ndarray | None, value: Any, shape: Pattern | None) -> str | None:
     """Say why `stored` cannot replace `value`, if it cannot."""
     if stored is None:
         return None if value is None else "expected a value, but it was saved uninitialised"
@@ -194,7 +200,9 @@ class Loader(Visitor):
         super().__init__(source, prefix)
         self.last = [self.prefix]  # the entry last read, by this loader or a child
 
-    def __call__(self, key: str, value: Any, *, shape: Any = None, default: Any = None) -> Any:
+    def __call__(
+        self, key: str, value: Any, *, shape: Pattern | None = None, default: ArrayLike | None = None
+    ) -> Any:
         key = self.last[0] = self.prefix + key.lstrip("/")
         if self.ignored(key) or (key not in self.entries and default is None):
             return value
@@ -210,7 +218,7 @@ class Loader(Visitor):
         return stored[()] if isinstance(value, np.generic) else stored.item()
 
 
-def _filled(array: Any, stored: np.ndarray) -> Any:
+def _filled(array: Array, stored: np.ndarray) -> Array:
     cuda.assign(array, stored.astype(array.dtype, copy=False))
     return array
 
@@ -218,14 +226,18 @@ def _filled(array: Any, stored: np.ndarray) -> Any:
 class Keeper(Visitor):
     """Saves this process's values as they are, for `Restorer` to put back."""
 
-    def __call__(self, key: str, value: Any, *, shape: Any = None, default: Any = None) -> Any:
+    def __call__(
+        self, key: str, value: Any, *, shape: Pattern | None = None, default: ArrayLike | None = None
+    ) -> Any:
         kept = cuda.to_cpu(value) if cuda.on_gpu(value) else copy.copy(value)
         self.entries[self.prefix + key.lstrip("/")] = kept
         return value
 
 
 class Restorer(Loader):
-    def __call__(self, key: str, value: Any, *, shape: Any = None, default: Any = None) -> Any:
+    def __call__(
+        self, key: str, value: Any, *, shape: Pattern | None = None, default: ArrayLike | None = None
+    ) -> Any:
         kept = self.entries.get(self.prefix + key.lstrip("/"), value)
         if kept is not value and cuda.is_array(value) and cuda.is_array(kept):
             return value if not cuda.on_gpu(value) and not value.flags.writeable else _filled(value, kept)

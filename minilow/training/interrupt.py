@@ -49,12 +49,12 @@ class DeferredInterrupt:
             self._undo = undo.pop_all()
         return self
 
-    def _handle(self, number: int, frame: Any) -> None:
+    def _handle(self, number: int, frame: object) -> None:
         if number == SIGINT and SIGINT in self.received:
             raise KeyboardInterrupt
         self.received.add(number)
 
-    def __exit__(self, error: Any, *details: Any) -> None:
+    def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
         self._undo.close()
         if SIGTERM in self.received and error in (None, Interrupted):  # it came after the last look
             raise SystemExit(TERMINATED)

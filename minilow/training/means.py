@@ -9,9 +9,10 @@ import numpy as np
 from minilow import cuda
 from minilow.core.serializer import Serializer
 from minilow.core.variable import Variable
+from minilow.cuda import Array
 from minilow.optimizers.group import Group
 from minilow.serializers import serialize_json
-from minilow.training.intervals import get_trigger, serialize_if_stateful
+from minilow.training.intervals import Period, Training, Trigger, get_trigger, serialize_if_stateful
 
 
 class Means:
@@ -26,7 +27,7 @@ class Means:
         Given `batch_size`, each has the weight of the labels or examples behind it.
         """
         for key, value in observation.items():
-            weight = 1 if batch_size is None else batch_size
+            weight: float = 1 if batch_size is None else batch_size
             if isinstance(value, Variable):
                 if batch_size is not None and value.label_count is not None:
                     weight = _float64(value.label_count)
@@ -52,18 +53,18 @@ class Means:
         self._sums = serialize_json(serializer, "sums", self._on_host(), _are_sums)
 
 
-def is_point(value: Any) -> bool:
+def is_point(value: object) -> bool:
     """Return whether a value read from JSON is a list of two numbers that floats can hold."""
     if not isinstance(value, list) or len(value) != 2:
         return False
     return all(isinstance(n, float) or (isinstance(n, int) and abs(n) < 2**63) for n in value)
 
 
-def _are_sums(sums: Any) -> bool:
+def _are_sums(sums: object) -> bool:
     return isinstance(sums, dict) and all(is_point(pair) and 0 < pair[1] <= 2**53 for pair in sums.values())
 
 
-def _float64(value: Any) -> Any:
+def _float64(value: Array) -> Array:
     if cuda.on_gpu(value):
         return value.astype(np.float64).reshape(())
     return float(value.item() if isinstance(value, np.ndarray) else value)
@@ -72,12 +73,12 @@ def _float64(value: Any) -> Any:
 class Periods:
     """Averages a trainer's observations over the periods between the firings of a trigger."""
 
-    def __init__(self, keys: list[str] | None, trigger: Any) -> None:
+    def __init__(self, keys: list[str] | None, trigger: Period | Trigger) -> None:
         self.keys = keys
         self._trigger = get_trigger("trigger", trigger)
         self._means = Means()
 
-    def observe(self, trainer: Any) -> dict[str, Any] | None:
+    def observe(self, trainer: Training) -> dict[str, Any] | None:
         """Count the current observation. At the end of a period, return its means, epoch and iteration."""
         seen = trainer.observation
         updater = trainer.updater

@@ -84,7 +84,7 @@ class TrainingRun:
             self._written = state["written"]
 
 
-def _is_run(state: Any) -> bool:
+def _is_run(state: object) -> bool:
     if not isinstance(state, dict) or not isinstance(state.get("id"), str):
         return False
     tables = state.get("ancestors", {}), state.get("written")

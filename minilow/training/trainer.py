@@ -19,7 +19,7 @@ from minilow.serializers import is_saving, is_stored
 from minilow.training.extensions.base import LAST, READER, is_leader
 from minilow.training.extensions.snapshots import Snapshot, snapshot
 from minilow.training.interrupt import TERMINATED, DeferredInterrupt, Interrupted
-from minilow.training.intervals import Duration, Interval, Trigger, get_trigger, serialize_if_stateful
+from minilow.training.intervals import Duration, Interval, Period, Trigger, get_trigger, serialize_if_stateful
 from minilow.training.run import TrainingRun
 from minilow.training.triggers import ValueTrigger
 from minilow.training.updaters import StandardUpdater
@@ -66,9 +66,9 @@ class Trainer:
     def __init__(
         self,
         updater: StandardUpdater,
-        stop_trigger: Any = None,
+        stop_trigger: Period | Trigger | None = None,
         out: str | os.PathLike[str] = _DEFAULT_OUT,
-        extensions: Iterable[Any] | None = None,
+        extensions: Iterable[Callable[[Trainer], object]] | None = None,
     ) -> None:
         if not isinstance(updater, StandardUpdater):
             raise TypeError(f"updater must be a StandardUpdater, got {type(updater).__name__}")
@@ -90,7 +90,7 @@ class Trainer:
         return self._stop_trigger
 
     @stop_trigger.setter
-    def stop_trigger(self, trigger: Any) -> None:
+    def stop_trigger(self, trigger: Period | Trigger | None) -> None:
         if trigger is None:
             self._stop_trigger: Trigger = lambda trainer: False
         else:
@@ -103,9 +103,9 @@ class Trainer:
 
     def extend(
         self,
-        extension: Callable[[Trainer], Any],
+        extension: Callable[[Trainer], object],
         name: str | None = None,
-        trigger: Any = None,
+        trigger: Period | Trigger | None = None,
         priority: float | None = None,
         *,
         call_before_training: bool = False,

@@ -2,11 +2,10 @@
 
 import math
 import warnings
-from typing import Any
 
 from minilow.core.serializer import Serializer
 from minilow.serializers import serialize_count, serialize_json
-from minilow.training.intervals import Duration, serialize_if_stateful
+from minilow.training.intervals import Duration, Period, Training, Trigger, serialize_if_stateful
 from minilow.training.means import Periods
 from minilow.utils.arguments import choice, integer
 
@@ -16,7 +15,7 @@ __all__ = ["EarlyStoppingTrigger", "MaxValueTrigger", "MinValueTrigger"]
 class ValueTrigger:
     """Compares each period's mean of a reported value, over all ranks, with the best one so far."""
 
-    def __init__(self, key: str, period: Any, maximize: bool) -> None:
+    def __init__(self, key: str, period: Period | Trigger, maximize: bool) -> None:
         self.best: float | None = None
         self.count = 0
         self._key = key
@@ -26,7 +25,7 @@ class ValueTrigger:
         self._watched: int | None = None
         self._improved = False
 
-    def watch(self, trainer: Any) -> None:
+    def watch(self, trainer: Training) -> None:
         """Take in the current iteration, once. A trainer calls this before its snapshots."""
         self._was_asked = True
         updater = trainer.updater
@@ -58,7 +57,7 @@ class ValueTrigger:
     def _not_reported(self, message: str) -> None:
         raise KeyError(message)
 
-    def __call__(self, trainer: Any) -> bool:
+    def __call__(self, trainer: Training) -> bool:
         self.watch(trainer)
         return self._improved
 
@@ -69,11 +68,11 @@ class ValueTrigger:
         self._periods.serialize(serializer)
 
 
-def _may_be_best(value: Any) -> bool:
+def _may_be_best(value: object) -> bool:
     return value is None or (isinstance(value, float) and not math.isnan(value))
 
 
-def _checked_key(name: str, key: Any) -> str:
+def _checked_key(name: str, key: object) -> str:
     if not isinstance(key, str):
         raise TypeError(f"{name} must be the name of a reported value, such as 'main/loss', got {key!r}")
     return key
@@ -101,14 +100,14 @@ class MaxValueTrigger(ValueTrigger):
         best: The greatest mean so far, or None.
     """
 
-    def __init__(self, key: str, trigger: Any = (1, "epoch")) -> None:
+    def __init__(self, key: str, trigger: Period | Trigger = (1, "epoch")) -> None:
         super().__init__(_checked_key("key", key), trigger, maximize=True)
 
 
 class MinValueTrigger(ValueTrigger):
     """`MaxValueTrigger` for the least mean, such as that of 'validation/main/loss'."""
 
-    def __init__(self, key: str, trigger: Any = (1, "epoch")) -> None:
+    def __init__(self, key: str, trigger: Period | Trigger = (1, "epoch")) -> None:
         super().__init__(_checked_key("key", key), trigger, maximize=False)
 
 
@@ -133,12 +132,12 @@ class EarlyStoppingTrigger(ValueTrigger):
 
     def __init__(
         self,
-        check_trigger: Any = (1, "epoch"),
+        check_trigger: Period | Trigger = (1, "epoch"),
         monitor: str = "main/loss",
         patience: int | None = None,
         mode: str = "auto",
         verbose: bool = False,
-        max_trigger: Any = (100, "epoch"),
+        max_trigger: Period | Trigger = (100, "epoch"),
         *,
         patients: int | None = None,
     ) -> None:
@@ -156,7 +155,7 @@ class EarlyStoppingTrigger(ValueTrigger):
     def _not_reported(self, message: str) -> None:
         warnings.warn(message, stacklevel=2)
 
-    def __call__(self, trainer: Any) -> bool:
+    def __call__(self, trainer: Training) -> bool:
         self.watch(trainer)
         if self._limit(trainer):
             return True

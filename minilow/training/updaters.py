@@ -1,16 +1,19 @@
 """One iteration of training."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 from minilow import cuda
 from minilow.core.serializer import Serializer
-from minilow.iterators import concat_examples
+from minilow.core.variable import Variable
+from minilow.iterators import SerialIterator, concat_examples
 from minilow.optimizers.group import Group, serialize_random_state
 from minilow.optimizers.optimizer import GradientMethod, target_of
 from minilow.serializers import serialize_count
 
 __all__ = ["StandardUpdater"]
+
+T = TypeVar("T")
 
 
 class StandardUpdater:
@@ -33,15 +36,15 @@ class StandardUpdater:
 
     def __init__(
         self,
-        iterator: Any,
-        optimizer: Any,
-        converter: Callable[..., Any] = concat_examples,
-        device: Any = None,
-        loss_func: Callable[..., Any] | None = None,
+        iterator: SerialIterator | dict[str, SerialIterator],
+        optimizer: GradientMethod | dict[str, GradientMethod],
+        converter: Callable[..., object] = concat_examples,
+        device: int | str | None = None,
+        loss_func: Callable[..., Variable] | None = None,
         loss_scale: float | None = None,
         auto_new_epoch: bool = True,
         *,
-        input_device: Any = None,
+        input_device: int | str | None = None,
     ) -> None:
         self._iterators = by_name("iterator", iterator, "epoch_detail", "a SerialIterator")
         self._optimizers: dict[str, GradientMethod] = by_name(
@@ -81,7 +84,7 @@ class StandardUpdater:
         """The processes that train together."""
         return self._optimizers["main"].process_group
 
-    def get_iterator(self, name: str) -> Any:
+    def get_iterator(self, name: str) -> SerialIterator:
         """Return the iterator called `name`."""
         return self._iterators[name]
 
@@ -131,7 +134,7 @@ class StandardUpdater:
         serialize_random_state(serializer)
 
 
-def by_name(argument: str, value: Any, attribute: str, kind: str) -> dict[str, Any]:
+def by_name(argument: str, value: T | dict[str, T], attribute: str, kind: str) -> dict[str, T]:
     """Return one object, or a dict of them, as a dict with the key 'main'. Each must have `attribute`."""
     named = dict(value) if isinstance(value, dict) else {"main": value}
     if "main" not in named:
@@ -142,7 +145,7 @@ def by_name(argument: str, value: Any, attribute: str, kind: str) -> dict[str, A
     return named
 
 
-def as_arguments(converted: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def as_arguments(converted: object) -> tuple[tuple[object, ...], dict[str, object]]:
     """Return what a converter made as positional and keyword arguments."""
     if isinstance(converted, dict):
         return (), converted

@@ -3,7 +3,7 @@
 import importlib
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -11,15 +11,16 @@ import numpy as np
 
 T = TypeVar("T")
 Number = TypeVar("Number", int, float)
+Ints = int | Sequence[int]  # one, or one for each axis
 
 
-def require(condition: Any, message: str) -> None:
+def require(condition: object, message: str) -> None:
     """Raise a ValueError unless the condition holds."""
     if not condition:
         raise ValueError(message)
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     """Return `value` if it is True or False."""
     if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False, got {value!r}")
@@ -101,7 +102,7 @@ def shape_of(name: str, value: object) -> tuple[int, ...]:
     return tuple(integer(name, n, 1) for n in unpacked((value,)))
 
 
-def choice(name: str, value: T, options: Collection[Any]) -> T:
+def choice(name: str, value: T, options: Collection[object]) -> T:
     """Return `value` if it is one of `options`."""
     if value not in list(options):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}")

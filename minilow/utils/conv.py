@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 from minilow import cuda  # as a module: it is still loading when it imports this package
 from minilow.utils.arrays import window_count
@@ -17,7 +16,9 @@ def get_conv_outsize(size: int, k: int, s: int, p: int, cover_all: bool = False,
     return window_count(size, k, s, p, d, s - 1 if cover_all else 0)
 
 
-def _taps(shape: tuple[int, ...], sy: int, sx: int, dy: int, dx: int) -> Iterator[tuple[int, int, Any]]:
+def _taps(
+    shape: tuple[int, ...], sy: int, sx: int, dy: int, dx: int
+) -> Iterator[tuple[int, int, tuple[object, ...]]]:
     """Yield each tap of columns of this shape, with the index of the padded pixels that it reads."""
     kh, kw, out_h, out_w = shape[2:]
     for u, v in itertools.product(range(kh), range(kw)):

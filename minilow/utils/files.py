@@ -10,9 +10,11 @@ import shutil
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import IO, Any
+from typing import IO, Any, TypeGuard
 
 import numpy as np
+
+File = str | os.PathLike[str] | IO[bytes]
 
 _TEMPORARY = re.compile(r"\.minilow-(\d+)-[0-9a-f]+\.tmp")
 _REASONS = {
@@ -196,19 +198,19 @@ def _may_be_writing(pid: int) -> bool:
     return True
 
 
-def file_name(file: Any) -> str:
+def file_name(file: File) -> str:
     """Return what an error message calls a path or a file object."""
     return os.fspath(file) if isinstance(file, (str, os.PathLike)) else str(getattr(file, "name", "the file"))
 
 
-def is_path(file: Any, method: str) -> bool:
+def is_path(file: object, method: str) -> TypeGuard[str | os.PathLike[str]]:
     """Return whether `file` is a path; otherwise it must be a file object with this method."""
     if not isinstance(file, (str, os.PathLike)) and not hasattr(file, method):
         raise TypeError(f"file must be a path or a binary file object, got {type(file).__name__}")
     return isinstance(file, (str, os.PathLike))
 
 
-def write_npz(file: Any, arrays: Mapping[str, Any], compression: bool = True) -> None:
+def write_npz(file: File, arrays: Mapping[str, object], compression: bool = True) -> None:
     """Write `arrays` to a file object, or atomically to exactly the path given."""
     with (
         atomic_write(file) if is_path(file, "write") else contextlib.nullcontext(file) as stream,
@@ -221,7 +223,7 @@ def write_npz(file: Any, arrays: Mapping[str, Any], compression: bool = True) ->
                 np.lib.format.write_array(entry, np.asarray(array), allow_pickle=False)
 
 
-def read_npz(file: Any, *, allow_none: bool = False) -> dict[str, Any]:
+def read_npz(file: File, *, allow_none: bool = False) -> dict[str, Any]:
     """Return all arrays of an .npz file, given as a path or a binary file object.
 
     A truncated, damaged, pickled or other kind of file raises a ValueError that names it. With `allow_none`,
@@ -242,7 +244,7 @@ def read_npz(file: Any, *, allow_none: bool = False) -> dict[str, Any]:
             raise ValueError(f"{file_name(file)} is not an .npz file of plain arrays: {error}") from None
 
 
-def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, allow_none: bool) -> Any:
+def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, allow_none: bool) -> np.ndarray | None:
     npy = np.lib.format
     with archive.open(member) as entry:
         try:

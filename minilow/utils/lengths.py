@@ -52,7 +52,7 @@ def is_known(shape: Shape) -> bool:
     return not any(isinstance(n, Length) for n in shape)
 
 
-def least(n: Any) -> int:
+def least(n: int | Length) -> int:
     """Return the smallest that a length can be."""
     return n.factor + n.offset if isinstance(n, Length) else n
 
@@ -86,7 +86,7 @@ def quotient(n: Any, m: Any) -> Any:
     return result
 
 
-def sliced(n: Any, part: slice) -> Any:
+def sliced(n: int | Length, part: slice) -> int | Length:
     """Return the length of a slice of an axis."""
     shortest = len(range(least(n))[part])
     longest = len(range(_VAST)[part])

@@ -11,14 +11,13 @@ import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import Any
 
 _MOST_REMEMBERED = 1000
 
 
 class _Warned(threading.local):
     quiet = False
-    filters: Any = None  # those under which the next were given; `catch_warnings` starts afresh
+    filters: object = None  # those under which the next were given; `catch_warnings` starts afresh
     given: set[tuple[str, int, str]] = set()
 
 
@@ -70,7 +69,7 @@ def warn(message: str) -> None:
         _state.given.add(key)
 
 
-def warn_of_unknown(owner: Any, name: str, settings: Iterable[str], elsewhere: Iterable[str]) -> None:
+def warn_of_unknown(owner: object, name: str, settings: Iterable[str], elsewhere: Iterable[str]) -> None:
     """Say that setting the attribute `name` does nothing, if it looks like a setting's name.
 
     `elsewhere` are the names that such settings have in the owner's relatives, or in other libraries.
@@ -88,7 +87,7 @@ def is_built_in(owner: object) -> bool:
     return type(owner).__module__.startswith("minilow.")
 
 
-def warn_if_misspelt(owner: Any, name: str, base: type, elsewhere: Iterable[str]) -> None:
+def warn_if_misspelt(owner: object, name: str, base: type, elsewhere: Iterable[str]) -> None:
     """In `__setattr__`, warn if a built-in object gets a new attribute with a name like a setting's.
 
     Its settings are what it adds to `base`. Its class declares those that look alike, by annotating them.

@@ -1,10 +1,9 @@
 """Printing a table."""
 
 from collections.abc import Container, Sequence
-from typing import Any
 
 
-def print_table(rows: Sequence[Sequence[Any]], numbers: Container[int]) -> None:
+def print_table(rows: Sequence[Sequence[str | int]], numbers: Container[int]) -> None:
     """Print strings and integers in columns. Those whose places are in `numbers` are set flush right."""
     cells = [[f"{x:,}" if isinstance(x, int) else x for x in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 __all__ = ["InvalidType", "eval", "expect", "make_variable", "prod"]
@@ -18,16 +18,18 @@ class InvalidType(TypeError, ValueError):
     """An input of a Function has the wrong dtype or shape, or their number is wrong."""
 
 
-def _arithmetic(symbol: str, apply: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
-    def method(self: _Expression, other: Any) -> _Expression:
+def _arithmetic(
+    symbol: str, apply: Callable[[Any, Any], object], reflected: bool = False
+) -> Callable[..., _Expression]:
+    def method(self: _Expression, other: object) -> _Expression:
         a, b = (other, self) if reflected else (self, other)
         return _Expression(f"({a!r} {symbol} {b!r})", lambda: apply(eval(a), eval(b)))
 
     return method
 
 
-def _comparison(symbol: str, holds: Callable[[Any, Any], Any]) -> Any:
-    def method(self: _Expression, other: Any) -> _Condition:
+def _comparison(symbol: str, holds: Callable[[Any, Any], object]) -> Any:
+    def method(self: _Expression, other: object) -> _Condition:
         return _Condition(self, symbol, other, holds)
 
     return method
@@ -50,13 +52,13 @@ class _Expression:
             raise AttributeError(name)
         return _Expression(f"{self}.{name}", lambda: getattr(self.eval(), name))
 
-    def __getitem__(self, key: Any) -> _Expression:
+    def __getitem__(self, key: object) -> _Expression:
         return _Expression(f"{self}[{key!r}]", lambda: self.eval()[eval(key)])
 
-    def __call__(self, *args: Any) -> _Expression:
+    def __call__(self, *args: object) -> _Expression:
         return _Expression(f"{self}({', '.join(map(repr, args))})", lambda: self.eval()(*map(eval, args)))
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[_Expression]:
         return (self[i] for i in range(len(self.eval())))
 
     def __bool__(self) -> bool:
@@ -84,7 +86,7 @@ class _Expression:
 
 
 class _Condition(_Expression):
-    def __init__(self, left: Any, symbol: str, right: Any, holds: Callable[[Any, Any], Any]) -> None:
+    def __init__(self, left: object, symbol: str, right: object, holds: Callable[[Any, Any], object]) -> None:
         super().__init__(f"{left!r} {symbol} {right!r}", lambda: holds(eval(left), eval(right)))
         self._sides = left, right
 
@@ -99,7 +101,7 @@ class _Inputs(tuple[_Expression, ...]):
         return make_variable(len(self), "in_types.size()")
 
 
-def make_variable(value: Any, name: str) -> Any:
+def make_variable(value: object, name: str) -> _Expression:
     """Return an expression for `value`, which messages call `name`."""
     return _Expression(name, lambda: value)
 
@@ -111,12 +113,12 @@ def eval(expression: Any) -> Any:
     return expression.eval() if isinstance(expression, _Expression) else expression
 
 
-def prod(xs: Any) -> Any:
+def prod(xs: object) -> _Expression:
     """Return an expression for the product of a shape."""
     return make_variable(math.prod, "prod")(xs)
 
 
-def expect(*conditions: Any) -> None:
+def expect(*conditions: object) -> None:
     """Raise InvalidType for the first condition that does not hold."""
     for position, condition in enumerate(conditions):
         try:
@@ -129,7 +131,7 @@ def expect(*conditions: Any) -> None:
             raise InvalidType(f"expected condition {position} to hold, got {condition}")
 
 
-def run(label: str, check: Callable[[Any], None], arrays: Sequence[Any]) -> None:
+def run(label: str, check: Callable[[_Inputs], None], arrays: Sequence[object]) -> None:
     """Call a Function's `check_type_forward` on its input arrays."""
     try:
         check(_Inputs(make_variable(array, f"in_types[{i}]") for i, array in enumerate(arrays)))

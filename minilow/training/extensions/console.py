@@ -4,9 +4,11 @@ import sys
 from collections.abc import Iterable
 from typing import IO, Any
 
+from minilow.core.serializer import Serializer
 from minilow.training.extensions.base import READER, is_leader, key_list
 from minilow.training.extensions.log import LogReport
-from minilow.training.intervals import Duration, training_length
+from minilow.training.intervals import Duration, Period, Training, training_length
+from minilow.training.updaters import StandardUpdater
 from minilow.utils.arguments import integer
 
 
@@ -31,7 +33,7 @@ class PrintReport:
         self._out = out
         self._printed = 0
 
-    def __call__(self, trainer: Any) -> None:
+    def __call__(self, trainer: Training) -> None:
         if isinstance(self._log_report, str):
             log = trainer.get_extension(self._log_report).log
         else:
@@ -53,12 +55,12 @@ class PrintReport:
         if isinstance(self._log_report, LogReport):
             self._log_report.finalize()
 
-    def serialize(self, serializer: Any) -> None:
+    def serialize(self, serializer: Serializer) -> None:
         if isinstance(self._log_report, LogReport):
             self._log_report.serialize(serializer)
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
@@ -74,7 +76,7 @@ class ProgressBar:
 
     def __init__(
         self,
-        training_length: Any = None,
+        training_length: Period | None = None,
         update_interval: int = 100,
         bar_length: int = 50,
         out: IO[str] | None = None,
@@ -85,7 +87,7 @@ class ProgressBar:
         self._out = out
         self._bar: Any = None
 
-    def initialize(self, trainer: Any) -> None:
+    def initialize(self, trainer: Training) -> None:
         out = self._out or sys.stdout
         if not is_leader(trainer) or not out.isatty():
             return
@@ -106,12 +108,12 @@ class ProgressBar:
             miniters=0,
         )
 
-    def _position(self, updater: Any) -> float:
+    def _position(self, updater: StandardUpdater) -> float:
         if self._length is None:
             return updater.iteration
         return min(self._length.position(updater), self._length.period)
 
-    def __call__(self, trainer: Any) -> None:
+    def __call__(self, trainer: Training) -> None:
         updater = trainer.updater
         if self._bar is not None and updater.iteration % self._update_interval == 0:
             self._bar.set_description_str(_description(updater), refresh=False)
@@ -122,5 +124,5 @@ class ProgressBar:
             self._bar.close()
 
 
-def _description(updater: Any) -> str:
+def _description(updater: StandardUpdater) -> str:
     return f"epoch {updater.epoch_detail:.2f}, iteration {updater.iteration}"

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from minilow import random
 from minilow.core import reporter
 from minilow.core.configuration import no_backprop_mode, using_config
 from minilow.core.link import Link
 from minilow.cuda import using_device
-from minilow.iterators import concat_examples
+from minilow.iterators import SerialIterator, concat_examples
 from minilow.optimizers.group import Group
 from minilow.training.extensions.base import WRITER
+from minilow.training.intervals import Training
 from minilow.training.means import Means
 from minilow.training.updaters import as_arguments, by_name
 
@@ -42,12 +42,12 @@ class Evaluator:
 
     def __init__(
         self,
-        iterator: Any,
-        target: Any,
-        converter: Callable[..., Any] = concat_examples,
-        device: Any = None,
+        iterator: SerialIterator | dict[str, SerialIterator],
+        target: Link | dict[str, Link],
+        converter: Callable[..., object] = concat_examples,
+        device: int | str | None = None,
         eval_hook: Callable[[Evaluator], None] | None = None,
-        eval_func: Callable[..., Any] | None = None,
+        eval_func: Callable[..., object] | None = None,
         *,
         progress_bar: bool = False,
     ) -> None:
@@ -62,7 +62,7 @@ class Evaluator:
         self.eval_hook = eval_hook
         self.eval_func = eval_func
 
-    def get_iterator(self, name: str) -> Any:
+    def get_iterator(self, name: str) -> SerialIterator:
         """Return the iterator called `name`."""
         return self._iterators[name]
 
@@ -70,7 +70,7 @@ class Evaluator:
         """Return the link called `name`."""
         return self._targets[name]
 
-    def __call__(self, trainer: Any = None) -> dict[str, float]:
+    def __call__(self, trainer: Training | None = None) -> dict[str, float]:
         # A share of `scatter_dataset` knows who has the rest, even without a trainer.
         dataset = getattr(self._iterators["main"], "dataset", None)
         self._group = getattr(

@@ -1,7 +1,5 @@
 """How fast binary weights change."""
 
-from typing import Any
-
 import numpy as np
 
 from minilow import cuda, serializers
@@ -12,6 +10,7 @@ from minilow.cuda import Array
 from minilow.kernels.ops.binarizers import binarize
 from minilow.training.extensions.base import WRITER
 from minilow.training.extensions.plot import PlotReport
+from minilow.training.intervals import Period, Training, Trigger
 
 
 class FlipRatio:
@@ -28,17 +27,19 @@ class FlipRatio:
 
     priority = WRITER
 
-    def __init__(self, filename: str | None = "flip_ratio.png", plot_trigger: Any = (1, "epoch")) -> None:
+    def __init__(
+        self, filename: str | None = "flip_ratio.png", plot_trigger: Period | Trigger = (1, "epoch")
+    ) -> None:
         self._plot = None if filename is None else PlotReport([], trigger=plot_trigger, filename=filename)
         self._signs: dict[str, Array] = {}
 
-    def initialize(self, trainer: Any) -> None:
+    def initialize(self, trainer: Training) -> None:
         layers = _binary_layers(trainer)
         if not layers:
             raise ValueError("FlipRatio needs a model with binary weights, and this one has none")
         self._signs = {**_signs(layers), **self._signs}  # a snapshot's come first
 
-    def __call__(self, trainer: Any) -> None:
+    def __call__(self, trainer: Training) -> None:
         before = self._signs
         self._signs = _signs(_binary_layers(trainer))
         for key, now in self._signs.items():
@@ -65,17 +66,17 @@ class FlipRatio:
         if self._plot is not None:
             self._plot.serialize(serializer["plot"])
 
-    def _check_loaded(self, trainer: Any) -> None:
+    def _check_loaded(self, trainer: Training) -> None:
         for key, signs in _signs(_binary_layers(trainer)).items():
             if key in self._signs and self._signs[key].size != signs.size:
                 raise ValueError(f"{key} must have {signs.size} signs, got {self._signs[key].size}")
 
 
-def _are_sizes(sizes: Any) -> bool:
+def _are_sizes(sizes: object) -> bool:
     return isinstance(sizes, dict) and all(isinstance(n, int) and n >= 0 for n in sizes.values())
 
 
-def _binary_layers(trainer: Any) -> dict[str, list[Parameter]]:
+def _binary_layers(trainer: Training) -> dict[str, list[Parameter]]:
     layers: dict[str, list[Parameter]] = {}
     for name, optimizer in trainer.updater.get_all_optimizers().items():
         for path, param in optimizer.target.namedparams():

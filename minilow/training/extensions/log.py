@@ -11,6 +11,7 @@ from typing import Any
 from minilow.core.serializer import Serializer
 from minilow.serializers import serialize_json
 from minilow.training.extensions.base import is_leader, key_list, output_path
+from minilow.training.intervals import Period, Training, Trigger
 from minilow.training.means import Periods
 from minilow.utils.files import atomic_write
 
@@ -39,7 +40,7 @@ class LogReport:
     def __init__(
         self,
         keys: Iterable[str] | None = None,
-        trigger: Any = (1, "epoch"),
+        trigger: Period | Trigger = (1, "epoch"),
         postprocess: Callable[[dict[str, Any]], None] | None = None,
         filename: str | None = None,
         *,
@@ -53,13 +54,13 @@ class LogReport:
         self._unwritten: str | None = None  # the path of a file that lacks the latest entries
         self._next_writing: dict[str, float] = {}  # by path, for the last one written
 
-    def initialize(self, trainer: Any) -> None:
+    def initialize(self, trainer: Training) -> None:
         # A resumed run may have nothing left to do, and should still leave its log.
         if self.log and (path := self._path(trainer, self.log[-1])):
             self._make_room(trainer, path)
             self._write(path)
 
-    def __call__(self, trainer: Any) -> None:
+    def __call__(self, trainer: Training) -> None:
         entry = self._periods.observe(trainer)
         if entry is not None:
             self._add(entry, trainer)
@@ -71,7 +72,7 @@ class LogReport:
         if self._unwritten:
             self._write(self._unwritten)
 
-    def _add(self, entry: dict[str, Any], trainer: Any) -> None:
+    def _add(self, entry: dict[str, Any], trainer: Training) -> None:
         entry["elapsed_time"] = trainer.elapsed_time
         if self._postprocess is not None:
             self._postprocess(entry)
@@ -85,12 +86,12 @@ class LogReport:
         self.log.append(entry)
         self._unwritten = path
 
-    def _path(self, trainer: Any, entry: dict[str, Any]) -> str | None:
+    def _path(self, trainer: Training, entry: dict[str, Any]) -> str | None:
         if self._filename is None or not is_leader(trainer):
             return None
         return output_path(trainer, self._filename.format(**entry))
 
-    def _make_room(self, trainer: Any, path: str) -> None:
+    def _make_room(self, trainer: Training, path: str) -> None:
         """Move the file aside, unless this log begins with all that it holds."""
         if not os.path.isfile(path):
             return
@@ -115,7 +116,7 @@ class LogReport:
         self.log = serialize_json(serializer, "log", self.log, self._is_log)
         self._periods.serialize(serializer)
 
-    def _is_log(self, log: Any) -> bool:
+    def _is_log(self, log: object) -> bool:
         if not isinstance(log, list) or not all(isinstance(entry, dict) for entry in log):
             return False
         if log and self._filename is not None:
@@ -123,5 +124,5 @@ class LogReport:
         return True
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -3,11 +3,11 @@
 import importlib.util
 import os
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from minilow.core.serializer import Serializer
 from minilow.serializers import serialize_json
 from minilow.training.extensions.base import is_leader, key_list, output_path
+from minilow.training.intervals import Period, Training, Trigger
 from minilow.training.means import Periods, is_point
 from minilow.utils.arguments import choice, import_extra
 
@@ -32,7 +32,7 @@ class PlotReport:
         self,
         y_keys: str | Iterable[str],
         x_key: str = "iteration",
-        trigger: Any = (1, "epoch"),
+        trigger: Period | Trigger = (1, "epoch"),
         postprocess: Callable[..., None] | None = None,
         filename: str | None = None,
         marker: str = "x",
@@ -62,7 +62,7 @@ class PlotReport:
         self._y_keys = list(keys)
         self._periods.keys = [*self._y_keys, self._x_key]
 
-    def __call__(self, trainer: Any) -> None:
+    def __call__(self, trainer: Training) -> None:
         means = self._periods.observe(trainer)
         if means is None:
             return
@@ -74,7 +74,7 @@ class PlotReport:
         if self._curves and is_leader(trainer):
             self._draw(trainer, means)
 
-    def _draw(self, trainer: Any, means: dict[str, float]) -> None:
+    def _draw(self, trainer: Training, means: dict[str, float]) -> None:
         figure = self._figure_class(layout="constrained")
         axes = figure.add_subplot(xlabel=self._x_key)
         axes.grid(self._grid)
@@ -91,7 +91,7 @@ class PlotReport:
         self._periods.serialize(serializer)
 
 
-def _are_curves(curves: Any) -> bool:
+def _are_curves(curves: object) -> bool:
     return isinstance(curves, dict) and all(
         isinstance(points, list) and all(map(is_point, points)) for points in curves.values()
     )

@@ -7,24 +7,25 @@ from typing import Any
 
 from minilow.core.reporter import report
 from minilow.core.serializer import Serializer
+from minilow.optimizers.optimizer import GradientMethod
 from minilow.optimizers.update_rule import Hyperparameter
 from minilow.serializers import is_saving, serialize_json
 from minilow.training.extensions.base import READER, WRITER
-from minilow.training.intervals import training_length
+from minilow.training.intervals import Training, training_length
 from minilow.utils.arguments import count, integer, real
 
 
 class _Shift:
     """Sets a hyperparameter from its initial value and from `_state`, which a snapshot keeps."""
 
-    def __init__(self, attr: str, init: float | None, optimizer: Any) -> None:
+    def __init__(self, attr: str, init: float | None, optimizer: GradientMethod | None) -> None:
         if not isinstance(attr, str):
             raise TypeError(f"attr must be the name of a hyperparameter, got {attr!r}")
         self._attr = attr
         self._optimizer = optimizer
         self._state: dict[str, Any] = {"init": None if init is None else real("init", init)}
 
-    def initialize(self, trainer: Any) -> None:
+    def initialize(self, trainer: Training) -> None:
         if self._optimizer is None:
             self._optimizer = trainer.updater.get_optimizer("main")
         current = getattr(self._optimizer, self._attr)
@@ -32,16 +33,16 @@ class _Shift:
             self._state["init"] = current
         self._apply(trainer)
 
-    def _apply(self, trainer: Any) -> None:
+    def _apply(self, trainer: Training) -> None:
         setattr(self._optimizer, self._attr, self._value(trainer, self._state["init"]))
 
-    def _value(self, trainer: Any, init: float) -> float:
+    def _value(self, trainer: Training, init: float) -> float:
         raise NotImplementedError
 
     def serialize(self, serializer: Serializer) -> None:
         self._state = serialize_json(serializer, "state", self._state, self._is_state)
 
-    def _is_state(self, state: Any) -> bool:
+    def _is_state(self, state: object) -> bool:
         if not isinstance(state, dict) or state.keys() != self._state.keys():
             return False
         for key in state.keys() & {"calls", "iteration"}:
@@ -50,7 +51,7 @@ class _Shift:
         values = (state[key] for key in state.keys() & {"init", "value"})
         return all(value is None or math.isfinite(real(self._attr, value)) for value in values)
 
-    def _check_loaded(self, trainer: Any) -> None:
+    def _check_loaded(self, trainer: Training) -> None:
         """Raise if the optimiser would refuse the values that the loaded state leads to."""
         optimizer = self._optimizer or trainer.updater.get_optimizer("main")
         init = self._state["init"]
@@ -68,11 +69,11 @@ class _Shift:
 class _CountingShift(_Shift):
     """A schedule over the number of its own calls."""
 
-    def __init__(self, attr: str, init: float | None, optimizer: Any) -> None:
+    def __init__(self, attr: str, init: float | None, optimizer: GradientMethod | None) -> None:
         super().__init__(attr, init, optimizer)
         self._state["calls"] = 0
 
-    def __call__(self, trainer: Any) -> None:
+    def __call__(self, trainer: Training) -> None:
         self._state["calls"] += 1
         self._apply(trainer)
 
@@ -94,13 +95,13 @@ class ExponentialShift(_CountingShift):
         rate: float,
         init: float | None = None,
         target: float | None = None,
-        optimizer: Any = None,
+        optimizer: GradientMethod | None = None,
     ) -> None:
         super().__init__(attr, init, optimizer)
         self._rate = real("rate", rate, 0)
         self._target = None if target is None else real("target", target)
 
-    def _value(self, trainer: Any, init: float) -> float:
+    def _value(self, trainer: Training, init: float) -> float:
         try:
             value = init * self._rate ** self._state["calls"]
         except OverflowError:  # a warm-up that reached its target long ago
@@ -122,7 +123,11 @@ class LinearShift(_CountingShift):
     """
 
     def __init__(
-        self, attr: str, value_range: Sequence[float], time_range: Sequence[float], optimizer: Any = None
+        self,
+        attr: str,
+        value_range: Sequence[float],
+        time_range: Sequence[float],
+        optimizer: GradientMethod | None = None,
     ) -> None:
         first, self._last = _numbers("value_range", value_range, 2)
         self._start, self._stop = _numbers("time_range", time_range, 2)
@@ -130,7 +135,7 @@ class LinearShift(_CountingShift):
             raise ValueError(f"time_range must not end before it starts, got {time_range!r}")
         super().__init__(attr, first, optimizer)
 
-    def _value(self, trainer: Any, init: float) -> float:
+    def _value(self, trainer: Training, init: float) -> float:
         calls = self._state["calls"]
         if calls <= self._start:
             return init
@@ -151,14 +156,19 @@ class MultistepShift(_CountingShift):
     """
 
     def __init__(
-        self, attr: str, gamma: float, step_value: Sequence[float], init: float | None, optimizer: Any = None
+        self,
+        attr: str,
+        gamma: float,
+        step_value: Sequence[float],
+        init: float | None,
+        optimizer: GradientMethod | None = None,
     ) -> None:
         super().__init__(attr, init, optimizer)
         self._gamma = real("gamma", gamma, 0)
         steps = map(math.ceil, _numbers("step_value", step_value))
         self._steps = [*itertools.accumulate(steps, lambda last, step: max(last + 1, step), initial=0)][1:]
 
-    def _value(self, trainer: Any, init: float) -> float:
+    def _value(self, trainer: Training, init: float) -> float:
         return init * self._gamma ** sum(step <= self._state["calls"] for step in self._steps)
 
 
@@ -178,7 +188,12 @@ class WarmupShift(_CountingShift):
     priority = READER - 1
 
     def __init__(
-        self, attr: str, warmup_start: float | None, warmup_iter: int, init: float, optimizer: Any = None
+        self,
+        attr: str,
+        warmup_start: float | None,
+        warmup_iter: int,
+        init: float,
+        optimizer: GradientMethod | None = None,
     ) -> None:
         super().__init__(
             attr, None if warmup_start is None else real("warmup_start", warmup_start), optimizer
@@ -188,17 +203,17 @@ class WarmupShift(_CountingShift):
         self._state["value"] = None  # the one in force at a snapshot, whichever schedule has set it
         self._running = False
 
-    def initialize(self, trainer: Any) -> None:
+    def initialize(self, trainer: Training) -> None:
         super().initialize(trainer)
         if self._state["value"] is not None:
             setattr(self._optimizer, self._attr, self._state["value"])
         self._running = True
 
-    def _apply(self, trainer: Any) -> None:
+    def _apply(self, trainer: Training) -> None:
         if self._state["calls"] <= self._length:
             super()._apply(trainer)
 
-    def _value(self, trainer: Any, init: float) -> float:
+    def _value(self, trainer: Training, init: float) -> float:
         calls = self._state["calls"]
         length = self._length
         return (calls * self._last + (length - calls) * init) / length if calls < length else self._last
@@ -229,7 +244,7 @@ class CosineShift(_Shift):
         *,
         init: float | None = None,
         target: float = 0,
-        optimizer: Any = None,
+        optimizer: GradientMethod | None = None,
         warmup: int = 0,
     ) -> None:
         super().__init__(attr, init, optimizer)
@@ -237,11 +252,11 @@ class CosineShift(_Shift):
         self._warmup = integer("warmup", warmup, 0)
         self._state.update(epoch=0.0, iteration=0)
 
-    def __call__(self, trainer: Any) -> None:
+    def __call__(self, trainer: Training) -> None:
         self._state.update(epoch=trainer.updater.epoch_detail, iteration=trainer.updater.iteration)
         self._apply(trainer)
 
-    def _value(self, trainer: Any, init: float) -> float:
+    def _value(self, trainer: Training, init: float) -> float:
         length = training_length(trainer.stop_trigger)
         iteration = self._state["iteration"]
         if length is None:
@@ -254,20 +269,20 @@ class CosineShift(_Shift):
         return self._target + (init - self._target) * (1 + math.cos(math.pi * share)) / 2
 
 
-def observe_lr(optimizer_name: str = "main", observation_key: str = "lr") -> Callable[[Any], None]:
+def observe_lr(optimizer_name: str = "main", observation_key: str = "lr") -> Callable[[Training], None]:
     """Return an extension that reports an optimiser's `lr`, by default after each epoch.
 
     Adam's `lr` is `alpha_t`, which includes the bias correction.
     """
 
-    def observe_lr(trainer: Any) -> None:
+    def observe_lr(trainer: Training) -> None:
         report({observation_key: trainer.updater.get_optimizer(optimizer_name).lr})
 
     vars(observe_lr).update(trigger=(1, "epoch"), priority=WRITER)
     return observe_lr
 
 
-def _numbers(name: str, values: Any, length: int | None = None) -> list[float]:
+def _numbers(name: str, values: Sequence[float], length: int | None = None) -> list[float]:
     if not hasattr(values, "__len__") or length not in (None, len(values)):
         wanted = "a sequence of" if length is None else length
         raise TypeError(f"{name} must be {wanted} numbers, got {values!r}")

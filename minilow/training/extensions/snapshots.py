@@ -10,6 +10,7 @@ from typing import Any
 
 from minilow import serializers
 from minilow.training.extensions.base import LAST, is_leader, output_path
+from minilow.training.intervals import Training
 from minilow.utils.arguments import integer
 from minilow.utils.files import remove_leftovers
 
@@ -20,7 +21,7 @@ def snapshot(
     *,
     target: Any = None,
     condition: Callable[[], bool] | None = None,
-    writer: Any = None,
+    writer: None = None,
     snapshot_on_error: bool = False,
     n_retains: int = -1,
     autoload: bool = False,
@@ -62,7 +63,13 @@ class Snapshot:
     writes_files = True
 
     def __init__(
-        self, savefun: Any, filename: str, target: Any, condition: Any, n_retains: int, autoload: bool
+        self,
+        savefun: Callable[[str, Any], None] | None,
+        filename: str,
+        target: Any,
+        condition: Callable[[], bool] | None,
+        n_retains: int,
+        autoload: bool,
     ) -> None:
         self._savefun = savefun
         self._filename = filename
@@ -71,7 +78,7 @@ class Snapshot:
         self._n_retains = n_retains
         self._autoload = autoload
 
-    def load_newest(self, trainer: Any) -> None:
+    def load_newest(self, trainer: Training) -> None:
         """With `autoload`, load the newest snapshot."""
         if self._autoload:
             paths = trainer.updater.process_group.gather("finding a snapshot", self._existing(trainer))[0]
@@ -80,16 +87,16 @@ class Snapshot:
                 if is_leader(trainer):
                     trainer._run.claim(trainer.out, paths[-1])
 
-    def initialize(self, trainer: Any) -> None:
+    def initialize(self, trainer: Training) -> None:
         if is_leader(trainer):
             # Making the folder now also finds one that cannot be made before an epoch is spent.
             remove_leftovers(os.path.dirname(output_path(trainer, self._filename.format(trainer))) or ".")
 
-    def __call__(self, trainer: Any) -> None:
+    def __call__(self, trainer: Training) -> None:
         if self._condition is None or self._condition():
             self.save(trainer)
 
-    def save(self, trainer: Any) -> str | None:
+    def save(self, trainer: Training) -> str | None:
         """Take a snapshot. The process that writes it gets its path."""
         target = trainer if self.target is None else self.target
         if not is_leader(trainer):
@@ -110,7 +117,7 @@ class Snapshot:
                 run.remove(out, other)
         return path
 
-    def _existing(self, trainer: Any) -> list[str]:
+    def _existing(self, trainer: Training) -> list[str]:
         """Return the files that `filename` gives for some numbers in its fields, oldest first."""
         folder, template = os.path.split(self._filename)
         folder = os.path.join(trainer.out, folder) or "."
