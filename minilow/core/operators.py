@@ -278,7 +278,7 @@ class ToShape(Operation):
         return tuple(n * like.shape[0] if i in self.batch_axes else n for i, n in enumerate(self.shape))
 
     def checked_target(self, like: Spec | None) -> Shape:
-        checked_shape([1 if type(n) is int and n == -1 else n for n in self.shape], MAX_ELEMENTS)
+        checked_shape([1 if type(n) is int and n in (0, -1) else n for n in self.shape], MAX_ELEMENTS)
         for axis in self.batch_axes:
             require(self.shape[integer("batch_axes", axis, 0)] > 0, "batch_axes must name given lengths")
         require(
@@ -297,6 +297,9 @@ class Reshape(ToShape, name="Reshape"):
 
     def infer(self, x: Spec, like: Spec | None = None) -> Spec:
         shape = self.checked_target(like)
+        if 0 in shape:
+            require(0 in x.shape and -1 not in shape, f"{x.shape} does not fit {shape}")
+            return Spec(shape, x.dtype)
         rest = quotient(x.size, math.prod(n for n in shape if n != -1))
         open_axes = shape.count(-1)
         require(open_axes == 1 or may_equal((open_axes, rest), (0, 1)), f"{x.shape} does not fit {shape}")

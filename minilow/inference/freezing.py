@@ -176,7 +176,7 @@ class _Freezer:
         with _refusing():
             fold(graph)
             frozen = FrozenModel(graph)
-            frozen._check_size(len(self.example[0]), [x.shape[1:] for x in self.example])
+            frozen._at_size(len(self.example[0]), [x.shape[1:] for x in self.example])
             weights = sum(param.array.nbytes for param in self.stand_in.model.params(False))
             is_vast = max(frozen._sample_bytes, weights) > 4 * _VAST
             traces = self.first, second

@@ -129,22 +129,23 @@ class FrozenModel:
         self._latest = found
         return found
 
-    def _check_size(self, count: int, shapes: list[Shape]) -> None:
-        """Raise a ValueError that states the condition, if a batch of such samples breaks one."""
-        if self._graph.conditions:
-            inputs = {value: Spec((count, *shape), "") for value, shape in enumerate(shapes)}
-            following.check_conditions(self._graph, inputs)
-            following.check_conditions(self._graph, self._sized(count, shapes).specs)
+    def _at_size(self, count: int, shapes: list[Shape]) -> Sized:
+        """Return the graph for a batch of such samples. A ValueError states any condition that it breaks."""
+        inputs = {value: Spec((count, *shape), "") for value, shape in enumerate(shapes)}
+        following.check_conditions(self._graph, inputs)
+        found = self._sized(count, shapes)
+        following.check_conditions(self._graph, found.specs)
+        return found
 
     def _program(self, count: int, shapes: list[Shape]) -> Callable[..., Any]:
         if not count:
             return lambda *inputs: mapped(lambda value: self._no_samples(value, shapes), self._graph.outputs)
-        self._check_size(count, shapes)
-        one = self._sized(1, shapes)
-        piece = max(1, PIECE_BYTES // self._largest(one.specs)) * cpu().threads
-        if count > piece and is_separable(self._graph, self._sized(BATCH, shapes)):
-            return functools.partial(_in_pieces, self._programs_of(piece, count % piece, shapes), piece)
-        return self._compiler().program(one if count == 1 else self._sized(count, shapes))
+        whole = self._at_size(count, shapes)
+        if count > 1:
+            piece = max(1, PIECE_BYTES // self._largest(self._sized(1, shapes).specs)) * cpu().threads
+            if count > piece and is_separable(self._graph, self._sized(BATCH, shapes)):
+                return functools.partial(_in_pieces, self._programs_of(piece, count % piece, shapes), piece)
+        return self._compiler().program(whole)
 
     def _programs_of(self, piece: int, rest: int, shapes: list[Shape]) -> dict[int, Callable[..., Any]]:
         return {
@@ -195,8 +196,7 @@ class FrozenModel:
         """
         inputs = self._checked(inputs)
         require(len(inputs[0]), "x must hold a sample")
-        self._check_size(len(inputs[0]), [x.shape[1:] for x in inputs])
-        self._sized(len(inputs[0]), [x.shape[1:] for x in inputs])
+        self._at_size(len(inputs[0]), [x.shape[1:] for x in inputs])
         return inspection.trace(self._graph, inputs)
 
     def save(self, path: Any) -> None:

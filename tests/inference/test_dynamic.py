@@ -69,7 +69,7 @@ def test_a_wrong_size_names_its_axis():
     with pytest.raises(ValueError, match="axis 2 is not dynamic, and must have length 5"):
         frozen(normal(1, 3, 6, 9))
     for length in (0, 2):
-        with pytest.raises(ValueError, match=f"length {length} on axis 3: step . .Convolution2D"):
+        with pytest.raises(ValueError, match=f"length {length} on axis 3: node . .Convolution2D"):
             frozen(normal(1, 3, 5, length))
     frozen, _, inputs = frozen_at_any_size("cache")
     with pytest.raises(ValueError, match=r"frozen for x1.shape\[3\] \+ x0.shape\[1\] <= 14"):
@@ -131,6 +131,24 @@ def test_a_strided_line_takes_any_length(length):
 def test_tokens_are_not_taken_for_the_batch(tokens):
     model = Sequential(lambda x: x.reshape(len(x), x.shape[1], 2, 4))
     assert inference.freeze(model, normal(2, tokens, 8), dynamic=(1,))(normal(1, 9, 8)).shape == (1, 9, 2, 4)
+
+
+@pytest.mark.parametrize("precision", [None, "binary", "bitnet", "integer"])
+def test_a_value_may_be_empty_for_a_short_input(precision):
+    layer = L.Linear(3, 3, precision=precision and getattr(minilow.Precision, precision)())
+    model = Lambda(lambda m, x: F.concat([x[:, :1], m.layer(x[:, 1:], n_batch_axes=2)], 1), layer=layer)
+    model(example := normal(2, 5, 3))
+    frozen = inference.freeze(model, example, dynamic=(1,))
+    for x in (normal(2, 0, 3), normal(2, 1, 3), normal(1, 1, 3)):
+        assert_same(frozen(x), evaluate(model, x))
+
+
+@pytest.mark.parametrize("name", ["streaming lstm", "both ways", "integer rnn", "binary rnn"])
+def test_an_empty_piece_keeps_the_state(name):
+    frozen, model, inputs = frozen_at_any_size(name)
+    x, lengths, *states = inputs(2, 5)
+    piece = x[:, :0], 0 * lengths, *states
+    assert_same(frozen(*piece), evaluate(model, *piece))
 
 
 def test_an_idle_stream():

@@ -149,6 +149,12 @@ def test_a_nan_is_named_through_arithmetic_and_closures():
             inference.freeze(model, x)
 
 
+def test_a_nan_among_a_functions_arguments_is_refused():
+    model = Sequential(lambda x: F.pad(x, ((0, 0), (1, 1)), "constant", constant_values=np.nan))
+    with pytest.raises(ValueError, match=r"cannot freeze Pad: its arguments, .* hold NaN"):
+        inference.freeze(model, normal(2, 3))
+
+
 def test_an_infinite_mask_and_a_nan_that_no_output_needs_freeze():
     unused, x = L.Linear(4, 4), normal(2, 4)
     unused.W.array[0, 0] = np.nan

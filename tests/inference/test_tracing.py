@@ -67,6 +67,7 @@ OF_A_LENGTH = {
     "a rare stride": (lambda x, n: x[:, n // 128 :], (1, 1000)),
     "a band": (lambda x, n: F.matmul(BAND[:n, :n], x), (1, 257, 300)),
     "a branch on a sliced table": (lambda x, n: -x if Variable(TABLE)[:n].shape[0] > 256 else x, (1, 256)),
+    "a scaled table": (lambda x, n: x + Variable(TABLE)[:n] * 2, (1, 300)),
     "all of a short table": (lambda x, n: x * F.sum(Variable(TABLE[:8])[:n]), LENGTHS),
     "a branch on a short table": (lambda x, n: -x if Variable(TABLE[:8])[:n].shape[0] < 3 else x, (3, 1000)),
     "NumPy's minimum": (lambda x, n: x[:, : np.minimum(n, 256)], (1, 256)),

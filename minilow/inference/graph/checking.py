@@ -34,7 +34,11 @@ def sized(graph: Graph, batch: int | Length, shapes: Sequence[Shape], earlier: S
     Limits are checked if the batch size is given. With an `earlier` result, a node whose inputs are as they
     were there is not checked again.
     """
-    specs, nodes, may_be_empty = {}, [], bool(graph.dynamic) and any(0 in shape for shape in shapes)
+    specs: Specs = {}
+    nodes = []
+    # A stream's piece may be empty, and so may x[:, 1:] for one that is shorter than the example.
+    is_unusual = any(0 in shape or tuple(shape) != x.shape for x, shape in zip(graph.inputs, shapes))
+    may_be_empty = bool(graph.dynamic) and is_unusual
     for value, (x, shape) in enumerate(zip(graph.inputs, shapes)):
         _check_limit(shape, MAX_ELEMENTS, may_be_empty)
         specs[value] = Spec((batch, *shape), choice("an input's dtype", x.dtype, DTYPES))

@@ -17,9 +17,16 @@ from minilow.utils.arguments import require
 Settings = dict[str, Any]
 
 
-def _plain(settings: Any) -> Any:
+def _plain(settings: Settings) -> Settings:
     """Return `settings` as they will come back from a file."""
-    return json.loads(json.dumps(settings, default=lambda value: value.tolist()))
+
+    def unusual_number(name: str) -> float:
+        require(name != "NaN", f"its arguments, {settings}, hold NaN")
+        return float(name)
+
+    return json.loads(
+        json.dumps(settings, default=lambda value: value.tolist()), parse_constant=unusual_number
+    )
 
 
 class Builder:

@@ -14,7 +14,10 @@ _UNTRACEABLE = (
     "changes with the data or the batch size, but does not come from a Function; "
     "compute it from Variables with minilow.functions, not from their arrays"
 )
-_SLICE_IT = "; to follow a dynamic axis, slice an array that is long enough, or use arange"
+_SLICE_IT = (
+    "; to follow a dynamic axis, slice an array that is long enough, or use arange, "
+    "and compute with the result as a Variable"
+)
 
 
 def following_constant(builder: Builder, x: Value, other: Value, what: str) -> int:

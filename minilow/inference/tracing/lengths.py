@@ -216,7 +216,7 @@ class Lengths:
             ]
             return None if None in parts else [length for part in parts for length in part]
         found = self._of_symbol(call, symbols, (first, second)) if call and type(symbols) is Symbol else None
-        if is_number(found) or (found is None and repr(first) == repr(second)):  # which also holds for NaN
+        if is_number(found) or (found is None and repr(first) == repr(second)):
             return []
         if found is None and type(first) is type(second) and type(first) in (int, float):
             found = self.find(call, (first, second))

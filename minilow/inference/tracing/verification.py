@@ -74,7 +74,7 @@ def verify(
     probes = zip(*(_probes(x, most, rng) for x in examples))
     for probe in itertools.islice(probes, count):
         try:
-            frozen._check_size(len(probe[0]), [x.shape[1:] for x in probe])
+            frozen._at_size(len(probe[0]), [x.shape[1:] for x in probe])
         except BrokenCondition:  # which the frozen model will state
             continue
         except ValueError:  # a fault, unless the model refuses the size too

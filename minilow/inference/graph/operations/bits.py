@@ -190,7 +190,7 @@ class BitLinear(BitProduct, name="BitLinear"):
             rows = x.shape[:1] if flattens else x.shape[-spec.ndim : -1]
             y = multiply(x.merged(1, *rows) if flattens else x.reshape_rows(1, math.prod(rows)))
             if self.threshold is None:
-                return y.reshape(*rows, -1)
+                return y.reshape(*rows, self.shape[0])
             return y if len(rows) == 1 else y.reshape_rows(*rows)
 
         return run

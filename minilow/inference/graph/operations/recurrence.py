@@ -61,9 +61,8 @@ class RecurrentLayer(Operation, name="Recurrence"):
         batch, size = states[0].shape
         width = GATES[choice("cell", self.cell, GATES)] * size
         floating(h=states[0])
-        require(
-            quotient(rows, batch) and states[0] == states[-1], "the states must have a row for each sequence"
-        )
+        is_whole = rows == 0 or quotient(rows, batch)
+        require(is_whole and states[0] == states[-1], "the states must have a row for each sequence")
         if self.padded:
             check_integers("lengths", inputs[-1])
             require(may_equal(inputs[-1].shape, (batch,)), "there must be a length for each sequence")
