@@ -218,7 +218,7 @@ class _Ranks(Group):
 
         After a change, the statistics that are about to be averaged stay each rank's own.
         """
-        slots: list[tuple[str, Any, str, Any]]
+        slots: list[tuple[str, Parameter | Link, str, Array]]
         slots = [(path, param, "array", param.array) for path, param in link.namedparams()]
         slots += [(f"{type(owner).__name__}.{name}", owner, name, v) for owner, name, v in _persistents(link)]
         layouts = self.gather("comparing models", [(label, _shape(value)) for label, _, _, value in slots])
@@ -245,7 +245,7 @@ class _Ranks(Group):
             self._part_streams()
 
 
-def _persistents(link: Link) -> list[tuple[Link, str, Any]]:
+def _persistents(link: Link) -> list[tuple[Link, str, Array]]:
     return [(each, name, getattr(each, name)) for each in link.links() for name in persistent_names(each)]
 
 

@@ -131,7 +131,7 @@ class _Tally:
                 self.sums[f"{slot} clipped"] += count
                 self.sums[f"{slot} size"] += x.size
 
-    def row(self) -> dict[str, Any]:
+    def row(self) -> dict[str, object]:
         sums = self.sums
         slots = ("input", "weight")
         shares = [sums[f"{x} clipped"] / sums[f"{x} size"] if sums[f"{x} size"] else None for x in slots]

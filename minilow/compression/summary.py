@@ -120,7 +120,7 @@ def _row(call: Call, work: Work, links: dict[str, Link], batch: int, counted: se
     widths |= {call.inputs[at]: work.bits[1] for at in work.weights}
     if work.over_time and len(x) % batch == 0:
         x, y = (rows.reshape(batch, -1, rows.shape[1]) for rows in (x, y))
-    numbers: list[Any] = [8 * x.itemsize, "", "", "", ""]
+    numbers: list[int | str] = [8 * x.itemsize, "", "", "", ""]
     if work.kernel:
         is_binary = work.kernel.startswith("popcount")
         is_integer = work.kernel.startswith(KERNEL)

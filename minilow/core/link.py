@@ -18,6 +18,7 @@ from minilow.core import hooks
 from minilow.core.configuration import config
 from minilow.core.serializer import Pattern, Serializer, is_loading
 from minilow.core.variable import InitialValue, Parameter
+from minilow.cuda import Array
 from minilow.utils import mistakes
 from minilow.utils.arguments import choice, integer
 from minilow.utils.arrays import plain
@@ -406,7 +407,7 @@ def saved_params(link: Link, serializer: Serializer, path: str = "") -> Iterator
         yield from saved_params(child, serializer, f"{path}/{name}")
 
 
-def _assigned(target: Any, source: Any, device: int) -> Any:
+def _assigned(target: Array, source: Array, device: int) -> Array:
     """Return `target` holding the value of `source`, in place where both are arrays."""
     if not cuda.is_array(source):
         return target if source is None else copy.deepcopy(source)

@@ -19,7 +19,7 @@ from minilow.utils.lengths import broadcast
 OPERATIONS: dict[str, type[Operation]] = {}
 
 # How a setting is checked, by the annotation of its parameter.
-_CHECKS: dict[object, Callable[[str, Any], object]] = {
+_CHECKS: dict[object, Callable[[str, object], object]] = {
     bool: flag,
     int: integer,
     float: real,

@@ -3,7 +3,6 @@
 import contextlib
 import threading
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from minilow.core.link import Link
 from minilow.core.variable import Variable, held_array, wrap
@@ -12,7 +11,7 @@ __all__ = ["report"]
 
 
 class _Listener(threading.local):
-    observation: dict[str, Any] | None = None
+    observation: dict[str, object] | None = None
     names: Mapping[int, str] = {}
 
 
@@ -49,10 +48,10 @@ def observer_names(targets: Mapping[str, Link], prefix: str = "") -> dict[int, s
 
 
 @contextlib.contextmanager
-def listening(names: Mapping[int, str]) -> Iterator[dict[str, Any]]:
+def listening(names: Mapping[int, str]) -> Iterator[dict[str, object]]:
     """Yield a dict that collects what this thread reports inside the block."""
     previous = _listener.observation, _listener.names
-    observation: dict[str, Any] = {}
+    observation: dict[str, object] = {}
     _listener.observation = observation
     _listener.names = names
     try:

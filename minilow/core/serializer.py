@@ -33,6 +33,12 @@ class Serializer(Protocol):
         """Say that the entries here are those of `link`, before any of them is saved or loaded."""
 
 
+class Serializable(Protocol):
+    """What can be saved, such as a link, an optimiser, an iterator or a trainer."""
+
+    def serialize(self, serializer: Serializer) -> None: ...
+
+
 def is_loading(serializer: Serializer) -> bool:
     """Return whether `serializer` loads; otherwise the object must stay as it is.
 

@@ -10,7 +10,6 @@ import tarfile
 import zlib
 from collections.abc import Container
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -165,7 +164,7 @@ def _read_archive(source: Cifar, path: Path) -> list[np.ndarray]:
     found = {}
     pickled = {*CIFAR10.pickled, *CIFAR100.pickled}
     with path.open("rb") as file:
-        stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
         try:
             with tarfile.open(fileobj=stream, mode="r:") as archive:
                 for member in archive:

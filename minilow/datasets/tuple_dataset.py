@@ -1,5 +1,6 @@
 """Several data sets read side by side."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from minilow.datasets.views import Examples
@@ -20,6 +21,6 @@ class TupleDataset:
     def __len__(self) -> int:
         return len(self._datasets[0])
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice | Sequence[int]) -> Any:
         entries = tuple([dataset[index] for dataset in self._datasets])
         return list(zip(*entries)) if isinstance(index, slice) else entries

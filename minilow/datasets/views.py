@@ -24,7 +24,7 @@ class Dataset:
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def _example(self, index: int) -> Any:
+    def _example(self, index: int) -> object:
         raise NotImplementedError
 
     def __getitem__(self, index: Any) -> Any:
@@ -50,10 +50,10 @@ class TransformDataset(Dataset):
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def _example(self, index: int) -> Any:
+    def _example(self, index: int) -> object:
         return self._transform(self._dataset[index])
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name in ("epoch_shortfall", "process_group"):  # a share of `scatter_dataset` stays one
             return getattr(self._dataset, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
@@ -69,7 +69,7 @@ class Subset(Dataset):
     def __len__(self) -> int:
         return len(self._indices)
 
-    def _example(self, index: int) -> Any:
+    def _example(self, index: int) -> object:
         return self._dataset[int(self._indices[index])]
 
 

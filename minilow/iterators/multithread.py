@@ -42,7 +42,7 @@ class MultithreadIterator(SerialIterator):
     ) -> None:
         self.n_threads = integer("n_threads", n_threads, 1)
         self._pool: ThreadPoolExecutor | None = None
-        self._ahead: dict[Place, Future[list[Any]]] = {}
+        self._ahead: dict[Place, Future[list[object]]] = {}
         super().__init__(dataset, batch_size, repeat, shuffle, order_sampler, batch_transform=batch_transform)
 
     def reset(self) -> None:
@@ -83,12 +83,12 @@ class MultithreadIterator(SerialIterator):
                 place, self._indices(start, self.batch_size)
             )
 
-    def _submit(self, place: Place, indices: list[int]) -> Future[list[Any]]:
+    def _submit(self, place: Place, indices: list[int]) -> Future[list[object]]:
         # Ranks that were seeded alike have one key, but must not augment alike.
         rank = getattr(getattr(self.dataset, "process_group", None), "rank", 0)
         seed = np.array([self._key, rank, *place], np.uint64)
 
-        def load() -> list[Any]:
+        def load() -> list[object]:
             with random.own_stream(seed):
                 return self._load(indices)
 

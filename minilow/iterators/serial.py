@@ -121,7 +121,7 @@ class SerialIterator:
         """Return `count` indices from position `start`, or as many as this epoch has left."""
         return self._order.take(np.arange(start, min(start + count, self._epoch_size)), mode="wrap").tolist()
 
-    def _load(self, indices: list[int]) -> list[Any]:
+    def _load(self, indices: list[int]) -> list[object]:
         batch = [self.dataset[i] for i in indices]
         if self.batch_transform is None:
             return batch

@@ -35,7 +35,7 @@ def concat_examples(batch: Sequence[Any], device: int | str | None = None, paddi
 
 
 @cuda.on_device_of_arguments
-def _stack(items: Sequence[Any], device: int | str | None, padding: float | None) -> cuda.Array:
+def _stack(items: Sequence[cuda.Array], device: int | str | None, padding: float | None) -> cuda.Array:
     xp = cuda.get_array_module(items[0])
     if padding is not None:
         items = [xp.asarray(item) for item in items]
@@ -51,7 +51,7 @@ def _stack(items: Sequence[Any], device: int | str | None, padding: float | None
     return array if device is None else cuda.to_device(device, array)
 
 
-def split_examples(arrays: Any) -> list[Any]:
+def split_examples(arrays: Any) -> list[object]:
     """Undo `concat_examples`, without copying."""
     if isinstance(arrays, dict):
         fields = tuple(arrays.values())

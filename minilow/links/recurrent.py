@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -221,7 +221,7 @@ class RNN(Link):
         schedule = Schedule(int(length), int(batch), checked, cuda.device_of(x.array))
         x = x.reshape(length * batch, features)
         kept = schedule.kept
-        kind: Any = functools.partial(Recurrence, self.cell, schedule)
+        kind: Callable[[bool], Recurrence] = functools.partial(Recurrence, self.cell, schedule)
         if current_tracer() and lengths is not None and held_array(x).size:
             if not isinstance(lengths, Variable):
                 lengths = cuda.to_device(self.device, np.asarray(cuda.to_cpu(lengths)))

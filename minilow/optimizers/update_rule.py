@@ -256,7 +256,7 @@ class UpdateRule:
         self.init_state(param)
         self._made += tuple(self.state)[len(before) :]
         for name, value in before.items():
-            fresh: Any = self.state.get(name)
+            fresh: Array = self.state.get(name)
             if cuda.is_array(value) and isinstance(fresh, (int, float)):
                 value = value.item()  # a file holds only arrays
             elif cuda.is_array(value) and cuda.is_array(fresh) and fresh.dtype.kind == "f":

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from minilow.core.serializer import Serializer
+from minilow.core.serializer import Serializable, Serializer
+from minilow.cuda import Array
 from minilow.serializers.loading import Check, IgnoredNames, check_models, formats_of, name_filter
 from minilow.serializers.visitors import Contents, Saver, Serialize, joined
 from minilow.utils.arguments import choice
@@ -19,7 +20,7 @@ _NONE_KEY = "__minilow_none__"  # the names of the entries whose value is None
 _FORMATS_KEY = "__minilow_formats__"  # JSON, with each quantiser's format under its path
 
 
-def save_npz(file: File, obj: Any, compression: bool = True) -> None:
+def save_npz(file: File, obj: Serializable | dict[str, Array], compression: bool = True) -> None:
     """Save a link, optimiser, iterator or trainer, from any device, with its layers' forward formats.
 
     Args:
@@ -40,7 +41,7 @@ def save_npz(file: File, obj: Any, compression: bool = True) -> None:
 
 def load_npz(
     file: File,
-    obj: Any,
+    obj: Serializable | dict[str, Array],
     path: str | os.PathLike[str] = "",
     strict: bool = True,
     ignore_names: IgnoredNames = None,

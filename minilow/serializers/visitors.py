@@ -6,7 +6,7 @@ import copy
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,6 +18,7 @@ from minilow.cuda import Array
 from minilow.utils.arguments import count
 
 Serialize = Callable[[Serializer], None]
+VisitorT = TypeVar("VisitorT", bound="Visitor")
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Contents:
         return self.names.get(key, key)
 
 
-def collect(serialize: Serialize) -> dict[str, Any]:
+def collect(serialize: Serialize) -> dict[str, np.ndarray | None]:
     """Return what `serialize` would save, as NumPy arrays and Nones by name."""
     saver = Saver()
     serialize(saver)
@@ -124,7 +125,7 @@ class Visitor:
     def note_link(self, link: Link) -> None:
         self.links[self.prefix] = link
 
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self: VisitorT, key: str) -> VisitorT:
         child = copy.copy(self)
         child.prefix = joined(self.prefix, key)
         return child

@@ -11,10 +11,9 @@ import threading
 from collections.abc import Iterator
 from os import _exit
 from signal import SIGINT, SIGTERM
-from typing import Any
 
 TERMINATED = 128 + SIGTERM
-_DEFAULT_HANDLERS: dict[int, Any] = {SIGINT: signal.default_int_handler, SIGTERM: signal.SIG_DFL}
+_DEFAULT_HANDLERS: dict[int, object] = {SIGINT: signal.default_int_handler, SIGTERM: signal.SIG_DFL}
 
 
 class Interrupted(KeyboardInterrupt, SystemExit):

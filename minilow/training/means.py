@@ -19,7 +19,7 @@ class Means:
     """Weighted means of reported scalars, in float64. A GPU's values stay there until they are asked for."""
 
     def __init__(self) -> None:
-        self._sums: dict[str, list[Any]] = {}
+        self._sums: dict[str, list[cuda.Array]] = {}
 
     def add(self, observation: Mapping[str, Any], batch_size: int | None = None) -> None:
         """Count the scalars of `observation`; anything else is passed over.
@@ -37,7 +37,7 @@ class Means:
                 sums[0] += weight * _float64(value)
                 sums[1] += weight
 
-    def _on_host(self) -> dict[str, list[Any]]:
+    def _on_host(self) -> dict[str, list[float]]:
         return {key: [float(total), float(weight)] for key, (total, weight) in self._sums.items()}
 
     def result(self, group: Group) -> dict[str, float]:

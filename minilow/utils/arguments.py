@@ -34,7 +34,7 @@ def integer(name: str, value: Any, low: int | None = None, high: int | None = No
     return _within(name, value if isinstance(value, int) else int(value), low, high)  # it may be traced
 
 
-def count(name: str, value: Any) -> int:
+def count(name: str, value: object) -> int:
     """Return a number of steps or epochs, up to 2⁴⁰: a thousand a second for 35 years."""
     return integer(name, value, 0, 2**40)
 
@@ -56,7 +56,7 @@ def _within(name: str, value: Number, low: float | None, high: float | None) -> 
     return value
 
 
-def pair(name: str, value: Any, low: int) -> tuple[int, int]:
+def pair(name: str, value: object, low: int) -> tuple[int, int]:
     """Return one integer or two as (vertical, horizontal)."""
     values = tuple(value) if isinstance(value, (tuple, list)) else (value, value)
     if len(values) != 2:
@@ -66,7 +66,7 @@ def pair(name: str, value: Any, low: int) -> tuple[int, int]:
     return integer(name, values[0], low), integer(name, values[1], low)
 
 
-def single(name: str, value: Any, low: int) -> int:
+def single(name: str, value: object, low: int) -> int:
     """Return an integer that may come alone or in a sequence of one."""
     if isinstance(value, (tuple, list)) and len(value) != 1:
         raise ValueError(f"{name} must be an integer or a sequence of one, got {value!r}")
@@ -80,7 +80,7 @@ def axis_index(axis: Any, ndim: int, name: str = "axis") -> int:
     return int(axis) % ndim
 
 
-def axis_tuple(axis: Any, ndim: int) -> tuple[int, ...]:
+def axis_tuple(axis: object, ndim: int) -> tuple[int, ...]:
     """Return one axis, several, or all (None), sorted and counted from the front."""
     if axis is None:
         return tuple(range(ndim))

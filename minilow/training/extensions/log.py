@@ -72,7 +72,7 @@ class LogReport:
         if self._unwritten:
             self._write(self._unwritten)
 
-    def _add(self, entry: dict[str, Any], trainer: Training) -> None:
+    def _add(self, entry: dict[str, object], trainer: Training) -> None:
         entry["elapsed_time"] = trainer.elapsed_time
         if self._postprocess is not None:
             self._postprocess(entry)
@@ -86,7 +86,7 @@ class LogReport:
         self.log.append(entry)
         self._unwritten = path
 
-    def _path(self, trainer: Training, entry: dict[str, Any]) -> str | None:
+    def _path(self, trainer: Training, entry: dict[str, object]) -> str | None:
         if self._filename is None or not is_leader(trainer):
             return None
         return output_path(trainer, self._filename.format(**entry))
@@ -101,7 +101,7 @@ class LogReport:
                 return
         trainer._run.make_room(trainer.out, path)
 
-    def _entries(self) -> list[dict[str, Any]]:
+    def _entries(self) -> list[dict[str, object]]:
         return [{key: _finite(value) for key, value in entry.items()} for entry in self.log]
 
     def _write(self, path: str) -> None:

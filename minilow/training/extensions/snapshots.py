@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from minilow import serializers
+from minilow.core.serializer import Serializable
 from minilow.training.extensions.base import LAST, is_leader, output_path
 from minilow.training.intervals import Training
 from minilow.utils.arguments import integer
@@ -19,7 +20,7 @@ def snapshot(
     savefun: Callable[[str, Any], None] | None = None,
     filename: str = "snapshot_iter_{.updater.iteration}",
     *,
-    target: Any = None,
+    target: Serializable | None = None,
     condition: Callable[[], bool] | None = None,
     writer: None = None,
     snapshot_on_error: bool = False,
@@ -66,7 +67,7 @@ class Snapshot:
         self,
         savefun: Callable[[str, Any], None] | None,
         filename: str,
-        target: Any,
+        target: Serializable | None,
         condition: Callable[[], bool] | None,
         n_retains: int,
         autoload: bool,
