@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,8 +39,7 @@ class FrozenModel:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._specs = graph, infer(graph, 1)
         following.check_form(graph, self._specs)
-        self._any_batch = infer(graph, earlier=self._specs)
-        if any(UNKNOWN in y.shape for y in self._any_batch.values()):
+        if any(UNKNOWN in y.shape for y in infer(graph, earlier=self._specs).values()):
             for batch in (2, 3):  # such lengths pass any check, and at batch 1 much broadcasts
                 infer(graph, batch, self._specs)
         dynamic = graph.dynamic or [[]] * len(graph.inputs)
@@ -51,13 +50,14 @@ class FrozenModel:
         self.input_dtypes = tuple(np.dtype(x.dtype) for x in graph.inputs)
         self._sample_bytes = self._largest(self._specs)
         self._compilers: dict[str, Compiler] = {}  # by kernel family, which decides the layouts
-        self._programs, self._latest = Recent(KEPT_SHAPES), Sized(graph.nodes, self._specs)
-        self._last: tuple[Any, Any] = None, None
+        self._latest = Sized(graph.nodes, self._specs)
+        self._drop_programs()
         self._graph = self._graph_with(graph.pixels, graph.classes)
         caches.register(self, FrozenModel._drop_programs)
 
     def _drop_programs(self) -> None:
-        self._programs, self._last = Recent(KEPT_SHAPES), (None, None)
+        self._programs = Recent(KEPT_SHAPES)
+        self._last: tuple[Hashable, Any] = None, None  # the key and the program of the latest call
 
     @property
     def pixels(self) -> Pixels | None:
@@ -106,28 +106,35 @@ class FrozenModel:
         family = cpu().family
         return self._compilers.get(family) or self._compilers.setdefault(family, Compiler(self._graph))
 
+    def _planned(self) -> set[int]:
+        """Return the numbers of the nodes that run natively, on one sample of the example's size."""
+        runs = self._compiler().runs(Sized(self._graph.nodes, self._specs))
+        return {number for native, run in runs for number in run if native}
+
     def _largest(self, specs: dict[int, Spec]) -> int:
         """Return the bytes of the largest value that is no constant."""
-        constants = {node.outputs[0] for node in self._graph.nodes if not node.inputs}
+        constants = self._graph.constants
         return max(1, *(_bytes(y) for value, y in specs.items() if value not in constants))
 
-    def _sized(self, batch: Any, shapes: list[Shape]) -> Sized:
+    def _sized(self, batch: int | Length, shapes: list[Shape]) -> Sized:
         try:
             found = sized(self._graph, batch, shapes, self._latest)
         except following.BrokenCondition:
             raise
         except ValueError as error:
-            changes = [
-                f"length {n} on axis {axis}{f' of input {i}' * (len(shapes) > 1)}"
-                for i, (shape, x) in enumerate(zip(shapes, self._graph.inputs))
-                for axis, (n, usual) in enumerate(zip(shape, x.shape), 1)
-                if n != usual
-            ]
-            raise ValueError(
-                f"x cannot have {' and '.join(changes)}: {error}" if changes else str(error)
-            ) from None
+            changes = " and ".join(self._unusual_lengths(shapes))
+            raise ValueError(f"x cannot have {changes}: {error}" if changes else str(error)) from None
         self._latest = found
         return found
+
+    def _unusual_lengths(self, shapes: list[Shape]) -> Iterator[str]:
+        for i, (shape, x) in enumerate(zip(shapes, self._graph.inputs)):
+            for axis, (n, usual) in enumerate(zip(shape, x.shape), 1):
+                if n != usual:
+                    yield f"length {n} on {self._axis_name(axis, i)}"
+
+    def _axis_name(self, axis: int, number: int) -> str:
+        return f"axis {axis} of input {number}" if len(self.input_shapes) > 1 else f"axis {axis}"
 
     def _at_size(self, count: int, shapes: list[Shape]) -> Sized:
         """Return the graph for a batch of such samples. A ValueError states any condition that it breaks."""
@@ -159,7 +166,7 @@ class FrozenModel:
         require(min(lengths, default=1) == 0, "x must hold a sample, because an output has no batch axis")
         return np.empty(lengths, dtype)
 
-    def _checked(self, inputs: Any) -> tuple[np.ndarray, ...]:
+    def _checked(self, inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
         if len(inputs) != len(self.input_shapes):
             raise TypeError(f"the model takes {len(self.input_shapes)} arrays, got {len(inputs)}")
         for i, (x, shape, dtype) in enumerate(zip(inputs, self.input_shapes, self.input_dtypes)):
@@ -172,8 +179,8 @@ class FrozenModel:
             for axis, n in enumerate(shape, 1):
                 if n not in (None, x.shape[axis]):
                     raise ValueError(
-                        f"x must have shape {_batched(shape)}, got {x.shape}: axis {axis}"
-                        f"{f' of input {i}' * (len(inputs) > 1)} is not dynamic, and must have length {n}"
+                        f"x must have shape {_batched(shape)}, got {x.shape}: "
+                        f"{self._axis_name(axis, i)} is not dynamic, and must have length {n}"
                     )
             if len(x) != len(inputs[0]):
                 raise ValueError(f"the inputs must have one batch size, got {len(inputs[0])} and {len(x)}")
@@ -208,19 +215,15 @@ class FrozenModel:
 
     def __repr__(self) -> str:
         inputs = (f"{dtype} {_batched(shape)}" for dtype, shape in zip(self.input_dtypes, self.input_shapes))
-        lines, runs = (
-            [f"FrozenModel({', '.join(inputs)})"],
-            self._compiler().runs(Sized(self._graph.nodes, self._specs)),
-        )
-        unplanned = {number for native, run in runs for number in run if not native}
+        lines = [f"FrozenModel({', '.join(inputs)})"]
+        planned = self._planned()
         for number, node in enumerate(self._graph.nodes):
-            y, arrays = (
-                self._specs[node.outputs[0]],
-                ", ".join([*node.arrays, *["(not planned)"] * (number in unplanned)]),
-            )
-            lines.append(
-                f"{number:4} {node.op:24} {node.layer:8} {y.dtype:8} {y.shape!s:18} {arrays}".rstrip()
-            )
+            y = self._specs[node.outputs[0]]
+            notes = list(node.arrays)
+            if node.inputs and number not in planned:
+                notes.append("(not planned)")
+            line = f"{number:4} {node.op:24} {node.layer:8} {y.dtype:8} {y.shape!s:18} {', '.join(notes)}"
+            lines.append(line.rstrip())
         return "\n".join(lines)
 
 

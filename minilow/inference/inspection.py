@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from minilow.functions import convolution
+from minilow.functions.convolution import Convolution2D, TransposedConvolution2D
 from minilow.inference.graph.checking import sized
 from minilow.inference.graph.nodes import Graph, Node
 from minilow.inference.graph.operations import constant_value, operation_of
@@ -18,7 +19,7 @@ from minilow.kernels.matmul import products
 from minilow.kernels.matmul.integers import as_integers
 from minilow.kernels.operand import Operand
 from minilow.quantizers import slots, stored
-from minilow.quantizers.accumulator import weights_for
+from minilow.quantizers.accumulator import Accumulator, weights_for
 
 Arrays = dict[str, np.ndarray]
 _BIT_PRODUCTS = ("BitLinear", "BitConvolution")
@@ -32,15 +33,16 @@ _VECTORS |= {"PReLU": ("slope", "shift_in", "shift_out"), "EmbedID": ("weight",)
 
 def _file_under(table: Arrays, node: Node, arrays: dict[str, Any]) -> None:
     """A link that runs again gets '#2', '#3' and so on after its path."""
-    path, use = node.layer.rstrip("/"), 1
-    arrays = {name: np.array(x) for name, x in arrays.items() if x is not None}
-    while any(f"{path}{f'#{use}' * (use > 1)}/{name}" in table for name in arrays):
-        use += 1
-    table |= {f"{path}{f'#{use}' * (use > 1)}/{name}": x for name, x in arrays.items()}
+    found = {name: np.array(x) for name, x in arrays.items() if x is not None}
+    path = prefix = node.layer.rstrip("/")
+    uses = itertools.count(2)
+    while any(f"{prefix}/{name}" in table for name in found):
+        prefix = f"{path}#{next(uses)}"
+    table |= {f"{prefix}/{name}": x for name, x in found.items()}
 
 
 def tensors(graph: Graph) -> Arrays:
-    constants = {node.outputs[0]: node for node in graph.nodes if not node.inputs}
+    constants = graph.constants
     table: Arrays = {}
     for node in graph.nodes:
         _file_under(table, node, _held_by(node, [constants.get(x) for x in node.inputs]))
@@ -51,7 +53,7 @@ def _value(maker: Node | None) -> Any:
     return None if maker is None else constant_value(maker)
 
 
-def _held_by(node: Node, makers: list[Any]) -> dict[str, Any]:
+def _held_by(node: Node, makers: list[Node | None]) -> dict[str, Any]:
     if node.op in _BIT_PRODUCTS:
         return node.arrays | {"weight": operation_of(node).integers()}
     if node.op == "Pack":
@@ -59,18 +61,18 @@ def _held_by(node: Node, makers: list[Any]) -> dict[str, Any]:
     if node.op in _PRODUCTS:
         return _of_product(node.settings["input"], *makers[1:])
     if node.op == "Recurrence":
-        count, first = 1 + node.settings["biased"], 3 if node.settings["cell"] == "lstm" else 2
-        sides = zip(("x", "h"), node.settings["precisions"], (first, first + count))
-        parts = (
-            (side, _of_product(precision["input"], *makers[at : at + count])) for side, precision, at in sides
-        )
-        return {f"{side}_{name}": x for side, part in parts for name, x in part.items()}
+        _, _, weights = operation_of(node).parts(makers)
+        return {
+            f"{side}_{name}": x
+            for side, precision, (W, b) in zip("xh", node.settings["precisions"], weights)
+            for name, x in _of_product(precision["input"], W, b).items()
+        }
     if node.op == "FixedBatchNormalization" and all(makers[1:]):
         return dict(zip(("mean", "slope", "beta"), operation_of(node).terms(*map(_value, makers[1:]))))
     return dict(zip(_VECTORS.get(node.op, ()), map(_value, makers[1:])))
 
 
-def _of_product(quantizer: Any, W: Node | None, b: Node | None = None) -> dict[str, Any]:
+def _of_product(quantizer: dict[str, Any] | None, W: Node | None, b: Node | None = None) -> dict[str, Any]:
     arrays = {"bias": _value(b)}
     if W is not None and W.op == "IntegerWeight":
         arrays |= {"weight": operation_of(W).integers(), "exponents": W.arrays.get("exponents")}
@@ -100,11 +102,8 @@ def trace(graph: Graph, inputs: Sequence[np.ndarray]) -> Arrays:
         if node.op == "Cast" and given[0].dtype.kind in "iu":
             sources[node.outputs[0]] = given[0]
         if node.op in _BIT_PRODUCTS:
-            _file_under(
-                table,
-                node,
-                _through_bits(node, sources.get(node.inputs[0], given[0]), y, specs[node.outputs[0]].shape),
-            )
+            source = sources.get(node.inputs[0], given[0])
+            _file_under(table, node, _through_bits(node, source, y, specs[node.outputs[0]].shape))
         elif node.op in _PRODUCTS:
             _file_under(table, node, _through_product(node, *given[:2]) | {"output": y})
         elif node.op in _VECTORS or node.op == "Recurrence":
@@ -114,7 +113,7 @@ def trace(graph: Graph, inputs: Sequence[np.ndarray]) -> Arrays:
     return table
 
 
-def _unpacked(x: Any, images: bool) -> np.ndarray:
+def _unpacked(x: np.ndarray | Operand, images: bool) -> np.ndarray:
     """Return an array as it is, and bits as int8 in the layout of the model's own value."""
     if not isinstance(x, Operand):
         return x
@@ -130,17 +129,15 @@ def _sums(node: Node, x: np.ndarray, W: np.ndarray, padding: int) -> np.ndarray:
     return _function(node, padding).apply(x, W).array
 
 
-def _function(node: Node, padding: int) -> Any:
-    if "outsize" in node.settings:
-        kind = convolution.TransposedConvolution2D
-        return kind(None, *(node.settings[name] for name in kind.geometry))
-    geometry: Any = {name: node.settings[name] for name in convolution.Convolution2D.geometry} | {
-        "pad_value": padding
-    }
-    return convolution.Convolution2D(None, **geometry)
+def _function(node: Node, padding: int) -> Convolution2D:
+    kind = TransposedConvolution2D if "outsize" in node.settings else Convolution2D
+    settings: dict[str, Any] = node.settings | {"pad_value": padding}
+    return kind(None, *(settings[name] for name in kind.geometry))
 
 
-def _through_bits(node: Node, x: Any, y: Any, shape: tuple[int, ...]) -> Arrays:
+def _through_bits(
+    node: Node, x: np.ndarray | Operand, y: np.ndarray | Operand, shape: tuple[int, ...]
+) -> Arrays:
     """`shape` is that of the result."""
     convolves, W = node.op == "BitConvolution", operation_of(node).integers()
     x = _unpacked(x, len(node.settings["shape"]) == 4)
@@ -150,7 +147,7 @@ def _through_bits(node: Node, x: Any, y: Any, shape: tuple[int, ...]) -> Arrays:
     return {"input": x, "sums": sums, "output": _unpacked(y, convolves).reshape(shape)}
 
 
-def _through_product(node: Node, x: np.ndarray, w: Any) -> dict[str, Any]:
+def _through_product(node: Node, x: np.ndarray, w: np.ndarray | Operand) -> dict[str, Any]:
     axis = 1 if "groups" in node.settings else -1
     a = slots.encoded(stored.rebuild(node.settings["input"]), x, axis)
     if a.kind == "floats":
@@ -160,8 +157,10 @@ def _through_product(node: Node, x: np.ndarray, w: Any) -> dict[str, Any]:
         "input": move_axis(a.codes, -1, axis),
         "input_scale": _per_row(a.scale, axis) if a.scale is not None and a.scale.size > 1 else None,
     }
-    w = as_integers(w) if isinstance(w, Operand) else None
-    if w is None or a.edges is not None or w.edges is not None:
+    if not isinstance(w, Operand):
+        return found
+    w = as_integers(w)
+    if a.edges is not None or w.edges is not None:
         return found
     if axis == 1 and any(s is not None and s.size > len(s) for s in (a.scale, w.scale)):
         return found  # the scales change within a sum
@@ -176,7 +175,9 @@ def _per_row(scale: np.ndarray, axis: int) -> np.ndarray:
     return move_axis(scale[..., None], -1, axis)
 
 
-def _accumulated(node: Node, accumulator: Any, a: IntMatrix, w: IntMatrix, exact: np.ndarray) -> np.ndarray:
+def _accumulated(
+    node: Node, accumulator: Accumulator, a: IntMatrix, w: IntMatrix, exact: np.ndarray
+) -> np.ndarray:
     if accumulator.overflow == "wrap":
         half = 2.0 ** (accumulator.bits - 1)
         return (exact + half) % (2 * half) - half

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from minilow.inference.frozen import FrozenModel
-from minilow.inference.graph.checking import Sized
 from minilow.inference.graph.nodes import leaves
 
 _LEAST_CALLS, _MOST_CALLS = 3, 100_000
@@ -20,26 +19,33 @@ _LEAST_CALLS, _MOST_CALLS = 3, 100_000
 def describe(frozen: FrozenModel) -> dict[str, Any]:
     """Return the inputs, outputs, pixels, classes and nodes. A node owns its constants' bytes."""
     graph, specs = frozen._graph, frozen._specs
-    runs = frozen._compiler().runs(Sized(graph.nodes, specs))
-    planned = {number for native, run in runs for number in run if native}
-    constants = {node.outputs[0]: node for node in graph.nodes if not node.inputs}
-    nodes = []
+    planned, unowned = frozen._planned(), graph.constants
+    rows = []
     for number, node in enumerate(graph.nodes):
-        if node.inputs:
-            held = [node, *(constants.pop(x) for x in node.inputs if x in constants)]
-            size = sum(array.nbytes for each in held for array in each.arrays.values())
-            y, bits = specs[node.outputs[0]], 1 if "weight" in node.arrays else None
-            bits = next((each.settings["bits"] for each in held if "bits" in each.settings), bits)
-            row = {"step": number, "operation": node.op, "layer": node.layer, "output": y.dtype}
-            row |= {"shape": y.shape[1:], "weight bits": bits, "bytes": size, "planned": number in planned}
-            nodes.append(row)
+        if not node.inputs:
+            continue
+        held = [node, *(unowned.pop(x) for x in node.inputs if x in unowned)]
+        widths = (each.settings["bits"] for each in held if "bits" in each.settings)
+        y = specs[node.outputs[0]]
+        rows.append(
+            {
+                "step": number,
+                "operation": node.op,
+                "layer": node.layer,
+                "output": y.dtype,
+                "shape": y.shape[1:],
+                "weight bits": next(widths, 1 if "weight" in node.arrays else None),
+                "bytes": sum(array.nbytes for each in held for array in each.arrays.values()),
+                "planned": number in planned,
+            }
+        )
     ends = zip(frozen.input_dtypes, frozen.input_shapes)
     return {
         "inputs": [{"dtype": dtype.name, "shape": shape} for dtype, shape in ends],
         "outputs": [{"dtype": specs[y].dtype, "shape": specs[y].shape[1:]} for y in leaves(graph.outputs)],
         "pixels": frozen.pixels,
         "classes": frozen.classes,
-        "steps": nodes,
+        "steps": rows,
     }
 
 
@@ -48,9 +54,13 @@ def some_inputs(frozen: FrozenModel, batch: int) -> list[np.ndarray]:
     rng, inputs = np.random.default_rng(0), []
     for shape, dtype, _ in frozen._graph.inputs:
         x = rng.random((batch, *shape), np.float32)
-        inputs.append(
-            (2 * x - 1 if "float" in dtype else 256 * x if dtype == "uint8" else x + 1).astype(dtype)
-        )
+        if "float" in dtype:
+            x = 2 * x - 1
+        elif dtype == "uint8":
+            x = 256 * x
+        else:
+            x = x + 1
+        inputs.append(x.astype(dtype))
     return inputs
 
 

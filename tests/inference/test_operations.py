@@ -13,6 +13,7 @@ from minilow.core.specs import Spec
 from minilow.functions.activations import Tanh
 from minilow.inference.frozen import FrozenModel
 from minilow.inference.graph import checking
+from minilow.inference.graph.checking import infer
 from minilow.inference.graph.nodes import Graph, Node, leaves
 from minilow.inference.graph.operations import operation_of
 from minilow.inference.tracing.stand_in import standing_in
@@ -127,7 +128,7 @@ def test_shapes_for_any_batch_are_those_of_each(name):
     frozen = inference.freeze(model, x)
     for batch in (1, 4):
         each = checking.infer(frozen._graph, batch)
-        assert {value: at(y.shape, batch) for value, y in frozen._any_batch.items()} == {
+        assert {value: at(y.shape, batch) for value, y in infer(frozen._graph).items()} == {
             value: y.shape for value, y in each.items()
         }
         shapes = [each[value].shape for value in leaves(frozen._graph.outputs)]

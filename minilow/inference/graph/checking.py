@@ -23,9 +23,8 @@ class Sized(NamedTuple):
 
 def infer(graph: Graph, batch: int | Length = BATCH, earlier: Specs | None = None) -> Specs:
     """Return the spec of every value at the example's lengths."""
-    return sized(
-        graph, batch, [x.shape for x in graph.inputs], Sized(graph.nodes, earlier) if earlier else None
-    ).specs
+    shapes = [x.shape for x in graph.inputs]
+    return sized(graph, batch, shapes, Sized(graph.nodes, earlier) if earlier else None).specs
 
 
 def sized(graph: Graph, batch: int | Length, shapes: Sequence[Shape], earlier: Sized | None = None) -> Sized:
@@ -54,7 +53,7 @@ def sized(graph: Graph, batch: int | Length, shapes: Sequence[Shape], earlier: S
                 if isinstance(batch, int):  # the model may have avoided this size
                     following.check_conditions(graph, specs)
                 reason = f"{error} is missing" if isinstance(error, KeyError) else error
-                raise ValueError(f"node {number} ({f'{node.op} {node.layer}'.strip()}): {reason}") from None
+                raise ValueError(f"node {number} ({node}): {reason}") from None
         nodes.append(node)
     for value in leaves(graph.outputs):
         require(_known(value, specs) and specs[value].dtype in DTYPES, f"the output {value!r} is no array")
@@ -69,8 +68,7 @@ def _check_limit(shape: Shape, limit: int, may_be_empty: bool) -> None:
 
 def _check_growth(graph: Graph, specs: Specs, batch: int) -> None:
     """A small file with a small input and output must not make a vast value between them."""
-    constants = (node.outputs[0] for node in graph.nodes if not node.inputs)
-    ends = {*range(len(graph.inputs)), *constants, *leaves(graph.outputs)}
+    ends = {*range(len(graph.inputs)), *graph.constants, *leaves(graph.outputs)}
     limit = max(LARGE * batch, MAX_GROWTH * sum(math.prod(specs[value].shape) for value in ends))
     shape = max((y.shape for y in specs.values()), key=math.prod)
     require(
@@ -106,8 +104,8 @@ def is_separable(graph: Graph, any_batch: Sized) -> bool:
     batched, specs = set(range(len(graph.inputs))), any_batch.specs
     for node in any_batch.nodes:
         if batched.intersection(node.inputs):
-            inputs, shapes = [specs[x] for x in node.inputs], [specs[y].shape for y in node.outputs]
-            if not (all(map(_is_batch, shapes)) and operation_of(node).is_separable(*inputs)):
+            keeps_batch = all(_is_batch(specs[y].shape) for y in node.outputs)
+            if not (keeps_batch and operation_of(node).is_separable(*(specs[x] for x in node.inputs))):
                 return False
             batched.update(node.outputs)
     return batched.issuperset(leaves(graph.outputs))

@@ -11,14 +11,13 @@ import collections
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from minilow.core.specs import ENCODED, Spec
 from minilow.inference.graph.bisection import first_passing
 from minilow.inference.graph.checking import infer
-from minilow.inference.graph.nodes import Graph, Node, leaves
+from minilow.inference.graph.nodes import Graph, Node, leaves, makers_of
 from minilow.inference.graph.operations import operation_of
 from minilow.inference.graph.operations.bits import store_bits
 from minilow.utils.lengths import Shape
@@ -63,11 +62,12 @@ def _pull_back(
 
 class _Folder:
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.specs = graph, infer(graph, earlier=infer(graph, 1))
-        self.makers = {value: node for node in graph.nodes for value in node.outputs}
+        self.graph = graph
+        self.specs = infer(graph, earlier=infer(graph, 1))
+        self.makers = makers_of(graph.nodes)
         self.uses = collections.Counter(leaves([graph.roots, *(node.reads for node in graph.nodes)]))
 
-    def constant(self, value: int) -> Any:
+    def constant(self, value: int) -> np.ndarray | None:
         node = self.makers.get(value)
         return node.arrays["value"] if node and node.op == "Constant" else None
 
@@ -92,13 +92,16 @@ class _Folder:
         sources = self.variable_inputs(node)
         if len(sources) != 1 or self.specs[sources[0]].dtype not in _NARROW:
             return False
-        move = {"MaxPooling2D": self.pass_pooling, "Reshape": self.pass_flatten}.get(
-            node.op, self.pass_monotone
-        )
-        if not move(pack, node, self.specs[sources[0]]):
-            return False
-        pack.inputs = sources
-        return True
+        x = self.specs[sources[0]]
+        if node.op == "MaxPooling2D":
+            moved = self.pass_pooling(pack, node)
+        elif node.op == "Reshape":
+            moved = self.pass_flatten(pack, node, x)
+        else:
+            moved = self.pass_monotone(pack, node, x)
+        if moved:
+            pack.inputs = sources
+        return moved
 
     def adds_a_row(self, node: Node) -> bool:
         """Return whether it turns (B, C, L) into images of one row, as 1-D layers do."""
@@ -133,7 +136,8 @@ class _Folder:
         return False
 
     def pass_monotone(self, pack: Node, node: Node, x: Spec, must_rise: bool = False) -> bool:
-        operation, constants = operation_of(node), [self.constant(value) for value in node.inputs]
+        operation = operation_of(node)
+        constants = [self.constant(value) for value in node.inputs]
         position = [c is None for c in constants].index(True)
         if position not in operation.monotone_inputs or x.shape != self.specs[node.outputs[0]].shape:
             return False
@@ -157,13 +161,15 @@ class _Folder:
 
         return _pull_back(pack, f, x.dtype, must_rise)
 
-    def pass_pooling(self, pack: Node, node: Node, x: Spec) -> bool:
+    def pass_pooling(self, pack: Node, node: Node) -> bool:
         """A maximum passes a test if any value does. Flipped bits say that it fails, so they are ANDed."""
         if pack.settings["axis"] != 1:
             return False
         node.op, node.arrays = "BitPooling", {"minimum": pack.arrays["flip"]}
         del node.settings["return_indices"]
-        node.inputs, node.outputs, pack.outputs = node.outputs, pack.outputs, node.outputs
+        between = node.outputs  # the value that joins the two, in either order
+        node.inputs, node.outputs = between, pack.outputs
+        pack.outputs = between
         nodes = self.graph.nodes
         nodes.remove(pack)
         nodes.insert(nodes.index(node), pack)

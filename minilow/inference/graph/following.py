@@ -17,7 +17,7 @@ from minilow.inference.graph.expressions import (
     lengths_in,
     substituted,
 )
-from minilow.inference.graph.nodes import Condition, Graph, Node
+from minilow.inference.graph.nodes import Condition, Graph, Node, makers_of
 from minilow.utils.arguments import integer, require
 
 
@@ -81,8 +81,7 @@ def statement(graph: Graph, condition: Condition) -> str:
     def length(value: int, axis: int) -> str:
         if value < len(graph.inputs):
             return f"x{value if len(graph.inputs) > 1 else ''}.shape[{axis}]"
-        node = next(node for node in graph.nodes if value in node.outputs)
-        return f"(the result of {f'{node.op} {node.layer}'.strip()}).shape[{axis}]"
+        return f"(the result of {makers_of(graph.nodes)[value]}).shape[{axis}]"
 
     test = as_text(condition.test, length)
     return f"the model was frozen for {test}, since its Python depends on that at {condition.place}"

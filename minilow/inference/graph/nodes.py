@@ -1,6 +1,6 @@
 """A frozen model as data: a list of nodes that read and write numbered values."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -33,6 +33,9 @@ class Node:
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     layer: str = ""
     lengths: list[dict[str, Any]] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.layer}".strip()
 
     @property
     def reads(self) -> list[int]:
@@ -69,9 +72,19 @@ class Graph:
         read = (value for condition in self.conditions for value, _ in lengths_in(condition.test))
         return [*leaves(self.outputs), *read]
 
+    @property
+    def constants(self) -> dict[int, Node]:
+        """The nodes with no inputs, by the value that each gives."""
+        return makers_of(node for node in self.nodes if not node.inputs)
+
     def prune(self) -> None:
         """Drop the nodes that no output depends on."""
         self.nodes = needed(self.nodes, self.roots)
+
+
+def makers_of(nodes: Iterable[Node]) -> dict[int, Node]:
+    """Return the node that makes each value."""
+    return {value: node for node in nodes for value in node.outputs}
 
 
 def leaves(tree: Any) -> Iterator[Any]:
@@ -85,9 +98,9 @@ def leaves(tree: Any) -> Iterator[Any]:
 
 def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
     """Return nested lists and tuples as tuples, with `change` applied to what they hold."""
-    return (
-        tuple(mapped(change, branch) for branch in tree) if isinstance(tree, (list, tuple)) else change(tree)
-    )
+    if isinstance(tree, (list, tuple)):
+        return tuple(mapped(change, branch) for branch in tree)
+    return change(tree)
 
 
 def needed(nodes: list[Any], outputs: Any) -> list[Any]:

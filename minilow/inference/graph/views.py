@@ -37,7 +37,9 @@ class NodeView:
         self.varying = [x for x, maker in zip(node.inputs, self.makers) if maker is None]
         first = before[0]
         self.follows = first.op if first else None
-        self.holds_bytes = first and first.op == "Cast" and specs[first.inputs[0]].dtype == "uint8"
+        self.holds_bytes = (
+            first is not None and first.op == "Cast" and specs[first.inputs[0]].dtype == "uint8"
+        )
         self.source, self.result = node.inputs[0], node.outputs[0]
         self.x, self.y = self.inputs[0], specs[self.result]
 

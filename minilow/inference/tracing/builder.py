@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from minilow.inference.graph.nodes import Condition, Node
 from minilow.inference.tracing.lengths import Lengths
@@ -35,7 +35,6 @@ class Builder:
     Attributes:
         current: The call whose nodes are being added.
         constants: The arrays of the values that are constants.
-        repeaters: For a value that is ±1, or 0 and 1, a quantiser that leaves it as it is.
         shared: Values by any key, so that a rule adds a node only once.
     """
 
@@ -46,7 +45,6 @@ class Builder:
         self.nodes: list[Node] = []
         self.conditions: list[Condition] = []  # besides those of the model's own Python
         self.constants: dict[int, np.ndarray] = {}
-        self.repeaters: dict[int, Quantizer | None] = {}
         self.shared: dict[Hashable, Any] = {}
 
     def add(
@@ -93,13 +91,25 @@ class Builder:
             self.mixes_samples(f"{quantizer!r} takes one scale from several samples; give each its own")
         return description
 
+    def repeater(self, x: int) -> Quantizer | None:
+        """For a value that is ±1, or 0 and 1, return a quantiser that leaves it as it is."""
+        for node in reversed(self.nodes):
+            if x != node.outputs[0]:
+                continue
+            if node.op == "Quantize":
+                return stored.repeater(stored.rebuild(node.settings["quantizer"]))
+            if node.op not in ("MaxPooling2D", "Reshape", "BroadcastTo"):
+                break
+            x = node.inputs[0]
+        return None
+
     def mixes_samples(self, reason: str) -> None:
         message = (
             f"the frozen model's output for a sample depends on the rest of its batch: in {self.current}, "
         )
         self.warnings.setdefault("batch", f"{message}{reason}, or always call it on one sample")
 
-    def constant(self, array: Any) -> int:
+    def constant(self, array: ArrayLike) -> int:
         number = self.add("Constant", (), arrays={"value": np.array(array, order="C")})
         self.constants[number] = np.asarray(array)
         return number

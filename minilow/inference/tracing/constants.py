@@ -34,13 +34,14 @@ def following_constant(builder: Builder, x: Value, other: Value, what: str) -> i
     if all(same(np.broadcast_to(first, each.shape), each) for each in (a, b)):  # such as a state of zeros
         return builder.to_shape("BroadcastTo", builder.constant(first), a.shape, b.shape)
     require(builder.lengths, f"{what} {_UNTRACEABLE}")
-    ranges = as_range(a), as_range(b)
-    require(all(ranges), f"{what} {_UNTRACEABLE}{_SLICE_IT}")
-    y = _range(builder, a.dtype, *ranges)
+    counted, twin_counted = as_range(a), as_range(b)
+    if counted is None or twin_counted is None:
+        raise ValueError(f"{what} {_UNTRACEABLE}{_SLICE_IT}")
+    y = _range(builder, a.dtype, counted, twin_counted)
     return y if a.ndim == 1 else builder.to_shape("Reshape", y, a.shape, b.shape)
 
 
-def _range(builder: Builder, dtype: np.dtype, first: Any, second: Any) -> int:
+def _range(builder: Builder, dtype: np.dtype, first: range, second: range) -> int:
     start = builder.lengths.find(builder.current, (first.start, second.start))
     count = builder.lengths.find(builder.current, (len(first), len(second)))
     zero, settings = builder.constant(dtype.type(0)), {"start": first.start, "stop": first.stop}
@@ -59,9 +60,8 @@ def as_range(x: np.ndarray) -> range | None:
     if x.dtype.kind not in "iuf" or not x.size or not np.isfinite(x).all():
         return None
     start = int(x.flat[0])
-    return (
-        range(start, start + x.size) if same(x.ravel(), (start + np.arange(x.size)).astype(x.dtype)) else None
-    )
+    counted = (start + np.arange(x.size)).astype(x.dtype)
+    return range(start, start + x.size) if same(x.ravel(), counted) else None
 
 
 def part_of_whole(view: np.ndarray | None) -> tuple[np.ndarray, list[list[int | None]]] | None:

@@ -1,6 +1,6 @@
 """The axes that may take any length, and the other sizes at which a model is traced and checked."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ _CHANGES: list[Callable[[int, int], int]] = [
 ]
 # The axes that change alike: none; those at one place in several inputs, as of tokens and their mask; all
 # equal ones.
-_TIES: list[Callable[[int, int, int], Any]] = [
+_TIES: list[Callable[[int, int, int], Hashable]] = [
     lambda position, axis, n: (position, axis),
     lambda position, axis, n: (axis, n),
     lambda position, axis, n: n,

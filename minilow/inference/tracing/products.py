@@ -6,17 +6,19 @@ import numpy as np
 
 from minilow.functions import convolution
 from minilow.functions.convolution import Convolution2D, TransposedConvolution2D
+from minilow.functions.quantized_product import QuantizedProduct
 from minilow.functions.recurrence import PaddedRecurrence
 from minilow.functions.scaled_linear import divisor, mean
 from minilow.inference.graph.operations.bits import store_bits
-from minilow.inference.tracing.builder import Builder
+from minilow.inference.tracing.builder import Builder, Settings
 from minilow.inference.tracing.tracer import Call
 from minilow.inference.tracing.weights import integer_weight, stored_weight, weight_operand
 from minilow.kernels.matmul.integers import KERNEL as INTEGER_KERNEL
+from minilow.kernels.operand import Operand
 from minilow.kernels.reference.bits import to_bits
 from minilow.kernels.reference.cells import CELLS
 from minilow.quantizers import slots, stored
-from minilow.quantizers.base import active
+from minilow.quantizers.base import Quantizer, active
 from minilow.quantizers.precision import FORWARD_SLOTS
 from minilow.utils.arguments import require
 
@@ -29,17 +31,15 @@ def product(op: str, builder: Builder, call: Call, inputs: list[int]) -> int:
 
 def rearranged(op: str, builder: Builder, call: Call, inputs: list[int]) -> int:
     """Add a convolution that is `op`, once its operands are filters and images."""
-    traced, (x, W), x_twin = call.function, (v.array for v in call.inputs[:2]), call.twin.inputs[0].array
-    images, twin = (traced.arranged(array, W)[0] for array in (x, x_twin))
+    traced = call.function
+    x, W = call.inputs[0].array, call.inputs[1].array
+    images, _ = traced.arranged(x, W)
+    twin, _ = traced.arranged(call.twin.inputs[0].array, W)
     source = inputs[0]
     if x.ndim == 3:
         source = builder.to_shape("Reshape", source, images.shape, twin.shape)
-        builder.repeaters[source] = builder.repeaters.get(inputs[0])
-    operands = [
-        source,
-        _filters(builder, inputs[1], traced.layout(W.shape)),
-        *inputs[2 : 2 + traced.has_bias],
-    ]
+    filters = _filters(builder, inputs[1], traced.layout(W.shape))
+    operands = [source, filters, *inputs[2 : 2 + traced.has_bias]]
     settings = {setting: getattr(traced, setting) for setting in traced.geometry}
     y = _lower(builder, op, settings, traced, operands, images)
     shapes = (each.outputs[0].array.shape for each in (call, call.twin))
@@ -59,25 +59,31 @@ def _filters(builder: Builder, W: int, layout: convolution.Layout) -> int:
     return builder.shared[W, layout]
 
 
-def _lower(builder: Builder, op: str, settings: Any, function: Any, inputs: list[int], x: np.ndarray) -> int:
+def _lower(
+    builder: Builder, op: str, settings: Settings, function: Any, inputs: list[int], x: np.ndarray
+) -> int:
     """Add a product; `x` stands for its input's shape and dtype."""
-    (input_quantizer, weight_quantizer), axis = function.quantizers, function.axes[1]
-    product, convolves, result = function.product, isinstance(function, Convolution2D), x.dtype
+    input_quantizer, weight_quantizer = function.quantizers
+    product, axis = function.product, function.axes[1]
+    result = dtype = x.dtype
     if product.packed and x.itemsize == 8:  # as under `grad_sums`
-        inputs, x = (
-            [builder.cast(inputs[0], result, "f4"), *inputs[1:]],
-            np.broadcast_to(np.float32(0), x.shape),
-        )
-    W, w, dtype = builder.constants.get(inputs[1]), None, x.dtype
+        dtype = np.dtype("f4")
+        inputs = [builder.cast(inputs[0], result, dtype), *inputs[1:]]
+        x = np.broadcast_to(np.float32(0), x.shape)
+    W = builder.constants.get(inputs[1])
+    w = None
     if W is not None and weight_quantizer is not None:
         w = weight_operand(product, weight_quantizer, W, axis)
     if w and w.kind == "bits" and _fits_bit_operations(builder, function, inputs, x, w):
-        y, dtype = _packed(builder, function, inputs, x, w, settings if convolves else {}), np.dtype("f4")
+        geometry = settings if isinstance(function, Convolution2D) else {}
+        y = _packed(builder, function, inputs, x, w, geometry)
+        dtype = np.dtype("f4")
     else:
         if w:
             value = integer_weight(builder, inputs[1], weight_quantizer, w, axis)
             value = stored_weight(builder, inputs[1], weight_quantizer, axis) if value is None else value
-            inputs, weight_quantizer = [inputs[0], value, *inputs[2:]], None
+            inputs = [inputs[0], value, *inputs[2:]]
+            weight_quantizer = None
         described = {"input": builder.describe(input_quantizer), "weight": builder.describe(weight_quantizer)}
         described["accumulate"] = stored.describe_accumulate(function.precision)
         assert builder.current is not None
@@ -88,9 +94,12 @@ def _lower(builder: Builder, op: str, settings: Any, function: Any, inputs: list
     return builder.cast(y, dtype, result)
 
 
-def _fits_bit_operations(builder: Builder, function: Any, inputs: list[int], x: np.ndarray, w: Any) -> bool:
+def _fits_bit_operations(
+    builder: Builder, function: Any, inputs: list[int], x: np.ndarray, w: Operand
+) -> bool:
     """Return whether constant bits are multiplied by floats, or by bits that a threshold can make."""
-    quantizer, one_bank = function.quantizers[0], w.ndim == 2 or isinstance(function, Convolution2D)
+    quantizer = function.quantizers[0]
+    one_bank = w.ndim == 2 or isinstance(function, Convolution2D)
     if not (one_bank and all(b in builder.constants for b in inputs[2:])):
         return False
     if isinstance(function, TransposedConvolution2D):  # its own operation takes bits
@@ -100,22 +109,27 @@ def _fits_bit_operations(builder: Builder, function: Any, inputs: list[int], x: 
     return slots.encoded(quantizer, np.empty((0, *x.shape[1:]), x.dtype), function.axes[0]).kind == "floats"
 
 
-def _packed(builder: Builder, function: Any, inputs: list[int], x: np.ndarray, w: Any, geometry: Any) -> int:
+def _packed(
+    builder: Builder, function: Any, inputs: list[int], x: np.ndarray, w: Any, geometry: Settings
+) -> int:
     """Add a product with the weight bits `w`, and a Pack if the input's quantiser is one comparison."""
-    source, quantizer, axis = inputs[0], function.quantizers[0], function.axes[0] % x.ndim
+    source, quantizer = inputs[0], function.quantizers[0]
+    axis = function.axes[0] % x.ndim
     arrays = {"bias": builder.constants[inputs[2]].astype(np.float32)} if inputs[2:] else {}
     if w.scale is not None:
         arrays["scale"] = np.broadcast_to(w.scale.ravel(), w.shape[:1]).copy()
     elif quantizer is None:
-        quantizer = builder.repeaters.get(source)  # sums of signs are the same integers on every kernel
+        quantizer = builder.repeater(source)  # sums of signs are the same integers on every kernel
     format = stored.format_of(quantizer, x.dtype)
     if format.threshold is not None:
         if format.steps:
             arrays["input_scale"] = np.array(format.step, np.float32)
         threshold = np.broadcast_to(format.least_high(), x.shape[axis]).copy()
         if (key := (source, axis, format.low, threshold.tobytes())) not in builder.shared:
-            levels, signed = {"threshold": threshold, "flip": np.zeros(len(threshold), bool)}, format.low < 0
-            builder.shared[key] = builder.add("Pack", [source], {"axis": axis, "signed": signed}, levels)
+            test = {"threshold": threshold, "flip": np.zeros(len(threshold), bool)}
+            builder.shared[key] = builder.add(
+                "Pack", [source], {"axis": axis, "signed": format.low < 0}, test
+            )
         source = builder.shared[key]
     elif quantizer is not None:
         source = builder.add("Quantize", [source], {"quantizer": builder.describe(quantizer), "axis": axis})
@@ -134,25 +148,23 @@ def scaled_linear(builder: Builder, call: Call, inputs: list[int]) -> int:
     q = builder.cast(inputs[0], x.dtype, dtype)
     if function.elastic:
         builder.mixes_samples("the input is centred on the whole batch; use BiRealLinear")
-        q, w = builder.add("Divide", [builder.add("Center", [q]), constant(divisor(sa))]), W - mean(W)
+        q = builder.add("Divide", [builder.add("Center", [q]), constant(divisor(sa))])
+        w = W - mean(W)
     else:
-        q, w = builder.add("Subtract", [q, constant(za)]), W - zw
+        q = builder.add("Subtract", [q, constant(za)])
+        w = W - zw
     inside, outside = (bias, []) if function.bias_inside else ([], bias)
-    y = _lower(
-        builder,
-        "Linear",
-        {},
-        function,
-        [q, *map(constant, (w, *inside))],
-        np.broadcast_to(dtype.type(0), x.shape),
-    )
+    operands = [q, *map(constant, (w, *inside))]
+    y = _lower(builder, "Linear", {}, function, operands, np.broadcast_to(dtype.type(0), x.shape))
     y = builder.add("Multiply", [y, constant(sw * sa)])
     for b in outside:
         y = builder.add("Add", [y, constant(b)])
     return builder.cast(y, dtype, x.dtype)
 
 
-def _stored_weight(builder: Builder, product: Any, W: int, quantizer: Any) -> tuple[int, Any]:
+def _stored_weight(
+    builder: Builder, product: QuantizedProduct, W: int, quantizer: Quantizer
+) -> tuple[int, Quantizer | None]:
     """Return the value of a constant weight, and the quantiser that is left to apply."""
     repeater = stored.repeater(quantizer)  # taking the signs again keeps the layer on the bit kernels
     if repeater is None or product.kernel.startswith(INTEGER_KERNEL):
@@ -164,10 +176,10 @@ def _stored_weight(builder: Builder, product: Any, W: int, quantizer: Any) -> tu
 
 def recurrence(builder: Builder, call: Call, inputs: list[int]) -> int:
     function, dtype = call.function, call.inputs[0].array.dtype
-    sums = (
-        np.dtype("f4") if function.products[0].packed and dtype.itemsize == 8 else dtype
-    )  # under `grad_sums`
-    operands, precisions = [builder.cast(x, dtype, sums) for x in inputs[: function.sides[0].weight]], []
+    is_narrowed = function.products[0].packed and dtype.itemsize == 8  # as under `grad_sums`
+    sums = np.dtype("f4") if is_narrowed else dtype
+    operands = [builder.cast(x, dtype, sums) for x in inputs[: function.sides[0].weight]]
+    precisions = []
     for product, (precision, weight, bias) in zip(function.products, function.sides):
         W = inputs[weight]
         quantizers = {slot: active(getattr(precision, slot)) for slot in FORWARD_SLOTS}

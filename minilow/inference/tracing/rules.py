@@ -10,7 +10,6 @@ import numpy as np
 from minilow.core import operators
 from minilow.core.indexing import GetItem
 from minilow.functions import activations, convolution, recurrence, shapes
-from minilow.functions.pooling import MaxPooling2D
 from minilow.functions.products import Linear, MatrixProduct, ScaledProduct
 from minilow.functions.scaled_linear import ScaledLinear
 from minilow.inference.graph.nodes import Condition
@@ -18,7 +17,6 @@ from minilow.inference.tracing import products
 from minilow.inference.tracing.builder import Builder
 from minilow.inference.tracing.constants import as_range, part_of_whole
 from minilow.inference.tracing.tracer import Call, same
-from minilow.quantizers import stored
 from minilow.quantizers.base import Quantize
 from minilow.utils.arguments import require
 
@@ -34,16 +32,8 @@ def _hard_sigmoid(builder: Builder, call: Call, inputs: list[int]) -> int:
 
 
 def _quantize(builder: Builder, call: Call, inputs: list[int]) -> int:
-    quantizer = call.function.quantizer
-    y = builder.add("Quantize", inputs[:1], {"quantizer": builder.describe(quantizer), "axis": None})
-    builder.repeaters[y] = stored.repeater(quantizer)
-    return y
-
-
-def _max_pooling(builder: Builder, call: Call, inputs: list[int]) -> int:
-    y = builder.add_call("MaxPooling2D", call, inputs)
-    builder.repeaters[y] = builder.repeaters.get(inputs[0])
-    return y
+    settings = {"quantizer": builder.describe(call.function.quantizer), "axis": None}
+    return builder.add("Quantize", inputs[:1], settings)
 
 
 def _stored_index(parts: tuple[Any, ...]) -> tuple[list[Any], dict[str, np.ndarray]]:
@@ -62,10 +52,8 @@ def _stored_index(parts: tuple[Any, ...]) -> tuple[list[Any], dict[str, np.ndarr
 
 
 def _get_item(builder: Builder, call: Call, inputs: list[int]) -> int:
-    (index, arrays), (twin, twin_arrays) = (
-        _stored_index(call.function.index),
-        _stored_index(call.twin.function.index),
-    )
+    index, arrays = _stored_index(call.function.index)
+    twin, twin_arrays = _stored_index(call.twin.function.index)
     if builder.lengths and len(arrays) == 1 and arrays.keys() == twin_arrays.keys():
         (name,) = arrays
         spans = [_as_slice(each[name]) for each in (arrays, twin_arrays)]
@@ -98,13 +86,12 @@ def _limit_to_whole(builder: Builder, call: Call, at: int) -> None:
 
 
 def _repeat(builder: Builder, call: Call, inputs: list[int]) -> int:
-    function = call.function
-    require(
-        same(function.sources(), call.twin.function.sources())
-        if builder.lengths
-        else function.repeats == call.twin.function.repeats,
-        "its counts change with the data or the batch size",
-    )
+    function, twin = call.function, call.twin.function
+    if builder.lengths:
+        is_fixed = same(function.sources(), twin.sources())
+    else:
+        is_fixed = function.repeats == twin.repeats
+    require(is_fixed, "its counts change with the data or the batch size")
     index = [[None, None, None]] * function.axis + ["sources"]
     return builder.add("GetItem", inputs, {"index": index}, {"sources": function.sources()})
 
@@ -114,17 +101,14 @@ def _to_shape(op: str, builder: Builder, call: Call, inputs: list[int]) -> int:
     rest = call.function.shape.index(-1) if builder.lengths and -1 in call.function.shape else None
     if rest is not None and shape[rest] == other[rest] and call.inputs[0] not in builder.lengths.doubtful:
         rest = None  # it is fixed, which leaves -1 to another axis
-    y = builder.to_shape(op, inputs[0], shape, other, rest, call.arguments.get("shape"))
-    builder.repeaters[y] = builder.repeaters.get(inputs[0])
-    return y
+    return builder.to_shape(op, inputs[0], shape, other, rest, call.arguments.get("shape"))
 
 
 # From (builder, traced call, input values) to the first output value, having added the nodes.
-RULES: dict[type, Callable[..., int]] = {
+RULES: dict[type, Callable[[Builder, Call, list[int]], int]] = {
     activations.ClippedReLU: _clipped_relu,
     activations.HardSigmoid: _hard_sigmoid,
     Quantize: _quantize,
-    MaxPooling2D: _max_pooling,
     GetItem: _get_item,
     shapes.Repeat: _repeat,
     operators.Reshape: functools.partial(_to_shape, "Reshape"),

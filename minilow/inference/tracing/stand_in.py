@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -44,16 +44,15 @@ class StandIn(LinkHook):
         self.paths = {id(link): path for path, link in self.model.namedlinks()}
         self.copies = [("", model, self.model)]  # each with a name and its original
         self.running: list[str] = []
-        self.watch: Any = None  # called with the path of each link and what it hands to another, or returns
+        # Called with the path of each link and what it hands to another, or returns.
+        self.watch: Callable[[str, Any], None] | None = None
 
     def forward_preprocess(self, args: LinkCall) -> None:
         link = args.link
         if id(link) not in self.paths:
             original, name = object.__new__(type(link)), f"<{type(link).__name__}>"
-            original.__dict__, link.__dict__ = (
-                vars(link),
-                vars(link.copy("copy").to_device(self.model.device)),
-            )
+            original.__dict__ = vars(link)
+            link.__dict__ = vars(link.copy("copy").to_device(self.model.device))
             self.copies.append((name, original, link))
             self.paths |= {id(below): name + path.rstrip("/") for path, below in link.namedlinks()}
         if self.watch:
@@ -65,7 +64,7 @@ class StandIn(LinkHook):
         if self.watch:
             self.watch(path, args.out)
 
-    def deleted(self, owner: Any) -> None:
+    def deleted(self, owner: object) -> None:
         for _, original, link in self.copies[1:]:
             link.__dict__ = vars(original)
 
@@ -127,7 +126,7 @@ def standing_in(model: Link, example: Any, device: int | None = None) -> Iterato
         random.set_state(state)
 
 
-def _checked_output(y: Any) -> Variable:
+def _checked_output(y: object) -> Variable:
     if not isinstance(y, (Variable, np.generic)) and not cuda.is_array(y):
         raise TypeError(f"model must return a Variable or a tuple of them, got {type(y).__name__}")
     return as_variable(y)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minilow.core.function import current_tracer
 from minilow.inference.graph.expressions import NEGATIONS, OPERATORS, Expression, Number
@@ -150,7 +151,7 @@ class Symbol:
     def __hash__(self) -> int:
         return hash(self.plain())
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.plain(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -198,12 +199,10 @@ class HiddenArray:
 
     def __init__(self, trace: Any, value: Any, array: np.ndarray) -> None:
         self.trace, self.traced, self.hidden = trace, value, array
-        self.dtype, self.ndim, self.itemsize, self.flags = (
-            array.dtype,
-            array.ndim,
-            array.itemsize,
-            array.flags,
-        )
+        self.dtype = array.dtype
+        self.ndim = array.ndim
+        self.itemsize = array.itemsize
+        self.flags = array.flags
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -227,7 +226,7 @@ class HiddenArray:
     def __repr__(self) -> str:
         return f"<traced {self.dtype} array of shape {self.shape}>"
 
-    def astype(self, dtype: Any, copy: bool = True) -> HiddenArray:
+    def astype(self, dtype: DTypeLike, copy: bool = True) -> HiddenArray:
         return self if dtype == self.dtype else self.refuse()
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:

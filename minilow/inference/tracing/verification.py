@@ -9,19 +9,20 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from minilow.core.operation import OPERATIONS
 from minilow.core.variable import Variable, as_variable
+from minilow.inference.frozen import FrozenModel
 from minilow.inference.graph.following import BrokenCondition
-from minilow.inference.graph.nodes import Graph, leaves, needed
+from minilow.inference.graph.nodes import Graph, leaves, makers_of, needed
 from minilow.inference.runtime.node_by_node import each_node
 from minilow.inference.tracing.lowering import lower, wiring
 from minilow.inference.tracing.stand_in import StandIn
-from minilow.inference.tracing.tracer import Trace
+from minilow.inference.tracing.tracer import Call, Trace
 from minilow.kernels.operand import Operand
 from minilow.utils.arguments import require
 
@@ -35,9 +36,8 @@ def other_data(x: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarra
     """Return samples like those of `x` but not equal to them. Integers stay within the range of x."""
     shape = (count, *x.shape[1:])
     if x.dtype.kind != "f":
-        return rng.integers(
-            0 if x.dtype == bool else x.min(), x.max() or x.dtype == bool, shape, x.dtype, True
-        )
+        low, high = (0, 1) if x.dtype == bool else (x.min(), x.max())
+        return rng.integers(low, high, shape, x.dtype, endpoint=True)
     drawn = rng.standard_normal(min(math.prod(shape), _MOST_DRAWN), np.float32)
     noise = np.resize(drawn.astype(x.dtype, copy=False), shape)
     for i, sample in enumerate(noise.reshape(count, -1)):
@@ -49,7 +49,7 @@ def _probes(x: np.ndarray, most: int, rng: np.random.Generator) -> Iterator[np.n
     """Yield the example's last samples, then batches of sparse, large, small, negative and zero ones."""
     yield x[-most:]
     if x.dtype.kind == "f":
-        changes: list[Any] = [
+        changes: list[Callable[[np.ndarray], np.ndarray]] = [
             lambda v: v * rng.choice(_LARGE, v.shape),
             lambda v: abs(v) / 16,
             lambda v: -abs(v),
@@ -62,10 +62,10 @@ def _probes(x: np.ndarray, most: int, rng: np.random.Generator) -> Iterator[np.n
 
 
 def verify(
-    frozen: Any,
+    frozen: FrozenModel,
     model: StandIn,
     traces: tuple[Trace, Trace],
-    examples: Any,
+    examples: list[np.ndarray],
     rng: np.random.Generator,
     count: int | None,
 ) -> None:
@@ -118,9 +118,9 @@ def _agree(got: Any, expected: Any, exactly: bool = False, size: float = 0) -> b
     return True
 
 
-def _compare_nodes(graph: Graph, first: Trace, probed: Trace, probe: Any) -> None:
+def _compare_nodes(graph: Graph, first: Trace, probed: Trace, probe: Sequence[np.ndarray]) -> None:
     """Check the graph of the `first` trace, as it is before folding, against the trace of a probe."""
-    evaluated: dict[int, Any] = {}
+    evaluated: dict[int, tuple[Call, np.ndarray]] = {}
     where = "on other inputs" if len(probe[0]) > 1 else "on a batch of one, whose axis a bare squeeze drops,"
     for call, other in itertools.zip_longest(
         needed(first.calls, first.outputs), needed(probed.calls, probed.outputs)
@@ -142,14 +142,16 @@ def _compare_nodes(graph: Graph, first: Trace, probed: Trace, probe: Any) -> Non
     require(agrees, f"{where} an output differs from evaluation; {_ADVICE}")
 
 
-def _compare_folding(graph: Graph, folded: Graph, probe: Any) -> None:
+def _compare_folding(graph: Graph, folded: Graph, probe: Sequence[np.ndarray]) -> None:
     """Folding changes no value that it keeps, so long as none is infinite."""
-    expected, values = dict(enumerate(probe)), dict(enumerate(probe))
-    makers = {number: node for node in each_node(graph, expected, _attempt) for number in node.outputs}
+    expected: dict[int, Any] = dict(enumerate(probe))
+    values = dict(expected)
+    makers = makers_of(each_node(graph, expected, _attempt))
     if not all(np.isfinite(y).all() for y in expected.values() if isinstance(y, np.ndarray)):
         return
     for node in each_node(folded, values, _attempt):
-        y, wanted = values[number := node.outputs[0]], expected[number]
+        number = node.outputs[0]
+        y, wanted = values[number], expected[number]
         if isinstance(y, Operand):
             kept = isinstance(wanted, Operand) and y.shape == wanted.shape
             y, wanted = (y.unpack(), wanted.unpack()) if kept else (None, None)
@@ -158,7 +160,7 @@ def _compare_folding(graph: Graph, folded: Graph, probe: Any) -> None:
         require(not kept or _agree(y, wanted), f"{node.op} in {node.layer or '/'} differs from evaluation")
 
 
-def _compare_with_arrays(model: StandIn, probe: Any) -> None:
+def _compare_with_arrays(model: StandIn, probe: Sequence[np.ndarray]) -> None:
     """The first value that is not as on Variables may differ by rounding, as NumPy widens to float64."""
     runs: list[list[Any]] = []
     model.watch = lambda path, out: runs[-1].append((path, [getattr(y, "array", y) for y in leaves(out)]))

@@ -5,17 +5,20 @@ from typing import Any
 import numpy as np
 
 from minilow.core.specs import ENCODED
+from minilow.functions.quantized_product import QuantizedProduct
 from minilow.inference.graph.nodes import Node
 from minilow.inference.graph.operations import constant_value
 from minilow.inference.graph.operations.weights import MAX_CODE_BITS, MAX_TABLE_BITS, pack_codes
 from minilow.inference.tracing.builder import Builder
 from minilow.kernels.layout import move_axis
+from minilow.kernels.operand import Operand
 from minilow.kernels.reference.bits import to_bits
 from minilow.quantizers import slots, stored
+from minilow.quantizers.base import Quantizer
 from minilow.utils.arguments import require
 
 
-def stored_weight(builder: Builder, W: int, quantizer: Any, axis: int) -> int:
+def stored_weight(builder: Builder, W: int, quantizer: Quantizer, axis: int) -> int:
     """Return the value of the constant W, quantised and stored at that width."""
     if (key := (W, id(quantizer), axis)) not in builder.shared:
         op, settings, arrays = _smallest(quantizer, builder.constants[W], axis)
@@ -23,7 +26,7 @@ def stored_weight(builder: Builder, W: int, quantizer: Any, axis: int) -> int:
     return builder.shared[key]
 
 
-def _smallest(quantizer: Any, W: np.ndarray, axis: int) -> tuple[str, dict[str, Any], dict[str, Any]]:
+def _smallest(quantizer: Quantizer, W: np.ndarray, axis: int) -> tuple[str, dict[str, Any], dict[str, Any]]:
     """Return the op, settings and arrays of the smallest node that gives exactly the quantised `W`."""
     values = slots.rounded(quantizer, W, axis)
     settings: dict[str, Any] = {"shape": list(W.shape), "dtype": W.dtype.name}
@@ -41,13 +44,13 @@ def _smallest(quantizer: Any, W: np.ndarray, axis: int) -> tuple[str, dict[str, 
     return "Constant", {}, {"value": values}
 
 
-def weight_operand(product: Any, quantizer: Any, W: np.ndarray, axis: int) -> Any:
+def weight_operand(product: QuantizedProduct, quantizer: Quantizer, W: np.ndarray, axis: int) -> Operand:
     """Return the operand that a traced QuantizedProduct made of W."""
     W = W.astype(np.float32) if product.packed and W.itemsize == 8 else W
     return product.form.usable(slots.operand(quantizer, W, axis, product.dtype, product.packed, False).value)
 
 
-def integer_weight(builder: Builder, W: int, quantizer: Any, w: Any, axis: int) -> int | None:
+def integer_weight(builder: Builder, W: int, quantizer: Quantizer, w: Operand, axis: int) -> int | None:
     """Return the value that holds the operand `w` of the constant W, or None if it has no such form."""
     if w.kind not in ("bits", "integers"):
         return None
@@ -62,11 +65,14 @@ def integer_weight(builder: Builder, W: int, quantizer: Any, w: Any, axis: int) 
 
 def _node_for(w: Any, axis: int) -> Node:
     arrays = {name: x.copy() for name in ("scale", "zero") if (x := getattr(w, name, None)) is not None}
-    block, span = None, w.span if w.kind == "integers" else "signs" if w.signed else "steps"
+    block = None
     if w.kind == "bits":
-        codes, bits = to_bits(w.words)[..., : w.length], 1
+        codes = to_bits(w.words)[..., : w.length]
+        span = "signs" if w.signed else "steps"
+        bits = 1
     else:
-        codes, (low, high) = w.codes, w.span
+        codes, span = w.codes, w.span
+        low, high = w.span
         bits = max(high, -low - 1).bit_length() + 1 if low else max(high.bit_length(), 1)
         if w.edges is not None:
             block = [1 if w.row_edges is None else int(w.row_edges[1]), int(w.edges[1])]

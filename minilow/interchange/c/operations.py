@@ -6,7 +6,6 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -102,7 +101,7 @@ def _pack(out: Loops, node: NodeView) -> CArray:
     return out.as_bits(node.source, node.arrays["threshold"], node.arrays["flip"], node.settings["signed"])
 
 
-def _input_of_product(out: Loops, node: NodeView, convolves: bool) -> tuple[CArray, Any]:
+def _input_of_product(out: Loops, node: NodeView, convolves: bool) -> tuple[CArray, np.ndarray | None]:
     """Return the buffer, and its scale or None."""
     described = node.settings.get("input")
     if node.x.packed_axis is not None:
@@ -132,7 +131,8 @@ def _product(out: Loops, node: NodeView) -> Stream | CArray:
     lines, reach = products.sums(out.source, x, W, window, settings.get("groups", 1), pad_value)
     terms = (MULTIPLY, scale), (MULTIPLY, weight_scale), (ADD, bias)
     title = f"{'convolution' if convolves else 'dense layer'} {node.layer}"
-    stream = Stream(title, out.size(node.result), lines, reach).then([t for t in terms if t[1] is not None])
+    stream = Stream(title, out.size(node.result), lines, reach)
+    stream = stream.then([(kind, term) for kind, term in terms if term is not None])
     if "threshold" not in node.arrays:
         return stream
     out.waiting[node.result] = stream
@@ -227,7 +227,7 @@ def _pad(out: Loops, node: NodeView) -> Stream:
     return Stream("padding", out.size(node.result), lines)
 
 
-_LOWERINGS: dict[str, Callable[[Loops, NodeView], Any]] = {
+_LOWERINGS: dict[str, Callable[[Loops, NodeView], Stream | CArray | None]] = {
     **dict.fromkeys(("Reshape", "Cast"), _same),
     **dict.fromkeys(PRODUCTS, _product),
     **dict.fromkeys(("AveragePooling2D", "Mean", "Max"), _reduced),

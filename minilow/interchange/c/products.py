@@ -24,7 +24,9 @@ def sums(
     peak = x.format.peak
     reach = max(int(abs(W).sum(axis=(1, 2)).max()) * peak, 1) if peak and W.dtype.kind != "f" else 0
     require(reach < 2**31 - 1 and W.size < 2**31, "its sums and weights must be countable in 32 bits")
-    total, q, in_padding = "sum" if reach else "v", "q" if window else "t", []
+    total = "sum" if reach else "v"
+    q = "q" if window else "t"  # the pixel that a tap reads
+    in_padding = []
     low = int(W.min()) if reach else 0
     if reach and x.kind == "words" and groups == 1 and not pad_value and np.isin(W, (low and -1, 1)).all():
         body = _counted(source, x, W, q)
@@ -41,14 +43,16 @@ def sums(
 def _counted(source: CFile, x: CArray, W: np.ndarray, q: str) -> list[str]:
     """Bits × bits. The spare bits of a last word are clear on both sides."""
     weights, words = source.array("weights", to_words(W > 0)), x.pixel_size
+    signed = x.format.low < 0, bool(W.min() < 0)
     term = {
         (True, True): "-2 * ones(a ^ b)",
         (True, False): "2 * ones(a & b) - ones(b)",
         (False, True): "2 * ones(a & b) - ones(a)",
         (False, False): "ones(a & b)",
-    }[signed := (x.format.low < 0, bool(W.min() < 0))]
+    }[signed]
     pair = f"const uint32_t a = {x.item(q, 'i')}, b = {weights}[(c * {W.shape[1]} + t) * {words} + i];"
-    return [*[f"sum += {x.channels};"] * all(signed), *loop("i", words, [pair, f"sum += {term};"])]
+    start = [f"sum += {x.channels};"] if all(signed) else []
+    return [*start, *loop("i", words, [pair, f"sum += {term};"])]
 
 
 def _weight(source: CFile, W: np.ndarray, index: str) -> str:

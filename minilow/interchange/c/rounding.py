@@ -7,7 +7,6 @@ kept as thresholds. Many lie along a line, but for the few sums that float round
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -51,7 +50,13 @@ def exactly(source: CFile, after: Sequence[Stage], count: int, reach: int) -> li
 
 
 def _along_line(
-    source: CFile, codes: Codes, steps: np.ndarray, reach: int, sign: Any, slope: Any, intercept: Any
+    source: CFile,
+    codes: Codes,
+    steps: np.ndarray,
+    reach: int,
+    sign: np.ndarray,
+    slope: np.ndarray,
+    intercept: np.ndarray,
 ) -> list[str] | None:
     """Return None if thresholds take less room."""
     inside = (-reach < steps) & (steps <= reach)  # beyond the first and the last of these, nothing changes
@@ -77,9 +82,8 @@ def _along_line(
     width = max(map(len, wrong))
     sums = np.array([sorted(each) + [min(each)] * (width - len(each)) for each in wrong]).T
     differs = codes(sums) != line(sums)
-    sums = np.take_along_axis(sums, np.argsort(~differs, axis=0, kind="stable"), 0)[
-        : differs.sum(axis=0).max()
-    ]
+    differing_first = np.argsort(~differs, axis=0, kind="stable")
+    sums = np.take_along_axis(sums, differing_first, 0)[: differs.sum(axis=0).max()]
     if len(sums) > room:
         return None
     terms = {

@@ -7,9 +7,9 @@ import dataclasses
 import re
 import textwrap
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minilow.inference.runtime.arena import lowest_gaps
 from minilow.kernels.number_format import FLOAT32, NumberFormat
@@ -40,12 +40,12 @@ static int32_t field(const uint8_t *stream, int32_t i, int32_t bits) {
 }
 
 
-def c_type(dtype: Any) -> str:
+def c_type(dtype: DTypeLike) -> str:
     dtype = np.dtype(dtype)
     return "float" if dtype.kind == "f" else "uint8_t" if dtype.kind == "b" else f"{dtype.name}_t"
 
 
-def literal(x: Any) -> str:
+def literal(x: np.number) -> str:
     """Return a NumPy scalar in C, with the digits that give a float32 back."""
     if x.dtype.kind != "f":
         return f"{x:#010x}u" if x.dtype == np.uint32 else str(int(x))
@@ -69,7 +69,8 @@ def loop(index: str, count: int, lines: Iterable[str]) -> list[str]:
 
 def over(window: Window, lines: list[str], in_padding: Iterable[str] = ()) -> list[str]:
     """Run `lines` for each tap t of window p, which lies on pixel q."""
-    (height, width), places = window.size, []
+    height, width = window.size
+    places = []
     for name, divide, axis in (("row", "/", window.vertical), ("column", "%", window.horizontal)):
         place = (
             f"p {divide} {window.out_size[1]} * {axis.stride} + t {divide} {window.ksize[1]} * {axis.dilate}"

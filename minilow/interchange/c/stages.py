@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from minilow.interchange.c.source import CFile
 from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.reference import epilogues as kinds
 from minilow.utils.arguments import require
 
-Stage = tuple[Any, np.ndarray]  # a kind, and one float32 term or one for each channel
+Kind = int | str  # one of an epilogue's, or the name of a function, a rounding, COMPARE or FLIP
+LooseStage = tuple[Kind, ArrayLike]
+Stage = tuple[Kind, np.ndarray]  # a kind, and one float32 term or one for each channel
 COMPARE, FLIP = "compare", "flip"  # the first gives 0 or 1, which the second swaps where its term is true
-_IN_C: dict[Any, tuple[str, str]] = {
+_IN_C: dict[Kind, tuple[str, str]] = {
     kinds.ADD: ("shift", "v + {}"),
     kinds.MULTIPLY: ("factor", "v * {}"),
     kinds.DIVIDE: ("divisor", "v / {}"),
@@ -23,15 +25,15 @@ _IN_C: dict[Any, tuple[str, str]] = {
     kinds.LEAK: ("slope", "v > 0 ? v : v * {}"),
     COMPARE: ("threshold", "v >= {}"),
 }
-_IN_NUMPY: dict[Any, Any] = {COMPARE: np.greater_equal, FLIP: np.not_equal}
-FUNCTIONS = {
+_IN_NUMPY: dict[Kind, np.ufunc] = {COMPARE: np.greater_equal, FLIP: np.not_equal}
+FUNCTIONS: dict[Kind, str] = {
     "Sigmoid": "1 / (1 + expf(-v))",
     "Tanh": "tanhf(v)",
     "SiLU": "v / (1 + expf(-v))",
     "Mish": "v * tanhf(log1pf(expf(v)))",
     "Absolute": "fabsf(v)",
 }
-_ROUNDERS: dict[Any, tuple[str, Any]] = {
+_ROUNDERS: dict[Kind, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {
     kinds.NEAREST: ("rintf(v)", np.rint),
     "down": ("floorf(v)", np.floor),
     "up": ("ceilf(v)", np.ceil),
@@ -40,16 +42,16 @@ _ROUNDERS: dict[Any, tuple[str, Any]] = {
 }
 
 
-def _compact(values: Any, dtype: type) -> np.ndarray:
+def _compact(values: ArrayLike, dtype: type) -> np.ndarray:
     """Return a vector, of one value if all are alike."""
     values = np.ravel(values).astype(dtype)
     return values[:1] if (values == values[0]).all() else values
 
 
-def made(stages: Sequence[Any]) -> list[Stage]:
+def made(stages: Sequence[LooseStage]) -> list[Stage]:
     """Return a plan's stages as those of this module, without any that change nothing."""
     found = [(kind, _compact(term, bool if kind == FLIP else np.float32)) for kind, term in stages]
-    idle = {kinds.ADD: 0, FLIP: 0, kinds.MULTIPLY: 1, kinds.DIVIDE: 1}
+    idle: dict[Kind, int] = {kinds.ADD: 0, FLIP: 0, kinds.MULTIPLY: 1, kinds.DIVIDE: 1}
     return [(kind, term) for kind, term in found if kind not in idle or (term != idle[kind]).any()]
 
 
@@ -87,7 +89,7 @@ def in_numpy(stages: Sequence[Stage], v: np.ndarray) -> np.ndarray:
             elif kind in _ROUNDERS:
                 v = _ROUNDERS[kind][1](v)
             else:
-                v = kinds.CHANGES[kind](v, term, None)
+                v = kinds.CHANGES[int(kind)](v, term, None)
     return v
 
 
@@ -112,5 +114,6 @@ def as_line(stages: Sequence[Stage]) -> tuple[np.ndarray, np.ndarray]:
             slope = kinds.CHANGES[kind](slope, term, None)
         if kind in (kinds.MULTIPLY, kinds.DIVIDE, kinds.ADD):
             intercept = kinds.CHANGES[kind](intercept, term, None)
+    offsets: dict[Kind, float] = {"down": 0, "rtz": 0, "up": 1}
     last = next(kind for kind, _ in reversed(stages) if kind in _ROUNDERS)
-    return slope, intercept + {"down": 0, "rtz": 0, "up": 1}.get(last, 0.5)
+    return slope, intercept + offsets.get(last, 0.5)

@@ -8,15 +8,15 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from minilow.inference.graph.checking import Sized
-from minilow.inference.graph.nodes import Node
+from minilow.inference.graph.nodes import Node, makers_of
 from minilow.interchange.c import rounding, stages
 from minilow.interchange.c.source import CArray, CFile, loop, over
-from minilow.interchange.c.stages import Stage
+from minilow.interchange.c.stages import LooseStage, Stage
 from minilow.kernels.number_format import FLOAT32, NumberFormat
 from minilow.kernels.window import Window
 
@@ -51,7 +51,7 @@ class Stream:
     def final_size(self) -> Size:
         return (self.size[0], self.pools[-1][0].out_pixels) if self.pools else self.size
 
-    def then(self, more: list[Any]) -> Stream:
+    def then(self, more: Sequence[LooseStage]) -> Stream:
         return dataclasses.replace(self, stages=(*self.stages, *stages.made(more)))
 
 
@@ -60,16 +60,16 @@ class Loops:
 
     def __init__(self, sized: Sized, output: int, source: CFile) -> None:
         self.specs, self.output, self.source = sized.specs, output, source
-        self.makers = {value: node for node in sized.nodes for value in node.outputs}
+        self.makers = makers_of(sized.nodes)
         self.readers = collections.Counter(x for node in sized.nodes for x in self._operands(node))
         self.readers[output] += 1
         self.waiting: dict[int, Stream] = {}
-        self.stored: dict[Any, CArray] = {}
+        self.stored: dict[int, CArray] = {}
 
     def _operands(self, node: Node) -> list[int]:
-        return (
-            node.inputs[:1] if node.op in ("Reshape", "BroadcastTo") else node.inputs
-        )  # its other input gives the batch
+        if node.op in ("Reshape", "BroadcastTo"):
+            return node.inputs[:1]  # the other only gives the batch size
+        return node.inputs
 
     def size(self, value: int) -> Size:
         shape = self.specs[value].shape
@@ -112,9 +112,10 @@ class Loops:
     def stream(self, value: int, exact: bool = False) -> Stream:
         """With `exact`, it has the value's own channels and pixels, and not those from before a reshape."""
         origin, size = self.origin(value), self.size(value)
-        chain, alone = value, True
-        while chain != origin:
-            alone, chain = alone and self.readers[chain] == 1, self.makers[chain].inputs[0]
+        chain = value
+        while chain != origin and self.readers[chain] == 1:
+            chain = self.makers[chain].inputs[0]
+        alone = chain == origin
         if alone and origin in self.waiting and not (exact and self.waiting[origin].final_size != size):
             return self.waiting.pop(origin)
         return self._load(self.whole(value), size)

@@ -41,7 +41,8 @@ def export_onnx(
             BipolarQuant nodes and a batch of 1, for FINN and hls4ml.
         pixels, classes: As in `freeze`; they go into the file's metadata. None keeps a frozen model's own.
     """
-    writer, onnx = _WRITERS[choice("format", format, _WRITERS)], import_extra("onnx", "onnx", "export_onnx")
+    writer = _WRITERS[choice("format", format, _WRITERS)]
+    onnx = import_extra("onnx", "onnx", "export_onnx")
     graph = graph_of(as_frozen(model, example, dynamic).with_metadata(pixels=pixels, classes=classes))
     content = writer(onnx, graph, CONVERTERS).model()
     onnx.helper.set_model_props(content, to_properties(graph))

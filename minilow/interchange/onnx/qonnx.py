@@ -6,6 +6,7 @@ activation's Quant comes right after its norm or ReLU.
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from minilow.inference.graph.propagation import InputFormat, format_before, requ
 from minilow.inference.graph.views import NodeView
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
 from minilow.kernels.number_format import NumberFormat
+from minilow.kernels.operand import Span
 from minilow.quantizers import stored
 from minilow.quantizers.levels import span_of, width_of
 from minilow.utils.arguments import require
@@ -30,7 +32,7 @@ _MOVES = ("MaxPooling2D", "Reshape")  # that a Quant comes before, as FINN wants
 class QonnxWriter(OnnxWriter):
     title, domains = "QONNX", {DOMAIN: 1}
 
-    def __init__(self, onnx: Any, graph: Graph, converters: dict[str, Converter]) -> None:
+    def __init__(self, onnx: ModuleType, graph: Graph, converters: dict[str, Converter]) -> None:
         require(not graph.dynamic, "cannot export to QONNX, whose tools take no dynamic axes")
         super().__init__(onnx, graph, converters)
         self.specs = infer(graph, 1)
@@ -49,7 +51,7 @@ class QonnxWriter(OnnxWriter):
         check_conditions(self.graph, self.specs)  # the one size is known now
         return self.names[value]
 
-    def write(self, node: Node, *inputs: Any) -> Any:
+    def write(self, node: Node, *inputs: str) -> str | list[str]:
         lacking = "Recurrence", "TransposedConvolution2D", "MatrixProduct"
         require(node.op not in lacking, "it has no form with Quant nodes")
         if node.op in PRODUCTS:
@@ -64,18 +66,25 @@ class QonnxWriter(OnnxWriter):
             return self.emit("Reshape", inputs[0], list(self.specs[node.outputs[0]].shape))
         return super().write(node, *inputs)
 
-    def _quant(self, x: Any, span: Any, step: Any = 1.0, zero: Any = 0.0, rounding: str = "rne") -> str:
+    def _quant(
+        self,
+        x: str | np.ndarray,
+        span: Span,
+        step: float | np.ndarray = 1.0,
+        zero: float = 0.0,
+        rounding: str = "rne",
+    ) -> str:
         bits, signed = width_of(span), span[0] < 0
         settings = {"signed": int(signed), "narrow": int(signed and span[0] > span_of(bits, True)[0])}
         return self.emit(
             "Quant", x, step, zero, float(bits), domain=DOMAIN, rounding_mode=MODES[rounding], **settings
         )
 
-    def _sign(self, x: Any, signed: bool, scale: Any = 1.0) -> str:
+    def _sign(self, x: str | np.ndarray, signed: bool, scale: float = 1.0) -> str:
         y = self.emit("BipolarQuant", x, scale if signed else 1.0, domain=DOMAIN)
         return y if signed else self._times(self._quant(self.emit("Relu", y), (0, 1)), scale)
 
-    def _times(self, x: str, scale: Any) -> str:
+    def _times(self, x: str, scale: float | np.ndarray | None) -> str:
         return x if scale is None or np.all(scale == 1) else self.emit("Mul", x, scale)
 
     def _at_least(self, value: int, x: str, threshold: np.ndarray, flip: np.ndarray, axis: int) -> str:
@@ -85,8 +94,10 @@ class QonnxWriter(OnnxWriter):
         else:
             threshold = np.where(flip, np.nextafter(threshold, np.float32(-np.inf)), threshold)
         factor = np.where(flip, -1, 1).astype(np.float32)
-        fixed, shift = np.isinf(threshold), -factor * threshold
-        factor, shift = np.where(fixed, 0, factor), np.where(fixed, np.sign(shift), shift)
+        shift = -factor * threshold
+        is_constant = np.isinf(threshold)
+        factor = np.where(is_constant, 0, factor)
+        shift = np.where(is_constant, np.sign(shift), shift)
         x = self._times(x, self.along(factor, value, axis))
         return self.emit("Add", x, self.along(shift, value, axis)) if shift.any() else x
 
@@ -94,7 +105,7 @@ class QonnxWriter(OnnxWriter):
         y: Any = self.specs[value]
         return self._sign(self._at_least(value, x, threshold, flip, y.packed_axis), y.dtype == "signs")
 
-    def _rounded(self, value: int, described: Any, axis: int = 1) -> str:
+    def _rounded(self, value: int, described: dict[str, Any], axis: int = 1) -> str:
         quantizer, x = stored.rebuild(described), self.names[value]
         format = stored.format_of(quantizer)
         if format.threshold is not None:
@@ -117,7 +128,7 @@ class QonnxWriter(OnnxWriter):
         return self._quant(x, (low, high), format.step / gain, zero, format.rounding)
 
     def _product(self, node: Node, x: str) -> str:
-        view, settings, value = NodeView(node, self.specs, self.makers), node.settings, node.outputs[0]
+        view, settings = NodeView(node, self.specs, self.makers), node.settings
         W, scale, bias = weights_of(view)
         require(settings.get("accumulate", "fast") in ("fast", "ordered"), "it must have no accumulator")
         known = all(maker.op in ("Constant", "IntegerWeight") for maker in view.makers[1:2])
@@ -134,8 +145,10 @@ class QonnxWriter(OnnxWriter):
         elif (abs(W) == 1).all():  # the scale follows the sums, so that a sum of 0 is 0
             weights = self._sign(arranged, True)
         else:
-            span, steps = (min(int(W.min()), -1), max(int(W.max()), 1)), _steps(scale, W.ndim)
-            weights, scale = self._quant(arranged * steps, span, steps), None
+            span = min(int(W.min()), -1), max(int(W.max()), 1)
+            steps = _steps(scale, W.ndim)
+            weights = self._quant(arranged * steps, span, steps)
+            scale = None
         if convolves:
             y = self.convolved(node, W.shape[2:], x, weights)
         else:
@@ -143,7 +156,7 @@ class QonnxWriter(OnnxWriter):
             y = self.emit("MatMul", self.emit("Reshape", x, [1, W.shape[1]]) if flattens else x, weights)
         y = self.affine(self._times(y, input_scale), node, None if np.all(scale == 1) else scale, bias)
         if "threshold" in node.arrays:
-            y = self._bits(value, y, node.arrays["threshold"], node.arrays["flip"])
+            y = self._bits(view.result, y, node.arrays["threshold"], node.arrays["flip"])
         return y
 
 

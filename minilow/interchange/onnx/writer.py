@@ -1,7 +1,8 @@
 """A frozen graph in ONNX's standard operators. Packed bits become floats that are ±1, or 0 and 1."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,11 @@ from minilow.core.specs import Spec
 from minilow.inference.graph.checking import infer
 from minilow.inference.graph.expressions import AXIS, Expression, is_number
 from minilow.inference.graph.following import statement
-from minilow.inference.graph.nodes import Graph, Node, leaves
+from minilow.inference.graph.nodes import Graph, Node, leaves, makers_of
 from minilow.inference.graph.operations import window_of
 from minilow.kernels.window import Window
 from minilow.utils.arguments import require
-from minilow.utils.lengths import BATCH, Length, is_known
+from minilow.utils.lengths import BATCH, Length, Shape, is_known
 
 OPSET, IR_VERSION = 18, 8
 _ON_LENGTHS = {
@@ -39,19 +40,20 @@ Converter = str | Callable[..., Any]
 class OnnxWriter:
     """Has each node's converter emit ONNX nodes. Values go by their names in the ONNX graph."""
 
-    title, domains = "ONNX", dict[str, int]()  # those besides the standard one, with their versions
+    title = "ONNX"
+    domains: dict[str, int] = {}  # those besides the standard one, with their versions
 
-    def __init__(self, onnx: Any, graph: Graph, converters: dict[str, Converter]) -> None:
+    def __init__(self, onnx: ModuleType, graph: Graph, converters: dict[str, Converter]) -> None:
         self.onnx, self.graph, self.converters = onnx, graph, converters
         self.specs = infer(graph)
-        self.makers = {value: node for node in graph.nodes for value in node.outputs}
+        self.makers = makers_of(graph.nodes)
         self.emitted: list[Any] = []
         self.initializers: list[Any] = []
         self.inputs = _numbered("input", len(graph.inputs))
         self.names: dict[int, Any] = dict(enumerate(self.inputs))
         self.count = itertools.count()
         self.conditions = list(graph.conditions)  # to which a converter may add
-        self.unfollowed: list[Any] = []  # the `lengths` of the current node that its converter has yet to use
+        self.unfollowed: list[dict[str, Any]] = []  # the current node's `lengths` that are yet to be used
 
     def model(self) -> Any:
         helper, names = self.onnx.helper, self.names
@@ -120,7 +122,7 @@ class OnnxWriter:
     def input(self, node: Node, position: int = 0) -> Spec:
         return self.specs[node.inputs[position]]
 
-    def followed(self, node: Node, *at: Any) -> str | None:
+    def followed(self, node: Node, *at: str | int) -> str | None:
         """Return a vector of the one number at this place in the settings, if that follows a dynamic axis."""
         for length in (length for length in node.lengths if length["at"] == list(at)):
             self.unfollowed = [other for other in self.unfollowed if other is not length]
@@ -155,7 +157,7 @@ class OnnxWriter:
             y = self.emit("Expand", y, shape)
         return y
 
-    def numbers(self, node: Node, name: str) -> Any:
+    def numbers(self, node: Node, name: str) -> list[int] | str:
         """Return a setting that is a list of integers, as a list or, if it is not fixed, as a name."""
         parts = [self.followed(node, name, i) or [n] for i, n in enumerate(node.settings[name])]
         return self.emit("Concat", *parts, axis=0) if node.lengths else list(node.settings[name])
@@ -174,10 +176,11 @@ class OnnxWriter:
         return y
 
     def scan(
-        self, body: Callable[..., list[str]], states: Any, scanned: list[str], reverse: bool
+        self, body: Callable[..., list[str]], states: Sequence[str], scanned: list[str], reverse: bool
     ) -> list[str]:
         """Add a loop over axis 0 of floats and any masks. `body` gives the new states and one result."""
-        helper, outer, self.emitted = self.onnx.helper, self.emitted, []
+        helper = self.onnx.helper
+        outer, self.emitted = self.emitted, []
         dtypes = ["float32"] * (len(states) + 1) + ["bool"] * (len(scanned) - 1)
         inputs = {f"step{next(self.count)}": dtype for dtype in dtypes}
         outputs = {self.emit("Identity", name): "float32" for name in body(*inputs)}
@@ -185,7 +188,8 @@ class OnnxWriter:
             [helper.make_tensor_value_info(x, self.code(t), None) for x, t in end.items()]
             for end in (inputs, outputs)
         ]
-        graph, self.emitted = helper.make_graph(self.emitted, "step", *ends), outer
+        graph = helper.make_graph(self.emitted, "step", *ends)
+        self.emitted = outer
         results = [f"Scan{next(self.count)}" for _ in outputs]
         directions = {
             "scan_input_directions": [int(reverse)] * len(scanned),
@@ -198,29 +202,31 @@ class OnnxWriter:
         )
         return results
 
-    def write(self, node: Node, *inputs: str) -> Any:
+    def write(self, node: Node, *inputs: str) -> str | list[str]:
         require(node.op in self.converters, "it has no form in standard operators")
         converter = self.converters[node.op]
         if callable(converter):
             return converter(self, node, *inputs)
         return self.emit(converter, *inputs, **node.settings)
 
-    def padded(self, node: Node, x: str, value: float | np.uint8, implicit: bool, ksize: Any = None) -> Any:
+    def padded(
+        self, node: Node, x: str, value: float | np.uint8, implicit: bool, ksize: Shape | None = None
+    ) -> tuple[str, dict[str, Any]]:
         """Return x and a window's attributes. The operator pads by itself if `implicit` and it can."""
         window = window_of(node, self.input(node), *[ksize] if ksize else [])
         axes = zip(window.size, window.ksize, window.stride, window.pad, window.dilate, window.out_size)
         ends = [max((n - 1) * s + d * (k - 1) + 1 - size - p, 0) for size, k, s, p, d, n in axes]
-        if self.graph.dynamic or not is_known(
-            self.input(node).shape[2:]
-        ):  # then only the most padding suits every size
+        if self.graph.dynamic or not is_known(self.input(node).shape[2:]):
+            # Only the most padding suits every size.
             ends = [p + overhang for p, overhang in zip(window.pad, window.overhang)]
         pads = [*window.pad, *ends]
         if not implicit or max(pads) >= min(window.ksize):
-            x, pads = self.emit("Pad", x, [0, 0, *window.pad, 0, 0, *ends], value), [0] * 4
+            x = self.emit("Pad", x, [0, 0, *window.pad, 0, 0, *ends], value)
+            pads = [0] * 4
         geometry = {"kernel_shape": window.ksize, "strides": window.stride, "pads": pads}
         return x, geometry | ({"dilations": window.dilate} if ksize else {})
 
-    def convolved(self, node: Node, ksize: Any, x: str, *weights: str) -> str:
+    def convolved(self, node: Node, ksize: Shape, x: str, *weights: str) -> str:
         value = node.settings["pad_value"]
         x, geometry = self.padded(node, x, float(value), not value, ksize)
         return self.emit("Conv", x, *weights, group=node.settings["groups"], **geometry)
@@ -229,12 +235,11 @@ class OnnxWriter:
         """Add the adjoint of the convolution with this window and W."""
         axes = window.vertical, window.horizontal
         spare = [axis.ends(0, axis.count)[1] + 1 - axis.size for axis in axes]  # beyond the far edges
-        pads, extra = [*window.pad, *(max(n, 0) for n in spare)], [max(-n, 0) for n in spare]
         geometry = {
             "strides": window.stride,
             "dilations": window.dilate,
-            "pads": pads,
-            "output_padding": extra,
+            "pads": [*window.pad, *(max(n, 0) for n in spare)],
+            "output_padding": [max(-n, 0) for n in spare],
         }
         return self.emit("ConvTranspose", x, W, group=groups, **geometry)
 

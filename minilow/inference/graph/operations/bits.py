@@ -198,10 +198,10 @@ class BitLinear(BitProduct, name="BitLinear"):
 
 @dataclass(eq=False, kw_only=True)
 class BitConvolution(BitProduct, name="BitConvolution"):
-    stride: Any
-    pad: Any
+    stride: int | Pair
+    pad: int | Pair
     cover_all: bool
-    dilate: Any
+    dilate: int | Pair
     groups: int
     pad_value: int
 
@@ -241,9 +241,9 @@ class BitPooling(Operation, name="BitPooling"):
 
     array_names = ("minimum",)
     packed_inputs = _BITS
-    ksize: Any
-    stride: Any
-    pad: Any
+    ksize: int | Pair
+    stride: int | Pair
+    pad: int | Pair
     cover_all: bool
     minimum: np.ndarray
 

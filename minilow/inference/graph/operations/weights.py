@@ -34,7 +34,7 @@ def pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:
     return np.packbits(np.unpackbits(octets, axis=1, count=bits, bitorder="little"), bitorder="little")
 
 
-def unpack_codes(stream: np.ndarray, bits: int, shape: Any) -> np.ndarray:
+def unpack_codes(stream: np.ndarray, bits: int, shape: Shape) -> np.ndarray:
     if 8 % bits == 0:  # many times as fast
         fields = [stream >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
         return np.stack(fields, axis=1).ravel()[: math.prod(shape)].reshape(shape)
@@ -156,11 +156,9 @@ class IntegerWeight(NarrowWeight, name="IntegerWeight"):
     @property
     def range(self) -> tuple[int, int]:
         """The least and the greatest code."""
-        return (
-            _ALPHABETS[choice("span", self.span, _ALPHABETS)]
-            if isinstance(self.span, str)
-            else tuple(self.span)
-        )
+        if isinstance(self.span, str):
+            return _ALPHABETS[choice("span", self.span, _ALPHABETS)]
+        return tuple(self.span)
 
     @property
     def scales_by_output(self) -> bool:
@@ -195,13 +193,9 @@ class IntegerWeight(NarrowWeight, name="IntegerWeight"):
 
     def _check_scales(self, rows: Shape, length: int) -> None:
         for name, array in ("scale", self.scale), ("zero", self.zero):
-            if array is not None:  # it broadcasts to the rows
-                check_array(
-                    name,
-                    array,
-                    "float32",
-                    tuple(1 if m == 1 else n for m, n in zip((*array.shape, *rows), rows)),
-                )
+            if array is not None:
+                broadcasting = tuple(1 if m == 1 else n for m, n in zip((*array.shape, *rows), rows))
+                check_array(name, array, "float32", broadcasting)
                 require(np.isfinite(array).all(), f"{name} must be finite")
         if self.zero is not None:
             low, high = self.range

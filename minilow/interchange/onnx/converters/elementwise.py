@@ -12,12 +12,14 @@ from minilow.interchange.onnx.writer import Converter, OnnxWriter
 from minilow.quantizers import stored
 
 _LOGICAL = {"logical_and": "And", "logical_or": "Or", "logical_xor": "Xor"}
-
-
-_ORDERS = {"equal": "Equal", "not_equal": "Equal", "less": "Less", "less_equal": "LessOrEqual"}
-
-
-_ORDERS |= {"greater": "Greater", "greater_equal": "GreaterOrEqual"}
+_ORDERS = {
+    "equal": "Equal",
+    "not_equal": "Equal",
+    "less": "Less",
+    "less_equal": "LessOrEqual",
+    "greater": "Greater",
+    "greater_equal": "GreaterOrEqual",
+}
 
 
 def _softplus(out: OnnxWriter, node: Node, x: str) -> str:

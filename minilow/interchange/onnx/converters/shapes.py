@@ -70,11 +70,13 @@ def _get_item(out: OnnxWriter, node: Node, x: str) -> str:
         if part is ...:
             axis += len(lengths)
         elif part is None:
-            x, axis = out.emit("Unsqueeze", x, [axis]), axis + 1
+            x = out.emit("Unsqueeze", x, [axis])
+            axis += 1
         elif not isinstance(part, slice):
             followed = out.followed(node, "index", i)
             picks = out.emit("Squeeze", followed) if followed else np.asarray(part, np.int64)
-            x, axis = out.emit("Gather", x, picks, axis=axis), axis + np.ndim(part)
+            x = out.emit("Gather", x, picks, axis=axis)
+            axis += np.ndim(part)
         else:
             if part != slice(None):
                 first, last = (0, _END) if (part.step or 1) > 0 else (_END, -_END)

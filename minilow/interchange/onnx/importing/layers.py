@@ -12,7 +12,10 @@ import numpy as np
 
 import minilow.functions as F
 from minilow.interchange.onnx.importing.levels import (
+    ONE,
     Rounded,
+    Tensor,
+    Value,
     centred,
     is_constant,
     learned,
@@ -23,8 +26,6 @@ from minilow.interchange.onnx.importing.levels import (
 from minilow.quantizers import Sign
 from minilow.quantizers.precision import Precision
 from minilow.utils.arguments import choice, require
-
-_ONE = np.ones((), np.float32)
 
 
 class Site(NamedTuple):
@@ -46,23 +47,31 @@ def _per_output(array: np.ndarray, shape: tuple[int, ...], axis: int) -> np.ndar
     return None if np.ptp(rows, axis=1).any() else rows[:, 0]
 
 
-def _weight(site: Site, W: Any, axis: int, copies: int) -> tuple[Any, Any, np.ndarray]:
+def _weight(site: Site, W: Value, axis: int, copies: int) -> tuple[Any, Any, np.ndarray]:
     """Return (array, quantiser or None, scale). The outputs are those on `axis`, `copies` times over."""
     if not (isinstance(W, Rounded) and is_constant(W)) or W.dtype:
-        return plain(W), None, _ONE
+        return plain(W), None, ONE
     step, zero = (_per_output(each, W.shape, axis) for each in (W.step, W.zero))
     codes = W.integers().array
     if step is None or zero is None or (zero % 1).any() or np.ptp(codes) > 255:
         site.warn("its weights have no one scale for each output, or over 8 bits, so they stay floats")
-        return plain(W), None, _ONE
+        return plain(W), None, ONE
     step, zero = (np.tile(each, copies) if each.size > 1 else each for each in (step, zero))
     if W.span is None:
         return codes, Sign(), step
     span = int(min(codes.min(), zero.min(), 0)), int(max(codes.max(), zero.max(), 0))
-    return plain(W), learned(span, step, zero), _ONE
+    return plain(W), learned(span, step, zero), ONE
 
 
-def _product(site: Site, multiply: Any, x: Any, W: Any, b: Any, axis: int = 0, groups: int = 1) -> Any:
+def _product(
+    site: Site,
+    multiply: Callable[..., Any],
+    x: Value,
+    W: Value,
+    b: Value | None,
+    axis: int = 0,
+    groups: int = 1,
+) -> Any:
     """Return multiply(x, W, b, precision), with the quantisers of x and W. Its outputs are W's `axis`."""
     array, weight_quantizer, scale = _weight(site, W, axis, groups if axis else 1)
     found = x.as_input() if weight_quantizer and isinstance(x, Rounded) and not is_constant(x) else None
@@ -71,21 +80,23 @@ def _product(site: Site, multiply: Any, x: Any, W: Any, b: Any, axis: int = 0, g
         found = None if steps is None else (*found[:2], steps.repeat(len(array) // groups))
     if weight_quantizer and isinstance(x, Rounded) and not found:
         site.warn("its input has several scales, or a zero point with no integer form, so it stays floats")
-    x, quantizer, input_scale = found or (plain(x), None, _ONE)
-    scale, W, b = scale * input_scale, site.hold("W", array), site.hold("b", plain(b))
+    x, quantizer, input_scale = found or (plain(x), None, ONE)
+    scale = scale * input_scale
+    weight = site.hold("W", array)
+    bias = site.hold("b", plain(b))
     precision = Precision(quantizer, weight_quantizer)
     if (scale == 1).all():
-        return multiply(x, W, b, precision=precision)
-    spread = (-1, *[1] * (W.ndim - 2))
-    y = multiply(x, W, None, precision=precision) * scale.reshape(spread)
-    return y if b is None else y + b.reshape(spread)
+        return multiply(x, weight, bias, precision=precision)
+    spread = (-1, *[1] * (weight.ndim - 2))
+    y = multiply(x, weight, None, precision=precision) * scale.reshape(spread)
+    return y if bias is None else y + bias.reshape(spread)
 
 
-def _transposed(x: Any) -> Any:
+def _transposed(x: Value) -> Any:
     return moved(x, lambda x: x.T)
 
 
-def _matmul(site: Site, a: Any, b: Any) -> Any:
+def _matmul(site: Site, a: Value, b: Value) -> Any:
     if not is_constant(b) or len(b.shape) != 2 or len(a.shape) < 2:
         return plain(a) @ plain(b)
     return _product(site, functools.partial(F.linear, n_batch_axes=len(a.shape) - 1), a, _transposed(b), None)
@@ -93,9 +104,9 @@ def _matmul(site: Site, a: Any, b: Any) -> Any:
 
 def _gemm(
     site: Site,
-    a: Any,
-    b: Any,
-    c: Any = None,
+    a: Value,
+    b: Value,
+    c: Value | None = None,
     *,
     alpha: float = 1,
     beta: float = 1,
@@ -103,7 +114,9 @@ def _gemm(
     transB: int = 0,
     broadcast: int = 1,
 ) -> Any:
-    a, W, c = _transposed(a) if transA else a, b if transB else _transposed(b), plain(c)
+    a = _transposed(a) if transA else a
+    W = b if transB else _transposed(b)
+    c = plain(c)
     if alpha == beta == 1 and (c is None or c.shape == W.shape[:1]):
         return _product(site, F.linear, a, W, c)
     y = times(_product(site, F.linear, a, W, None), np.float32(alpha))
@@ -115,19 +128,21 @@ class _Window:
 
     def __init__(
         self,
-        x: Any,
-        kernel_shape: Any,
-        strides: Any = None,
-        pads: Any = None,
-        dilations: Any = None,
+        x: Value,
+        kernel_shape: Sequence[int],
+        strides: Sequence[int] | None = None,
+        pads: Sequence[int] | None = None,
+        dilations: Sequence[int] | None = None,
         auto_pad: str = "NOTSET",
     ) -> None:
         self.size, self.ndim = x.shape[2:], len(kernel_shape)
         require(
             self.ndim == len(self.size) in (1, 2), f"it must slide along 1 or 2 axes, got shape {x.shape}"
         )
-        self.ksize, self.stride = kernel_shape, strides or [1] * self.ndim
-        self.dilate, pads = dilations or [1] * self.ndim, pads or [0] * 2 * self.ndim
+        self.ksize = kernel_shape
+        self.stride = strides or [1] * self.ndim
+        self.dilate = dilations or [1] * self.ndim
+        pads = pads or [0] * 2 * self.ndim
         self.before, self.after = pads[: self.ndim], pads[self.ndim :]
         if "SAME" in choice("auto_pad", auto_pad, ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")):
             axes = zip(self.size, self.ksize, self.stride, self.dilate)
@@ -135,13 +150,16 @@ class _Window:
             self.before = [(total + (auto_pad == "SAME_LOWER")) // 2 for total in totals]
             self.after = [total - n for total, n in zip(totals, self.before)]
 
-    def pad(self, x: Any, value: float) -> Any:
+    def pad(self, x: Tensor, value: float) -> Any:
         return F.pad(x, [(0, 0), (0, 0), *zip(self.before, self.after)], "constant", constant_values=value)
 
-    def pool(self, pooling: Any, x: Any, value: float, ceil_mode: int, pads_itself: bool = True) -> Any:
+    def pool(
+        self, pooling: Callable[..., Any], x: Tensor, value: float, ceil_mode: int, pads_itself: bool = True
+    ) -> Any:
         """Apply a pooling in two dimensions. ONNX has no window that starts beyond the last pixel."""
         require(set(self.dilate) == {1}, f"dilations must be 1, got {self.dilate}")
-        row, pads_itself = [1] * (2 - self.ndim), pads_itself and self.before == self.after
+        row = [1] * (2 - self.ndim)
+        pads_itself = pads_itself and self.before == self.after
         x = x if pads_itself else self.pad(x, value)
         pad = [0] * len(row) + [n * pads_itself for n in self.before]
         images = F.expand_dims(x, 2) if row else x
@@ -152,7 +170,14 @@ class _Window:
 
 
 def _conv(
-    site: Site, x: Any, W: Any, b: Any = None, *, group: int = 1, kernel_shape: Any = None, **geometry: Any
+    site: Site,
+    x: Value,
+    W: Value,
+    b: Value | None = None,
+    *,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    **geometry: Any,
 ) -> Any:
     window = _Window(x, W.shape[2:], **geometry)
     pad = window.before
@@ -160,29 +185,39 @@ def _conv(
         keeps_zero = isinstance(x, Rounded) and x.span and x.is_uniform and x.zero % 1 == 0
         if isinstance(x, Rounded) and not keeps_zero:
             site.warn("its padding is uneven, so its input stays floats")
-        x, pad = moved(x if keeps_zero else plain(x), lambda x: window.pad(x, 0)), [0] * window.ndim
+        x = moved(x if keeps_zero else plain(x), lambda x: window.pad(x, 0))
+        pad = [0] * window.ndim
     settings = {"stride": tuple(window.stride), "pad": tuple(pad), "dilate": tuple(window.dilate)}
     convolve: Any = F.convolution_2d if window.ndim == 2 else F.convolution_1d
     return _product(site, functools.partial(convolve, groups=group, **settings), x, W, b, groups=group)
 
 
-def _conv_integer(site: Site, x: Any, W: Any, x_zero: Any = None, w_zero: Any = None, **settings: Any) -> Any:
+def _conv_integer(
+    site: Site,
+    x: Value,
+    W: Value,
+    x_zero: np.ndarray | None = None,
+    w_zero: np.ndarray | None = None,
+    **settings: Any,
+) -> Any:
     return _conv(site, centred(x, x_zero, 1), centred(W, w_zero, 0), **settings)
 
 
-def _matmul_integer(site: Site, a: Any, b: Any, a_zero: Any = None, b_zero: Any = None) -> Any:
+def _matmul_integer(
+    site: Site, a: Value, b: Value, a_zero: np.ndarray | None = None, b_zero: np.ndarray | None = None
+) -> Any:
     return _matmul(site, centred(a, a_zero, -2), centred(b, b_zero, -1))
 
 
 def _conv_transpose(
     site: Site,
-    x: Any,
-    W: Any,
-    b: Any = None,
+    x: Value,
+    W: Value,
+    b: Value | None = None,
     *,
     group: int = 1,
-    kernel_shape: Any = None,
-    output_padding: Any = (0, 0),
+    kernel_shape: Sequence[int] | None = None,
+    output_padding: Sequence[int] = (0, 0),
     **geometry: Any,
 ) -> Any:
     w = _Window(x, W.shape[2:], **geometry)
@@ -195,7 +230,7 @@ def _conv_transpose(
     return _product(site, functools.partial(F.deconvolution_2d, groups=group, **settings), x, W, b, 1, group)
 
 
-def _max_pool(site: Site, x: Any, *, ceil_mode: int = 0, storage_order: int = 0, **geometry: Any) -> Any:
+def _max_pool(site: Site, x: Value, *, ceil_mode: int = 0, storage_order: int = 0, **geometry: Any) -> Any:
     window = _Window(x, **geometry)
     if isinstance(x, Rounded) and set(x.step.shape[-window.ndim :]) <= {1}:  # rounding keeps the order
         return dataclasses.replace(x, x=window.pool(F.max_pooling_2d, x.x, -math.inf, ceil_mode))
@@ -203,17 +238,18 @@ def _max_pool(site: Site, x: Any, *, ceil_mode: int = 0, storage_order: int = 0,
 
 
 def _average_pool(
-    site: Site, x: Any, *, ceil_mode: int = 0, count_include_pad: int = 0, **geometry: Any
+    site: Site, x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **geometry: Any
 ) -> Any:
     window, x = _Window(x, **geometry), plain(x)
-    y, ones = window.pool(F.average_pooling_2d, x, 0, ceil_mode), np.ones((1, 1, *window.size), x.dtype)
+    y = window.pool(F.average_pooling_2d, x, 0, ceil_mode)
+    ones = np.ones((1, 1, *window.size), x.dtype)
     counted = window.pool(F.average_pooling_2d, ones, count_include_pad, ceil_mode, pads_itself=False).array
     return y if np.allclose(counted, 1) else y / counted
 
 
 def _batch_norm(
     site: Site,
-    x: Any,
+    x: Value,
     *vectors: Any,
     epsilon: float = 1e-5,
     momentum: float = 0,
@@ -228,7 +264,7 @@ def _batch_norm(
     return F.fixed_batch_normalization(plain(x), *held, epsilon)  # type: ignore[call-arg]
 
 
-def _reshape(site: Site, x: Any, shape: Sequence[int], *, allowzero: int = 0) -> Any:
+def _reshape(site: Site, x: Value, shape: Sequence[int], *, allowzero: int = 0) -> Any:
     """A file for one batch size writes that size as a plain number."""
     lengths = [x.shape[i] if n == 0 and not allowzero else int(n) for i, n in enumerate(shape)]
     if not is_constant(x) and lengths[:1] == [site.declared_batch] and x.shape[0] % site.batch == 0:
@@ -236,7 +272,7 @@ def _reshape(site: Site, x: Any, shape: Sequence[int], *, allowzero: int = 0) ->
     return moved(x, lambda x: x.reshape(lengths))
 
 
-def _softmax(function: Any, site: Site, x: Any, *, axis: int | None = None) -> Any:
+def _softmax(function: Callable[..., Any], site: Site, x: Value, *, axis: int | None = None) -> Any:
     """Before opset 13, it takes all the axes from `axis` on as one."""
     x = plain(x)
     axis = (-1 if site.opset >= 13 else 1) if axis is None else axis
@@ -245,7 +281,9 @@ def _softmax(function: Any, site: Site, x: Any, *, axis: int | None = None) -> A
     return function(x.reshape(*x.shape[:axis], -1), -1).reshape(x.shape)
 
 
-def _split(site: Site, x: Any, split: Any = None, *, axis: int = 0, num_outputs: int = 0) -> Any:
+def _split(
+    site: Site, x: Value, split: Sequence[int] | None = None, *, axis: int = 0, num_outputs: int = 0
+) -> Any:
     sizes = [-(-x.shape[axis] // site.outputs)] * site.outputs if split is None else split
     return F.split_axis(plain(x), np.cumsum(sizes)[:-1].tolist(), axis)
 

@@ -11,12 +11,14 @@ import numpy as np
 import minilow.functions as F
 from minilow.core.variable import Variable, as_variable
 from minilow.interchange.onnx.qonnx import MODES
+from minilow.kernels.operand import Span
 from minilow.quantizers import Fixed, LearnedInteger, Sign, stored
 from minilow.quantizers.levels import MAX_BITS, span_of, width_of
 from minilow.utils.arguments import choice, require
 
-Span = tuple[int, int]
+Tensor = Variable | np.ndarray  # an array does not depend on the data
 ROUNDINGS = {mode: rounding for rounding, mode in MODES.items()} | {"HALF_EVEN": "rne"}
+ONE = np.ones((), np.float32)
 _ZERO = np.zeros((), np.float32)
 
 
@@ -52,15 +54,18 @@ class Rounded:
         """Return (source, quantiser, scale), where the value is scale·quantiser(source); or None."""
         if self.span is None:
             return self.x, Sign(), self.step
-        (low, high), one = self.span, np.ones((), np.float32)
+        low, high = self.span
         if width_of(self.span) > MAX_BITS or self.dtype:
             return None
         if self.is_uniform and self.rounding == "rne" and self.zero % 1 == 0 and low <= self.zero <= high:
             quantizer: Any = learned(self.span, self.step, self.zero)
             ends = ((n - self.zero.item()) * self.step.item() for n in self.span)
-            return self.x if quantizer.span == self.span else F.clip(self.x, *ends), quantizer, one
+            return self.x if quantizer.span == self.span else F.clip(self.x, *ends), quantizer, ONE
         quantizer = Fixed(width_of(self.span), 0, signed=low < 0, rounding=self.rounding)
         return None if self.zero.any() else (F.clip(self.x / self.step, low, high), quantizer, self.step)
+
+
+Value = Tensor | Rounded
 
 
 def is_constant(value: object) -> bool:
@@ -122,7 +127,7 @@ def _rounded(x: Any, step: Any, zero: Any, span: Span | None, *others: Any) -> R
     return Rounded(x, step, zero, span, *others)
 
 
-def _bits(width: Any) -> int:
+def _bits(width: np.ndarray) -> int:
     require(isinstance(width, np.ndarray) and width.size == 1, "it must have one constant bit width")
     require(width.item() in range(1, 65), f"its bit width must be from 1 to 64, got {width.item()}")
     return int(width.item())
@@ -132,7 +137,7 @@ def _rounding(mode: str) -> str:
     return ROUNDINGS[choice("rounding_mode", mode.upper(), ROUNDINGS)]
 
 
-def _span(width: Any, signed: int, narrow: int) -> Span:
+def _span(width: np.ndarray, signed: int, narrow: int) -> Span:
     low, high = span_of(_bits(width), bool(signed), bool(narrow))
     return low, high - bool(narrow and not signed)
 
@@ -145,7 +150,7 @@ def _quant(
     x: Any,
     scale: Any,
     zero: Any,
-    width: Any,
+    width: np.ndarray,
     *,
     signed: int = 1,
     narrow: int = 0,
@@ -162,7 +167,7 @@ def _trunc(
     x: Any,
     scale: Any,
     zero: Any,
-    width: Any,
+    width: np.ndarray,
     *out: Any,
     signed: int = 1,
     narrow: int = 0,
@@ -219,17 +224,16 @@ def _dequantize_linear(x: Any, scale: Any, zero: Any = None, *, axis: int = 1, b
     x = plain(x)
     if x.dtype.name == "float32":  # the sums of integers, which are held as floats
         return (x - zero if zero.any() else x) * step
-    span, constant = _span_of_type(x.dtype), isinstance(x, np.ndarray)
-    y = ((x.astype(np.float32) if constant else F.cast(x, np.float32)) - zero) * step
+    span = _span_of_type(x.dtype)
+    y = (x.astype(np.float32) - zero) * step
     return _rounded(y, step, zero, span) if width_of(span) <= 8 else y
 
 
 def centred(x: Any, zero: Any, axis: int) -> Any:
     """Return the integers x less their zero point, as ConvInteger and MatMulInteger read them."""
-    one = np.ones((), np.float32)
     if isinstance(x, Rounded) and x.dtype and (x.zero == zero).all():
-        return dataclasses.replace(x, x=x.x / x.step, step=one, dtype=None)
-    return _dequantize_linear(x, one, zero, axis=axis)
+        return dataclasses.replace(x, x=x.x / x.step, step=ONE, dtype=None)
+    return _dequantize_linear(x, ONE, zero, axis=axis)
 
 
 def _clip(x: Any, min: Any = None, max: Any = None) -> Any:

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 import minilow.functions as F
-from minilow.interchange.onnx.importing.levels import moved, whole
+from minilow.core.variable import Variable
+from minilow.interchange.onnx.importing.levels import Tensor, Value, moved, whole
 from minilow.utils.arguments import choice, require
 
 # These are worked out by the onnx library, where their inputs are weights or shapes.
@@ -27,11 +28,11 @@ def _integers(values: Any) -> tuple[int, ...]:
     return tuple(int(n) for n in np.ravel(values))
 
 
-def _flatten(x: Any, *, axis: int = 1) -> Any:
+def _flatten(x: Value, *, axis: int = 1) -> Any:
     return moved(x, lambda x: x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
-def _squeeze(x: Any, axes: Any = None) -> Any:
+def _squeeze(x: Value, axes: Any = None) -> Any:
     """With no axes, a batch of one stays."""
     first = not isinstance(getattr(x, "x", x), np.ndarray)
     axes = (
@@ -40,11 +41,13 @@ def _squeeze(x: Any, axes: Any = None) -> Any:
     return moved(x, lambda x: x.squeeze(axes))
 
 
-def _unsqueeze(x: Any, axes: Any) -> Any:
+def _unsqueeze(x: Value, axes: Any) -> Any:
     return moved(x, lambda x: x.reshape(np.expand_dims(np.broadcast_to(0, x.shape), _integers(axes)).shape))
 
 
-def _dropout(x: Any, ratio: Any = None, training_mode: Any = None, *, seed: int = 0, is_test: int = 1) -> Any:
+def _dropout(
+    x: Value, ratio: Any = None, training_mode: Any = None, *, seed: int = 0, is_test: int = 1
+) -> Any:
     require(training_mode is None or not training_mode.any(), "it must be in evaluation mode")
     return x
 
@@ -61,39 +64,46 @@ MOVES: dict[str, Callable[..., Any]] = {
 
 
 def _reduce(
-    function: Any, x: Any, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    function: Callable[..., Variable],
+    x: Tensor,
+    axes: Any = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
 ) -> Any:
     axes = () if axes is None else _integers(axes)
     return x if noop_with_empty_axes and not axes else function(x, axes or None, keepdims=bool(keepdims))
 
 
-def _argmax(x: Any, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
+def _argmax(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
     require(not select_last_index, "select_last_index must be 0")
     y = F.cast(F.argmax(x, axis), np.int64)
     return F.expand_dims(y, axis) if keepdims else y
 
 
-def _slice(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
-    index, count = [slice(None)] * x.ndim, len(starts)
-    axes, steps = range(count) if axes is None else axes, [1] * count if steps is None else steps
+def _slice(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
+    index = [slice(None)] * x.ndim
+    axes = range(len(starts)) if axes is None else axes
+    steps = [1] * len(starts) if steps is None else steps
     for axis, start, end, step in zip(*map(_integers, (axes, starts, ends, steps)), strict=True):
         first, last = (None if abs(n) >= 2**31 - 1 else n for n in (start, end))
         index[axis] = slice(first, last, step)
     return x[tuple(index)]
 
 
-def _gather(x: Any, indices: Any, *, axis: int = 0) -> Any:
+def _gather(x: Tensor, indices: Any, *, axis: int = 0) -> Any:
     if isinstance(indices, np.ndarray):
         return x[(*[slice(None)] * (axis % x.ndim), indices if indices.ndim else indices.item())]
     require(axis == 0 and x.ndim == 2, "indices that depend on the data must pick the rows of a table")
     return F.embed_id(indices, x)
 
 
-def _pad(x: Any, pads: Any, value: Any = None, axes: Any = None, *, mode: str = "constant") -> Any:
+def _pad(x: Tensor, pads: Any, value: Any = None, axes: Any = None, *, mode: str = "constant") -> Any:
     widths, pads = [(0, 0)] * x.ndim, _integers(pads)
     axes = range(x.ndim) if axes is None else _integers(axes)
     for axis, before, after in zip(axes, pads, pads[len(pads) // 2 :]):
-        widths[axis], leading = (max(before, 0), max(after, 0)), [slice(None)] * (axis % x.ndim)
+        widths[axis] = max(before, 0), max(after, 0)
+        leading: list[Any] = [slice(None)] * (axis % x.ndim)
         if min(before, after) < 0:
             x = x[(*leading, slice(max(-before, 0), min(after, 0) or None))]
         if choice("mode", mode, ("constant", "reflect", "edge", "wrap")) != "constant" and any(widths[axis]):
@@ -103,7 +113,7 @@ def _pad(x: Any, pads: Any, value: Any = None, axes: Any = None, *, mode: str = 
     return F.pad(x, widths, mode, constant_values=0 if value is None else np.asarray(value).item())
 
 
-def _depth_to_space(x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
+def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Any:
     (batch, _, height, width), n = x.shape, blocksize
     if choice("mode", mode, ("DCR", "CRD")) == "DCR":
         y = x.reshape(batch, n, n, -1, height, width).transpose(0, 3, 4, 1, 5, 2)
@@ -112,16 +122,17 @@ def _depth_to_space(x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
     return y.reshape(batch, -1, height * n, width * n)
 
 
-def _erf(x: Any) -> Any:
+def _erf(x: Variable) -> Variable:
     """Formula 7.1.26 of Abramowitz and Stegun, whose error is about that of float32."""
-    t, total = 1 / (1 + 0.3275911 * abs(x)), 0.0
+    t = 1 / (1 + 0.3275911 * abs(x))
+    total: float | Variable = 0.0
     for coefficient in 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592:
         total = (total + coefficient) * t
     return F.sign(x) * (1 - total * F.exp(-x * x))
 
 
 def _resize(
-    x: Any,
+    x: Tensor,
     roi: Any = None,
     scales: Any = None,
     sizes: Any = None,
@@ -149,39 +160,39 @@ def _resize(
     return F.resize_images(x, shape[2:], mode="nearest")
 
 
-def _upsample(x: Any, scales: Any, *, mode: str = "nearest") -> Any:
+def _upsample(x: Tensor, scales: Any, *, mode: str = "nearest") -> Any:
     grid = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     return _resize(x, None, scales, mode=mode, **grid)  # type: ignore[arg-type]
 
 
 def _layer_norm(
-    x: Any, gamma: Any, beta: Any = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    x: Tensor, gamma: Tensor, beta: Any = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Any:
     require(axis % x.ndim == x.ndim - 1, f"axis must be the last, got {axis}")
     return F.layer_normalization(x, gamma, np.zeros(gamma.shape, x.dtype) if beta is None else beta, epsilon)
 
 
-def _prelu(x: Any, slope: np.ndarray) -> Any:
+def _prelu(x: Tensor, slope: np.ndarray) -> Any:
     channels = slope.ndim >= x.ndim - 1 and slope.size == slope.shape[1 - x.ndim] == x.shape[1]
     if slope.size == 1 or channels:
         return F.prelu(x, slope.reshape(-1 if channels else ()))
     return F.where(x < 0, x * slope, x)
 
 
-def _hard_sigmoid(x: Any, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
+def _hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
     return F.clip(x * alpha + beta, 0, 1)
 
 
-def _divide(a: Any, b: Any) -> Any:
+def _divide(a: Tensor, b: Tensor) -> Any:
     require(a.dtype.kind == "f", f"it must divide floats, got {a.dtype}")
     return a / b
 
 
-def _over_pixels(function: Any) -> Callable[..., Any]:
+def _over_pixels(function: Callable[..., Variable]) -> Callable[..., Any]:
     return lambda x: function(x, tuple(range(2, x.ndim)), keepdims=True)
 
 
-def _of_several(function: Any) -> Callable[..., Any]:
+def _of_several(function: Callable[..., Variable]) -> Callable[..., Any]:
     return lambda *inputs: functools.reduce(function, inputs)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,7 +45,7 @@ class Network(NamedTuple):
     properties: dict[str, str]
 
 
-def _parse(onnx: Any, path: str) -> Any:
+def _parse(onnx: ModuleType, path: str) -> Any:
     with open(path, "rb") as file:
         content = file.read()
     try:
@@ -53,7 +54,7 @@ def _parse(onnx: Any, path: str) -> Any:
         raise ValueError(f"it is truncated, damaged or no ONNX file ({error})") from None
 
 
-def data_files(onnx: Any, path: str) -> list[str]:
+def data_files(onnx: ModuleType, path: str) -> list[str]:
     """Return the paths of the files that hold a model's external data."""
     graph = _parse(onnx, path).graph
     tensors = [*graph.initializer, *(attribute.t for node in graph.node for attribute in node.attribute)]
@@ -65,7 +66,7 @@ def _locations(tensor: Any) -> list[str]:
     return [entry.value for entry in tensor.external_data if entry.key == "location"]
 
 
-def read(onnx: Any, path: str) -> Network:
+def read(onnx: ModuleType, path: str) -> Network:
     model = _parse(onnx, path)
     graph, folder = model.graph, os.path.dirname(os.path.abspath(path))
     require(graph.node and graph.output, "it holds no ONNX graph with nodes and outputs")
@@ -77,7 +78,7 @@ def read(onnx: Any, path: str) -> Network:
     return Network(opset, inputs, constants, nodes, [y.name for y in graph.output], properties)
 
 
-def _array(onnx: Any, tensor: Any, folder: str) -> np.ndarray:
+def _array(onnx: ModuleType, tensor: Any, folder: str) -> np.ndarray:
     for place in _locations(tensor):
         target, home = os.path.realpath(os.path.join(folder, place)), os.path.realpath(folder)
         require(
@@ -90,7 +91,7 @@ def _array(onnx: Any, tensor: Any, folder: str) -> np.ndarray:
         raise ValueError(f"the tensor {tensor.name!r} is damaged ({error})") from None
 
 
-def _signature(onnx: Any, x: Any) -> tuple[list[int | None], np.dtype]:
+def _signature(onnx: ModuleType, x: Any) -> tuple[list[int | None], np.dtype]:
     kind, names = x.type.tensor_type, {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(t)): t for t in DTYPES}
     require(
         kind.elem_type in names and kind.shape.dim,
@@ -99,7 +100,7 @@ def _signature(onnx: Any, x: Any) -> tuple[list[int | None], np.dtype]:
     return [n.dim_value if n.dim_value > 0 else None for n in kind.shape.dim], np.dtype(names[kind.elem_type])
 
 
-def _node(onnx: Any, node: Any, number: int, opset: int, folder: str) -> OnnxNode:
+def _node(onnx: ModuleType, node: Any, number: int, opset: int, folder: str) -> OnnxNode:
     attributes = {}
     for attribute in node.attribute:
         value = onnx.helper.get_attribute_value(attribute)
