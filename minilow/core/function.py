@@ -15,7 +15,7 @@ from numpy import ndarray
 from minilow import cuda
 from minilow.core import hooks, retention, variable
 from minilow.core.configuration import config, using_config
-from minilow.core.graph import Node
+from minilow.core.graph import VariableNode
 from minilow.core.hooks import FunctionHook, entered
 from minilow.cuda import CPU, Array
 from minilow.utils import type_check
@@ -45,8 +45,8 @@ class Function:
     _serial = 0  # order of application
     _device = CPU
     _output_count = 1
-    _sources: Sequence[Node | None] = ()
-    _output_nodes: Sequence[weakref.ref[Node]] = ()  # if there are several
+    _sources: Sequence[VariableNode | None] = ()
+    _output_nodes: Sequence[weakref.ref[VariableNode]] = ()  # if there are several
     _stamps: Sequence[retention.Stamp] = ()
     _kept_inputs: Collection[int] | None = None
     _kept_outputs: Collection[int] = ()
@@ -121,7 +121,7 @@ class Function:
     def _record(
         self, inputs: list[variable.Variable], arrays: Arrays, outputs: list[variable.Variable]
     ) -> None:
-        sources: list[Node | None] = []
+        sources: list[VariableNode | None] = []
         self._sources = sources
         for x in inputs:
             sources.append((x._node or x._graph_node()) if x.requires_grad else None)
@@ -134,14 +134,14 @@ class Function:
             single = len(outputs) == 1 and 0 in kept
             self.output_data = (outputs[0]._array,) if single else _only(kept, [y._array for y in outputs])
         for index, y in enumerate(outputs):
-            node = Node(y, self, index)
+            node = VariableNode(y, self, index)
             if node.dtype.kind == "f":
                 y.requires_grad, y._node = True, node
         if len(outputs) > 1:
             self._output_count = len(outputs)
             self._output_nodes = [weakref.ref(y._node) for y in outputs if y._node is not None]
 
-    def _input_gradients(self, arrived: dict[Node, Array]) -> list[tuple[Node, Array]]:
+    def _input_gradients(self, arrived: dict[VariableNode, Array]) -> list[tuple[VariableNode, Array]]:
         """Run `backward` on the gradients of the outputs, and check what it returns."""
         for stamp in self._stamps:
             stamp.check(self.label)

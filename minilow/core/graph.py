@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from minilow.core.variable import Variable
 
 
-class Node:
+class VariableNode:
     """The place of a variable in the graph. It outlives the variable, and so its array."""
 
     __slots__ = ("__weakref__", "creator", "dtype", "index", "shape", "variable")
@@ -33,17 +33,17 @@ class Node:
 
 
 def backpropagate(
-    seeds: dict[Node, Array], keep: Collection[Node] = (), keep_all: bool = False
-) -> Iterator[tuple[Node, Array]]:
+    seeds: dict[VariableNode, Array], keep: Collection[VariableNode] = (), keep_all: bool = False
+) -> Iterator[tuple[VariableNode, Array]]:
     """Yield the total gradient of every leaf that the seeds reach, and of the inner nodes asked for.
 
     Functions run latest first, so each runs once, after all that used its outputs. A gradient is dropped
     as soon as it has been used.
     """
-    leaves: dict[Node, Array] = {}
-    waiting: dict[Function, dict[Node, Array]] = {}
+    leaves: dict[VariableNode, Array] = {}
+    waiting: dict[Function, dict[VariableNode, Array]] = {}
     queue: list[tuple[int, Function]] = []
-    sent: Iterable[tuple[Node, Array]] = seeds.items()
+    sent: Iterable[tuple[VariableNode, Array]] = seeds.items()
     del seeds  # which would keep the whole graph
     while True:
         for node, gradient in sent:
@@ -67,7 +67,7 @@ def backpropagate(
     yield from leaves.items()
 
 
-def unchain(start: Node) -> None:
+def unchain(start: VariableNode) -> None:
     """Cut every link of the graph that leads to `start`."""
     nodes = [start]
     seen = set()

@@ -43,7 +43,7 @@ class Variable(ArrayMethods):
     name: str | None = None
     _array: Array = None
     _grad: Array = None
-    _node: graph.Node | None = None
+    _node: graph.VariableNode | None = None
     _changes_in_place = False  # then read-only arrays are copied too
     _exposed = False  # whether a caller holds the array's memory, and so may change it
     grad_loss_scale: float | None = None
@@ -156,9 +156,9 @@ class Variable(ArrayMethods):
         """The Function that computed this variable, or None for a leaf."""
         return None if self._node is None else self._node.creator
 
-    def _graph_node(self) -> graph.Node:
+    def _graph_node(self) -> graph.VariableNode:
         if self._node is None:
-            self._node = graph.Node(self)
+            self._node = graph.VariableNode(self)
         return self._node
 
     def backward(self, retain_grad: bool = False, *, loss_scale: float | None = None) -> None:
@@ -424,7 +424,7 @@ def grad(
             raise TypeError(f"{name} must be a list or tuple of Variables, got {type(variables).__name__}")
     if grad_outputs is not None and len(grad_outputs) != len(outputs):
         raise ValueError(f"grad_outputs must have {len(outputs)} entries, got {len(grad_outputs)}")
-    seeds: dict[graph.Node, Array] = {}
+    seeds: dict[graph.VariableNode, Array] = {}
     nodes = [x._graph_node() for x in inputs]
     with cuda.using_device(cuda.common_device("grad", [y.array for y in outputs])):
         for y, g in zip(outputs, grad_outputs or [None] * len(outputs)):
@@ -435,7 +435,9 @@ def grad(
     return [as_variable(found[node]) if node in found else None for node in nodes]
 
 
-def _accumulate(gradients: Iterable[tuple[graph.Node, Array]], seed: Array, loss_scale: float | None) -> None:
+def _accumulate(
+    gradients: Iterable[tuple[graph.VariableNode, Array]], seed: Array, loss_scale: float | None
+) -> None:
     """Store gradients so that no two variables share memory: users and hooks change them in place."""
     owners = {id(retention.owner(seed))}
     for node, gradient in gradients:
