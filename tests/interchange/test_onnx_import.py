@@ -153,6 +153,22 @@ def test_open_axes_are_dynamic(g):
     np.testing.assert_allclose(frozen(x), by_runtime(path, x), 1e-4, 1e-4)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"kernel_shape": [3], "pads": [1, 1]},
+        {"kernel_shape": [3], "strides": [2], "pads": [1, 1], "count_include_pad": 1},
+        {"kernel_shape": [2], "strides": [2], "ceil_mode": 1},
+        {"kernel_shape": [3], "strides": [3], "ceil_mode": 1},
+    ],
+)
+def test_average_pooling_follows_an_open_axis(settings, g):
+    path = g.save(g("AveragePool", "x", **settings), ["batch", 2, "n"])
+    frozen = inference.import_onnx(path)
+    for x in (normal(2, 2, n) for n in range(3, 10)):
+        np.testing.assert_allclose(frozen(x), by_runtime(path, x), atol=1e-6)
+
+
 def length(g, x, axis):
     return g("Shape", x, start=axis, end=axis + 1)
 

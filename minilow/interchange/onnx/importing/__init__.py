@@ -203,11 +203,16 @@ class _Imported(Chain):
             if constant:
                 return node.by_reference(*inputs)
         if node.op in layers.CONVERTERS:
-            hold, warn = (functools.partial(method, node) for method in (self._held, self._warn))
-            inputs = [
-                layers.Site(self.network.opset, batch, self.declared_batch, len(node.outputs), hold, warn),
-                *inputs,
-            ]
+            site = layers.Site(
+                opset=self.network.opset,
+                batch=batch,
+                declared_batch=self.declared_batch,
+                has_open_axes=any(self.dynamic),
+                outputs=len(node.outputs),
+                hold=functools.partial(self._held, node),
+                warn=functools.partial(self._warn, node),
+            )
+            inputs = [site, *inputs]
         results = _CONVERTERS[node.op](*inputs, **node.attributes)
         return [y.array if constant and isinstance(y, Variable) else y for y in leaves(results)]
 

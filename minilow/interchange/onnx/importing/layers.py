@@ -34,6 +34,7 @@ class Site(NamedTuple):
     opset: int
     batch: int
     declared_batch: int | None
+    has_open_axes: bool
     outputs: int
     hold: Callable[[str, Any], Any]
     warn: Callable[[str], None]
@@ -166,7 +167,9 @@ class _Window:
         y = pooling(images, (*row, *self.ksize), (*row, *self.stride), tuple(pad), cover_all=bool(ceil_mode))
         y = F.squeeze(y, 2) if row else y
         most = [-(-(n + p) // s) for n, p, s in zip(self.size, self.before, self.stride)]
-        return y[(..., *map(slice, most))] if ceil_mode and np.greater(y.shape[2:], most).any() else y
+        if ceil_mode and any(count > limit for count, limit in zip(y.shape[2:], most)):
+            return y[(..., *map(slice, most))]
+        return y
 
 
 def _conv(
@@ -243,8 +246,9 @@ def _average_pool(
     window, x = _Window(x, **geometry), plain(x)
     y = window.pool(F.average_pooling_2d, x, 0, ceil_mode)
     ones = np.ones((1, 1, *window.size), x.dtype)
-    counted = window.pool(F.average_pooling_2d, ones, count_include_pad, ceil_mode, pads_itself=False).array
-    return y if np.allclose(counted, 1) else y / counted
+    counted = window.pool(F.average_pooling_2d, ones, count_include_pad, ceil_mode, pads_itself=False)
+    may_overhang = ceil_mode and site.has_open_axes  # at other sizes, if not at this one
+    return y / counted if may_overhang or not np.allclose(counted.array, 1) else y
 
 
 def _batch_norm(
