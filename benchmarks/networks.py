@@ -1,80 +1,33 @@
-"""Training steps of residual and depthwise binary networks against their float forms in PyTorch."""
+"""Training steps of published networks, binary and in int8, against their float forms in PyTorch."""
+
+from functools import partial
 
 import numpy as np
 import torch
-from torch import nn
 
 import minilow
+import minilow.functions as F
+import minilow.links as L
 from benchmarks import peers
 from benchmarks.common import Workload, check, normal
 from benchmarks.steps import our_step, torch_step
-from minilow import Precision, models
-from minilow.models.mobilenet import BLOCKS
-from minilow.models.resnet import STAGES
+from benchmarks.torch_networks import TorchMobileNet, TorchMobileNetV2, TorchResNet, torch_ds_cnn
+from minilow import Precision, Sequential, models
+from minilow.models.resnet import convolution, norm
 
 
-def convolution(inputs, outputs, ksize, stride=1, groups=1):
-    return nn.Conv2d(inputs, outputs, ksize, stride, ksize // 2, groups=groups, bias=False)
+def ds_cnn(channels=64):
+    """MLPerf Tiny's keyword network, without its dropout, and without the biases that its norms cancel."""
+    layers = [L.Convolution2D(1, channels, (10, 4), 2, (5, 1), nobias=True)]
+    for _ in range(4):
+        layers += [convolution(channels, channels, 3, groups=channels), convolution(channels, channels, 1)]
+    blocks = (Sequential(layer, norm(channels), F.relu) for layer in layers)
+    return Sequential(*blocks, partial(F.mean, axis=(2, 3)), L.Linear(channels, 12))
 
 
-class TorchBlock(nn.Module):
-    def __init__(self, inputs, outputs):
-        super().__init__()
-        stride, self.downsample = outputs // inputs, nn.Identity()
-        self.conv1, self.bn1 = convolution(inputs, outputs, 3, stride), nn.BatchNorm2d(outputs)
-        self.conv2, self.bn2 = convolution(outputs, outputs, 3), nn.BatchNorm2d(outputs)
-        if stride > 1:
-            self.downsample = nn.Sequential(convolution(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
-
-    def forward(self, x):
-        h = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
-        return h.add_(self.downsample(x)).relu_()
-
-
-class TorchResNet(nn.Module):
-    """`models.ResNet` without bottlenecks, under the same names."""
-
-    def __init__(self, depth=18, classes=1000):
-        super().__init__()
-        large = len(STAGES[depth]) == 4
-        inputs = width = 64 if large else 16
-        self.conv1, self.bn1 = convolution(3, width, *((7, 2) if large else (3, 1))), nn.BatchNorm2d(width)
-        self.relu, self.maxpool = nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1) if large else nn.Identity()
-        for stage, count in enumerate(STAGES[depth]):
-            sizes = [inputs] + [inputs := width << stage] * count
-            self.add_module(f"layer{stage + 1}", nn.Sequential(*map(TorchBlock, sizes, sizes[1:])))
-        self.avgpool, self.flatten, self.fc = (
-            nn.AdaptiveAvgPool2d(1),
-            nn.Flatten(),
-            nn.Linear(inputs, classes),
-        )
-
-    def forward(self, x):
-        for layer in self.children():
-            x = layer(x)
-        return x
-
-
-class TorchMobileNet(nn.Module):
-    """`models.MobileNet`, under the same names. As in the binary one, a block has one ReLU."""
-
-    def __init__(self, classes=1000):
-        super().__init__()
-        self.conv1, self.bn1, self.blocks = convolution(3, 32, 3, 2), nn.BatchNorm2d(32), nn.Sequential()
-        inputs = 32
-        for outputs, stride in BLOCKS:
-            block = nn.Sequential()
-            block.depthwise, block.bn1 = (
-                convolution(inputs, inputs, 3, stride, inputs),
-                nn.BatchNorm2d(inputs),
-            )
-            block.pointwise, block.bn2 = convolution(inputs, outputs, 1), nn.BatchNorm2d(outputs)
-            block.relu, inputs = nn.ReLU(inplace=True), outputs
-            self.blocks.append(block)
-        self.pool, self.fc = nn.AdaptiveAvgPool2d(1), nn.Linear(inputs, classes)
-
-    def forward(self, x):
-        return self.fc(self.pool(self.blocks(self.bn1(self.conv1(x)).relu_())).flatten(1))
+def in_int8(network, gradient_bits):
+    minilow.set_precision(model := network(), Precision.integer(gradient_bits=gradient_bits))
+    return model
 
 
 def binary_mobilenet(gradient_bits):
@@ -92,6 +45,8 @@ NETWORKS = {
         SMALL,
     ),
     "MobileNet": (binary_mobilenet, TorchMobileNet, (8, 3, 128, 128)),
+    "DS-CNN in int8": (partial(in_int8, ds_cnn), torch_ds_cnn, (64, 1, 49, 10)),
+    "MobileNetV2 in int8": (partial(in_int8, models.MobileNetV2), TorchMobileNetV2, LARGE),
 }
 
 
@@ -104,18 +59,26 @@ def peer(name):
     return NETWORKS[name][1]().to(memory_format=torch.channels_last)
 
 
-def check_peer(depth, x):
-    """The peer is the network that it claims to be: with its weights, our float ResNet gives its scores."""
-    theirs, ours = TorchResNet(depth, 10), models.ResNet(depth, 10)
+def check_peer(theirs, ours, x):
+    """The peer is the network that it claims to be: with its weights, our float one gives its scores."""
+    x = torch.from_numpy(x)
+    with torch.no_grad():
+        for _ in range(40):  # so that the statistics fit the data
+            theirs(x)
+        expected = theirs.eval()(x).numpy()
     arrays = {name: value.numpy() for name, value in theirs.state_dict().items()}
     minilow.serializers.load_state_dict(arrays, ours)
-    check(ours(x).array, theirs(torch.from_numpy(x)).detach().numpy(), 1e-3)
+    with minilow.using_config("train", False):
+        check(ours(x.numpy()).array, expected, 1e-3)
 
 
 def workloads():
     minilow.random.seed(0)
+    images = normal(4, 3, 64, 64)
     for depth in (18, 20):
-        check_peer(depth, normal(4, 3, 64, 64))
+        check_peer(TorchResNet(depth, 10), models.ResNet(depth, 10), images)
+    check_peer(TorchMobileNetV2(10), models.MobileNetV2(10), images)
+    check_peer(torch_ds_cnn(), ds_cnn(), normal(4, 1, 49, 10))
     for name, (network, _, _) in NETWORKS.items():
         x, t = batch(name)
         others = {"PyTorch float32": torch_step(peer(name), x, t)}

@@ -2,7 +2,8 @@
 
 from minilow.models.bireal import BiRealNet
 from minilow.models.mobilenet import MobileNet
+from minilow.models.mobilenet_v2 import MobileNetV2
 from minilow.models.resnet import ResNet
 from minilow.models.transformer import Transformer
 
-__all__ = ["BiRealNet", "MobileNet", "ResNet", "Transformer"]
+__all__ = ["BiRealNet", "MobileNet", "MobileNetV2", "ResNet", "Transformer"]
