@@ -10,7 +10,7 @@ import minilow
 import minilow.functions as F
 import minilow.links as L
 from benchmarks.common import Workload, check, fastest, normal, sign
-from benchmarks.peers import ORT_INT8, int8_sessions, session
+from benchmarks.peers import OPENVINO_INT8, ORT_INT8, int8_sessions, openvino_request, qdq_file, session
 from examples import mnist_bnn
 from minilow import inference
 
@@ -46,15 +46,18 @@ def twin_peers(twin, path, calibration, batches):
 
 
 def runtime_peers(path, calibration, expected, batches):
-    """Yield ONNX Runtime's calls for each batch, in float32 and in its fastest form of int8."""
+    """Yield ONNX Runtime's calls for each batch, in float32 and its fastest int8, and OpenVINO's in int8."""
     plain, quantized = session(path), int8_sessions(path, calibration)
     check(plain(calibration), expected)
     for run in quantized:
         check(run(calibration), expected, 0.15)
     for x in batches:
+        request = openvino_request(qdq_file(path), x.shape)
+        check(request(x)[:1], plain(x)[:1], 0.3)
         yield {
             "ONNX Runtime float32": partial(plain, x),
             ORT_INT8: fastest([partial(run, x) for run in quantized]),
+            OPENVINO_INT8: partial(request, x),
         }
 
 

@@ -1,6 +1,7 @@
-"""The peers' best ordinary settings: PyTorch under autocast, and ONNX Runtime in float32 and in int8."""
+"""The peers' best ordinary settings: PyTorch under autocast, ONNX Runtime, and OpenVINO."""
 
 import logging
+import sys
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,7 @@ from minilow import kernels
 
 BFLOAT16 = "PyTorch bfloat16"
 ORT_INT8 = "ONNX Runtime int8"
+OPENVINO_INT8 = "OpenVINO int8"
 
 
 def has_bfloat16():
@@ -38,6 +40,25 @@ def session(model):
     return lambda x: run(["output"], {"input": x})[0]
 
 
+def openvino_request(path, shape):
+    """Return an ONNX file as a function, compiled by OpenVINO for latency at this one shape."""
+    sys.modules["openvino_telemetry"] = None  # or importing OpenVINO may report that to Intel
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(path)
+    model.reshape(list(shape))
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": kernels.info()["threads"]}
+    settings["ENABLE_CPU_PINNING"] = False  # which would pin the caller's thread, and so the other libraries
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda x: request.infer([x], share_inputs=True, share_outputs=True)[0]
+
+
+def qdq_file(path):
+    """Return where `int8_sessions` leaves the form with quantise-dequantise nodes, which OpenVINO reads."""
+    return path.with_suffix(".qdq.onnx")
+
+
 def int8_sessions(path, x):
     """Return the model with a scale per channel: calibrated on x in both formats, and with dynamic inputs."""
     from onnxruntime import quantization as q
@@ -53,12 +74,12 @@ def int8_sessions(path, x):
     q.quant_pre_process(path, prepared, skip_symbolic_shape=True)
     # Unsigned activations by signed 7-bit weights is what x86 runs fastest, and it cannot saturate.
     options = {"weight_type": q.QuantType.QInt8, "reduce_range": True, "per_channel": True}
-    static = partial(q.quantize_static, prepared, target, activation_type=q.QuantType.QUInt8, **options)
+    static = partial(q.quantize_static, prepared, activation_type=q.QuantType.QUInt8, **options)
     logging.disable(logging.WARNING)  # advice on which format to choose
     try:
-        for form in (q.QuantFormat.QDQ, q.QuantFormat.QOperator):
-            static(Calibration(), quant_format=form)
-            sessions.append(session(target))
+        for form, file in ((q.QuantFormat.QDQ, qdq_file(path)), (q.QuantFormat.QOperator, target)):
+            static(file, Calibration(), quant_format=form)
+            sessions.append(session(file))
         q.quantize_dynamic(prepared, target, op_types_to_quantize=["MatMul"], **options)
         sessions.append(session(target))
     finally:

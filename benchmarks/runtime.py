@@ -1,4 +1,4 @@
-"""Frozen published networks against ONNX Runtime, on their float forms as PyTorch exports them."""
+"""Frozen published networks against ONNX Runtime and OpenVINO, which run what PyTorch exports."""
 
 import tempfile
 import warnings
@@ -23,9 +23,9 @@ def settled(model, x):
     return model
 
 
-def int8_resnet(x):
-    model = settled(models.ResNet(18), x)
-    minilow.set_precision(model, Precision.integer())
+def calibrated(network, weight_bits, x):
+    model = settled(network(), x)
+    minilow.set_precision(model, Precision.integer(weight_bits))
     minilow.calibrate(model, [x[:4]])
     return model
 
@@ -40,7 +40,13 @@ def of_network(name):
 
 # For each name: our model from a batch, the peer, and the shape of a sample.
 MODELS = {name: (binary(name), *of_network(name)) for name in ("Bi-Real-18", "Bi-Real-20", "MobileNet")}
-MODELS["ResNet-18 in int8"] = int8_resnet, *of_network("Bi-Real-18")
+for name, network, twin in (
+    ("DS-CNN", networks.ds_cnn, "DS-CNN in int8"),
+    ("MobileNetV2", models.MobileNetV2, "MobileNetV2 in int8"),
+    ("ResNet-18", models.ResNet, "Bi-Real-18"),
+):
+    MODELS[f"{name} in int8"] = partial(calibrated, network, 8), *of_network(twin)
+    MODELS[f"{name} in int8, 7-bit weights"] = partial(calibrated, network, 7), *of_network(twin)
 MODELS["4096×4096 ternary layer"] = (
     lambda x: L.Linear(4096, 4096, nobias=True, precision=Precision.bitnet()),
     lambda: torch.nn.Linear(4096, 4096, bias=False),
