@@ -16,6 +16,9 @@ struct CodeSpan {
     int signed_peak() const { return high > 127 ? 128 : std::max({-low, high, 1}); }
 };
 
+// How a Multiplier takes its products. WIDENED is WIDE with b's bytes widened beforehand.
+enum Method { QUADS, NARROW, PAIRS, WIDE, WIDENED };
+
 // A place in the packed rows of a, each at its own offset. `step` leads to the next quad.
 struct RowQuads {
     const Word* at;
@@ -31,11 +34,12 @@ struct RowQuads {
 struct StripQuads {
     const Word* at;
     Index step, across;
+    Index plane = 0;                     // from the even bytes to the odd ones, if they were widened
     std::uintptr_t ahead = 0, pace = 0;  // what `fetch` asks for, and by how many bytes that moves on
 
     ALWAYS_INLINE void next() { at += step; }
     ALWAYS_INLINE void fetch() { __builtin_prefetch(reinterpret_cast<const void*>(ahead += pace), 0, 2); }
-    ALWAYS_INLINE StripQuads moved(Index words) const { return {at + words, step, across}; }
+    ALWAYS_INLINE StripQuads moved(Index words) const { return {at + words, step, across, plane}; }
     ALWAYS_INLINE Words vector(int v) const {
         return load<Words>(at + v * LANES / STRIP_ROWS * across + v * LANES % STRIP_ROWS);
     }

@@ -78,7 +78,15 @@ struct CodeLines {
                             codes.copy(target, pixels + from, last - first), from += h.stride * hop, target += pitch;
                         continue;
                     }
-                    for (Index t = first_tap, at = first; at < last; at = ++t * C) {
+                    if (runs) {  // the run has padding at its ends
+                        const Index x = column * h.stride - h.pad, left = x * C;
+                        const Index begin = y < 0 ? last : std::clamp(-left, first, last);
+                        const Index end = std::clamp(h.size * C - left, begin, last);
+                        codes.pad(target, begin - first);
+                        if (begin < end) codes.copy(target + (begin - first), pixels + (x * hop + begin), end - begin);
+                        codes.pad(target + (end - first), last - end);
+                    }
+                    for (Index t = first_tap, at = first; !runs && at < last; at = ++t * C) {
                         const Index x = y < 0 ? -1 : place(h, column, t), size = std::min((t + 1) * C, last) - at;
                         if (x < 0) codes.pad(target + (at - first), size);
                         else codes.copy(target + (at - first), pixels + x * hop + (at - t * C), size);

@@ -24,6 +24,13 @@ struct CodeProduct {
     bool shares_pixels() const {
         return !transposed && !a_blocks && blocks.count == 1 && CodeLines::can_share(window, a.shape[4]);
     }
+    // Whether the rows of a lie one after the other in memory, as whole quads.
+    bool is_dense_matrix() const {
+        const Index K = a.shape[4], line = a.shape[3] * K;
+        const bool dense = (a.shape[3] == 1 || a.stride[3] == K) && (a.shape[2] == 1 || a.stride[2] == line) &&
+                           (a.shape[1] == 1 || a.stride[1] == a.shape[2] * line);
+        return dense && window.is_pointwise() && !transposed && !a_blocks && blocks.count == 1 && K % 4 == 0;
+    }
     bool shifts_b() const { return b_zero || b_span.signing_shift(); }
     // Whether a tile's 32-bit sums are the whole result.
     bool is_plain() const { return blocks.count == 1 && !a_blocks && !a_zero && !shifts_b(); }
@@ -60,7 +67,7 @@ protected:
     template <class T>
     T* start(Index count) {
         const Index piece =
-            shares ? round_up(lines.shared_size(height), 16) + 16 : padded * row_words(p.blocks.piece_quads());
+            shares ? round_up(lines.shared_size(height), 16) + 16 : round_up(padded * row_words(p.blocks.piece_quads()), 16);
         const Index words = 2 * pitch + Multiplier::PLANES * piece;
         factors = static_cast<float*>(scratch(words * sizeof(Word) + count * sizeof(T)));
         biases = factors + pitch, packed = reinterpret_cast<Word*>(biases + pitch);
@@ -77,6 +84,11 @@ protected:
         const Span rows = {top, top + height};
         if (shares) {
             used = lines.copy_shared(rows, packed, offsets);
+        } else if (p.is_dense_matrix()) {
+            const Index quads = p.blocks.quads(0);
+            used = height * quads;
+            for (Index r = 0; r < height; r++) offsets[r] = r * quads;
+            lines.copier.copy(reinterpret_cast<std::uint8_t*>(packed), p.a.at(g) + top * 4 * quads, 4 * used);
         } else {
             used = (p.transposed ? padded : height) * words;
             for (Index r = 0; r < height; r++)
@@ -101,22 +113,41 @@ protected:
         return shares ? Runs{quads / count, count, lines.shared_pitch(height)} : Runs{quads};
     }
 
-    // Call body(row, column) on tiles of so many rows. A run of b's columns stays in the second-level cache while
-    // all the rows pass, and the next run arrives meanwhile.
+    // How many of b's columns stay in the second-level cache while all the rows pass.
+    Index column_run(Index first, Index end) const {
+        const Index lines = p.blocks.line(end) - p.blocks.line(first);
+        return round_up((multiplier.is_wide() ? 16384 : 32768) / lines + 1, TILE_WIDTH);
+    }
+
+    template <class Body>
+    ALWAYS_INLINE void each_column_run(Index run, const Body& body) const {
+        for (Index begin = 0; begin < width; begin += run) body(Span{begin, std::min(width, begin + run)});
+    }
+
+    // Call body(row) on tiles of so many rows. Meanwhile the next run of columns arrives.
+    template <class Body>
+    ALWAYS_INLINE void each_row_tile(Index rows, Span columns, Index first, Index end, const Body& body) const {
+        const Index lines = p.blocks.line(end) - p.blocks.line(first);
+        const Index share = height >= 4 * rows ? ceil_div(lines, height / rows) : 0;
+        const Index next_end = std::min(width, 2 * columns.end - columns.begin);
+        for (Index r = 0, line = 0; r < height; r += rows, line += share) {
+            for (Index c = columns.end; c < next_end; c += STRIP_ROWS) {
+                const Word* strip = column_of_b(c, first).at;
+                for (Index i = line; i < std::min(lines, line + share); i++)
+                    __builtin_prefetch(strip + i * STRIP_ROWS, 0, 2);
+            }
+            body(r);
+        }
+    }
+
+    // Call body(row, column) on all the tiles, in that order.
     template <class Body>
     ALWAYS_INLINE void each_tile(Index rows, Index first, Index end, const Body& body) const {
-        const Index lines = p.blocks.line(end) - p.blocks.line(first), run = round_up(32768 / lines + 1, TILE_WIDTH);
-        const Index share = height >= 4 * rows ? ceil_div(lines, height / rows) : 0;
-        for (Index begin = 0; begin < width; begin += run)
-            for (Index r = 0, line = 0; r < height; r += rows, line += share)
-                for (Index c = begin; c < std::min(width, begin + run); c += TILE_WIDTH) {
-                    for (Index ahead = c + run; ahead < std::min(width, c + run + TILE_WIDTH); ahead += STRIP_ROWS) {
-                        const Word* strip = column_of_b(ahead, first).at;
-                        for (Index i = line; i < std::min(lines, line + share); i++)
-                            __builtin_prefetch(strip + i * STRIP_ROWS, 0, 2);
-                    }
-                    body(r, c);
-                }
+        each_column_run(column_run(first, end), [&](Span columns) INLINED {
+            each_row_tile(rows, columns, first, end, [&](Index r) INLINED {
+                for (Index c = columns.begin; c < columns.end; c += TILE_WIDTH) body(r, c);
+            });
+        });
     }
 
     StripQuads column_of_b(Index c, Index block) const {
@@ -174,5 +205,5 @@ private:
     Index offsets[MOST_TASK_ROWS + CODE_ROWS];  // of a's packed rows
 
     // Room for the litter of CodeLines::copy, and no multiple of a page, which would crowd a few cache sets.
-    static Index row_words(Index quads) { return (round_up(quads + 1, 16) + 16) | 16; }
+    static Index row_words(Index quads) { return (quads + LANES) | 1; }
 };

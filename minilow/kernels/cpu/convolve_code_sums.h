@@ -38,7 +38,8 @@ inline void convolve_code_sums(CodesIn<4> x, SpanFields x_span, CodesIn<4> g, Sp
         for (Index task = begin; task < end; task++) {
             const Index image = task / bands * 4, top = task % bands * band, rows = std::min(band, w.v.count - top);
             const Index lines = Index(reach(w.v, rows)), size = round_up(lines * line, LANES), pixels = rows * w.h.count;
-            Word* const a = static_cast<Word*>(scratch((Multiplier::PLANES * size + pixels * O + pitch) * sizeof(Word)));
+            const Index b_size = round_up(pixels * O + pitch, LANES);
+            Word* const a = static_cast<Word*>(scratch(Multiplier::PLANES * (size + b_size) * sizeof(Word)));
             Word* const b = a + Multiplier::PLANES * size;
             Multiplier multiplier(of_x, of_g.signed_peak());
             const std::uint8_t *xs[4], *gs[4];  // the last image stands in for any that lack, and its g is cleared
@@ -51,19 +52,21 @@ inline void convolve_code_sums(CodesIn<4> x, SpanFields x_span, CodesIn<4> g, Sp
                                       multiplier.shift, a + r * line + inside.begin * C);
             multiplier.prepare(a, size);
             interleave_images(gs, top * w.h.count * O, pixels * O, 0, b);
-            std::fill_n(b + pixels * O, pitch, 0);
+            std::fill(b + pixels * O, b + b_size, 0);
             for (Index i = 0; B - image < 4 && i < pixels * O; i++) b[i] &= (Word(1) << 8 * (B - image)) - 1;
             for (Index o = 0; o < O; o += LANES) {
                 Ints sums = {};
                 for (Index p = 0; p < pixels; p++) sums += neighbour_sums(even_bytes(load<Words>(b + p * O + o)) + odd_bytes(load<Words>(b + p * O + o)));
                 for (int i = 0; i < LANES; i++) own[M * pitch + o + i] += sums[i] * std::int64_t(multiplier.shift);
             }
+            if (multiplier.is_wide()) Multiplier::widen(b, b_size, b);
+            const bool joined = w.v.stride * line == w.h.count * w.h.stride * C;  // each row of windows runs on into the next
+            const Runs runs = joined ? Runs{pixels} : Runs{w.h.count, rows, w.v.stride * line};
             for (Index m = 0; m < M; m += CODE_ROWS)
                 for (Index o = 0; o < O; o += TILE_WIDTH) {
                     alignas(64) TileSums sums;
-                    const Runs runs = {w.h.count, rows, w.v.stride * line};
                     const Index count = std::min<Index>(CODE_ROWS, M - m), columns = std::min(TILE_WIDTH, O - o);
-                    sum_tile<false>(multiplier, {a, w.h.stride * C, offsets.data() + m}, {b + o, O, STRIP_ROWS}, runs, count, columns, sums);
+                    sum_tile<false>(multiplier, {a, w.h.stride * C, offsets.data() + m}, {b + o, O, STRIP_ROWS, b_size}, runs, count, columns, sums);
                     for (Index r = 0; r < count; r++)
                         for (Index i = 0; i < columns; i++) own[(m + r) * pitch + o + i] += sums[r][i];
                 }

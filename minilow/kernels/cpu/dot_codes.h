@@ -5,7 +5,9 @@
 // The family's Multiplier does the arithmetic, on tiles of CODE_ROWS rows of a by CODE_STRIPS strips of b:
 //   Multiplier(a's span, b's greatest magnitude).shift
 //   prepare(a, words)                     may rework the packed piece of a, which has room for PLANES times its size
-//   add<is_wide()>(a, b, quads, sums)     adds the products to sums[row][vector]
+//   widen(b, words, to)                   if is_wide(), writes two planes of b for the method WIDENED
+//   with_method(body)                     calls body with the Method for these codes, as a constant
+//   add<method>(a, b, quads, sums)        adds the products to sums[row][vector]
 
 #include "code_task.h"
 #include "exact_sums.h"

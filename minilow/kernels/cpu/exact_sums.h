@@ -1,32 +1,41 @@
 // A task of dot_codes.h without block scales. Each block's sum has 32 bits, and blocks are added in doubles, exactly.
 
+// Add the products of R rows of a by V vectors of b over one block.
+template <Method METHOD, bool FETCH = false, int R, int V>
+ALWAYS_INLINE void add_runs(const Multiplier& multiplier, RowQuads a, StripQuads b, Runs runs, Ints (&sums)[R][V]) {
+    for (Index i = 0; i < runs.count; i++) {
+        multiplier.add<METHOD, FETCH>(a, b, runs.quads, sums);
+        a.at += runs.jump, b.at += runs.quads * b.step, b.ahead += runs.quads * b.pace;
+    }
+}
+
 // The sums of R rows of a by S strips of b over one block. If `SUMMED`, b points at the block's own sums.
-template <int R, int S, bool WIDE, bool SUMMED, bool FETCH = false>
+template <int R, int S, Method METHOD, bool SUMMED, bool FETCH = false>
 ALWAYS_INLINE void sum_rows(const Multiplier& multiplier, RowQuads a, StripQuads b, Runs runs,
                             std::int32_t (*out)[TILE_WIDTH]) {
     constexpr int V = S * STRIP_ROWS / LANES;
     Ints sums[R][V];
     start_sums(b, SUMMED ? multiplier.shift : 0, sums);
     b.at += SUMMED * STRIP_ROWS;
-    for (Index i = 0; i < runs.count; i++, a.at += runs.jump, b.at += runs.quads * b.step, b.ahead += runs.quads * b.pace)
-        multiplier.add<WIDE, FETCH>(a, b, runs.quads, sums);
+    add_runs<METHOD, FETCH>(multiplier, a, b, runs, sums);
     UNROLL for (int r = 0; r < R; r++)
         UNROLL for (int v = 0; v < V; v++) store(out[r] + v * LANES, sums[r][v]);
 }
 
+// Unless `SUMMED`, b has been widened if the multiplier is wide.
 template <bool SUMMED = true>
 __attribute__((noinline)) inline void sum_tile(const Multiplier& multiplier, RowQuads a, StripQuads b, Runs runs,
                                                Index rows, Index columns, TileSums& out) {
-    specialized(multiplier.is_wide(), [&](auto wide) INLINED {
+    multiplier.with_method([&](auto method) INLINED {
         specialized(CODE_STRIPS > 1 && columns > STRIP_ROWS, [&](auto whole) INLINED {
-            constexpr int S = whole ? CODE_STRIPS : 1;
-            constexpr bool WIDE = wide;
+            constexpr int S = whole ? CODE_STRIPS : 1, R = CODE_ROWS;
+            constexpr Method METHOD = method == WIDE && !SUMMED ? WIDENED : method;
             if constexpr (Multiplier::FETCHES && SUMMED && S == CODE_STRIPS) {
-                if (b.pace && rows == CODE_ROWS) return sum_rows<CODE_ROWS, S, WIDE, true, true>(multiplier, a, b, runs, out);
-                if (b.pace && rows == CODE_ROWS - 1) return sum_rows<CODE_ROWS - 1, S, WIDE, true, true>(multiplier, a, b, runs, out);
+                if (b.pace && rows == R) return sum_rows<R, S, METHOD, true, true>(multiplier, a, b, runs, out);
+                if (b.pace && rows == R - 1) return sum_rows<R - 1, S, METHOD, true, true>(multiplier, a, b, runs, out);
             }
-            if (3 * rows > CODE_ROWS) return sum_rows<CODE_ROWS, S, WIDE, SUMMED>(multiplier, a, b, runs, out);
-            for (Index r = 0; r < rows; r++) sum_rows<1, S, WIDE, SUMMED>(multiplier, a.moved(0, r), b, runs, out + r);
+            if (3 * rows > R) return sum_rows<R, S, METHOD, SUMMED>(multiplier, a, b, runs, out);
+            for (Index r = 0; r < rows; r++) sum_rows<1, S, METHOD, SUMMED>(multiplier, a.moved(0, r), b, runs, out + r);
         });
     });
 }
@@ -35,7 +44,9 @@ class ExactTask : CodeTask {
 public:
     ExactTask(const CodeProduct& product, Index g, Span rows, Span columns) : CodeTask(product, g, rows, columns) {
         const Index margins = p.is_plain() ? 0 : 2 * pitch + padded, kept = p.blocks.count > 1 ? height * pitch : 0;
-        b_sums = start<double>(margins + kept);
+        const Index strips = widens ? std::min(round_up(width, TILE_WIDTH), column_run(0, 1)) / STRIP_ROWS : 0;
+        b_sums = start<double>(margins + kept + strips * p.blocks.quads(0) * STRIP_ROWS);
+        widened = reinterpret_cast<Word*>(b_sums + margins + kept);
         if (p.is_plain()) return;
         b_shifts = b_sums + pitch, a_sums = b_shifts + pitch, totals = a_sums + padded;
         std::fill_n(b_sums, margins + kept, 0.0);
@@ -50,14 +61,27 @@ public:
             const bool plain = p.is_plain(), last = block + 1 == p.blocks.count;
             if (!plain) add_margins(a, runs, block);
             if (Multiplier::FETCHES && plain && width * p.blocks.lines > 65536 && height >= 4 * CODE_ROWS) return run_long(a, runs);
-            each_tile(CODE_ROWS, block, block + 1, [&](Index row, Index c) INLINED {
-                const Index rows = std::min<Index>(CODE_ROWS, height - row), columns = std::min(TILE_WIDTH, width - c);
-                if (last) fetch_output(row, rows, c);
-                alignas(64) TileSums sums;
-                sum_tile(multiplier, a.moved(0, row), column_of_b(c, block), runs, rows, columns, sums);
-                if (plain) return write_sums(sums, row, rows, c);
-                for (Index r = 0; r < rows; r++)
-                    last ? write_total(sums[r], row + r, c, columns) : add_to_totals(sums[r], row + r, c, columns);
+            each_column_run(column_run(0, 1), [&](Span columns) INLINED {
+                if (widens) widen_b(columns, block);
+                each_row_tile(CODE_ROWS, columns, block, block + 1, [&](Index row) INLINED {
+                    const Index rows = std::min<Index>(CODE_ROWS, height - row);
+                    Index c = columns.begin;
+                    if (plain && rows == CODE_ROWS && has_usual_factors(row))
+                        multiplier.with_method([&](auto method) INLINED {
+                            if (method == WIDE && !widens) return;
+                            c = write_tiles<method == WIDE ? WIDENED : method>(a.moved(0, row), runs, row, columns);
+                        });
+                    for (; c < columns.end; c += TILE_WIDTH) {
+                        const Index count = std::min(TILE_WIDTH, width - c);
+                        if (last) fetch_output(row, rows, c);
+                        alignas(64) TileSums sums;
+                        if (widens) sum_widened(a.moved(0, row), runs, block, rows, c, c - columns.begin, sums);
+                        else sum_tile(multiplier, a.moved(0, row), column_of_b(c, block), runs, rows, count, sums);
+                        if (plain) write_sums(sums, row, rows, c);
+                        for (Index r = 0; !plain && r < rows; r++)
+                            last ? write_total(sums[r], row + r, c, count) : add_to_totals(sums[r], row + r, c, count);
+                    }
+                });
             });
         }
     }
@@ -66,6 +90,65 @@ private:
     // The sum of each row of the packed b, and what its codes lack; the sum of each row of a, less its zero; and the
     // blocks so far, `pitch` to a row.
     double *b_sums, *b_shifts = nullptr, *a_sums = nullptr, *totals = nullptr;
+    // With enough rows to pay for it, a run of b's strips is widened once. Each has two planes, less its sums.
+    const bool widens = multiplier.is_wide() && height > 2 * CODE_ROWS;
+    Word* widened;
+
+    StripQuads widened_strips(Index offset, Index block) const {
+        const Index plane = p.blocks.quads(block) * STRIP_ROWS;
+        return {widened + offset / STRIP_ROWS * 2 * plane, STRIP_ROWS, 2 * plane, plane};
+    }
+
+    void widen_b(Span columns, Index block) const {
+        const Index plane = p.blocks.quads(block) * STRIP_ROWS;
+        for (Index c = columns.begin; c < columns.end; c += STRIP_ROWS)
+            Multiplier::widen(column_of_b(c, block).at + STRIP_ROWS, plane,
+                              widened + (c - columns.begin) / STRIP_ROWS * 2 * plane);
+    }
+
+    void sum_widened(RowQuads a, Runs runs, Index block, Index rows, Index c, Index offset, TileSums& sums) const {
+        const Index count = std::min(TILE_WIDTH, width - c);
+        sum_tile<false>(multiplier, a, widened_strips(offset, block), runs, rows, count, sums);
+        const StripQuads own = column_of_b(c, block);
+        for (int v = 0; multiplier.shift && v * LANES < count; v++)
+            for (Index r = 0; r < rows; r++)
+                store(sums[r] + v * LANES, load<Ints>(sums[r] + v * LANES) + Ints(own.vector(v)) * multiplier.shift);
+    }
+
+    bool has_usual_factors(Index row) const {
+        bool usual = !p.wrap;
+        UNROLL for (int r = 0; r < CODE_ROWS; r++) usual &= !(std::abs(*p.a_factor.at(g, top + row + r)) >= VAST);
+        return usual;
+    }
+
+    // Take a row of full tiles from the registers straight to the result, since with few terms all else tells.
+    // Returns the first column that is left.
+    template <Method METHOD>
+    __attribute__((noinline)) Index write_tiles(RowQuads a, Runs runs, Index row, Span columns) const {
+        constexpr int V = TILE_WIDTH / LANES;
+        const Multiplier local = multiplier;  // what is read goes to locals, which no store can alias
+        const Index down = p.out.stride[1], next = p.a_factor.stride[1];
+        const float* const of_a = p.a_factor.at(g, top + row);
+        const Row first = output(row);
+        StripQuads own = column_of_b(columns.begin, 0);
+        StripQuads b = METHOD == WIDENED ? widened_strips(0, 0) : own.moved(STRIP_ROWS);
+        Index c = columns.begin;
+        for (; c + TILE_WIDTH <= columns.end; c += TILE_WIDTH) {
+            UNROLL for (int r = 0; r < CODE_ROWS; r++)
+                UNROLL for (int i = 0; i < TILE_WIDTH; i += 16) prefetch(first.out, (r + CODE_ROWS) * down + c + i);
+            Ints sums[CODE_ROWS][V];
+            start_sums(own, local.shift, sums);
+            add_runs<METHOD>(local, a, b, runs, sums);
+            UNROLL for (int r = 0; r < CODE_ROWS; r++)
+                UNROLL for (int v = 0; v < V; v++) {
+                    const Index at = c + v * LANES;
+                    const Floats y = __builtin_convertvector(sums[r][v], Floats) * of_a[r * next];
+                    store(first.out + r * down + at, y * load(first.factors + at) + load(first.biases + at));
+                }
+            own.at += CODE_STRIPS * own.across, b.at += CODE_STRIPS * b.across;
+        }
+        return c;
+    }
 
     // For weights that outgrow the cache. Between them, a column's tiles, of nearly equal heights, fetch the next column.
     void run_long(RowQuads a, Runs runs) const {

@@ -24,6 +24,12 @@ struct Window {
         count = v.count * h.count, taps = v.ksize * h.ksize;
     }
 
+    // Whether each window is its own pixel.
+    bool is_pointwise() const {
+        const auto same = [](const Axis& a) { return a.stride == 1 && a.spread == 1 && a.pad == 0 && a.count == a.size; };
+        return taps == 1 && same(v) && same(h);
+    }
+
     // The window in which pixels and windows change places.
     Window transposed() const {
         const auto swapped = [](Axis a) { return AxisFields{a.count, a.ksize, a.spread, -a.pad, -a.dilate, a.size, a.stride}; };

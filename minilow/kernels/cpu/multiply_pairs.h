@@ -1,8 +1,9 @@
 // Multiplies codes by way of 16-bit lanes. dot_codes.h describes the interface. With GENERIC_PAIRS undefined, the
 // family defines the two primitives at the top.
 //
-// Two products of full bytes overflow 16 bits, so those are widened first. Narrower codes, such as bits and 4-bit
-// weights, are multiplied as bytes and added in 16 bits for as many steps as cannot overflow, at twice the speed.
+// Two products of full bytes overflow 16 bits, so those are widened first. With 7-bit weights two fit, and the bytes
+// are multiplied as they are. Narrower codes, such as bits and 4-bit weights, are also added in 16 bits for as many
+// steps as cannot overflow.
 
 #ifdef GENERIC_PAIRS
 // The sums of neighbouring products of a's unsigned and b's signed bytes. They must fit 16 bits.
@@ -22,8 +23,10 @@ struct Multiplier {
 
     Multiplier(CodeSpan a, int b_peak) : shift(a.low), run(32767 / (2 * std::max(a.high - a.low, 1) * b_peak)) {}
 
+    bool is_wide() const { return run == 0; }
+
     void prepare(Word* a, Index words) {
-        if (run >= 3) return;
+        if (!is_wide()) return;
         plane = words;
         for (Index i = 0; i < words; i += LANES) {
             const Halves bytes = load<Halves>(a + i);
@@ -31,21 +34,38 @@ struct Multiplier {
         }
     }
 
-    bool is_wide() const { return plane; }
+    static void widen(const Word* b, Index words, Word* to) {
+        for (Index i = 0; i < words; i += LANES) {
+            const Words bytes = load<Words>(b + i);
+            store(to + i, even_bytes(bytes)), store(to + words + i, odd_bytes(bytes));
+        }
+    }
+
+    template <class Body>
+    ALWAYS_INLINE void with_method(const Body& body) const {
+        if (is_wide()) body(std::integral_constant<Method, WIDE>{});
+        else if (run < 3) body(std::integral_constant<Method, PAIRS>{});
+        else body(std::integral_constant<Method, NARROW>{});
+    }
 
     static constexpr bool FETCHES = false;
 
-    template <bool WIDE, bool = false, int R, int V>
+    template <Method METHOD, bool = false, int R, int V>
     ALWAYS_INLINE void add(RowQuads a, StripQuads b, Index count, Ints (&sums)[R][V]) const {
-        WIDE ? add_wide(a, b, count, sums) : add_narrow(a, b, count, sums);
-    }
-
-    template <int R, int V>
-    ALWAYS_INLINE void add_wide(RowQuads a, StripQuads b, Index count, Ints (&sums)[R][V]) const {
-        const auto products = [](Words x, Shorts y) INLINED { return short_pairs(Shorts(x), y); };
-        // byte_pairs picks the even bytes in one instruction.
-        accumulate(a, b, count, sums, products, [](Words y) INLINED { return byte_pairs(Words{} + 0x10001, y); });
-        accumulate(a.moved(plane), b, count, sums, products, [](Words y) INLINED { return odd_bytes(y); });
+        const auto of_shorts = [](Words x, auto y) INLINED { return short_pairs(Shorts(x), Shorts(y)); };
+        const auto of_bytes = [](Words x, Words y) INLINED { return short_pairs(byte_pairs(x, y), Shorts{} + 1); };
+        const auto whole = [](Words y) INLINED { return y; };
+        if constexpr (METHOD == NARROW) {
+            add_narrow(a, b, count, sums);
+        } else if constexpr (METHOD == PAIRS) {
+            accumulate(a, b, count, sums, of_bytes, whole);
+        } else if constexpr (METHOD == WIDENED) {
+            accumulate(a, b, count, sums, of_shorts, whole);
+            accumulate(a.moved(plane), b.moved(b.plane), count, sums, of_shorts, whole);
+        } else {  // byte_pairs picks the even bytes in one instruction
+            accumulate(a, b, count, sums, of_shorts, [](Words y) INLINED { return byte_pairs(Words{} + 0x10001, y); });
+            accumulate(a.moved(plane), b, count, sums, of_shorts, [](Words y) INLINED { return odd_bytes(y); });
+        }
     }
 
     template <int R, int V>

@@ -13,10 +13,17 @@ struct Multiplier {
 
     bool is_wide() const { return false; }
 
+    static void widen(const Word*, Index, Word*) {}
+
+    template <class Body>
+    ALWAYS_INLINE void with_method(const Body& body) const {
+        body(std::integral_constant<Method, QUADS>{});
+    }
+
     // A long sum fetches later weights as it goes, since a burst of such requests would stall.
     static constexpr bool FETCHES = true;
 
-    template <bool, bool FETCH = false, int R, int V>
+    template <Method, bool FETCH = false, int R, int V>
     ALWAYS_INLINE void add(RowQuads a, StripQuads b, Index count, Ints (&sums)[R][V]) const {
         for (; count > 0; count--, a.next(), b.next()) {
             if (FETCH) b.fetch();

@@ -46,7 +46,7 @@ struct ScaledBlocks {
     Index hop;
 };
 
-template <int R, int S, Scales KIND, bool WIDE>
+template <int R, int S, Scales KIND, Method METHOD>
 __attribute__((noinline)) void add_scaled(const Multiplier& given, const ScaledBlocks& blocks, TileRow* totals) {
     constexpr int V = S * STRIP_ROWS / LANES;
     const Multiplier multiplier = given;
@@ -63,7 +63,7 @@ __attribute__((noinline)) void add_scaled(const Multiplier& given, const ScaledB
         Ints sums[R][V];
         start_sums(b, multiplier.shift, sums);
         b.next();
-        multiplier.add<WIDE>(a, b, quads, sums);
+        multiplier.add<METHOD>(a, b, quads, sums);
         a.at += quads * a.step, b.at += quads * STRIP_ROWS;
         UNROLL for (int v = 0; v < V; v++) {
             const Floats scale = KIND == Scales::SHARED ? load(of_b + v * LANES) * *of_a : load(of_b + v * LANES);
@@ -80,16 +80,16 @@ __attribute__((noinline)) void add_scaled(const Multiplier& given, const ScaledB
 
 // Add the blocks to the totals of so many rows and columns.
 inline void add_scaled_tile(const Multiplier& multiplier, ScaledBlocks blocks, Scales kind, Index rows, Index columns, TileTotals& totals) {
-    specialized(multiplier.is_wide(), [&](auto wide) INLINED {
+    multiplier.with_method([&](auto method) INLINED {
         specialized(CODE_STRIPS > 1 && columns > STRIP_ROWS, [&](auto whole) INLINED {
             constexpr int S = whole ? CODE_STRIPS : 1;
-            constexpr bool WIDE = wide && Multiplier::PLANES > 1;
+            constexpr Method METHOD = method;
             const bool together = 3 * rows > BLOCK_ROWS;
-            if (together && kind == Scales::SHARED) return add_scaled<BLOCK_ROWS, S, Scales::SHARED, WIDE>(multiplier, blocks, totals);
-            if (together && kind == Scales::ANY) return add_scaled<BLOCK_ROWS, S, Scales::ANY, WIDE>(multiplier, blocks, totals);
+            if (together && kind == Scales::SHARED) return add_scaled<BLOCK_ROWS, S, Scales::SHARED, METHOD>(multiplier, blocks, totals);
+            if (together && kind == Scales::ANY) return add_scaled<BLOCK_ROWS, S, Scales::ANY, METHOD>(multiplier, blocks, totals);
             for (Index r = 0; r < rows; r++, blocks.a.offsets++, blocks.of_a++) {
-                if (kind == Scales::SOME_VAST) add_scaled<1, S, Scales::SOME_VAST, WIDE>(multiplier, blocks, totals + r);
-                else add_scaled<1, S, Scales::ANY, WIDE>(multiplier, blocks, totals + r);
+                if (kind == Scales::SOME_VAST) add_scaled<1, S, Scales::SOME_VAST, METHOD>(multiplier, blocks, totals + r);
+                else add_scaled<1, S, Scales::ANY, METHOD>(multiplier, blocks, totals + r);
             }
         });
     });
