@@ -18,6 +18,7 @@ from minilow.core.configuration import config, using_config
 from minilow.core.graph import VariableNode
 from minilow.core.hooks import FunctionHook, entered
 from minilow.cuda import CPU, Array
+from minilow.kernels.deferred import Deferred, computed
 from minilow.utils import type_check
 
 Arrays = tuple[Array, ...]
@@ -42,6 +43,8 @@ class Function:
     keeps_inputs = True
     needs_grad: tuple[bool, ...] = ()
     output_data: Arrays = ()
+    # Whether `forward` and `backward` may be given a `Deferred` in place of an array. Any may return one.
+    _takes_deferred_input = _takes_deferred_gradient = False
     _serial = 0  # order of application
     _device = CPU
     _output_count = 1
@@ -70,12 +73,15 @@ class Function:
         for x in inputs:
             if not isinstance(x, variable.Variable):
                 x = variable.as_variable(x)
-            if type(x._array) is not ndarray:
-                all_numpy = False
+            if x._deferred is not None and self._takes_deferred_input:
+                values.append(x._deferred)
+            else:
+                values.append(x._array)
+                if type(x._array) is not ndarray:
+                    all_numpy = False
             if x._exposed:
                 exposed = True
             variables.append(x)
-            values.append(x._array)
             needs_grad.append(recording and x.requires_grad)
         arrays = tuple(values)
         self.needs_grad = tuple(needs_grad)
@@ -84,7 +90,7 @@ class Function:
         if type(self).check_type_forward is not Function.check_type_forward:
             type_check.run(self.label, self.check_type_forward, arrays)
         if exposed and True in needs_grad:
-            arrays = self._protected(variables)
+            arrays = self._protected(variables, arrays)
 
         if all_numpy and not (entered.function_hooks or self._local_function_hooks):
             results = self.forward(arrays)
@@ -94,19 +100,28 @@ class Function:
             self._check_sequence("forward", results)
         outputs = []
         for y in results:
-            outputs.append(variable.wrap(y if type(y) is ndarray else self._checked("forward", y)))
+            outputs.append(variable.wrap(y) if type(y) is ndarray else self._wrapped(y, variables[:1]))
         if exposed and not (self.keeps_inputs and True in needs_grad):  # else `_protected` saw to them
             _expose_views(variables, outputs, stamped=True in needs_grad)
         if True in self.needs_grad:  # forward may have cleared it, to give constants
             self._record(variables, arrays, outputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def _protected(self, inputs: list[variable.Variable]) -> Arrays:
+    def _wrapped(self, y: object, first_input: list[variable.Variable]) -> variable.Variable:
+        """A deferred result will read the first input later, so it cannot wait if a caller holds that."""
+        if not isinstance(y, Deferred):
+            return variable.wrap(self._checked("forward", y))
+        (x,) = first_input
+        if x._exposed or x._was_read:
+            return variable.wrap(y.compute())
+        x._is_lent = x._deferred is None
+        return variable.wrap_deferred(y)
+
+    def _protected(self, inputs: list[variable.Variable], given: Arrays) -> Arrays:
         """Return the inputs' arrays, having copied or stamped each that could change before backward."""
         arrays = []
         stamps: list[retention.Stamp] = []
-        for x in inputs:
-            array = x._array
+        for x, array in zip(inputs, given):
             copied = x._exposed and self.keeps_inputs
             if isinstance(x, variable.Parameter):
                 copied = copied and array.size <= retention.SMALL
@@ -147,7 +162,9 @@ class Function:
             stamp.check(self.label)
         grad_outputs: list[Array] = [None] * self._output_count
         for node, g in arrived.items():
-            grad_outputs[node.index] = g if type(g) is ndarray else self._checked("backward", g)
+            if type(g) is not ndarray:
+                g = self._checked("backward", g)
+            grad_outputs[node.index] = g if self._takes_deferred_gradient else computed(g)
         if self._device == CPU and not (entered.function_hooks or self._local_function_hooks):
             gradients = self.backward(self._inputs, tuple(grad_outputs))
         else:
@@ -176,10 +193,14 @@ class Function:
     def _run_watched(self, method: str, *arguments: Arrays) -> Any:
         """Run 'forward' or 'backward' on the inputs' device, between the hooks."""
         watching = (entered.function_hooks | (self._local_function_hooks or {})).values()
+        if watching:  # hooks see arrays
+            arguments = tuple(tuple(map(computed, arrays)) for arrays in arguments)
         with cuda.using_device(self._device):
             for hook in watching:
                 getattr(hook, f"{method}_preprocess")(self, *arguments)
             results = getattr(self, method)(*arguments)
+            if watching and type(results) is tuple:
+                results = tuple(map(computed, results))
             for hook in watching:
                 getattr(hook, f"{method}_postprocess")(self, *arguments)
         return results
@@ -193,7 +214,7 @@ class Function:
     def _checked(self, method: str, result: Any) -> Array:
         if isinstance(result, np.generic):  # what NumPy makes of a 0-d result
             return np.asarray(result)
-        if not cuda.is_array(result):
+        if not (isinstance(result, Deferred) or cuda.is_array(result)):
             raise TypeError(f"{self.label}.{method} must return arrays, got {type(result).__name__}")
         return result
 
@@ -271,7 +292,7 @@ def _expose_views(inputs: list[variable.Variable], outputs: list[variable.Variab
         if x._exposed and not (stamped and x.requires_grad and isinstance(x, variable.Parameter)):
             memory = retention.owner(x._array)
             for y in outputs:
-                if retention.owner(y._array) is memory:
+                if y._deferred is None and retention.owner(y._array) is memory:
                     y._exposed = True
 
 

@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from minilow.cuda import Array
+from minilow.kernels.deferred import computed
 from minilow.kernels.ops.arithmetic import add
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ class VariableNode:
         self.variable = weakref.ref(variable)
         self.creator = creator
         self.index = index  # which output of the creator this is
-        array = variable._array
+        array = variable._deferred or variable._array
         self.shape, self.dtype = array.shape, array.dtype
 
 
@@ -62,9 +63,10 @@ def backpropagate(
         function = heapq.heappop(queue)[1]
         arrived = waiting.pop(function)
         if keep_all or keep:
+            arrived = {node: computed(g) for node, g in arrived.items()}
             yield from [(node, g) for node, g in arrived.items() if keep_all or node in keep]
         sent = function._input_gradients(arrived)
-    yield from leaves.items()
+    yield from ((node, computed(g)) for node, g in leaves.items())
 
 
 def unchain(start: VariableNode) -> None:

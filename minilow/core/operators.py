@@ -95,6 +95,7 @@ class Pairwise(Operation):
 class Add(Pairwise, name="Add"):
     monotone_inputs = (0, 1)
     keeps_inputs = False
+    _takes_deferred_input = True
 
     def compute(self, a: Array, b: Array) -> Array:
         return arithmetic.add(a, b)

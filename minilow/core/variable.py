@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import numbers
 import types
@@ -17,6 +18,7 @@ from minilow import cuda
 from minilow.core import graph, retention
 from minilow.core.array_methods import ArrayMethods
 from minilow.cuda import Array
+from minilow.kernels.deferred import Deferred, computed
 from minilow.utils.arguments import unpacked
 from minilow.utils.arrays import plain
 
@@ -41,11 +43,13 @@ class Variable(ArrayMethods):
     """
 
     name: str | None = None
-    _array: Array = None
+    _deferred: Deferred | None = None  # what stands for the array until something reads that
     _grad: Array = None
     _node: graph.VariableNode | None = None
     _changes_in_place = False  # then read-only arrays are copied too
     _exposed = False  # whether a caller holds the array's memory, and so may change it
+    _was_read = False  # through `array`, so that a caller may hold it
+    _is_lent = False  # to a deferred result, which will read it later
     grad_loss_scale: float | None = None
     label_count: Array | int | None = None
     traced: Any = None  # what `inference/tracing/tracer.py` knows of it, while a model is traced
@@ -58,6 +62,7 @@ class Variable(ArrayMethods):
         grad: Array = None,
         requires_grad: bool | None = None,
     ) -> None:
+        self._array = None
         self.array = data
         self.name = name
         differentiable = data is None or data.dtype.kind == "f"
@@ -66,9 +71,17 @@ class Variable(ArrayMethods):
         self.requires_grad = differentiable if requires_grad is None else requires_grad
         self.grad = grad
 
+    @functools.cached_property
+    def _array(self) -> Array:
+        array, self._deferred = computed(self._deferred), None
+        return array
+
     @property
     def array(self) -> Array:
         """The values; `data` is another name for them."""
+        if self._is_lent:  # so what the caller writes changes no later result
+            self._array, self._is_lent = self._array.copy(order="K"), False
+        self._was_read = True
         return self._array if self.traced is None else self.traced.shown(self._array)
 
     @array.setter
@@ -132,24 +145,27 @@ class Variable(ArrayMethods):
     def shape(self) -> tuple[int, ...]:
         if self.traced is not None:
             return self.traced.shape()
-        return (self._values() if self._array is None else self._array).shape
+        held = self._deferred or self._array
+        return (self._values() if held is None else held).shape
 
     @property
     def ndim(self) -> int:
-        return (self._values() if self._array is None else self._array).ndim
+        held = self._deferred or self._array
+        return (self._values() if held is None else held).ndim
 
     @property
     def size(self) -> int:
-        return self._values().size if self.traced is None else math.prod(self.shape)
+        return (self._deferred or self._values()).size if self.traced is None else math.prod(self.shape)
 
     @property
     def dtype(self) -> np.dtype:
-        return (self._values() if self._array is None else self._array).dtype
+        held = self._deferred or self._array
+        return (self._values() if held is None else held).dtype
 
     @property
     def xp(self) -> ModuleType:
         """`numpy` or `cupy`, whichever holds the array."""
-        return cuda.get_array_module(self._array)
+        return np if self._deferred else cuda.get_array_module(self._array)
 
     @property
     def creator(self) -> Any:
@@ -221,7 +237,8 @@ class Variable(ArrayMethods):
 
     def __getstate__(self) -> dict[str, object]:
         # A copy is a new leaf: sharing the node would send its gradient to the original.
-        return {**self.__dict__, "_node": None}
+        array = self._array
+        return {**self.__dict__, "_array": array, "_node": None}
 
     def __repr__(self) -> str:
         label = f"variable {self.name}" if self.name else "variable"
@@ -230,7 +247,7 @@ class Variable(ArrayMethods):
         return f"{label}({np.array2string(cuda.to_cpu(self._array), prefix=label + '(')})"
 
     def __len__(self) -> int:
-        return len(self._values()) if self.traced is None or not self.ndim else int(self.shape[0])
+        return int(self.shape[0]) if self.ndim else len(self._values())
 
 
 class Parameter(Variable):
@@ -372,6 +389,19 @@ def as_variable(value: Variable | Array) -> Variable:
 def held_array(x: Variable) -> Array:
     """Return `x.array`, unseen by a tracer: for checks and first values, on which no result depends."""
     return x._array
+
+
+def deferred_value(x: Variable) -> Deferred | None:
+    """Return what stands for the array of x, if nothing has read that yet."""
+    return x._deferred
+
+
+def wrap_deferred(value: Deferred) -> Variable:
+    """`wrap` for an array that is computed when it is first read."""
+    variable = object.__new__(Variable)
+    variable._deferred = value
+    variable.requires_grad = False
+    return variable
 
 
 def wrap(array: Array) -> Variable:

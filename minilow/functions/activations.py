@@ -1,6 +1,10 @@
 """Activation functions. None of them overflows on finite input, and NaN gives NaN."""
 
+import functools
+import math
 from typing import Any
+
+import numpy as np
 
 from minilow.core.function import Arrays
 from minilow.core.operation import Operation
@@ -8,8 +12,10 @@ from minilow.core.operators import Clip, Elementwise
 from minilow.core.specs import Spec
 from minilow.core.variable import Variable
 from minilow.cuda import Array
+from minilow.kernels.deferred import computed
 from minilow.kernels.layout import memory_order
 from minilow.kernels.ops import activations
+from minilow.kernels.ops.fused_norm import Normalized
 from minilow.kernels.reference import activations as kinds
 from minilow.utils.arguments import axis_index, flag, floating, integer, real
 from minilow.utils.arrays import widen
@@ -33,21 +39,41 @@ def log_softmax_array(xp: Any, x: Array, axis: int) -> Array:
     return activations.softmax(widen(x), axis, logarithm=True)
 
 
-class ReLU(Elementwise, name="ReLU"):
-    """Backward keeps one bit for each element."""
+class _Rectifier(Elementwise):
+    """min(max(x, 0), x_max). Backward keeps one bit for each element, or after a deferred norm nothing."""
 
+    x_max: float | None = None
     monotone_inputs = (0,)
     keeps_inputs = False
+    _takes_deferred_input = _takes_deferred_gradient = True
 
     def forward(self, inputs: Arrays) -> Arrays:
         (x,) = inputs
         floating(x=x)
+        top = math.inf if self.x_max is None else _in_dtype(self.x_max, x.dtype)
+        self._deferred = x.clamped(0, top) if isinstance(x, Normalized) and not x.is_clamped else None
+        if self._deferred is not None:
+            return (self._deferred,)
+        x = computed(x)
         self._order = memory_order(x)
-        y, self._mask = activations.relu(x, self._order, any(self.needs_grad))
+        y, self._mask = activations.relu(x, top, self._order, any(self.needs_grad))
         return (y,)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
-        return (activations.relu_gradient(grad_outputs[0], self._order, self._mask),)
+        (g,) = grad_outputs
+        if self._deferred is not None:
+            return (self._deferred.through_limits(g),)
+        return (activations.relu_gradient(computed(g), self._order, self._mask),)
+
+
+@functools.lru_cache(256)
+def _in_dtype(number: float, dtype: np.dtype) -> float:
+    with np.errstate(over="ignore"):
+        return float(dtype.type(number))
+
+
+class ReLU(_Rectifier, name="ReLU"):
+    pass
 
 
 def relu(x: Any) -> Variable:
@@ -55,11 +81,8 @@ def relu(x: Any) -> Variable:
     return ReLU()(x)
 
 
-class ClippedReLU(Clip):
-    uses_output = True
-
-    def gradient(self, xp: Any, y: Array, g: Array) -> Array:
-        return g * ((y > self.x_min) & (y < self.x_max))
+class ClippedReLU(_Rectifier, Clip):
+    """A file holds it as a Clip."""
 
 
 def clipped_relu(x: Any, z: float = 20.0) -> Variable:

@@ -10,8 +10,10 @@ from minilow.core.operation import Operation
 from minilow.core.specs import Spec
 from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
-from minilow.kernels.layout import column_order
+from minilow.kernels.deferred import computed
+from minilow.kernels.layout import column_order, suits_column_passes
 from minilow.kernels.ops import normalization
+from minilow.kernels.ops.fused_norm import MaskedGradient, MeasuredGradient, Normalized
 from minilow.utils.arguments import floating, integer, real
 from minilow.utils.lengths import may_equal
 
@@ -63,6 +65,9 @@ class _Normalization(Operation):
 
 
 class BatchNormalization(_Normalization):
+    """Where that pays, the output is deferred, for the next Functions to fuse with their own work."""
+
+    _takes_deferred_gradient = True
     training_only = "it uses the batch's own statistics; evaluation uses fixed_batch_normalization"
 
     def __init__(self, eps: float, running_mean: Array, running_var: Array, decay: float, axis: Any) -> None:
@@ -77,17 +82,27 @@ class BatchNormalization(_Normalization):
         cuda.common_device(self.label, [v for v in (x, mean, var) if v is not None])
         if not len(x):
             raise ValueError(f"x must hold at least one sample, got shape {inputs[0].shape}")
+        in_float32 = type(x) is np.ndarray and all(dtype == np.float32 for dtype in self._dtypes)
+        self._fuses = in_float32 and suits_column_passes(x.shape)
         y, self._mean, self._factors = normalization.normalize_columns(
-            x, gamma.ravel(), beta.ravel(), self.eps, self.decay, mean, var
+            x, gamma.ravel(), beta.ravel(), self.eps, self.decay, (mean, var), not self._fuses
         )
-        return (self._columns.restore(y, self._dtypes[0]),)
+        if not self._fuses:
+            return (self._columns.restore(y, self._dtypes[0]),)
+        slope = self._factors[1].astype(np.float32)
+        return (Normalized(x, self._mean, slope, beta.flatten(), self._columns, inputs[0].shape),)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
-        g = self._columns.view(grad_outputs[0])
+        (g,) = grad_outputs
+        if not isinstance(g, MaskedGradient):
+            g = self._columns.view(computed(g))
+        measures = self._fuses and self.needs_grad[0] and len(self._features) == 1
+        absmax = np.empty(self._features, np.float32) if measures else None
         gradients = normalization.normalize_columns_gradients(
-            self._x, g, self._mean, self._factors, self.needs_grad[0], self._dtypes[1:]
+            self._x, g, self._mean, self._factors, self.needs_grad[0], absmax, self._dtypes[1:]
         )
-        return self._results(*gradients)
+        gx, *others = self._results(*gradients)
+        return gx if absmax is None else MeasuredGradient(gx, self._columns.axes[-1], absmax), *others
 
 
 class FixedBatchNormalization(_Normalization, name="FixedBatchNormalization"):

@@ -25,6 +25,7 @@ from minilow.utils.lengths import Shape, least, may_equal
 class Convolution2D(Product, name="Convolution2D"):
     geometry: tuple[str, ...] = ("stride", "pad", "cover_all", "dilate", "groups", "pad_value")
     axes = (1, 1, 1)
+    fuses_with_norms = True
 
     def __init__(
         self,
@@ -190,6 +191,8 @@ def _check_channels(x: Array, W: Array, channels: int) -> None:
 
 
 class Convolution1D(Rearranged):
+    fuses_with_norms = False
+
     def __init__(
         self, precision: Precision | None, stride: Any, pad: Any, cover_all: bool, dilate: Any, groups: int
     ) -> None:

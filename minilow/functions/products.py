@@ -26,6 +26,8 @@ from minilow.utils.lengths import Shape, may_equal
 class Linear(Product, name="Linear"):
     """x (..., K) times W (N, K) transposed, plus b (N,)."""
 
+    fuses_with_norms = True
+
     def output_shape(self, x: Spec, W: Spec, b: Spec | None) -> Shape:
         if W.ndim != 2 or x.ndim < 2 or not may_equal(x.shape[-1:], W.shape[1:]):
             raise ValueError(

@@ -13,12 +13,14 @@ from minilow.core.function import Arrays
 from minilow.core.operation import Operation
 from minilow.core.operators import Cast
 from minilow.core.specs import ENCODED, Spec
-from minilow.core.variable import Variable, as_variable, held_array
+from minilow.core.variable import Variable, as_variable, deferred_value, held_array
 from minilow.cuda import Array
 from minilow.functions.sum_gradient import backward_product, nonzero
+from minilow.kernels.deferred import Deferred, computed
 from minilow.kernels.layout import move_axis, working
 from minilow.kernels.matmul.products import Form, bias_gradient, engine_for
 from minilow.kernels.operand import Engine, FloatMatrix, Operand
+from minilow.kernels.ops.fused_norm import MeasuredGradient, Normalized
 from minilow.quantizers import slots, stored
 from minilow.quantizers.accumulator import weights_for
 from minilow.quantizers.base import Quantized, Quantizer, active
@@ -110,6 +112,10 @@ class QuantizedProduct:
     def quantize(self, slot: str, x: Array, index: int) -> Quantized:
         """Quantise operand 0, the input, or 1, the weight."""
         quantizer = active(getattr(self.precision, slot))
+        if isinstance(x, Normalized):
+            if self.packed and (fused := slots.normalized_operand(quantizer, x)):
+                return fused
+            x = x.compute()
         x = x.astype(np.float32) if x.dtype.itemsize == 8 and self.packed else x
         packed = self.encodes(quantizer)
         return slots.operand(quantizer, x, self.axes[index], self.dtype, packed, self.wanted[index])
@@ -141,19 +147,24 @@ class QuantizedProduct:
         y, self.kernel = self.form.forward(x, w, self.engine, b)
         return move_axis(y, -1, self.axes[2])
 
-    def incoming(self, g: Array) -> Operand:
-        """Return the gradient of the result as the backward products take it: rounded, with channels last."""
+    def incoming(self, g: Array, absmax: Array = None) -> Operand:
+        """Return the gradient of the result as the backward products take it: rounded, with channels last.
+
+        `absmax` is None, or the greatest magnitude of g in each channel.
+        """
         axis, of_sums = self.axes[2], active(self.precision.grad_sums)
         if of_sums is None:
             return self.gradient_operand(active(self.precision.grad_output), g, axis)
-        g, (a, w) = self.round("grad_output", g, axis), self.scales
+        if active(self.precision.grad_output):
+            g, absmax = self.round("grad_output", g, axis), None
+        a, w = self.scales
         if (a is None or a.size == 1) and (w is None or w.size == 1) and slots.is_scale_free(of_sums):
             scales = [s for s in (a, w) if s is not None]
             codes: Any = self.gradient_operand(of_sums, working(g), axis)
             if codes.kind == "integers":  # its scale takes theirs, which spares a pass over g
                 return codes.scaled(math.prod(nonzero(s).reshape(()) for s in scales)) if scales else codes
         g = working(move_axis(g, axis, -1))
-        if self.packed and (codes := slots.product_codes(of_sums, g, *self.factors(a, w))):
+        if self.packed and (codes := slots.product_codes(of_sums, g, *self.factors(a, w), absmax)):
             return codes
         return self.gradient_operand(of_sums, move_axis(self.times_scales(g, a, w), -1, axis), axis)
 
@@ -184,6 +195,9 @@ class QuantizedProduct:
     def input_gradients(self, sums: Array, dtype: Any) -> Arrays:
         """From those `sums`, return the gradient of x in `dtype`, and those of its quantiser's parameters."""
         gx, *others = self.input_backward(sums)
+        if isinstance(gx, Deferred) and active(self.precision.grad_input) is None:
+            return gx, *others
+        gx = computed(gx)
         return self.round("grad_input", gx.astype(dtype, copy=False), self.axes[0]), *others
 
     def weight_gradients(self, g: Operand, dtype: Any) -> Arrays:
@@ -208,6 +222,7 @@ class Product(Operation):
     axes = (-1, -1, -1)  # as in QuantizedProduct
     geometry: tuple[str, ...] = ()  # the arguments, besides the precision, that a file holds
     packed_inputs = (ENCODED,)
+    fuses_with_norms = False  # whether `forward` and `backward` hand x and its gradient on as they are
 
     def __init__(self, precision: Precision | None) -> None:
         self.precision = checked(precision) or FULL
@@ -230,9 +245,12 @@ class Product(Operation):
                 inputs[0] = Cast("float32")(variable)
             else:
                 floating(**{self.names[index]: variable})
-        arrays = [held_array(variable) for variable in inputs]
-        self._form, self.has_bias = self.form_for(*arrays), b is not None
         self.quantizers = active(self.precision.input), active(self.precision.weight)
+        x = deferred_value(inputs[0])
+        fuses = self.fuses_with_norms and slots.takes_normalized(self.quantizers[0], x, self.axes[0])
+        self._takes_deferred_input, self._takes_deferred_gradient = fuses, self.fuses_with_norms
+        arrays = [x if fuses else held_array(inputs[0]), *map(held_array, inputs[1:])]
+        self._form, self.has_bias = self.form_for(*arrays), b is not None
         arrays[:2] = self.arranged(arrays[0], arrays[1])
         of_input = slots.parameters(self.quantizers[0], arrays[0], self.axes[0])
         of_weight = slots.parameters(self.quantizers[1], arrays[1], self.axes[1])
@@ -258,7 +276,9 @@ class Product(Operation):
         product, (gy,), dtypes = self.product, grad_outputs, self._dtypes
         gx, gW = None, None
         of_input, of_weight = [None] * self._parameter_counts[0], [None] * self._parameter_counts[1]
-        g: Any = product.incoming(gy) if any(product.wanted) else None
+        is_measured = isinstance(gy, MeasuredGradient) and gy.axis == self.axes[2] % gy.ndim
+        gy, absmax = computed(gy), gy.absmax if is_measured else None
+        g: Any = product.incoming(gy, absmax) if any(product.wanted) else None
         if product.wanted[0]:
             gx, *of_input = product.input_gradients(product.input_sums(g), dtypes[0])
         if product.wanted[1]:

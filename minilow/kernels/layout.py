@@ -45,6 +45,11 @@ def is_large(x: Array) -> bool:
     return type(x) is np.ndarray and x.size >= 16384 and x.dtype == np.float32
 
 
+def suits_column_passes(shape: tuple[int, ...]) -> bool:
+    """Return whether a dense array fills the vectors, and repays the Python, of passes down its columns."""
+    return len(shape) > 1 and shape[-1] >= 16 and math.prod(shape[:-1]) >= max(32, 32768 // shape[-1])
+
+
 def assign(target: Array, x: Array) -> None:
     """`target[...] = x` for four axes and one shape, on all threads. The target's last axis is contiguous."""
     if is_large(x):

@@ -97,14 +97,22 @@ class NumberFormat(NamedTuple):
         require(self.zero_point == "before", "no kernel adds a zero point after the rounding")
         return Levels(self.low, self.high, ROUNDINGS.index(self.rounding), self.wraps, self.gain)
 
+    def scaling_stages(self) -> list[tuple[int, Any]]:
+        """Return the epilogue that gives what is then rounded and clamped."""
+        scaling = [(kinds.MULTIPLY, self.levels.gain), (kinds.DIVIDE, self.step)]
+        stages = [stage for stage in scaling if stage[1] != 1]
+        return [*stages, (kinds.ADD, self.zero)] if self.zero else stages
+
     def stages(self) -> list[tuple[int, Any]]:
         """Return the epilogue that gives the integers. It clamps first, so that NEAREST can round."""
-        low, high, *_ = self.levels
-        scaling = [(kinds.MULTIPLY, self.gain), (kinds.DIVIDE, self.step)]
-        stages = [stage for stage in scaling if stage[1] != 1]
-        if self.zero:
-            stages.append((kinds.ADD, self.zero))
-        return [*stages, (kinds.AT_LEAST, low), (kinds.AT_MOST, high), (kinds.NEAREST, kinds.SHIFTER)]
+        clamping = (kinds.AT_LEAST, self.low), (kinds.AT_MOST, self.high)
+        return [*self.scaling_stages(), *clamping, (kinds.NEAREST, kinds.SHIFTER)]
+
+    def nearest(self, x: float) -> int:
+        """Return the integer to which a plain uniform format rounds the float32 x."""
+        with np.errstate(over="ignore"):
+            place = np.float32(x) * np.float32(self.gain) / np.float32(self.step) + np.float32(self.zero)
+        return int(np.clip(np.rint(place), self.low, self.high))
 
     def least_high(self) -> np.ndarray:
         """Return, as a vector, the least float32 that its `threshold` takes to `high`."""

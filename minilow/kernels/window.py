@@ -68,6 +68,17 @@ class Axis(NamedTuple):
                 reads = Axis(self.count, last // every + 1, 1, windows, dilate, count)
                 yield slice(pixel, None, self.stride), slice(last, None, -every), reads
 
+    def in_blocks(self) -> tuple[int, Axis]:
+        """Join those phases, for an axis that is not dilated: each result is a block of `stride` pixels.
+
+        Return how many zeros go before the taps, and the axis along which the blocks read the windows. The
+        padded taps then fall into runs of `stride`, and the last run goes with the first window.
+        """
+        first = -((self.ksize - 1 - self.pad) // self.stride)
+        last = (self.stride - 1 + self.pad) // self.stride
+        blocks = -(-self.size // self.stride)
+        return self.stride * last - self.pad, Axis(self.count, last - first + 1, 1, -first, 1, blocks)
+
 
 class Phase(NamedTuple):
     """Every stride-th of the `pixels` (B, H, W), the `taps` (O, kh, kw) that reach them, and their window."""

@@ -4,7 +4,7 @@ import functools
 
 import minilow.functions as F
 import minilow.links as L
-from minilow.core.link import Chain, Sequential
+from minilow.core.containers import Chain, Sequential
 from minilow.core.variable import Variable
 from minilow.cuda import Array
 from minilow.models.resnet import convolution, norm

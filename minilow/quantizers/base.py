@@ -19,6 +19,7 @@ from minilow.cuda import Array
 from minilow.kernels.layout import move_axis
 from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.operand import Operand
+from minilow.kernels.ops.fused_norm import Normalized
 from minilow.utils.arguments import floating
 
 Backward = Callable[[Array], Arrays]
@@ -27,11 +28,13 @@ KnownShape = tuple[int | None, ...] | None
 # The quantisers that a file can hold, by their names there, which never change.
 BUILT_IN: dict[str, type[Quantizer]] = {}
 
+_METHODS = "quantize", "encode", "gradient", "parameter_gradients"
 # Each shortcut, and the methods whose results it must repeat.
 _STANDS_FOR = {
     "encode": ("quantize",),
-    "quantize_with_backward": ("quantize", "encode", "gradient", "parameter_gradients"),
+    "quantize_with_backward": _METHODS,
     "make_rounder": ("quantize", "encode", "quantize_with_backward", "prepare_parameters"),
+    "_encode_normalized": (*_METHODS, "quantize_with_backward", "prepare_parameters"),
     "granularity": ("quantize", "gradient", "prepare_parameters"),
 }
 
@@ -153,9 +156,22 @@ class Quantizer:
         """Return whether multiplying its input by any number changes only the scale of what it encodes."""
         return False
 
-    def _encode_product(self, x: Array, outer: Array, inner: Array) -> Operand | None:
-        """Return x·(outer[..., None]·inner) encoded, if a kernel does that at once. None stands for 1."""
+    def _encode_product(self, x: Array, outer: Array, inner: Array, absmax: Array) -> Operand | None:
+        """Return x·(outer[..., None]·inner) encoded, if a kernel does that at once. None stands for 1.
+
+        `absmax` is None, or the greatest magnitude of x for each place on its last axis.
+        """
         return None
+
+    def _takes_normalized(self, x: Normalized) -> bool:
+        """Return whether `_encode_normalized` takes x, and `prepare_parameters` would have nothing to do."""
+        return False
+
+    def _encode_normalized(self, x: Normalized) -> Quantized | None:
+        """`quantize_with_backward` for a norm's deferred output, with the features last in the operand and in
+        its gradient. Return None if there may be a NaN.
+        """
+        raise NotImplementedError
 
     def _stack_encoder(self, like: Array) -> Callable[..., Operand] | None:
         """Return None, or a function `(x, *stack)` that encodes a stack of arrays like `like`, each alone."""

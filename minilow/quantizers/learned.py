@@ -19,8 +19,17 @@ from minilow.cuda import Array, get_array_module
 from minilow.kernels import IntMatrix
 from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.ops import rounding
+from minilow.kernels.ops.fused_norm import Normalized
 from minilow.kernels.reference.rounding import Levels
-from minilow.quantizers.base import Backward, KnownShape, Quantizer, TrainedQuantizer, may_encode, value_of
+from minilow.quantizers.base import (
+    Backward,
+    KnownShape,
+    Quantized,
+    Quantizer,
+    TrainedQuantizer,
+    may_encode,
+    value_of,
+)
 from minilow.quantizers.fitting import (
     GREATEST_STEP,
     KEPT_SHARE,
@@ -323,13 +332,23 @@ class LearnedInteger(TrainedQuantizer, name="LearnedInteger"):
     def _backward(self, x: Array, overwrite: bool = False) -> Backward:
         self.shape_parameters(x)
         levels, steps, zeros = Levels(*self.span), self._steps(), self.zero_point
+        return lambda g: self._with_rho(*rounding.gradients(x, g, levels, steps, zeros, overwrite), steps)
 
-        def backward(g: Array) -> Arrays:
-            gx, of_steps = rounding.gradients(x, g, levels, steps, zeros, overwrite)
-            of_rho = (of_steps * steps).astype(self.rho.dtype)
-            return gx, *(of_rho if p is self.rho else None for p in self.params())  # a subclass may have more
+    def _with_rho(self, gx: Array, of_steps: Array, steps: Array) -> Arrays:
+        """Return gx and the parameters' gradients, given that of the steps."""
+        of_rho = (of_steps * steps).astype(self.rho.dtype)
+        return gx, *(of_rho if p is self.rho else None for p in self.params())  # a subclass may have more
 
-        return backward
+    def _takes_normalized(self, x: Normalized) -> bool:
+        sign_is_safe = self._signed is not None or not self.unsigned or x.limits[0] >= 0
+        is_settled = self.initialized and self.has_step and sign_is_safe
+        return is_settled and self.scaling == "tensor" and self.bits <= 8
+
+    def _encode_normalized(self, x: Normalized) -> Quantized | None:
+        span, steps, zeros = self.span, self._steps(), self.zero_point
+        if (codes := x.to_codes(span, steps, zeros)) is None:
+            return None
+        return Quantized(codes, lambda g: self._with_rho(*x.rounding_gradients(g, span, steps, zeros), steps))
 
     def _number_format(self, dtype: DTypeLike) -> NumberFormat:
         steps = tuple(self._steps().tolist())

@@ -11,7 +11,8 @@ from minilow.kernels.bits import apply_mask, compare
 from minilow.kernels.layout import move_axis
 from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.ops import binarizers, rounding
-from minilow.quantizers.base import Backward, Quantizer, may_encode, straight_through
+from minilow.kernels.ops.fused_norm import Normalized
+from minilow.quantizers.base import Backward, Quantized, Quantizer, may_encode, straight_through
 from minilow.quantizers.levels import SIGNS, has_codes
 from minilow.utils.arguments import choice, real
 
@@ -73,6 +74,13 @@ class _TwoLevel(Quantizer):
             return value, backward
         settings = self.surrogate, reach(self.surrogate, self.clip), (1 - self._low) / 2
         return value, lambda g: (binarizers.surrogate(x, g, *settings, overwrite=True),)
+
+    def _takes_normalized(self, x: Normalized) -> bool:
+        return self.surrogate == "clip" and self._low < 0 and self.zero == 1 and not x.is_clamped
+
+    def _encode_normalized(self, x: Normalized) -> Quantized | None:
+        bits = x.to_signs()
+        return None if bits is None else Quantized(bits, lambda g: (x.masked(g, (-1, 1)),))
 
     def _number_format(self, dtype: DTypeLike) -> NumberFormat:
         if self.bits == 2:

@@ -12,8 +12,10 @@ from minilow.core.function import Arrays
 from minilow.core.link import Link
 from minilow.core.variable import Parameter, Variable
 from minilow.cuda import Array, get_array_module
+from minilow.kernels.deferred import Deferred
 from minilow.kernels.layout import dense, move_axis, moved_axes, working
 from minilow.kernels.operand import FloatMatrix, Operand
+from minilow.kernels.ops.fused_norm import Normalized
 from minilow.quantizers.base import (
     KnownShape,
     Quantized,
@@ -64,8 +66,26 @@ def is_scale_free(quantizer: Quantizer) -> bool:
     return quantizer._is_scale_free()
 
 
-def product_codes(quantizer: Quantizer, x: Array, outer: Array, inner: Array) -> Operand | None:
-    return quantizer._encode_product(x, outer, inner)
+def product_codes(
+    quantizer: Quantizer, x: Array, outer: Array, inner: Array, absmax: Array
+) -> Operand | None:
+    return quantizer._encode_product(x, outer, inner, absmax)
+
+
+def takes_normalized(quantizer: Quantizer | None, x: Deferred | None, axis: int) -> bool:
+    """Return whether x is a norm's deferred output that `normalized_operand` can encode along `axis`."""
+    if quantizer is None or not isinstance(x, Normalized) or not x.has_features_on(axis):
+        return False
+    return (
+        quantizer.channels_at is None
+        and quantizer._takes_normalized(x)
+        and holds(quantizer, "_encode_normalized")
+    )
+
+
+def normalized_operand(quantizer: Quantizer | None, x: Normalized) -> Quantized | None:
+    """Return what `operand` would make of the values of x, or None if they may hold a NaN."""
+    return None if quantizer is None else quantizer._encode_normalized(x)
 
 
 def stepper(
@@ -98,6 +118,8 @@ def parameters(quantizer: Quantizer | None, x: Array, axis: int) -> tuple[Parame
     """Return the parameters of an active quantiser, ready for `x`."""
     if quantizer is None:
         return ()
+    if isinstance(x, Deferred):  # which a quantiser takes only once it needs no look at the values
+        return tuple(quantizer.params()) if isinstance(quantizer, Link) else ()
     return parameters_of(
         quantizer, x if quantizer.channels_at is None else move_axis(x, axis, quantizer.channels_at)
     )

@@ -255,7 +255,7 @@ class Integer(Quantizer, name="Integer"):
         unchanged = type(self) is Integer and "encode" not in vars(self) and may_encode(self)
         return unchanged and self.bits <= MAX_CODE_BITS
 
-    def _encode_product(self, x: Array, outer: Array, inner: Array) -> IntMatrix | None:
+    def _encode_product(self, x: Array, outer: Array, inner: Array, absmax: Array) -> IntMatrix | None:
         if type(x) is not np.ndarray or x.dtype != np.float32:
             return None
         outer = _ONE if outer is None else outer
@@ -265,7 +265,7 @@ class Integer(Quantizer, name="Integer"):
         if not (self._is_scale_free() and self.scaling == "tensor" and self.channels_at is None):
             return None
         levels, key = current(span_of(self.bits, signed=True, narrow=True), self.rounding)
-        return rounding.product_codes(x, outer, inner, levels, key)
+        return rounding.product_codes(x, outer, inner, absmax, levels, key)
 
     def _number_format(self, dtype: DTypeLike) -> NumberFormat:
         span = span_of(self.bits, signed=True, narrow=True)

@@ -26,11 +26,19 @@ TOLERANCE |= dict.fromkeys(("cell_forward", "cell_backward"), 1e-6)
 TOLERANCE |= dict.fromkeys(("self_gate", "softmax", "softmax_gradient", "normalize_rows"), 1e-6)
 TOLERANCE |= dict.fromkeys(("normalize_rows_gradient", "attend", "attend_gradient"), 1e-5)
 TOLERANCE |= dict.fromkeys(("normalize_columns", "normalize_columns_gradient"), 1e-5)
+TOLERANCE |= dict.fromkeys(("step_gradient", "step_gradient_by_norm"), 1e-5)
 REFERENCES = {name for name, value in vars(reference).items() if callable(value)}
 CPU_ONLY = {"attend", "attend_gradient", "dot_codes_by_bits", "dot_real", "pool_bits", "scatter_real"}
 CPU_ONLY |= {"convolve", "convolve_sums", "normalize_columns", "normalize_columns_gradient"}
 CPU_ONLY |= {"add", "convolve_bits", "convolve_code_sums", "divide", "gather", "multiply", "round_product"}
 CPU_ONLY |= {"dot_packed", "epilogue", "max_pool_codes", "widen_codes"}
+CPU_ONLY |= {
+    "depthwise_codes",
+    "depthwise_code_sums",
+    "mask_by_norm",
+    "step_gradient",
+    "step_gradient_by_norm",
+}
 
 
 def case(make):
@@ -340,6 +348,42 @@ def depthwise_sums(rng):
     )
 
 
+def depthwise_bytes(rng):
+    """Return a window, which is often one that slides, images of bytes, their span and a zero point."""
+    w, b, c = depthwise_sizes(rng)
+    if flag(rng):
+        sides = (
+            (int(rng.integers(3, 9)), 300) if rng.random() < 0.1 else tuple(rng.integers(3, 20, 2).tolist())
+        )
+        w = Window.make(sides, 3, tuple(rng.integers(1, 3, 2).tolist()), int(rng.integers(3)))
+    elif rng.random() < 0.15:  # several bands
+        w, b, c = Window.make((23, 70), 5, int(rng.integers(1, 3)), 2), 1, 130
+    span = SPANS[rng.integers(len(SPANS))]
+    zero = int(rng.integers(span[0], span[1] + 1)) if flag(rng) else 0
+    return w, lambda size: codes(rng, span, b, *size, c).copy(), span, zero
+
+
+@case
+def depthwise_codes(rng):
+    w, images, span, zero = depthwise_bytes(rng)
+    w = Window(w.vertical.transposed(), w.horizontal.transposed()) if rng.random() < 0.3 else w
+    x = images(w.size)
+    b, c = len(x), x.shape[3]
+    taps, start = rng.integers(-127, 128, (w.tap_count, c)).astype(F32), rng.integers(-9, 9, c).astype(F32)
+    large = F32(rng.choice([1, 1, 2.0**115]))
+    scales = (normal(rng, b) * large, (2 + rng.random(c, F32)) / large) if flag(rng) else (None, None)
+    terms = start if flag(rng) else None, *scales, normal(rng, c) if flag(rng) else None
+    return x, span, zero, taps, w.axes, *terms, junk(b, *w.out_size, c)
+
+
+@case
+def depthwise_code_sums(rng):
+    w, images, span, zero = depthwise_bytes(rng)
+    x, g_span = images(w.size), SPANS[rng.integers(len(SPANS))]
+    g = codes(rng, g_span, len(x), *w.out_size, x.shape[3]).copy()
+    return x, span, zero, g, g_span, w.axes, junk(w.tap_count, x.shape[3], dtype="f8")
+
+
 @case
 def im2col(rng):
     w, b, c = window(rng), rng.integers(1, 3), size(rng)
@@ -412,7 +456,8 @@ def unpool(rng):
 @case
 def relu(rng):
     n = size(rng, 5000, 70001)
-    return edgy(rng, n, nan=True), junk(n), junk(word_count(n), dtype=U32) if flag(rng) else None
+    top = float(rng.choice([np.inf, 1, 0.25]))
+    return edgy(rng, n, nan=True), top, junk(n), junk(word_count(n), dtype=U32) if flag(rng) else None
 
 
 @case
@@ -461,7 +506,7 @@ def affine(rng):
 def normalize_columns(rng):
     r, c = max(size(rng, 700), 1), size(rng)  # no rows have no mean, and are refused
     running = [normal(rng, c) if flag(rng) else None for _ in range(2)]
-    outputs = junk(2, c, dtype="f8"), junk(r, c)
+    outputs = junk(2, c, dtype="f8"), junk(r, c) if flag(rng) else None
     return normal(rng, r, c), *normal(rng, 2, c), 0.1, rng.random(), *running, junk(c), *outputs
 
 
@@ -469,7 +514,38 @@ def normalize_columns(rng):
 def normalize_columns_gradient(rng):
     r, c = size(rng, 700), size(rng)
     gx = junk(r, c) if flag(rng) else None
-    return *normal(rng, 2, r, c), normal(rng, c), rng.standard_normal((2, c)), gx, junk(c), junk(c)
+    absmax = junk(c) if gx is not None and r and flag(rng) else None
+    mask = normal(rng, c) if flag(rng) else None, -0.5, 1.0
+    sums = rng.standard_normal((2, c)) if flag(rng) else None
+    norm = normal(rng, c), rng.standard_normal((2, c))
+    return *normal(rng, 2, r, c), *norm, *mask, sums, gx, absmax, junk(c), junk(c)
+
+
+@case
+def mask_by_norm(rng):
+    r, c = size(rng, 700), size(rng)
+    high = float(rng.choice([np.inf, 1]))
+    return edgy(rng, r, c, nan=True), normal(rng, r, c), *edgy(rng, 3, c), -1.0, high, junk(r, c)
+
+
+def step_rounding(rng):
+    low, high = [(0, 255), (-8, 7), (0, 3), (-2000, 2000)][rng.integers(4)]
+    return float(F32(rng.choice([0.1, 0.5, 0.013]))), float(rng.choice([0, 2])), low, high
+
+
+@case
+def step_gradient(rng):
+    r, c = size(rng, 700), size(rng)
+    x = (2 * normal(rng, r, c)).round(1)
+    return x, normal(rng, r, c), *step_rounding(rng), junk(r, c), junk(1, c, dtype="f8")
+
+
+@case
+def step_gradient_by_norm(rng):
+    r, c = size(rng, 700), size(rng)
+    limits = [(-np.inf, np.inf), (0.0, np.inf), (0.0, 1.5)][rng.integers(3)]
+    outputs = junk(2), junk(3, c, dtype="f8")
+    return edgy(rng, r, c), normal(rng, r, c), *edgy(rng, 3, c), *limits, *step_rounding(rng), *outputs
 
 
 @case
@@ -587,7 +663,11 @@ def round_to_levels(rng):
 def round_product(rng):
     count, rows, c = int(rng.choice([1, 3, 40])), int(rng.choice([1, 7])), size(rng, 1500) or 1
     x, key = edgy(rng, count * rows, c, nan=rng.random() < 0.1), int(rng.integers(2**64, dtype="u8"))
-    factors = normal(rng, count), normal(rng, c if flag(rng) else 1)
+    factors = (
+        normal(rng, count),
+        normal(rng, c if flag(rng) else 1),
+        abs(x).max(axis=0) if flag(rng) else None,
+    )
     return x, *factors, int(rng.choice([1, 7, 127])), flag(rng), key, junk(*x.shape, dtype=np.uint8), junk(1)
 
 
@@ -716,15 +796,17 @@ def attend_gradient(rng):
 @case
 def epilogue(rng):
     r, c = size(rng), size(rng, 48, 96)
-    x, kinds = edgy(rng, r, c, nan=rng.random() < 0.2), rng.integers(stages.TO_CODES, size=rng.integers(8))
+    span = [(0, 255), (-128, 127), (3, 100), (-7, -2)][rng.integers(4)]
+    x = edgy(rng, r, c, nan=span[0] == 0 and flag(rng))  # in other spans, families give it other bytes
+    kinds = rng.integers(stages.TO_CODES, size=rng.integers(8))
     terms = np.where(kinds[:, None] == stages.NEAREST, F32(stages.SHIFTER), normal(rng, len(kinds), c))
     if flag(rng):
-        kinds = np.r_[kinds, stages.AT_LEAST, stages.AT_MOST, stages.NEAREST, stages.TO_CODES]
-        terms = np.r_[terms, np.repeat(F32([[-100], [200], [stages.SHIFTER], [0]]), c, axis=1)]
+        kinds = np.r_[kinds, stages.MULTIPLY, stages.TO_CODES]
+        terms = np.r_[terms, np.full((2, c), rng.choice([1, 3, 200]), F32)]
     other = edgy(rng, r, c) if {stages.ADD_OTHER, stages.MULTIPLY_OTHER} & set(kinds) else None
     sinks = junk(r, c), junk(r, word_count(c), dtype=U32), junk(r, c, dtype=np.uint8)
     sinks = (sink if kind in kinds else None for kind, sink in enumerate(sinks, stages.TO_FLOATS))
-    return x, kinds.astype(np.int32), terms, other, *sinks, junk(1)
+    return x, kinds.astype(np.int32), terms, other, *sinks, span, junk(1)
 
 
 @case

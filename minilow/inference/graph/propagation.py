@@ -22,6 +22,10 @@ def format_before(node: NodeView, format: NumberFormat | None) -> NumberFormat |
         return None
     if op == "ReLU":
         return format._replace(low=max(format.low, format.zero))
+    if op == "Clip" and format.is_plain:
+        x_min, x_max = node.settings["x_min"], node.settings["x_max"]
+        low = format.low if x_min is None else format.nearest(x_min)
+        return format._replace(low=low, high=format.high if x_max is None else format.nearest(x_max))
     return format if op == "MaxPooling2D" and not node.window().has_empty_window else None
 
 

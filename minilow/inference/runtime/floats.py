@@ -72,23 +72,19 @@ def convolution(node: NodeView, conv: Convolution, weights: Callable[[], np.ndar
     return Lowering(emit)
 
 
-def filter_channels(p: Planner, node: NodeView, x: int, conv: Convolution, weights: Any, *terms: Any) -> None:
-    """Add a depthwise convolution. `terms` are the scale of x, those of the filters, and the bias."""
-    images, (of_x, *others) = p.dense(x, 1), terms
-    taps = p.once((node.graph_node, "taps"), lambda: dense(weights().reshape(node.y.shape[1], -1).T))
-
-    def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
-        part = images[tile.pixels]
-        scale = None if of_x is None else np.full(len(part), of_x, np.float32)
-        tasks.call("depthwise", part, taps, tile.window.axes, None, scale, *others, tile.images(out))
-
-    p.start(node.result, 1, Producer(write, 0.03 * conv.window.tap_count, conv.window))
-
-
 def depthwise(
     node: NodeView, conv: Convolution, weights: Callable[[], np.ndarray], bias: Any
 ) -> Lowering | None:
     """`weights()` gives (outputs, height, width, 1)."""
-    if node.y.shape[1] != conv.groups:  # the channels would have to be repeated
-        return None
-    return Lowering(lambda p: filter_channels(p, node, node.source, conv, weights, None, None, bias))
+
+    def emit(p: Planner) -> None:
+        images = p.dense(node.source, 1)
+        taps = p.once((node.graph_node, "taps"), lambda: dense(weights().reshape(conv.groups, -1).T))
+
+        def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
+            terms = None, None, None, bias
+            tasks.call("depthwise", images[tile.pixels], taps, tile.window.axes, *terms, tile.images(out))
+
+        p.start(node.result, 1, Producer(write, 0.03 * conv.window.tap_count, conv.window))
+
+    return Lowering(emit) if node.y.shape[1] == conv.groups else None  # or the channels would be repeated

@@ -85,6 +85,7 @@ class FusedKernel:
     floats: Any = None
     words: Any = None
     codes: Any = None
+    span: tuple[int, int] = (0, 0)  # of the codes
 
     def __post_init__(self) -> None:
         self.channels = self.shape[self.axis]
@@ -135,7 +136,7 @@ class FusedKernel:
             if rows.start < rows.stop:
                 parts = [y if y is None else y[rows].reshape(-1, width * y.shape[1]) for y in (x, *arrays)]
                 own = np.ascontiguousarray(terms[:, :width]).reshape(len(stages), -1)
-                tasks.call("epilogue", parts[0], stages, own, *parts[1:], nan_flags)
+                tasks.call("epilogue", parts[0], stages, own, *parts[1:], self.span, nan_flags)
 
 
 def _runs(length: int, count: int) -> Iterator[slice]:

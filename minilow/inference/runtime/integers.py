@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 
 from minilow.inference.graph.views import NodeView
-from minilow.inference.runtime import floats
 from minilow.inference.runtime.arena import placeholder
 from minilow.inference.runtime.fused import Producer, RowTile, Stage, TaskList
 from minilow.inference.runtime.planner import Lowering, Planner
 from minilow.kernels.conv.convolution import Convolution
+from minilow.kernels.conv.depthwise import integer_taps
 from minilow.kernels.device.dispatch import cpu
 from minilow.kernels.layout import vector
 from minilow.kernels.matmul.integers import WITH_QUADS, as_bytes, as_images, as_integers
 from minilow.kernels.number_format import NumberFormat
-from minilow.kernels.reference.epilogues import ADD
 from minilow.kernels.reference.packed_codes import MAX_TERMS, pack_fields
 
 MAC_COST = 1 / 350  # nanoseconds
@@ -150,18 +149,20 @@ def product(
 
 
 def depthwise(node: NodeView, conv: Convolution, grid: NumberFormat, bias: Any) -> Lowering | None:
-    """As in evaluation, the float kernel sums the integers, which float32 holds exactly."""
-
-    def levels() -> np.ndarray:
-        return node.constant(1).with_scale(None).unpack()
+    """As in evaluation, the kernel reads bytes and sums them in float32, which holds them exactly."""
 
     def emit(p: Planner) -> None:
-        x, maker = p.another(node.source), node.makers[1]
-        p.extend(
-            p.on_grid(node.source, grid, 1), x, 1, [*grid.stages(), *[(ADD, -grid.zero)] * bool(grid.zero)]
-        )
-        of_w = vector(maker.arrays.get("scale", 1), conv.groups, np.empty(0, np.float32))
-        floats.filter_channels(p, node, x, conv, levels, grid.scales[0], of_w, bias)
+        taps, of_w = p.once((node.graph_node, "integers"), lambda: integer_taps(node.constant(1)))
+        images, span = p.codes(node.source, grid), (int(grid.low), int(grid.high))
+
+        def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
+            part = images[tile.pixels]
+            terms = None, np.full(len(part), grid.scales[0]), of_w, bias
+            tasks.call(
+                "depthwise_codes", part, span, grid.zero, taps, tile.window.axes, *terms, tile.images(out)
+            )
+
+        p.start(node.result, 1, Producer(write, 0.02 * conv.window.tap_count, conv.window))
 
     has_bits = isinstance(node.makers[1].settings["span"], str)
-    return Lowering(emit) if not has_bits and node.y.shape[1] == conv.groups else None
+    return Lowering(emit, grid) if not has_bits and node.y.shape[1] == conv.groups else None

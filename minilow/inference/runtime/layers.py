@@ -47,8 +47,8 @@ def _add_or_multiply(node: NodeView) -> Lowering | None:
     )
 
 
-def _relu(node: NodeView) -> Lowering:
-    """Before a rounding, it only raises the least integer."""
+def _clamp(node: NodeView) -> Lowering:
+    """Before a rounding, it only narrows the range of the integers."""
     on_floats: Any = _epilogue(node)
 
     def emit(p: Planner) -> None:
@@ -219,7 +219,7 @@ def _cast(node: NodeView) -> Lowering | None:
 LOWERINGS: dict[str, Callable[[NodeView], Lowering | None]] = {
     **dict.fromkeys(EPILOGUES, _epilogue),
     **dict.fromkeys(("Add", "Multiply"), _add_or_multiply),
-    "ReLU": _relu,
+    **dict.fromkeys(("ReLU", "Clip"), _clamp),
     "Pack": _pack,
     **dict.fromkeys(("SiLU", "GELU"), _gate),
     **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),

@@ -199,7 +199,10 @@ class Planner:
         if key not in self.encodings and x in self.casts and format == PIXELS:
             self.encodings[key] = move_axis(self._enter(x, axis, np.uint8), axis, -1)
         elif key not in self.encodings:
-            tail = self._rounder(self.on_grid(x, format, axis), axis, [*format.stages(), (kinds.TO_CODES, 0)])
+            tail = self._rounder(
+                self.on_grid(x, format, axis), axis, [*format.scaling_stages(), (kinds.TO_CODES, 0)]
+            )
+            tail.span = int(format.low), int(format.high)
             tail.codes = placeholder((tail.rows, tail.channels), np.uint8)
             self.encodings[key] = tail.codes.reshape(last(tail.shape, tail.axis))
         return self.encodings[key]

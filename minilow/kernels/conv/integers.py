@@ -175,6 +175,37 @@ def input_gradient(g: IntMatrix, w: Integers, conv: ConvolutionGeometry, engine:
     return Plan(KERNEL, run)
 
 
+def has_few_inputs(g: OperandType, w: OperandType, conv: ConvolutionGeometry, engine: Engine) -> bool:
+    """Return whether all the phases of the stride together fill no more than one strip of 16 columns."""
+    window = conv.window
+    fits = conv.groups == 1 and window.dilate == (1, 1) and w.zero is None and not g.on_gpu
+    phases = math.prod(window.stride)
+    return fits and phases > 1 and phases * w.shape[3] <= 16 and input_gradient_suits(g, w, conv, engine)
+
+
+def input_gradient_by_blocks(g: IntMatrix, w: Integers, conv: ConvolutionGeometry, engine: Engine) -> Plan:
+    """One convolution gives a block of stride × stride pixels at a time, as in a sub-pixel convolution."""
+    w, window = as_integers(w), conv.window
+    (top, vertical), (left, horizontal) = window.vertical.in_blocks(), window.horizontal.in_blocks()
+    outputs, height, width, channels = w.shape
+    down, across = window.stride
+    taps = np.zeros((outputs, vertical.ksize * down, horizontal.ksize * across, channels), w.codes.dtype)
+    taps[:, top : top + height, left : left + width] = w.codes
+    taps = taps.reshape(outputs, vertical.ksize, down, horizontal.ksize, -1)[:, ::-1, :, ::-1]
+    matrix = taps.transpose(2, 4, 1, 3, 0).reshape(1, down * across * channels, -1)
+    multiply = multiplier(_as_one(w, matrix))
+
+    def run(g: IntMatrix) -> Array:
+        blocks = convolved(g, multiply, Window(vertical, horizontal), conv, matrix.shape[1])
+        blocks = blocks.reshape(-1, horizontal.count, down, across * channels).swapaxes(1, 2)
+        gx = memory.empty(blocks.shape, _FLOAT)
+        assign(gx, blocks)
+        gx = gx.reshape(len(g.codes), vertical.count * down, horizontal.count * across, channels)
+        return gx[:, : window.size[0], : window.size[1]]
+
+    return Plan(KERNEL, run)
+
+
 def _taps_by_channel(w: Integers, groups: int, taps: tuple[slice, ...]) -> IntMatrix:
     """Return some taps of w as (groups, channels, taps·outputs). Bits are moved before they are widened."""
     rows = w.words if isinstance(w, BitMatrix) else w.codes

@@ -10,6 +10,7 @@ _EXACT_DEPTHWISE = Candidate(depthwise.exact_convolution, depthwise.exact_convol
 _INTEGER_CONVOLUTION = [_EXACT_DEPTHWISE, Candidate(integers.convolution, integers.convolution_suits)]
 _INTEGER_INPUT_GRADIENT = [
     Candidate(depthwise.exact_input_gradient, depthwise.exact_input_gradient_suits),
+    Candidate(integers.input_gradient_by_blocks, integers.has_few_inputs),
     Candidate(integers.input_gradient, integers.input_gradient_suits),
 ]
 _INTEGER_WEIGHT_GRADIENT = [

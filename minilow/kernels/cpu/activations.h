@@ -29,18 +29,19 @@ inline void in_words(Index size, const Body& body) {
     if (size % 32) body(size / 32, std::false_type{});
 }
 
-inline void relu(In<1> x, Out<1> out, Maybe<Word, 1> mask) {
+inline void relu(In<1> x, float top, Out<1> out, Maybe<Word, 1> mask) {
     const Index size = x.size();
     expect("x", x, x.shape);
     expect("out", out, x.shape);
     expect("mask", mask, {word_count(size)});
-    in_words(size, [size, values = x.data, target = out.data, words = mask.data](Index word, auto whole) INLINED {
+    const float limit = top == INFINITY ? top : std::nextafter(top, 0.0f);  // the last value that has a gradient
+    in_words(size, [=, values = x.data, target = out.data, words = mask.data](Index word, auto whole) INLINED {
         Word bits = 0;
         UNROLL for (int lane = 0; lane < 32; lane += LANES) {
             const Index at = 32 * word + lane, count = whole ? LANES : size - at;
             const Floats value = load_first(values + at, count);
-            store_first(target + at, select(value <= 0, Floats{}, value), count);
-            bits |= lane_bits(value > 0) << lane;
+            store_first(target + at, select(value <= 0, Floats{}, top < value ? splat(top) : value), count);
+            bits |= lane_bits((value > 0) & (value <= limit)) << lane;
         }
         if (words) words[word] = bits;
     });
@@ -54,8 +55,7 @@ inline void relu_gradient(WordsIn<1> mask, In<1> g, Out<1> out) {
     in_words(size, [size, values = g.data, target = out.data, words = mask.data](Index word, auto whole) INLINED {
         UNROLL for (int lane = 0; lane < 32; lane += LANES) {
             const Index at = 32 * word + lane, count = whole ? LANES : size - at;
-            const Floats slope = select(lane_mask(words[word] >> lane), splat(1), Floats{});
-            store_first(target + at, load_first(values + at, count) * slope, count);
+            store_first(target + at, select(lane_mask(words[word] >> lane), load_first(values + at, count), Floats{}), count);
         }
     });
 }

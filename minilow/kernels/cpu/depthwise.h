@@ -155,11 +155,8 @@ __attribute__((noinline)) inline void filter_stretch(const In<4>& x, const Windo
     });
 }
 
-inline void depthwise(In<4> x, In<2> weights, Axes axes, MaybeIn<1> start, MaybeIn<1> image_scale, MaybeIn<1> scale,
-                      MaybeIn<1> bias, Out<4> out) {
-    const Window w(axes, true);
-    const Index B = x.shape[0], C = x.shape[3];
-    expect("x", x, {B, w.v.size, w.h.size, C});
+inline void check_filters(const Window& w, Index B, Index C, In<2> weights, MaybeIn<1> start, MaybeIn<1> image_scale,
+                          MaybeIn<1> scale, MaybeIn<1> bias, Out<4> out) {
     expect("weights", weights, {w.taps, C});
     expect("start", start, {C});
     expect("image_scale", image_scale, {B}, STRIDED);
@@ -167,6 +164,14 @@ inline void depthwise(In<4> x, In<2> weights, Axes axes, MaybeIn<1> start, Maybe
     require(image_scale.given == scale.given, "image_scale and scale must come together");
     expect("bias", bias, {C});
     expect("out", out, {B, w.v.count, w.h.count, C});
+}
+
+inline void depthwise(In<4> x, In<2> weights, Axes axes, MaybeIn<1> start, MaybeIn<1> image_scale, MaybeIn<1> scale,
+                      MaybeIn<1> bias, Out<4> out) {
+    const Window w(axes, true);
+    const Index B = x.shape[0], C = x.shape[3];
+    expect("x", x, {B, w.v.size, w.h.size, C});
+    check_filters(w, B, C, weights, start, image_scale, scale, bias, out);
     if (out.size() == 0) return;
     // Where windows are neighbours in memory, narrow pixels are joined so that they fill the vectors.
     const bool sliding = slides(w) && C >= 16;

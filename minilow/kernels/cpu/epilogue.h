@@ -1,4 +1,4 @@
-// All that follows a product in a frozen model, in one pass. The stages run on several rows at a time, in registers, so
+// The elementwise work that follows a product, in one pass. The stages run on several rows at a time, in registers, so
 // that choosing the next one costs little.
 
 enum Stage { ADD, MULTIPLY, DIVIDE, AT_LEAST, AT_MOST, LEAK, NEAREST, ADD_OTHER, MULTIPLY_OTHER, TO_FLOATS, TO_BITS, TO_CODES };
@@ -12,6 +12,7 @@ struct Epilogue {
     Maybe<float, 2> floats;
     Maybe<Word, 2> words;
     Maybe<std::uint8_t, 2> codes;
+    float low, high;  // of the codes
 
     // Rows from `top` to `end`, in tiles of R rows by V vectors. Only lone vectors may leave a rest of a row.
     // Returns whether a NaN may have been rounded or compared.
@@ -61,12 +62,32 @@ struct Epilogue {
                 case TO_BITS:
                     EACH(seen[r % 2] += y, put_bits(words.at(top + r), c, v, lane_bits(y >= t[v]) & ((1u << n) - 1)));
                     break;
-                case TO_CODES: EACH(put_digits(true, codes.data + at(r, v), __builtin_convertvector(y, Ints), n)); break;
+                case TO_CODES:
+                    EACH(seen[r % 2] += y, y = clamped_vector(y, low, high));
+                    if constexpr (R * V == TILE)
+                        if (n == LANES) {
+                            put_tile_codes(tile, codes.data + first, C);
+                            break;
+                        }
+                    EACH(put_digits(true, codes.data + at(r, v), Ints(y + SHIFTER), n));
+                    break;
                 default: __builtin_unreachable();
             }
         }
 #undef EACH
         return seen[0] + seen[1];
+    }
+
+    // Round four vectors at a time.
+    template <int R, int V>
+    ALWAYS_INLINE void put_tile_codes(const Floats (&tile)[R][V], std::uint8_t* target, Index pitch) const {
+        UNROLL for (int i = 0; i < TILE; i += 4) {
+            Floats four[4];
+            UNROLL for (int j = 0; j < 4; j++) four[j] = tile[(i + j) / V][(i + j) % V];
+            const Bytes bytes = rounded_bytes(four, low < 0);
+            UNROLL for (int j = 0; j < 4; j += V)
+                std::memcpy(target + (i + j) / V * pitch, reinterpret_cast<const char*>(&bytes) + j * LANES, V * LANES);
+        }
     }
 
     // The bits of vector v from column c on.
@@ -78,7 +99,7 @@ struct Epilogue {
 };
 
 inline void epilogue(In<2> x, View<const std::int32_t, 1> stages, In<2> terms, MaybeIn<2> other, Maybe<float, 2> floats,
-                   Maybe<Word, 2> words, Maybe<std::uint8_t, 2> codes, Out<1> nan_flags) {
+                     Maybe<Word, 2> words, Maybe<std::uint8_t, 2> codes, SpanFields range, Out<1> nan_flags) {
     constexpr int TILE = Epilogue::TILE, HALF = 16 / LANES, WORD = LANES == 8 ? 4 : HALF;
     const Index R = x.shape[0], C = x.shape[1], S = stages.shape[0];
     expect("x", x, x.shape);
@@ -93,7 +114,9 @@ inline void epilogue(In<2> x, View<const std::int32_t, 1> stages, In<2> terms, M
     require(other.given == (has(ADD_OTHER) || has(MULTIPLY_OTHER)) && floats.given == has(TO_FLOATS) &&
                 words.given == has(TO_BITS) && codes.given == has(TO_CODES),
             "other, floats, words and codes must be given if a stage uses them, and only then");
-    const Epilogue fused{x, stages, terms, other, floats, words, codes};
+    const auto [low, high] = range;
+    require(-128 <= low && low <= high && high <= (low < 0 ? 127 : 255), "range must rise, and fit int8 or uint8");
+    const Epilogue fused{x, stages, terms, other, floats, words, codes, float(low), float(high)};
     std::atomic<bool> saw_nan{false};
     parallel_runs(ceil_div(R, TILE), 0.05 * x.size() * (S + 2), [&](Index begin, Index end) {
         // Wider tiles have fewer rows to keep track of, which tells with short vectors.

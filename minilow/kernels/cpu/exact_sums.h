@@ -9,17 +9,16 @@ ALWAYS_INLINE void add_runs(const Multiplier& multiplier, RowQuads a, StripQuads
     }
 }
 
-// The sums of R rows of a by S strips of b over one block. If `SUMMED`, b points at the block's own sums.
-template <int R, int S, Method METHOD, bool SUMMED, bool FETCH = false>
+// The sums of R rows of a by V vectors of b over one block. If `SUMMED`, b points at the block's own sums.
+template <int R, int V, Method METHOD, bool SUMMED, bool FETCH = false>
 ALWAYS_INLINE void sum_rows(const Multiplier& multiplier, RowQuads a, StripQuads b, Runs runs,
                             std::int32_t (*out)[TILE_WIDTH]) {
-    constexpr int V = S * STRIP_ROWS / LANES;
     Ints sums[R][V];
     start_sums(b, SUMMED ? multiplier.shift : 0, sums);
     b.at += SUMMED * STRIP_ROWS;
     add_runs<METHOD, FETCH>(multiplier, a, b, runs, sums);
     UNROLL for (int r = 0; r < R; r++)
-        UNROLL for (int v = 0; v < V; v++) store(out[r] + v * LANES, sums[r][v]);
+        UNROLL for (int v = 0; v < TILE_WIDTH / LANES; v++) store(out[r] + v * LANES, v < V ? sums[r][v] : Ints{});
 }
 
 // Unless `SUMMED`, b has been widened if the multiplier is wide.
@@ -27,15 +26,15 @@ template <bool SUMMED = true>
 __attribute__((noinline)) inline void sum_tile(const Multiplier& multiplier, RowQuads a, StripQuads b, Runs runs,
                                                Index rows, Index columns, TileSums& out) {
     multiplier.with_method([&](auto method) INLINED {
-        specialized(CODE_STRIPS > 1 && columns > STRIP_ROWS, [&](auto whole) INLINED {
-            constexpr int S = whole ? CODE_STRIPS : 1, R = CODE_ROWS;
+        specialized(columns > TILE_WIDTH / 2, [&](auto whole) INLINED {
+            constexpr int V = TILE_WIDTH / LANES / (whole ? 1 : 2), R = CODE_ROWS;
             constexpr Method METHOD = method == WIDE && !SUMMED ? WIDENED : method;
-            if constexpr (Multiplier::FETCHES && SUMMED && S == CODE_STRIPS) {
-                if (b.pace && rows == R) return sum_rows<R, S, METHOD, true, true>(multiplier, a, b, runs, out);
-                if (b.pace && rows == R - 1) return sum_rows<R - 1, S, METHOD, true, true>(multiplier, a, b, runs, out);
+            if constexpr (Multiplier::FETCHES && SUMMED && whole) {
+                if (b.pace && rows == R) return sum_rows<R, V, METHOD, true, true>(multiplier, a, b, runs, out);
+                if (b.pace && rows == R - 1) return sum_rows<R - 1, V, METHOD, true, true>(multiplier, a, b, runs, out);
             }
-            if (3 * rows > R) return sum_rows<R, S, METHOD, SUMMED>(multiplier, a, b, runs, out);
-            for (Index r = 0; r < rows; r++) sum_rows<1, S, METHOD, SUMMED>(multiplier, a.moved(0, r), b, runs, out + r);
+            if (3 * rows > R) return sum_rows<R, V, METHOD, SUMMED>(multiplier, a, b, runs, out);
+            for (Index r = 0; r < rows; r++) sum_rows<1, V, METHOD, SUMMED>(multiplier, a.moved(0, r), b, runs, out + r);
         });
     });
 }

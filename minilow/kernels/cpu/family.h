@@ -55,36 +55,43 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(convolve_sums, In<4>, In<4>, Axes, Out<4>)                                                             \
     X(depthwise, In<4>, In<2>, Axes, MaybeIn<1>, MaybeIn<1>, MaybeIn<1>, MaybeIn<1>, Out<4>)                 \
     X(depthwise_sums, In<4>, In<4>, Axes, View<double, 2>)                                                   \
+    X(depthwise_codes, CodesIn<4>, SpanFields, int, In<2>, Axes, MaybeIn<1>, MaybeIn<1>, MaybeIn<1>,         \
+      MaybeIn<1>, Out<4>)                                                                                    \
+    X(depthwise_code_sums, CodesIn<4>, SpanFields, int, CodesIn<4>, SpanFields, Axes, View<double, 2>)       \
     X(im2col, In<4>, Axes, Out<3>)                                                                           \
     X(im2col_bits, WordsIn<4>, In<3>, Axes, WordsOut<3>, Out<2>)                                             \
-    X(col2im, In<4>, Axes, Out<4>)                                                                             \
+    X(col2im, In<4>, Axes, Out<4>)                                                                           \
     X(pool_bits, WordsIn<4>, In<3>, WordsIn<1>, Axes, WordsOut<3>, Out<2>)                                   \
     X(sum_pool, In<4>, Axes, float, Out<3>)                                                                  \
     X(max_pool, In<4>, Axes, Out<3>, View<std::uint8_t, 4>)                                                  \
     X(max_pool_codes, CodesIn<4>, bool, Axes, CodesOut<3>)                                                   \
-    X(epilogue, In<2>, View<const std::int32_t, 1>, In<2>, MaybeIn<2>, Maybe<float, 2>, Maybe<Word, 2>,        \
-      Maybe<std::uint8_t, 2>, Out<1>)                                                                        \
+    X(epilogue, In<2>, View<const std::int32_t, 1>, In<2>, MaybeIn<2>, Maybe<float, 2>, Maybe<Word, 2>,      \
+      Maybe<std::uint8_t, 2>, SpanFields, Out<1>)                                                            \
     X(add, In<1>, In<1>, Out<1>)                                                                             \
     X(multiply, In<1>, In<1>, Out<1>)                                                                        \
     X(unpool, In<3>, Maybe<const std::uint8_t, 4>, Axes, float, Out<4>)                                      \
-    X(relu, In<1>, Out<1>, Maybe<Word, 1>)                                                                   \
+    X(relu, In<1>, float, Out<1>, Maybe<Word, 1>)                                                            \
     X(relu_gradient, WordsIn<1>, In<1>, Out<1>)                                                              \
     X(divide, Out<2>, In<1>)                                                                                 \
     X(gather, In<4>, Out<4>)                                                                                 \
     X(column_sums, In<2>, In<1>, MaybeIn<2>, View<double, 2>)                                                \
-    X(affine, In<2>, In<1>, In<1>, In<1>, MaybeIn<2>, MaybeIn<1>, Out<2>)                                     \
+    X(affine, In<2>, In<1>, In<1>, In<1>, MaybeIn<2>, MaybeIn<1>, Out<2>)                                    \
     X(normalize_columns, In<2>, In<1>, In<1>, double, double, Maybe<float, 1>, Maybe<float, 1>, Out<1>,      \
-      View<double, 2>, Out<2>)                                                                               \
-    X(normalize_columns_gradient, In<2>, In<2>, In<1>, View<const double, 2>, Maybe<float, 2>, Out<1>,       \
-      Out<1>)                                                                                                \
+      View<double, 2>, Maybe<float, 2>)                                                                      \
+    X(normalize_columns_gradient, In<2>, In<2>, In<1>, View<const double, 2>, MaybeIn<1>, float, float,      \
+      Maybe<const double, 2>, Maybe<float, 2>, Maybe<float, 1>, Out<1>, Out<1>)                              \
+    X(mask_by_norm, In<2>, In<2>, In<1>, In<1>, In<1>, float, float, Out<2>)                                 \
+    X(step_gradient, In<2>, In<2>, float, float, int, int, Out<2>, View<double, 2>)                          \
+    X(step_gradient_by_norm, In<2>, In<2>, In<1>, In<1>, In<1>, float, float, float, float, int, int,        \
+      Out<1>, View<double, 2>)                                                                               \
     X(prelu, In<2>, In<1>, In<1>, In<1>, Out<2>)                                                             \
     X(prelu_gradient, In<2>, In<2>, In<1>, In<1>, bool, Out<2>, View<double, 2>)                             \
     X(adam, Out<1>, In<1>, Out<1>, Out<1>, float, float, float, float, float, float, float)                  \
     X(round_blocks, In<3>, Index, Index, FormatFields, Key, Out<3>)                                          \
-    X(row_absmax, In<2>, Out<1>)                                                                              \
+    X(row_absmax, In<2>, Out<1>)                                                                             \
     X(round_to_levels, In<2>, In<1>, MaybeIn<1>, LevelFields, Key, Maybe<float, 2>, Maybe<std::uint8_t, 2>,  \
       Out<1>)                                                                                                \
-    X(round_product, In<2>, In<1>, In<1>, int, bool, Key, CodesOut<2>, Out<1>)                               \
+    X(round_product, In<2>, In<1>, In<1>, MaybeIn<1>, int, bool, Key, CodesOut<2>, Out<1>)                   \
     X(levels_gradient, In<2>, In<2>, In<1>, MaybeIn<1>, int, int, Out<2>, Out<2>)                            \
     X(encode_blocks, In<3>, Index, Index, FormatFields, Key, CodesOut<3>, Out<3>)                            \
     X(scale_codes, CodesIn<2>, bool, View<const Index, 1>, In<2>, Out<2>)                                    \

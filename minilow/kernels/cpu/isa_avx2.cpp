@@ -41,6 +41,14 @@ ALWAYS_INLINE Digits narrowed(Ints v) {
     const __m256i fours = _mm256_shuffle_epi8(__m256i(v), _mm256_set1_epi32(0x0C080400));
     return Digits(_mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1))));
 }
+#define VECTOR_FLOOR(v) _mm256_floor_ps(v)
+#define ROUNDED_BYTES
+ALWAYS_INLINE Bytes rounded_bytes(const Floats (&v)[4], bool is_signed) {
+    const __m256i first = _mm256_packs_epi32(_mm256_cvtps_epi32(v[0]), _mm256_cvtps_epi32(v[1]));
+    const __m256i second = _mm256_packs_epi32(_mm256_cvtps_epi32(v[2]), _mm256_cvtps_epi32(v[3]));
+    const __m256i bytes = is_signed ? _mm256_packs_epi16(first, second) : _mm256_packus_epi16(first, second);
+    return Bytes(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+}
 ALWAYS_INLINE Shorts byte_pairs(Words a, Words b) { return Shorts(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
 ALWAYS_INLINE Ints short_pairs(Shorts a, Shorts b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
 

@@ -18,6 +18,8 @@ ALWAYS_INLINE Floats pick(const float* four, Words index) {
     return _mm512_permutexvar_ps(__m512i(index), _mm512_broadcast_f32x4(load<__m128>(four)));
 }
 
+#define VECTOR_FLOOR(v) _mm512_roundscale_ps(v, _MM_FROUND_FLOOR)
+
 #define WIDE_PICK
 ALWAYS_INLINE Floats pick_of_16(const float* sixteen, Words index) {
     return _mm512_permutexvar_ps(__m512i(index), load<__m512>(sixteen));

@@ -18,8 +18,10 @@
 #include "windows.h"
 // This one also depends on binarizers.h and formats.h.
 #include "rounding.h"
-// And this one on integer_products.h.
+// And these on integer_products.h, depthwise.h or rounding.h.
+#include "depthwise_codes.h"
 #include "dot_saturating.h"
+#include "normalization.h"
 // Each of these depends on the one before, and on binarizers.h or dot_ordered.h.
 #include "activations.h"
 #include "rows.h"

@@ -1,4 +1,4 @@
-// Sums and copies, the fused passes of batch normalisation, PReLU and the optimiser, and the counter-based generator.
+// Sums and copies, the fused passes of PReLU and the optimiser, and the counter-based generator.
 
 template <class Operation>
 inline void pairwise(In<1> a, In<1> b, Out<1> out, Operation operation) {
@@ -53,108 +53,6 @@ inline void gather(In<4> x, Out<4> out) {
             copy(x.at(i, j, top), x.stride[2], x.stride[3], std::min(BAND, R - top), C, out.at(i, j, top), out.stride[2]);
         }
     });
-}
-
-inline void column_sums(In<2> x, In<1> center, MaybeIn<2> g, View<double, 2> out) {
-    const Index R = x.shape[0], C = x.shape[1];
-    expect("x", x, x.shape);
-    expect("center", center, {C});
-    expect("g", g, {R, C});
-    expect("out", out, {2, C});
-    specialized(g.given, [&](auto has_g) {
-        sum_in_runs(R, 0.4 * x.size(), out, [&](Index top, Index end, float* sums) {
-            sum_strips<2>(top, end, C, sums, [&](Index c, Index n) INLINED {
-                const Floats middle = load_first(center.data + c, n);
-                return [=, values = x.data, weights = g.data](Index at, Index ahead, Floats* sum) INLINED {
-                    prefetch(values, ahead);
-                    if (has_g) prefetch(weights, ahead);
-                    const Index readable = n >= LANES ? LANES : R * C - at;  // spare lanes are dropped
-                    const Floats d = load_first(values + at, readable) - middle;
-                    const Floats weight = has_g ? load_first(weights + at, readable) : d;
-                    sum[0] += weight, sum[1] += weight * d;
-                };
-            });
-        });
-    });
-}
-
-inline void affine(In<2> x, In<1> center, In<1> slope, In<1> offset, MaybeIn<2> g, MaybeIn<1> g_slope, Out<2> out) {
-    const Index R = x.shape[0], C = x.shape[1];
-    expect("x", x, x.shape);
-    expect("center", center, {C});
-    expect("slope", slope, {C});
-    expect("offset", offset, {C});
-    expect("g", g, {R, C});
-    expect("g_slope", g_slope, {C});
-    require(g.given == g_slope.given, "g and g_slope must come together");
-    expect("out", out, {R, C});
-    specialized(g.given, [&](auto has_g) {
-        each_vector(R, C, 0.5 * x.size(), [=](Index at, Index c, Index n) INLINED {
-            Floats y = (load_first(x.data + at, n) - load_first(center.data + c, n)) * load_first(slope.data + c, n);
-            y += load_first(offset.data + c, n);
-            if (has_g) y += load_first(g.data + at, n) * load_first(g_slope.data + c, n);
-            store_first(out.data + at, y, n);
-        });
-    });
-}
-
-inline void normalize_columns(In<2> x, In<1> gamma, In<1> beta, double eps, double decay, Maybe<float, 1> running_mean,
-                              Maybe<float, 1> running_var, Out<1> center, View<double, 2> factors, Out<2> out) {
-    const Index R = x.shape[0], C = x.shape[1];
-    require(R > 0, "x must have a row");
-    expect("x", x, x.shape);
-    expect("gamma", gamma, {C});
-    expect("running_mean", running_mean, {C});
-    expect("running_var", running_var, {C});
-    expect("center", center, {C});
-    const Index step = ceil_div(R, 31);
-    std::fill_n(center.data, C, 0.0f);
-    for (Index r = 0; r < R; r += step)
-        for (Index c = 0; c < C; c++) center.data[c] += x.data[r * C + c];
-    for (Index c = 0; c < C; c++) center.data[c] /= float(ceil_div(R, step));
-    const In<1> centers{center.data, {C}, {1}};
-    column_sums(x, centers, {}, factors);  // each column's factors then replace its sums
-    double *inverse = factors.at(0), *slope = factors.at(1);
-    std::vector<float> slopes(C);
-    for (Index c = 0; c < C; c++) {
-        const double shift = inverse[c] / R, mean = shift + center.data[c];
-        const double variance = std::max(slope[c] / R - shift * shift, 0.0);  // which keeps NaN
-        const auto average = [&](const Maybe<float, 1>& old, double value) {
-            return old ? float(float(decay) * *old.at(c) + (1 - decay) * value) : 0.0f;
-        };
-        const float new_mean = average(running_mean, mean), new_var = average(running_var, variance * (R / (R - 1.0)));
-        if (R > 1 && std::isfinite(new_mean) && std::isfinite(new_var)) {
-            if (running_mean) *running_mean.at(c) = new_mean;
-            if (running_var) *running_var.at(c) = new_var;
-        }
-        center.data[c] = mean;
-        inverse[c] = 1 / std::sqrt(variance + eps);
-        slope[c] = gamma.data[c] * inverse[c];
-        slopes[c] = slope[c];
-    }
-    affine(x, centers, {slopes.data(), {C}, {1}}, beta, {}, {}, out);
-}
-
-inline void normalize_columns_gradient(In<2> x, In<2> g, In<1> mean, View<const double, 2> factors, Maybe<float, 2> gx,
-                                       Out<1> ggamma, Out<1> gbeta) {
-    const Index R = x.shape[0], C = x.shape[1];
-    expect("factors", factors, {2, C});
-    expect("ggamma", ggamma, {C});
-    expect("gbeta", gbeta, {C});
-    std::vector<double> sums(2 * C);
-    column_sums(x, mean, {g, true}, {sums.data(), {2, C}, {C, 1}});
-    std::vector<float> terms(3 * C);
-    const In<2> rows{terms.data(), {3, C}, {C, 1}};
-    for (Index c = 0; c < C; c++) {
-        const double inverse = *factors.at(0, c), slope = *factors.at(1, c);
-        const double moment = sums[C + c] * inverse, share = slope / -double(R);
-        ggamma.data[c] = moment;
-        gbeta.data[c] = sums[c];
-        terms[c] = share * moment * inverse;
-        terms[C + c] = share * sums[c];
-        terms[2 * C + c] = slope;
-    }
-    if (gx) affine(x, mean, rows.slice(0), rows.slice(1), {g, true}, {rows.slice(2), true}, gx);
 }
 
 inline void prelu(In<2> x, In<1> slope, In<1> shift_in, In<1> shift_out, Out<2> out) {

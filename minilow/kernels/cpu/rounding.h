@@ -17,6 +17,15 @@ FORMULA float whole_below(float x) {
 }
 #include "../formulas/rounding.h"
 
+ALWAYS_INLINE Floats vector_below(Floats v) {
+#ifdef VECTOR_FLOOR
+    return VECTOR_FLOOR(v);
+#else
+    const Floats nearest = (v + SHIFTER) - SHIFTER;  // which is far enough, since levels are bytes
+    return select(nearest > v, nearest - 1, nearest);
+#endif
+}
+
 // Rows are cut into pieces, so that all the threads can work on a long one.
 constexpr Index ROW_PIECE = 16384;
 
@@ -103,50 +112,71 @@ inline void round_to_levels(In<2> x, In<1> step, MaybeIn<1> zero, LevelFields fi
         if (saw_nan[n]) nan_flags.data[n / pieces] = float_of(QUIET_NAN);
 }
 
-inline void round_product(In<2> x, In<1> outer, In<1> inner, int high, bool stochastic, Key key, CodesOut<2> codes,
-                          Out<1> step) {
+// Round x * (a * factors) to the levels within `high` of 0.
+template <bool RANDOM>
+__attribute__((noinline)) void round_products(const float* x, float a, const float* factors, float step, int high,
+                                              const float* draws, float shift, std::uint8_t* codes, Index count) {
+    constexpr int ROUNDING = RANDOM ? STOCHASTIC : RNE;
+    const Ladder ladder = ladder_for({-high, high, ROUNDING, false, 1}, step, 0);
+    Index at = 0;
+    for (const bool finite = size_of(step) < INFINITE; finite && at + 4 * LANES <= count; at += 4 * LANES) {
+        Floats levels[4];
+        UNROLL for (int j = 0; j < 4; j++) {
+            const Index i = at + j * LANES;
+            Floats v = load(x + i) * (a * load(factors + i)) / ladder.divisor;
+            if (RANDOM) {
+                const Floats whole = vector_below(v), draw = load(draws + i) - shift;
+                v = whole + Floats(Ints(splat(1)) & (v - whole > draw - vector_below(draw)));
+            }
+            levels[j] = clamped_vector(v, ladder.low, ladder.high);
+        }
+        store(codes + at, rounded_bytes(levels, true));
+    }
+    for (; at < count; at++)
+        codes[at] = code_of(level_of(ladder, ROUNDING, false, x[at] * (a * factors[at]), difference_of(draws[at], shift)));
+}
+
+inline void round_product(In<2> x, In<1> outer, In<1> inner, MaybeIn<1> absmax, int high, bool stochastic, Key key,
+                          CodesOut<2> codes, Out<1> step) {
     constexpr Index PIECE = DRAW_PERIOD;
     const Index R = x.shape[0], C = x.shape[1], size = x.size(), pieces = ceil_div(size, PIECE);
     expect("x", x, x.shape);
     expect("outer", outer, outer.shape);
     inner = broadcast("inner", inner, {C});
     expect("codes", codes, x.shape);
+    expect("absmax", absmax, {C});
     expect("step", step, {1});
     require(size > 0 && outer.size() > 0 && R % outer.size() == 0, "x must not be empty, and outer must divide its rows");
     require(0 < high && high < 128, "high must be from 1 to 127");
     std::vector<float> repeated(C + PIECE + LANES);  // so that a piece may start in any column
     for (Index i = 0, c = 0; i < C + PIECE; i++, c = c + 1 == C ? 0 : c + 1) repeated[i] = *inner.at(c);
-    // Call take(element of the piece, its products) on the vectors of a piece. Spare lanes are 0, or NaN under a NaN.
-    const auto multiply = [&, reach = size / outer.size()](Index piece, const auto& take) INLINED {
-        for (Index top = piece * PIECE, at = top, end = std::min(size, top + PIECE), count; at < end; at += count) {
-            const float a = outer.data[at / reach], *values = x.data + at, *factors = repeated.data() + at % C;
-            count = std::min(end - at, reach - at % reach);
-            for (Index i = 0; i < count; i += LANES)
-                take(at - top + i, load_first(values + i, count - i) * (a * load_first(factors + i, count - i)));
+    // Call take(first element, how many, their outer factor, their inner ones) on the runs of some pieces.
+    const auto each_run = [&, reach = size / outer.size()](Index begin, Index end, const auto& take) INLINED {
+        for (Index at = begin * PIECE, count; at < std::min(size, end * PIECE); at += count) {
+            count = std::min(PIECE - at % PIECE, reach - at % reach);
+            take(at, count, outer.data[at / reach], repeated.data() + at % C);
         }
     };
-    std::vector<int> peaks(pieces);
-    parallel_runs(pieces, 0.15 * size, [&](Index begin, Index end) {
-        Ints sizes = {};
-        for (Index piece = begin; piece < end; piece++)
-            multiply(piece, [&](Index, Floats v) INLINED { sizes = (Ints(v) & 0x7FFFFFFF) > sizes ? Ints(v) & 0x7FFFFFFF : sizes; });
-        UNROLL for (int i = 0; i < LANES; i++) peaks[begin] = larger(peaks[begin], sizes[i]);
-    });
-    const float s = *step.data = float_of(*std::max_element(peaks.begin(), peaks.end())) / float(high);
+    std::vector<int> sizes(pieces);
+    if (absmax && outer.size() == 1)
+        for (Index c = 0; c < C; c++) sizes[0] = larger(sizes[0], size_of(absmax.data[c] * (*outer.data * repeated[c])));
+    else
+        parallel_runs(pieces, 0.15 * size, [&](Index begin, Index end) {
+            each_run(begin, end, [&](Index at, Index count, float a, const float* factors) INLINED {
+                int most = sizes[begin];
+                for (Index i = 0; i < count; i++) most = larger(most, size_of(x.data[at + i] * (a * factors[i])));
+                sizes[begin] = most;
+            });
+        });
+    const float s = *step.data = float_of(*std::max_element(sizes.begin(), sizes.end())) / float(high);
     float draws[PIECE];
     for (int i = 0; i < PIECE; i++) draws[i] = uniform_at(key, Word(i));
     specialized(stochastic, [&](auto random) {
         parallel_runs(pieces, 0.5 * size, [&](Index begin, Index end) {
-            alignas(64) float products[PIECE + LANES];
-            // Made here, so that its gain and zero are constants in the loop.
-            const Ladder levels = ladder_for({-high, high, random ? STOCHASTIC : RNE, false, 1}, s, 0);
-            for (Index piece = begin; piece < end; piece++) {
-                multiply(piece, [&](Index at, Floats v) INLINED { store(products + at, v); });
-                const float shift = uniform_at(key, DRAW_PERIOD + piece), *__restrict first = draws;
-                std::uint8_t* __restrict target = codes.data + piece * PIECE;
-                for (Index i = 0, count = std::min(PIECE, size - piece * PIECE); i < count; i++)
-                    target[i] = code_of(level_of(levels, random ? STOCHASTIC : RNE, false, products[i], difference_of(first[i], shift)));
-            }
+            each_run(begin, end, [&](Index at, Index count, float a, const float* factors) INLINED {
+                const float shift = uniform_at(key, DRAW_PERIOD + at / PIECE);
+                round_products<random>(x.data + at, a, factors, s, high, draws + at % PIECE, shift, codes.data + at, count);
+            });
         });
     });
 }

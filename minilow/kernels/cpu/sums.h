@@ -43,12 +43,34 @@ ALWAYS_INLINE void sum_strips(Index top, Index end, Index C, float* out, const C
     });
 }
 
-// Call body(element's index, first column, how many columns are left) on every vector of every row.
+// Call body(element's index, first column, how many columns are left) on every vector of some rows.
+template <class Body>
+ALWAYS_INLINE void each_vector_of(Span rows, Index C, const Body& body) {
+    const Body local = body;  // a copy that no store can alias
+    const Index whole = C - C % LANES;
+    for (Index at = rows.begin * C; at < rows.end * C; at += C) {
+        for (Index c = 0; c < whole; c += LANES) local(at + c, c, LANES);
+        if (whole < C) local(at + whole, whole, C - whole);
+    }
+}
+
+// The same for all R rows, on all the threads.
 template <class Body>
 inline void each_vector(Index R, Index C, double cycles, const Body& body) {
-    parallel_runs(R, cycles, [&](Index begin, Index end) {
-        const Body local = body;  // a copy that no store can alias
-        for (Index at = begin * C, columns = C; at < end * columns; at += columns)
-            for (Index c = 0; c < columns; c += LANES) local(at + c, c, columns - c);
+    parallel_runs(R, cycles, [&](Index begin, Index end) { each_vector_of({begin, end}, C, body); });
+}
+
+// What sum_strips gives, for terms that leave no registers to keep the sums in. body(element's index, first column,
+// how many columns are left, terms) sets SUMS vectors of terms.
+template <int SUMS, class Body>
+inline void sum_by_rows(Index R, double cycles, View<double, 2> out, const Body& body) {
+    const Index C = out.shape[1];
+    sum_in_runs(R, cycles, out, [&](Index top, Index end, float* sums) {
+        std::fill_n(sums, SUMS * C, 0.0f);
+        each_vector_of({top, end}, C, [=](Index at, Index c, Index n) INLINED {
+            Floats terms[SUMS];
+            body(at, c, n, terms);
+            UNROLL for (int s = 0; s < SUMS; s++) store_first(sums + s * C + c, load_first(sums + s * C + c, n) + terms[s], n);
+        });
     });
 }

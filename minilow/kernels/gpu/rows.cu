@@ -8,19 +8,20 @@ KERNEL void self_gate(int gate, const float* x, OPTIONAL const float* g, float* 
     FOR_EACH(i, size) out[i] = g ? g[i] * gated_slope(gate, x[i]) : gated(gate, x[i]);
 }
 
-KERNEL void relu(const float* x, float* out, OPTIONAL u32* mask, i64 size) {
+KERNEL void relu(const float* x, float top, float* out, OPTIONAL u32* mask, i64 size) {
     FOR_EACH_WARP(word, (size + 31) / 32) {
         const i64 i = 32 * word + lane();
         const float value = i < size ? x[i] : 0.0f;
         const bool open = above(value, 0.0f, true);
-        const u32 bits = __ballot_sync(ALL_LANES, open);
-        if (i < size) out[i] = open || is_nan(value) ? value : 0.0f;
+        const bool capped = top <= 3.4028235e38f && above(value, top, false);
+        const u32 bits = __ballot_sync(ALL_LANES, open && !capped);
+        if (i < size) out[i] = capped ? top : open || is_nan(value) ? value : 0.0f;
         if (mask && lane() == 0) mask[word] = bits;
     }
 }
 
 KERNEL void relu_gradient(const u32* mask, const float* g, float* out, i64 size) {
-    FOR_EACH(i, size) out[i] = g[i] * (mask[i / 32] >> i % 32 & 1 ? 1.0f : 0.0f);
+    FOR_EACH(i, size) out[i] = mask[i / 32] >> i % 32 & 1 ? g[i] : 0.0f;
 }
 
 KERNEL void softmax(const float* x, int logarithm, float* out, i64 R, i64 K) {

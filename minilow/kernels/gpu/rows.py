@@ -19,8 +19,8 @@ def self_gate(gate: int, x: Array, g: Array, out: Array) -> None:
     _self_gate.over(x.size, gate, *contiguous(x, g), out, x.size)
 
 
-def relu(x: Array, out: Array, mask: Array) -> None:
-    _relu.over(32 * -(-x.size // 32), *contiguous(x), out, mask, x.size)
+def relu(x: Array, top: float, out: Array, mask: Array) -> None:
+    _relu.over(32 * -(-x.size // 32), *contiguous(x), top, out, mask, x.size)
 
 
 def relu_gradient(mask: Array, g: Array, out: Array) -> None:

@@ -12,12 +12,12 @@ from minilow.kernels.device.dispatch import backend
 from minilow.kernels.layout import MemoryOrder, memory_order
 
 
-def relu(x: Array, order: MemoryOrder, with_mask: bool) -> tuple[Array, Array]:
-    """Return max(x, 0) and, on request, the bits of x > 0 in the `order` of x."""
+def relu(x: Array, top: float, order: MemoryOrder, with_mask: bool) -> tuple[Array, Array]:
+    """Return min(max(x, 0), top) and, on request, the bits of 0 < x < top in the `order` of x."""
     flat = order.view(x)
     out = memory.empty(flat.shape, flat.dtype, x)
     mask = memory.empty((word_count(x.size),), np.uint32, x) if with_mask else None
-    backend(flat).relu(flat, out, mask)
+    backend(flat).relu(flat, top, out, mask)
     return order.restore(out, x.dtype), mask
 
 

@@ -1,14 +1,23 @@
 """Plain arithmetic that runs on all threads for large arrays, as in a shortcut and in its gradient."""
 
 from minilow.cuda import Array
+from minilow.kernels.deferred import Deferred, computed
 from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.layout import dense, is_large, memory_order
+from minilow.kernels.ops.fused_norm import Normalized
 from minilow.utils.arrays import spans_leading_axes
 
 
-def add(a: Array, b: Array) -> Array:
+def add(a: Array | Deferred, b: Array | Deferred) -> Array:
     """Return a + b. Large arrays of one shape give the layout of a."""
+    if isinstance(a, Deferred) or isinstance(b, Deferred):
+        if isinstance(a, Normalized) and a.shape == b.shape:
+            return a.plus(computed(b))
+        a = computed(a)
+        if isinstance(b, Normalized) and a.shape == b.shape and memory_order(a).axes == b.order.axes:
+            return b.plus(a)
+        b = computed(b)
     return _on_all_threads("add", a, b) if _are_large(a, b) else a + b
 
 

@@ -11,6 +11,7 @@ from minilow.kernels import reference
 from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend, cpu
 from minilow.kernels.layout import dense
+from minilow.kernels.ops.fused_norm import MaskedGradient
 
 
 def column_sums(x: Array, center: Array, g: Array = None) -> Array:
@@ -37,23 +38,48 @@ def _fused(name: str, x: Array, vectors: Sequence[Array]) -> Callable[..., None]
 
 
 def normalize_columns(
-    x: Array, gamma: Array, beta: Array, eps: float, decay: float, running_mean: Array, running_var: Array
+    x: Array,
+    gamma: Array,
+    beta: Array,
+    eps: float,
+    decay: float,
+    averages: tuple[Array, Array],
+    needs_output: bool,
 ) -> tuple[Array, Array, Array]:
-    """Return the batch norm of x, and the mean and the factors for its gradients. Update the averages."""
-    xp, out = get_array_module(x), memory.empty(x.shape, x.dtype, x)
+    """Return the batch norm of x or None, and the mean and the factors for its gradients.
+
+    It updates the running `averages` of the mean and the variance.
+    """
+    xp, out = get_array_module(x), memory.empty(x.shape, x.dtype, x) if needs_output else None
     mean, factors = xp.empty(x.shape[1], x.dtype), xp.empty((2, x.shape[1]), np.float64)
-    kernel = _fused("normalize_columns", x, (gamma, beta, running_mean, running_var))
-    kernel(x, gamma, beta, eps, decay, running_mean, running_var, mean, factors, out)
+    kernel = _fused("normalize_columns", x, (gamma, beta, *averages))
+    kernel(x, gamma, beta, eps, decay, *averages, mean, factors, out)
     return out, mean, factors
 
 
 def normalize_columns_gradients(
-    x: Array, g: Array, mean: Array, factors: Array, needs_gx: bool, dtypes: Sequence[np.dtype]
+    x: Array,
+    g: Array | MaskedGradient,
+    mean: Array,
+    factors: Array,
+    needs_gx: bool,
+    absmax: Array,
+    dtypes: Sequence[np.dtype],
 ) -> tuple[Array, Array, Array]:
-    """Return the gradient of x or None, and those of gamma and beta in their `dtypes`."""
-    xp, gx = get_array_module(x), memory.empty(x.shape, x.dtype, x) if needs_gx else None
+    """Return the gradient of x or None, and those of gamma and beta in their `dtypes`.
+
+    Unless it is None, `absmax` gets the greatest magnitude in each column of the first.
+    """
+    xp, gx = get_array_module(x), None
+    mask: tuple[Array, ...] = None, 0, 0, None
+    if isinstance(g, MaskedGradient):
+        mask = g.norm.beta, *g.bounds, g.sums
+        gx = g.g if g.may_overwrite and needs_gx else None
+        g = g.g
+    if needs_gx and gx is None:
+        gx = memory.empty(x.shape, x.dtype, x)
     vectors = xp.empty(len(mean), dtypes[0]), xp.empty(len(mean), dtypes[1])
-    _fused("normalize_columns_gradient", x, vectors)(x, g, mean, factors, gx, *vectors)
+    _fused("normalize_columns_gradient", x, vectors)(x, g, mean, factors, *mask, gx, absmax, *vectors)
     return gx, *vectors
 
 

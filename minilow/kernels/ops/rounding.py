@@ -13,7 +13,14 @@ from minilow.kernels import nan_flags
 from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend
 from minilow.kernels.integers import IntMatrix
-from minilow.kernels.layout import MemoryOrder, dense, memory_order
+from minilow.kernels.layout import (
+    MemoryOrder,
+    column_order,
+    dense,
+    is_large,
+    memory_order,
+    suits_column_passes,
+)
 from minilow.kernels.reference.binarizers import CHUNK
 from minilow.kernels.reference.formats import STOCHASTIC
 from minilow.kernels.reference.rounding import Levels
@@ -90,14 +97,17 @@ def encoder(like: Array, levels: Levels, step: Array, zero: Array) -> Callable[[
     return encode
 
 
-def product_codes(x: np.ndarray, outer: Array, inner: Array, levels: Levels, key: int) -> IntMatrix:
+def product_codes(
+    x: np.ndarray, outer: Array, inner: Array, absmax: Array, levels: Levels, key: int
+) -> IntMatrix:
     """Return `to_codes` of x·(outer·inner), whose peak is the highest level, without making that product.
 
     x is not empty. outer has one value or the shape of some leading axes, and inner one or the last axis's.
+    absmax is None, or the greatest magnitude of x for each place on that axis.
     """
     rows, step = dense(x).reshape(-1, x.shape[-1]), np.empty(1, np.float32)
     codes, single = memory.empty(rows.shape, np.uint8), (1,) * (x.ndim - 1)
-    factors = outer.ravel(), inner.ravel(), levels.high, levels.rounding == STOCHASTIC
+    factors = outer.ravel(), inner.ravel(), absmax, levels.high, levels.rounding == STOCHASTIC
     backend(rows).round_product(rows, *factors, key, codes, step)
     step, flags = step.reshape(single), nan_flags.clear_flag(len(single))
     return IntMatrix.unchecked(codes.view(np.int8).reshape(x.shape), levels[:2], step, None, flags)
@@ -110,6 +120,10 @@ def gradients(
 
     With v = x/step + zero, the first is g where low ≤ v ≤ high, else 0. It may `overwrite` g.
     """
+    if step.size == 1 and is_large(x) and x.ndim > 1 and g.dtype == x.dtype:
+        axis = memory_order(x).axes[-1]
+        if suits_column_passes((x.size // x.shape[axis], x.shape[axis])):
+            return _gradients_by_columns(x, g, column_order(x, [axis]), levels, step, zero, overwrite)
     xp, order = get_array_module(x), _order(x, step.size == 1)
     rows = _rows(order.view(x), step.size)
     weights = _rows(order.view(g).astype(rows.dtype, copy=False), step.size)
@@ -117,3 +131,21 @@ def gradients(
     sums = xp.empty((len(rows), -(-rows.shape[1] // CHUNK)), rows.dtype)
     backend(rows).levels_gradient(rows, weights, _flat(step, rows), _flat(zero, rows), *levels[:2], gx, sums)
     return order.restore(gx, g.dtype), sums.sum(axis=1, dtype=np.float64)
+
+
+def _gradients_by_columns(
+    x: np.ndarray,
+    g: np.ndarray,
+    order: MemoryOrder,
+    levels: Levels,
+    step: Array,
+    zero: Array,
+    overwrite: bool,
+) -> tuple[Array, Array]:
+    """These sums are taken in the order of `fused_norm.py`, so that fusing changes no bit."""
+    rows, weights = order.view(x), order.view(g)
+    gx = weights if overwrite else memory.empty(rows.shape, rows.dtype)
+    sums = np.empty((1, rows.shape[1]))
+    rounding = step.item(), 0 if zero is None else zero.item(), *levels[:2]
+    backend(rows).step_gradient(rows, weights, *rounding, gx, sums)
+    return order.restore(gx, g.dtype), sums.sum(axis=1)

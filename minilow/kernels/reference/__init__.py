@@ -22,7 +22,14 @@ from minilow.kernels.reference.bits import (
     unpack,
 )
 from minilow.kernels.reference.cells import cell_backward, cell_forward
-from minilow.kernels.reference.convolution import convolve, convolve_sums, depthwise, depthwise_sums
+from minilow.kernels.reference.convolution import (
+    convolve,
+    convolve_sums,
+    depthwise,
+    depthwise_code_sums,
+    depthwise_codes,
+    depthwise_sums,
+)
 from minilow.kernels.reference.epilogues import epilogue, max_pool_codes
 from minilow.kernels.reference.formats import encode_blocks, round_blocks, scale_codes
 from minilow.kernels.reference.integers import (
@@ -33,18 +40,23 @@ from minilow.kernels.reference.integers import (
     dot_saturating,
     widen_bits,
 )
+from minilow.kernels.reference.normalization import (
+    affine,
+    column_sums,
+    mask_by_norm,
+    normalize_columns,
+    normalize_columns_gradient,
+    step_gradient,
+    step_gradient_by_norm,
+)
 from minilow.kernels.reference.ordered import dot_ordered
 from minilow.kernels.reference.packed_codes import dot_packed, widen_codes
 from minilow.kernels.reference.passes import (
     adam,
     add,
-    affine,
-    column_sums,
     divide,
     gather,
     multiply,
-    normalize_columns,
-    normalize_columns_gradient,
     prelu,
     prelu_gradient,
     uniform,

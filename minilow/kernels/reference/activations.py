@@ -20,20 +20,23 @@ def self_gate(gate: int, x: Array, g: Array, out: Array) -> None:
     out[...] = low * value if g is None else g * (value + near * slope)
 
 
-def relu(x: Array, out: Array, mask: Array) -> None:
-    """Flat out = max(x, 0), where NaN stays. Unless it is None, `mask` gets the words of x > 0."""
+def relu(x: Array, top: float, out: Array, mask: Array) -> None:
+    """Flat out = min(max(x, 0), top), where NaN stays. top may be infinite, and then limits nothing.
+
+    Unless it is None, `mask` gets the words of 0 < x < top.
+    """
     xp = get_array_module(x)
-    out[...] = xp.maximum(x, 0)
+    out[...] = xp.minimum(xp.maximum(x, 0), top)
     if mask is not None:
         bits = xp.zeros((len(mask), 32), np.uint32)
-        bits.reshape(-1)[: len(x)] = x > 0
+        bits.reshape(-1)[: len(x)] = (x > 0) & ((x < top) | (top == np.inf))
         mask[...] = (bits << xp.arange(32, dtype=np.uint32)).sum(axis=1, dtype=np.uint32)
 
 
 def relu_gradient(mask: Array, g: Array, out: Array) -> None:
-    """Flat out = g times the bits of `mask`."""
+    """Flat out = g where `mask` has a bit, else 0."""
     bits = mask[:, None] >> get_array_module(g).arange(32, dtype=np.uint32) & 1
-    out[...] = g * bits.reshape(-1)[: len(g)].astype(bool)
+    out[...] = get_array_module(g).where(bits.reshape(-1)[: len(g)].astype(bool), g, 0)
 
 
 def _logistic(z: Array) -> tuple[Array, Array]:

@@ -59,6 +59,25 @@ def _columns(x: Array, axes: Any, groups: int) -> Array:
     )
 
 
+def _centered(codes: Array, span: tuple[int, int], zero: int) -> Array:
+    return (codes.view(np.int8) if span[0] < 0 else codes).astype(np.float32) - zero
+
+
+def depthwise_codes(x: Array, span: tuple[int, int], zero: int, *arguments: Any) -> None:
+    """`depthwise` for x − zero, where x is bytes as in `reference.integers` and zero fits one. CPU only.
+
+    The weights and `start` must be such that float32 holds every partial sum.
+    """
+    depthwise(_centered(x, span, zero), *arguments)
+
+
+def depthwise_code_sums(
+    x: Array, x_span: tuple[int, int], zero: int, g: Array, g_span: tuple[int, int], axes: Any, out: Array
+) -> None:
+    """`depthwise_sums` for the bytes x − zero and g, likewise. CPU only."""
+    depthwise_sums(_centered(x, x_span, zero), _centered(g, g_span, 0), axes, out)
+
+
 def convolve(x: Array, filters: Array, axes: Any, bias: Array, out: Array) -> None:
     """out (B, Ho, Wo, G·N) = the `dot_ordered` of x's windows by filters (G, N, C, kh, kw), plus any bias.
 

@@ -1,4 +1,4 @@
-"""What follows a product in a frozen model."""
+"""The elementwise work that follows a product, in one pass."""
 
 from typing import Any
 
@@ -32,26 +32,28 @@ def epilogue(
     floats: Array,
     words: Array,
     codes: Array,
+    span: tuple[int, int],
     nan_flags: Array,
 ) -> None:
     """Take x (R, C) through the int32 `stages` (S,), each with its row t of `terms` (S, C). CPU only.
 
-    TO_FLOATS writes y to `floats`, which may be x; TO_BITS packs y ≥ t into `words`; and TO_CODES writes the
-    low byte of a whole y to `codes`. An array that no stage uses is None. nan_flags (1,) becomes NaN if
-    NEAREST or TO_BITS meets one, and is else left alone; a kernel may also set it for infinities of both
-    signs.
+    TO_FLOATS writes y to `floats`, which may be x; TO_BITS packs y ≥ t into `words`; and TO_CODES clamps y
+    to `span`, and writes the nearest whole number, ties to even, to `codes` as a byte. An array that no stage
+    uses is None. nan_flags (1,) becomes NaN if NEAREST, TO_BITS or TO_CODES meets one, and is else left
+    alone; a kernel may also set it for infinities of both signs. A NaN gives any byte.
     """
     y = x
     with np.errstate(all="ignore"):
         for stage, t in zip(stages, terms):
-            if stage in (NEAREST, TO_BITS) and np.isnan(y).any():
+            if stage in (NEAREST, TO_BITS, TO_CODES) and np.isnan(y).any():
                 nan_flags[...] = np.nan
             if stage == TO_FLOATS:
                 floats[...] = y
             elif stage == TO_BITS:
                 words[...] = to_words(y >= t)
             elif stage == TO_CODES:
-                codes[...] = np.nan_to_num(y).astype(np.int32).astype(np.uint8)
+                y = np.clip(y, *span)
+                codes[...] = np.nan_to_num(np.rint(y)).astype(np.int32).astype(np.uint8)
             else:
                 y = CHANGES[stage](y, t, other)
 

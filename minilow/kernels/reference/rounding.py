@@ -63,12 +63,20 @@ def round_to_levels(
 
 
 def round_product(
-    x: Array, outer: Array, inner: Array, high: int, stochastic: bool, key: int, codes: Array, step: Array
+    x: Array,
+    outer: Array,
+    inner: Array,
+    absmax: Array,
+    high: int,
+    stochastic: bool,
+    key: int,
+    codes: Array,
+    step: Array,
 ) -> None:
     """Round h = x·(outer·inner) to the levels within ±high, under step (1,) = max|h|/high. CPU only.
 
     x and codes are (R, C) and not empty. inner is (C,) or (1,), and each of outer (S,) serves R/S rows in
-    turn.
+    turn. absmax is None, or the greatest magnitude in each column of x, which may spare a kernel a pass.
     """
     h = (x * (outer.repeat(len(x) // len(outer))[:, None] * inner)).reshape(1, -1)
     step[...], levels = abs(h).max() / high, Levels(-high, high, STOCHASTIC if stochastic else 0)
