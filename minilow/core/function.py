@@ -158,13 +158,16 @@ class Function:
 
     def _input_gradients(self, arrived: dict[VariableNode, Array]) -> list[tuple[VariableNode, Array]]:
         """Run `backward` on the gradients of the outputs, and check what it returns."""
+        label = self.label
         for stamp in self._stamps:
-            stamp.check(self.label)
+            stamp.check(label)
         grad_outputs: list[Array] = [None] * self._output_count
         for node, g in arrived.items():
-            if type(g) is not ndarray:
+            if isinstance(g, Deferred):
+                g = g if self._takes_deferred_gradient else g.compute()
+            elif type(g) is not ndarray:
                 g = self._checked("backward", g)
-            grad_outputs[node.index] = g if self._takes_deferred_gradient else computed(g)
+            grad_outputs[node.index] = g
         if self._device == CPU and not (entered.function_hooks or self._local_function_hooks):
             gradients = self.backward(self._inputs, tuple(grad_outputs))
         else:
@@ -180,7 +183,7 @@ class Function:
         for index, source in enumerate(sources):
             if source is None or (g := gradients[index]) is None:
                 continue
-            if type(g) is not ndarray:
+            if type(g) is not ndarray and not isinstance(g, Deferred):
                 g = self._checked("backward", g)
             if g.shape != source.shape or (g.dtype is not source.dtype and g.dtype != source.dtype):
                 raise (TypeError if g.shape == source.shape else ValueError)(

@@ -66,7 +66,8 @@ def backpropagate(
             arrived = {node: computed(g) for node, g in arrived.items()}
             yield from [(node, g) for node, g in arrived.items() if keep_all or node in keep]
         sent = function._input_gradients(arrived)
-    yield from ((node, computed(g)) for node, g in leaves.items())
+    for node, gradient in leaves.items():
+        yield node, computed(gradient)
 
 
 def unchain(start: VariableNode) -> None:

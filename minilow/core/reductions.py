@@ -10,6 +10,7 @@ from minilow.core.function import Arrays
 from minilow.core.operation import Operation
 from minilow.core.specs import Spec
 from minilow.cuda import Array
+from minilow.kernels.device import memory
 from minilow.utils.arguments import integer
 from minilow.utils.arrays import widen
 
@@ -45,7 +46,7 @@ class Reduction(Operation):
         xp = cuda.get_array_module(g)
         # gx gets the layout of x, as the function that made x will want it.
         order = sorted(range(g.ndim), key=lambda axis: -abs(self._strides[axis]))
-        gx = xp.empty([self._shape[axis] for axis in order], g.dtype)
+        gx = memory.empty(tuple([self._shape[axis] for axis in order]), g.dtype, g)
         gx = gx.transpose([order.index(axis) for axis in range(g.ndim)])
         gx[...] = self.gradient(xp, inputs[0], y, g)
         return (gx,)

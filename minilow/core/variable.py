@@ -487,4 +487,4 @@ def _accumulate(
 
 
 def _is_writable(array: Array) -> bool:
-    return 0 not in array.strides and (cuda.on_gpu(array) or array.flags.writeable)
+    return 0 not in array.strides and (not isinstance(array, np.ndarray) or array.flags.writeable)

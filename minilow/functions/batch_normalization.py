@@ -17,6 +17,8 @@ from minilow.kernels.ops.fused_norm import MaskedGradient, MeasuredGradient, Nor
 from minilow.utils.arguments import floating, integer, real
 from minilow.utils.lengths import may_equal
 
+_ALL_FLOAT32 = [np.dtype(np.float32)] * 3
+
 
 def feature_axes(ndim: int, feature_ndim: int, axis: Any) -> list[int]:
     """Return the axes of x that keep their own statistics; `axis` names the others, or is None."""
@@ -79,10 +81,11 @@ class BatchNormalization(_Normalization):
         _, gamma, beta = inputs
         mean, var = self.running_mean, self.running_var
         x = self._read(inputs, {"gamma": gamma, "beta": beta, "running_mean": mean, "running_var": var})
-        cuda.common_device(self.label, [v for v in (x, mean, var) if v is not None])
+        if not type(x) is type(mean) is type(var) is np.ndarray:
+            cuda.common_device(self.label, [v for v in (x, mean, var) if v is not None])
         if not len(x):
             raise ValueError(f"x must hold at least one sample, got shape {inputs[0].shape}")
-        in_float32 = type(x) is np.ndarray and all(dtype == np.float32 for dtype in self._dtypes)
+        in_float32 = type(x) is np.ndarray and self._dtypes == _ALL_FLOAT32
         self._fuses = in_float32 and suits_column_passes(x.shape)
         y, self._mean, self._factors = normalization.normalize_columns(
             x, gamma.ravel(), beta.ravel(), self.eps, self.decay, (mean, var), not self._fuses

@@ -21,6 +21,8 @@ def _has_no_zero(scale: Array) -> bool:
     """On a GPU, looking would mean waiting, so the answer there is no."""
     if not isinstance(scale, np.ndarray):
         return False
+    if scale.size == 1:
+        return scale.item() != 0
     if scale.size and scale.item(scale.argmin()) > 0:  # the usual case, and much quicker than `all`
         return True
     return bool(scale.all())
@@ -55,7 +57,8 @@ def backward_product(
     """
     other = other if others is None else unscaled(other)
     if own is not None and own.size == 1 and h.kind == "integers":  # spares a pass over the result
-        h, own = h.scaled(1 / own.reshape(())), None
+        inverse = (1 / own).astype(np.float32, copy=False).reshape((1,) * (h.ndim - 1))
+        h, own = h.with_scale(inverse if h.scale is None else inverse * h.scale), None
     sums = multiply(h, other, engine)
     if own is not None:
         divide(sums, own)

@@ -87,10 +87,10 @@ class IntMatrix(QuantizedMatrix):
     def _with_rows(self, codes: Array, change: Callable[[Array], Array]) -> IntMatrix:
         """Return `codes` under this matrix's scale, zero and flags, each of which `change` rearranges."""
         single = (1,) * (codes.ndim - 1)
-        scale, zero, flags = (
+        scale, zero, flags = [
             x if x is None else x.reshape(single) if x.size == 1 else change(x)
             for x in (self.scale, self.zero, self.nan_flags)
-        )
+        ]
         return self.unchecked(codes, self.span, scale, zero, flags)
 
     def map_rows(self, change: Callable[[Array], Array]) -> IntMatrix:
@@ -118,9 +118,11 @@ class IntMatrix(QuantizedMatrix):
         if any(x is not None and x.size > len(x) for x in (self.scale, self.zero)):
             return super().flattened(*rows)
 
+        def of_rows(x: Array) -> Array:
+            return x.reshape(rows) if x.size == math.prod(rows) else x.reshape(*rows, -1).max(axis=-1)
+
         def make() -> IntMatrix:
-            codes = self.codes.reshape(*rows, math.prod(self.shape[1:]))
-            return self._with_rows(codes, lambda x: x.reshape(*rows, -1).max(axis=-1))
+            return self._with_rows(self.codes.reshape(*rows, math.prod(self.shape[1:])), of_rows)
 
         return self.memo(("flattened", rows), make)
 

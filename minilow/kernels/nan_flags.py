@@ -8,8 +8,10 @@ from minilow.kernels.device.caches import cached
 
 def none_set(flags: Array) -> bool:
     """Return whether there are flags, and all are known to be 1. On a GPU, looking would mean waiting."""
+    if type(flags) is not np.ndarray or not flags.size:
+        return False
     # `argmax` finds the first NaN in a fraction of the time that `max` takes to start.
-    return type(flags) is np.ndarray and flags.size > 0 and flags.item(flags.argmax()) == 1
+    return flags.item(flags.argmax() if flags.size > 1 else 0) == 1
 
 
 @cached

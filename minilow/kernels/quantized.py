@@ -47,8 +47,8 @@ class QuantizedMatrix(Operand):
             zero = self.zero.shape
             halfway = self.zero.size == 1 and not cuda.on_gpu(self.zero) and self.zero.item() % 1 != 0
         edges = None if self.edges is None else tuple(self.edges.tolist())
-        family = family_of(self.nan_flags)
-        return OperandType(self.kind, self.shape, family, self.span, scale, zero, halfway, edges)
+        fields = self.kind, self.shape, family_of(self.nan_flags), self.span, scale, zero, halfway, edges
+        return tuple.__new__(OperandType, fields)  # twice as quick as the class's own constructor
 
     def memo(self, key: Hashable, make: Callable[[], Derived]) -> Derived:
         """Return a layout or a sum of these values, which is worked out once."""

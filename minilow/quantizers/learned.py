@@ -87,6 +87,7 @@ class LearnedInteger(TrainedQuantizer, name="LearnedInteger"):
     _step_is_assigned = False
     _least_seen: Array = None  # on a GPU, since the sign was last checked
     _unchecked_calls = 0
+    _last_steps: tuple[object, Array] = None, None  # on the CPU: all that decided them, and the steps
     _stored = ("bits", "scaling", "narrow", "asymmetric", "power_of_two")
 
     def __init__(
@@ -156,7 +157,7 @@ class LearnedInteger(TrainedQuantizer, name="LearnedInteger"):
         if not self.has_step:
             return None
         with cuda.using_device(self.device):
-            return self._steps().reshape(() if self.scaling == "tensor" else -1)
+            return self._steps().reshape(() if self.scaling == "tensor" else -1).copy()
 
     @step.setter
     def step(self, value: Any) -> None:
@@ -197,16 +198,24 @@ class LearnedInteger(TrainedQuantizer, name="LearnedInteger"):
             cuda.assign(getattr(self, name), values)  # in place, as `copy("share")` expects
 
     def _steps(self) -> Array:
-        """Return s as a vector. Going through float64 gives every device the same bits."""
-        xp = get_array_module(self.rho.array)
-        rho = xp.minimum(self.rho.array.astype(np.float64), _MOST_RHO)
-        factors = xp.exp2(xp.rint(rho / math.log(2))) if self.power_of_two else xp.exp(rho)
-        steps = xp.ldexp(factors, self.exponent)
-        return xp.minimum(xp.maximum(steps, LEAST_STEP), GREATEST_STEP).astype(np.float32)
+        """Return s as a vector, which must not be changed."""
+        rho = self.rho.array
+        if type(rho) is not np.ndarray:
+            return _steps_of(rho, self.exponent, self.power_of_two)
+        source = rho.tobytes(), self.exponent.tobytes(), self.power_of_two  # a direct write shows in these
+        known, steps = self._last_steps
+        if source != known:
+            steps = _steps_of(rho, self.exponent, self.power_of_two)
+            steps.setflags(write=False)
+            vars(self)["_last_steps"] = source, steps
+        return steps
 
     def shape_parameters(self, x: Array) -> None:
         """Give each channel of `x` a step, or check that it has one."""
         if self.scaling == "tensor":
+            return
+        rho = self.rho.array
+        if rho is not None and x.shape[:1] == rho.shape:
             return
         if x.ndim and len(x) and (self.rho.array is None or (len(x) > 1 and self._shape_is_open())):
             self._store(np.full(len(x), cuda.to_cpu(self._steps())[0] if self.has_step else 1))
@@ -266,6 +275,8 @@ class LearnedInteger(TrainedQuantizer, name="LearnedInteger"):
 
     def _start_once(self, x: Array) -> None:
         self.shape_parameters(x)
+        if self.initialized and self.has_step:
+            return
         can_evaluate = self.initialized or self.has_step
         if not x.size or (can_evaluate and not self._awaits_data()):
             return
@@ -337,7 +348,7 @@ class LearnedInteger(TrainedQuantizer, name="LearnedInteger"):
     def _with_rho(self, gx: Array, of_steps: Array, steps: Array) -> Arrays:
         """Return gx and the parameters' gradients, given that of the steps."""
         of_rho = (of_steps * steps).astype(self.rho.dtype)
-        return gx, *(of_rho if p is self.rho else None for p in self.params())  # a subclass may have more
+        return gx, *[of_rho if p is self.rho else None for p in self.params()]  # a subclass may have more
 
     def _takes_normalized(self, x: Normalized) -> bool:
         sign_is_safe = self._signed is not None or not self.unsigned or x.limits[0] >= 0
@@ -379,6 +390,19 @@ class LearnedInteger(TrainedQuantizer, name="LearnedInteger"):
             )
             quantizer.zero_point[...] = [integer("zero", value, *quantizer.span) for value in zero]
         return quantizer
+
+
+def _steps_of(rho: Array, exponent: Array, power_of_two: bool) -> Array:
+    """Return 2^exponent·exp(rho) as float32. Going through float64 gives every device the same bits."""
+    if type(rho) is np.ndarray and rho.size == 1 and not power_of_two and abs(exponent.item()) <= 128:
+        # Python's floats are float64 too, and far quicker for one value.
+        step = math.ldexp(math.exp(min(rho.item(), _MOST_RHO)), exponent.item())
+        return np.array([min(max(step, LEAST_STEP), GREATEST_STEP)], np.float32)
+    xp = get_array_module(rho)
+    rho = xp.minimum(rho.astype(np.float64), _MOST_RHO)
+    factors = xp.exp2(xp.rint(rho / math.log(2))) if power_of_two else xp.exp(rho)
+    steps = xp.ldexp(factors, exponent)
+    return xp.minimum(xp.maximum(steps, LEAST_STEP), GREATEST_STEP).astype(np.float32)
 
 
 def learned_in(model: Link) -> list[LearnedInteger]:

@@ -58,12 +58,15 @@ def _within(name: str, value: Number, low: float | None, high: float | None) -> 
 
 def pair(name: str, value: object, low: int) -> tuple[int, int]:
     """Return one integer or two as (vertical, horizontal)."""
-    values = tuple(value) if isinstance(value, (tuple, list)) else (value, value)
-    if len(values) != 2:
+    if not isinstance(value, (tuple, list)):
+        first = second = value
+    elif len(value) == 2:
+        first, second = value
+    else:
         raise ValueError(f"{name} must be an integer or a pair of integers, got {value!r}")
-    if type(values[0]) is type(values[1]) is int and values[0] >= low and values[1] >= low:
-        return values
-    return integer(name, values[0], low), integer(name, values[1], low)
+    if type(first) is int and type(second) is int and first >= low and second >= low:
+        return first, second
+    return integer(name, first, low), integer(name, second, low)
 
 
 def single(name: str, value: object, low: int) -> int:
@@ -118,8 +121,9 @@ def floating(**arrays: Any) -> None:
         dtype = np.dtype(array.dtype)  # a Spec holds only its name
         if dtype.kind != "f" or dtype.itemsize > 8:
             raise TypeError(f"{name} must be float16, float32 or float64, got {array.dtype}")
-        first = first or name
-        if array.dtype != arrays[first].dtype:
+        if first is None:
+            first = name
+        elif array.dtype != arrays[first].dtype:
             raise TypeError(
                 f"{name} must have the dtype of {first}, {arrays[first].dtype}, got {array.dtype}"
             )

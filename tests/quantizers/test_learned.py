@@ -355,3 +355,27 @@ def test_on_a_gpu_the_sign_follows_within_32_calls_and_waits_once(gpu):
         for _ in range(30):
             quantizer(x)
     np.testing.assert_allclose(minilow.cuda.to_cpu(quantizer(x).array), normal(50), atol=0.1)
+
+
+@pytest.mark.parametrize(("scaling", "count"), [("tensor", 1), ("channel", 3)])
+def test_a_direct_write_changes_the_step_at_once(scaling, count):
+    quantizer, x = Q.LearnedInteger(8, scaling), np.full((3, 2), 3, np.float32)
+    quantizer.step = np.ones(count)
+    assert_array_equal(quantizer(x).array, x)
+    quantizer.step[...] = 7  # which is a copy
+    assert_array_equal(quantizer(x).array, x)
+    quantizer.exponent[...] = 2
+    assert_array_equal(quantizer(x).array, x + 1)
+    quantizer.rho.array[...] = np.log(1.25)
+    assert_array_equal(quantizer(x).array, x + 2)
+
+
+def test_one_step_has_the_bits_that_it_has_among_several():
+    rhos = F32([*(3 * normal(300)), -np.inf, -1e3, 1e3, np.inf, np.nan])
+    one, several = Q.LearnedInteger(8), Q.LearnedInteger(8, "channel")
+    for start in (2.0**-126, 0.01, 2.0**127):
+        one.step, several.step = start, np.full(len(rhos), start)
+        several.rho.array[...] = rhos
+        for rho, expected in zip(rhos, several.step):
+            one.rho.array[...] = rho
+            assert_array_equal(one.step, expected)

@@ -95,8 +95,10 @@ def unfolded(
 
 def tap_sums(w: BitMatrix) -> Array:
     """Return the sum of the unscaled weights over the channels, as int32 (taps, O)."""
-    ones = cuda.get_array_module(w.words).bitwise_count(w.words).sum(axis=3, dtype=np.int32)
-    return (2 * ones - w.length if w.signed else ones).reshape(len(ones), -1).T
+    counts = cuda.get_array_module(w.words).bitwise_count(w.words)
+    # With the few words of a tap on the first axis, the sum runs over long rows.
+    ones = counts.transpose(3, 1, 2, 0).astype(np.int32, order="C").sum(axis=0, dtype=np.int32)
+    return (2 * ones - w.length if w.signed else ones).reshape(-1, len(counts))
 
 
 def border(lacking: Array, window: Window, groups: int) -> tuple[Array, Array]:

@@ -17,6 +17,7 @@ from minilow.kernels import nan_flags
 from minilow.kernels.conv.geometry import ConvolutionGeometry
 from minilow.kernels.device import memory
 from minilow.kernels.device.dispatch import backend, cpu
+from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import dense, vector
 from minilow.kernels.matmul.integers import as_integers
 from minilow.kernels.operand import Engine, Operand, OperandType, Plan
@@ -70,6 +71,8 @@ def _filtered(x: Array | Bytes, taps: Array, window: Window, terms: tuple[Array,
 
 def _backward(g: Array | Bytes, taps: Array, conv: ConvolutionGeometry, terms: tuple[Array, ...]) -> Array:
     gx, times = _filtered(g, dense(taps[::-1]), conv.window.transposed, terms), taps.shape[1] // conv.groups
+    if times == 1:
+        return gx
     return sum((gx[..., i::times] for i in range(1, times)), gx[..., ::times])
 
 
@@ -106,20 +109,35 @@ def weight_gradient(g: Operand, x: Operand, conv: ConvolutionGeometry, engine: E
     return Plan(KERNEL, lambda g: _tap_sums(g.unpack(), x.unpack(), conv))
 
 
+def _has_outer_scale(x: Any, axes: int) -> bool:
+    """Return whether x has no scale, or one that varies along the first `axes` alone."""
+    return x.scale is None or math.prod(x.scale.shape[axes:]) == 1
+
+
 def _split(x: Any, axes: int) -> tuple[Array, Array]:
     """Return bits or integers as floats, and their scale if it varies along the first `axes` alone, else 1.
 
     That scale is left out of the floats.
     """
-    if x.scale is None or math.prod(x.scale.shape[axes:]) != 1:
+    if x.scale is None or not _has_outer_scale(x, axes):
         return x.unpack(), 1
     return x.with_scale(None).unpack(), x.scale
 
 
+def _split_taps(w: Any, axes: int) -> tuple[Array, Array]:
+    """Return what `_split` does, with the floats as (taps, outputs)."""
+    are_codes = type(w) is IntMatrix and w.zero is None and nan_flags.none_set(w.nan_flags)
+    if are_codes and _has_outer_scale(w, axes):
+        taps = w.codes.reshape(len(w.codes), -1).T.astype(np.float32, order="C")
+        return taps, 1 if w.scale is None else w.scale
+    levels, scale = _split(w, axes)
+    return _taps(levels), scale
+
+
 def _as_bytes(x: Any, axes: int, shift: int = 0) -> tuple[Bytes, Array] | None:
     """Return what `_split` does, less `shift`, as bytes; or None where they cannot stand for it."""
-    one_scale = x.scale is None or math.prod(x.scale.shape[axes:]) == 1
-    if not (one_scale and nan_flags.none_set(x.nan_flags)) or (x.zero is not None and x.zero.size > 1):
+    one_zero = x.zero is None or x.zero.size <= 1
+    if not (one_zero and _has_outer_scale(x, axes) and nan_flags.none_set(x.nan_flags)):
         return None
     zero = shift + (0 if x.zero is None else x.zero.item())
     if zero % 1 or (zero < 0 and x.span[0] == 0):
@@ -145,9 +163,11 @@ def exact_convolution_suits(
 
 def integer_taps(w: Any) -> tuple[Array, Array]:
     """Return bits or integers as the floats (taps, outputs), and the scale of each output."""
-    levels, scale = _split(w, 1)
-    taps = _taps(levels)
-    return taps, vector(scale, taps.shape[1], taps) * (taps.sum(axis=0) * 0 + 1)  # a NaN spoils its filter
+    taps, scale = _split_taps(w, 1)
+    scale = vector(scale, taps.shape[1], taps)
+    if not nan_flags.none_set(w.nan_flags) or w.edges is not None or not _has_outer_scale(w, 1):
+        scale = scale * (taps.sum(axis=0) * 0 + 1)  # a NaN spoils its filter
+    return taps, scale
 
 
 def exact_convolution(x: Any, w: Any, conv: ConvolutionGeometry, engine: Engine, bias: Array = None) -> Plan:
@@ -178,8 +198,7 @@ def exact_input_gradient_suits(
 
 def exact_input_gradient(g: Operand, w: Operand, conv: ConvolutionGeometry, engine: Engine) -> Plan:
     def run(g: Operand) -> Array:
-        levels, scale = _split(w, 0)
-        taps = _taps(levels)
+        taps, scale = _split_taps(w, 0)
         if taps.shape[1] == conv.groups and (found := _as_bytes(g, 1)):
             scales = vector(found[1], g.shape[0], taps), vector(scale, conv.groups, taps)
             return _backward(found[0], taps, conv, (None, *scales, None))
@@ -206,6 +225,10 @@ def exact_weight_gradient(g: Operand, x: Operand, conv: ConvolutionGeometry, eng
             (rows, of_g), (values, of_x) = bytes_of_g, bytes_of_x
         else:
             (rows, of_g), (values, of_x) = _split(g, 0), _split(x, 0)
-        return _tap_sums(rows, values, conv) * of_x * of_g
+        sums = _tap_sums(rows, values, conv)
+        for factor in (of_x, of_g):
+            if not isinstance(factor, int):
+                sums *= factor
+        return sums
 
     return Plan(KERNEL, run)

@@ -10,6 +10,8 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from minilow.cuda import Array
 from minilow.kernels.conv.tiles import ALL, Tiles
 from minilow.kernels.device import memory
@@ -66,7 +68,11 @@ class ConvolutionGeometry:
         for part in Tiles(window, window.tap_count, g).parts():
             edge, patterns = part.window.edge(g)
             rows = g[ALL + part.windows].reshape(len(g), part.window.out_pixels, g.shape[3])
-            totals = working(rows.take(edge, axis=1)).sum(axis=0)
+            rows = rows.take(edge, axis=1)
+            if rows.itemsize == 1 and len(rows) <= 128:  # 16 bits hold these sums, and are quicker
+                totals = working(rows.sum(axis=0, dtype=np.int16))
+            else:
+                totals = working(rows).sum(axis=0)
             share = floats.multiply(totals.T[None], patterns.astype(totals.dtype, copy=False), engine)
             sums = share if sums is None else sums + share
         return sums.reshape(-1, *window.ksize, 1)

@@ -209,8 +209,13 @@ def input_gradient_by_blocks(g: IntMatrix, w: Integers, conv: ConvolutionGeometr
 def _taps_by_channel(w: Integers, groups: int, taps: tuple[slice, ...]) -> IntMatrix:
     """Return some taps of w as (groups, channels, taps·outputs). Bits are moved before they are widened."""
     rows = w.words if isinstance(w, BitMatrix) else w.codes
+    dtype = rows.dtype
+    if (
+        type(rows) is np.ndarray and rows.flags.c_contiguous
+    ):  # NumPy copies one wide element faster than a row
+        rows = rows.view(f"V{rows.shape[3] * dtype.itemsize}")
     taps_first = rows.reshape(groups, -1, *rows.shape[1:]).transpose(0, 2, 3, 1, 4)[taps]
-    rows = taps_first.reshape(groups, -1, rows.shape[3])
+    rows = taps_first.reshape(groups, -1, rows.shape[3]).view(dtype)
     if isinstance(w, BitMatrix):
         w = as_integers(BitMatrix(rows, w.length, w.signed, w.scale, w.like))
         rows = w.codes

@@ -16,6 +16,7 @@ from minilow.kernels import nan_flags
 from minilow.kernels.bits import BitMatrix, word_count
 from minilow.kernels.deferred import Deferred, computed
 from minilow.kernels.device import memory
+from minilow.kernels.device.caches import cached
 from minilow.kernels.device.dispatch import cpu
 from minilow.kernels.integers import IntMatrix
 from minilow.kernels.layout import MemoryOrder
@@ -72,13 +73,11 @@ class Normalized(Deferred):
     def to_codes(self, span: tuple[int, int], step: np.ndarray, zero: np.ndarray | None) -> IntMatrix | None:
         """Return what `rounding.to_codes` gives with the features last, or None if there may be a NaN."""
         stages: Stages = [(kinds.DIVIDE, step)]
-        ends = np.array(self.limits, np.float32) / step
         if zero is not None:
             zero = zero.astype(np.float32)
             stages.append((kinds.ADD, zero))
-            ends += zero
         # Rounding keeps the order of values, so the limits only narrow the range.
-        low, high = (round(min(max(end, span[0]), span[1])) for end in ends.tolist())
+        low, high = [_code_of(limit, span, step, zero) for limit in self.limits]
         codes = memory.empty(self.x.shape, np.uint8)
         if not self._run([*stages, (kinds.TO_CODES, 0)], codes=codes, span=(low, high)):
             return None
@@ -106,10 +105,13 @@ class Normalized(Deferred):
     ) -> bool:
         """Take u through the stages of an epilogue, and return whether they met no NaN."""
         stages = [(kinds.ADD, -self.center), (kinds.MULTIPLY, self.slope), (kinds.ADD, self.beta), *stages]
-        terms, flag = np.empty((len(stages), len(self.center)), np.float32), np.ones(1, np.float32)
-        for row, (_, term) in enumerate(stages):
-            terms[row] = term
-        program = np.array([kind for kind, _ in stages], np.int32)
+        terms, program = (
+            np.empty((len(stages), len(self.center)), np.float32),
+            np.empty(len(stages), np.int32),
+        )
+        for row, stage in enumerate(stages):
+            program[row], terms[row] = stage
+        flag = nan_flags.clear_flag(1).copy()
         cpu().kernels.epilogue(self.x, program, terms, other, floats, words, codes, span, flag)
         return flag.item() == 1
 
@@ -138,6 +140,15 @@ class Normalized(Deferred):
         return MaskedGradient(self, g.g, (low, high), g.sums, g.may_overwrite)
 
 
+def _code_of(x: float, span: tuple[int, int], step: np.ndarray, zero: np.ndarray | None) -> int:
+    """Round one number as the kernel does, in float32."""
+    level = np.float32(x) / step[0]
+    if zero is not None:
+        level += zero[0]
+    return round(min(max(float(level), span[0]), span[1]))
+
+
+@cached
 def _next_float(x: float, towards: float) -> float:
     return np.nextafter(np.float32(x), np.float32(towards)).item()
 

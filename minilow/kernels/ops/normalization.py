@@ -31,8 +31,9 @@ def _fused(name: str, x: Array, vectors: Sequence[Array]) -> Callable[..., None]
     """Return a native kernel if it takes these vectors, else its reference on the passes that x has."""
     kernels = backend(x)
     native = kernels is cpu().native and x.shape[1] > 1  # NumPy sums a lone column in another order
-    given = [v for v in vectors if v is not None]
-    if native and all(v.dtype is x.dtype and v.ndim == 1 and v.flags.carray for v in given):
+    for v in vectors:
+        native = native and (v is None or (v.dtype is x.dtype and v.ndim == 1 and v.flags.carray))
+    if native:
         return getattr(kernels, name)
     return functools.partial(getattr(reference, name), column_sums=kernels.column_sums, affine=kernels.affine)
 

@@ -126,7 +126,7 @@ def gradients(
             return _gradients_by_columns(x, g, column_order(x, [axis]), levels, step, zero, overwrite)
     xp, order = get_array_module(x), _order(x, step.size == 1)
     rows = _rows(order.view(x), step.size)
-    weights = _rows(order.view(g).astype(rows.dtype, copy=False), step.size)
+    weights = order.view(g).astype(rows.dtype, copy=False).reshape(rows.shape)
     gx = weights if overwrite else memory.empty(rows.shape, rows.dtype, x)
     sums = xp.empty((len(rows), -(-rows.shape[1] // CHUNK)), rows.dtype)
     backend(rows).levels_gradient(rows, weights, _flat(step, rows), _flat(zero, rows), *levels[:2], gx, sums)
