@@ -42,6 +42,8 @@ NETWORKS = {
     "react": lambda: minilow.models.BiRealNet(20, 10, react=True),
     "mobilenet": lambda: minilow.models.MobileNet(10, width=0.25, precision=Precision.binary()),
     "int8 mobilenet": lambda: quantized(minilow.models.MobileNet(10, width=0.25)),
+    "7-bit mobilenet v2": lambda: quantized(minilow.models.MobileNetV2(10, width=0.35), 7),
+    "int8 resnet": lambda: quantized(minilow.models.ResNet(20, 10)),
     "resnet": lambda: minilow.models.ResNet(20, 10),
     "4-bit resnet": lambda: quantized(minilow.models.ResNet(20, 10), 4, 4),
     "wide bits": lambda: Sequential(
@@ -88,6 +90,56 @@ def test_values_stay_integers_through_relu_pooling_and_concatenation(name):
     task_lists = [group.task_lists[0] for group in frozen._last[1].plan.groups[:-1]]
     sinks = [arguments[4:7] for tasks in task_lists for kernel, arguments in tasks if kernel == "epilogue"]
     assert sinks and all(floats is None and codes is not None for floats, _, codes in sinks)
+
+
+def sinks_of(frozen):
+    return [arguments[4:7] for kernel, arguments in calls(frozen) if kernel == "epilogue"]
+
+
+@pytest.mark.parametrize("ksize", [3, 5])
+@pytest.mark.parametrize("inputs", [Q.LearnedInteger(8), Q.LearnedInteger(5, asymmetric=True)], ids=repr)
+def test_depthwise_layers_read_bytes_through_relu6(inputs, ksize):
+    precision = Precision(inputs, Q.Integer(8, "channel"))
+    depthwise = L.Convolution2D(24, 24, ksize, 2, 1, groups=24, precision=precision)
+    model = Sequential(conv(24, precision), norm(), lambda x: F.clipped_relu(x, 1.1), depthwise)
+    model(x := normal(2, 3, 13, 12))
+    frozen = inference.freeze(model, x)
+    assert_same(frozen(x), evaluate(model, x))
+    assert "depthwise_codes" in [kernel for kernel, _ in calls(frozen)]
+    assert all(floats is None for floats, _, _ in sinks_of(frozen)[:-1])
+
+
+class RoundedShortcut(minilow.Chain):
+    def __init__(self, rounding):
+        super().__init__()
+        self.first, self.second = (conv(24, Precision.integer(), pad=1) for _ in range(2))
+        self.roundings = minilow.ChainList(rounding(), rounding())
+
+    def forward(self, x):
+        h = self.roundings[0](F.relu(self.first(x)))
+        return F.average_pooling_2d(self.roundings[1](h + self.second(h)), 2)
+
+
+@pytest.mark.parametrize("asymmetric", [False, True])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_rounded_value_is_bytes_for_a_shortcut_and_an_average(monkeypatch, asymmetric, threads):
+    for setting in ("TILE_FLOATS", "TILE_ROWS", "THREAD_ROWS", "SHARED_COST"):
+        monkeypatch.setattr(fused, setting, 30)
+    model = RoundedShortcut(lambda: Q.LearnedInteger(6, asymmetric=asymmetric))
+    model(x := normal(2, 3, 13, 12))
+    frozen = inference.freeze(model, x)
+    with using(threads=threads):
+        assert_same(frozen(x), evaluate(model, x))
+    assert all(floats is None for floats, _, _ in sinks_of(frozen))
+
+
+def test_a_rounded_value_is_floats_for_other_readers():
+    rounding = Q.Fixed(6, 3)
+    model = Sequential(
+        conv(8, Precision.integer()), lambda x: F.silu(h := rounding(x)) * h + F.relu(h), rounding
+    )
+    model(x := normal(2, 3, 7, 6))
+    assert_same(inference.freeze(model, x)(x), evaluate(model, x))
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ REFERENCES = {name for name, value in vars(reference).items() if callable(value)
 CPU_ONLY = {"attend", "attend_gradient", "dot_codes_by_bits", "dot_real", "pool_bits", "scatter_real"}
 CPU_ONLY |= {"convolve", "convolve_sums", "normalize_columns", "normalize_columns_gradient"}
 CPU_ONLY |= {"add", "convolve_bits", "convolve_code_sums", "divide", "gather", "multiply", "round_product"}
-CPU_ONLY |= {"dot_packed", "epilogue", "max_pool_codes", "widen_codes"}
+CPU_ONLY |= {"dot_packed", "epilogue", "max_pool_codes", "widen_codes", "dequantize"}
 CPU_ONLY |= {
     "depthwise_codes",
     "depthwise_code_sums",
@@ -170,6 +170,7 @@ SPANS = (
     (-1, 1),
     (0, 1),
     (-64, 63),
+    (-63, 63),
     (-21, 21),
 )
 
@@ -178,6 +179,18 @@ def codes(rng, span, *shape):
     """Bytes from the whole span, or from its two ends alone, which overflow soonest."""
     values = rng.integers(span[0], span[1] + 1, shape) if flag(rng) else rng.choice(span, shape, p=(0.8, 0.2))
     return (sum(span) - values if flag(rng) else values).astype(np.uint8)
+
+
+@case
+def dequantize(rng):
+    span, n = SPANS[rng.integers(len(SPANS))], size(rng, 70001)
+    return (
+        codes(rng, span, n),
+        span,
+        int(rng.integers(span[0], span[1] + 1)),
+        float(F32(rng.random())),
+        junk(n),
+    )
 
 
 @case
@@ -191,6 +204,15 @@ def dot_codes(rng):
         rows, length = size(rng) or 1, size(rng, 300, 1100, 4097)
         lines, channels = (length or 1, rows) if transposed else (rows, length)
         w, images = Window.make((1, lines), 1, 1, 0), 1
+    if (form := rng.random()) < 0.25:  # as Winograd's method takes them
+        w = Window.make(tuple(rng.integers(5, 16, 2).tolist()), 3, 1, int(rng.integers(3)))
+        transposed, channels, n = False, 64, n + 30
+    elif form < 0.4:  # a dense matrix of whole quads, in several tiles
+        w, channels, groups = (
+            Window.make((int(rng.integers(1, 40)), 7), 1, 1, 0),
+            4 * int(rng.integers(1, 9)),
+            1,
+        )
     a = codes(rng, a_span, images, *w.size, groups, channels).transpose(3, 0, 1, 2, 4)
     m, k = (images * w.out_pixels, w.tap_count * channels)[:: -1 if transposed else 1]
     b = codes(rng, b_span, groups, n, k) if flag(rng) else codes(rng, b_span, groups, k, n).swapaxes(1, 2)
@@ -214,6 +236,7 @@ def dot_codes(rng):
         )
     factors = (normal(rng, *((groups, count) if flag(rng) else (1, 1))) for count in (m, n))
     bias, out = normal(rng, groups, n) if flag(rng) else None, junk(groups, m, n + 2)[:, :, :n]
+    factors = np.ones((2, 1, 1), F32) if rng.random() < 0.2 else factors
     wrap = int(rng.choice([0, 0, 0, 1, 8, 16, 32])) if blocks[0] is None else 0
     return a, w.axes, transposed, fill, a_span, b, b_span, *zeros, wrap, *blocks, *factors, bias, out
 
@@ -793,11 +816,33 @@ def attend_gradient(rng):
     return *inputs, bias, g, *(junk(*x.shape) for x in inputs[:3]), gbias
 
 
+def near_ties(rng, r, c, span):
+    """An epilogue that only shifts, scales and rounds, on values that end within a few last bits of a tie."""
+    kinds = np.int32(
+        [stages.MULTIPLY, stages.ADD, stages.MULTIPLY, stages.ADD, stages.DIVIDE, stages.TO_CODES]
+    )
+    terms = normal(rng, 6, c) * F32([[0.01], [rng.choice([1, 20])], [1], [1], [0], [0]])
+    terms[4] = rng.uniform(0.02, 1)
+    scale, shift, slope, beta, step, _ = terms.astype(np.float64)
+    ties = rng.integers(span[0] - 9, span[1] + 9, (r, c)) + 0.5
+    x = (((ties * step - beta) / slope - shift) / scale).astype(F32)
+    # Most are made plain, or each would send its neighbours the slow way too.
+    x = np.where(
+        rng.random((r, c)) < 0.03, x * (1 + 3e-7 * normal(rng, r, c)), x + 0.3 * step / slope / scale
+    )
+    x = x.astype(F32)
+    x[rng.integers(r), :4] = 3e38 * np.sign(slope[0] * scale[0]), -1e12, 1e12, rng.choice([0, np.nan])
+    terms[2, -1] *= flag(rng)
+    return x, kinds, terms, None, None, None, junk(r, c, dtype=np.uint8), span, junk(1)
+
+
 @case
 def epilogue(rng):
     r, c = size(rng), size(rng, 48, 96)
     span = [(0, 255), (-128, 127), (3, 100), (-7, -2)][rng.integers(4)]
-    x = edgy(rng, r, c, nan=span[0] == 0 and flag(rng))  # in other spans, families give it other bytes
+    if rng.random() < 0.4:
+        return near_ties(rng, r + 16, 8 * int(rng.integers(1, 20)), span)
+    x = edgy(rng, r, c, nan=rng.random() < 0.2)
     kinds = rng.integers(stages.TO_CODES, size=rng.integers(8))
     terms = np.where(kinds[:, None] == stages.NEAREST, F32(stages.SHIFTER), normal(rng, len(kinds), c))
     if flag(rng):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minilow.inference.runtime.arena import Call, CallGroup, placeholder
+from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.reference.epilogues import TO_FLOATS
 from minilow.kernels.window import Window
 
@@ -53,6 +54,28 @@ class TaskList:
         return self._scratch[name][:size].reshape(shape)
 
 
+class RoundedValue(NamedTuple):
+    """A value that is kept as dense bytes, since it has been rounded to a uniform format anyway."""
+
+    codes: np.ndarray
+    format: NumberFormat
+
+    def write(self, tasks: TaskList, part: Any, out: np.ndarray) -> None:
+        """Add the call that writes a part of it as floats."""
+        format = self.format
+        span = int(format.low), int(format.high)
+        tasks.call("dequantize", self.codes[part].ravel(), span, format.zero, format.step, out.ravel())
+
+    def read(self, tasks: TaskList, part: Any) -> np.ndarray:
+        """Return a part of it as floats, in memory that the thread's next tile uses again."""
+        out = tasks.scratch("rounded", self.codes[part].shape)
+        self.write(tasks, part, out)
+        return out
+
+
+Write = Callable[[TaskList, RowTile, np.ndarray], None]
+
+
 class Producer(NamedTuple):
     """The main kernel: `write(tasks, tile, out)` adds the calls that fill the float32 (rows, channels).
 
@@ -60,12 +83,14 @@ class Producer(NamedTuple):
         cost: The nanoseconds for an element, roughly.
         window: None if each row of the result comes from one row of the input.
         splits: Whether a tile may be part of an image.
+        unscaled: None, or a quicker `write` that leaves the scales out, and the stages that apply them.
     """
 
-    write: Callable[[TaskList, RowTile, np.ndarray], None]
+    write: Write
     cost: float
     window: Window | None = None
     splits: bool = True
+    unscaled: tuple[Write, list[Stage]] | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -92,6 +117,7 @@ class FusedKernel:
         self.rows = math.prod(self.shape) // self.channels
 
     def group(self, threads: int, nan_flags: np.ndarray) -> CallGroup:
+        self._move_scales()
         source, window = self.source, getattr(self.source, "window", None)
         if isinstance(source, Producer):  # for a few rows, it is reading the weights that takes the time
             cost = (source.cost * max(self.rows, 4) + EPILOGUE_COST * self.rows) * self.channels
@@ -100,13 +126,22 @@ class FusedKernel:
         shared = threads > 1 and cost >= SHARED_COST
         count = min(threads, math.ceil(cost / SHARED_COST) + 1) if shared else 1
         count = count if self.rows >= THREAD_ROWS * count else 1
-        wanted = math.ceil(self.rows / max(TILE_FLOATS / self.channels, TILE_ROWS))
-        wanted = count * math.ceil(min(wanted, MOST_TILES) / count) if isinstance(source, Producer) else count
+        has_scratch = isinstance(source, Producer) or isinstance(self.other, RoundedValue)
+        wanted = max(1, round(self.rows / max(TILE_FLOATS / self.channels, TILE_ROWS)))
+        wanted = count * math.ceil(min(wanted, MOST_TILES) / count) if has_scratch else count
         tiles = list(_tiles(self.rows, window, wanted, getattr(source, "splits", True)))
         task_lists, program = [TaskList() for _ in range(min(count, len(tiles)))], self._program()
         for i, tile in enumerate(tiles):
             self._write(task_lists[i * len(task_lists) // len(tiles)], tile, program, nan_flags)
         return CallGroup([tasks.calls for tasks in task_lists], shared and len(task_lists) == 1)
+
+    def _move_scales(self) -> None:
+        """Where only bytes come out, the scales cost nothing in the epilogue, which estimates all at once."""
+        only_bytes = self.codes is not None and self.floats is None and self.other is None
+        if only_bytes and isinstance(self.source, Producer) and self.source.unscaled:
+            write, scaling = self.source.unscaled
+            self.source = self.source._replace(write=write, unscaled=None)
+            self.stages = [*scaling, *self.stages]
 
     def _program(self) -> tuple[np.ndarray, np.ndarray, int]:
         """Return the stages and their terms, and how many rows count as one so that they fill the vectors."""
@@ -120,9 +155,11 @@ class FusedKernel:
 
     def _write(self, tasks: TaskList, tile: RowTile, program: Any, nan_flags: np.ndarray) -> None:
         (stages, terms, joined), count = program, tile.rows.stop - tile.rows.start
-        arrays: list[Any] = [
-            x if x is None else x[tile.rows] for x in (self.other, self.floats, self.words, self.codes)
-        ]
+        arrays = [x if x is None else x[tile.rows] for x in (self.floats, self.words, self.codes)]
+        if isinstance(self.other, RoundedValue):
+            arrays.insert(0, self.other.read(tasks, tile.rows))
+        else:
+            arrays.insert(0, None if self.other is None else self.other[tile.rows])
         if isinstance(self.source, Producer):
             x = tasks.scratch("sums", (count, self.channels)) if self.floats is None else arrays[1]
             self.source.write(tasks, tile, x)
@@ -156,7 +193,11 @@ def _tiles(rows: int, window: Window | None, wanted: int, splits: bool) -> Itera
             RowTile(slice(run.start * size, run.stop * size), run, window) for run in _runs(images, wanted)
         )
         return
-    crops = [(run, *window.vertical.cropped(run)) for run in _runs(height, math.ceil(wanted / images))]
+    pairs = _runs(
+        math.ceil(height / 2), math.ceil(wanted / images)
+    )  # Winograd's method takes two lines at once
+    runs = [slice(2 * run.start, min(2 * run.stop, height)) for run in pairs]
+    crops = [(run, *window.vertical.cropped(run)) for run in runs]
     parts = [(run, lines, Window(axis, window.horizontal)) for run, lines, axis in crops]
     for i in range(images):
         for run, lines, part in parts:

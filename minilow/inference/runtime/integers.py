@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from minilow.inference.graph.views import NodeView
+from minilow.inference.runtime import floats
 from minilow.inference.runtime.arena import placeholder
-from minilow.inference.runtime.fused import Producer, RowTile, Stage, TaskList
+from minilow.inference.runtime.fused import Producer, RowTile, Stage, TaskList, Write
 from minilow.inference.runtime.planner import Lowering, Planner
 from minilow.kernels.conv.convolution import Convolution
 from minilow.kernels.conv.depthwise import integer_taps
@@ -17,6 +19,7 @@ from minilow.kernels.device.dispatch import cpu
 from minilow.kernels.layout import vector
 from minilow.kernels.matmul.integers import WITH_QUADS, as_bytes, as_images, as_integers
 from minilow.kernels.number_format import NumberFormat
+from minilow.kernels.reference.epilogues import MULTIPLY
 from minilow.kernels.reference.packed_codes import MAX_TERMS, pack_fields
 
 MAC_COST = 1 / 350  # nanoseconds
@@ -24,6 +27,8 @@ FEW_ROWS = (
     8  # up to here, or to eight times as many with `vpdpbusd`, packed weights are multiplied as they are
 )
 WIDENED_BYTES = 2**18  # of the weights that more rows widen at a time
+_ONE = np.ones((1, 1), np.float32)
+_VAST = 2.0**64  # from here on a sum times the scale may overflow, and the kernels then change the order
 
 
 class Weights:
@@ -55,13 +60,13 @@ class Weights:
         self,
         tasks: TaskList,
         format: NumberFormat,
-        scale: np.ndarray,
+        scale: np.ndarray | None,
         images: tuple[Any, ...],
         out: np.ndarray,
     ) -> None:
         """`images` is the first four arguments of `dot_codes`, in `format` and under one scale or one a row.
 
-        out is (groups, rows, outputs).
+        out is (groups, rows, outputs). With no `scale`, it gets the sums without any, the weights' too.
         """
         zero = np.full(1, format.zero, np.float32) if format.zero else None
         step = 64 * max(1, WIDENED_BYTES // (16 * self.strip_words)) if self.format else out.shape[2]
@@ -72,6 +77,7 @@ class Weights:
                 strips = tasks.scratch("strips", (1, len(packed), self.strip_words), np.uint32)
                 tasks.call("widen_codes", packed, self.format, self.length, strips)
             zeros = zero, None if self.zero is None else self.zero[part]
+            factors = (_ONE, _ONE) if scale is None else (scale.reshape(1, -1), self.factor[part])
             plain = 0, None, None, None  # no wrapping, and no blocks
             tasks.call(
                 "dot_codes",
@@ -81,8 +87,7 @@ class Weights:
                 self.span,
                 *zeros,
                 *plain,
-                scale.reshape(1, -1),
-                self.factor[part],
+                *factors,
                 None,
                 out[part],
             )
@@ -105,6 +110,15 @@ def _rounded(p: Planner, node: NodeView, format: NumberFormat, axis: int) -> tup
     return p.encodings[key]
 
 
+def _unscaled(
+    write: Callable[..., None], of_x: np.ndarray, of_w: np.ndarray
+) -> tuple[Write, list[Stage]] | None:
+    """Return a Producer's `unscaled`, for a `write` that takes the keyword `scaled`."""
+    if of_x.item() >= _VAST:
+        return None
+    return functools.partial(write, scaled=False), [(MULTIPLY, of_x), (MULTIPLY, of_w)]
+
+
 def product(
     node: NodeView,
     conv: Convolution | None,
@@ -121,12 +135,12 @@ def product(
         w = p.once((node.graph_node, image), lambda: Weights(weights(), conv.groups if conv else 1, image))
         rows = codes if conv else codes.reshape(-1, w.length)
 
-        def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
+        def write(tasks: TaskList, tile: RowTile, out: np.ndarray, scaled: bool = True) -> None:
             part = rows[tile.pixels]
             scale = scales[tile.rows] if len(scales) > 1 else scales
             if conv:
                 images = conv.by_group(part), tile.window.axes, False, 0
-                w.multiply(tasks, rounding, scale, images, conv.grouped(tile.images(out)))
+                w.multiply(tasks, rounding, scale if scaled else None, images, conv.grouped(tile.images(out)))
             elif (
                 w.format
                 and w.zero is None
@@ -138,12 +152,11 @@ def product(
             else:
                 w.multiply(tasks, rounding, scale, as_images(part[None]), out[None])
 
-        p.start(
-            node.result,
-            1 if conv else -1,
-            Producer(write, MAC_COST * w.length, conv.window if conv else None),
-            stages,
-        )
+        producer = Producer(write, MAC_COST * w.length)
+        if conv:
+            unscaled = _unscaled(write, scales, w.factor.ravel()) if grid else None
+            producer = producer._replace(window=conv.window, unscaled=unscaled)
+        p.start(node.result, 1 if conv else -1, producer, stages)
 
     return None if grid and not conv and len(node.x.shape) == 4 else Lowering(emit, grid)
 
@@ -155,14 +168,15 @@ def depthwise(node: NodeView, conv: Convolution, grid: NumberFormat, bias: Any) 
         taps, of_w = p.once((node.graph_node, "integers"), lambda: integer_taps(node.constant(1)))
         images, span = p.codes(node.source, grid), (int(grid.low), int(grid.high))
 
-        def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
+        def write(tasks: TaskList, tile: RowTile, out: np.ndarray, scaled: bool = True) -> None:
             part = images[tile.pixels]
-            terms = None, np.full(len(part), grid.scales[0]), of_w, bias
-            tasks.call(
-                "depthwise_codes", part, span, grid.zero, taps, tile.window.axes, *terms, tile.images(out)
-            )
+            scales = (np.full(len(part), grid.scales[0]), of_w) if scaled else (None, None)
+            filters = taps, tile.window.axes, None, *scales, None
+            tasks.call("depthwise_codes", part, span, grid.zero, *filters, tile.images(out))
 
-        p.start(node.result, 1, Producer(write, 0.02 * conv.window.tap_count, conv.window))
+        unscaled = _unscaled(write, grid.scales, of_w)
+        producer = Producer(write, 0.02 * conv.window.tap_count, conv.window, unscaled=unscaled)
+        p.start(node.result, 1, producer, floats.plus(bias))
 
     has_bits = isinstance(node.makers[1].settings["span"], str)
     return Lowering(emit, grid) if not has_bits and node.y.shape[1] == conv.groups else None

@@ -12,7 +12,7 @@ from minilow.inference.graph.epilogues import EPILOGUES, epilogue_of
 from minilow.inference.graph.propagation import format_before
 from minilow.inference.graph.views import NodeView
 from minilow.inference.runtime.arena import placeholder
-from minilow.inference.runtime.fused import Producer, RowTile, TaskList
+from minilow.inference.runtime.fused import Producer, RoundedValue, RowTile, TaskList
 from minilow.inference.runtime.planner import Lowering, Planner, last
 from minilow.kernels.layout import channels_first
 from minilow.kernels.number_format import NumberFormat
@@ -59,6 +59,13 @@ def _clamp(node: NodeView) -> Lowering:
             on_floats.emit(p)
 
     return Lowering(emit, "propagate")
+
+
+def _quantize(node: NodeView) -> Lowering | None:
+    on_floats, format = _epilogue(node), node.operation.format
+    if on_floats is None or node.x.ndim != 4:
+        return on_floats
+    return Lowering(lambda p: p.keep_rounded(node.source, node.result, format), format)
 
 
 def _pack(node: NodeView) -> Lowering | None:
@@ -109,10 +116,10 @@ def _row_norm(node: NodeView) -> Lowering | None:
 
 
 def _pool_floats(p: Planner, x: int, y: int, window: Window, averages: bool) -> None:
-    images = p.dense(x, 1)
+    images = p.rounded.get(x) or p.dense(x, 1)
 
     def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
-        part = images[tile.pixels]
+        part = images.read(tasks, tile.pixels) if isinstance(images, RoundedValue) else images[tile.pixels]
         result = out.reshape(len(part), -1, out.shape[1])
         if averages:
             tasks.call("sum_pool", part, tile.window.axes, window.tap_count, result)
@@ -220,6 +227,7 @@ LOWERINGS: dict[str, Callable[[NodeView], Lowering | None]] = {
     **dict.fromkeys(EPILOGUES, _epilogue),
     **dict.fromkeys(("Add", "Multiply"), _add_or_multiply),
     **dict.fromkeys(("ReLU", "Clip"), _clamp),
+    "Quantize": _quantize,
     "Pack": _pack,
     **dict.fromkeys(("SiLU", "GELU"), _gate),
     **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),

@@ -12,7 +12,7 @@ from minilow.core.specs import Spec
 from minilow.inference.graph.propagation import InputFormat, requested_formats
 from minilow.inference.graph.views import NodeView
 from minilow.inference.runtime.arena import CallGroup, CallPlan, placeholder
-from minilow.inference.runtime.fused import FusedKernel, Producer, RowTile, Stage, TaskList
+from minilow.inference.runtime.fused import FusedKernel, Producer, RoundedValue, RowTile, Stage, TaskList
 from minilow.kernels.bits import word_count
 from minilow.kernels.layout import move_axis
 from minilow.kernels.number_format import NumberFormat
@@ -61,6 +61,7 @@ class Planner:
         self.tails: dict[int, FusedKernel] = {}  # the kernel that ends in each value
         self.encodings: dict[Any, Any] = {}  # by value, or by (value, what kind)
         self.ready: dict[int, int] = {}  # the latest place in the schedule at which a value's floats are made
+        self.rounded: dict[int, RoundedValue] = {}  # the images that are kept as bytes, channels-last
         self.casts: dict[int, int] = {}  # the uint8 value that a float32 one equals
         self.entries: list[tuple[int, np.ndarray]] = []
         self.nan_flags = placeholder((1,), np.float32)  # which tells if a NaN was rounded
@@ -116,11 +117,23 @@ class Planner:
         """Make y from two values of one shape, by a stage in which their order does not matter."""
         a, b = sorted((a, b), key=lambda value: self.ready.get(value, -1))
         axis = self.axis_of(b)
-        other, tail = self.rows(a, axis), self._open_tail(b, axis)
+        other = self._rounded_rows(a, axis) or self.rows(a, axis)
+        tail = self._open_tail(b, axis)
         if tail and tail.other is None and self.ready.get(a, -1) < self.ready[b]:
             self.extend(b, y, axis, [(kind, 0)]).other = other
         else:
-            self.start(y, axis, self.rows(b, axis), [(kind, 0)]).other = other
+            self.start(y, axis, self._reader(b, axis), [(kind, 0)]).other = other
+
+    def keep_rounded(self, x: int, y: int, format: NumberFormat) -> None:
+        """Make the images y by rounding x. Only bytes are stored, unless a reader needs all the floats."""
+        codes = self.encodings[y, format] = self.codes(x, format)
+        self.rounded[y], self.ready[y] = RoundedValue(codes, format), len(self.schedule) - 1
+
+    def _rounded_rows(self, x: int, axis: int) -> RoundedValue | None:
+        if x not in self.rounded or axis % 4 != 1:
+            return None
+        codes, format = self.rounded[x]
+        return RoundedValue(codes.reshape(-1, codes.shape[3]), format)
 
     def _enter(self, x: int, axis: int, dtype: Any = np.float32) -> np.ndarray:
         array = move_axis(placeholder(last(self.specs[x].shape, axis), dtype), -1, axis)
@@ -130,6 +143,8 @@ class Planner:
     def floats(self, x: int, axis: int = -1) -> np.ndarray:
         """Return x in its own shape, in any layout. If it has yet to enter, `axis` is best last in memory."""
         if x not in self.encodings:
+            if x in self.rounded:
+                self.start(x, 1, self._reader(x, 1))
             if tail := self.tails.get(x):
                 tail.floats = placeholder((tail.rows, tail.channels), np.float32)
                 self.encodings[x] = move_axis(tail.floats.reshape(last(tail.shape, tail.axis)), -1, tail.axis)
@@ -157,6 +172,8 @@ class Planner:
 
     def _reader(self, x: int, axis: int) -> Producer | np.ndarray:
         """Return the source of a fused kernel on x. Images in another layout are transposed by tiles."""
+        if rounded := self._rounded_rows(x, axis):
+            return Producer(lambda tasks, tile, out: rounded.write(tasks, tile.rows, out), 0.1)
         images = move_axis(self.floats(x, axis), axis, -1)
         if images.ndim < 4 or images.flags.c_contiguous:
             return self.rows(x, axis)

@@ -31,9 +31,13 @@ struct CodeProduct {
                            (a.shape[1] == 1 || a.stride[1] == a.shape[2] * line);
         return dense && window.is_pointwise() && !transposed && !a_blocks && blocks.count == 1 && K % 4 == 0;
     }
+    bool is_unscaled() const {
+        const auto is_one = [](const In<2>& factor) { return !factor.stride[0] && !factor.stride[1] && *factor.data == 1; };
+        return is_one(a_factor) && is_one(b_factor) && !bias;
+    }
     bool shifts_b() const { return b_zero || b_span.signing_shift(); }
     // Whether a tile's 32-bit sums are the whole result.
-    bool is_plain() const { return blocks.count == 1 && !a_blocks && !a_zero && !shifts_b(); }
+    bool is_plain() const { return blocks.count == 1 && !a_blocks && a_zero == int(a_zero) && !shifts_b(); }
 };
 
 // How the quads of one block lie in a's rows: in `count` runs of `quads`, which start `jump` words apart.
@@ -49,6 +53,19 @@ ALWAYS_INLINE F times_both(F sums, float a, F b) {
     return ((first == INFINITY) | (first == -INFINITY)) ? sums * b * a : first * b;
 }
 
+// Where the finished sums of one row go.
+struct ResultRow {
+    float factor, *out;
+    const float *factors, *biases;
+    Index width;
+
+    ALWAYS_INLINE void write(Index c, Floats sums, bool vast = false) const {
+        vast |= __builtin_expect(std::abs(factor) >= VAST, 0);
+        sums = vast ? times_both(sums, factor, load(factors + c)) : sums * factor * load(factors + c);
+        store_first(out + c, sums + load(biases + c), width - c);
+    }
+};
+
 // Some rows and columns of one matrix of the result.
 class CodeTask {
 protected:
@@ -61,7 +78,9 @@ protected:
     Index used = 0;  // words of the packed piece
 
     CodeTask(const CodeProduct& product, Index g, Span rows, Span columns)
-        : p(product), g(g), top(rows.begin), height(rows.end - top), left(columns.begin), width(columns.end - left) {}
+        : p(product), g(g), top(rows.begin), height(rows.end - top), left(columns.begin), width(columns.end - left) {
+        if (p.is_plain()) multiplier.shift -= int(p.a_zero);  // so b's sums make good the zero point too
+    }
 
     // Take the scratch memory, and return `count` elements of it that are the subclass's own.
     template <class T>
@@ -71,10 +90,10 @@ protected:
         const Index words = 2 * pitch + Multiplier::PLANES * piece;
         factors = static_cast<float*>(scratch(words * sizeof(Word) + count * sizeof(T)));
         biases = factors + pitch, packed = reinterpret_cast<Word*>(biases + pitch);
-        for (Index c = 0; c < pitch; c++) {
-            factors[c] = c < width ? *p.b_factor.at(g, left + c) : 0;
-            biases[c] = c < width && p.bias ? *p.bias.at(g, left + c) : -0.0f;  // which changes no sum
-        }
+        std::fill_n(factors, pitch, *p.b_factor.at(g, left));
+        std::fill_n(biases, pitch, -0.0f);  // which changes no sum
+        for (Index c = 0; p.b_factor.stride[1] && c < width; c++) factors[c] = *p.b_factor.at(g, left + c);
+        for (Index c = 0; p.bias && c < width; c++) biases[c] = *p.bias.at(g, left + c);
         return reinterpret_cast<T*>(factors + words);
     }
 
@@ -124,13 +143,13 @@ protected:
         for (Index begin = 0; begin < width; begin += run) body(Span{begin, std::min(width, begin + run)});
     }
 
-    // Call body(row) on tiles of so many rows. Meanwhile the next run of columns arrives.
+    // Call body(row) on tiles of so many rows that cover `part`. Meanwhile the next run of columns arrives.
     template <class Body>
-    ALWAYS_INLINE void each_row_tile(Index rows, Span columns, Index first, Index end, const Body& body) const {
+    ALWAYS_INLINE void each_row_tile(Span part, Index rows, Span columns, Index first, Index end, const Body& body) const {
         const Index lines = p.blocks.line(end) - p.blocks.line(first);
-        const Index share = height >= 4 * rows ? ceil_div(lines, height / rows) : 0;
+        const Index tiles = (part.end - part.begin) / rows, share = tiles >= 4 ? ceil_div(lines, tiles) : 0;
         const Index next_end = std::min(width, 2 * columns.end - columns.begin);
-        for (Index r = 0, line = 0; r < height; r += rows, line += share) {
+        for (Index r = part.begin, line = 0; r < part.end; r += rows, line += share) {
             for (Index c = columns.end; c < next_end; c += STRIP_ROWS) {
                 const Word* strip = column_of_b(c, first).at;
                 for (Index i = line; i < std::min(lines, line + share); i++)
@@ -144,7 +163,7 @@ protected:
     template <class Body>
     ALWAYS_INLINE void each_tile(Index rows, Index first, Index end, const Body& body) const {
         each_column_run(column_run(first, end), [&](Span columns) INLINED {
-            each_row_tile(rows, columns, first, end, [&](Index r) INLINED {
+            each_row_tile({0, height}, rows, columns, first, end, [&](Index r) INLINED {
                 for (Index c = columns.begin; c < columns.end; c += TILE_WIDTH) body(r, c);
             });
         });
@@ -154,20 +173,7 @@ protected:
         return {p.b.at(g, (left + c) / STRIP_ROWS, p.blocks.line(block) * STRIP_ROWS), STRIP_ROWS, p.b.shape[2]};
     }
 
-    // Where the finished sums of one row go.
-    struct Row {
-        float factor, *out;
-        const float *factors, *biases;
-        Index width;
-
-        ALWAYS_INLINE void write(Index c, Floats sums, bool vast = false) const {
-            vast |= __builtin_expect(std::abs(factor) >= VAST, 0);
-            sums = vast ? times_both(sums, factor, load(factors + c)) : sums * factor * load(factors + c);
-            store_first(out + c, sums + load(biases + c), width - c);
-        }
-    };
-
-    ALWAYS_INLINE Row output(Index r) const {
+    ALWAYS_INLINE ResultRow output(Index r) const {
         return {*p.a_factor.at(g, top + r), p.out.at(g, top + r, left), factors, biases, width};
     }
 

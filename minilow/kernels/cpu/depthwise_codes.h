@@ -2,47 +2,6 @@
 // A 3x3 window with a stride of 1 or 2 slides over the bytes. Any other runs depthwise.h on bands that are widened
 // into the cache.
 
-ALWAYS_INLINE Floats plus_product(Floats sum, Floats a, Floats b) {
-#ifdef SLOW_FUSED
-    return sum + a * b;
-#else
-    return fused(a, b, sum);
-#endif
-}
-
-// Reads bytes as floats, less their zero point.
-struct CodeReader {
-    bool is_plain;  // unsigned, with a zero point of 0
-    std::uint8_t padding;
-    Word flip;
-    float offset;
-
-    // A byte in the low bits of 2^23 adds its value.
-    CodeReader(SpanFields fields, int zero) {
-        const bool is_signed = CodeSpan(fields).low < 0;
-        const int shift = is_signed ? 128 : 0;
-        require(0 <= zero + shift && zero + shift <= 255, "a zero point must fit the bytes");
-        is_plain = !is_signed && !zero;
-        padding = std::uint8_t(zero);
-        flip = bits_of(0x1p23f) | shift;
-        offset = 0x1p23f + (shift + zero);
-    }
-
-    template <bool PLAIN = false>
-    ALWAYS_INLINE Floats read(const std::uint8_t* codes) const {
-        return PLAIN ? __builtin_convertvector(Ints(widened(codes)), Floats) : Floats(widened(codes) ^ flip) - offset;
-    }
-
-    void widen(const std::uint8_t* codes, Index count, std::vector<float>& memory) const {
-        const CodeReader local = *this;
-        memory.resize(std::max<std::size_t>(memory.size(), count));
-        float* const to = memory.data();
-        Index i = 0;
-        for (; i + LANES <= count; i += LANES) store(to + i, local.read(codes + i));
-        for (; i < count; i++) to[i] = float_of(codes[i] ^ flip) - offset;
-    }
-};
-
 inline bool codes_slide(const Window& w, Index channels) {
     const bool plain = w.h.stride <= 2 && w.h.dilate == 1 && w.h.spread == 1 && w.v.spread == 1;
     return plain && w.v.ksize == 3 && w.h.ksize == 3 && channels >= LANES;
@@ -81,7 +40,7 @@ struct CodeRows {
 };
 
 // If C is no multiple of LANES, the last vector overlaps the one before.
-template <int STRIDE, bool PLAIN>
+template <int STRIDE, bool PLAIN, bool UNSCALED>
 __attribute__((noinline)) void filter_codes(CodeRows<PLAIN> rows, Index pad, Filters filters, Span columns,
                                             Index out_line, float* out) {
     const Index C = rows.C;
@@ -113,7 +72,7 @@ __attribute__((noinline)) void filter_codes(CodeRows<PLAIN> rows, Index pad, Fil
                 nearer = plus_product(nearer, v, w[u][STRIDE == 1]);
                 if (STRIDE == 1) farther = plus_product(farther, v, w[u][0]);
             });
-            store(out + column * C + c, sum * image_scale * scale + bias);
+            store(out + column * C + c, UNSCALED ? sum : sum * image_scale * scale + bias);
             prefetch(out, ahead), ahead += LANES;
         }
     }
@@ -134,7 +93,8 @@ inline void in_widened_bands(CodesIn<4> x, const CodeReader& reader, const Windo
             const Index first = std::clamp<Index>((top + std::min<Index>(reach, 0)) / v.spread, 0, v.size - 1);
             const Index last = std::clamp<Index>((bottom + std::max<Index>(reach, 0)) / v.spread, first, v.size - 1);
             const Index lines = last - first + 1;
-            reader.widen(x.at(n / bands, first), lines * line, floats);
+            floats.resize(lines * line);
+            reader.widen(x.at(n / bands, first), lines * line, 1, floats.data());
             const Axes axes = {{lines, v.ksize, v.stride, first * v.spread - top, v.dilate, rows.end - rows.begin, v.spread},
                                {h.size, h.ksize, h.stride, h.pad, h.dilate, h.count, h.spread}};
             body(n / bands, rows, In<4>{floats.data(), {1, lines, h.size, C}, {0, line, C, 1}}, axes);
@@ -161,10 +121,12 @@ inline void depthwise_codes(CodesIn<4> x, SpanFields span, int zero, In<2> weigh
         });
     const std::vector<std::uint8_t> blank(w.h.size * C, reader.padding);
     with_sliding(w, reader, [&](auto stride, auto plain) {
+        constexpr int STRIDE = decltype(stride)::value;
+        constexpr bool PLAIN = decltype(plain)::value;
+        const auto filter = scale || bias ? filter_codes<STRIDE, PLAIN, false> : filter_codes<STRIDE, PLAIN, true>;
         w.each_run(B, longest_slide(C), cycles, [&](Index i, Index row, Index first, Index end) {
             const Filters filters = {weights.data, start.data, scale.data, bias.data, scale ? *image_scale.at(i) : 1};
-            filter_codes<decltype(stride)::value, decltype(plain)::value>(
-                {x, reader, w, i, row, blank.data()}, w.h.pad, filters, {first, end}, w.h.count * C, out.at(i, row));
+            filter({x, reader, w, i, row, blank.data()}, w.h.pad, filters, {first, end}, w.h.count * C, out.at(i, row));
         });
     });
 }
@@ -216,9 +178,9 @@ inline void depthwise_code_sums(CodesIn<4> x, SpanFields x_span, int zero, Codes
     if (!codes_slide(w, C))
         return in_widened_bands(x, of_x, w, cycles, [&](Index i, Span rows, In<4> lines, Axes part) {
             const Index line = w.h.count * C, height = rows.end - rows.begin;
-            std::vector<float> floats;
+            std::vector<float> floats(height * line);
             std::vector<double> sums(out.size());
-            of_g.widen(g.at(i, rows.begin), height * line, floats);
+            of_g.widen(g.at(i, rows.begin), height * line, 1, floats.data());
             depthwise_sums(lines, {floats.data(), {1, height, w.h.count, C}, {0, line, C, 1}}, part,
                            {sums.data(), {w.taps, C}, {C, 1}});
             const std::lock_guard guard(adding);

@@ -13,12 +13,13 @@
 #include "exact_sums.h"
 #include "scaled_blocks.h"
 #include "sign_look_ups.h"
+#include "winograd.h"
 
-// Call task(matrix, rows, columns) on pieces of the result, whose heights are multiples of `unit`.
+// Call task(matrix, rows, columns) on pieces of M rows by all the columns, whose heights are multiples of `unit`.
 template <class Task>
-inline void each_task(const CodeProduct& p, Index unit, Index most_rows, Index most_columns, const Task& task) {
-    const Index G = p.out.shape[0], M = p.out.shape[1], N = p.out.shape[2];
-    const double cycles = double(G) * (M + 4) * round_up(N, STRIP_ROWS) * (p.blocks.lines + 8) / (1.5 * LANES);
+inline void each_task(const CodeProduct& p, Index M, Index unit, Index most_rows, Index most_columns, const Task& task) {
+    const Index G = p.out.shape[0], N = p.out.shape[2];
+    const double cycles = double(G) * (p.out.shape[1] + 4) * round_up(N, STRIP_ROWS) * (p.blocks.lines + 8) / (1.5 * LANES);
     const Index fewest = ceil_div(M, most_rows / unit * unit),
                 even = fewest > 1 ? round_up(fewest, threads_for(cycles)) : 1;
     const Index height = round_up(ceil_div(M, even), unit), down = ceil_div(M, height);
@@ -74,13 +75,18 @@ inline void dot_codes(CodesIn<5> a, Axes axes, bool transposed, int fill, SpanFi
     const bool signs = p.b_span.low == -1 && p.b_span.high == 1 && a.shape[4] % 8 == 0;
     if (signs && p.shares_pixels() && p.is_plain() && M >= 32 && N >= 32 && look_ups_pay())
         if (const auto indices = sign_indices(b, N, blocks.quads(0)); !indices.empty())  // tables take 8 bytes a code
-            return each_task(p, CODE_ROWS, std::clamp<Index>(196608 / K, 32, MOST_TASK_ROWS), 4096,
+            return each_task(p, M, CODE_ROWS, std::clamp<Index>(196608 / K, 32, MOST_TASK_ROWS), 4096,
                              [&](auto... place) { SignTask(p, place...).run(indices.data()); });
+#endif
+#ifdef WINOGRAD
+    if (WinogradTask::pays(p))
+        return each_task(p, WinogradTask::squares(p), CODE_ROWS, WinogradTask::MOST_SQUARES, N,
+                         [&](auto... place) { WinogradTask(p, place...).run(); });
 #endif
     // Unfolding across windows pays for long pieces of each. Totals, where there are any, must stay in the cache.
     const Index unit = transposed ? STRIP_ROWS : edges ? BLOCK_ROWS : CODE_ROWS;
     const Index most_rows = edges && !transposed ? 128 : MOST_TASK_ROWS;
     const Index most_columns = blocks.count == 1 && !edges ? 4096 : transposed ? 256 : 1024;
-    each_task(p, unit, most_rows, most_columns,
+    each_task(p, M, unit, most_rows, most_columns,
               [&](auto... place) { edges ? ScaledTask(p, place...).run() : ExactTask(p, place...).run(); });
 }

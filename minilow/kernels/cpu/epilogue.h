@@ -63,7 +63,7 @@ struct Epilogue {
                     EACH(seen[r % 2] += y, put_bits(words.at(top + r), c, v, lane_bits(y >= t[v]) & ((1u << n) - 1)));
                     break;
                 case TO_CODES:
-                    EACH(seen[r % 2] += y, y = clamped_vector(y, low, high));
+                    EACH(seen[r % 2] += y, y = y > low ? y : splat(low), y = y < high ? y : splat(high));
                     if constexpr (R * V == TILE)
                         if (n == LANES) {
                             put_tile_codes(tile, codes.data + first, C);
@@ -98,6 +98,8 @@ struct Epilogue {
     }
 };
 
+#include "quick_rounding.h"
+
 inline void epilogue(In<2> x, View<const std::int32_t, 1> stages, In<2> terms, MaybeIn<2> other, Maybe<float, 2> floats,
                      Maybe<Word, 2> words, Maybe<std::uint8_t, 2> codes, SpanFields range, Out<1> nan_flags) {
     constexpr int TILE = Epilogue::TILE, HALF = 16 / LANES, WORD = LANES == 8 ? 4 : HALF;
@@ -117,13 +119,16 @@ inline void epilogue(In<2> x, View<const std::int32_t, 1> stages, In<2> terms, M
     const auto [low, high] = range;
     require(-128 <= low && low <= high && high <= (low < 0 ? 127 : 255), "range must rise, and fit int8 or uint8");
     const Epilogue fused{x, stages, terms, other, floats, words, codes, float(low), float(high)};
+    const QuickRounding quick(fused);
     std::atomic<bool> saw_nan{false};
     parallel_runs(ceil_div(R, TILE), 0.05 * x.size() * (S + 2), [&](Index begin, Index end) {
         // Wider tiles have fewer rows to keep track of, which tells with short vectors.
         const auto run = C % 32 == 0   ? &Epilogue::all_rows<WORD>
                          : C % 16 == 0 ? &Epilogue::all_rows<HALF>
                                        : &Epilogue::all_rows<1>;
-        if ((fused.*run)(begin * TILE, std::min(R, end * TILE))) saw_nan = true;
+        const auto run_quickly = fused.low < 0 ? &QuickRounding::rows<true> : &QuickRounding::rows<false>;
+        const Index top = begin * TILE, bottom = std::min(R, end * TILE);
+        if (quick.applies() ? (quick.*run_quickly)(top, bottom) : (fused.*run)(top, bottom)) saw_nan = true;
     });
     if (saw_nan) *nan_flags.data = NAN;
 }

@@ -57,30 +57,21 @@ public:
         for (Index block = 0; block < p.blocks.count; block++) {
             const RowQuads a = pack(block, block + 1);
             const Runs runs = runs_of(block);
-            const bool plain = p.is_plain(), last = block + 1 == p.blocks.count;
+            const bool plain = p.is_plain();
             if (!plain) add_margins(a, runs, block);
             if (Multiplier::FETCHES && plain && width * p.blocks.lines > 65536 && height >= 4 * CODE_ROWS) return run_long(a, runs);
+            const bool direct = plain && widens == multiplier.is_wide() && has_usual_factors();
             each_column_run(column_run(0, 1), [&](Span columns) INLINED {
                 if (widens) widen_b(columns, block);
-                each_row_tile(CODE_ROWS, columns, block, block + 1, [&](Index row) INLINED {
-                    const Index rows = std::min<Index>(CODE_ROWS, height - row);
-                    Index c = columns.begin;
-                    if (plain && rows == CODE_ROWS && has_usual_factors(row))
-                        multiplier.with_method([&](auto method) INLINED {
-                            if (method == WIDE && !widens) return;
-                            c = write_tiles<method == WIDE ? WIDENED : method>(a.moved(0, row), runs, row, columns);
-                        });
-                    for (; c < columns.end; c += TILE_WIDTH) {
-                        const Index count = std::min(TILE_WIDTH, width - c);
-                        if (last) fetch_output(row, rows, c);
-                        alignas(64) TileSums sums;
-                        if (widens) sum_widened(a.moved(0, row), runs, block, rows, c, c - columns.begin, sums);
-                        else sum_tile(multiplier, a.moved(0, row), column_of_b(c, block), runs, rows, count, sums);
-                        if (plain) write_sums(sums, row, rows, c);
-                        for (Index r = 0; !plain && r < rows; r++)
-                            last ? write_total(sums[r], row + r, c, count) : add_to_totals(sums[r], row + r, c, count);
-                    }
+                if (!direct) return run_tiles(a, runs, block, {0, height}, columns, columns.begin);
+                const Index rows = height - height % CODE_ROWS, end = columns.end - (columns.end - columns.begin) % TILE_WIDTH;
+                multiplier.with_method([&](auto method) INLINED {
+                    specialized(p.is_unscaled(), [&](auto unscaled) INLINED {
+                        write_tiles<decltype(method)::value == WIDE ? WIDENED : decltype(method)::value, unscaled>(a, runs, {columns.begin, end});
+                    });
                 });
+                run_tiles(a, runs, block, {0, rows}, {end, columns.end}, columns.begin);
+                run_tiles(a, runs, block, {rows, height}, columns, columns.begin);
             });
         }
     }
@@ -114,39 +105,61 @@ private:
                 store(sums[r] + v * LANES, load<Ints>(sums[r] + v * LANES) + Ints(own.vector(v)) * multiplier.shift);
     }
 
-    bool has_usual_factors(Index row) const {
+    // Take any tiles by way of memory. `first` is the column at which the widened strips start.
+    __attribute__((noinline)) void run_tiles(RowQuads a, Runs runs, Index block, Span rows, Span columns, Index first) const {
+        const bool plain = p.is_plain(), last = block + 1 == p.blocks.count;
+        if (columns.begin == columns.end) return;
+        each_row_tile(rows, CODE_ROWS, columns, block, block + 1, [&](Index row) INLINED {
+            const Index tall = std::min<Index>(CODE_ROWS, height - row);
+            for (Index c = columns.begin; c < columns.end; c += TILE_WIDTH) {
+                const Index count = std::min(TILE_WIDTH, width - c);
+                if (last) fetch_output(row, tall, c);
+                alignas(64) TileSums sums;
+                if (widens) sum_widened(a.moved(0, row), runs, block, tall, c, c - first, sums);
+                else sum_tile(multiplier, a.moved(0, row), column_of_b(c, block), runs, tall, count, sums);
+                if (plain) write_sums(sums, row, tall, c);
+                for (Index r = 0; !plain && r < tall; r++)
+                    last ? write_total(sums[r], row + r, c, count) : add_to_totals(sums[r], row + r, c, count);
+            }
+        });
+    }
+
+    bool has_usual_factors() const {
         bool usual = !p.wrap;
-        UNROLL for (int r = 0; r < CODE_ROWS; r++) usual &= !(std::abs(*p.a_factor.at(g, top + row + r)) >= VAST);
+        for (Index r = 0; r < (p.a_factor.stride[1] ? height : 1); r++) usual &= !(std::abs(*p.a_factor.at(g, top + r)) >= VAST);
         return usual;
     }
 
-    // Take a row of full tiles from the registers straight to the result, since with few terms all else tells.
-    // Returns the first column that is left.
-    template <Method METHOD>
-    __attribute__((noinline)) Index write_tiles(RowQuads a, Runs runs, Index row, Span columns) const {
+    // Take the full tiles from the registers straight to the result, since with few terms all else tells.
+    template <Method METHOD, bool UNSCALED>
+    __attribute__((noinline)) void write_tiles(RowQuads a, Runs runs, Span columns) const {
         constexpr int V = TILE_WIDTH / LANES;
         const Multiplier local = multiplier;  // what is read goes to locals, which no store can alias
         const Index down = p.out.stride[1], next = p.a_factor.stride[1];
-        const float* const of_a = p.a_factor.at(g, top + row);
-        const Row first = output(row);
-        StripQuads own = column_of_b(columns.begin, 0);
-        StripQuads b = METHOD == WIDENED ? widened_strips(0, 0) : own.moved(STRIP_ROWS);
-        Index c = columns.begin;
-        for (; c + TILE_WIDTH <= columns.end; c += TILE_WIDTH) {
-            UNROLL for (int r = 0; r < CODE_ROWS; r++)
-                UNROLL for (int i = 0; i < TILE_WIDTH; i += 16) prefetch(first.out, (r + CODE_ROWS) * down + c + i);
-            Ints sums[CODE_ROWS][V];
-            start_sums(own, local.shift, sums);
-            add_runs<METHOD>(local, a, b, runs, sums);
-            UNROLL for (int r = 0; r < CODE_ROWS; r++)
-                UNROLL for (int v = 0; v < V; v++) {
-                    const Index at = c + v * LANES;
-                    const Floats y = __builtin_convertvector(sums[r][v], Floats) * of_a[r * next];
-                    store(first.out + r * down + at, y * load(first.factors + at) + load(first.biases + at));
+        const float* const of_a = p.a_factor.at(g, top);
+        const ResultRow first = output(0);
+        const StripQuads strips = column_of_b(columns.begin, 0);
+        const StripQuads quads = METHOD == WIDENED ? widened_strips(0, 0) : strips.moved(STRIP_ROWS);
+        each_row_tile({0, height - height % CODE_ROWS}, CODE_ROWS, columns, 0, 1, [&](Index row) INLINED {
+            StripQuads own = strips, b = quads;
+            float* out = first.out + row * down + columns.begin;
+            for (Index c = columns.begin; c < columns.end; c += TILE_WIDTH, out += TILE_WIDTH) {
+                Ints sums[CODE_ROWS][V];
+                start_sums(own, local.shift, sums);
+                add_runs<METHOD>(local, a.moved(0, row), b, runs, sums);
+                float* line = out;
+                UNROLL for (int r = 0; r < CODE_ROWS; r++, line += down) {
+                    UNROLL for (int i = 0; i < TILE_WIDTH; i += 16) prefetch(line, CODE_ROWS * down + i);
+                    const float factor = of_a[(row + r) * next];
+                    UNROLL for (int v = 0; v < V; v++) {
+                        const Index at = c + v * LANES;
+                        const Floats y = __builtin_convertvector(sums[r][v], Floats);
+                        store(line + v * LANES, UNSCALED ? y : y * factor * load(first.factors + at) + load(first.biases + at));
+                    }
                 }
-            own.at += CODE_STRIPS * own.across, b.at += CODE_STRIPS * b.across;
-        }
-        return c;
+                own.at += CODE_STRIPS * own.across, b.at += CODE_STRIPS * b.across;
+            }
+        });
     }
 
     // For weights that outgrow the cache. Between them, a column's tiles, of nearly equal heights, fetch the next column.
@@ -171,7 +184,7 @@ private:
 
     ALWAYS_INLINE void write_total(const std::int32_t* sums, Index r, Index c, Index columns) const {
         const double of_a = a_sums[r], a_zero = p.a_zero, period = double(Index(1) << p.wrap);
-        const Row row = output(r);
+        const ResultRow row = output(r);
         for (const Index end = c + columns; c < end; c += STRIP_ROWS, sums += STRIP_ROWS) {
             double total[STRIP_ROWS];
             float rounded[STRIP_ROWS];

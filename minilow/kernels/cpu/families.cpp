@@ -1,6 +1,8 @@
 #include "family.h"
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -9,6 +11,7 @@ namespace minilow {
 // Each of these is compiled for its own instruction set, so it may be called only on a CPU that has it.
 namespace portable { Family family(); }
 namespace avx2 { Family family(); }
+namespace avx_vnni { Family family(); }
 namespace avx512 { Family family(); }
 namespace avx512_vnni { Family family(); }
 namespace avx512_vpopcnt { Family family(); }
@@ -26,6 +29,11 @@ std::vector<Family> available_families() {
     if (has_vnni && HAS("avx512vpopcntdq")) families.push_back(avx512_vpopcnt::family());
     if (has_vnni) families.push_back(avx512_vnni::family());
     if (has_avx512) families.push_back(avx512::family());
+#ifdef CAN_BUILD_AVX_VNNI
+    unsigned features = 0, unused;  // older versions of Clang have no name for this one
+    __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+    if (has_avx2 && (features & bit_AVXVNNI)) families.push_back(avx_vnni::family());
+#endif
     if (has_avx2) families.push_back(avx2::family());
 #elif defined(__aarch64__)
 #if defined(__ARM_FEATURE_DOTPROD)  // as on all of Apple's

@@ -15,6 +15,10 @@
 #include "threads.h"
 #include "view.h"
 
+#if __has_include(<avxvnniintrin.h>)  // since GCC 11 and Clang 12
+#define CAN_BUILD_AVX_VNNI
+#endif
+
 namespace minilow {
 
 using Key = std::uint64_t;
@@ -40,6 +44,7 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(dot_real, In<3>, WordsIn<3>, bool, In<2>, Out<3>)                                                      \
     X(scatter_real, In<3>, WordsIn<3>, bool, Axes, bool, Out<4>)                                             \
     X(widen_bits, WordsIn<2>, bool, CodesOut<2>)                                                             \
+    X(dequantize, CodesIn<1>, SpanFields, int, float, Out<1>)                                                \
     X(arrange_codes_into, CodesIn<3>, SpanFields, Edges, WordsOut<3>)                                        \
     X(dot_codes, CodesIn<5>, Axes, bool, int, SpanFields, WordsIn<3>, SpanFields, MaybeIn<1>, MaybeIn<2>,    \
       int, Edges, MaybeIn<3>, MaybeIn<3>, In<2>, In<2>, MaybeIn<2>, Out<3>)                                  \

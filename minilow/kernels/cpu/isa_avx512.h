@@ -42,6 +42,16 @@ ALWAYS_INLINE void load_columns(const float* p, Index stride, Floats (&out)[4]) 
 
 ALWAYS_INLINE Words widened(const std::uint8_t* p) { return Words(_mm512_cvtepu8_epi32(load<__m128i>(p))); }
 
+#define BYTE_CONVERSIONS
+ALWAYS_INLINE Ints nearest_ints(Floats v) { return Ints(_mm512_cvtps_epi32(v)); }
+ALWAYS_INLINE Ints truncated(Floats v) { return Ints(_mm512_cvttps_epi32(v)); }
+ALWAYS_INLINE Bytes saturated_bytes(const Ints (&v)[4], bool is_signed) {
+    const __m512i first = _mm512_packs_epi32(__m512i(v[0]), __m512i(v[1]));
+    const __m512i second = _mm512_packs_epi32(__m512i(v[2]), __m512i(v[3]));
+    const __m512i bytes = is_signed ? _mm512_packs_epi16(first, second) : _mm512_packus_epi16(first, second);
+    return Bytes(_mm512_permutexvar_epi32(__m512i(Ints{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}), bytes));
+}
+
 #ifdef QUAD_PRODUCTS
 constexpr bool SIGNED_QUADS = false;
 ALWAYS_INLINE Ints add_quads(Ints sums, Words a, Words b) {

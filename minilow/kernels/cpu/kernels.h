@@ -6,6 +6,7 @@
 #include "binarizers.h"
 #include "cells.h"
 #include "code_packing.h"
+#include "code_reader.h"
 #include "depthwise.h"
 #include "bit_products.h"
 #include "integer_products.h"
@@ -18,7 +19,7 @@
 #include "windows.h"
 // This one also depends on binarizers.h and formats.h.
 #include "rounding.h"
-// And these on integer_products.h, depthwise.h or rounding.h.
+// And these on integer_products.h, code_reader.h, depthwise.h or rounding.h.
 #include "depthwise_codes.h"
 #include "dot_saturating.h"
 #include "normalization.h"

@@ -52,20 +52,26 @@ struct Multiplier {
 
     template <Method METHOD, bool = false, int R, int V>
     ALWAYS_INLINE void add(RowQuads a, StripQuads b, Index count, Ints (&sums)[R][V]) const {
-        const auto of_shorts = [](Words x, auto y) INLINED { return short_pairs(Shorts(x), Shorts(y)); };
+        const auto of_shorts = [](Words x, Shorts y) INLINED { return short_pairs(Shorts(x), y); };
         const auto of_bytes = [](Words x, Words y) INLINED { return short_pairs(byte_pairs(x, y), Shorts{} + 1); };
-        const auto whole = [](Words y) INLINED { return y; };
         if constexpr (METHOD == NARROW) {
             add_narrow(a, b, count, sums);
         } else if constexpr (METHOD == PAIRS) {
-            accumulate(a, b, count, sums, of_bytes, whole);
+            accumulate(a, b, count, sums, of_bytes, [](Words y) INLINED { return y; });
         } else if constexpr (METHOD == WIDENED) {
-            accumulate(a, b, count, sums, of_shorts, whole);
-            accumulate(a.moved(plane), b.moved(b.plane), count, sums, of_shorts, whole);
+            add_shorts(a, b, count, sums);
+            add_shorts(a.moved(plane), b.moved(b.plane), count, sums);
         } else {  // byte_pairs picks the even bytes in one instruction
             accumulate(a, b, count, sums, of_shorts, [](Words y) INLINED { return byte_pairs(Words{} + 0x10001, y); });
             accumulate(a.moved(plane), b, count, sums, of_shorts, [](Words y) INLINED { return odd_bytes(y); });
         }
+    }
+
+    // Each word of a and of b holds two values of 16 bits.
+    template <int R, int V>
+    static ALWAYS_INLINE void add_shorts(RowQuads a, StripQuads b, Index count, Ints (&sums)[R][V]) {
+        accumulate(a, b, count, sums, [](Words x, Shorts y) INLINED { return short_pairs(Shorts(x), y); },
+                   [](Words y) INLINED { return Shorts(y); });
     }
 
     template <int R, int V>

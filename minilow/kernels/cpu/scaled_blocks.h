@@ -149,7 +149,7 @@ private:
             if (starts) store(sums[i / TILE_WIDTH] + i % TILE_WIDTH, Floats{});
         add_scaled_tile(multiplier, blocks, kinds[row / BLOCK_ROWS], rows, columns, sums);
         for (Index r = 0; ends && r < rows; r++) {
-            const Row to = output(row + r);
+            const ResultRow to = output(row + r);
             UNROLL for (Index i = 0; i < TILE_WIDTH; i += LANES)
                 if (i < columns) to.write(c + i, load(sums[r] + i), std::abs(to.factor) > 1);
         }

@@ -23,7 +23,12 @@ from minilow.kernels.operand import Engine, Operand, OperandType, Plan
 
 KERNEL = "int8"
 LONGEST_BLOCK = 4096
-WITH_QUADS = ("avx512_vpopcnt", "avx512_vnni", "neon_dot")  # the families that multiply bytes fastest
+WITH_QUADS = (
+    "avx512_vpopcnt",
+    "avx512_vnni",
+    "avx_vnni",
+    "neon_dot",
+)  # the families that multiply bytes fastest
 _FLOAT, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)
 _ONE = np.ones((1, 1, 1), _FLOAT)
 

@@ -35,6 +35,7 @@ from minilow.kernels.reference.formats import encode_blocks, round_blocks, scale
 from minilow.kernels.reference.integers import (
     arrange_codes,
     convolve_code_sums,
+    dequantize,
     dot_codes,
     dot_codes_by_bits,
     dot_saturating,

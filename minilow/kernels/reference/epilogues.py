@@ -40,7 +40,7 @@ def epilogue(
     TO_FLOATS writes y to `floats`, which may be x; TO_BITS packs y ≥ t into `words`; and TO_CODES clamps y
     to `span`, and writes the nearest whole number, ties to even, to `codes` as a byte. An array that no stage
     uses is None. nan_flags (1,) becomes NaN if NEAREST, TO_BITS or TO_CODES meets one, and is else left
-    alone; a kernel may also set it for infinities of both signs. A NaN gives any byte.
+    alone; a kernel may also set it for infinities of both signs. A NaN gives the span's least.
     """
     y = x
     with np.errstate(all="ignore"):
@@ -52,8 +52,8 @@ def epilogue(
             elif stage == TO_BITS:
                 words[...] = to_words(y >= t)
             elif stage == TO_CODES:
-                y = np.clip(y, *span)
-                codes[...] = np.nan_to_num(np.rint(y)).astype(np.int32).astype(np.uint8)
+                y = np.fmin(np.fmax(y, span[0]), span[1])
+                codes[...] = np.rint(y).astype(np.int32).astype(np.uint8)
             else:
                 y = CHANGES[stage](y, t, other)
 

@@ -44,6 +44,11 @@ def widen_bits(words: Array, signed: bool, out: Array) -> None:
     out[...] = (2 * bits - 1 if signed else bits).view(np.uint8)
 
 
+def dequantize(codes: Array, span: tuple[int, int], zero: int, step: float, out: Array) -> None:
+    """Flat out = (codes − zero)·step, where zero fits the bytes. CPU only."""
+    out[...] = (_values(codes, span) - zero).astype(np.float32) * np.float32(step)
+
+
 def convolve_code_sums(
     x: Array, x_span: Any, g: Array, g_span: Any, axes: Any, x_factor: float, g_factor: float, out: Array
 ) -> None:

@@ -182,4 +182,4 @@ def test_wide_code_belongs_to_its_family(build):
                 title = function.partition("\n")[0]
                 assert (family := re.search(r"minilow::(avx\w+)::", title)), title
                 wide.add(family[1])
-    assert wide == {"avx2", "avx512", "avx512_vnni", "avx512_vpopcnt"}
+    assert wide == {"avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_vpopcnt"}

@@ -13,6 +13,16 @@ inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
     return c;
 }
 
+#undef _mm256_fmadd_ps
+inline __m256 _mm256_fmadd_ps(__m256 a, __m256 b, __m256 c) {
+    for (int i = 0; i < 8; i++) c[i] = std::fma(a[i], b[i], c[i]);
+    return c;
+}
+
+// AVX-VNNI's instruction is AVX-512's under another encoding.
+#undef _mm256_dpbusd_avx_epi32
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+
 // SIMDe 0.7 lacks these. Like the instructions, they touch no memory outside the mask.
 #undef _mm512_maskz_loadu_ps
 inline __m512 _mm512_maskz_loadu_ps(unsigned mask, const void* source) {
@@ -34,6 +44,17 @@ inline __m512i _mm512_cvtepu8_epi32(__m128i bytes) {
     for (int i = 0; i < 16; i++) lanes[i] = reinterpret_cast<const std::uint8_t*>(&bytes)[i];
     return simde_mm512_loadu_si512(lanes);
 }
+
+// Out of range, and for NaN, the instructions give the least integer.
+inline __m512i converted(__m512 v, float (*round)(float)) {
+    std::int32_t lanes[16];
+    for (int i = 0; i < 16; i++) lanes[i] = std::abs(v[i]) < 0x1p31f ? std::int32_t(round(v[i])) : INT32_MIN;
+    return simde_mm512_loadu_si512(lanes);
+}
+#undef _mm512_cvtps_epi32
+#define _mm512_cvtps_epi32(v) converted(v, ::nearbyintf)
+#undef _mm512_cvttps_epi32
+#define _mm512_cvttps_epi32(v) converted(v, ::truncf)
 
 // SIMDe 0.7 gives this alias the wrong parameters.
 #undef _mm512_madd_epi16

@@ -1,0 +1,104 @@
+// A shortcut for the commonest epilogue, which shifts and scales each channel and then rounds it to bytes.
+//
+// One multiply-add estimates the result in fixed point. It differs from what the stages give by at most `margin`, so
+// both round alike unless the estimate is that close to a tie. Those few vectors go through the stages themselves.
+
+class QuickRounding {
+public:
+    explicit QuickRounding(const Epilogue& epilogue) : epilogue(epilogue) {
+        if (!has_plain_stages()) return;
+        slopes.resize(2 * period);
+        float* const offsets = slopes.data() + period;
+        Floats reach = {};
+        Ints tame = ~Ints{};
+        for (Index c = 0; c < C; c += LANES) {
+            Floats slope = splat(1), offset = {}, shifts = {};  // the last is the sum of the shifts' magnitudes
+            Ints has_grown = {};
+            for (Index s = 0; s + 1 < S; s++) {
+                const Floats term = load(epilogue.terms.at(s, c)), size = Floats(Ints(term) & 0x7FFFFFFF);
+                const int stage = epilogue.stages.data[s];
+                if (stage == ADD) offset += term, shifts += size;
+                if (stage == MULTIPLY) slope *= term, offset *= term, shifts *= size;
+                if (stage == DIVIDE) slope /= term, offset /= term, shifts /= size;
+                const Ints small = stage == ADD ? ~Ints{} : stage == MULTIPLY ? (size == 0) & ~has_grown : Ints{};
+                tame &= (size <= TAME) & ((size >= 1 / TAME) | small);
+                has_grown |= (slope > 1) | (slope < -1);
+            }
+            reach = shifts > reach ? shifts : reach;
+            store(slopes.data() + c, slope * ONE), store(offsets + c, offset * ONE);
+        }
+        float most = 0;
+        for (int i = 0; i < LANES; i++) most = std::max(most, reach[i]);
+        if (!(most < 4096) || lane_bits(~tame)) return;
+        // Each stage rounds a value of at most 257 + most, in units of the result, and so does each step above. The
+        // slope's error also acts on that much. The estimate itself takes two or three more roundings, and is cut to
+        // a whole number.
+        margin = 2 + int((3 * (S - 1) * most + 2 * (S - 1) * 257 + 3 * (257 + most)) * 0x1.01p-24f * ONE);
+        for (Index c = 0; c < C; c++) offsets[c] += ONE / 2 + margin;
+        for (Index c = C; c < period; c++) slopes[c] = slopes[c - C], offsets[c] = offsets[c - C];
+    }
+
+    bool applies() const { return margin > 0; }
+
+    // What Epilogue::rows does.
+    template <bool SIGNED>
+    __attribute__((noinline)) bool rows(Index top, Index end) const {
+        typedef std::conditional_t<SIGNED, std::int8_t, std::uint8_t> Code;
+        typedef Code Codes __attribute__((vector_size(4 * LANES)));
+        const Codes low = Codes{} + Code(epilogue.low), high = Codes{} + Code(epilogue.high);
+        const int doubt = 2 * margin + 1;
+        const float *const x = epilogue.x.data, *const slope = slopes.data(), *const offset = slope + period;
+        std::uint8_t* const codes = epilogue.codes.data;
+        const Index stop = end * C, length = period;
+        bool saw_nan = false;
+        Index at = top * C;
+        for (Index c = 0; at + GROUP <= stop; at += GROUP, c = c + GROUP == length ? 0 : c + GROUP) {
+            Ints levels[4];
+            Halves least = ~Halves{};  // of the fractions, which are the low halves
+            UNROLL for (int j = 0; j < 4; j++) {
+                const Index i = j * LANES;
+                // NaN, and all that is out of range, gives a fraction of 0.
+                const Ints estimate = truncated(plus_product(load(offset + c + i), load(x + at + i), load(slope + c + i)));
+                least = Halves(estimate) < least ? Halves(estimate) : least;
+                levels[j] = estimate >> 16;
+            }
+            Codes bytes = Codes(saturated_bytes(levels, SIGNED));
+            bytes = bytes < low ? low : bytes;
+            store(codes + at, bytes > high ? high : bytes);
+            if (__builtin_expect(lane_bits((Ints(least) & 0xFFFF) < doubt), 0)) saw_nan |= by_stages(at, at + GROUP);
+        }
+        return by_stages(at, stop) || saw_nan;
+    }
+
+private:
+    static constexpr Index GROUP = 4 * LANES;
+    static constexpr float ONE = 65536;  // in fixed point
+    // With at most four factors from 1 / TAME to TAME, no underflow matters, and where a stage overflows the estimate
+    // is out of range. A factor of 0 is safe until values have grown, since infinity times 0 is NaN.
+    static constexpr float TAME = 0x1p24f;
+    const Epilogue& epilogue;
+    const Index C = epilogue.x.shape[1], S = epilogue.stages.shape[0], period = std::lcm(C, GROUP);
+    std::vector<float> slopes;  // and then the offsets, each repeated to a whole number of groups
+    int margin = 0;
+
+    // Shifts and factors, and enough rows to repay the estimates' terms.
+    bool has_plain_stages() const {
+        const std::int32_t* const stages = epilogue.stages.data;
+        if (S < 2 || stages[S - 1] != TO_CODES || C == 0 || C % LANES || epilogue.x.shape[0] < 16) return false;
+        const auto shifts = std::count(stages, stages + S, ADD);
+        const auto factors = std::count(stages, stages + S, MULTIPLY) + std::count(stages, stages + S, DIVIDE);
+        return shifts + factors == S - 1 && factors <= 4;
+    }
+
+    __attribute__((noinline)) bool by_stages(Index at, Index stop) const {
+        Floats seen = {};
+        for (Index row = at / C, c = at % C; at < stop;) {
+            const bool whole = at + GROUP <= stop && c + GROUP <= C;
+            seen += whole ? epilogue.columns<1, 4>(row, c, LANES) : epilogue.columns<1, 1>(row, c, LANES);
+            const Index count = whole ? GROUP : LANES;
+            at += count, c += count;
+            if (c == C) row++, c = 0;
+        }
+        return lane_bits(seen != seen);
+    }
+};
