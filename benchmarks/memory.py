@@ -110,9 +110,10 @@ def rows():
         [steps.our_step(steps.network("CNN"), *steps.batch("CNN", n)) for n in (1, 10)], rounds=5, burst=0.3
     )
     yield "CNN: time at ten times the batch", f"{ratio(large, small):.1f}×"
-    ours, theirs = (in_fresh_process(library, "Bi-Real-18", 1) for library in ("minilow", "torch"))
-    yield "Bi-Real-18: peak memory, as a share of PyTorch float32's", share(ours[0], theirs[0])
-    yield "Bi-Real-18: the same with the weights and Adam's state", share(ours[1], theirs[1])
+    for name in ("Bi-Real-18", "MobileNetV2 in int8"):
+        ours, theirs = (in_fresh_process(library, name, 1) for library in ("minilow", "torch"))
+        yield f"{name}: peak memory, as a share of PyTorch float32's", share(ours[0], theirs[0])
+        yield f"{name}: the same with the weights and Adam's state", share(ours[1], theirs[1])
     if platform.libc_ver()[0] == "glibc":
         yield from loading.rows()
         yield ("**One 3×2048×2048 image**", "peak against PyTorch's; memory and time at ten times the pixels")

@@ -255,7 +255,8 @@ def has_few_outputs(g: OperandType, x: OperandType, conv: ConvolutionGeometry, e
     (count, _, width, outputs), window = g.shape, conv.window
     fits = conv.groups == 1 and x.zero is None and g.span[1] < 128 and not g.on_gpu
     small = max(*window.ksize, *window.stride, *window.dilate) <= 8 and width <= 512 and x.shape[3] <= 512
-    pays = outputs <= 64 and window.out_pixels >= 64 and (count % 4 == 0 or count > 8)
+    most_outputs = 64 if window.tap_count > 1 else 32  # one tap leaves nothing to unfold
+    pays = outputs <= most_outputs and window.out_pixels >= 64 and (count % 4 == 0 or count > 8)
     return fits and small and pays and weight_gradient_suits(g, x, conv, engine)
 
 

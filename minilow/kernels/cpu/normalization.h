@@ -127,54 +127,53 @@ inline float least_where(const Holds& holds) {
     return at(low);
 }
 
-// levels_gradient for one step, on vectors.
-struct StepRounding {
-    float step, zero, low, high;
+inline void check_levels(int low, int high) {
+    require(-(1 << 22) <= low && low <= high && high <= 1 << 22, "the levels must rise, within 2^22 of 0");
+}
 
-    StepRounding(float step, float zero, int low, int high) : step(step), zero(zero), low(low), high(high) {
-        require(-(1 << 22) <= low && low <= high && high <= 1 << 22, "the levels must rise, within 2^22 of 0");
-    }
-
-    // Return the term of the step's gradient, and clear g where x was clamped.
-    ALWAYS_INLINE Floats pass_back(Floats x, Floats& g) const {
-        const Floats v = x / step - (0.0f - zero), held = clamped_vector(v, low, high);
-        const Ints inside = held == v;
-        const Floats term = g * (((held + SHIFTER) - SHIFTER) - select(inside, v, splat(zero)));
-        g = Floats(Ints(g) & inside);
-        return term;
-    }
-};
+// The term of the step's gradient, as in level_gradient. `held` is the position after clamping.
+ALWAYS_INLINE Floats step_term(Floats g, Floats held, Ints inside, float zero) {
+    return g * (((held + SHIFTER) - SHIFTER) - select(inside, held, splat(zero)));
+}
 
 inline void step_gradient(In<2> x, In<2> g, float step, float zero, int low, int high, Out<2> gx, View<double, 2> sums) {
-    const StepRounding rounding(step, zero, low, high);
+    check_levels(low, high);
     expect("x", x, x.shape);
     expect("g", g, x.shape);
     expect("gx", gx, x.shape);
     expect("sums", sums, {1, x.shape[1]});
+    const float least = low, most = high;
     sum_by_rows<1>(x.shape[0], x.size(), sums, [=](Index at, Index, Index n, Floats* terms) INLINED {
-        Floats gradient = load_first(g.data + at, n);
-        terms[0] = rounding.pass_back(load_first(x.data + at, n), gradient);
-        store_first(gx.data + at, gradient, n);
+        const Floats v = load_first(x.data + at, n) / step + zero, held = clamped_vector(v, least, most);
+        const Floats gradient = load_first(g.data + at, n);
+        terms[0] = step_term(gradient, held, held == v, zero);
+        store_first(gx.data + at, Floats(Ints(gradient) & (held == v)), n);
     });
 }
 
 inline void step_gradient_by_norm(In<2> x, In<2> g, In<1> center, In<1> slope, In<1> beta, float floor, float ceiling,
                                   float step, float zero, int low, int high, Out<1> bounds, View<double, 2> sums) {
     const NormOutput norm(x.shape[1], center, slope, beta);
-    const StepRounding rounding(step, zero, low, high);
+    check_levels(low, high);
     expect("x", x, x.shape);
     expect("g", g, x.shape);
     expect("bounds", bounds, {2});
     expect("sums", sums, {3, x.shape[1]});
-    const auto level = [=](float u) { return position(clamped(u, floor, ceiling), step, zero); };
-    bounds.data[0] = least_where([&](float u) { return level(u) >= low; });
-    bounds.data[1] = -least_where([&](float u) { return level(-u) <= high; });
-    sum_by_rows<3>(x.shape[0], 1.2 * x.size(), sums, [=](Index at, Index c, Index n, Floats* terms) INLINED {
-        const Floats d = norm.centered(x.data + at, c, n), u = norm.of(d, c, n);
-        Floats gradient = load_first(g.data + at, n);
-        terms[2] = rounding.pass_back(clamped_vector(u, floor, ceiling), gradient);
-        terms[0] = Floats(Ints(gradient) & (u > floor) & (u < ceiling));
-        terms[1] = terms[0] * d;
+    // The position rises with u. So the masks can be read off u, and need not wait for the division.
+    const auto level = [=](float u) { return clamped(u, floor, ceiling) / step + zero; };
+    const float first = bounds.data[0] = least_where([&](float u) { return level(u) >= low; });
+    const float last = bounds.data[1] = -least_where([&](float u) { return level(-u) <= high; });
+    const float first_open = std::max(first, std::nextafter(floor, INFINITY));
+    const float last_open = std::min(last, std::nextafter(ceiling, -INFINITY));
+    const float least = clamped(level(-INFINITY), low, high), most = clamped(level(INFINITY), low, high);
+    specialized(zero != 0, [&](auto has_zero) {
+        sum_by_rows<3>(x.shape[0], 1.2 * x.size(), sums, [=](Index at, Index c, Index n, Floats* terms) INLINED {
+            const Floats d = norm.centered(x.data + at, c, n), u = norm.of(d, c, n), gradient = load_first(g.data + at, n);
+            const Floats held = clamped_vector(has_zero ? u / step + zero : u / step, least, most);
+            terms[0] = kept_between(gradient, u, first_open, last_open);
+            terms[1] = terms[0] * d;
+            terms[2] = step_term(gradient, held, (u >= first) & (u <= last), has_zero ? zero : 0);
+        });
     });
 }
 

@@ -134,8 +134,8 @@ int threads_for(double cycles) {
     return unsplit ? 1 : int(std::clamp(cycles / CYCLES_PER_THREAD, 1.0, double(thread_count)));
 }
 
-Unsplit::Unsplit(bool on) { unsplit = on; }
-Unsplit::~Unsplit() { unsplit = false; }
+Unsplit::Unsplit(bool on) : before(unsplit) { unsplit = on; }
+Unsplit::~Unsplit() { unsplit = before; }
 
 void run_tasks(Index count, int threads, void (*task)(const void*, Index), const void* context) {
     Job job{count, int(std::min<Index>(threads, count)), task, context};

@@ -13,6 +13,7 @@ int threads_for(double cycles);
 struct Unsplit {
     explicit Unsplit(bool on);
     ~Unsplit();
+    const bool before;
 };
 
 void run_tasks(Index count, int threads, void (*task)(const void*, Index), const void* context);
