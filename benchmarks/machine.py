@@ -9,7 +9,7 @@ from pathlib import Path
 import minilow
 from minilow import kernels
 
-PEERS = ("numpy", "torch", "brevitas", "numkong", "onnxruntime")
+PEERS = ("numpy", "torch", "brevitas", "numkong", "onnxruntime", "openvino")
 # A virtual machine calls all of these "AMD EPYC". The rows are (family, first model, last model, core).
 AMD_CORES = (
     (23, 0x30, 0xAF, "Zen 2"),

@@ -15,6 +15,9 @@ MODELS = {
     "ReAct-20": lambda: models.BiRealNet(20, 5, react=True, gradient_bits=8),
     "MobileNet": lambda: models.MobileNet(5, width=0.03),
     "binary MobileNet": lambda: models.MobileNet(5, width=0.03, precision=Precision.binary(gradient_bits=8)),
+    "int8 MobileNetV2": lambda: models.MobileNetV2(
+        5, width=0.1, precision=Precision.integer(gradient_bits=8)
+    ),
 }
 LARGE = {"ResNet-18": lambda: models.ResNet(18, 5), "Bi-Real-18": lambda: models.BiRealNet(18, 5)}
 X = np.random.default_rng(0).standard_normal((8, 3, 9, 11), np.float32)
@@ -88,6 +91,16 @@ def test_resnet_50_has_torchvisions_names_and_size():
         serializers.load_state_dict({}, model)
 
 
+def test_mobilenet_v2_has_torchvisions_size_and_paths():
+    model = models.MobileNetV2()
+    assert model.count_params() == 3_504_872
+    shapes = {path: param.shape for path, param in model.namedparams()}
+    assert shapes["/features/1/conv/1/W"] == (16, 32, 1, 1)
+    assert shapes["/features/2/conv/1/0/W"] == (96, 1, 3, 3)
+    assert shapes["/features/18/1/gamma"] == (1280,)
+    assert shapes["/classifier/1/W"] == (1000, 1280)
+
+
 @pytest.mark.parametrize(
     "call, words",
     [
@@ -99,6 +112,8 @@ def test_resnet_50_has_torchvisions_names_and_size():
         (lambda: models.BiRealNet(20, gradient_bits=1), "gradient_bits"),
         (lambda: models.BiRealNet(20, gradient_bits=8, precision=Precision.binary()), "gradient_bits"),
         (lambda: models.MobileNet(width=0), "width"),
+        (lambda: models.MobileNetV2(width=0), "width"),
+        (lambda: models.MobileNetV2(dropout=2), "dropout"),
         (lambda: models.MobileNet(precision="binary"), "precision"),
     ],
 )
