@@ -33,6 +33,7 @@ from minilow.core.function import Function
 from minilow.core.hooks import FunctionHook, LinkHook
 from minilow.core.link import Link
 from minilow.core.reporter import report
+from minilow.interchange.importing import import_model
 from minilow.kernels.device.memory import clear_cache
 from minilow.links.quantized import set_precision
 from minilow.optimizers.optimizer import GradientMethod
@@ -65,6 +66,7 @@ __all__ = [
     "functions",
     "grad",
     "gradient_check",
+    "import_model",
     "inference",
     "initializers",
     "iterators",

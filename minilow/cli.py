@@ -22,8 +22,8 @@ from minilow.inference.freezing import as_frozen
 from minilow.inference.frozen import FrozenModel
 from minilow.inference.graph.nodes import Shade, leaves
 from minilow.inference.inputs import read_input, with_classes_from
+from minilow.interchange import importing
 from minilow.interchange.c import c_files
-from minilow.interchange.onnx import importing
 from minilow.kernels import gpu
 from minilow.utils.arguments import require
 from minilow.utils.files import atomic_write, refuse_to_overwrite, write_files

@@ -3,7 +3,7 @@
 from minilow.inference.freezing import freeze
 from minilow.inference.frozen import load
 from minilow.interchange.c import export_c
+from minilow.interchange.importing import import_onnx
 from minilow.interchange.onnx.export import export_onnx
-from minilow.interchange.onnx.importing import import_onnx
 
 __all__ = ["export_c", "export_onnx", "freeze", "import_onnx", "load"]

@@ -15,7 +15,7 @@ import numpy as np
 
 import minilow.functions as F
 from minilow.core.variable import Variable
-from minilow.interchange.onnx.importing.levels import Tensor, Value, moved, whole
+from minilow.interchange.importing.levels import Tensor, Value, moved, whole
 from minilow.utils.arguments import choice, require
 
 # These are worked out by the onnx library, where their inputs are weights or shapes.

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from minilow.core.specs import DTYPES
-from minilow.utils.arguments import require
+from minilow.interchange.network import Network, NetworkNode
+from minilow.utils.arguments import import_extra, require
 
 # QONNX's operators have had three homes, and ONNX Runtime has its own QuantizeLinear for 4 and 16 bits.
 _DOMAINS = (
@@ -23,28 +23,6 @@ _DOMAINS = (
 )
 
 
-class OnnxNode(NamedTuple):
-    """`by_reference` runs it on arrays, in the `onnx` library. An input that is left out is named ''."""
-
-    op: str
-    name: str
-    reads: list[str]
-    outputs: list[str]
-    attributes: dict[str, Any]
-    by_reference: Callable[..., list[np.ndarray]]
-
-
-class Network(NamedTuple):
-    """The inputs' shapes have None where any length will do."""
-
-    opset: int
-    inputs: dict[str, tuple[list[int | None], np.dtype]]
-    constants: dict[str, Any]
-    nodes: list[OnnxNode]
-    outputs: list[str]
-    properties: dict[str, str]
-
-
 def _parse(onnx: ModuleType, path: str) -> Any:
     with open(path, "rb") as file:
         content = file.read()
@@ -54,9 +32,9 @@ def _parse(onnx: ModuleType, path: str) -> Any:
         raise ValueError(f"it is truncated, damaged or no ONNX file ({error})") from None
 
 
-def data_files(onnx: ModuleType, path: str) -> list[str]:
+def data_files(path: str) -> list[str]:
     """Return the paths of the files that hold a model's external data."""
-    graph = _parse(onnx, path).graph
+    graph = _parse(import_extra("onnx", "onnx", "reading ONNX"), path).graph
     tensors = [*graph.initializer, *(attribute.t for node in graph.node for attribute in node.attribute)]
     places = {place for tensor in tensors for place in _locations(tensor)}
     return [os.path.join(os.path.dirname(path), place) for place in sorted(places)]
@@ -66,7 +44,8 @@ def _locations(tensor: Any) -> list[str]:
     return [entry.value for entry in tensor.external_data if entry.key == "location"]
 
 
-def read(onnx: ModuleType, path: str) -> Network:
+def read(path: str) -> Network:
+    onnx = import_extra("onnx", "onnx", "reading ONNX")
     model = _parse(onnx, path)
     graph, folder = model.graph, os.path.dirname(os.path.abspath(path))
     require(graph.node and graph.output, "it holds no ONNX graph with nodes and outputs")
@@ -100,7 +79,7 @@ def _signature(onnx: ModuleType, x: Any) -> tuple[list[int | None], np.dtype]:
     return [n.dim_value if n.dim_value > 0 else None for n in kind.shape.dim], np.dtype(names[kind.elem_type])
 
 
-def _node(onnx: ModuleType, node: Any, number: int, opset: int, folder: str) -> OnnxNode:
+def _node(onnx: ModuleType, node: Any, number: int, opset: int, folder: str) -> NetworkNode:
     attributes = {}
     for attribute in node.attribute:
         value = onnx.helper.get_attribute_value(attribute)
@@ -116,6 +95,6 @@ def _node(onnx: ModuleType, node: Any, number: int, opset: int, folder: str) -> 
         return [np.asarray(y) for y in results]
 
     op = node.op_type if node.domain in _DOMAINS else f"{node.domain}.{node.op_type}"
-    return OnnxNode(
+    return NetworkNode(
         op, node.name or f"{op}_{number}", list(node.input), list(node.output), attributes, by_reference
     )

@@ -18,13 +18,15 @@ from minilow.inference.frozen import FrozenModel
 from minilow.inference.graph.nodes import leaves, needed
 from minilow.inference.metadata import from_properties
 from minilow.inference.tracing.tracer import same, watched
-from minilow.interchange.onnx.importing import layers, lengths, levels, operators, reading
-from minilow.interchange.onnx.importing.reading import Network, OnnxNode
+from minilow.interchange.importing import layers, lengths, levels, operators
+from minilow.interchange.network import Network, NetworkNode
+from minilow.interchange.onnx import reading
 from minilow.utils import mistakes
-from minilow.utils.arguments import import_extra, require
+from minilow.utils.arguments import require
 
 # Of the axes that the file leaves open. The first that it runs on is taken, since a table may be short.
 _EXAMPLE_LENGTHS = 64, 16, 4, 1, 256, 60
+_READERS = {".onnx": reading.read, ".qonnx": reading.read}  # by suffix; any other is taken for ONNX
 _CONVERTERS = levels.CONVERTERS | operators.MOVES | operators.CONVERTERS | layers.CONVERTERS
 
 
@@ -39,22 +41,32 @@ def import_onnx(path: str | os.PathLike[str]) -> FrozenModel:
     A ValueError lists all the unsupported operators, or names the node that cannot be used. External data
     must lie in the file's own folder. It needs the `onnx` extra.
     """
-    onnx, path = import_extra("onnx", "onnx", "import_onnx"), os.fspath(path)
+    model = import_model(path)
+    try:
+        return model.freeze()
+    except ValueError as error:
+        raise ValueError(f"cannot import {path}: {error}") from None
+
+
+def import_model(path: str | os.PathLike[str]) -> ImportedModel:
+    """Return the model of a file as a Link. Its `freeze()` needs no arguments."""
+    path = os.fspath(path)
+    read = _READERS.get(os.path.splitext(path)[1].lower(), reading.read)
     try:
         with mistakes.quiet(), np.errstate(all="ignore"):
-            model = _Imported(reading.read(onnx, path))
-            example = _working_example(model)
-        frozen = _with_properties(freeze(model, example, model.dynamic), model.network.properties)
+            model = ImportedModel(read(path))
+            model.example = _working_example(model)
     except ValueError as error:
         raise ValueError(f"cannot import {path}: {error}") from None
     for message in model.warnings:
         mistakes.warn(message)
-    return frozen
+    return model
 
 
 def files_of(path: str) -> list[str]:
-    """Return the path of an ONNX file that `import_onnx` can read, and those of its external data."""
-    return [path, *reading.data_files(import_extra("onnx", "onnx", "import_onnx"), path)]
+    """Return the path of a model that `import_model` can read, and those of its external data."""
+    is_onnx = _READERS.get(os.path.splitext(path)[1].lower(), reading.read) is reading.read
+    return [path, *reading.data_files(path)] if is_onnx else [path]
 
 
 def _with_properties(frozen: FrozenModel, properties: dict[str, str]) -> FrozenModel:
@@ -74,7 +86,7 @@ def _example(network: Network, length: int) -> tuple[np.ndarray, ...]:
     return tuple(arrays)
 
 
-def _working_example(model: _Imported) -> tuple[np.ndarray, ...]:
+def _working_example(model: ImportedModel) -> tuple[np.ndarray, ...]:
     errors = []
     for length in _EXAMPLE_LENGTHS if any(model.dynamic) else _EXAMPLE_LENGTHS[:1]:
         example = _example(model.network, length)
@@ -87,7 +99,7 @@ def _working_example(model: _Imported) -> tuple[np.ndarray, ...]:
     raise errors[0]
 
 
-def _first_runs(model: _Imported, example: tuple[np.ndarray, ...]) -> None:
+def _first_runs(model: ImportedModel, example: tuple[np.ndarray, ...]) -> None:
     """Make the layers, and check that a file for one batch size keeps the samples of a larger one apart."""
 
     def run(samples: list[int]) -> list[np.ndarray]:
@@ -127,8 +139,10 @@ def _check_operators(network: Network, free_of_data: set[str]) -> None:
     require(not unknown, f"these operators are not supported: {listed}")
 
 
-class _Imported(Chain):
+class ImportedModel(Chain):
     """Runs a network's nodes. Those that read only constants run once, as it is made."""
+
+    example: tuple[np.ndarray, ...]
 
     def __init__(self, network: Network) -> None:
         super().__init__()
@@ -153,6 +167,20 @@ class _Imported(Chain):
         read = {*network.outputs, *(name for node in nodes for name in node.reads)}
         self.network = network._replace(nodes=nodes, constants={x: values[x] for x in read & values.keys()})
 
+    def freeze(self) -> FrozenModel:
+        """Return the frozen model, with the file's open axes, pixels and classes."""
+        return _with_properties(freeze(self, self.example, self.dynamic), self.network.properties)
+
+    @property
+    def inputs(self) -> dict[str, tuple[list[int | None], np.dtype]]:
+        """The shape and dtype of each input, by name. None stands for any length."""
+        return self.network.inputs
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """The `pixels` and `classes` that the file has, by those names."""
+        return from_properties(self.network.properties)
+
     def forward(self, *inputs: Any) -> Any:
         values = self.network.constants | {
             x: Variable(y) if levels.is_constant(y) else y for x, y in zip(self.network.inputs, inputs)
@@ -164,7 +192,7 @@ class _Imported(Chain):
         outputs = tuple(levels.plain(lengths.as_numbers(values[name])) for name in self.network.outputs)
         return outputs if len(outputs) > 1 else outputs[0]
 
-    def _run(self, node: OnnxNode, values: dict[str, Any], batch: int) -> None:
+    def _run(self, node: NetworkNode, values: dict[str, Any], batch: int) -> None:
         try:
             for name in node.reads:
                 require(name in values, f"it reads {name!r}, which has no value by then")
@@ -174,7 +202,7 @@ class _Imported(Chain):
             raise ValueError(f"{node.op} node {node.name!r}: {reason}") from None
         values.update((name, y) for name, y in zip(node.outputs, results) if name)
 
-    def _following(self, node: OnnxNode, inputs: list[Any], batch: int) -> Any:
+    def _following(self, node: NetworkNode, inputs: list[Any], batch: int) -> Any:
         """Run a node. A constant that may follow an open axis is a Variable, so that tracing sees its use."""
         if node.op == "Shape":
             return lengths.shape_of(lengths.with_watched_shape(*inputs), **node.attributes)
@@ -195,12 +223,12 @@ class _Imported(Chain):
         except Exception:  # indices, and the operators that only the library has, take no Variables
             return self._results(node, arrays, batch)
 
-    def _results(self, node: OnnxNode, inputs: list[Any], batch: int) -> Any:
+    def _results(self, node: NetworkNode, inputs: list[Any], batch: int) -> Any:
         inputs = [lengths.as_numbers(x) for x in inputs]
         constant = all(map(levels.is_constant, inputs))
         if node.op in operators.CONVERTERS or node.op in operators.ON_CONSTANTS:
             inputs = [levels.plain(x) for x in inputs]
-            if constant:
+            if constant and node.by_reference:
                 return node.by_reference(*inputs)
         if node.op in layers.CONVERTERS:
             site = layers.Site(
@@ -216,7 +244,7 @@ class _Imported(Chain):
         results = _CONVERTERS[node.op](*inputs, **node.attributes)
         return [y.array if constant and isinstance(y, Variable) else y for y in leaves(results)]
 
-    def _held(self, node: OnnxNode, name: str, array: Any) -> Any:
+    def _held(self, node: NetworkNode, name: str, array: Any) -> Any:
         if not isinstance(array, np.ndarray):
             return array
         if node.outputs[0] not in self.paths:
@@ -230,5 +258,5 @@ class _Imported(Chain):
             setattr(link, name, Parameter(np.array(array, order="C")))
         return getattr(link, name)
 
-    def _warn(self, node: OnnxNode, message: str) -> None:
+    def _warn(self, node: NetworkNode, message: str) -> None:
         self.warnings[f"{node.op} node {node.name!r}: {message}"] = None

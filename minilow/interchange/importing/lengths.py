@@ -12,7 +12,7 @@ import numpy as np
 
 from minilow.core.specs import DTYPES
 from minilow.inference.tracing.tracer import watched
-from minilow.interchange.onnx.importing.operators import CONVERTERS
+from minilow.interchange.importing.operators import CONVERTERS
 
 _INT64, _DOUBLE = 7, 11  # ONNX's numbers for the dtypes that Python's numbers stand for exactly
 

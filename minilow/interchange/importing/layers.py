@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import minilow.functions as F
-from minilow.interchange.onnx.importing.levels import (
+from minilow.interchange.importing.levels import (
     ONE,
     Rounded,
     Tensor,
