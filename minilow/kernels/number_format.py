@@ -9,7 +9,6 @@ import numpy as np
 from minilow.kernels.reference import epilogues as kinds
 from minilow.kernels.reference.formats import ROUNDINGS
 from minilow.kernels.reference.rounding import Levels
-from minilow.utils.arguments import require
 
 # What shares one scale: all of a tensor, a slice along axis 0, a run along the contracted axis, or blocks of
 # (rows, columns), such as (1, 32) for groups of 32 weights.
@@ -93,14 +92,15 @@ class NumberFormat(NamedTuple):
 
     @property
     def levels(self) -> Levels:
-        """The integers as the rounding kernels take them."""
-        require(self.zero_point == "before", "no kernel adds a zero point after the rounding")
+        """The integers as the rounding kernels take them. Those kernels add a zero point first."""
         return Levels(self.low, self.high, ROUNDINGS.index(self.rounding), self.wraps, self.gain)
 
     def scaling_stages(self) -> list[tuple[int, Any]]:
         """Return the epilogue that gives what is then rounded and clamped."""
         scaling = [(kinds.MULTIPLY, self.levels.gain), (kinds.DIVIDE, self.step)]
         stages = [stage for stage in scaling if stage[1] != 1]
+        if self.zero_point == "after":
+            stages.append((kinds.NEAREST, kinds.SHIFTER))
         return [*stages, (kinds.ADD, self.zero)] if self.zero else stages
 
     def stages(self) -> list[tuple[int, Any]]:
@@ -111,8 +111,10 @@ class NumberFormat(NamedTuple):
     def nearest(self, x: float) -> int:
         """Return the integer to which a plain uniform format rounds the float32 x."""
         with np.errstate(over="ignore"):
-            place = np.float32(x) * np.float32(self.gain) / np.float32(self.step) + np.float32(self.zero)
-        return int(np.clip(np.rint(place), self.low, self.high))
+            place = np.float32(x) * np.float32(self.gain) / np.float32(self.step)
+        if self.zero_point == "after":
+            place = np.rint(place)
+        return int(np.clip(np.rint(place + np.float32(self.zero)), self.low, self.high))
 
     def least_high(self) -> np.ndarray:
         """Return, as a vector, the least float32 that its `threshold` takes to `high`."""

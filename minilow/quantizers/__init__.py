@@ -6,7 +6,7 @@ from minilow.quantizers.fixed import Fixed
 from minilow.quantizers.formats import BFP, MX, Float
 from minilow.quantizers.learned import LearnedInteger
 from minilow.quantizers.signs import Sign, Step
-from minilow.quantizers.weights import XNOR, DoReFa, DoReFaActivation, Integer, Ternary
+from minilow.quantizers.weights import XNOR, DoReFa, DoReFaActivation, Integer, MinMax, Ternary
 
 __all__ = [
     "BFP",
@@ -19,6 +19,7 @@ __all__ = [
     "Float",
     "Integer",
     "LearnedInteger",
+    "MinMax",
     "Quantizer",
     "Sign",
     "Step",

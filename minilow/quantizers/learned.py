@@ -73,6 +73,7 @@ class LearnedInteger(TrainedQuantizer, name="LearnedInteger"):
         narrow: Raises a signed lo by one, which makes the range symmetric.
         asymmetric: Gives each step an integer z from lo to hi, which is not trained. Otherwise z is 0.
         power_of_two: Rounds log₂ s to a whole number. Its gradient passes straight through.
+        rounds_first: Takes round(x/s) + z for round(v), as ONNX's QuantizeLinear does. They differ at ties.
 
     Attributes:
         zero_point: z as int32, with one value or one per channel; None unless `asymmetric`.
@@ -99,6 +100,7 @@ class LearnedInteger(TrainedQuantizer, name="LearnedInteger"):
         narrow: bool = False,
         asymmetric: bool = False,
         power_of_two: bool = False,
+        rounds_first: bool = False,
     ) -> None:
         self._signed = None if choice("signed", signed, (None, False, True)) is None else bool(signed)
         self.bits = integer("bits", bits, 1 if self._signed is False else 2, MAX_BITS)
@@ -106,6 +108,7 @@ class LearnedInteger(TrainedQuantizer, name="LearnedInteger"):
         self.narrow = bool(choice("narrow", narrow, (False, True)))
         self.asymmetric = bool(choice("asymmetric", asymmetric, (False, True)))
         self.power_of_two = bool(choice("power_of_two", power_of_two, (False, True)))
+        self.rounds_first = bool(choice("rounds_first", rounds_first, (False, True))) and self.asymmetric
         self.rho = Parameter(0.0, (None,) if scaling == "channel" else (1,))
         self.exponent: Array = None
         self.zero_point: Array = None
@@ -135,7 +138,8 @@ class LearnedInteger(TrainedQuantizer, name="LearnedInteger"):
             raise ValueError(f"the saved quantiser must have signed={self._signed}, got {not self.unsigned}")
 
     def _settings(self) -> dict[str, Any]:
-        flags = {name: True for name in ("narrow", "asymmetric", "power_of_two") if getattr(self, name)}
+        names = "narrow", "asymmetric", "power_of_two", "rounds_first"
+        flags = {name: True for name in names if getattr(self, name)}
         return {"bits": self.bits, "scaling": self.scaling, "signed": self.signed} | flags
 
     @property
@@ -327,15 +331,18 @@ class LearnedInteger(TrainedQuantizer, name="LearnedInteger"):
         self._store(np.full(count, np.exp2(np.ceil(np.log2(step))) if self.power_of_two else step))
         self.initialized = True
 
-    def quantize(self, x: Array) -> Array:
+    def _ready(self, x: Array) -> Array:
+        """Return x as the kernels take it, which add z first."""
         self._start_once(x)  # for a direct call
-        return rounding.to_values(x, Levels(*self.span), self._steps(), self.zero_point)
+        return rounding.to_multiples(x, self._steps()) if self.rounds_first else x
+
+    def quantize(self, x: Array) -> Array:
+        return rounding.to_values(self._ready(x), Levels(*self.span), self._steps(), self.zero_point)
 
     def encode(self, x: Array) -> IntMatrix | None:
         if not (has_codes(self.bits, x) and may_encode(self)):
             return None
-        self._start_once(x)  # for a direct call
-        return rounding.to_codes(x, Levels(*self.span), self._steps(), self.zero_point)
+        return rounding.to_codes(self._ready(x), Levels(*self.span), self._steps(), self.zero_point)
 
     def quantize_with_backward(self, x: Array, axis: int | None) -> tuple[Any, Backward]:
         return value_of(self, x, axis), self._backward(x, overwrite=axis is not None)
@@ -353,7 +360,7 @@ class LearnedInteger(TrainedQuantizer, name="LearnedInteger"):
     def _takes_normalized(self, x: Normalized) -> bool:
         sign_is_safe = self._signed is not None or not self.unsigned or x.limits[0] >= 0
         is_settled = self.initialized and self.has_step and sign_is_safe
-        return is_settled and self.scaling == "tensor" and self.bits <= 8
+        return is_settled and self.scaling == "tensor" and self.bits <= 8 and not self.rounds_first
 
     def _encode_normalized(self, x: Normalized) -> Quantized | None:
         span, steps, zeros = self.span, self._steps(), self.zero_point
@@ -364,7 +371,8 @@ class LearnedInteger(TrainedQuantizer, name="LearnedInteger"):
     def _number_format(self, dtype: DTypeLike) -> NumberFormat:
         steps = tuple(self._steps().tolist())
         zeros = tuple(self.zero_point.tolist()) if self.asymmetric else ()
-        return NumberFormat("integers", self.bits, *self.span, block=self.scaling, steps=steps, zeros=zeros)
+        format = NumberFormat("integers", self.bits, *self.span, block=self.scaling, steps=steps, zeros=zeros)
+        return format._replace(zero_point="after") if self.rounds_first else format
 
     def _describe(self) -> dict[str, Any]:
         format = self._number_format(np.float32)
@@ -374,14 +382,30 @@ class LearnedInteger(TrainedQuantizer, name="LearnedInteger"):
             "narrow": self.narrow,
             "signed": not self.unsigned,
         }
+        if self.rounds_first:
+            settings["rounds_first"] = True
         return settings | {"step": list(format.steps), "zero": list(format.zeros) or None}
 
     @classmethod
     def _rebuild(
-        cls, bits: int, scaling: str, narrow: bool, signed: bool, step: Any, zero: list[int] | None
+        cls,
+        bits: int,
+        scaling: str,
+        narrow: bool,
+        signed: bool,
+        step: Any,
+        zero: list[int] | None,
+        rounds_first: bool = False,
     ) -> Quantizer:
         signed = choice("signed", signed, (False, True))
-        quantizer = cls(bits, scaling, signed=signed, narrow=narrow, asymmetric=zero is not None)
+        quantizer = cls(
+            bits,
+            scaling,
+            signed=signed,
+            narrow=narrow,
+            asymmetric=zero is not None,
+            rounds_first=rounds_first,
+        )
         quantizer.step, quantizer.initialized = step, True
         if zero is not None:
             require(

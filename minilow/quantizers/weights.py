@@ -270,3 +270,33 @@ class Integer(Quantizer, name="Integer"):
     def _number_format(self, dtype: DTypeLike) -> NumberFormat:
         span = span_of(self.bits, signed=True, narrow=True)
         return NumberFormat("integers", self.bits, *span, scale_from="absmax", block=self.scaling)
+
+
+class MinMax(Quantizer, name="MinMax"):
+    """Bytes that span the tensor's own range and 0, as in ONNX's DynamicQuantizeLinear.
+
+        s = (max(x, 0) − min(x, 0))/255      z = round(−min(x, 0)/s)      y = s·(clamp(round(x/s) + z) − z)
+
+    The clamp is to [0, 255], and ties go to even. Zeros give zeros, and a NaN or an infinity makes the tensor
+    NaN. The gradient passes straight through, and products run on the integer kernels.
+    """
+
+    bits = 8
+
+    def _grid(self, x: Array) -> tuple[Array, Levels, Array, Array]:
+        """Return x rounded to whole steps, the levels, s and z."""
+        xp = get_array_module(x)
+        values = widen(x) if x.size else xp.zeros(1, np.float32)
+        least = xp.minimum(values.min(), 0).reshape(1)
+        step = (xp.maximum(values.max(), 0) - least) / 255
+        zero = xp.rint(-least / _nonzero(step))
+        return rounding.to_multiples(x, step), Levels(0, 255), step, xp.where(xp.isnan(zero), 0, zero)
+
+    def quantize(self, x: Array) -> Array:
+        return rounding.to_values(*self._grid(x))
+
+    def encode(self, x: Array) -> IntMatrix | None:
+        return rounding.to_codes(*self._grid(x)) if has_codes(self.bits, x) and may_encode(self) else None
+
+    def _number_format(self, dtype: DTypeLike) -> NumberFormat:
+        return NumberFormat("integers", self.bits, 0, 255, scale_from="other", zero_point="after")

@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 
 import minilow
+import minilow.links as L
 import minilow.quantizers as Q
+from minilow import inference
 from minilow.kernels.number_format import FLOAT32
 from minilow.kernels.ops import rounding
 from minilow.quantizers import stored
 from minilow.quantizers.activation import ActivationBinarizer
 from minilow.quantizers.base import BUILT_IN
 from minilow.quantizers.shifted_sign import RSign
+from tests.inference.models import reloaded
 
 X = np.float32(np.random.default_rng(0).integers(-40, 40, (4, 6)) / 16)  # with ties and zeros
 QUANTIZERS = [
@@ -21,6 +24,7 @@ QUANTIZERS = [
     *(Q.Integer(4), Q.Integer(4, "channel"), Q.Integer(4, "token"), Q.Fixed(4, 3, rounding="stochastic")),
     *(Q.Fixed(4, 3, rounding="down", overflow="wrap"), Q.LearnedInteger(3, "channel", asymmetric=True)),
     *(Q.BFP(3, "tile", 2), Q.Float("e4m3"), Q.Float("e5m2", scaling="channel"), Q.MX("e2m1", 2)),
+    Q.MinMax(),
 ]
 
 
@@ -68,6 +72,15 @@ def test_a_quantizer_of_ones_own_takes_no_name_in_files(name):
         type("Mine", (Q.Quantizer,), {"__module__": __name__}, name=name)
 
 
-def test_no_kernel_takes_a_zero_point_for_one_that_comes_first():
-    with pytest.raises(ValueError, match="after the rounding"):
-        stored.format_of(Q.Fixed(4, 2))._replace(zero_point="after").stages()
+@pytest.mark.parametrize(("rounds_first", "expected"), [(False, [2, 2, 6, -2]), (True, [0, 4, 4, 0])])
+def test_the_zero_points_place_reaches_the_kernels_and_the_file(rounds_first, expected):
+    quantizer = Q.LearnedInteger(8, signed=False, asymmetric=True, rounds_first=rounds_first)
+    quantizer.start(True, np.float32([2]), np.int32([127]))
+    identity = {
+        "initialW": np.eye(4, dtype=np.float32),
+        "precision": minilow.Precision(quantizer, Q.Fixed(2, 0)),
+    }
+    x = np.float32([[1, 3, 5, -1]])
+    for layer in (quantizer, L.Linear(4, 4, **identity)):
+        assert layer(x).array.tolist() == [expected]
+        assert reloaded(inference.freeze(minilow.Sequential(layer), x))(x).tolist() == [expected]

@@ -24,7 +24,7 @@ def _encoder(quantizer: Quantizer | None, axis: int, convolves: bool) -> Callabl
     A learned step is worked out once.
     """
     format = format_of(quantizer)
-    if not (format.is_bytes and format.steps):
+    if not (format.is_bytes and format.steps and format.zero_point == "before"):
         if convolves:
             return lambda x: slots.encoded(quantizer, x, axis)
         return lambda x: slots.encoded(quantizer, x, axis).reshape_rows(1, x.size // x.shape[-1])

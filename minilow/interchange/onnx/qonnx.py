@@ -125,6 +125,8 @@ class QonnxWriter(OnnxWriter):
         zero = float(format.zero)
         if not (low or zero or (maker and maker.op == "ReLU")):  # FINN wants one before an unsigned Quant
             x = self.emit("Relu", x)
+        if format.zero_point == "after":  # Quant adds it first, which is the same on whole steps
+            x = self._quant(x, span_of(format.bits + 1, True), format.step)
         return self._quant(x, (low, high), format.step / gain, zero, format.rounding)
 
     def _product(self, node: Node, x: str) -> str:

@@ -65,6 +65,11 @@ def to_values(x: Array, levels: Levels, step: Array, zero: Array = None, key: in
     return order.restore(out, x.dtype)
 
 
+def to_multiples(x: Array, step: Array) -> Array:
+    """Return step·round(x/step). A zero point that `to_codes` adds to this comes after the rounding."""
+    return to_values(x, Levels(-(2**24), 2**24), step)
+
+
 def to_codes(x: Array, levels: Levels, step: Array = None, zero: Array = None, key: int = 0) -> IntMatrix:
     """Return those values as an IntMatrix. x has two axes or more, and the levels fit a byte.
 

@@ -79,6 +79,8 @@ def _under_fixed_steps(out: OnnxWriter, x: str, format: NumberFormat, ndim: int)
     scale = format.scales.reshape(shape)
     zero = np.array(format.zeros, np.float32).reshape(shape) if format.zeros else None
     v = out.emit("Div", x, scale) if gain == 1 else out.emit("Mul", x, float(gain))
+    if format.zero_point == "after":
+        v = out.emit("Round", v)
     n = _whole(out, v if zero is None else out.emit("Add", v, zero), format.rounding)
     n = _wrapped(out, n, low, high) if wraps else out.emit("Clip", n, float(low), float(high))
     return Scaled(n if zero is None else out.emit("Sub", n, zero), format.peak, scale, axes)
