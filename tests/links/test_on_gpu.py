@@ -75,6 +75,7 @@ CASES = [
     (lambda: Q.DoReFaActivation(2), ROWS),
     (lambda: L.Linear(37, 6, precision=Precision(Q.MinMax(), Q.Integer(8))), ROWS),
     (lambda: Q.LearnedInteger(4, asymmetric=True, rounds_first=True), ROWS),
+    (lambda: Q.MinMax(), ROWS),
     (lambda: Q.Ternary(), ROWS),
     (lambda: Q.Ternary("absmean"), ROWS),
     (lambda: Q.Integer(4), ROWS),
