@@ -1,6 +1,5 @@
 """A model file as plain nodes and arrays, which is what the reader of each format gives the importer."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,6 @@ class NetworkNode(NamedTuple):
     reads: list[str]
     outputs: list[str]
     attributes: dict[str, Any]
-    by_reference: Callable[..., list[np.ndarray]] | None = None
 
 
 class Network(NamedTuple):

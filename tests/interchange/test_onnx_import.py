@@ -279,7 +279,7 @@ def test_bipolar_layers_become_thresholds(domain, g):
     x = normal(5, *SIZE[1:]) * (normal(5, *SIZE[1:]) < 1)  # with zeros, which count as positive
     hidden = np.where(x.reshape(5, -1) >= 0, 0.5, -0.5) @ (np.sign(A) * scales).T + 0.01
     np.testing.assert_array_equal(frozen(x), np.sign(hidden) @ (2 * np.sign(B.T)))
-    assert [op for op in ops(frozen) if op != "Reshape"] == ["Pack", "BitLinear", "BitLinear", "Multiply"]
+    assert [op for op in ops(frozen) if op != "Reshape"] == ["Pack", "BitLinear", "BitLinear"]
 
 
 @pytest.mark.parametrize(
@@ -329,13 +329,8 @@ def test_a_warning_names_a_layer_that_stays_in_floats(g):
         (lambda g: g("Relu", "x", power=2), "Relu node 'Relu_0': unsupported attribute 'power'"),
         (lambda g: g("Add", "x", "nothing"), "it reads 'nothing'"),
         (lambda g: g("Conv", "x", W[:, :3], name="first"), "Conv node 'first'"),
-        (lambda g: g("ReduceMean", "x", [0]), "batch size of 1 is built in.*loses the batch axis"),
-        (
-            lambda g: g("Reshape", g("Transpose", "x", perm=[1, 0, 2, 3]), [1, -1]),
-            "built in.*mixes the samples",
-        ),
         (lambda g: g("Quant", "x", 0.0, 0.0, 4.0), "scale must be positive"),
-        (lambda g: g("Quant", "x", "x", 0.0, 4.0), "scale must be a constant"),
+        (lambda g: g("Quant", "x", "x", 0.0, 4.0), "its input 'x' must be a constant"),
     ],
 )
 def test_faults_are_named(make, message, g):

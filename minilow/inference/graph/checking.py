@@ -48,7 +48,7 @@ def sized(graph: Graph, batch: int | Length, shapes: Sequence[Shape], earlier: S
         else:
             try:
                 node = following.resolved(node, specs)
-                specs.update(_outputs(node, specs, batch, may_be_empty))
+                specs.update(_outputs(node, specs, batch))
             except Exception as error:  # settings from a file can be of any type, and fail in as many ways
                 if isinstance(batch, int):  # the model may have avoided this size
                     following.check_conditions(graph, specs)
@@ -81,7 +81,7 @@ def _known(value: object, specs: Specs) -> bool:
     return type(value) is int and value in specs
 
 
-def _outputs(node: Node, specs: Specs, batch: int | Length, may_be_empty: bool) -> Specs:
+def _outputs(node: Node, specs: Specs, batch: int | Length) -> Specs:
     operation = operation_of(node)
     require(all(_known(value, specs) for value in node.inputs), "it reads a value that no earlier node makes")
     inputs = [specs[value] for value in node.inputs]
@@ -95,7 +95,7 @@ def _outputs(node: Node, specs: Specs, batch: int | Length, may_be_empty: bool) 
     require(len(fresh) == len(node.outputs) == len(results), f"it must make {len(results)} new values")
     if isinstance(batch, int) and batch:
         for y in results:
-            _check_limit(y.shape, MAX_ELEMENTS * batch if inputs else MAX_CONSTANT, may_be_empty)
+            _check_limit(y.shape, MAX_ELEMENTS * batch if inputs else MAX_CONSTANT, may_be_empty=True)
     return dict(zip(node.outputs, results))
 
 

@@ -38,7 +38,7 @@ def lower(first: Trace, second: Trace, dynamic: Sequence[list[int]] = ()) -> tup
     )
     graph.prune()
     read = set(leaves([graph.outputs, *(node.reads for node in needed(graph.nodes, graph.outputs))]))
-    for number in range(len(inputs)):
+    for number in () if first.may_ignore_inputs else range(len(inputs)):
         require(number in read, f"cannot freeze the model: no Function carries input {number} to an output")
     return graph, list(builder.warnings.values())
 

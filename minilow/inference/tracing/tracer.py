@@ -16,6 +16,7 @@ from minilow.core.function import Function, current_tracer, traced_by
 from minilow.core.variable import Variable, as_variable, held_array
 from minilow.cuda import Array
 from minilow.functions.arithmetic import Identity
+from minilow.functions.shapes import pad
 from minilow.inference.graph.expressions import AXIS, Expression
 from minilow.inference.graph.nodes import Condition, leaves
 from minilow.inference.tracing.symbols import HiddenArray, Symbol, running_trace, with_plain_numbers
@@ -113,6 +114,7 @@ class Trace:
         outputs: What the model returned, with a Value for each Variable.
         conditions: The comparisons of lengths that held, each with its file and line.
         plain: The expressions that were turned into plain numbers, likewise.
+        may_ignore_inputs: Whether an input that reaches no output is no sign of a mistake.
         reading: The error about the first time that Python read the data.
     """
 
@@ -133,6 +135,7 @@ class Trace:
         self.conditions: list[Condition] = []
         self.plain: list[Condition] = []
         self.reading: ValueError | None = None
+        self.may_ignore_inputs = False
         self._by_array: dict[int, tuple[weakref.ref[Array], Value]] = {}
         self._plain_so_far = 0
 
@@ -203,6 +206,13 @@ class Trace:
             return x.traced.trace == self.serial and x.traced.varies
         value = self.known(held_array(x))
         return value is not None and value.varies
+
+    def at_batch_size(self, x: Variable, count: int) -> Variable:
+        """Make it a condition that an input has `count` samples, and return it cut or padded to them."""
+        if self.strict and x.traced is not None:
+            test = "==", (AXIS, x.traced.place, 0), count
+            self.conditions.append(Condition(test, "the batch size that is built into its file"))
+        return (x if count == 1 else pad(x, [(0, count - 1)] + [(0, 0)] * (x.ndim - 1), "constant"))[:count]
 
     def note_condition(self, test: Expression) -> None:
         self.conditions.append(Condition(test, mistakes.line_outside(*_INNER_PACKAGES)))

@@ -1,309 +1,268 @@
-"""The operators with weights or windows, and those whose meaning depends on the file."""
+"""The last pass. Nodes with weights become links, and other trained constants become parameters."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import numpy as np
 
-import minilow.functions as F
-from minilow.interchange.importing.levels import (
-    ONE,
-    Rounded,
-    Tensor,
-    Value,
-    centred,
-    is_constant,
-    learned,
-    moved,
-    plain,
-    times,
-)
-from minilow.quantizers import Sign
-from minilow.quantizers.precision import Precision
-from minilow.utils.arguments import choice, require
+import minilow.links as L
+from minilow.core.link import Link
+from minilow.core.variable import Parameter, Variable
+from minilow.interchange.importing import precisions
+from minilow.interchange.importing.draft import Draft, Rule
+from minilow.interchange.importing.operators.layers import Sliding
+from minilow.interchange.importing.operators.levels import Rounding
+from minilow.interchange.importing.operators.tools import from_start
+from minilow.interchange.importing.patterns import is_dense, per_channel
+from minilow.interchange.importing.roundings import ROUNDING, rounding_of
+from minilow.interchange.importing.running import MEMBER, numbers
+from minilow.interchange.network import NetworkNode
 
 
-class Site(NamedTuple):
-    """Where a node runs. `hold(name, array)` makes a parameter, so that the layer gets the node's name."""
-
-    opset: int
-    batch: int
-    declared_batch: int | None
-    has_open_axes: bool
-    outputs: int
-    hold: Callable[[str, Any], Any]
-    warn: Callable[[str], None]
+def _call(link: Link, x: Variable, **options: int) -> Variable:
+    return link(x, **options)
 
 
-def _per_output(array: np.ndarray, shape: tuple[int, ...], axis: int) -> np.ndarray | None:
-    """Return one value, or one for each slice along `axis`; or None if it varies within a slice."""
-    if array.size == 1:
-        return array
-    rows = np.moveaxis(np.broadcast_to(array, shape), axis, 0).reshape(shape[axis], -1)
-    return None if np.ptp(rows, axis=1).any() else rows[:, 0]
+def _look_up(link: L.EmbedID, ids: Variable) -> Variable:
+    return link(from_start(ids, len(link.W)))
 
 
-def _weight(site: Site, W: Value, axis: int, copies: int) -> tuple[Any, Any, np.ndarray]:
-    """Return (array, quantiser or None, scale). The outputs are those on `axis`, `copies` times over."""
-    if not (isinstance(W, Rounded) and is_constant(W)) or W.dtype:
-        return plain(W), None, ONE
-    step, zero = (_per_output(each, W.shape, axis) for each in (W.step, W.zero))
-    codes = W.integers().array
-    if step is None or zero is None or (zero % 1).any() or np.ptp(codes) > 255:
-        site.warn("its weights have no one scale for each output, or over 8 bits, so they stay floats")
-        return plain(W), None, ONE
-    step, zero = (np.tile(each, copies) if each.size > 1 else each for each in (step, zero))
-    if W.span is None:
-        return codes, Sign(), step
-    span = int(min(codes.min(), zero.min(), 0)), int(max(codes.max(), zero.max(), 0))
-    return plain(W), learned(span, step, zero), ONE
+def _itself(param: Parameter) -> Parameter:
+    return param
 
 
-def _product(
-    site: Site,
-    multiply: Callable[..., Any],
-    x: Value,
-    W: Value,
-    b: Value | None,
-    axis: int = 0,
-    groups: int = 1,
-) -> Any:
-    """Return multiply(x, W, b, precision), with the quantisers of x and W. Its outputs are W's `axis`."""
-    array, weight_quantizer, scale = _weight(site, W, axis, groups if axis else 1)
-    found = x.as_input() if weight_quantizer and isinstance(x, Rounded) and not is_constant(x) else None
-    if found and found[2].size > 1:  # in a depthwise layer, a channel's scale can wait for the sums
-        steps = _per_output(found[2], x.shape, 1) if groups == x.shape[1] and not axis else None
-        found = None if steps is None else (*found[:2], steps.repeat(len(array) // groups))
-    if weight_quantizer and isinstance(x, Rounded) and not found:
-        site.warn("its input has several scales, or a zero point with no integer form, so it stays floats")
-    x, quantizer, input_scale = found or (plain(x), None, ONE)
-    scale = scale * input_scale
-    weight = site.hold("W", array)
-    bias = site.hold("b", plain(b))
-    precision = Precision(quantizer, weight_quantizer)
-    if (scale == 1).all():
-        return multiply(x, weight, bias, precision=precision)
-    spread = (-1, *[1] * (weight.ndim - 2))
-    y = multiply(x, weight, None, precision=precision) * scale.reshape(spread)
-    return y if bias is None else y + bias.reshape(spread)
+def _held_weights(link: L.Linear) -> Parameter:
+    return link.W
 
 
-def _transposed(x: Value) -> Any:
-    return moved(x, lambda x: x.T)
+def _as_rules(methods: dict[str, Callable[[NetworkNode], NetworkNode | None]]) -> dict[str, Rule]:
+    return dict.fromkeys(methods, lambda draft, node: methods[node.op](node))
 
 
-def _matmul(site: Site, a: Value, b: Value) -> Any:
-    if not is_constant(b) or len(b.shape) != 2 or len(a.shape) < 2:
-        return plain(a) @ plain(b)
-    return _product(site, functools.partial(F.linear, n_batch_axes=len(a.shape) - 1), a, _transposed(b), None)
+def _has_zero(rounding: Rounding) -> bool:
+    return rounding.span is not None and precisions.has_whole_zero(rounding, rounding.span)
 
 
-def _gemm(
-    site: Site,
-    a: Value,
-    b: Value,
-    c: Value | None = None,
-    *,
-    alpha: float = 1,
-    beta: float = 1,
-    transA: int = 0,
-    transB: int = 0,
-    broadcast: int = 1,
-) -> Any:
-    a = _transposed(a) if transA else a
-    W = b if transB else _transposed(b)
-    c = plain(c)
-    if alpha == beta == 1 and (c is None or c.shape == W.shape[:1]):
-        return _product(site, F.linear, a, W, c)
-    y = times(_product(site, F.linear, a, W, None), np.float32(alpha))
-    return y if c is None else y + times(c, np.float32(beta))
+def _is_trained(x: np.ndarray | None) -> bool:
+    """Guess whether a constant was. One with a single value is a setting, and one with two is a mask."""
+    if x is None or x.dtype.kind != "f" or not x.size or not np.isfinite(x).all():
+        return False
+    return bool(((x.min() < x) & (x < x.max())).any())
 
 
-class _Window:
-    """The geometry of a convolution or a pooling in one or two dimensions."""
+def _place(matrix: np.ndarray) -> Hashable:
+    """Return what two views of a constant have in common only if they hold it alike."""
+    return matrix.ctypes.data, matrix.shape, matrix.strides
 
-    def __init__(
-        self,
-        x: Value,
-        kernel_shape: Sequence[int],
-        strides: Sequence[int] | None = None,
-        pads: Sequence[int] | None = None,
-        dilations: Sequence[int] | None = None,
-        auto_pad: str = "NOTSET",
-    ) -> None:
-        self.size, self.ndim = x.shape[2:], len(kernel_shape)
-        require(
-            self.ndim == len(self.size) in (1, 2), f"it must slide along 1 or 2 axes, got shape {x.shape}"
+
+class LayerMaker:
+    """Gives the rules of the pass, and remembers the parameters, so that tied weights stay tied."""
+
+    def __init__(self, draft: Draft) -> None:
+        self.draft = draft
+        self.params: dict[Hashable, Parameter] = {}
+        self.paths: dict[Hashable, str] = {}  # of the dense layers by their weights, and of lone parameters
+        self.kept: list[np.ndarray] = []  # so that no other array takes the place of one
+        self.tables = [
+            draft.constants[node.reads[0]]
+            for node in draft.nodes
+            if node.op == "Gather" and node.reads[0] in draft.constants
+        ]
+
+    def layer_rules(self) -> dict[str, Rule]:
+        return _as_rules(
+            {
+                "MatMul": self._linear,
+                "Conv": self._convolution,
+                "ConvTranspose": self._deconvolution,
+                "BatchNormalization": self._batch_norm,
+                "Gather": self._embedding,
+                "PRelu": self._prelu,
+                **dict.fromkeys(("LayerNormalization", "RMSNormalization"), self._row_norm),
+                **dict.fromkeys(("GroupNormalization", "InstanceNormalization"), self._group_norm),
+            }
         )
-        self.ksize = kernel_shape
-        self.stride = strides or [1] * self.ndim
-        self.dilate = dilations or [1] * self.ndim
-        pads = pads or [0] * 2 * self.ndim
-        self.before, self.after = pads[: self.ndim], pads[self.ndim :]
-        if "SAME" in choice("auto_pad", auto_pad, ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")):
-            axes = zip(self.size, self.ksize, self.stride, self.dilate)
-            totals = [max((-(-n // s) - 1) * s + d * (k - 1) + 1 - n, 0) for n, k, s, d in axes]
-            self.before = [(total + (auto_pad == "SAME_LOWER")) // 2 for total in totals]
-            self.after = [total - n for total, n in zip(totals, self.before)]
 
-    def pad(self, x: Tensor, value: float) -> Any:
-        return F.pad(x, [(0, 0), (0, 0), *zip(self.before, self.after)], "constant", constant_values=value)
+    def last_rules(self) -> dict[str, Rule]:
+        """Return the rules for what the layers have left."""
+        readers = "Add", "Mul", "Concat", "Expand"
+        return _as_rules({ROUNDING: self._quantizer, **dict.fromkeys(readers, self._with_parameters)})
 
-    def pool(
-        self, pooling: Callable[..., Any], x: Tensor, value: float, ceil_mode: int, pads_itself: bool = True
-    ) -> Any:
-        """Apply a pooling in two dimensions. ONNX has no window that starts beyond the last pixel."""
-        require(set(self.dilate) == {1}, f"dilations must be 1, got {self.dilate}")
-        row = [1] * (2 - self.ndim)
-        pads_itself = pads_itself and self.before == self.after
-        x = x if pads_itself else self.pad(x, value)
-        pad = [0] * len(row) + [n * pads_itself for n in self.before]
-        images = F.expand_dims(x, 2) if row else x
-        y = pooling(images, (*row, *self.ksize), (*row, *self.stride), tuple(pad), cover_all=bool(ceil_mode))
-        y = F.squeeze(y, 2) if row else y
-        most = [-(-(n + p) // s) for n, p, s in zip(self.size, self.before, self.stride)]
-        if ceil_mode and any(count > limit for count, limit in zip(y.shape[2:], most)):
-            return y[(..., *map(slice, most))]
-        return y
+    def _has_weights(self, node: NetworkNode) -> bool:
+        return all(name in self.draft.constants for name in filter(None, node.reads[1:]))
 
+    def _parameter(self, key: Hashable, array: np.ndarray) -> Parameter:
+        if key not in self.params:
+            self.params[key] = Parameter(np.array(numbers(array), order="C"))
+        return self.params[key]
 
-def _conv(
-    site: Site,
-    x: Value,
-    W: Value,
-    b: Value | None = None,
-    *,
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    **geometry: Any,
-) -> Any:
-    window = _Window(x, W.shape[2:], **geometry)
-    pad = window.before
-    if window.before != window.after:
-        keeps_zero = isinstance(x, Rounded) and x.span and x.is_uniform and x.zero % 1 == 0
-        if isinstance(x, Rounded) and not keeps_zero:
-            site.warn("its padding is uneven, so its input stays floats")
-        x = moved(x if keeps_zero else plain(x), lambda x: window.pad(x, 0))
-        pad = [0] * window.ndim
-    settings = {"stride": tuple(window.stride), "pad": tuple(pad), "dilate": tuple(window.dilate)}
-    convolve: Any = F.convolution_2d if window.ndim == 2 else F.convolution_1d
-    return _product(site, functools.partial(convolve, groups=group, **settings), x, W, b, groups=group)
+    def _vector(self, name: str) -> Parameter:
+        array = self.draft.constants[name]
+        origin = self.draft.origin(name)
+        is_same = np.array_equal(array.ravel(), np.ravel(self.draft.constants[origin]))
+        return self._parameter(origin if is_same else name, array.ravel())
 
+    def _member(
+        self, node: NetworkNode, link: Link, x: str, call: Callable[..., Variable] = _call
+    ) -> NetworkNode:
+        path = self.draft.hold(link, node, [name for name in node.reads if name in self.draft.constants])
+        return self.draft.replace(node, MEMBER, x, path=path, call=call)
 
-def _conv_integer(
-    site: Site,
-    x: Value,
-    W: Value,
-    x_zero: np.ndarray | None = None,
-    w_zero: np.ndarray | None = None,
-    **settings: Any,
-) -> Any:
-    return _conv(site, centred(x, x_zero, 1), centred(W, w_zero, 0), **settings)
+    def _weighted(self, node: NetworkNode, link: Any, W: np.ndarray, precision: Any) -> Link:
+        """Give a layer its weights. It was made with no input size, so that it drew none of its own."""
+        self.kept.append(W)
+        link.W = self._parameter(_place(W), W)
+        link.b = self._vector(node.reads[2]) if any(node.reads[2:]) else None
+        link.precision = precision
+        return link
 
+    def _linear(self, node: NetworkNode) -> NetworkNode | None:
+        draft = self.draft
+        if not is_dense(draft, node):
+            return None
+        x, W, precision = precisions.of_layer(draft, *node.reads[:2], axis=1)
+        if precision is None and _place(W) in self.paths and _place(W.T) not in self.paths:
+            # Another layer holds these weights the other way round, as in an autoencoder.
+            weights = draft.emit(MEMBER, path=self.paths[_place(W)], call=_held_weights)
+            y = draft.emit("MatMul", x, weights)
+            return draft.replace(
+                node, *(("Add", y, node.reads[2]) if any(node.reads[2:]) else ("Identity", y))
+            )
+        # An exporter may store the transpose of an embedding's table for the head that shares it.
+        W = next((table for table in self.tables if np.array_equal(table, W.T)), W.T)
+        link = self._weighted(node, L.Linear(None, len(W), nobias=True), W, precision)
+        ndim = len(draft.shape(node.reads[0]))
+        member = self._member(
+            node, link, x, _call if ndim == 2 else functools.partial(_call, n_batch_axes=ndim - 1)
+        )
+        self.paths[_place(W)] = member.attributes["path"]
+        return member
 
-def _matmul_integer(
-    site: Site, a: Value, b: Value, a_zero: np.ndarray | None = None, b_zero: np.ndarray | None = None
-) -> Any:
-    return _matmul(site, centred(a, a_zero, -2), centred(b, b_zero, -1))
+    def _convolution(self, node: NetworkNode) -> NetworkNode | None:
+        if not self._has_weights(node):
+            return None
+        draft, (x, W) = self.draft, node.reads[:2]
+        geometry = dict(node.attributes, kernel_shape=draft.shape(W)[2:])
+        groups = geometry.pop("group", 1)
+        window = Sliding(draft.shape(x), **geometry)
+        cover_all = False if window.is_even else None if draft.has_open_axes else window.cover_all()
+        found = rounding_of(draft, x)
+        pads_first = cover_all is None and found is not None and not _has_zero(found[1])
+        if pads_first:
+            draft.warn("its padding is uneven and 0 is none of its input's levels, so that stays floats")
+            draft.shapes[x := draft.emit("minilow.Padding", x, **geometry)] = draft.shape(node.reads[0])
+        x, weights, precision = precisions.of_layer(draft, x, W, 0, depthwise=groups == draft.shape(x)[1])
+        if cover_all is None and not pads_first:
+            x = draft.emit("minilow.Padding", x, **geometry)
+        kind: Any = L.Convolution2D if window.ndim == 2 else L.Convolution1D
+        pad = 0 if cover_all is None else window.before
+        link = kind(
+            None,
+            len(weights),
+            window.ksize,
+            window.stride,
+            pad,
+            nobias=True,
+            dilate=window.dilate,
+            groups=groups,
+            cover_all=bool(cover_all),
+        )
+        return self._member(node, self._weighted(node, link, weights, precision), x)
 
+    def _deconvolution(self, node: NetworkNode) -> NetworkNode | None:
+        if not self._has_weights(node):
+            return None
+        geometry = dict(node.attributes)
+        groups = geometry.pop("group", 1)
+        x, W, precision = precisions.of_layer(self.draft, *node.reads[:2], 1, groups)
+        window = Sliding(self.draft.shape(node.reads[0]), W.shape[2:], **geometry)
+        link = L.Deconvolution2D(
+            None,
+            W.shape[1] * groups,
+            window.ksize,
+            window.stride,
+            window.before,
+            True,
+            dilate=window.dilate,
+            groups=groups,
+        )
+        return self._member(node, self._weighted(node, link, W, precision), x)
 
-def _conv_transpose(
-    site: Site,
-    x: Value,
-    W: Value,
-    b: Value | None = None,
-    *,
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    output_padding: Sequence[int] = (0, 0),
-    **geometry: Any,
-) -> Any:
-    w = _Window(x, W.shape[2:], **geometry)
-    fits = w.ndim == 2 and "SAME" not in geometry.get("auto_pad", "")
-    require(fits, "it must slide along 2 axes, and state its padding")
-    axes = zip(w.size, w.ksize, w.stride, w.dilate, w.before, w.after, output_padding)
-    size = tuple((n - 1) * s + d * (k - 1) + 1 - p - q + extra for n, k, s, d, p, q, extra in axes)
-    settings: Any = {"stride": tuple(w.stride), "pad": tuple(w.before), "dilate": tuple(w.dilate)}
-    settings["outsize"] = size if w.before != w.after or any(output_padding) else None
-    return _product(site, functools.partial(F.deconvolution_2d, groups=group, **settings), x, W, b, 1, group)
+    def _batch_norm(self, node: NetworkNode) -> NetworkNode | None:
+        if not self._has_weights(node):
+            return None
+        mean, var = map(numbers, self.draft.settings(node.reads[3:]))
+        link = L.BatchNormalization(
+            mean.shape,
+            eps=node.attributes.get("epsilon", 1e-5),
+            dtype=mean.dtype,
+            initial_avg_mean=mean,
+            initial_avg_var=var,
+        )
+        link.gamma, link.beta = map(self._vector, node.reads[1:3])
+        return self._member(node, link, node.reads[0])
 
+    def _row_norm(self, node: NetworkNode) -> NetworkNode | None:
+        x, *vectors = filter(None, node.reads)
+        shape = self.draft.shape(x)
+        fits = self._has_weights(node) and all(self.draft.shape(name) == shape[-1:] for name in vectors)
+        if not fits or node.attributes.get("axis", -1) % len(shape) != len(shape) - 1 or len(shape) < 2:
+            return None
+        link = getattr(L, node.op)(shape[-1], node.attributes.get("epsilon", 1e-5))
+        link.gamma = self._vector(vectors[0])
+        if node.op == "LayerNormalization":
+            link.beta = (
+                self._vector(vectors[1]) if vectors[1:] else Parameter(np.zeros_like(link.gamma.array))
+            )
+        return self._member(node, link, x)
 
-def _max_pool(site: Site, x: Value, *, ceil_mode: int = 0, storage_order: int = 0, **geometry: Any) -> Any:
-    window = _Window(x, **geometry)
-    if isinstance(x, Rounded) and set(x.step.shape[-window.ndim :]) <= {1}:  # rounding keeps the order
-        return dataclasses.replace(x, x=window.pool(F.max_pooling_2d, x.x, -math.inf, ceil_mode))
-    return window.pool(F.max_pooling_2d, plain(x), -math.inf, ceil_mode)
+    def _group_norm(self, node: NetworkNode) -> NetworkNode | None:
+        if not self._has_weights(node):
+            return None
+        groups = node.attributes.get("num_groups") or self.draft.shape(node.reads[0])[1]
+        link = L.GroupNormalization(groups, eps=node.attributes.get("epsilon", 1e-5))
+        link.gamma, link.beta = map(self._vector, node.reads[1:])
+        return self._member(node, link, node.reads[0])
 
+    def _prelu(self, node: NetworkNode) -> NetworkNode | None:
+        x, slope = node.reads
+        shape = self.draft.shape(x)
+        if not self._has_weights(node) or self.draft.constants[slope].dtype.kind != "f" or len(shape) < 2:
+            return None
+        link = L.PReLU()
+        if self.draft.scalar(slope) is not None:
+            link.W = Parameter(self.draft.constants[slope].reshape(()).copy())
+        elif per_channel(self.draft, slope, shape, 1) is not None:
+            link.W = self._vector(slope)
+        else:
+            return None
+        return self._member(node, link, x)
 
-def _average_pool(
-    site: Site, x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **geometry: Any
-) -> Any:
-    window, x = _Window(x, **geometry), plain(x)
-    y = window.pool(F.average_pooling_2d, x, 0, ceil_mode)
-    ones = np.ones((1, 1, *window.size), x.dtype)
-    counted = window.pool(F.average_pooling_2d, ones, count_include_pad, ceil_mode, pads_itself=False)
-    may_overhang = ceil_mode and site.has_open_axes  # at other sizes, if not at this one
-    return y / counted if may_overhang or not np.allclose(counted.array, 1) else y
+    def _embedding(self, node: NetworkNode) -> NetworkNode | None:
+        table = self.draft.constants.get(node.reads[0])
+        if table is None or table.ndim != 2 or table.dtype.kind != "f" or node.attributes.get("axis", 0) % 2:
+            return None
+        link = L.EmbedID(1, 1, initialW=0)
+        link.W = self._parameter(_place(table), table)
+        return self._member(node, link, node.reads[1], _look_up)
 
+    def _quantizer(self, node: NetworkNode) -> NetworkNode | None:
+        """A rounding that is no layer's, as before a shortcut's addition, is a link of its own."""
+        given = precisions.as_input(self.draft, node.reads[0], node.attributes["rounding"])
+        if given is None or not isinstance(link := given[1], Link):
+            return None
+        return self._member(node, link, given.source)
 
-def _batch_norm(
-    site: Site,
-    x: Value,
-    *vectors: Any,
-    epsilon: float = 1e-5,
-    momentum: float = 0,
-    spatial: int = 1,
-    is_test: int = 1,
-    training_mode: int = 0,
-) -> Any:
-    require(spatial and not training_mode, "it must be in evaluation mode, with one mean for each channel")
-    held = (
-        site.hold(name, plain(x)) for name, x in zip(("gamma", "beta", "mean", "var"), vectors, strict=True)
-    )
-    return F.fixed_batch_normalization(plain(x), *held, epsilon)  # type: ignore[call-arg]
-
-
-def _reshape(site: Site, x: Value, shape: Sequence[int], *, allowzero: int = 0) -> Any:
-    """A file for one batch size writes that size as a plain number."""
-    lengths = [x.shape[i] if n == 0 and not allowzero else int(n) for i, n in enumerate(shape)]
-    if not is_constant(x) and lengths[:1] == [site.declared_batch] and x.shape[0] % site.batch == 0:
-        lengths[0] = site.batch
-    return moved(x, lambda x: x.reshape(lengths))
-
-
-def _softmax(function: Callable[..., Any], site: Site, x: Value, *, axis: int | None = None) -> Any:
-    """Before opset 13, it takes all the axes from `axis` on as one."""
-    x = plain(x)
-    axis = (-1 if site.opset >= 13 else 1) if axis is None else axis
-    if site.opset >= 13 or axis % x.ndim == x.ndim - 1:
-        return function(x, axis)
-    return function(x.reshape(*x.shape[:axis], -1), -1).reshape(x.shape)
-
-
-def _split(
-    site: Site, x: Value, split: Sequence[int] | None = None, *, axis: int = 0, num_outputs: int = 0
-) -> Any:
-    sizes = [-(-x.shape[axis] // site.outputs)] * site.outputs if split is None else split
-    return F.split_axis(plain(x), np.cumsum(sizes)[:-1].tolist(), axis)
-
-
-CONVERTERS: dict[str, Callable[..., Any]] = {
-    "MatMul": _matmul,
-    "Gemm": _gemm,
-    "Conv": _conv,
-    "ConvInteger": _conv_integer,
-    "MatMulInteger": _matmul_integer,
-    "ConvTranspose": _conv_transpose,
-    "MaxPool": _max_pool,
-    "AveragePool": _average_pool,
-    "BatchNormalization": _batch_norm,
-    "Reshape": _reshape,
-    "Split": _split,
-    "Softmax": functools.partial(_softmax, F.softmax),
-    "LogSoftmax": functools.partial(_softmax, F.log_softmax),
-}
+    def _with_parameters(self, node: NetworkNode) -> NetworkNode:
+        """Constants such as a class token are trained too."""
+        reads = list(node.reads)
+        for i, name in enumerate(reads):
+            if not _is_trained(self.draft.constants.get(name)):
+                continue
+            if name not in self.paths:
+                self.paths[name] = self.draft.hold(Parameter(self.draft.constants[name].copy()), node, [name])
+            reads[i] = self.draft.emit(MEMBER, path=self.paths[name], call=_itself)
+        return node._replace(reads=reads)

@@ -24,6 +24,9 @@ _DOMAINS = (
 
 
 def _parse(onnx: ModuleType, path: str) -> Any:
+    require(
+        os.path.getsize(path) < 2**31, "it passes ONNX's limit of 2 GiB: save its weights as external data"
+    )
     with open(path, "rb") as file:
         content = file.read()
     try:
@@ -52,7 +55,7 @@ def read(path: str) -> Network:
     opset = max((each.version for each in model.opset_import if each.domain in _DOMAINS[:2]), default=1)
     constants = {tensor.name: _array(onnx, tensor, folder) for tensor in graph.initializer}
     inputs = {x.name: _signature(onnx, x) for x in graph.input if x.name not in constants}
-    nodes = [_node(onnx, node, number, opset, folder) for number, node in enumerate(graph.node)]
+    nodes = [_node(onnx, node, number, folder) for number, node in enumerate(graph.node)]
     properties = {entry.key: entry.value for entry in model.metadata_props}
     return Network(opset, inputs, constants, nodes, [y.name for y in graph.output], properties)
 
@@ -79,22 +82,13 @@ def _signature(onnx: ModuleType, x: Any) -> tuple[list[int | None], np.dtype]:
     return [n.dim_value if n.dim_value > 0 else None for n in kind.shape.dim], np.dtype(names[kind.elem_type])
 
 
-def _node(onnx: ModuleType, node: Any, number: int, opset: int, folder: str) -> NetworkNode:
+def _node(onnx: ModuleType, node: Any, number: int, folder: str) -> NetworkNode:
     attributes = {}
     for attribute in node.attribute:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto):
             value = _array(onnx, value, folder)
-            attribute.t.CopyFrom(onnx.numpy_helper.from_array(value))  # the library gets no path to follow
         attributes[attribute.name] = value.decode(errors="replace") if isinstance(value, bytes) else value
 
-    def by_reference(*arrays: np.ndarray) -> list[np.ndarray]:
-        from onnx.reference import ReferenceEvaluator
-
-        results = ReferenceEvaluator(node, opsets={"": opset}).run(None, dict(zip(node.input, arrays)))
-        return [np.asarray(y) for y in results]
-
     op = node.op_type if node.domain in _DOMAINS else f"{node.domain}.{node.op_type}"
-    return NetworkNode(
-        op, node.name or f"{op}_{number}", list(node.input), list(node.output), attributes, by_reference
-    )
+    return NetworkNode(op, node.name or f"{op}_{number}", list(node.input), list(node.output), attributes)

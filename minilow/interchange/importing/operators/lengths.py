@@ -10,25 +10,26 @@ from typing import Any
 
 import numpy as np
 
-from minilow.core.specs import DTYPES
-from minilow.inference.tracing.tracer import watched
-from minilow.interchange.importing.operators import CONVERTERS
+from minilow.interchange.importing.operators import moves
 
 _INT64, _DOUBLE = 7, 11  # ONNX's numbers for the dtypes that Python's numbers stand for exactly
 
 
 def shape_of(x: Any, start: int = 0, end: int | None = None) -> np.ndarray:
-    return np.fromiter(x.shape[start:end], object)
+    return (
+        np.array(x.shape[start:end], np.int64)
+        if type(x) is np.ndarray
+        else np.fromiter(x.shape[start:end], object)
+    )
 
 
-def with_watched_shape(x: Any) -> Any:
-    """Return an array of numbers as a Variable whose lengths tracing sees, and anything else as it is."""
-    return watched(x) if isinstance(x, np.ndarray) and x.dtype.name in DTYPES else x
+def size_of(x: Any) -> np.ndarray:
+    return _boxed(math.prod(x.shape))
 
 
 def as_numbers(x: Any) -> Any:
     """Return an array of lengths as one of numbers, and anything else as it is."""
-    if not _holds_lengths(x):
+    if not holds_lengths(x):
         return x
     return np.array([np.asarray(n) for n in x.flat] or np.empty(0, np.int64)).reshape(x.shape)
 
@@ -38,10 +39,12 @@ def computed(op: str, inputs: list[Any], attributes: dict[str, Any]) -> np.ndarr
     exact = all(
         x is None or (isinstance(x, np.ndarray) and x.dtype in (object, "i8", "f8", bool)) for x in inputs
     )
-    if not exact or not any(map(_holds_lengths, inputs)):
+    if not exact or not any(map(holds_lengths, inputs)):
         return None
-    if op in _MOVES and _holds_lengths(inputs[0]):
+    if op in _MOVES and holds_lengths(inputs[0]):
         return _boxed(_MOVES[op](inputs[0], *map(as_numbers, inputs[1:]), **attributes))
+    if op == "ReduceProd" and inputs[0].ndim == len(inputs) == 1:
+        return _boxed(math.prod(inputs[0])).reshape([1] * attributes.get("keepdims", 1))
     if op == "Concat":
         return np.concatenate([x.astype(object) for x in inputs], **attributes)
     if op == "Cast" and attributes["to"] in (_INT64, _DOUBLE):
@@ -51,7 +54,7 @@ def computed(op: str, inputs: list[Any], attributes: dict[str, Any]) -> np.ndarr
     return _each(_ARITHMETIC[op], *inputs) if op in _ARITHMETIC and not any(attributes.values()) else None
 
 
-def _holds_lengths(x: Any) -> bool:
+def holds_lengths(x: Any) -> bool:
     return isinstance(x, np.ndarray) and x.dtype == object
 
 
@@ -79,8 +82,8 @@ def _clip(n: Any, low: Any = None, high: Any = None) -> Any:
 _MOVES: dict[str, Callable[..., Any]] = {
     "Identity": lambda x: x,
     "Gather": lambda x, indices, axis=0: x.take(indices, axis),
-    "Slice": CONVERTERS["Slice"],
-    "Reshape": lambda x, shape, allowzero=0: x.reshape(shape),
+    "Slice": moves.OPERATORS["Slice"],
+    "Reshape": lambda x, shape, allowzero=0: x.reshape([n or x.shape[i] for i, n in enumerate(shape)]),
     "Squeeze": lambda x, axes=None: x.squeeze(None if axes is None else tuple(axes)),
     "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(axes)),
 }

@@ -1,0 +1,121 @@
+"""The Link that `import_model` gives."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+import minilow.functions as F
+import minilow.links as L
+from minilow.core.configuration import config, using_config
+from minilow.core.containers import Chain
+from minilow.core.function import current_tracer
+from minilow.core.link import Link
+from minilow.core.variable import Variable, as_variable
+from minilow.cuda import Array
+from minilow.inference.freezing import freeze
+from minilow.inference.frozen import FrozenModel
+from minilow.inference.metadata import from_properties
+from minilow.inference.tracing.tracer import Trace
+from minilow.interchange.importing.draft import Draft
+from minilow.interchange.importing.examples import Sizes
+from minilow.interchange.importing.operators.moves import BatchSizes
+from minilow.interchange.importing.operators.tools import peek
+from minilow.utils.arguments import require
+
+
+class ImportedModel(Chain):
+    """The model of a file. Its layers are ordinary links, and assigning another to a name replaces one.
+
+    Call it on the file's inputs, in their order. It returns a Variable, or a tuple for several outputs.
+
+    Attributes:
+        inputs: The shape and dtype of each input, by name. None stands for any length.
+        example: Random inputs that it takes.
+        dynamic: For each input, the axes besides the batch that take any length.
+        metadata: The `pixels` and `classes` that the file has, by those names.
+        fixed_batch: None, or the batch size that is built into the file. A multiple of that goes through in
+            parts, and the frozen model takes no other.
+        update_statistics: Whether batch norms train as usual. By default they keep the file's statistics and
+            use them in training too, so that the model gives the file's results in either mode.
+    """
+
+    inputs: dict[str, tuple[list[int | None], np.dtype]] = {}
+    example: tuple[np.ndarray, ...] = ()
+    dynamic: list[list[int]] = []
+    metadata: dict[str, Any] = {}
+    fixed_batch: int | None = None
+    update_statistics = False
+
+    def __init__(self, draft: Draft, sizes: Sizes) -> None:
+        super().__init__()
+        self.example, self.dynamic = sizes.example, sizes.dynamic
+        self.fixed_batch = len(sizes.example[0]) if sizes.has_fixed_batch else None
+        self.inputs = {
+            name: ([shape[0], *(None if axis in axes else n for axis, n in enumerate(x.shape[1:], 1))], dtype)
+            for (name, (shape, dtype)), x, axes in zip(
+                draft.network.inputs.items(), self.example, self.dynamic
+            )
+        }
+        try:
+            self.metadata = from_properties(draft.network.properties)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"the minilow entries of its metadata_props do not fit it: {error}") from None
+        self._nodes = draft.node_list()
+        for name, member in draft.members.items():
+            setattr(self, name, member)
+
+    def freeze(self) -> FrozenModel:
+        """Return `inference.freeze` of the model, with its `example`, `dynamic` and `metadata`."""
+        frozen = freeze(self, self.example, self.dynamic)
+        try:
+            return frozen.with_metadata(**self.metadata)
+        except (ValueError, TypeError) as error:
+            raise ValueError(
+                f"the minilow entries of its metadata_props do not fit it: {error}; change its `metadata`"
+            ) from None
+
+    def forward(self, *inputs: Variable | Array) -> Variable | tuple[Variable, ...]:
+        if len(inputs) != len(self.inputs):
+            raise TypeError(f"the model takes the inputs {', '.join(self.inputs)}, got {len(inputs)} arrays")
+        xs = [as_variable(x) for x in inputs]
+        for x, (name, (shape, _)) in zip(xs, self.inputs.items()):
+            require(
+                x.ndim == len(shape),
+                f"{name} must have {len(shape)} axes, as in {tuple(shape)}, got {x.shape}",
+            )
+        count, trace = peek(xs[0].shape[0]), current_tracer()
+        if isinstance(trace, Trace):
+            trace.may_ignore_inputs = True
+            if self.fixed_batch and (trace.strict or count == self.fixed_batch):
+                xs, count = [trace.at_batch_size(x, self.fixed_batch) for x in xs], self.fixed_batch
+        if self.fixed_batch in (None, count):
+            outputs = self._outputs(xs)
+        else:
+            outputs = self._in_parts(xs, count, self.fixed_batch or 1)
+        return tuple(outputs) if outputs[1:] else outputs[0]
+
+    def _outputs(self, xs: list[Variable]) -> list[Variable]:
+        stated = next(iter(self.inputs.values()))[0][0]
+        batch = BatchSizes(stated, peek(xs[0].shape[0])) if stated and not self.fixed_batch else None
+        return self._nodes.run(xs, self._member, batch)
+
+    def _in_parts(self, xs: list[Variable], count: int, size: int) -> list[Variable]:
+        built_in = f"the file's batch size of {size} is built in, got {count}: export it with an open batch"
+        require(count and count % size == 0 and all(len(x) == count for x in xs), built_in)
+        parts = [self._outputs([x[start : start + size] for x in xs]) for start in range(0, count, size)]
+        require(all(y.shape[:1] == (size,) for y in parts[0]), built_in)
+        return [F.concat(column, 0) for column in zip(*parts)]
+
+    def _member(self, name: str) -> Any:
+        member = getattr(self, name)
+        if isinstance(member, L.BatchNormalization) and config.train and not self.update_statistics:
+            return functools.partial(_in_evaluation, member)
+        return member
+
+
+def _in_evaluation(link: Link, x: Variable) -> Variable:
+    with using_config("train", False):
+        return link(x)

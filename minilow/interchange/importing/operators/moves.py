@@ -1,0 +1,177 @@
+"""The operators that rearrange, pick or repeat elements."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import minilow.functions as F
+from minilow.core.variable import Variable
+from minilow.functions.shapes import BroadcastTo, Pad, SplitAxis
+from minilow.interchange.importing.operators.tools import (
+    along,
+    beside,
+    counted,
+    from_start,
+    listed,
+    number_like,
+    peek,
+    take,
+)
+from minilow.utils.arguments import axis_index, axis_tuple, choice, require
+
+_FAR = 2**31 - 1  # an end of a slice from here on is beyond any axis
+
+
+class BatchSizes(NamedTuple):
+    """The batch size that a file states, and so may repeat as a plain number, and that of a call."""
+
+    stated: int
+    actual: int
+
+
+def _reshape(x: Variable, shape: Any, *, allowzero: int = 0, batch: BatchSizes | None = None) -> Variable:
+    lengths = [x.shape[i] if peek(n) == 0 and not allowzero else n for i, n in enumerate(listed(shape))]
+    seen = [peek(n) for n in lengths]
+    if batch and seen and seen[0] > 0 and seen[0] % batch.stated == 0:
+        if -1 in seen:
+            repeats_batch = seen[0] == batch.stated and peek(x.shape[0]) % batch.actual == 0
+        else:
+            repeats_batch = math.prod(seen) != peek(x.size)
+        if repeats_batch:
+            lengths[0] = seen[0] // batch.stated * batch.actual
+    return x.reshape(lengths)
+
+
+def _concat(*inputs: Variable, axis: int, batch: BatchSizes | None = None) -> Variable:
+    """A file for a batch of 1 has one copy of a constant, such as a class token."""
+    axis = axis_index(axis, inputs[0].ndim)
+    whole = max(inputs, key=lambda x: peek(x.shape[0]))
+    if batch and batch.stated == 1 and axis:
+        inputs = tuple(
+            x if peek(x.shape[0]) > 1 else BroadcastTo((whole.shape[0], *x.shape[1:]))(x) for x in inputs
+        )
+    return F.concat(inputs, axis)
+
+
+def _unsqueeze(x: Variable, axes: Any) -> Variable:
+    shape = list(x.shape)
+    for axis in sorted(axis_tuple(listed(axes), x.ndim + len(listed(axes)))):
+        shape.insert(axis, 1)
+    return x.reshape(shape)
+
+
+def _squeeze(x: Variable, axes: Any = None) -> Variable:
+    return x.squeeze(tuple(i for i, n in enumerate(x.shape) if n == 1) if axes is None else listed(axes))
+
+
+def _expand(x: Variable, shape: np.ndarray) -> Variable:
+    pairs = itertools.zip_longest(reversed(x.shape), reversed(listed(shape)), fillvalue=1)
+    return BroadcastTo(tuple(own if peek(n) == 1 else n for own, n in pairs)[::-1])(x)
+
+
+def _constant_of_shape(shape: np.ndarray, *, value: np.ndarray | None = None) -> Variable:
+    fill = np.zeros((), np.float32) if value is None else value.reshape(())
+    return BroadcastTo(tuple(listed(shape)))(fill)
+
+
+def _constant(**value: Any) -> np.ndarray:
+    ((name, numbers),) = value.items()
+    dtypes = {"value": None, "value_int": "i8", "value_ints": "i8", "value_float": "f4", "value_floats": "f4"}
+    return np.asarray(numbers, dtypes[choice("its attribute", name, dtypes)])
+
+
+def _range(start: np.ndarray, limit: np.ndarray, delta: np.ndarray, *, stash_type: int = 1) -> Variable:
+    return counted(
+        start.item(), limit.item(), np.int64 if delta.dtype == object else delta.dtype, delta.item()
+    )
+
+
+def _slice(x: Variable, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Variable:
+    index = [slice(None)] * x.ndim
+    axes = range(len(starts)) if axes is None else axes
+    steps = [1] * len(starts) if steps is None else steps
+    for axis, start, end, step in zip(*map(listed, (axes, starts, ends, steps)), strict=True):
+        if step < 0 and peek(start) < 0:  # ONNX stops at the first element, where Python would take none
+            start = max(start, -x.shape[axis])
+        start, end = (n if abs(peek(n)) < _FAR else _FAR * (1 if n > 0 else -1) for n in (start, end))
+        index[axis] = slice(start, None if peek(end) == (_FAR if step > 0 else -_FAR) else end, step)
+    return x[tuple(index)]
+
+
+def _split(x: Variable, split: Any = None, *, num_outputs: int, axis: int = 0) -> Any:
+    axis = axis_index(axis, x.ndim)
+    sizes = [-(-x.shape[axis] // num_outputs)] * num_outputs if split is None else listed(split)
+    return SplitAxis(tuple(itertools.accumulate(sizes[:-1])), axis)(x)
+
+
+def _gather(x: Variable, indices: Variable | np.ndarray, *, axis: int = 0) -> Variable:
+    if isinstance(indices, Variable):
+        return take(x, from_start(indices, x.shape[axis]), axis)
+    return along(x, axis, np.asarray(indices, np.int64) if indices.ndim else indices.item())
+
+
+def _pad(x: Variable, pads: Any, value: Any = None, axes: Any = None, *, mode: str = "constant") -> Variable:
+    choice("mode", mode, ("constant", "reflect", "edge", "wrap"))
+    widths, pads = [[0, 0]] * x.ndim, listed(pads)
+    axes = range(x.ndim) if axes is None else listed(axes)
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        if peek(before) < 0:
+            x, before = along(x, axis, slice(-before, None)), 0
+        if peek(after) < 0:
+            x, after = along(x, axis, slice(after)), 0
+        widths[axis] = [before, after]
+        if mode != "constant" and (before or after):
+            x = F.concat([_edge(x, axis, before, mode), x, _edge(x, axis, after, mode, True)], axis)
+    return Pad(widths, 0 if value is None else np.asarray(value).item())(x) if mode == "constant" else x
+
+
+def _edge(x: Variable, axis: int, count: int, mode: str, at_end: bool = False) -> Variable:
+    """Return the `count` slices of padding that go before x, or after it."""
+    if mode == "edge":
+        return F.repeat(along(x, axis, slice(-1, None) if at_end else slice(1)), count, axis)
+    require(count + (mode == "reflect") <= x.shape[axis], f"its padding of {count} is longer than its input")
+    if not count:
+        return along(x, axis, slice(0))
+    if mode == "wrap":
+        return along(x, axis, slice(count) if at_end else slice(-count, None))
+    return along(x, axis, slice(-2, -2 - count, -1) if at_end else slice(count, 0, -1))
+
+
+def _triangle(x: Variable, k: np.ndarray | None = None, *, upper: int = 1) -> Variable:
+    offset = 0 if k is None else k.item()
+    rows = counted(offset, offset + x.shape[-2])[:, None]
+    columns = counted(0, x.shape[-1])
+    return F.where(beside(columns >= rows if upper else columns <= rows, x), x, number_like(0, x))
+
+
+def _depth_to_space(x: Variable, *, blocksize: int, mode: str = "DCR") -> Variable:
+    (batch, _, height, width), n = x.shape, blocksize
+    if choice("mode", mode, ("DCR", "CRD")) == "DCR":
+        y = x.reshape(batch, n, n, -1, height, width).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        y = x.reshape(batch, -1, n, n, height, width).transpose(0, 1, 4, 2, 5, 3)
+    return y.reshape(batch, -1, height * n, width * n)
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "Reshape": _reshape,
+    "Flatten": lambda x, axis=1: x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])),
+    "Squeeze": _squeeze,
+    "Unsqueeze": _unsqueeze,
+    "Transpose": lambda x, perm=None: x.transpose(perm),
+    "Concat": _concat,
+    "Split": _split,
+    "Slice": _slice,
+    "Gather": _gather,
+    "Pad": _pad,
+    "Expand": _expand,
+    "Tile": lambda x, repeats: F.tile(x, listed(repeats)),
+    "Trilu": _triangle,
+    "DepthToSpace": _depth_to_space,
+    "Constant": _constant,
+    "ConstantOfShape": _constant_of_shape,
+    "Range": _range,
+}

@@ -1,0 +1,115 @@
+"""Resize and its older form, Upsample."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import minilow.functions as F
+from minilow.core.variable import Variable
+from minilow.functions.resizing import ResizeImages
+from minilow.interchange.importing.operators.tools import beside, counted, listed, peek, take
+from minilow.utils.arguments import choice, require
+
+# From the index i of a pixel of the result to its place in x, for a scale and the lengths before and after.
+_GRIDS: dict[str, Callable[..., Variable]] = {
+    "half_pixel": lambda i, scale, old, new: (i + 0.5) / scale - 0.5,
+    "pytorch_half_pixel": lambda i, scale, old, new: ((i + 0.5) / scale - 0.5) * (new > 1),
+    "tf_half_pixel_for_nn": lambda i, scale, old, new: (i + 0.5) / scale,
+    "align_corners": lambda i, scale, old, new: i * (old - 1) / (new - 1 + (new == 1)),
+    "asymmetric": lambda i, scale, old, new: i / scale,
+}
+# Whether a place that lies `rest` beyond one pixel takes the next.
+_NEAREST: dict[str, Callable[..., Variable]] = {
+    "floor": lambda rest: rest < 0,
+    "ceil": lambda rest: rest > 0,
+    "round_prefer_floor": lambda rest: rest > 0.5,
+    "round_prefer_ceil": lambda rest: rest >= 0.5,
+}
+
+
+def _resize(
+    x: Variable,
+    roi: Any = None,
+    scales: Any = None,
+    sizes: Any = None,
+    *,
+    mode: str = "nearest",
+    coordinate_transformation_mode: str = "half_pixel",
+    nearest_mode: str = "round_prefer_floor",
+    axes: Any = None,
+    antialias: int = 0,
+    keep_aspect_ratio_policy: str = "stretch",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0,
+) -> Variable:
+    grid = choice("coordinate_transformation_mode", coordinate_transformation_mode, _GRIDS)
+    choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, ("stretch",))
+    choice("antialias", antialias, (0,))
+    choice("nearest_mode", nearest_mode, _NEAREST)
+    is_linear = choice("mode", mode, ("nearest", "linear")) == "linear"
+    require(x.dtype.kind == "f" or not is_linear, f"it must interpolate floats, got {x.dtype}")
+    by_size = sizes is not None and sizes.size > 0
+    shape, factors = list(x.shape), dict.fromkeys(range(x.ndim), 1.0)
+    for axis, n in zip(
+        range(x.ndim) if axes is None else axes, listed(sizes if by_size else scales), strict=True
+    ):
+        shape[axis] = n if by_size else math.floor(x.shape[axis] * n)
+        factors[axis % x.ndim] = None if by_size else n  # type: ignore[assignment]
+    # With `sizes`, an axis that happens to keep its length may not at another size, unless it leads.
+    moved = [
+        axis
+        for axis, factor in factors.items()
+        if factor != 1
+        and not (axis < 2 and peek(shape[axis]) == peek(x.shape[axis]) and (not axis or x.ndim > 2))
+    ]
+    whole = all(factor is None or factor % 1 == 0 for factor in factors.values())
+    if whole and x.ndim == 4 and x.dtype.kind == "f" and set(moved) <= {2, 3}:
+        repeats = not by_size and grid in ("half_pixel", "pytorch_half_pixel") and "round" in nearest_mode
+        if not is_linear and (repeats or (grid, nearest_mode) == ("asymmetric", "floor")):
+            return ResizeImages(shape[2:], "nearest", False)(x)
+        is_centred = grid == "half_pixel" or (
+            grid == "pytorch_half_pixel" and (not by_size or min(shape[2:]) > 1)
+        )
+        if is_linear and (is_centred or grid == "align_corners"):
+            return ResizeImages(shape[2:], "bilinear", grid == "align_corners")(x)
+    for axis in moved:
+        x = _along(x, axis, shape[axis], factors[axis], grid, None if is_linear else nearest_mode)
+    return x
+
+
+def _along(
+    x: Variable, axis: int, length: int, factor: float | None, grid: str, nearest_mode: str | None
+) -> Variable:
+    """Resize one axis. The lengths are Variables, so that a frozen model can follow them."""
+    old, new = (counted(n, n + 1, np.float64) for n in (x.shape[axis], length))
+    place = _GRIDS[grid](counted(0, length, np.float64), factor or new / old, old, new)
+    place = F.minimum(F.clip(place, 0, None), old - 1)
+    below = place.astype(np.int64)
+    rest = place - below
+    if nearest_mode:
+        return take(x, beside(below + _NEAREST[nearest_mode](rest), x), axis)
+    share = beside(rest.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1 - axis)), x)
+    first, second = (take(x, beside(pixels, x), axis) for pixels in (below, below + (rest > 0)))
+    return first * (1 - share) + second * share
+
+
+def _upsample(x: Variable, scales: Any, *, mode: str = "nearest") -> Variable:
+    """It is also Resize at opset 10, whose nearest pixel in shrinking is the later one."""
+    for shrinks, nearest_mode in (False, "floor"), (True, "ceil"):
+        factors = [n if (n < 1) == shrinks else 1 for n in listed(scales)]
+        if set(factors) != {1}:
+            x = _resize(
+                x,
+                None,
+                factors,
+                mode=mode,
+                coordinate_transformation_mode="asymmetric",
+                nearest_mode=nearest_mode,
+            )
+    return x
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {"Resize": _resize, "Upsample": _upsample}

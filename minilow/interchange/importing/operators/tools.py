@@ -1,0 +1,62 @@
+"""What several operators need: lengths that tracing can follow, and constants on the right device."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+import minilow.functions as F
+from minilow import cuda
+from minilow.core.variable import Variable, as_variable, held_array
+from minilow.inference.graph.nodes import LARGE
+from minilow.inference.tracing.symbols import Symbol
+from minilow.inference.tracing.tracer import watched
+from minilow.utils.arguments import axis_index, require
+
+
+def listed(setting: Any) -> list[Any]:
+    """Return an attribute or an array as a list of Python's numbers. Traced lengths stay what they are."""
+    return setting.ravel().tolist() if isinstance(setting, np.ndarray) else list(setting)
+
+
+def peek(length: Any) -> int:
+    """Return a length as it is in this call, for a choice that holds at every size."""
+    return length.number if type(length) is Symbol else length
+
+
+def beside(constant: Variable | np.ndarray, x: Variable) -> Variable:
+    """Return a constant of the CPU on the device of x."""
+    if x.xp is np:
+        return as_variable(constant)
+    return as_variable(cuda.to_device(cuda.device_of(held_array(x)), as_variable(constant).array))
+
+
+def number_like(number: float, x: Variable) -> Variable:
+    return beside(np.array(number, x.dtype), x)
+
+
+def counted(start: float, stop: float, dtype: DTypeLike = np.int64, step: float = 1) -> Variable:
+    """Return `numpy.arange` as a Variable, so that a frozen model computes what follows from it."""
+    require(step and (peek(stop) - peek(start)) / step <= LARGE, f"its range must end within {LARGE} steps")
+    return watched(np.arange(np.array(start), np.array(stop), step).astype(dtype))
+
+
+def along(x: Variable, axis: int, index: Any) -> Variable:
+    """Index one axis."""
+    return x[(*[slice(None)] * axis_index(axis, x.ndim), index)]
+
+
+def from_start(indices: Variable, length: int) -> Variable:
+    """Return indices that may count from the end as ones that do not."""
+    return F.where(indices < 0, indices + length, indices)
+
+
+def take(x: Variable, indices: Variable, axis: int) -> Variable:
+    """`numpy.take`, for indices from 0 that a frozen model has to compute."""
+    axis = axis_index(axis, x.ndim)
+    others = [i for i in range(x.ndim) if i != axis]
+    table = x.transpose(axis, *others).reshape(x.shape[axis], -1)
+    rows = F.embed_id(indices, table if x.dtype.kind == "f" else table.astype(np.float64))
+    y = rows.astype(x.dtype, copy=False).reshape((*indices.shape, *(x.shape[i] for i in others)))
+    before = range(indices.ndim, indices.ndim + axis)
+    return y.transpose((*before, *range(indices.ndim), *range(before.stop, y.ndim))) if axis else y
