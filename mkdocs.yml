@@ -54,6 +54,7 @@ nav:
       - networks.md
       - data.md
       - gpu.md
+      - importing.md
       - deployment.md
       - runtime.md
       - hardware.md
