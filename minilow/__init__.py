@@ -26,6 +26,7 @@ from minilow import (
 )
 from minilow.compression.calibration import calibrate
 from minilow.compression.error_report import error_report
+from minilow.compression.quantizing import quantize
 from minilow.compression.summary import summary
 from minilow.core.configuration import config, no_backprop_mode, using_config
 from minilow.core.containers import Chain, ChainList, Sequential
@@ -76,6 +77,7 @@ __all__ = [
     "no_backprop_mode",
     "optimizer_hooks",
     "optimizers",
+    "quantize",
     "quantizers",
     "random",
     "report",

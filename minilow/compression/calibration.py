@@ -2,21 +2,18 @@
 
 import dataclasses
 import itertools
-import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
-from minilow import cuda
+from minilow.compression.batches import arguments_of, as_example, run_on
 from minilow.core.function import Arrays, Function
 from minilow.core.hooks import FunctionHook, LinkCall, LinkHook
 from minilow.core.link import Link, own_params, persistent_names
-from minilow.core.variable import Variable
 from minilow.cuda import Array
 from minilow.functions.quantized_product import Product
 from minilow.functions.recurrence import Recurrence
 from minilow.inference.tracing.stand_in import StandIn, standing_in
 from minilow.inference.tracing.tracer import same
-from minilow.iterators import concat_examples
 from minilow.quantizers.fitting import GREATEST_STEP, METHODS, Histogram, Sample, sample_of, weights_to_fit
 from minilow.quantizers.learned import LearnedInteger, learned_in
 from minilow.quantizers.precision import Precision
@@ -41,17 +38,22 @@ def calibrate(model: Link, batches: Iterable[object], method: str = "mse") -> No
     choice("method", method, METHODS)
     if not isinstance(model, Link):
         raise TypeError(f"model must be a Link, got {type(model).__name__}")
-    arguments = (_arguments(batch, model.device) for batch in _finite(batches))
-    if (first := next(arguments, None)) is None:
-        raise ValueError("batches must hold at least one batch, got none")
+    set_steps(model, arguments_of(batches, model.device), method)
+
+
+def set_steps(model: Link, arguments: Iterator[Arrays], method: str, kept: Container[Link] = ()) -> None:
+    """Calibrate all but the quantisers that are `kept`, which stay switched on."""
+    first = next(arguments)
     with (
-        standing_in(model, first if len(first) > 1 else first[0]) as stand_in,
+        standing_in(model, as_example(first)) as stand_in,
         _Watcher(stand_in) as watcher,
         _WideSums(),
     ):
+        twins = zip(model.links(), stand_in.model.links())
+        watcher.known.update(twin for real, twin in twins if real in kept)
         watcher.watch(stand_in.model)
         for inputs in itertools.chain([first], arguments):
-            _run(stand_in.model, inputs)
+            run_on(stand_in.model, inputs)
         if not watcher.seen:
             raise ValueError(
                 "model must have a Q.LearnedInteger, got none: give it one with "
@@ -71,40 +73,6 @@ def calibrate(model: Link, batches: Iterable[object], method: str = "mse") -> No
         for (real, sample), (_, values) in zip(samples, seen):
             if sample is None and values.reached and not real.has_step:
                 real.start_without_data(reach)
-
-
-def _finite(batches: object) -> Iterator[object]:
-    if cuda.is_array(batches) or isinstance(batches, Variable) or not isinstance(batches, Iterable):
-        raise TypeError(f"batches must be an iterable of batches, such as [x], got {type(batches).__name__}")
-    repeats = isinstance(batches, itertools.repeat) and operator.length_hint(batches, -1) < 0
-    if repeats or isinstance(batches, itertools.cycle) or getattr(batches, "repeat", False) is True:
-        raise ValueError(
-            f"batches must come to an end, got a {type(batches).__name__} that repeats for ever: "
-            "make it with repeat=False, or take some with itertools.islice"
-        )
-    return iter(batches)
-
-
-def _arguments(batch: object, device: int) -> tuple[Array, ...]:
-    batch = concat_examples(batch) if isinstance(batch, list) else batch
-    arrays = [
-        x.array if isinstance(x, Variable) else x for x in (batch if isinstance(batch, tuple) else [batch])
-    ]
-    if not arrays or not all(map(cuda.is_array, arrays)):
-        raise TypeError(f"a batch must be an array or a tuple of them, got {type(batch).__name__}")
-    return tuple(cuda.to_device(device, x) for x in arrays)
-
-
-def _run(model: Link, inputs: tuple[Array, ...]) -> None:
-    try:
-        model(*inputs)
-    except TypeError as error:
-        if len(inputs) == 1:
-            raise
-        raise TypeError(
-            f"a batch must hold the model's arguments, with no labels unless it takes them; got "
-            f"{len(inputs)} arrays, on which it failed: {error}"
-        ) from error
 
 
 def _take_shapes(real: Link, twin: Link) -> None:

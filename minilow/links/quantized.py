@@ -220,9 +220,15 @@ def set_precision(model: Link, precision: Precision | None, exclude: Iterable[st
     their values and get the clipping range of the weight quantiser. None returns the layers to plain floats.
     BNNLinear, BGEMMLinear, BiRealLinear and ElasticLinear take no precision, and stay binary.
     """
+    checked(precision)
+    for layer in layers_of(model, exclude):
+        layer.precision = precision
+
+
+def layers_of(model: Link, exclude: Iterable[str]) -> list[QuantizedLink]:
+    """Return the layers that take a precision, apart from those at and below the paths of `exclude`."""
     if not isinstance(model, Link):
         raise TypeError(f"model must be a Link, got {type(model).__name__}")
-    checked(precision)
     check_children(model)
     links = dict(model.namedlinks())
     spared: set[Link] = set()
@@ -236,6 +242,4 @@ def set_precision(model: Link, precision: Precision | None, exclude: Iterable[st
         raise ValueError(
             f"model must have a layer that takes a precision, got {type(model).__name__} with none"
         )
-    for layer in layers:
-        if layer not in spared:
-            layer.precision = precision
+    return [layer for layer in layers if layer not in spared]

@@ -21,7 +21,7 @@ _OCTAVES = 12  # how far below the step that clips nothing the search looks
 
 
 class Sample(NamedTuple):
-    """Finite float32 values (steps, n): a row for each step. `counts` (n,) weighs those of a single row."""
+    """Finite float32 values (steps, n): a row for each step. `counts`, (n,) or (steps, n), weighs them."""
 
     values: np.ndarray
     counts: np.ndarray | None = None
@@ -151,6 +151,7 @@ class Fit:
             np.c_[old, new].astype(np.float32) for old, new in ((self.step, steps), (self.zero, zeros))
         )
         errors, (values, counts) = np.empty(steps.shape), self.sample
+        counts = None if counts is None else np.broadcast_to(counts, values.shape)
         height = max(1, _PIECE // 8 // (steps.shape[1] * values.shape[1]))
         for rows in (slice(top, top + height) for top in range(0, len(values), height)):
             with np.errstate(over="ignore", invalid="ignore"):  # under a step that the user chose
@@ -159,7 +160,7 @@ class Fit:
                     v += zeros[rows, :, None]
                 levels = np.rint(v)
                 v -= levels.clip(self.low, self.high, out=levels)
-                errors[rows] = np.einsum("rtn,rtn->rt", v, v if counts is None else v * counts)
+                errors[rows] = np.einsum("rtn,rtn->rt", v, v if counts is None else v * counts[rows, None])
         errors *= np.square(steps, dtype=np.float64)
         chosen = np.arange(len(values)), errors.argmin(axis=1)
         self.step, self.zero = steps[chosen], zeros[chosen]
