@@ -21,7 +21,7 @@ from minilow.core.link import Link, LinkT, own_params
 from minilow.cuda import Array
 from minilow.functions.quantized_product import Product
 from minilow.inference.tracing.stand_in import StandIn, named_state, standing_in
-from minilow.links.quantized import WeightedLink, layers_of
+from minilow.links.quantized import QuantizedLink, WeightedLink, layers_of
 from minilow.quantizers.base import Quantizer
 from minilow.quantizers.learned import LearnedInteger, learned_in
 from minilow.quantizers.precision import Precision
