@@ -23,9 +23,6 @@ from minilow.kernels.reference.epilogues import MULTIPLY
 from minilow.kernels.reference.packed_codes import MAX_TERMS, pack_fields
 
 MAC_COST = 1 / 350  # nanoseconds
-FEW_ROWS = (
-    8  # up to here, or to eight times as many with `vpdpbusd`, packed weights are multiplied as they are
-)
 WIDENED_BYTES = 2**18  # of the weights that more rows widen at a time
 _ONE = np.ones((1, 1), np.float32)
 _VAST = 2.0**64  # from here on a sum times the scale may overflow, and the kernels then change the order
@@ -93,6 +90,14 @@ class Weights:
             )
 
 
+def _few_rows() -> int:
+    """Return up to how many rows packed weights are multiplied as they are, and not widened first."""
+    family = cpu().family
+    if family == "amx":
+        return 16
+    return 64 if family in WITH_QUADS else 8
+
+
 def _rounded(p: Planner, node: NodeView, format: NumberFormat, axis: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the integers of x and their scales. A NaN or an infinity spoils an absmax scale."""
     if format.is_fixed:
@@ -141,11 +146,7 @@ def product(
             if conv:
                 images = conv.by_group(part), tile.window.axes, False, 0
                 w.multiply(tasks, rounding, scale if scaled else None, images, conv.grouped(tile.images(out)))
-            elif (
-                w.format
-                and w.zero is None
-                and len(out) <= FEW_ROWS * (8 if cpu().family in WITH_QUADS else 1)
-            ):
+            elif w.format and w.zero is None and len(out) <= _few_rows():
                 packed = w.strips, w.format, w.sums
                 span = rounding.low, rounding.high
                 tasks.call("dot_packed", part, span, rounding.zero, *packed, scale, w.factor[0], out)

@@ -1,6 +1,11 @@
 // What the kinds of task in dot_codes.h share: a piece of a, packed in the cache, and the way to the result.
 
 constexpr Index TILE_WIDTH = CODE_STRIPS * STRIP_ROWS, MOST_TASK_ROWS = 192;
+#ifdef MATRIX_UNIT
+constexpr Index ROW_UNIT = 32;  // of a task's height
+#else
+constexpr Index ROW_UNIT = CODE_ROWS;
+#endif
 using TileSums = std::int32_t[CODE_ROWS][TILE_WIDTH];
 
 // One call of dot_codes, checked. The float inputs have their full shapes, with strides of 0 where they broadcast.
@@ -87,7 +92,7 @@ protected:
     T* start(Index count) {
         const Index piece =
             shares ? round_up(lines.shared_size(height), 16) + 16 : round_up(padded * row_words(p.blocks.piece_quads()), 16);
-        const Index words = 2 * pitch + Multiplier::PLANES * piece;
+        const Index words = 2 * pitch + Multiplier::PLANES * piece + room_after_piece();
         factors = static_cast<float*>(scratch(words * sizeof(Word) + count * sizeof(T)));
         biases = factors + pitch, packed = reinterpret_cast<Word*>(biases + pitch);
         std::fill_n(factors, pitch, *p.b_factor.at(g, left));
@@ -125,6 +130,12 @@ protected:
         std::fill_n(offsets + height, CODE_ROWS, 0);  // for the rest of the last tile, whose sums are dropped
         multiplier.prepare(packed, round_up(used, LANES));
         return {packed, p.transposed ? STRIP_ROWS : 1, offsets};
+    }
+
+    // From one packed row to the next, within a line of pixels.
+    Index row_stride(Index block) const {
+        if (shares) return p.window.h.stride * p.a.shape[4] / 4;
+        return p.is_dense_matrix() ? p.blocks.quads(block) : row_words(p.blocks.quads(block));
     }
 
     Runs runs_of(Index block) const {
@@ -211,5 +222,11 @@ private:
     Index offsets[MOST_TASK_ROWS + CODE_ROWS];  // of a's packed rows
 
     // Room for the litter of CodeLines::copy, and no multiple of a page, which would crowd a few cache sets.
+#ifdef MATRIX_UNIT  // which wants whole cache lines, and reads 16 rows at a time
+    static Index row_words(Index quads) { return (round_up(quads, 16) + 16) | 16; }
+    Index room_after_piece() const { return shares ? 16 * row_stride(0) : 0; }
+#else
     static Index row_words(Index quads) { return (quads + LANES) | 1; }
+    Index room_after_piece() const { return 0; }
+#endif
 };

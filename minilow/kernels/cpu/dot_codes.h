@@ -10,6 +10,7 @@
 //   add<method>(a, b, quads, sums)        adds the products to sums[row][vector]
 
 #include "code_task.h"
+#include "matrix_unit.h"
 #include "exact_sums.h"
 #include "scaled_blocks.h"
 #include "sign_look_ups.h"
@@ -84,7 +85,7 @@ inline void dot_codes(CodesIn<5> a, Axes axes, bool transposed, int fill, SpanFi
                          [&](auto... place) { WinogradTask(p, place...).run(); });
 #endif
     // Unfolding across windows pays for long pieces of each. Totals, where there are any, must stay in the cache.
-    const Index unit = transposed ? STRIP_ROWS : edges ? BLOCK_ROWS : CODE_ROWS;
+    const Index unit = transposed ? STRIP_ROWS : edges ? BLOCK_ROWS : ROW_UNIT;
     const Index most_rows = edges && !transposed ? 128 : MOST_TASK_ROWS;
     const Index most_columns = blocks.count == 1 && !edges ? 4096 : transposed ? 256 : 1024;
     each_task(p, M, unit, most_rows, most_columns,

@@ -59,6 +59,12 @@ public:
             const Runs runs = runs_of(block);
             const bool plain = p.is_plain();
             if (!plain) add_margins(a, runs, block);
+#ifdef MATRIX_UNIT
+            if (MatrixUnit::pays(height, runs) && !(plain && p.wrap)) {
+                run_on_matrix_unit(a, runs, block);
+                continue;
+            }
+#endif
             if (Multiplier::FETCHES && plain && width * p.blocks.lines > 65536 && height >= 4 * CODE_ROWS) return run_long(a, runs);
             const bool direct = plain && widens == multiplier.is_wide() && has_usual_factors();
             each_column_run(column_run(0, 1), [&](Span columns) INLINED {
@@ -176,6 +182,49 @@ private:
                 write_sums(sums, row, rows, c);
             }
     }
+
+#ifdef MATRIX_UNIT
+    __attribute__((noinline)) void run_on_matrix_unit(RowQuads a, Runs runs, Index block) const {
+        const Index stride = row_stride(block);
+        const bool plain = p.is_plain(), last = block + 1 == p.blocks.count, outgrows_cache = p.out.size() > 65536;
+        Index offsets[MOST_TASK_ROWS];
+        if (p.transposed) {  // a was packed as strips, and the matrix unit wants rows
+            alignas(64) Word strip[CodeBlocks::WHOLE / 4 * STRIP_ROWS];
+            for (Index r = 0; r < height; r++) offsets[r] = r * stride;
+            for (Index r = 0; r < height; r += STRIP_ROWS) {
+                Word* const rows = const_cast<Word*>(a.at) + r * stride;
+                std::copy_n(rows, runs.quads * STRIP_ROWS, strip);
+                copy_matrix(strip, 1, STRIP_ROWS, STRIP_ROWS, runs.quads, rows, stride);
+            }
+            a = {a.at, 1, offsets};
+        }
+        const MatrixUnit unit(a, height, stride, runs);
+        const ResultRow first = output(0);  // what is read goes to locals, which no store can alias
+        const float* const of_a = p.a_factor.at(g, top);
+        const Index down = p.out.stride[1], next_factor = p.a_factor.stride[1];
+        for (Index c = 0; c < width; c += TILE_WIDTH) {
+            const Index count = std::min(TILE_WIDTH, width - c);
+            const Word* const next = c + TILE_WIDTH < width ? column_of_b(c + TILE_WIDTH, block).at : nullptr;
+            const auto start = [&](Span rows) INLINED {
+                if (last && outgrows_cache) fetch_output(rows.begin, rows.end - rows.begin, c);
+            };
+            specialized(count > STRIP_ROWS, [&](auto two_strips) INLINED {
+                constexpr int STRIPS = two_strips ? 2 : 1;
+                const auto finish = [&](Index r, const Ints (&sums)[STRIPS]) INLINED {
+                    if (plain) {
+                        const ResultRow row = {of_a[r * next_factor], first.out + r * down, first.factors, first.biases, first.width};
+                        UNROLL for (int v = 0; v < STRIPS; v++) row.write(c + v * LANES, __builtin_convertvector(sums[v], Floats));
+                        return;
+                    }
+                    std::int32_t line[TILE_WIDTH];
+                    UNROLL for (int v = 0; v < STRIPS; v++) store(line + v * LANES, sums[v]);
+                    last ? write_total(line, r, c, count) : add_to_totals(line, r, c, count);
+                };
+                unit.multiply<STRIPS>(column_of_b(c, block), multiplier.shift, next, start, finish);
+            });
+        }
+    }
+#endif
 
     ALWAYS_INLINE void add_to_totals(const std::int32_t* sums, Index r, Index c, Index columns) const {
         double* __restrict kept = totals + r * pitch + c;

@@ -2,6 +2,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
@@ -15,8 +17,20 @@ namespace avx_vnni { Family family(); }
 namespace avx512 { Family family(); }
 namespace avx512_vnni { Family family(); }
 namespace avx512_vpopcnt { Family family(); }
+namespace amx { Family family(); }
 namespace neon { Family family(); }
 namespace neon_dot { Family family(); }
+
+#if defined(__x86_64__) && defined(__linux__) && defined(CAN_BUILD_AMX)
+// Linux lets a process use the registers of AMX only once it has asked.
+static bool may_use_amx() {
+    constexpr unsigned TILE_AND_INT8 = 3 << 24;
+    constexpr int ARCH_REQ_XCOMP_PERM = 0x1023, XFEATURE_XTILEDATA = 18;
+    unsigned features = 0, unused;
+    __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+    return (features & TILE_AND_INT8) == TILE_AND_INT8 && syscall(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) == 0;
+}
+#endif
 
 std::vector<Family> available_families() {
     std::vector<Family> families;
@@ -26,7 +40,11 @@ std::vector<Family> available_families() {
     const bool has_avx2 = HAS("avx2") && HAS("fma") && HAS("bmi2");
     const bool has_avx512 = has_avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
     const bool has_vnni = has_avx512 && HAS("avx512vnni");
-    if (has_vnni && HAS("avx512vpopcntdq")) families.push_back(avx512_vpopcnt::family());
+    const bool has_vpopcnt = has_vnni && HAS("avx512vpopcntdq");
+#if defined(__linux__) && defined(CAN_BUILD_AMX)
+    if (has_vpopcnt && may_use_amx()) families.push_back(amx::family());
+#endif
+    if (has_vpopcnt) families.push_back(avx512_vpopcnt::family());
     if (has_vnni) families.push_back(avx512_vnni::family());
     if (has_avx512) families.push_back(avx512::family());
 #ifdef CAN_BUILD_AVX_VNNI

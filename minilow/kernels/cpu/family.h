@@ -17,6 +17,7 @@
 
 #if __has_include(<avxvnniintrin.h>)  // since GCC 11 and Clang 12
 #define CAN_BUILD_AVX_VNNI
+#define CAN_BUILD_AMX
 #endif
 
 namespace minilow {

@@ -5,6 +5,8 @@
 #include <simde/x86/avx512.h>
 
 #include <cmath>
+#include <cstdlib>
+#include <cstring>
 
 // SIMDe rounds the product before it adds.
 #undef _mm512_fmadd_ps
@@ -59,5 +61,44 @@ inline __m512i converted(__m512 v, float (*round)(float)) {
 // SIMDe 0.7 gives this alias the wrong parameters.
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
+
+// AMX, which SIMDe lacks. These read and write just what the instructions do, so AddressSanitizer checks that too.
+struct EmulatedTiles {
+    struct {
+        std::uint8_t palette, reserved[15];
+        std::uint16_t bytes[16];
+        std::uint8_t rows[16];
+    } shapes;
+    std::uint8_t data[8][16][64];
+
+    void load(int tile, const void* from, long stride) {
+        for (int r = 0; r < shapes.rows[tile]; r++)
+            std::memcpy(data[tile][r], static_cast<const char*>(from) + r * stride, shapes.bytes[tile]);
+    }
+
+    void store(int tile, void* to, long stride) const {
+        for (int r = 0; r < shapes.rows[tile]; r++)
+            std::memcpy(static_cast<char*>(to) + r * stride, data[tile][r], shapes.bytes[tile]);
+    }
+
+    __attribute__((no_sanitize("address", "undefined"))) void multiply(int sums, int a, int b) {
+        const bool fit = shapes.rows[sums] == shapes.rows[a] && shapes.bytes[sums] == shapes.bytes[b];
+        if (shapes.palette != 1 || !fit || shapes.bytes[a] != 4 * shapes.rows[b]) std::abort();
+        for (int r = 0; r < shapes.rows[sums]; r++)
+            for (int c = 0; c < shapes.bytes[sums] / 4; c++) {
+                std::uint32_t sum;
+                std::memcpy(&sum, data[sums][r] + 4 * c, 4);
+                for (int k = 0; k < shapes.bytes[a]; k++) sum += data[a][r][k] * std::int8_t(data[b][k / 4][4 * c + k % 4]);
+                std::memcpy(data[sums][r] + 4 * c, &sum, 4);
+            }
+    }
+};
+inline thread_local EmulatedTiles tiles;
+#define _tile_loadconfig(given) std::memcpy(&tiles.shapes, given, 64)
+#define _tile_release() (tiles.shapes = {})
+#define _tile_zero(tile) std::memset(tiles.data[tile], 0, sizeof tiles.data[tile])
+#define _tile_loadd tiles.load
+#define _tile_stored tiles.store
+#define _tile_dpbusd tiles.multiply
 
 #define asm(...)  // there is no register wide enough to pin a vector to
