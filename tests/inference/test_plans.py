@@ -187,6 +187,29 @@ def test_pixels_may_be_scaled_first():
     assert "not planned" not in repr(frozen)
 
 
+@on_x86
+@pytest.mark.parametrize("mask", [None, "padding", "boolean", "constant", "constant boolean"])
+@pytest.mark.parametrize("key_heads", [1, 3])
+def test_attention_is_part_of_the_plan(mask, key_heads):
+    layers = minilow.ChainList(*(L.Linear(12, size) for size in (12, 4 * key_heads, 4 * key_heads, 5)))
+    fixed = {"constant": normal(37, 37), "constant boolean": normal(3, 1, 37) > 0}
+
+    class Model(minilow.ChainList):
+        def forward(self, x, *masks):
+            q, k, v = (F.reshape(layer(x, n_batch_axes=2), (len(x), 37, -1, 4)) for layer in list(layers)[:3])
+            q, k, v = (F.transpose(y, (0, 2, 1, 3)) for y in (q, k, v))
+            y = F.attention(q, k, v, mask is None, *masks or [fixed.get(mask)])
+            return layers[3](F.reshape(F.transpose(y, (0, 2, 1, 3)), x.shape), n_batch_axes=2)
+
+    given = {"padding": [normal(2, 1, 1, 37)], "boolean": [normal(2, 1, 37, 37) > 0]}
+    model, inputs = Model(layers), (normal(2, 37, 12), *given.get(mask, []))
+    minilow.set_precision(model, Precision.bitnet())
+    frozen = inference.freeze(model, inputs)
+    assert "not planned" not in repr(frozen)
+    with using(threads=3), minilow.using_config("train", False):
+        assert_same(frozen(*inputs), model(*inputs).array)
+
+
 def test_bits_cross_a_node_that_is_not_planned():
     model, x = build("groups")
     frozen = inference.freeze(model, x)

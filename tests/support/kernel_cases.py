@@ -831,6 +831,9 @@ def near_ties(rng, r, c, span):
         rng.random((r, c)) < 0.03, x * (1 + 3e-7 * normal(rng, r, c)), x + 0.3 * step / slope / scale
     )
     x = x.astype(F32)
+    if flag(rng):  # a zero point after the rounding, which need not be whole
+        kinds = np.insert(kinds, 5, [stages.NEAREST, stages.ADD])
+        terms = np.insert(terms, 5, F32([[stages.SHIFTER], [rng.choice([3, -5, 2.25])]]), axis=0)
     x[rng.integers(r), :4] = 3e38 * np.sign(slope[0] * scale[0]), -1e12, 1e12, rng.choice([0, np.nan])
     terms[2, -1] *= flag(rng)
     return x, kinds, terms, None, None, None, junk(r, c, dtype=np.uint8), span, junk(1)

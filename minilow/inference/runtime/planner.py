@@ -75,9 +75,9 @@ class Planner:
         ]
         return CallPlan(groups, [array for _, array in self.entries], exits, self.nan_flags)
 
-    def call(self, kernel: str, *arguments: Any) -> None:
-        """Add a short call, outside any fused kernel."""
-        self.schedule.append(CallGroup([[(kernel, arguments)]]))
+    def call(self, kernel: str, *arguments: Any, may_split: bool = False) -> None:
+        """Add a call outside any fused kernel. A long one `may_split` itself among the threads."""
+        self.schedule.append(CallGroup([[(kernel, arguments)]], may_split))
 
     def start(
         self, y: int, axis: int, source: Producer | np.ndarray, stages: Sequence[Stage] = ()
@@ -150,6 +150,12 @@ class Planner:
                 self.encodings[x] = move_axis(tail.floats.reshape(last(tail.shape, tail.axis)), -1, tail.axis)
             else:  # NumPy is slow to transpose
                 self.encodings[x] = self._enter(x, -1 if self.casts.get(x, x) in self.given else axis)
+        return self.encodings[x]
+
+    def booleans(self, x: int) -> np.ndarray:
+        """Return as bytes a boolean value, which no plan makes."""
+        if x not in self.encodings:
+            self.encodings[x] = self._enter(x, -1, np.uint8)
         return self.encodings[x]
 
     def dense(self, x: int, axis: int) -> np.ndarray:

@@ -106,6 +106,27 @@ private:
             for (Index j = 0; j < seen; j++) body(first[r * down + j * across], scores[j * BAND + r]);
     }
 
+    // The bias of a padded batch is the same for all queries. Any other is transposed through the panel.
+    void add_bias() const {
+        const float* const first = p.bias.at(a, h, top);
+        const Index down = p.bias.stride[2], across = p.bias.stride[3];
+        if (down == 0) return down_columns([&](Index i, int) INLINED { store(chances + i, load(chances + i) + first[i / BAND * across]); });
+        if (queries < BAND) std::fill_n(panel, BAND * BAND, 0.0f);
+        for (Index j = 0; j < seen; j += BAND) {
+            const Index count = std::min(BAND, seen - j);
+            copy_matrix(first + j * across, across, down, count, queries, panel, BAND);
+            for (Index i = 0; i < count * BAND; i += LANES) store(chances + j * BAND + i, load(chances + j * BAND + i) + load(panel + i));
+        }
+    }
+
+    void hide_keys() const {
+        const std::uint8_t* const first = p.allowed.at(a, h, top);
+        const Index down = p.allowed.stride[2], across = p.allowed.stride[3];
+        if (down) return with_each(p.allowed, chances, [](std::uint8_t is, float& score) { score = is ? score : -INFINITY; });
+        for (Index j = 0; j < seen; j++)
+            if (!first[j * across]) std::fill_n(chances + j * BAND, BAND, -INFINITY);
+    }
+
     void find_chances() {
         const Index lead = S - p.T;  // query i may see the keys up to i + lead
         queries = std::min(BAND, p.T - top);
@@ -114,8 +135,8 @@ private:
         read_product(keys, D, p.q, chances);
         float *const first = chances, *const end = first + seen * BAND;
         for (float* at = first; at < end; at += LANES) store(at, load(at) * scale);
-        if (p.bias) with_each(p.bias, first, [](float term, float& score) { score += term; });
-        if (p.allowed) with_each(p.allowed, first, [](std::uint8_t is, float& score) { score = is ? score : -INFINITY; });
+        if (p.bias) add_bias();
+        if (p.allowed) hide_keys();
         for (Index j = std::max<Index>(top + lead + 1, 0); p.causal && j < seen; j++) {
             const Word hidden = Word((std::uint64_t(1) << std::min(j - lead - top, BAND)) - 1);
             UNROLL for (Index c = 0; c < BAND; c += LANES)

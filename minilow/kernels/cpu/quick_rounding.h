@@ -20,6 +20,11 @@ public:
                 if (stage == ADD) offset += term, shifts += size;
                 if (stage == MULTIPLY) slope *= term, offset *= term, shifts *= size;
                 if (stage == DIVIDE) slope /= term, offset /= term, shifts /= size;
+                if (stage == NEAREST) {  // away from a tie, it changes nothing if a whole number is then added
+                    const Floats zero = load(epilogue.terms.at(s + 1, c));
+                    tame &= (term == SHIFTER) & ((zero + SHIFTER) - SHIFTER == zero);
+                    continue;
+                }
                 const Ints small = stage == ADD ? ~Ints{} : stage == MULTIPLY ? (size == 0) & ~has_grown : Ints{};
                 tame &= (size <= TAME) & ((size >= 1 / TAME) | small);
                 has_grown |= (slope > 1) | (slope < -1);
@@ -81,13 +86,14 @@ private:
     std::vector<float> slopes;  // and then the offsets, each repeated to a whole number of groups
     int margin = 0;
 
-    // Shifts and factors, and enough rows to repay the estimates' terms.
+    // Shifts and factors, perhaps with a rounding before the zero point, and enough rows to repay the estimates' terms.
     bool has_plain_stages() const {
         const std::int32_t* const stages = epilogue.stages.data;
         if (S < 2 || stages[S - 1] != TO_CODES || C == 0 || C % LANES || epilogue.x.shape[0] < 16) return false;
         const auto shifts = std::count(stages, stages + S, ADD);
         const auto factors = std::count(stages, stages + S, MULTIPLY) + std::count(stages, stages + S, DIVIDE);
-        return shifts + factors == S - 1 && factors <= 4;
+        const bool rounds_first = S >= 3 && stages[S - 3] == NEAREST && stages[S - 2] == ADD;
+        return shifts + factors + rounds_first == S - 1 && factors <= 4;
     }
 
     __attribute__((noinline)) bool by_stages(Index at, Index stop) const {
