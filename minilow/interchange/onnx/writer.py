@@ -204,7 +204,9 @@ class OnnxWriter:
 
     def write(self, node: Node, *inputs: str) -> str | list[str]:
         require(node.op in self.converters, "it has no form in standard operators")
-        converter = self.converters[node.op]
+        return self.converted(self.converters[node.op], node, *inputs)
+
+    def converted(self, converter: Converter, node: Node, *inputs: str) -> str | list[str]:
         if callable(converter):
             return converter(self, node, *inputs)
         return self.emit(converter, *inputs, **node.settings)

@@ -1,6 +1,16 @@
 """How each operation is written in ONNX's standard operators, by its name."""
 
-from minilow.interchange.onnx.converters import bits, elementwise, layers, products, recurrent, shapes
+import functools
+
+from minilow.interchange.onnx.converters import (
+    bits,
+    elementwise,
+    layers,
+    products,
+    recurrent,
+    shapes,
+    widening,
+)
 
 CONVERTERS = (
     bits.CONVERTERS
@@ -10,3 +20,4 @@ CONVERTERS = (
     | recurrent.CONVERTERS
     | shapes.CONVERTERS
 )
+CONVERTERS |= {op: functools.partial(widening.widened, CONVERTERS[op]) for op in widening.OPERATIONS}

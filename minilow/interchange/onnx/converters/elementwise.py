@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from minilow.inference.graph.nodes import Node
-from minilow.interchange.onnx.converters import products
+from minilow.interchange.onnx.converters import products, widening
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
 from minilow.quantizers import stored
 
@@ -50,8 +50,12 @@ def _compare(out: OnnxWriter, node: Node, a: str, b: str) -> str:
     if relation in _LOGICAL:
         return out.emit(_LOGICAL[relation], a, b)
     # Runtimes compare operands of one type, and few of the narrow ones.
-    common = "int64" if np.result_type(*dtypes).kind in "biu" else np.result_type(*dtypes, "f4").name
-    y = out.emit(_ORDERS[relation], out.cast(a, common), out.cast(b, common))
+    common = np.result_type(*dtypes)
+    if common.kind == "f":
+        operands = [out.cast(x, np.result_type(common, "f4").name) for x in (a, b)]
+    else:
+        operands = [widening.ordered(out, x, common.name) for x in (a, b)]
+    y = out.emit(_ORDERS[relation], *operands)
     return out.emit("Not", y) if relation == "not_equal" else y
 
 

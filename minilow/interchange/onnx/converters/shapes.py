@@ -50,6 +50,8 @@ def _split(out: OnnxWriter, node: Node, x: str) -> list[str]:
 def _pad(out: OnnxWriter, node: Node, x: str) -> str:
     value = np.array(node.settings["constant_values"], out.input(node).dtype)
     require(value.ndim == 0, "it may pad with one value only")
+    if value.dtype.kind != "f":  # x has been widened
+        value = value.astype(np.int64)
     pairs = node.settings["pad_width"]
     pads = [
         out.followed(node, "pad_width", i, end) or [pair[end]]
