@@ -13,6 +13,7 @@ GROUPS = {
     "recurrent": "Recurrent layers",
     "frozen": "Frozen inference",
     "runtime": "Frozen published networks",
+    "qdq": "QDQ exports in ONNX Runtime",
     "imported": "Imported networks",
     "twins": "Binary layers against their float twins",
     "memory": "Memory and growth",

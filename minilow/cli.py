@@ -292,7 +292,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--seconds", type=float, default=2, help="how long to measure")
     add = adders[convert]
     add("out", metavar="OUT", help="a file that ends in .npz, .onnx, .qonnx or .c")
-    add("--format", choices=_FORMATS.values(), help="in place of the suffix; with c, OUT may be a folder")
+    formats = [*_FORMATS.values(), "qdq"]
+    add("--format", choices=formats, help="in place of the suffix; with c, OUT may be a folder")
     add("--vectors", metavar="INPUT", nargs="+", default=[], help="write a C test program for these inputs")
     add("--readmemh", action="store_true", help="also write the layers' arrays for Verilog")
     return parser

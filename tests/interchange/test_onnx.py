@@ -18,8 +18,8 @@ onnxruntime = pytest.importorskip("onnxruntime")
 
 @pytest.fixture
 def export(tmp_path):
-    def run(model, example):
-        inference.export_onnx(model, example, path := tmp_path / "model.onnx")
+    def run(model, example, format="onnx"):
+        inference.export_onnx(model, example, path := tmp_path / "model.onnx", format=format)
         onnx.checker.check_model(path, full_check=True)
         assert {node.domain for node in onnx.load(path).graph.node} == {""}
         options = onnxruntime.SessionOptions()
@@ -124,3 +124,39 @@ def test_the_batch_as_an_axis_of_an_image(cover_all, export):
         np.testing.assert_allclose(
             run(input=x[:count])[0], evaluate(model, x[:count]), atol=1e-5, strict=True
         )
+
+
+@pytest.mark.parametrize("format", ["onnx", "qdq"])
+@pytest.mark.parametrize(("rounds_first", "expected"), [(False, [2, 2, 6, 6]), (True, [0, 4, 4, 8])])
+def test_a_zero_point_keeps_its_place_in_the_rounding(format, rounds_first, expected, export):
+    quantizer = Q.LearnedInteger(8, signed=False, asymmetric=True, rounds_first=rounds_first)
+    quantizer.start(True, np.array([2.0]), np.array([51]))
+    x = np.array([[1], [3], [5], [7]], np.float32)
+    for model in (
+        Sequential(quantizer),
+        L.Linear(1, 1, True, 1, precision=Precision(quantizer, Q.Fixed(4, 0))),
+    ):
+        assert evaluate(model, x).ravel().tolist() == expected
+        assert export(model, x, format)(input=x)[0].ravel().tolist() == expected
+
+
+def on_integers(x):
+    x = F.identity(x)
+    other, mask = x[:, ::-1], np.arange(4) % 2 == 0
+    results = abs(x), x + other, x * other, F.maximum(x, other), F.minimum(x, other), F.where(mask, x, other)
+    results += x.max(1), x.min(1), x.argmax(1), x < other, F.pad(x, (0, 1), "constant", constant_values=1)
+    if x.dtype == bool:
+        return *results, x.sum(1, bool), x.mean(1, bool)
+    small = x[:, 1::2]
+    return *results, -x, x - other, small**3, small.sum(1, x.dtype), small.mean(1, x.dtype)
+
+
+@pytest.mark.parametrize(
+    "dtype", ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
+)
+def test_arithmetic_on_masks_and_integers(dtype, export):
+    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    x = np.array([[high, 0, low, 120], [high // 2 + 1, 101, high - 1, 100]], dtype)
+    model = Sequential(on_integers)
+    for y, expected in zip(export(model, x)(input=x), evaluate(model, x), strict=True):
+        np.testing.assert_array_equal(y, expected, strict=True)

@@ -8,13 +8,13 @@ from minilow.core.link import Link
 from minilow.inference.freezing import as_frozen
 from minilow.inference.frozen import FrozenModel, graph_of
 from minilow.inference.metadata import PixelsLike, to_properties
+from minilow.inference.tracing.stand_in import example_arrays
 from minilow.interchange.onnx.converters import CONVERTERS
+from minilow.interchange.onnx.qdq import QdqWriter
 from minilow.interchange.onnx.qonnx import QonnxWriter
 from minilow.interchange.onnx.writer import OnnxWriter
 from minilow.utils.arguments import choice, import_extra
 from minilow.utils.files import atomic_write
-
-_WRITERS = {"onnx": OnnxWriter, "qonnx": QonnxWriter}
 
 
 def export_onnx(
@@ -37,14 +37,22 @@ def export_onnx(
     Args:
         dynamic: Further axes of any length, as in `freeze`. A frozen model keeps its own.
         format: 'onnx' has only standard operators (opset 18), and any batch size. Integers under fixed steps
-            run on the runtime's int8 kernels, and bits are multiplied as floats. 'qonnx' has Quant and
-            BipolarQuant nodes and a batch of 1, for FINN and hls4ml.
+            run on the runtime's int8 kernels, and bits are multiplied as floats. 'qdq' is for the speed of
+            integer networks: it folds the norms, and rounds biases and shortcuts, so that runtimes fuse its
+            QuantizeLinear and DequantizeLinear nodes into their kernels. It takes ranges from the model's
+            steps, and does best with real inputs as `example`. 'qonnx' has Quant and BipolarQuant nodes and a
+            batch of 1, for FINN and hls4ml.
         pixels, classes: As in `freeze`; they go into the file's metadata. None keeps a frozen model's own.
     """
-    writer = _WRITERS[choice("format", format, _WRITERS)]
+    choice("format", format, ("onnx", "qdq", "qonnx"))
     onnx = import_extra("onnx", "onnx", "export_onnx")
     graph = graph_of(as_frozen(model, example, dynamic).with_metadata(pixels=pixels, classes=classes))
-    content = writer(onnx, graph, CONVERTERS).model()
+    writer: OnnxWriter
+    if format == "qdq":
+        writer = QdqWriter(onnx, graph, CONVERTERS, [] if example is None else example_arrays(example))
+    else:
+        writer = (QonnxWriter if format == "qonnx" else OnnxWriter)(onnx, graph, CONVERTERS)
+    content = writer.model()
     onnx.helper.set_model_props(content, to_properties(graph))
     onnx.checker.check_model(content)
     with atomic_write(path) as file:

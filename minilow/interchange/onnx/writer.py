@@ -222,7 +222,8 @@ class OnnxWriter:
             # Only the most padding suits every size.
             ends = [p + overhang for p, overhang in zip(window.pad, window.overhang)]
         pads = [*window.pad, *ends]
-        if not implicit or max(pads) >= min(window.ksize):
+        is_wide = any(pad >= k for pad, k in zip(pads, 2 * tuple(window.ksize)))
+        if not implicit or (is_wide and not ksize):  # which a runtime's pooling refuses
             x = self.emit("Pad", x, [0, 0, *window.pad, 0, 0, *ends], value)
             pads = [0] * 4
         geometry = {"kernel_shape": window.ksize, "strides": window.stride, "pads": pads}

@@ -37,7 +37,11 @@ def product(out: OnnxWriter, node: Node, x: str) -> str | None:
     low, high, *_ = format.levels
     shift = _MIDDLE if low < 0 else 0
     step_size, zero = np.float32(format.step), np.uint8(shift + format.zero)
-    codes = out.emit("QuantizeLinear", x, step_size, zero)
+    if format.zero and format.zero_point == "before":  # QuantizeLinear adds its own after the rounding
+        places = out.emit("Add", out.emit("Div", x, step_size), float(format.zero))
+        codes = out.emit("QuantizeLinear", places, 1.0, np.uint8(shift))
+    else:
+        codes = out.emit("QuantizeLinear", x, step_size, zero)
     if high - low < 255:
         codes = out.emit("Clip", codes, np.uint8(low + shift), np.uint8(high + shift))
     W = (weights.W + _MIDDLE).astype(np.uint8)

@@ -59,8 +59,14 @@ def quantized(out: OnnxWriter, description: Any, x: str | Scaled, value: int, ax
     if format.rounding == "outwards":
         return Scaled(out.emit("Sign", x), 1)
     if format.is_fixed:
-        return _under_fixed_steps(out, x, format, ndim)
+        return under_fixed_steps(out, x, format, ndim)
     require(format.is_absmax, f"its activations are {description['name']}, which ONNX lacks")
+    places = in_absmax_steps(out, x, format, ndim, axis)
+    return dataclasses.replace(places, name=out.emit("Round", places.name), peak=format.high)
+
+
+def in_absmax_steps(out: OnnxWriter, x: str, format: NumberFormat, ndim: int, axis: int) -> Scaled:
+    """Return x over the steps that it sets itself, yet to be rounded."""
     if format.block == "token":
         reduced = [axis % ndim] if ndim else []
     else:
@@ -69,10 +75,10 @@ def quantized(out: OnnxWriter, description: Any, x: str | Scaled, value: int, ax
     absmax = out.emit("ReduceMax", out.emit("Abs", x), reduced, noop_with_empty_axes=1)
     step = out.emit("Div", absmax, float(top))
     divisor = out.emit("Where", out.emit("Equal", step, 0.0), 1.0, step)
-    return Scaled(out.emit("Round", out.emit("Div", x, divisor)), top, step, kept)
+    return Scaled(out.emit("Div", x, divisor), 0, step, kept)
 
 
-def _under_fixed_steps(out: OnnxWriter, x: str, format: NumberFormat, ndim: int) -> Scaled:
+def under_fixed_steps(out: OnnxWriter, x: str, format: NumberFormat, ndim: int) -> Scaled:
     low, high, _, wraps, gain = format.levels
     axes = [] if format.is_uniform else [0]
     shape = (-1, *[1] * (ndim - 1)) if axes else ()

@@ -8,8 +8,8 @@ from minilow.inference.graph.nodes import Node
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
 
 _ORDERING = ("Maximum", "Minimum", "Max", "Min", "ArgMax")
-OPERATIONS = (*_ORDERING, "Add", "Subtract", "Multiply", "Power", "Negative", "Absolute")
-OPERATIONS += ("Sum", "Mean", "Where", "Pad")
+_ARITHMETIC = ("Add", "Subtract", "Multiply", "Power", "Negative", "Absolute", "Sum", "Mean")
+OPERATIONS = (*_ORDERING, *_ARITHMETIC, "Where", "Pad")
 _TOP_BIT = np.int64(-(2**63))
 
 
