@@ -11,7 +11,7 @@ from minilow.core.operation import Operation
 from minilow.core.specs import Spec
 from minilow.cuda import Array
 from minilow.kernels.device import memory
-from minilow.utils.arguments import integer
+from minilow.utils.arguments import integer, require
 from minilow.utils.arrays import widen
 
 
@@ -78,20 +78,24 @@ class Mean(Reduction, name="Mean"):
         return widen(g) / self._count
 
 
-class Max(Reduction, name="Max"):
+class _Extreme(Reduction):
+    def gradient(self, xp: ModuleType, x: Array, y: Array, g: Array) -> Array:
+        return g * (x == y)
+
+    def infer(self, x: Spec) -> Spec:
+        y = super().infer(x)
+        require(all(x.shape[axis] != 0 for axis in self.axis), f"it reduces an empty axis of {x.shape}")
+        return y
+
+
+class Max(_Extreme, name="Max"):
     def compute(self, xp: ModuleType, x: Array, axes: tuple[int, ...]) -> Array:
         return x.max(axis=axes, keepdims=True)
 
-    def gradient(self, xp: ModuleType, x: Array, y: Array, g: Array) -> Array:
-        return g * (x == y)
 
-
-class Min(Reduction, name="Min"):
+class Min(_Extreme, name="Min"):
     def compute(self, xp: ModuleType, x: Array, axes: tuple[int, ...]) -> Array:
         return x.min(axis=axes, keepdims=True)
-
-    def gradient(self, xp: ModuleType, x: Array, y: Array, g: Array) -> Array:
-        return g * (x == y)
 
 
 class ArgMax(Operation, name="ArgMax"):

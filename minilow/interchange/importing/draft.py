@@ -98,6 +98,7 @@ class Draft:
             names.append(x if isinstance(x, str) else self._new_name())
             if not isinstance(x, str):
                 self.constants[names[-1]] = np.asarray(x)
+                self.makers[names[-1]] = self._current._replace(op="")  # which only `origin` follows
         return names
 
     def settings(self, names: list[str]) -> list[Any]:

@@ -41,6 +41,12 @@ class _Trial:
     error: str = ""
 
 
+def _alike(a: np.ndarray, b: np.ndarray) -> bool:
+    """A sample's place in a batch may change how its sums round, and a quantiser makes more of that."""
+    a, b = (np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0) for x in (a, b))
+    return abs(a - b).sum() <= 0.05 * abs(a).sum()
+
+
 class Prober:
     """Runs a draft on random inputs."""
 
@@ -138,6 +144,8 @@ class Prober:
             if not (y.ndim and len(y) and mixed.shape == (2 * len(y), *y.shape[1:])):
                 return False
             if not same(mixed, np.concatenate([first[: len(y)], second[len(y) :]])):
+                return False
+            if not all(_alike(*np.split(twice, 2)) for twice in (first, second)):
                 return False
         return True
 

@@ -91,13 +91,14 @@ def _conv(draft: Draft, node: NetworkNode) -> NetworkNode | None:
 def _conv_transpose(draft: Draft, node: NetworkNode) -> NetworkNode | None:
     """Leave even padding to the layer, and cut the rest off its result, which suits images of any size."""
     settings = dict(node.attributes)
-    ndim = len(settings.pop("kernel_shape", None) or settings.get("strides") or (1, 1))
+    x, W, *bias = node.reads
+    ksize = settings.pop("kernel_shape", None) or np.shape(draft.constants.get(W))[2:]
+    ndim = len(ksize or settings.get("strides") or (1, 1))
     require(ndim < 3, "it must slide along 1 or 2 axes")
     require(
         "SAME" not in settings.get("auto_pad", "") and "output_shape" not in settings,
         "it must state its pads",
     )
-    x, W, *bias = node.reads
     if ndim == 1:
         rows = {name: [1, *settings[name]] for name in ("strides", "dilations") if name in settings}
         before, after = settings.get("pads", (0, 0))

@@ -102,7 +102,7 @@ class LayerMaker:
     def _vector(self, name: str) -> Parameter:
         array = self.draft.constants[name]
         origin = self.draft.origin(name)
-        is_same = np.array_equal(array.ravel(), np.ravel(self.draft.constants[origin]))
+        is_same = np.array_equal(array.ravel(), np.ravel(self.draft.constants.get(origin, ())))
         return self._parameter(origin if is_same else name, array.ravel())
 
     def _member(

@@ -18,7 +18,7 @@ from minilow.core.operators import ToShape
 from minilow.core.specs import DTYPES, Spec
 from minilow.core.variable import Variable, as_variable
 from minilow.inference.graph.nodes import leaves
-from minilow.interchange.importing.operators import FIRST_SETTING, OPERATORS, lengths, moves
+from minilow.interchange.importing.operators import FIRST_SETTING, OPERATORS, lengths
 from minilow.interchange.importing.operators.moves import BatchSizes
 from minilow.interchange.importing.operators.tools import beside
 from minilow.interchange.network import NetworkNode
@@ -27,6 +27,7 @@ from minilow.utils.arguments import require
 # The node of a link or a parameter. Its `call` takes the member at its `path`, and then the inputs.
 MEMBER = "minilow.Member"
 OF_SHAPES: dict[str, Callable[..., np.ndarray]] = {"Shape": lengths.shape_of, "Size": lengths.size_of}
+_MOVES = "Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Gather"
 
 Value = Variable | np.ndarray | None  # an array depends on no data, and None is an input that is left out
 
@@ -71,14 +72,22 @@ class SizeLimit(FunctionHook):
 
 
 def numbers(array: np.ndarray) -> np.ndarray:
-    """Return an array in a dtype of NumPy's own, which holds each of its values."""
+    """Return lengths, or a type that NumPy lacks, in a dtype that holds each of the values."""
     array = lengths.as_numbers(array)
     if array.dtype.name in DTYPES:
         return array
-    require(
-        "int" in array.dtype.name or "float" in array.dtype.name, f"it must hold numbers, got {array.dtype}"
-    )
+    require(array.dtype.kind not in "cOSU", f"it must hold real numbers, got {array.dtype}")
     return array.astype(np.int8 if "int" in array.dtype.name else np.float32)
+
+
+def _operand(op: str, position: int, x: Value) -> Variable | None:
+    """A type that NumPy lacks, such as int4, can be converted or moved, but not computed in."""
+    if not isinstance(x, np.ndarray):
+        return x
+    converts = op in ("Cast", "DequantizeLinear") or (op in ("CastLike", *_MOVES) and not position)
+    is_usual = x.dtype.name in (*DTYPES, "object")
+    require(is_usual or converts, f"it cannot compute in {x.dtype}: export the model in float32")
+    return as_variable(numbers(x))
 
 
 def evaluate(
@@ -90,7 +99,7 @@ def evaluate(
     if (result := lengths.computed(node.op, list(inputs), node.attributes)) is not None:
         return [result]
     first_setting = FIRST_SETTING.get(node.op, len(inputs))
-    operands = [as_variable(numbers(x)) if isinstance(x, np.ndarray) else x for x in inputs[:first_setting]]
+    operands = [_operand(node.op, i, x) for i, x in enumerate(inputs[:first_setting])]
     if function:
         results = list(leaves(function(*operands)))
     else:
@@ -98,7 +107,7 @@ def evaluate(
     if function or any(isinstance(x, Variable) or lengths.holds_lengths(x) for x in inputs):
         return results
     arrays = [y.array if isinstance(y, Variable) else y for y in results]
-    if operands and operands[0].dtype != inputs[0].dtype and node.op in (*moves.OPERATORS, "Identity"):
+    if node.op in _MOVES and inputs[0].dtype.name not in DTYPES:
         return [y.astype(inputs[0].dtype) for y in arrays]  # the type of a zero point of 4 bits matters
     return arrays
 

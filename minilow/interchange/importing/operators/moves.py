@@ -114,18 +114,21 @@ def _gather(x: Variable, indices: Variable | np.ndarray, *, axis: int = 0) -> Va
 
 
 def _pad(x: Variable, pads: Any, value: Any = None, axes: Any = None, *, mode: str = "constant") -> Variable:
+    """A negative width cuts. Constants are added before that, and copies of x after it."""
     choice("mode", mode, ("constant", "reflect", "edge", "wrap"))
-    widths, pads = [[0, 0]] * x.ndim, listed(pads)
+    widths, cuts, pads = [[0, 0]] * x.ndim, [slice(None)] * x.ndim, listed(pads)
     axes = range(x.ndim) if axes is None else listed(axes)
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        if peek(before) < 0:
-            x, before = along(x, axis, slice(-before, None)), 0
-        if peek(after) < 0:
-            x, after = along(x, axis, slice(after)), 0
-        widths[axis] = [before, after]
+        widths[axis] = [n if peek(n) >= 0 else 0 for n in (before, after)]
+        cuts[axis] = slice(-before if peek(before) < 0 else None, after if peek(after) < 0 else None)
+    if mode == "constant":
+        x = Pad(widths, 0 if value is None else np.asarray(value).item())(x)
+    if any(peek(n) < 0 for n in pads):
+        x = x[tuple(cuts)]
+    for axis, (before, after) in enumerate(widths):
         if mode != "constant" and (before or after):
-            x = F.concat([_edge(x, axis, before, mode), x, _edge(x, axis, after, mode, True)], axis)
-    return Pad(widths, 0 if value is None else np.asarray(value).item())(x) if mode == "constant" else x
+            x = F.concat([_edge(x, axis, before, mode), x, _edge(x, axis, after, mode, at_end=True)], axis)
+    return x
 
 
 def _edge(x: Variable, axis: int, count: int, mode: str, at_end: bool = False) -> Variable:
