@@ -33,12 +33,12 @@ _FORMATS = {".npz": "npz", ".onnx": "onnx", ".qonnx": "qonnx", ".c": "c"}
 _SHOWN = 3  # the best labels of a sample
 
 
-def _is_onnx(path: str) -> bool:
-    return _FORMATS.get(Path(path).suffix.lower()) in ("onnx", "qonnx")
+def _is_imported(path: str) -> bool:
+    return Path(path).suffix.lower() in (".onnx", ".qonnx", ".tflite")
 
 
 def _open(path: str) -> FrozenModel:
-    return inference.import_onnx(path) if _is_onnx(path) else inference.load(path)
+    return inference.import_onnx(path) if _is_imported(path) else inference.load(path)
 
 
 def _open_with_options(args: argparse.Namespace) -> FrozenModel:
@@ -49,7 +49,7 @@ def _open_with_options(args: argparse.Namespace) -> FrozenModel:
 
 def _keep_inputs(args: argparse.Namespace, samples: Sequence[str], outputs: Sequence[str | Path]) -> None:
     """Refuse outputs that would overwrite any file that the command reads."""
-    model_files = importing.files_of(args.model) if _is_onnx(args.model) else [args.model]
+    model_files = importing.files_of(args.model) if _is_imported(args.model) else [args.model]
     refuse_to_overwrite([*model_files, args.classes, *samples], outputs)
 
 
@@ -272,7 +272,7 @@ def _parser() -> argparse.ArgumentParser:
         own.set_defaults(command=command)
         adders[command] = add = own.add_argument
         if command is not info:
-            add("model", metavar="MODEL", help="a frozen model, or an .onnx or .qonnx file")
+            add("model", metavar="MODEL", help="a frozen model, or an .onnx, .qonnx or .tflite file")
         if command is not convert:
             add("--json", action="store_true", help="print JSON")
         if command in (run, convert):

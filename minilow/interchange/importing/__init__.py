@@ -24,10 +24,11 @@ from minilow.interchange.importing.model import ImportedModel
 from minilow.interchange.importing.operators import OPERATORS
 from minilow.interchange.importing.running import OF_SHAPES, SizeLimit, naming
 from minilow.interchange.onnx import reading
+from minilow.interchange.tflite import reading as tflite_reading
 from minilow.utils import mistakes
 from minilow.utils.arguments import require
 
-_READERS = {".onnx": reading.read, ".qonnx": reading.read}  # by suffix; any other is taken for ONNX
+_READERS = {".tflite": tflite_reading.read}  # by suffix; any other is taken for ONNX
 SUPPORTED = {
     op
     for table in (OPERATORS, OF_SHAPES, expanding.RULES, roundings.RULES, recurrent.RULES)
@@ -39,7 +40,7 @@ SUPPORTED = {
 def import_model(
     path: str | os.PathLike[str], example: Array | tuple[Array, ...] | None = None
 ) -> ImportedModel:
-    """Return the model of an ONNX or QONNX file as a Link made of ordinary links, to run, train or quantise.
+    """Return the model of an ONNX, QONNX or TFLite file as a Link of ordinary links, to train or quantise.
 
     Its layers are named after their weights, as `fc` is after 'fc.weight', or else after their nodes. A
     quantiser of the file becomes the precision of the layer that reads it, with its step, which then runs on
@@ -49,7 +50,7 @@ def import_model(
     nodes allow. Such lengths are found by trial, or taken from `example`: an array, or one for each input.
 
     A ValueError lists all the unsupported operators, or names the node that cannot be used. External data
-    must lie in the file's own folder. It needs the `onnx` extra.
+    must lie in the file's own folder. It needs the `onnx` extra, or for a .tflite file the `tflite` one.
     """
     path = os.fspath(path)
     read = _READERS.get(os.path.splitext(path)[1].lower(), reading.read)
@@ -67,7 +68,7 @@ def import_model(
 
 
 def import_onnx(path: str | os.PathLike[str]) -> FrozenModel:
-    """Return the frozen model of an ONNX or QONNX file, which is `import_model(path).freeze()`."""
+    """Return the frozen model of an ONNX, QONNX or TFLite file, which is `import_model(path).freeze()`."""
     model = import_model(path)
     try:
         with mistakes.quiet():  # what freezing warns of is the file's own doing
