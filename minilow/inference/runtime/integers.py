@@ -93,7 +93,7 @@ class Weights:
 def _few_rows() -> int:
     """Return up to how many rows packed weights are multiplied as they are, and not widened first."""
     family = cpu().family
-    if family == "amx":
+    if family == "avx512_amx":
         return 16
     return 64 if family in WITH_QUADS else 8
 

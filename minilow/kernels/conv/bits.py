@@ -31,7 +31,7 @@ _ONE = np.ones(1, _FLOAT)
 
 def is_narrow(x: OperandType, w: OperandType, conv: ConvolutionGeometry, engine: Engine) -> bool:
     """Return whether `convolve_bits` takes this layer, and is faster. Both give the same result."""
-    window, most = conv.window, 128 if w.family in ("amx", "avx512_vpopcnt") else 32
+    window, most = conv.window, 128 if w.family in ("avx512_amx", "avx512_vpopcnt") else 32
     scales_padding = x.scale is not None and conv.pad_value
     fits = conv.groups == 1 and w.span == (-1, 1) and not w.on_gpu and not scales_padding
     small = max(*window.ksize, *window.stride, *window.dilate) <= 16 and window.out_size[1] > 4

@@ -17,7 +17,7 @@ namespace avx_vnni { Family family(); }
 namespace avx512 { Family family(); }
 namespace avx512_vnni { Family family(); }
 namespace avx512_vpopcnt { Family family(); }
-namespace amx { Family family(); }
+namespace avx512_amx { Family family(); }
 namespace neon { Family family(); }
 namespace neon_dot { Family family(); }
 
@@ -42,7 +42,7 @@ std::vector<Family> available_families() {
     const bool has_vnni = has_avx512 && HAS("avx512vnni");
     const bool has_vpopcnt = has_vnni && HAS("avx512vpopcntdq");
 #if defined(__linux__) && defined(CAN_BUILD_AMX)
-    if (has_vpopcnt && may_use_amx()) families.push_back(amx::family());
+    if (has_vpopcnt && may_use_amx()) families.push_back(avx512_amx::family());
 #endif
     if (has_vpopcnt) families.push_back(avx512_vpopcnt::family());
     if (has_vnni) families.push_back(avx512_vnni::family());

@@ -24,7 +24,7 @@ from minilow.kernels.operand import Engine, Operand, OperandType, Plan
 KERNEL = "int8"
 LONGEST_BLOCK = 4096
 # The families that add four products of bytes in one instruction.
-WITH_QUADS = ("amx", "avx512_vpopcnt", "avx512_vnni", "avx_vnni", "neon_dot")
+WITH_QUADS = ("avx512_amx", "avx512_vpopcnt", "avx512_vnni", "avx_vnni", "neon_dot")
 _FLOAT, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)
 _ONE = np.ones((1, 1, 1), _FLOAT)
 
@@ -99,7 +99,7 @@ def _in_memory_order(codes: Array) -> tuple[Any, ...]:
 
 def tables_pay(codes: OperandType, rows: int, bit_rows: int, length: int) -> bool:
     """Return whether tables of sums beat bits that are widened to bytes. Both give the same result."""
-    if codes.family == "amx":  # its matrix unit outruns any table
+    if codes.family == "avx512_amx":  # its matrix unit outruns any table
         return False
     plain = codes.zero is None and codes.edges is None and not codes.on_gpu
     full = rows >= 64 or rows % 32 > 24 or rows == 32  # a table has 32 rows

@@ -130,7 +130,7 @@ class SimdeBuild(PartialBuild):
         ]
 
 
-WIDE_X86 = ("avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_vpopcnt", "amx")
+WIDE_X86 = ("avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_vpopcnt", "avx512_amx")
 EMULATED_X86 = tuple(family for family in WIDE_X86 if family not in NATIVE)
 BUILDS = {
     "gcc": Build("g++", STRICT),

@@ -180,6 +180,6 @@ def test_wide_code_belongs_to_its_family(build):
         for function in output_of(tool("objdump"), "-dC", "--no-show-raw-insn", file).split("\n\n"):
             if re.search(r":\s+(v[a-z]{3}|kmov|popcnt|s[ah][lr]x|bzhi|mulx|rorx)", function):
                 title = function.partition("\n")[0]
-                assert (family := re.search(r"minilow::(avx\w+|amx)::", title)), title
+                assert (family := re.search(r"minilow::(avx\w+)::", title)), title
                 wide.add(family[1])
-    assert wide == {"avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_vpopcnt", "amx"}
+    assert wide == {"avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_vpopcnt", "avx512_amx"}

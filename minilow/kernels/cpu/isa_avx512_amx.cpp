@@ -15,9 +15,9 @@ namespace minilow::avx512_vpopcnt { Family family(); }
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 says so of its own intrinsics
 #endif
 
-namespace minilow::amx {
+namespace minilow::avx512_amx {
 
-constexpr const char* NAME = "amx";
+constexpr const char* NAME = "avx512_amx";
 #define QUAD_PRODUCTS
 #define MATRIX_UNIT
 #include "isa_avx512.h"
@@ -33,7 +33,7 @@ Family family() {
     return family;
 }
 
-}  // namespace minilow::amx
+}  // namespace minilow::avx512_amx
 
 #if defined(__clang__)
 #pragma clang attribute pop
