@@ -111,6 +111,14 @@ def test_a_transformer_multiplies_integers_at_any_length(input, export):
     assert error(y, evaluate(model, ids[:, :5])) < 0.01
 
 
+def test_dense_layers_are_fused_whatever_follows_them(export):
+    signed = Precision(Q.LearnedInteger(8, signed=True), Q.Integer(7, "channel"))
+    layers = dense(9, signed), F.relu, dense(9, signed), F.tanh, dense(4, signed), F.relu
+    model = calibrated(Sequential(*layers), x := normal(8, 12))
+    y, operators = export(model, x, x)
+    assert operators["QGemm"] == 3 and error(y, evaluate(model, x)) < 0.01
+
+
 def test_a_float_layer_is_not_rounded_by_the_runtime(export):
     x = normal(8, 4, 9, 9)
     model = calibrated(Sequential(conv(8, INT8), conv(8, FLOATS), F.relu, conv(8, INT8), dense(4, INT8)), x)

@@ -207,6 +207,19 @@ def test_a_quantised_network_runs_on_integers_with_the_files_steps(dtype, saved)
     assert sum(name.endswith("/sums") for name in frozen.trace(x)) == 4
 
 
+@pytest.mark.parametrize("from_pytorch", [False, True])
+def test_padding_and_transposes_around_a_convolution_cost_nothing(from_pytorch, saved):
+    f = File(IMAGES.transpose(0, 3, 1, 2) if from_pytorch else IMAGES)
+    h = f.add(
+        "PAD", 0, [[0, 0], [0, 0], [1, 1], [1, 1]] if from_pytorch else [[0, 0], [1, 1], [1, 1], [0, 0]]
+    )
+    h = conv(f, f.add("TRANSPOSE", h, [0, 2, 3, 1]) if from_pytorch else h, (5, 3, 3, 4), (1, 1), VALID)
+    f.add("TRANSPOSE", h, [0, 3, 1, 2])
+    content, x = f.quantize()
+    check(frozen := inference.import_onnx(saved(content)), content, x)
+    assert "Pad" not in ops(frozen) and ops(frozen).count("Transpose") == (not from_pytorch)
+
+
 def test_a_float_network_freezes_and_trains(saved):
     model = minilow.import_model(saved(content := network().content()))
     check(model.freeze(), content, IMAGES)

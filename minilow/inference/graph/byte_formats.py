@@ -76,8 +76,10 @@ class ByteFormats:
     """Chooses formats, given the weights of the integer `layers` and any `measured_peaks`.
 
     Attributes:
-        formats: By value. Where all the readers of one round it alike, that is its format, and no result
-            changes. An output has none, and nor has a value that leads to no further layer or quantiser.
+        requested: The format of each value that all its readers round alike, which changes no result.
+        formats: Those and the chosen ones. An output has none, and nor has a value that leads to no further
+            layer or quantiser.
+        readers: The nodes that read each value.
         unknown: The other values that have none, since nothing tells their range.
     """
 
@@ -95,7 +97,8 @@ class ByteFormats:
                 self.never_negative.add(node.result)
         self.margin = _HEADROOM * self.shortfall()
         outputs = set(leaves(graph.outputs))
-        self.formats = requested_formats([(node, _input_format(node)) for node in nodes], outputs)
+        self.requested = requested_formats([(node, _input_format(node)) for node in nodes], outputs)
+        self.formats = dict(self.requested)
         self.unknown: set[int] = set()
         before_layers: set[int] = set()
         for node in reversed(nodes):

@@ -73,8 +73,8 @@ class QdqWriter(OnnxWriter):
         graph, self.layers = fold_affine(graph, _multiplies_integers)
         super().__init__(onnx, graph, converters)
         self.views = {node: NodeView(node, self.specs, self.makers) for node in graph.nodes if node.inputs}
-        chosen = ByteFormats(graph, list(self.views.values()), self.layers, peaks)
-        self.formats, self.unknown = chosen.formats, chosen.unknown
+        self.chosen = ByteFormats(graph, list(self.views.values()), self.layers, peaks)
+        self.formats = self.chosen.formats
         self.hidden: set[int] = set()  # the values that come after a layer
         for node in graph.nodes:
             if node.op in PRODUCTS or self.hidden.intersection(node.inputs):
@@ -85,8 +85,8 @@ class QdqWriter(OnnxWriter):
 
     def model(self) -> Any:
         model = super().model()
-        convolutions = [node for node in self.graph.nodes if node.op == "Convolution2D"]
-        if names := [n.layer for n in convolutions if n.outputs[0] in self.unknown & self.layers.keys()]:
+        unknown = [self.makers[value] for value in self.layers if value in self.chosen.unknown]
+        if names := [node.layer for node in unknown if node.op == "Convolution2D"]:
             mistakes.warn(
                 f"runtimes will run {', '.join(names)} on floats, since no step of the model tells the "
                 "range of the results: give export_onnx a batch of real inputs as its example"
@@ -98,8 +98,12 @@ class QdqWriter(OnnxWriter):
             return super().write(node)
         view = self.views[node]
         held, format = [self.held.get(value) for value in node.inputs], self.formats.get(view.result)
+        if view.result in self.layers and node.op == "Convolution2D":
+            return self.convolution(view)
         if view.result in self.layers:
-            return self.dense(view) if node.op == "Linear" else self.convolution(view)
+            return (
+                self.dense(view) if view.x.ndim == 2 and as_bytes(rounding_of(view)) else self.by_rows(view)
+            )
         if node.op in PRODUCTS and (node.op.startswith("Bit") or node.settings["input"]):
             raise ValueError(f"{_obstacle(view)}; format='onnx' takes more kinds of layer")
         if node.op in (*PRODUCTS, "TransposedConvolution2D") and held[0]:  # or its weights would be rounded
@@ -176,9 +180,18 @@ class QdqWriter(OnnxWriter):
         return self.rounded(y, result)
 
     def dense(self, node: NodeView) -> str:
+        format = as_bytes(rounding_of(node))
+        assert format
+        y = self.emit("Gemm", self.input_of(node, format), *self.operands(node, format), transB=1)
+        if result := self.chosen.requested.get(node.result):
+            self.held[node.result] = result
+            return self.rounded(y, result)
+        is_clamped = any(reader.op in CLAMPS for reader in self.chosen.readers[node.result])
+        return self.barrier(y) if is_clamped else y  # a clamp with no rounding after it would stop the fusing
+
+    def by_rows(self, node: NodeView) -> str:
+        """Write a dense layer on more axes than Gemm takes, or whose steps follow its input."""
         weights, format = self.layers[node.result], as_bytes(rounding_of(node))
-        if format and node.x.ndim == 2:
-            return self.emit("Gemm", self.input_of(node, format), *self.operands(node, format), transB=1)
         if format:
             x = products.Scaled(self.input_of(node, format))
         else:

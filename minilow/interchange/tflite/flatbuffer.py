@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,8 +55,8 @@ class Subgraph(NamedTuple):
     outputs: list[Tensor]
 
 
-def parse(path: str) -> Subgraph:
-    """Return the file's main graph."""
+def parse(path: str, supported: Collection[str]) -> Subgraph:
+    """Return the file's main graph, if all its operators are of the `supported` kinds."""
     schema = import_extra("tflite", "tflite", "reading TFLite")
     require(os.path.getsize(path) < _MOST_BYTES, "it passes the limit of 2 GiB")
     with open(path, "rb") as file:
@@ -63,7 +64,7 @@ def parse(path: str) -> Subgraph:
         file.seek(0)
         content = file.read()
     try:
-        return _Parser(schema, content).subgraph()
+        return _Parser(schema, content).subgraph(supported)
     except (
         struct.error,
         TypeError,
@@ -103,10 +104,19 @@ class _Parser:
         self.room = _MOST_SHARING * len(content)
         self.tensor = functools.cache(self._tensor)
 
-    def subgraph(self) -> Subgraph:
+    def subgraph(self, supported: Collection[str]) -> Subgraph:
         count = self.graph.OperatorsLength()
         require(count <= _MOST_OPERATORS, f"its {count} operators pass the limit of {_MOST_OPERATORS}")
-        operators = [self.operator(self.graph.Operators(i)) for i in range(count)]
+        tables = [self.graph.Operators(i) for i in range(count)]
+        kinds = list(map(self.kind, tables))
+        unknown = collections.Counter(kind for kind in kinds if kind not in supported)
+        listed = ", ".join(f"{kind} ({count}×)" for kind, count in sorted(unknown.items()))
+        require(
+            not unknown,
+            f"these operators are not supported: {listed}. Convert the model again without them, "
+            "as by leaving out its post-processing or an accelerator's compiler, or export it as ONNX",
+        )
+        operators = list(map(self.operator, kinds, tables))
         inputs, outputs = (self.operands(self.graph, name) for name in ("Inputs", "Outputs"))
         require(outputs, "it has no output")
         return Subgraph(inputs, operators, outputs)
@@ -116,11 +126,12 @@ class _Parser:
         require(len(numbers) <= _MOST_OPERANDS, _DAMAGED)
         return [None if optional and number == -1 else self.tensor(number) for number in numbers.tolist()]
 
-    def operator(self, operator: Any) -> Operator:
+    def kind(self, operator: Any) -> str:
         code = self.model.OperatorCodes(_checked(operator.OpcodeIndex(), self.model.OperatorCodesLength()))
         kind = self.kinds.get(code.BuiltinCode(), f"number {code.BuiltinCode()}")
-        if kind == "CUSTOM":
-            kind = f"the custom {_text(code.CustomCode())!r}"
+        return f"the custom {_text(code.CustomCode())!r}" if kind == "CUSTOM" else kind
+
+    def operator(self, kind: str, operator: Any) -> Operator:
         options, table = None, operator.BuiltinOptions()
         if table and (name := self.tables.get(operator.BuiltinOptionsType(), "NONE")) != "NONE":
             options = getattr(self.schema, name)()

@@ -31,10 +31,10 @@ def _transpose(out: Translator, op: Operator) -> None:
     """Converters from PyTorch put these around convolutions, where they only undo the layout."""
     x, order = op.inputs[0], out.numbers(op.inputs[1]).tolist()
     if order == TO_LAST:
-        return out.give(op.outputs[0], out.value(x), first=True)
+        return out.give_moved(op, out.value(x), first=True)
     first = out.has_channels_first(x)
     y, order = out.value(x, first), axes_in(order, first)
-    out.give(op.outputs[0], y if order == list(range(len(order))) else out.emit("Transpose", y, perm=order))
+    out.give_moved(op, y if order == list(range(len(order))) else out.emit("Transpose", y, perm=order))
 
 
 def _concatenation(out: Translator, op: Operator) -> None:
@@ -72,7 +72,9 @@ def _split(out: Translator, op: Operator) -> None:
 
 def _pad(out: Translator, op: Operator) -> None:
     x, widths, *fill = op.inputs
-    first, pairs = out.has_channels_first(x), out.numbers(widths)
+    pairs = out.numbers(widths)
+    pads_pixels = len(pairs) == 4 and not pairs[[0, 3]].any()  # as before a convolution
+    first = out.has_channels_first(x) or pads_pixels
     pads = pairs[np.argsort(axes_in(range(len(pairs)), first))].T.ravel()
     if op.kind == "MIRROR_PAD":
         repeats_edge = op.option("Mode")
@@ -80,7 +82,7 @@ def _pad(out: Translator, op: Operator) -> None:
         y = out.emit("Pad", out.value(x, first), pads, mode="edge" if repeats_edge else "reflect")
     else:
         y = out.emit("Pad", out.value(x, first), pads, *(out.numbers(value) for value in fill if value))
-    out.give(op.outputs[0], y, first)
+    out.give_moved(op, y, first)
 
 
 def _sliced(out: Translator, x: Tensor, first: bool, cuts: list[tuple[int, int, int]]) -> str:

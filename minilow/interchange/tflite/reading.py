@@ -1,7 +1,5 @@
 """A .tflite file as plain nodes and arrays."""
 
-import collections
-
 from minilow.interchange.network import Network
 from minilow.interchange.tflite import arithmetic, flatbuffer, layers, moves
 from minilow.interchange.tflite.translator import Translator
@@ -13,14 +11,7 @@ _OPSET = 20
 
 def read(path: str) -> Network:
     """Return the file's main graph. Nodes are named after their operator and its place, as in 'conv_2d_0'."""
-    graph, out = flatbuffer.parse(path), Translator()
-    unknown = collections.Counter(op.kind for op in graph.operators if op.kind not in OPERATORS)
-    listed = ", ".join(f"{kind} ({count}×)" for kind, count in sorted(unknown.items()))
-    require(
-        not unknown,
-        f"these operators are not supported: {listed}. Convert the model again without them, as without its "
-        "post-processing or a compiler for an accelerator, or export it as ONNX",
-    )
+    graph, out = flatbuffer.parse(path, OPERATORS), Translator()
     inputs = {}
     for x in graph.inputs:
         require(x.shape and all(n != 0 for n in x.shape), f"the input {x.name!r} must have a shape")

@@ -53,7 +53,9 @@ class Rounding:
             return Sign()(x) * step
         v = F.cast(x / step, np.promote_types(x.dtype, np.float32))
         zero = beside(self.zero.astype(v.dtype), x)
-        if self.rounds_first:
+        if self.rounds_first and self.is_uniform:  # clamping first spares the test for large floats
+            n = whole(F.clip(v, *(end - self.zero.item() for end in self.span)), self.mode, self.span) + zero
+        elif self.rounds_first:
             n = F.clip(whole(v, self.mode) + zero, *self.span)
         else:
             n = whole(F.clip(v + zero if self.zero.any() else v, *self.span), self.mode, self.span)
