@@ -15,6 +15,7 @@ GROUPS = {
     "runtime": "Frozen published networks",
     "qdq": "QDQ exports in ONNX Runtime",
     "imported": "Imported networks",
+    "pretrained": "Pretrained models, quantised",
     "twins": "Binary layers against their float twins",
     "memory": "Memory and growth",
 }

@@ -29,14 +29,19 @@ def autocast(function):
     return torch.autocast("cpu", torch.bfloat16)(lambda *arguments: function(*arguments))
 
 
-def session(model):
-    """Return a fully optimised ONNX Runtime model as a function, on as many threads as minilow has."""
+def runtime_session(model):
+    """Return a fully optimised ONNX Runtime session, on as many threads as minilow has."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = kernels.info()["threads"]
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    run = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"]).run
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def session(model):
+    """Return such a session of one input and one output as a function."""
+    run = runtime_session(model).run
     return lambda x: run(["output"], {"input": x})[0]
 
 
