@@ -1,7 +1,7 @@
 """Measure what `minilow.quantize` costs published models, on other data than it was given.
 
 The models come from Hugging Face. It needs huggingface_hub and safetensors; for images scikit-image and
-scikit-learn, whose photographs it crops; and for text onnx and tokenizers.
+scikit-learn, whose photographs it crops; and for text onnx and tokenizers 1.
 """
 
 import argparse
@@ -83,7 +83,7 @@ def passages(text, count):
     """Return batches of the encoder's arguments, for passages of 5 to 60 words from all over a text."""
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(ENCODER, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(ENCODER, "tokenizer.json")).compile()
     words, rng = text.split(), np.random.default_rng(0)
     ids = np.zeros((count, 128), np.int64)  # 0 is the padding
     for row, start in zip(ids, rng.integers(len(words) - 60, size=count)):

@@ -81,7 +81,7 @@ def test_the_only_cycle_is_inside_the_core():
 
 def test_the_top_level_holds_only_modules_that_users_import():
     loose = {path.stem for path in FILES if path.parent.name == "minilow"}
-    assert loose - set(minilow.__all__) == {"__init__", "__main__", "cli"}
+    assert loose - set(minilow.__all__) == {"__init__", "__main__"}
 
 
 def is_private(name):

@@ -61,7 +61,7 @@ def round_filters(
 def _factor(moments: Moments, number: int, has_shift: bool) -> _Factor:
     part = moments.parts[number]
     H = moments.products[number]
-    if has_shift:
+    if has_shift and moments.count:
         sums = moments.sums[:, part].astype(np.float32)
         H = H - sums[:, :, None] * (sums[:, None, :] * np.float32((1 - _MEAN_SHARE) / moments.mass))
     # Factoring from the last term to the first turns Cholesky's L·Lᵀ into Lᵀ·L.

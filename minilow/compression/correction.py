@@ -50,7 +50,8 @@ def corrections(
     original: Link, model: Link, paths: Iterable[str], batches: StoredBatches
 ) -> dict[str, Correction]:
     """Return a correction for each of the layers of `model` at `paths`."""
-    with standing_in(ChainList(original, model), batches.example()) as stand_in:
+    both = ChainList(original.copy(), model.copy())  # a list would give the links themselves a name
+    with standing_in(both, batches.example()) as stand_in:
         corrector = _Corrector(stand_in.running, set(paths))
         exact, quantised = stand_in.model.children()
         for inputs in batches:

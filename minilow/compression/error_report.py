@@ -35,7 +35,9 @@ _COLUMNS = (
 )
 
 
-def error_report(model: Link, example: Array | tuple[Array, ...]) -> list[dict[str, Any]]:
+def error_report(
+    model: Link, example: Array | tuple[Array, ...], original: Link | None = None
+) -> list[dict[str, Any]]:
     """Print each layer's error in evaluation, against the same model with every quantiser switched off.
 
     There is a row for each product, recurrent cell and quantiser that stands alone or on an output. The rows
@@ -50,11 +52,22 @@ def error_report(model: Link, example: Array | tuple[Array, ...]) -> list[dict[s
     `snr` includes the error of all the layers before, and `snr_alone` shows where it arises; each bit is
     worth about 6 dB, and no error gives infinity. `example` is a batch, or a tuple of them. `model` is left
     unchanged. The layers that take no precision, such as BiRealLinear, have no row, and stay binary in both.
+
+    `minilow.quantize` leaves the weights rounded, so switching their quantisers off shows no error of theirs.
+    Give the model that it started from as `original`, which is then the one that runs in floats.
     """
-    with standing_in(model, example) as stand_in, cuda.using_device(model.device):
+    rows = layer_errors(model, example, original)
+    print_errors(rows)
+    return rows
+
+
+def layer_errors(
+    model: Link, example: Array | tuple[Array, ...], original: Link | None
+) -> list[dict[str, Any]]:
+    with standing_in(model if original is None else original, example) as stand_in, _InFloats():
         arrays = example_arrays(example)
-        with _InFloats():
-            exact = _shown(stand_in.trace([x.copy() for x in arrays], keep=True).calls)
+        exact = _shown(stand_in.trace([x.copy() for x in arrays], keep=True).calls)
+    with standing_in(model, example) as stand_in, cuda.using_device(model.device):
         rounded = _shown(stand_in.trace([x.copy() for x in arrays], keep=True).calls)
         if list(map(_outline, exact)) != list(map(_outline, rounded)):
             raise ValueError("model must run the same layers on the same shapes in floats, but it does not")
@@ -64,12 +77,14 @@ def error_report(model: Link, example: Array | tuple[Array, ...]) -> list[dict[s
             alone = isinstance(call.function, Quantize)
             kind = type(call.function.quantizer).__name__ if alone else kind_of(call, links.get(call.layer))
             layers[call.layer or call.caller, kind].add(call, in_floats)
-    rows = [{"layer": path, "kind": kind, **tally.row()} for (path, kind), tally in layers.items()]
+    return [{"layer": path, "kind": kind, **tally.row()} for (path, kind), tally in layers.items()]
+
+
+def print_errors(rows: list[dict[str, Any]]) -> None:
     cells = [
         ["" if row[key] is None else format(row[key], form) for key, _, form in _COLUMNS] for row in rows
     ]
     print_table([[heading for _, heading, _ in _COLUMNS], *cells], range(2, len(_COLUMNS)))
-    return rows
 
 
 class _Unchanged(Quantizer):
@@ -96,7 +111,7 @@ def _shown(calls: list[Call]) -> list[Call]:
 
 
 def _outline(call: Call) -> object:
-    return type(call.function), call.caller, [x.array.shape for x in call.inputs]
+    return type(call.function), call.caller, [x.array.shape for x in call.inputs if x.varies]
 
 
 def _operands(call: Call) -> Iterator[tuple[str, Quantizer | None, Array]]:
@@ -122,7 +137,8 @@ class _Tally:
 
     def add(self, call: Call, in_floats: Call) -> None:
         y = in_floats.outputs[0].array.astype(np.float64)
-        alone = call.function.forward(tuple(x.array for x in in_floats.inputs))[0]
+        exact = (x for x in in_floats.inputs if x.varies)
+        alone = call.function.forward(tuple((next(exact) if x.varies else x).array for x in call.inputs))[0]
         for name, values in (("signal", y), ("noise", call.outputs[0].array - y), ("own noise", alone - y)):
             self.sums[name] += float((values * values).sum())
         for slot, quantizer, x in _operands(call):
@@ -135,10 +151,11 @@ class _Tally:
         sums = self.sums
         slots = ("input", "weight")
         shares = [sums[f"{x} clipped"] / sums[f"{x} size"] if sums[f"{x} size"] else None for x in slots]
-        ratios = [_decibels(sums["signal"], sums[noise]) for noise in ("noise", "own noise")]
+        ratios = [decibels(sums["signal"], sums[noise]) for noise in ("noise", "own noise")]
         return dict(zip((key for key, *_ in _COLUMNS[2:]), (*map(self.bits.get, slots), *ratios, *shares)))
 
 
-def _decibels(signal: float, noise: float) -> float:
+def decibels(signal: float, noise: float) -> float:
+    """Return the ratio of two sums of squares, which is infinite if there is no noise."""
     with np.errstate(all="ignore"):
         return float(10 * np.log10(signal / np.float64(noise))) if noise else math.inf

@@ -26,6 +26,7 @@ class LayerUse:
     Attributes:
         is_outer: Whether it is the first layer to run, or the last.
         takes_tokens: Whether it is a dense layer that gets several vectors for each sample.
+        groups: Those of a convolution's channels.
         weight: The path of its weight, or '' unless the values may change with no effect on anything but the
             layers that have the same path here.
         shift: The path of a vector that shifts its outputs and nothing else, or ''. That is its bias, or else
@@ -34,6 +35,7 @@ class LayerUse:
 
     is_outer: bool = False
     takes_tokens: bool = False
+    groups: int = 1
     weight: str = ""
     shift: str = ""
     shift_is_subtracted: bool = False
@@ -59,7 +61,11 @@ def survey(model: Link, layers: list[QuantizedLink], batches: StoredBatches) -> 
 
 
 class _Survey:
-    """Gathers, for each layer and saved array, the set of what its calls had to say about it."""
+    """Gathers the weights and shifts that each layer has used, and the roles in which each array was read.
+
+    A weight's role is the kind of its product, a shift's is its layer, and any other is None. An array may
+    change if it has only one role.
+    """
 
     def __init__(self, model: Link, wanted: set[str]) -> None:
         self.wanted = wanted
@@ -71,6 +77,7 @@ class _Survey:
         self.readers: dict[str, set[object]] = collections.defaultdict(set)  # by array
 
     def add(self, trace: Trace) -> None:
+        # None stands for the caller, who reads the outputs.
         readers: dict[Value, list[Call | None]] = collections.defaultdict(list)
         for y in leaves(trace.outputs):
             readers[y].append(None)
@@ -78,32 +85,37 @@ class _Survey:
             for x in call.inputs:
                 readers[x].append(call)
         roles: dict[tuple[int, Value], object] = {}
-        order = []
-        for call in trace.calls:
-            if not (layer := self._layer_of(call)):
-                continue
-            order.append(layer)
-            if layer not in self.wanted:
-                continue
-            use = self.uses.setdefault(layer, LayerUse())
-            use.takes_tokens |= _takes_tokens(call, trace.inputs[0].array)
-            is_plain = isinstance(call.function, (Linear, Convolution2D))
-            W = call.inputs[1]
-            is_own = is_plain and self._is_array(W, getattr(self.links[layer], "W", None))
-            self.weights[layer].add(W.path if is_own else "")
-            if not is_own:
-                continue
-            roles[id(call), W] = type(call.function), getattr(call.function, "groups", 1)
-            user, shift = _shift_of(call, readers[call.outputs[0]])
-            self.shifts[layer].add(shift.path if shift else "")
-            if shift:
-                roles[id(user), shift] = layer
-                use.shift_is_subtracted = user is not call
+        products = [(layer, call) for call in trace.calls if (layer := self._layer_of(call))]
+        for number, (layer, call) in enumerate(products):
+            if layer in self.wanted:
+                use = self.uses.setdefault(layer, LayerUse())
+                use.is_outer |= number in (0, len(products) - 1)
+                use.takes_tokens |= _takes_tokens(call, trace.inputs[0].array)
+                roles |= self._add_product(layer, call, readers[call.outputs[0]])
         for x, calls in readers.items():
             for source in _sources(x):
                 self.readers[source.path] |= {roles.get((id(call), x)) for call in calls}
-        for layer in self.uses.keys() & {*order[:1], *order[-1:]}:
-            self.uses[layer].is_outer = True
+
+    def _add_product(
+        self, layer: str, call: Call, readers: list[Call | None]
+    ) -> dict[tuple[int, Value], object]:
+        """Note the weight and the shift of a call. Return the roles in which calls read those two."""
+        use = self.uses[layer]
+        W = call.inputs[1]
+        own = getattr(self.links[layer], "W", None)
+        is_own = own is not None and W.path and self.state[W.path] is own.array
+        if not (is_own and isinstance(call.function, (Linear, Convolution2D))):
+            self.weights[layer].add("")
+            return {}
+        use.groups = getattr(call.function, "groups", 1)
+        self.weights[layer].add(W.path)
+        roles: dict[tuple[int, Value], object] = {(id(call), W): (type(call.function), use.groups)}
+        user, shift = _shift_of(call, readers)
+        self.shifts[layer].add(shift.path if shift else "")
+        if shift:
+            use.shift_is_subtracted = user is not call
+            roles[id(user), shift] = layer
+        return roles
 
     def _layer_of(self, call: Call) -> str:
         """Return the path of the layer whose product this is, or ''."""
@@ -113,9 +125,6 @@ class _Survey:
         elif isinstance(call.function, Recurrence):  # an RNN runs its cells without calling them
             path = call.inputs[call.function.sides[0].weight].path.rpartition("/")[0] or "/"
         return path if isinstance(self.links.get(path), QuantizedLink) else ""
-
-    def _is_array(self, value: Value, param: Array) -> bool:
-        return bool(value.path) and self.state[value.path] is getattr(param, "array", None)
 
     def result(self) -> dict[str, LayerUse]:
         owners = collections.defaultdict(set)

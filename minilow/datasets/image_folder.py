@@ -144,6 +144,11 @@ def _files_by_class(root: Path) -> dict[str, list[str]]:
     return files
 
 
+def images_under(folder: str) -> list[str]:
+    """Return the images at any depth in a folder, whether or not they are sorted into classes."""
+    return [entry.path for entry in _files_under(folder, set()) if _is_image(entry)]
+
+
 def _files_under(top: str, barred: set[str]) -> Iterator[os.DirEntry[str]]:
     """Yield each folder's files and then its subfolders', in an order that no file system changes."""
     seen = set()

@@ -54,8 +54,15 @@ def _misfit(pixels: Pixels, x: Spec) -> str:
     return ""
 
 
+def has_channels_last(shape: Sequence[int | None]) -> bool:
+    """Return whether a sample can be a picture only as (height, width, channels), like TensorFlow's."""
+    return len(shape) == 3 and shape[2] in (1, 3) and shape[0] not in (1, 3)
+
+
 def channel_count(shape: Shape) -> int:
     """Return the channels of a sample. One with fewer axes than (channels, height, width) is grey."""
+    if has_channels_last(shape):
+        return shape[2]
     return shape[0] if len(shape) > 2 else 1
 
 

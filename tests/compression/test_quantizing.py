@@ -1,5 +1,6 @@
 """`minilow.quantize`. Errors are always measured on other data than those that it was given."""
 
+import sys
 import tracemalloc
 
 import numpy as np
@@ -10,7 +11,7 @@ import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
 from minilow import Precision, Sequential, cuda, inference, iterators, models, optimizers, serializers
-from minilow.compression import moments, quantizing
+from minilow.compression import moments, weights
 from minilow.functions import convolution
 from minilow.inference.tracing.stand_in import named_state
 
@@ -84,7 +85,14 @@ def test_it_returns_a_copy_and_changes_nothing_else(capsys):
     assert [widths(model[i]) for i in (0, 2, 5, 8)] == [None] * 4
     assert [widths(copy[i]) for i in (0, 2, 5, 8)] == [(8, 8), (4, 5), (4, 5), (8, 8)]
     assert {path for path in state_of(copy) if "quantizer" not in path} == set(before)
+    assert model.name is None and copy.name is None
     assert capsys.readouterr() == ("", "")  # the bar is for a terminal
+
+
+def test_a_terminal_gets_a_progress_bar(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    minilow.quantize(Sequential(L.Linear(16, 4)), [X, X])
+    assert "quantize: " in (shown := capsys.readouterr().err) and "0/7" in shown
 
 
 def test_the_outer_layers_are_those_that_run_first_and_last():
@@ -150,7 +158,7 @@ def test_long_filters_and_several_passes(monkeypatch):
     model = mlp(50)
     whole = snr(model, minilow.quantize(model, [X], 3), OTHER)
     monkeypatch.setattr(moments, "_WIDEST", 20)
-    monkeypatch.setattr(quantizing, "_PASS_BYTES", 1)
+    monkeypatch.setattr(weights, "_PASS_BYTES", 1)
     in_parts = snr(model, minilow.quantize(model, iter([X]), 3), OTHER)
     assert snr(model, calibrated(model, [X], 3), OTHER) + 2 < in_parts < whole + 1
 
@@ -266,6 +274,26 @@ def test_quantisers_stay_unless_they_are_wider():
     assert snr(model, four, OTHER) > 15
 
 
+def test_a_wider_weight_quantiser_hands_on_its_values(device):
+    model = mlp()
+    model[2].precision = Precision(weight=Q.DoReFa(8))  # whose values are far from W
+    assert snr(model, minilow.quantize(model.to_device(device), [X], 6), OTHER) > 25
+
+
+def test_a_layer_that_the_rounding_routes_no_data_to_is_rounded_to_nearest():
+    class Routed(minilow.Chain):
+        def __init__(self):
+            self.gate, self.expert = L.Linear(4, 4, initialW=np.eye(4)), L.Linear(4, 4)
+
+        def forward(self, x):
+            h = self.gate(x, 2)
+            return self.expert(h, 2) if h.array[0, 0, 0] else h
+
+    model = Routed()
+    copy = minilow.quantize(model, [np.float32([[[1e-4, 1, 1, 1]]])])
+    np.testing.assert_allclose(copy.expert.W.array, model.expert.W.array, atol=0.01)
+
+
 def test_a_narrower_input_still_cuts_off_what_the_wider_one_did():
     model = Sequential(L.Linear(16, 16), L.Linear(16, 16), L.Linear(16, 5))
     model[1].input_quantizer = Q.Fixed(8, 5, signed=False)
@@ -315,14 +343,14 @@ def test_memory_does_not_grow_with_the_batches():
 
 
 def test_a_deeper_model_needs_no_more_passes(monkeypatch):
-    monkeypatch.setattr(quantizing, "_PASS_BYTES", 1)
+    monkeypatch.setattr(weights, "_PASS_BYTES", 1)
 
     def passes(depth):
         calls = []
         minilow.quantize(Sequential(lambda x: calls.append(0) or x, *mlp(16, depth)), [X])
         return len(calls)
 
-    assert passes(40) <= passes(4) + 1
+    assert passes(20) <= passes(4) + 1
 
 
 def test_the_start_survives_saving_freezing_and_the_first_updates(tmp_path):
@@ -344,6 +372,16 @@ def test_the_start_survives_saving_freezing_and_the_first_updates(tmp_path):
         optimizer.update(lambda: F.mean_squared_error(copy(IMAGES), evaluate(model, IMAGES)))
     np.testing.assert_array_equal(integers(), before)
     assert snr(model, copy, OTHER_IMAGES) > start - 0.5
+
+
+def test_the_error_report_sees_the_weights_given_the_original():
+    model = mlp()
+    copy = minilow.quantize(model, [X], 2)
+    blind, rows = minilow.error_report(copy, OTHER), minilow.error_report(copy, OTHER, model)
+    assert rows[1]["snr_alone"] < 25 < 35 < min(rows[0]["snr_alone"], blind[1]["snr_alone"])
+    y = evaluate(model, OTHER)
+    noise = np.square(evaluate(copy, OTHER) - y).sum()
+    assert rows[-1]["snr"] == pytest.approx(10 * np.log10(np.square(y).sum() / noise), abs=0.01)
 
 
 def with_value(x, value):

@@ -1,56 +1,36 @@
-"""The `minilow` command."""
+"""The commands that inspect, run, time and convert a frozen model."""
 
 from __future__ import annotations
 
 import argparse
-import json
 import math
-import os
 import platform
-import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 import minilow
 from minilow import inference
+from minilow.cli.common import for_json, is_imported, keep_inputs, with_options
 from minilow.inference import profiling
 from minilow.inference.freezing import as_frozen
 from minilow.inference.frozen import FrozenModel
 from minilow.inference.graph.nodes import Shade, leaves
-from minilow.inference.inputs import read_input, with_classes_from
-from minilow.interchange import importing
+from minilow.inference.inputs import read_input
 from minilow.interchange.c import c_files
 from minilow.kernels import gpu
 from minilow.utils.arguments import require
-from minilow.utils.files import atomic_write, refuse_to_overwrite, write_files
+from minilow.utils.files import atomic_write, write_files
 from minilow.utils.tables import print_table
 
-_FORMATS = {".npz": "npz", ".onnx": "onnx", ".qonnx": "qonnx", ".c": "c"}
+FORMATS = {".npz": "npz", ".onnx": "onnx", ".qonnx": "qonnx", ".c": "c"}
 _SHOWN = 3  # the best labels of a sample
 
 
-def _is_imported(path: str) -> bool:
-    return Path(path).suffix.lower() in (".onnx", ".qonnx", ".tflite")
-
-
 def _open(path: str) -> FrozenModel:
-    return inference.import_onnx(path) if _is_imported(path) else inference.load(path)
-
-
-def _open_with_options(args: argparse.Namespace) -> FrozenModel:
-    """Return the model with any --pixels and --classes in place of its own."""
-    model = _open(args.model).with_metadata(pixels=args.pixels)
-    return model if args.classes is None else with_classes_from(args.classes, model)
-
-
-def _keep_inputs(args: argparse.Namespace, samples: Sequence[str], outputs: Sequence[str | Path]) -> None:
-    """Refuse outputs that would overwrite any file that the command reads."""
-    model_files = importing.files_of(args.model) if _is_imported(args.model) else [args.model]
-    refuse_to_overwrite([*model_files, args.classes, *samples], outputs)
+    return inference.import_onnx(path) if is_imported(path) else inference.load(path)
 
 
 def _lengths(shape: Sequence[int | None]) -> str:
@@ -114,9 +94,9 @@ def _shade_text(shade: Shade) -> str:
 
 def run(args: argparse.Namespace) -> object:
     """Run a model on .npy files and images, and show the best labels."""
-    model = _open_with_options(args)
+    model = with_options(_open(args.model), args)
     if args.out:
-        _keep_inputs(args, args.inputs, [args.out])
+        keep_inputs(args, args.inputs, [args.out])
     count = len(model.input_shapes)
     require(
         len(args.inputs) % count == 0,
@@ -139,7 +119,7 @@ def run(args: argparse.Namespace) -> object:
         with atomic_write(args.out) as file:
             np.save(file, np.concatenate(firsts))
     if args.json:
-        return [row | {"outputs": [_for_json(y) for y in row["outputs"]]} for row in rows]
+        return [row | {"outputs": [for_json(y) for y in row["outputs"]]} for row in rows]
     for row in rows:
         if "label" in row:
             shown = _best_labels(row["outputs"][0].ravel(), names)
@@ -147,14 +127,6 @@ def run(args: argparse.Namespace) -> object:
             shown = " and ".join(_summary(y) for y in row["outputs"])
         print(f"{row['input']}{'' if len(rows) == len(firsts) else [row['sample']]}: {shown}")
     return None
-
-
-def _for_json(y: np.ndarray) -> object:
-    """Return an array as lists. JSON has no infinite numbers, so those become strings."""
-    values = np.asarray(y).astype(object)
-    values[np.isposinf(y)] = "Infinity"
-    values[np.isneginf(y)] = "-Infinity"
-    return values.tolist()
 
 
 def _best_labels(scores: np.ndarray, names: list[str] | None) -> str:
@@ -214,19 +186,19 @@ def bench(args: argparse.Namespace) -> object:
 def convert(args: argparse.Namespace) -> None:
     """Write a model as a frozen file, ONNX, QONNX or C."""
     out = Path(args.out)
-    kind = args.format or _FORMATS.get(
+    kind = args.format or FORMATS.get(
         ".qonnx" if out.name.lower().endswith(".qonnx.onnx") else out.suffix.lower()
     )
-    require(kind, f"OUT must end in one of {', '.join(_FORMATS)}, or --format must be given; got {args.out}")
+    require(kind, f"OUT must end in one of {', '.join(FORMATS)}, or --format must be given; got {args.out}")
     require(
         kind == "c" or not (args.vectors or args.readmemh), f"--vectors and --readmemh go with C, not {kind}"
     )
     require(args.vectors or not args.readmemh, "--readmemh needs --vectors")
-    model = _open_with_options(args)
+    model = with_options(_open(args.model), args)
     if kind == "c":
         _convert_to_c(args, model, out)
         return
-    _keep_inputs(args, [], [out])
+    keep_inputs(args, [], [out])
     if kind == "npz":
         model.save(out)
     else:
@@ -238,78 +210,5 @@ def _convert_to_c(args: argparse.Namespace, model: FrozenModel, out: Path) -> No
     batches = [read_input(path, model) for path in args.vectors]
     example = np.concatenate(batches) if batches else None
     files = c_files(as_frozen(model, example), example, name, test=bool(batches), readmemh=args.readmemh)
-    _keep_inputs(args, args.vectors, [folder / file for file in files])
+    keep_inputs(args, args.vectors, [folder / file for file in files])
     write_files(folder, files)
-
-
-def _shade(text: str) -> Shade:
-    """Read one number, or one for each channel with commas between them."""
-    try:
-        values = tuple(float(part) for part in text.split(","))
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"must be a number, or numbers with commas, got {text!r}") from None
-    return values if len(values) > 1 else values[0]
-
-
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        # Before Python 3.14, argparse takes a value such as -2.1,-2,-1.8 for an option.
-        self._negative_number_matcher = re.compile(r"-\.?\d")
-
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message} (see {self.prog} --help)\n")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="minilow", description="Inspect, run, time and convert frozen models.")
-    parser.add_argument("--version", action="version", version=minilow.__version__)
-    parser.set_defaults(command=info, json=False)
-    commands = parser.add_subparsers(metavar="COMMAND")
-    adders = {}
-    for command in (info, inspect, run, bench, convert):
-        own = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
-        own.set_defaults(command=command)
-        adders[command] = add = own.add_argument
-        if command is not info:
-            add("model", metavar="MODEL", help="a frozen model, or an .onnx, .qonnx or .tflite file")
-        if command is not convert:
-            add("--json", action="store_true", help="print JSON")
-        if command in (run, convert):
-            add(
-                "--pixels",
-                type=_shade,
-                nargs=2,
-                metavar=("BLACK", "WHITE"),
-                help="the range that the model takes, in place of its own; commas give one for each channel",
-            )
-            add("--classes", metavar="FILE", help="the labels' names, one on each line, in UTF-8")
-    add = adders[run]
-    add("inputs", metavar="INPUT", nargs="+", help="an image, or an .npy file with a sample or a batch")
-    add("--out", metavar="FILE", help="save the first output of all the samples there, as .npy")
-    add = adders[bench]
-    add("--batch", type=int, default=1)
-    add("--seconds", type=float, default=2, help="how long to measure")
-    add = adders[convert]
-    add("out", metavar="OUT", help="a file that ends in .npz, .onnx, .qonnx or .c")
-    formats = [*_FORMATS.values(), "qdq"]
-    add("--format", choices=formats, help="in place of the suffix; with c, OUT may be a folder")
-    add("--vectors", metavar="INPUT", nargs="+", default=[], help="write a C test program for these inputs")
-    add("--readmemh", action="store_true", help="also write the layers' arrays for Verilog")
-    return parser
-
-
-def main(arguments: Sequence[str] | None = None) -> None:
-    args = _parser().parse_args(arguments)
-    if hasattr(sys.stdout, "reconfigure"):  # a name may have letters that the console lacks
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        result = args.command(args)
-        if args.json:
-            print(json.dumps(result, allow_nan=False))
-        sys.stdout.flush()
-    except BrokenPipeError:  # as under `head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
-    except (OSError, ValueError, TypeError, IndexError, ImportError, MemoryError) as error:
-        sys.exit(f"error: {' '.join(str(error).split()) or type(error).__name__}")
