@@ -83,6 +83,11 @@ def flatten_as_keras_does(f, x):
     return f.add("RESHAPE", x, lengths)
 
 
+def row_of_least(f, x):
+    rows = f.add("RESHAPE", x, [-1, 168])
+    return f.add("ARG_MIN", rows, AXIS_1, dtype="int32", table="ArgMin", outputType=schema.TensorType.INT32)
+
+
 PADS = [[0, 0], [1, 2], [0, 1], [0, 0]]
 # Each of these is tested in floats and in int8.
 CASES = {
@@ -145,6 +150,11 @@ FLOAT_CASES = {
     },
     **{kind: simple(kind, normal(6, 4)) for kind in ("DIV", "MAXIMUM", "MINIMUM")},
     "gelu": simple("GELU", table="Gelu", approximate=True),
+    "sum": simple("SUM", [3], table="Reducer"),
+    "least": simple("REDUCE_MIN", [3, 2], table="Reducer"),
+    "several terms": lambda f, x: f.add("ADD_N", x, x, f.add("CEIL", x)),
+    "broadcast": lambda f, x: f.add("BROADCAST_TO", f.add("SLICE", x, [0] * 4, [1, 1, 6, 4]), [1, 5, 6, 4]),
+    "table": lambda f, x: f.add("EMBEDDING_LOOKUP", row_of_least(f, x), normal(168, 3)),
     "root": lambda f, x: f.add("RSQRT", f.add("ABS", x)),
     "choice": lambda f, x: f.add("SELECT_V2", f.add("LESS", x, normal(4), dtype="bool"), x, normal(6, 1)),
     "cast": simple("CAST", dtype="int32"),

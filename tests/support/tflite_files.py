@@ -68,7 +68,8 @@ class File:
         arrays = (np.array(x, np.int32) if isinstance(x, list) else x for x in inputs)
         numbers = [x if isinstance(x, int) else self.store(self.tensor(x.dtype, x.shape), x) for x in arrays]
         code = getattr(schema.BuiltinOperator, kind)
-        self.model.operatorCodes.append(schema.OperatorCodeT(min(code, 127), builtinCode=code))
+        version = 2 if kind == "BROADCAST_TO" else 1
+        self.model.operatorCodes.append(schema.OperatorCodeT(min(code, 127), None, version, code))
         self.graph.outputs = [self.tensor(dtype) for _ in range(count)]
         operator = schema.OperatorT(len(self.kinds), numbers, self.graph.outputs)
         if table:

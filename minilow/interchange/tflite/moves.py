@@ -55,17 +55,13 @@ def _unpack(out: Translator, op: Operator) -> None:
 
 
 def _split(out: Translator, op: Operator) -> None:
-    if op.kind == "SPLIT":
-        (axis, x), sizes = op.inputs, ""
-    else:
-        x, lengths, axis = op.inputs
-        sizes = out.numbers(lengths)
-    first, axis = out.has_channels_first(x), out.numbers(axis).item()
-    if -1 in list(sizes):  # which takes the rest
-        sizes = np.where(sizes == -1, x.shape[axis] - 1 - np.sum(sizes), sizes)
-    parts = out.emit_several(
-        "Split", len(op.outputs), out.value(x, first), sizes, axis=axes_in([axis], first)[0]
-    )
+    x, *lengths, axis_input = op.inputs[::-1] if op.kind == "SPLIT" else op.inputs
+    first, axis = out.has_channels_first(x), out.numbers(axis_input).item()
+    sizes = out.numbers(lengths[0]).tolist() if lengths else []
+    if -1 in sizes:  # which takes the rest
+        sizes[sizes.index(-1)] = x.shape[axis] - 1 - sum(sizes)
+    (axis,) = axes_in([axis], first)
+    parts = out.emit_several("Split", len(op.outputs), out.value(x, first), sizes or "", axis=axis)
     for y, part in zip(op.outputs, parts):
         out.give(y, part, first)
 

@@ -108,7 +108,7 @@ class Translator:
     def give_moved(self, op: Operator, name: str, first: bool = False) -> None:
         """Do not round again what has its levels, so that a layer can take in a padding before it."""
         x, y = op.inputs[0], op.outputs[0]
-        are_alike = np.array_equal(x.scale, y.scale) and np.array_equal(x.zero, y.zero)
+        are_alike = np.all(x.scale == y.scale) and np.all(x.zero == y.zero)
         self.give(y._replace(scale=None) if are_alike else y, name, first)
 
     def give_activated(self, op: Operator, name: str, first: bool = False) -> None:
