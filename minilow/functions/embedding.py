@@ -1,4 +1,4 @@
-"""Looking up vectors by integer id."""
+"""Looking up vectors by integer id, and elements by computed indices."""
 
 from typing import Any
 
@@ -8,9 +8,9 @@ from minilow.core.operation import Operation
 from minilow.core.specs import Spec
 from minilow.core.variable import Variable
 from minilow.functions.checks import check_integers, checked_ids
-from minilow.utils.arguments import floating, integer
+from minilow.utils.arguments import floating, integer, require
 from minilow.utils.arrays import widen
-from minilow.utils.lengths import is_known
+from minilow.utils.lengths import broadcast, is_known
 
 
 class EmbedID(Operation, name="EmbedID"):
@@ -53,3 +53,44 @@ def embed_id(x: Any, W: Any, ignore_label: int | None = None) -> Variable:
     An id equal to `ignore_label` gives zeros. An id out of range raises on the CPU, and gives NaN on a GPU.
     """
     return EmbedID(None if ignore_label is None else integer("ignore_label", ignore_label))(x, W)
+
+
+class Take(Operation, name="Take"):
+    """x[:, ..., i, j, ...], for integer inputs that index the axes from `axis` on, and broadcast together.
+
+    As in NumPy, a negative index counts from the end. One out of range raises, but wraps around on a GPU.
+    """
+
+    keeps_inputs = False
+
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        x, *indices = inputs
+        self.infer(*inputs)
+        for index, n in zip(indices, x.shape[self.axis :]):
+            fits = cuda.on_gpu(x) or ((-n <= index) & (index < n)).all()
+            require(fits, f"an index lies outside a length of {n}")
+        self._shape = x.shape
+        self._index = (*[slice(None)] * self.axis, *(index.copy() for index in indices))
+        return (x[self._index],)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
+        (g,) = grad_outputs
+        xp = cuda.get_array_module(g)
+        gx = xp.zeros(self._shape, g.dtype)
+        xp.add.at(gx, self._index, g)
+        return gx, *[None] * (len(inputs) - 1)
+
+    def infer(self, x: Spec, *indices: Spec) -> Spec:
+        axis = integer("axis", self.axis, 0, x.ndim - len(indices))
+        require(indices, "it must have an index")
+        for index in indices:
+            check_integers("an index", index)
+        picked = broadcast(*(index.shape for index in indices))
+        return Spec((*x.shape[:axis], *picked, *x.shape[axis + len(indices) :]), x.dtype)
+
+    def is_separable(self, *inputs: Spec) -> bool:
+        x, *indices = inputs
+        return all(is_known(index.shape) for index in indices) if self.axis else is_known(x.shape)

@@ -12,6 +12,7 @@ from minilow.core.specs import Spec
 from minilow.inference import inspection
 from minilow.inference.graph import files, following
 from minilow.inference.graph.checking import Sized, infer, is_separable, sized
+from minilow.inference.graph.expressions import BATCH_SIZE
 from minilow.inference.graph.nodes import Graph, Pixels, leaves, mapped
 from minilow.inference.metadata import PixelsLike, checked_classes, checked_pixels
 from minilow.inference.runtime.program import KEPT_SHAPES, Compiler, Recent
@@ -147,12 +148,27 @@ class FrozenModel:
     def _program(self, count: int, shapes: list[Shape]) -> Callable[..., Any]:
         if not count:
             return lambda *inputs: mapped(lambda value: self._no_samples(value, shapes), self._graph.outputs)
+        fixed = self._fixed_batch(shapes)
+        if fixed and count > fixed and count % fixed == 0:
+            return functools.partial(_in_pieces, {fixed: self._program(fixed, shapes)}, fixed)
         whole = self._at_size(count, shapes)
         if count > 1:
             piece = max(1, PIECE_BYTES // self._largest(self._sized(1, shapes).specs)) * cpu().threads
             if count > piece and is_separable(self._graph, self._sized(BATCH, shapes)):
                 return functools.partial(_in_pieces, self._programs_of(piece, count % piece, shapes), piece)
         return self._compiler().program(whole)
+
+    def _fixed_batch(self, shapes: list[Shape]) -> int | None:
+        """Return the batch size that an imported file has built in, if each output has that many rows."""
+        for (name, length, count), _ in self._graph.conditions:
+            if name == "==" and tuple(leaves(length)) == BATCH_SIZE and type(count) is int and count > 0:
+                specs = self._at_size(count, shapes).specs
+                return (
+                    count
+                    if all(specs[y].shape[:1] == (count,) for y in leaves(self._graph.outputs))
+                    else None
+                )
+        return None
 
     def _programs_of(self, piece: int, rest: int, shapes: list[Shape]) -> dict[int, Callable[..., Any]]:
         return {

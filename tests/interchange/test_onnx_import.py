@@ -25,19 +25,22 @@ class File:
         self.nodes.append(onnx.helper.make_node(op, names, results, **attributes))
         return results[0] if outputs == 1 else results
 
-    def constant(self, x):
+    def constant(self, x, name=None):
         array = np.asarray(x, {float: np.float32}.get(type(x)))
-        self.constants.append(onnx.numpy_helper.from_array(array, f"c{len(self.constants)}"))
+        self.constants.append(onnx.numpy_helper.from_array(array, name or f"c{len(self.constants)}"))
         return self.constants[-1].name
 
-    def save(self, y, shape, opset=18, **options):
+    def save(self, y, shape, opset=18, dtype="f4", **options):
         info = onnx.helper.make_tensor_value_info
         listed = [info(x.name, x.data_type, x.dims) for x in self.constants] if opset < 10 else []
-        ends = [info("x", 1, shape), *listed], [onnx.helper.make_empty_tensor_value_info(y)]
-        graph = onnx.helper.make_graph(self.nodes, "test", *ends, self.constants)
-        model = onnx.helper.make_model(
-            graph, opset_imports=[onnx.helper.make_opsetid("", opset)], ir_version=8
+        x = info("x", onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
+        ends = (
+            [x, *listed],
+            list(map(onnx.helper.make_empty_tensor_value_info, [y] if isinstance(y, str) else y)),
         )
+        graph = onnx.helper.make_graph(self.nodes, "test", *ends, self.constants)
+        opsets = [onnx.helper.make_opsetid(*each) for each in (("", opset), ("com.microsoft", 1))]
+        model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
         onnx.save(model, self.path, **options)
         return self.path
 
@@ -47,12 +50,14 @@ def g(tmp_path):
     return File(tmp_path / "model.onnx")
 
 
-def by_runtime(path, x):
+def by_runtime(path, x, in_rows=True):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(path, options)
-    return np.concatenate([session.run(None, {session.get_inputs()[0].name: row[None]})[0] for row in x])
+    batches = x[:, None] if in_rows else [x]
+    results = [session.run(None, {session.get_inputs()[0].name: batch})[0] for batch in batches]
+    return np.concatenate(results) if in_rows else results[0]
 
 
 def flattened(g, x):

@@ -33,12 +33,26 @@ def following_constant(builder: Builder, x: Value, other: Value, what: str) -> i
     first = a[(..., *(slice(None if m == n else 1) for m, n in zip(a.shape, b.shape)))]
     if all(same(np.broadcast_to(first, each.shape), each) for each in (a, b)):  # such as a state of zeros
         return builder.to_shape("BroadcastTo", builder.constant(first), a.shape, b.shape)
-    require(builder.lengths, f"{what} {_UNTRACEABLE}")
     counted, twin_counted = as_range(a), as_range(b)
+    if (
+        x.trace
+        and a.ndim == 1
+        and counted
+        and twin_counted
+        and _counts_samples(builder, counted, twin_counted)
+    ):
+        settings = {"start": counted.start, "stop": counted.start + 1}
+        return builder.add("Range", [builder.constant(a.dtype.type(0)), 0], settings)
+    require(builder.lengths, f"{what} {_UNTRACEABLE}")
     if counted is None or twin_counted is None:
         raise ValueError(f"{what} {_UNTRACEABLE}{_SLICE_IT}")
     y = _range(builder, a.dtype, counted, twin_counted)
     return y if a.ndim == 1 else builder.to_shape("Reshape", y, a.shape, b.shape)
+
+
+def _counts_samples(builder: Builder, first: range, second: range) -> bool:
+    """Only a `watched` range is asked, since any other may hold data that rise by chance."""
+    return first.start == second.start and (len(first), len(second)) == builder.lengths.batches
 
 
 def _range(builder: Builder, dtype: np.dtype, first: range, second: range) -> int:

@@ -113,6 +113,7 @@ def _built(draft: Draft, given: tuple[np.ndarray, ...] | None) -> ImportedModel:
         draft.rewrite(roundings.RULES | recurrent.RULES)
         sizes = Prober(draft, given).sizes()
     draft.has_open_axes = any(sizes.dynamic)
+    draft.skip_copies()
     draft.rewrite(patterns.RULES)
     maker = LayerMaker(draft)
     draft.rewrite(maker.layer_rules())

@@ -6,12 +6,13 @@ import collections
 import itertools
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from minilow.core.link import Link
+from minilow.core.specs import DTYPES, Spec
 from minilow.core.variable import Parameter
 from minilow.inference.graph.nodes import LARGE, MAX_CONSTANT, MAX_GROWTH, needed
 from minilow.interchange.importing.running import MEMBER, NodeList, evaluate, free_of_data, naming
@@ -30,9 +31,10 @@ class Draft:
 
     Attributes:
         makers: The node that makes each value. That of a constant has run already.
-        shapes: The shape of each value on an example, once there has been one.
+        specs: The shape and dtype of each value on an example, once there has been one.
         readers: How many nodes and outputs read each value, before the current pass.
         free: The values that come from constants and shapes alone, likewise.
+        shared: Values by any key, so that a rule makes one only once.
         limit: The most elements that one value may have.
     """
 
@@ -41,8 +43,9 @@ class Draft:
         self.nodes = needed(network.nodes, network.outputs)
         self.constants = dict(network.constants)
         self.makers: dict[str, NetworkNode] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.specs: dict[str, Spec] = {}
         self.members: dict[str, Link | Parameter] = {}
+        self.shared: dict[Hashable, str] = {}
         self.warnings: list[str] = []
         self.has_open_axes = True
         sizes = [x.size for x in self.constants.values()]
@@ -61,13 +64,25 @@ class Draft:
         self._rules, self._unfolded = rules, (MEMBER, *unfolded)
         for self._current in nodes:
             with naming(self._current):
-                self._add(self._current)
+                self.add(self._current)
         self.nodes = needed(self.nodes, self.network.outputs)
 
-    def _add(self, node: NetworkNode) -> None:
+    def skip_copies(self) -> None:
+        """Have the readers of a node that changes nothing read its input, so that it hides no pattern."""
+        sources: dict[str, str] = {}
+        for i, node in enumerate(self.nodes):
+            node = self.nodes[i] = node._replace(reads=[sources.get(name, name) for name in node.reads])
+            x, y = node.reads[0], node.outputs[0]
+            is_same = x in self.specs and self.specs[x] == self.specs.get(y) and self.specs[x].dtype in DTYPES  # lengths have none
+            if node.op in ("Identity", "Dropout", "Cast", "CastLike") and is_same:
+                sources[y] = x
+        self.nodes = needed(self.nodes, self.network.outputs)
+
+    def add(self, node: NetworkNode) -> None:
+        """Add a node before the current one, as the rules leave it."""
         new = self._rules[node.op](self, node) if node.op in self._rules else None
         if new and new.op != node.op:
-            return self._add(new)
+            return self.add(new)
         node = new or node
         self.makers |= dict.fromkeys(filter(None, node.outputs), node)
         if node.op in self._unfolded or not all(name in self.constants for name in filter(None, node.reads)):
@@ -80,22 +95,22 @@ class Draft:
         require(self._room >= 0, "the constants that the file computes are far larger than the file")
 
     def emit(self, op: str, *inputs: Any, **attributes: Any) -> str:
-        """Add a node before the current one, and return its result. An input may be an array."""
-        name = self._new_name()
-        self._add(NetworkNode(op, self._current.name, self._names(inputs), [name], attributes))
+        """`add` a node with one result, and return that. An input may be an array."""
+        name = self.new_name()
+        self.add(NetworkNode(op, self._current.name, self._names(inputs), [name], attributes))
         return name
 
     def replace(self, node: NetworkNode, op: str, *inputs: Any, **attributes: Any) -> NetworkNode:
         """Return another node with the same name and outputs."""
         return NetworkNode(op, node.name, self._names(inputs), node.outputs, attributes)
 
-    def _new_name(self) -> str:
+    def new_name(self) -> str:
         return f"{self._current.name}\0{next(self._numbers)}"
 
     def _names(self, inputs: tuple[Any, ...]) -> list[str]:
         names = []
         for x in inputs:
-            names.append(x if isinstance(x, str) else self._new_name())
+            names.append(x if isinstance(x, str) else self.new_name())
             if not isinstance(x, str):
                 self.constants[names[-1]] = np.asarray(x)
                 self.makers[names[-1]] = self._current._replace(op="")  # which only `origin` follows
@@ -108,7 +123,7 @@ class Draft:
         return [self.constants.get(name) for name in names]
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return self.constants[name].shape if name in self.constants else self.shapes[name]
+        return self.constants[name].shape if name in self.constants else self.specs[name].shape
 
     def maker(self, name: str, op: str) -> NetworkNode | None:
         """Return the node that makes a value, if it is of this kind."""

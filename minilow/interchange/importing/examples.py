@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from minilow.core.specs import Spec
 from minilow.core.variable import as_variable
 from minilow.inference.tracing.tracer import same
 from minilow.interchange.importing.draft import Draft
@@ -36,7 +37,7 @@ class Sizes(NamedTuple):
 
 @dataclasses.dataclass
 class _Trial:
-    shapes: dict[str, tuple[int, ...]]  # of the values that it got to
+    specs: dict[str, Spec]  # of the values that it got to
     outputs: list[np.ndarray]
     error: str = ""
 
@@ -65,7 +66,7 @@ class Prober:
         }
 
     def sizes(self) -> Sizes:
-        """Return the sizes, and give the draft the shape of each value on their example."""
+        """Return the sizes, and give the draft the spec of each value on their example."""
         counts = [1, self.stated] if self.stated else [2, 1]
         errors = []
         for count in dict.fromkeys(counts):
@@ -83,7 +84,7 @@ class Prober:
             count = self.stated or count
             trial = self._run(lengths, count)
             require(not trial.error, trial.error)
-        self.draft.shapes = trial.shapes
+        self.draft.specs = trial.specs
         free = self._free_axes(lengths, count)
         dynamic = [
             [axis for number, axis in self.open if number == i and (i, axis) in free]
@@ -116,15 +117,15 @@ class Prober:
         if error := self._size_error(lengths, count):
             return _Trial({}, [], error)
         example = self._example(lengths, np.zeros(count, np.int8) if isinstance(samples, int) else samples)
-        shapes = {name: x.shape for name, x in zip(self.nodes.inputs, example)}
+        specs = {name: Spec(x.shape, x.dtype.name) for name, x in zip(self.nodes.inputs, example)}
         batch = BatchSizes(self.stated, count) if self.stated not in (None, count) else None  # type: ignore[arg-type]
         try:
             outputs = self.nodes.run(
-                list(map(as_variable, example)), self.draft.members.__getitem__, batch, shapes
+                list(map(as_variable, example)), self.draft.members.__getitem__, batch, specs
             )
         except NodeError as error:
-            return _Trial(shapes, [], str(error))
-        return _Trial(shapes, [y.array for y in outputs])
+            return _Trial(specs, [], str(error))
+        return _Trial(specs, [y.array for y in outputs])
 
     def _keeps_samples_apart(self, lengths: OpenLengths, alone: _Trial) -> bool:
         """Return whether a file for one batch size takes others. Sums round alike only at equal sizes."""
@@ -168,11 +169,11 @@ class Prober:
 
     def _hints(self, trial: _Trial) -> list[int]:
         """Return the numbers in what the node that failed reads, one of which an axis may have to be."""
-        node = next((node for node in self.nodes.nodes if not trial.shapes.keys() & node.outputs), None)
+        node = next((node for node in self.nodes.nodes if not trial.specs.keys() & node.outputs), None)
         hints: list[int] = []
-        for name in filter(None, node.reads if node and trial.shapes else ()):
+        for name in filter(None, node.reads if node and trial.specs else ()):
             constant = self.nodes.constants.get(name)
-            hints += trial.shapes[name] if constant is None else constant.shape
+            hints += trial.specs[name].shape if constant is None else constant.shape
             if constant is not None and constant.dtype == np.int64 and constant.size < 8:
                 hints += [
                     *constant.ravel().tolist(),
@@ -197,7 +198,7 @@ class Prober:
             changes = [(group, n) for group, n in dict.fromkeys(changes) if n != lengths[group[0]]]
             for (group, n), number in zip(changes, budget):
                 trial = self._run(changed := lengths | dict.fromkeys(group, n), count)
-                if len(trial.shapes) > len(best.shapes):
+                if len(trial.specs) > len(best.specs):
                     lengths, best = changed, trial
                     break
                 if not number and trial.error == best.error:  # so lengths are not the cause

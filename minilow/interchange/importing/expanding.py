@@ -70,24 +70,6 @@ def _gemm(draft: Draft, node: NetworkNode) -> NetworkNode:
     return product(*node.reads, **node.attributes)
 
 
-def _conv(draft: Draft, node: NetworkNode) -> NetworkNode | None:
-    """Take in a Pad with zeros, which would otherwise copy the images, or keep bits off their kernel."""
-    pad = draft.maker(node.reads[0], "Pad")
-    if (
-        pad is None
-        or "SAME" in node.attributes.get("auto_pad", "")
-        or pad.attributes.get("mode", "constant") != "constant"
-    ):
-        return None
-    x, widths, value, axes = _padded(pad.reads, 4)
-    widths = np.asarray(pad.attributes.get("pads", draft.constants.get(widths, [-1, -1]))).reshape(2, -1)
-    is_zero = draft.scalar(value) == 0 if value else not pad.attributes.get("value")
-    if axes or not is_zero or widths[:, :2].any() or widths.min() < 0:
-        return None
-    pads = widths[:, 2:].ravel() + node.attributes.get("pads", 0)
-    return _with(node, pads=pads.tolist(), auto_pad="NOTSET")._replace(reads=[x, *node.reads[1:]])
-
-
 def _conv_transpose(draft: Draft, node: NetworkNode) -> NetworkNode | None:
     """Leave even padding to the layer, and cut the rest off its result, which suits images of any size."""
     settings = dict(node.attributes)
@@ -206,6 +188,9 @@ def _cast(draft: Draft, node: NetworkNode) -> NetworkNode | None:
 
 def _dequantize_linear(draft: Draft, node: NetworkNode) -> NetworkNode | None:
     x, scale, zero = _padded(node.reads, 3)
+    first = draft.shared.setdefault((x, scale, zero, repr(node.attributes)), node.outputs[0])
+    if first != node.outputs[0]:  # so that weights which two layers read stay one
+        return draft.replace(node, "Identity", first)
     if draft.scalar(scale) is None or (zero and draft.scalar(zero) is None):
         return None
     rows = draft.maker(x, "Gather")
@@ -246,7 +231,6 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(_QUANTIZED, _quantized),
     "QGemm": _quantized_gemm,
     "Gemm": _gemm,
-    "Conv": _conv,
     "ConvTranspose": _conv_transpose,
     "BatchNormalization": _batch_norm,
     "Resize": _resize,

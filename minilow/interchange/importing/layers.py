@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+import minilow.functions as F
 import minilow.links as L
 from minilow.core.link import Link
 from minilow.core.variable import Parameter, Variable
@@ -15,11 +16,23 @@ from minilow.interchange.importing import precisions
 from minilow.interchange.importing.draft import Draft, Rule
 from minilow.interchange.importing.operators.layers import Sliding
 from minilow.interchange.importing.operators.levels import Rounding
-from minilow.interchange.importing.operators.tools import from_start
 from minilow.interchange.importing.patterns import is_dense, per_channel
 from minilow.interchange.importing.roundings import ROUNDING, rounding_of
 from minilow.interchange.importing.running import MEMBER, numbers
 from minilow.interchange.network import NetworkNode
+
+_KEEP_VALUES = (
+    "",
+    ROUNDING,
+    "Cast",
+    "Identity",
+    "Reshape",
+    "Unsqueeze",
+    "Transpose",
+    "Expand",
+    "Gather",
+    "Slice",
+)
 
 
 def _call(link: Link, x: Variable, **options: int) -> Variable:
@@ -27,7 +40,8 @@ def _call(link: Link, x: Variable, **options: int) -> Variable:
 
 
 def _look_up(link: L.EmbedID, ids: Variable) -> Variable:
-    return link(from_start(ids, len(link.W)))
+    """ONNX counts negative indices from the end."""
+    return link(F.where(ids < 0, ids + len(link.W), ids))
 
 
 def _itself(param: Parameter) -> Parameter:
@@ -153,8 +167,10 @@ class LayerMaker:
         pads_first = cover_all is None and found is not None and not _has_zero(found[1])
         if pads_first:
             draft.warn("its padding is uneven and 0 is none of its input's levels, so that stays floats")
-            draft.shapes[x := draft.emit("minilow.Padding", x, **geometry)] = draft.shape(node.reads[0])
-        x, weights, precision = precisions.of_layer(draft, x, W, 0, depthwise=groups == draft.shape(x)[1])
+            x = draft.emit("minilow.Padding", x, **geometry)
+        x, weights, precision = precisions.of_layer(
+            draft, x, W, 0, depthwise=groups == draft.shape(node.reads[0])[1]
+        )
         if cover_all is None and not pads_first:
             x = draft.emit("minilow.Padding", x, **geometry)
         kind: Any = L.Convolution2D if window.ndim == 2 else L.Convolution1D
@@ -256,11 +272,21 @@ class LayerMaker:
             return None
         return self._member(node, link, given.source)
 
+    def _is_stored(self, name: str) -> bool:
+        """Return whether a value is one of the file's own constants, at most rearranged or dequantised."""
+        while (
+            (maker := self.draft.makers.get(name))
+            and maker.op in _KEEP_VALUES
+            and name in self.draft.constants
+        ):
+            name = maker.reads[0]
+        return name in self.draft.network.constants
+
     def _with_parameters(self, node: NetworkNode) -> NetworkNode:
         """Constants such as a class token are trained too."""
         reads = list(node.reads)
         for i, name in enumerate(reads):
-            if not _is_trained(self.draft.constants.get(name)):
+            if not (self._is_stored(name) and _is_trained(self.draft.constants[name])):
                 continue
             if name not in self.paths:
                 self.paths[name] = self.draft.hold(Parameter(self.draft.constants[name].copy()), node, [name])

@@ -37,7 +37,7 @@ class ImportedModel(Chain):
         dynamic: For each input, the axes besides the batch that take any length.
         metadata: The `pixels` and `classes` that the file has, by those names.
         fixed_batch: None, or the batch size that is built into the file. A multiple of that goes through in
-            parts, and the frozen model takes no other.
+            parts, also in the frozen model, and any other is refused.
         update_statistics: Whether batch norms train as usual. By default they keep the file's statistics and
             use them in training too, so that the model gives the file's results in either mode.
     """
@@ -89,6 +89,7 @@ class ImportedModel(Chain):
         count, trace = peek(xs[0].shape[0]), current_tracer()
         if isinstance(trace, Trace):
             trace.may_ignore_inputs = True
+            trace.with_makers |= trace.strict  # a range may follow the batch, with no dynamic axis
             if self.fixed_batch and (trace.strict or count == self.fixed_batch):
                 xs, count = [trace.at_batch_size(x, self.fixed_batch) for x in xs], self.fixed_batch
         if self.fixed_batch in (None, count):

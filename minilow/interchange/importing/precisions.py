@@ -121,15 +121,15 @@ def _weight_rounding(draft: Draft, W: str, axis: int) -> tuple[np.ndarray, Round
     return draft.constants[source], Rounding(step, zero, span, rounding.mode)
 
 
-def _layer_input(draft: Draft, x: str, takes_scale: bool, channels: int) -> LayerInput | None:
-    """`channels` are those of a depthwise layer, in which a scale for each can wait for the sums."""
+def _layer_input(draft: Draft, x: str, takes_scale: bool, depthwise: bool) -> LayerInput | None:
+    """In a depthwise layer, a scale for each channel can wait for the sums."""
     if dynamic := draft.maker(x, "minilow.MinMax"):
         return LayerInput(dynamic.reads[0], MinMax())
     found = rounding_of(draft, x)
     given = found and as_input(draft, _with_activation(draft, *found), found[1])
     if not given or (given.scale == 1).all():
         return given and given._replace(scale=_ONE)  # type: ignore[return-value]
-    scale = _per_output(given.scale, draft.shape(x), 1) if channels or given.scale.size == 1 else None
+    scale = _per_output(given.scale, draft.shape(x), 1) if depthwise or given.scale.size == 1 else None
     return given._replace(scale=scale) if takes_scale and scale is not None else None
 
 
@@ -145,7 +145,7 @@ def of_layer(
     is_rounded = rounding_of(draft, x) is not None
     if is_rounded and not rounding_of(draft, W) and (whole := _whole_weights(values)):
         weights = values, whole
-    given = _layer_input(draft, x, weights is not None, draft.shape(x)[1] if depthwise else 0)
+    given = _layer_input(draft, x, weights is not None, depthwise)
     if weights and not given and (is_rounded or draft.maker(x, "DequantizeLinear")):
         draft.warn("its input has several scales, or a zero point with no integer form, so it stays floats")
     x, input_quantizer, scale = given or LayerInput(x)

@@ -17,18 +17,8 @@ from minilow.interchange.network import NetworkNode
 ROUNDING = "minilow.Rounding"
 QUANTIZERS = "Quant", "IntQuant", "BipolarQuant", "QuantizeLinear", "DequantizeLinear"
 # The operators whose result is the same whether a rounding comes before or after them.
-_MOVES = (
-    "Identity",
-    "Dropout",
-    "Reshape",
-    "Flatten",
-    "Squeeze",
-    "Unsqueeze",
-    "Transpose",
-    "Slice",
-    "MaxPool",
-    "Pad",
-)
+_MOVES = ("Identity", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "DepthToSpace")
+_PICKS = ("Slice", "Split", "Gather", "Expand", "Tile", "Pad", "MaxPool")
 
 
 def rounding_of(draft: Draft, name: str) -> tuple[str, Rounding] | None:
@@ -127,34 +117,87 @@ def _pools_within_steps(node: NetworkNode, rounding: Rounding) -> bool:
     return node.op == "MaxPool" and set(rounding.step.shape[-len(node.attributes["kernel_shape"]) :]) == {1}
 
 
+def _fill(draft: Draft, pad: NetworkNode) -> float | None:
+    """Return the number that a Pad adds, if that is a constant."""
+    given = "".join(pad.reads[2:3])
+    return draft.scalar(given) if given else pad.attributes.get("value", 0)
+
+
+def _is_level(rounding: Rounding, value: float) -> bool:
+    return rounding.is_uniform and rounding(as_variable(np.array(value, np.float32))).array == value
+
+
 def _move(draft: Draft, node: NetworkNode) -> NetworkNode | None:
     """Round after this node and not before it."""
     found = rounding_of(draft, node.reads[0])
-    if found is None or any(node.outputs[1:]):
+    if found is None or (any(node.outputs[1:]) and node.op != "Split"):
         return None
-    (x, rounding), settings, attributes = found, list[object](node.reads[1:]), node.attributes
-    if node.op == "Pad" and attributes.get("mode", "constant") == "constant":
-        given = "".join(node.reads[2:3])
-        value = draft.scalar(given) if given else attributes.get("value", 0)
-        if value is None or not rounding.is_uniform:
+    (x, rounding), others = found, list[object](node.reads[1:])
+    mode = node.attributes.get("mode", "constant" if node.op == "Pad" else "")
+    if mode == "constant":
+        fill = _fill(draft, node)
+        if fill is None or not rounding.is_uniform:
             return None
-        fill = np.array((value - rounding.zero) * rounding.step if rounding.dtype else value, np.float32)
-        if rounding(as_variable(fill)).array != value:  # it is no level
+        if rounding.dtype:
+            fill = ((fill - rounding.zero) * rounding.step).item()
+            others[1:2] = [np.float32(fill)]
+        if not _is_level(dataclasses.replace(rounding, dtype=None), fill):
             return None
-        if "pads" not in attributes:
-            settings[1:2] = [fill]
-    if (
-        not rounding.is_uniform
-        and x in draft.constants
-        and all(name in draft.constants for name in node.reads)
-    ):
-        others = draft.settings(node.reads[1:])
-        whole = (np.broadcast_to(each, draft.constants[x].shape) for each in (rounding.step, rounding.zero))
-        step, zero = (evaluate(node, [each, *others])[0] for each in whole)
-        rounding = dataclasses.replace(rounding, step=step, zero=zero)  # type: ignore[arg-type]
+    if x in draft.constants and not all(name in draft.constants for name in filter(None, node.reads)):
+        return None  # such as a table of embeddings
+    if x in draft.constants and not rounding.is_uniform and node.op not in ("Split", "MaxPool"):
+        whole = (np.broadcast_to(each, draft.shape(x)) for each in (rounding.step, rounding.zero))
+        step, zero = (
+            np.asarray(evaluate(node, [each, *draft.settings(node.reads[1:])])[0]) for each in whole
+        )
+        rounding = dataclasses.replace(rounding, step=step, zero=zero)
     elif not (rounding.is_uniform or _pools_within_steps(node, rounding)):
         return None
-    return _rounded(draft, node, draft.emit(node.op, x, *settings, **attributes), rounding)
+    moved = draft.replace(node, node.op, x, *others, **node.attributes)
+    draft.add(moved := moved._replace(outputs=[draft.new_name() for _ in node.outputs]))
+    *earlier, last = (
+        _rounded(draft, node._replace(outputs=[y]), source, rounding)
+        for y, source in zip(node.outputs, moved.outputs)
+        if y
+    )
+    for each in earlier:
+        draft.add(each)
+    return last
+
+
+def _resize(draft: Draft, node: NetworkNode) -> NetworkNode | None:
+    return _move(draft, node) if node.attributes.get("mode", "nearest") == "nearest" else None
+
+
+def _unpadded(draft: Draft, name: str) -> tuple[str, np.ndarray] | None:
+    """For images with zeros around them, return the images alone and the widths."""
+    node = draft.makers.get(name)
+    if node and (
+        node.op == "minilow.MinMax" or (node.op == ROUNDING and _is_level(node.attributes["rounding"], 0))
+    ):
+        inner = _unpadded(draft, node.reads[0])
+        return inner and (draft.emit(node.op, inner[0], **node.attributes), inner[1])
+    if (
+        node is None
+        or node.op != "Pad"
+        or any(node.reads[3:])
+        or node.attributes.get("mode", "constant") != "constant"
+    ):
+        return None
+    widths = node.attributes.get("pads", draft.constants.get("".join(node.reads[1:2])))
+    if widths is None or _fill(draft, node) != 0:
+        return None
+    widths = np.reshape(widths, (2, -1))
+    return None if widths[:, :2].any() or widths.min() < 0 else (node.reads[0], widths[:, 2:].ravel())
+
+
+def _conv(draft: Draft, node: NetworkNode) -> NetworkNode | None:
+    """Take in a Pad with zeros, which would otherwise copy the images, or keep bits off their kernel."""
+    found = None if "SAME" in node.attributes.get("auto_pad", "") else _unpadded(draft, node.reads[0])
+    if found is None:
+        return None
+    padding = {"pads": (found[1] + node.attributes.get("pads", 0)).tolist(), "auto_pad": "NOTSET"}
+    return draft.replace(node, "Conv", found[0], *node.reads[1:], **node.attributes | padding)
 
 
 def _shape(draft: Draft, node: NetworkNode) -> NetworkNode | None:
@@ -163,11 +206,13 @@ def _shape(draft: Draft, node: NetworkNode) -> NetworkNode | None:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(_MOVES, _move),
+    **dict.fromkeys(_MOVES + _PICKS, _move),
+    **dict.fromkeys(("Resize", "Upsample"), _resize),
     **dict.fromkeys(("Quant", "IntQuant"), _of_settings(levels.of_quant)),
     "BipolarQuant": _of_settings(levels.of_bipolar_quant),
     "QuantizeLinear": _quantize_linear,
     "DequantizeLinear": _dequantize_linear,
     "Clip": _clip,
     "Shape": _shape,
+    "Conv": _conv,
 }

@@ -136,9 +136,9 @@ class NodeList:
         inputs: Sequence[Variable],
         member: Callable[[str], Any],
         batch: BatchSizes | None,
-        shapes: dict[str, tuple[int, ...]] | None = None,
+        specs: dict[str, Spec] | None = None,
     ) -> list[Variable]:
-        """Return the outputs. `member` gives a link or a parameter by name. `shapes` gets each value's."""
+        """Return the outputs. `member` gives a link or a parameter by name. `specs` gets each value's."""
         values: dict[str, Any] = {"": None, **self.constants, **dict(zip(self.inputs, inputs))}
         for i, node in enumerate(self.nodes):
             with naming(node):
@@ -150,8 +150,8 @@ class NodeList:
             for name, y in zip(node.outputs, results):
                 if name:
                     values[name] = y
-                if name and shapes is not None:
-                    shapes[name] = y.shape
+                if name and specs is not None:
+                    specs[name] = Spec(y.shape, y.dtype.name)
             for name in node.reads:
                 if name and self.last_readers[name] == i:
                     values.pop(name, None)

@@ -57,17 +57,22 @@ class Center(Elementwise, name="Center"):
 
 @dataclass(eq=False)
 class Range(Operation, name="Range"):
-    """`numpy.arange`, in the dtype of its input."""
+    """`numpy.arange`, in the dtype of its input. It has that length for each sample of any second one."""
 
     start: int
     stop: int
 
-    def infer(self, zero: Spec) -> Spec:
+    def infer(self, zero: Spec, like: Spec | None = None) -> Spec:
         start = integer("start", self.start, -MAX_ELEMENTS, MAX_ELEMENTS)
         require(
             zero.shape == () and zero.dtype != "bool", "its input must be one number, which gives the dtype"
         )
-        return Spec((integer("stop", self.stop, start) - start,), zero.dtype)
+        count = integer("stop", self.stop, start) - start
+        return Spec((count if like is None else count * like.shape[0],), zero.dtype)
 
-    def prepare(self, zero: Spec) -> Callable[[np.ndarray], np.ndarray]:
-        return lambda zero: np.arange(self.start, self.stop).astype(zero.dtype)
+    def prepare(self, *inputs: Spec) -> Callable[..., np.ndarray]:
+        count = self.stop - self.start
+        return lambda zero, like=(0,): (self.start + np.arange(count * len(like))).astype(zero.dtype)
+
+    def is_separable(self, *inputs: Spec) -> bool:
+        return len(inputs) == 1

@@ -71,7 +71,8 @@ class PlainArray(ConstantOperation, name="Constant"):
     value: np.ndarray
 
     def infer(self) -> Spec:
-        return Spec(checked_shape(self.value.shape, MAX_CONSTANT), self.value.dtype.name)
+        checked_shape([n or 1 for n in self.value.shape], MAX_CONSTANT)
+        return Spec(self.value.shape, self.value.dtype.name)
 
     def decode(self) -> np.ndarray:
         return plain(self.value)

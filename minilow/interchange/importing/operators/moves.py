@@ -9,16 +9,15 @@ import numpy as np
 
 import minilow.functions as F
 from minilow.core.variable import Variable
+from minilow.functions.embedding import Take
 from minilow.functions.shapes import BroadcastTo, Pad, SplitAxis
 from minilow.interchange.importing.operators.tools import (
     along,
     beside,
     counted,
-    from_start,
     listed,
     number_like,
     peek,
-    take,
 )
 from minilow.utils.arguments import axis_index, axis_tuple, choice, require
 
@@ -109,8 +108,20 @@ def _split(x: Variable, split: Any = None, *, num_outputs: int, axis: int = 0) -
 
 def _gather(x: Variable, indices: Variable | np.ndarray, *, axis: int = 0) -> Variable:
     if isinstance(indices, Variable):
-        return take(x, from_start(indices, x.shape[axis]), axis)
+        return Take(axis_index(axis, x.ndim))(x, indices)
     return along(x, axis, np.asarray(indices, np.int64) if indices.ndim else indices.item())
+
+
+def _gather_elements(x: Variable, indices: Variable, *, axis: int = 0) -> Variable:
+    def places(i: int) -> Variable:
+        return beside(counted(0, indices.shape[i]).reshape(-1, *[1] * (x.ndim - 1 - i)), x)
+
+    return Take(0)(x, *(indices if i == axis_index(axis, x.ndim) else places(i) for i in range(x.ndim)))
+
+
+def _gather_nd(x: Variable, indices: Variable, *, batch_dims: int = 0) -> Variable:
+    choice("batch_dims", batch_dims, (0,))
+    return Take(0)(x, *(indices[..., i] for i in range(indices.shape[-1])))
 
 
 def _pad(x: Variable, pads: Any, value: Any = None, axes: Any = None, *, mode: str = "constant") -> Variable:
@@ -169,6 +180,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Split": _split,
     "Slice": _slice,
     "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
     "Pad": _pad,
     "Expand": _expand,
     "Tile": lambda x, repeats: F.tile(x, listed(repeats)),

@@ -8,17 +8,18 @@ import numpy as np
 
 import minilow.functions as F
 from minilow.core.variable import Variable
+from minilow.functions.embedding import Take
 from minilow.functions.resizing import ResizeImages
-from minilow.interchange.importing.operators.tools import beside, counted, listed, peek, take
+from minilow.interchange.importing.operators.tools import beside, counted, listed, peek
 from minilow.utils.arguments import choice, require
 
-# From the index i of a pixel of the result to its place in x, for a scale and the lengths before and after.
+# From the index i of a pixel of the result to its place in x. `shrunk` divides by the scale.
 _GRIDS: dict[str, Callable[..., Variable]] = {
-    "half_pixel": lambda i, scale, old, new: (i + 0.5) / scale - 0.5,
-    "pytorch_half_pixel": lambda i, scale, old, new: ((i + 0.5) / scale - 0.5) * (new > 1),
-    "tf_half_pixel_for_nn": lambda i, scale, old, new: (i + 0.5) / scale,
-    "align_corners": lambda i, scale, old, new: i * (old - 1) / (new - 1 + (new == 1)),
-    "asymmetric": lambda i, scale, old, new: i / scale,
+    "half_pixel": lambda i, shrunk, old, new: shrunk(i + 0.5) - 0.5,
+    "pytorch_half_pixel": lambda i, shrunk, old, new: (shrunk(i + 0.5) - 0.5) * (new > 1),
+    "tf_half_pixel_for_nn": lambda i, shrunk, old, new: shrunk(i + 0.5),
+    "align_corners": lambda i, shrunk, old, new: i * (old - 1) / F.clip(new - 1, 1, None),
+    "asymmetric": lambda i, shrunk, old, new: shrunk(i),
 }
 # Whether a place that lies `rest` beyond one pixel takes the next.
 _NEAREST: dict[str, Callable[..., Variable]] = {
@@ -83,16 +84,19 @@ def _resize(
 def _along(
     x: Variable, axis: int, length: int, factor: float | None, grid: str, nearest_mode: str | None
 ) -> Variable:
-    """Resize one axis. The lengths are Variables, so that a frozen model can follow them."""
-    old, new = (counted(n, n + 1, np.float64) for n in (x.shape[axis], length))
-    place = _GRIDS[grid](counted(0, length, np.float64), factor or new / old, old, new)
+    """Resize one axis. A scale is a float32, and so are its places; those for a size are exact at ties."""
+    dtype = np.float32 if factor else np.float64
+    i = counted(0, length, dtype)
+    # As Variables of the length of i, nothing that comes of these can pass for a constant in tracing.
+    old, new = (counted(n, n + 1, dtype) + i * 0 for n in (x.shape[axis], length))
+    place = _GRIDS[grid](i, lambda n: n / factor if factor else n * old / new, old, new)
     place = F.minimum(F.clip(place, 0, None), old - 1)
     below = place.astype(np.int64)
     rest = place - below
     if nearest_mode:
-        return take(x, beside(below + _NEAREST[nearest_mode](rest), x), axis)
+        return Take(axis)(x, beside(below + _NEAREST[nearest_mode](rest), x))
     share = beside(rest.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1 - axis)), x)
-    first, second = (take(x, beside(pixels, x), axis) for pixels in (below, below + (rest > 0)))
+    first, second = (Take(axis)(x, beside(pixels, x)) for pixels in (below, below + (rest > 0)))
     return first * (1 - share) + second * share
 
 

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-import minilow.functions as F
 from minilow import cuda
 from minilow.core.variable import Variable, as_variable, held_array
 from minilow.inference.graph.nodes import LARGE
@@ -44,19 +43,3 @@ def counted(start: float, stop: float, dtype: DTypeLike = np.int64, step: float 
 def along(x: Variable, axis: int, index: Any) -> Variable:
     """Index one axis."""
     return x[(*[slice(None)] * axis_index(axis, x.ndim), index)]
-
-
-def from_start(indices: Variable, length: int) -> Variable:
-    """Return indices that may count from the end as ones that do not."""
-    return F.where(indices < 0, indices + length, indices)
-
-
-def take(x: Variable, indices: Variable, axis: int) -> Variable:
-    """`numpy.take`, for indices from 0 that a frozen model has to compute."""
-    axis = axis_index(axis, x.ndim)
-    others = [i for i in range(x.ndim) if i != axis]
-    table = x.transpose(axis, *others).reshape(x.shape[axis], -1)
-    rows = F.embed_id(indices, table if x.dtype.kind == "f" else table.astype(np.float64))
-    y = rows.astype(x.dtype, copy=False).reshape((*indices.shape, *(x.shape[i] for i in others)))
-    before = range(indices.ndim, indices.ndim + axis)
-    return y.transpose((*before, *range(indices.ndim), *range(before.stop, y.ndim))) if axis else y

@@ -94,9 +94,24 @@ def _select(out: OnnxWriter, node: Node, x: str, t: str) -> str:
     return out.emit("Squeeze", column, [1])
 
 
-def _range(out: OnnxWriter, node: Node, zero: str) -> str:
-    ends = (out.emit("Squeeze", out.followed(node, end) or [node.settings[end]]) for end in ("start", "stop"))
-    return out.cast(out.emit("Range", *ends, np.int64(1)), out.input(node).dtype)
+def _range(out: OnnxWriter, node: Node, zero: str, like: str = "") -> str:
+    start, stop = (
+        out.emit("Squeeze", out.followed(node, end) or [node.settings[end]]) for end in ("start", "stop")
+    )
+    if like:
+        batch = out.emit("Squeeze", out.emit("Shape", like, end=1))
+        stop = out.emit("Add", start, out.emit("Mul", out.emit("Sub", stop, start), batch))
+    return out.cast(out.emit("Range", start, stop, np.int64(1)), out.input(node).dtype)
+
+
+def _take(out: OnnxWriter, node: Node, x: str, *indices: str) -> str:
+    picks = [out.cast(index, "int64") for index in indices]
+    if len(picks) == 1:
+        return out.emit("Gather", x, picks[0], axis=node.settings["axis"])
+    require(node.settings["axis"] == 0, "several indices must pick along the first axes")
+    shape = out.emit("Shape", functools.reduce(functools.partial(out.emit, "Add"), picks))
+    columns = (out.emit("Unsqueeze", out.emit("Expand", pick, shape), [-1]) for pick in picks)
+    return out.emit("GatherND", x, out.emit("Concat", *columns, axis=-1))
 
 
 CONVERTERS: dict[str, Converter] = {
@@ -115,4 +130,5 @@ CONVERTERS: dict[str, Converter] = {
     "GetItem": _get_item,
     "SelectItem": _select,
     "Range": _range,
+    "Take": _take,
 }
