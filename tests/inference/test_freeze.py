@@ -71,7 +71,7 @@ def test_a_threshold_for_each_pixel_takes_in_the_norm_and_the_scales(norm_first,
 
 def test_the_table_uses_every_operation():
     used = {node.op for name in models.MODELS for node in inference.freeze(*build(name))._graph.nodes}
-    assert set(OPERATIONS) - used == {"EmbedID", "Range"}  # which the tests of dynamic axes have
+    assert set(OPERATIONS) - used == {"EmbedID", "Range", "Take"}  # as in tests of dynamic axes and imports
 
 
 def test_a_file_does_not_depend_on_the_kernel_family(family):

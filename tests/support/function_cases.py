@@ -9,7 +9,7 @@ from minilow import cuda, random
 from minilow.functions import activations, arithmetic, losses, reductions, shapes
 from minilow.functions.attention import attention
 from minilow.functions.dropout import dropout
-from minilow.functions.embedding import embed_id
+from minilow.functions.embedding import Take, embed_id
 from minilow.functions.layer_normalization import layer_normalization
 from minilow.functions.prelu import prelu
 from minilow.functions.rotary import rotary_embedding
@@ -139,6 +139,14 @@ def normalized(x, gamma, beta, eps=1e-5):
 
 def dropped(x, ratio):
     return x * (noise.uniform(x, random.next_key()) >= ratio) / (1 - ratio)
+
+
+def take(x, *indices, axis):
+    return Take(axis)(x, *indices)
+
+
+def taken(x, *indices, axis):
+    return x[(*[slice(None)] * axis, *indices)]
 
 
 def embedded(x, W, ignore_label=None):
@@ -285,6 +293,8 @@ LAYERS = [
     case(embed_id, ids_and_table((2, 3), 0), embedded),
     case(embed_id, ids_and_table((7,), -1), embedded, ignore_label=-1),
     case(embed_id, ids_and_table((), 2), embedded, variant="0d"),
+    case(take, lambda rng: (*floats((2, 3, 2))(rng), np.array([[2, -1], [0, 0]])), taken, axis=1),
+    case(take, lambda rng: (*floats((2, 3, 2))(rng), np.array([[1], [0]]), np.array([2, -3])), taken, axis=0),
     case(layer_normalization, floats((3, 5), (5,), (5,)), normalized),
     case(layer_normalization, floats((2, 3, 4), (4,), (4,)), normalized, eps=0.1),
     case(rotary_embedding, floats((3, 6)), rotated),

@@ -135,7 +135,7 @@ class Builder:
         shape, other, lengths = list(shape), list(other), self.lengths
         differing = [i for i, (m, n) in enumerate(zip(shape, other)) if m != n and i != rest]
         batch_axes = [i for i in differing if lengths.follows_batch(shape[i], other[i])]
-        if op == "Reshape" and rest is None:
+        if op == "Reshape" and rest is None and 0 not in shape:
             rest = self._open_axis(differing, batch_axes, shape, other)
         if rest is not None:
             shape[rest] = other[rest] = -1

@@ -73,7 +73,9 @@ class Draft:
         for i, node in enumerate(self.nodes):
             node = self.nodes[i] = node._replace(reads=[sources.get(name, name) for name in node.reads])
             x, y = node.reads[0], node.outputs[0]
-            is_same = x in self.specs and self.specs[x] == self.specs.get(y) and self.specs[x].dtype in DTYPES  # lengths have none
+            is_same = (
+                x in self.specs and self.specs[x] == self.specs.get(y) and self.specs[x].dtype in DTYPES
+            )  # lengths have none
             if node.op in ("Identity", "Dropout", "Cast", "CastLike") and is_same:
                 sources[y] = x
         self.nodes = needed(self.nodes, self.network.outputs)

@@ -118,7 +118,7 @@ class Prober:
             return _Trial({}, [], error)
         example = self._example(lengths, np.zeros(count, np.int8) if isinstance(samples, int) else samples)
         specs = {name: Spec(x.shape, x.dtype.name) for name, x in zip(self.nodes.inputs, example)}
-        batch = BatchSizes(self.stated, count) if self.stated not in (None, count) else None  # type: ignore[arg-type]
+        batch = BatchSizes(self.stated, count) if self.stated not in (None, count) else None
         try:
             outputs = self.nodes.run(
                 list(map(as_variable, example)), self.draft.members.__getitem__, batch, specs

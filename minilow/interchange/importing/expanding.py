@@ -74,7 +74,7 @@ def _conv_transpose(draft: Draft, node: NetworkNode) -> NetworkNode | None:
     """Leave even padding to the layer, and cut the rest off its result, which suits images of any size."""
     settings = dict(node.attributes)
     x, W, *bias = node.reads
-    ksize = settings.pop("kernel_shape", None) or np.shape(draft.constants.get(W))[2:]
+    ksize = settings.pop("kernel_shape", None) or np.shape(draft.constants.get(W, ()))[2:]
     ndim = len(ksize or settings.get("strides") or (1, 1))
     require(ndim < 3, "it must slide along 1 or 2 axes")
     require(
@@ -82,7 +82,9 @@ def _conv_transpose(draft: Draft, node: NetworkNode) -> NetworkNode | None:
         "it must state its pads",
     )
     if ndim == 1:
-        rows = {name: [1, *settings[name]] for name in ("strides", "dilations") if name in settings}
+        rows: dict[str, list[int]] = {
+            name: [1, *settings[name]] for name in ("strides", "dilations") if name in settings
+        }
         before, after = settings.get("pads", (0, 0))
         rows |= {"pads": [0, before, 0, after], "output_padding": [0, *settings.get("output_padding", [0])]}
         x, W = (draft.emit("Unsqueeze", each, [2]) for each in (x, W))

@@ -137,7 +137,7 @@ class LayerMaker:
         draft = self.draft
         if not is_dense(draft, node):
             return None
-        x, W, precision = precisions.of_layer(draft, *node.reads[:2], axis=1)
+        x, W, precision = precisions.of_layer(draft, node.reads[0], node.reads[1], axis=1)
         if precision is None and _place(W) in self.paths and _place(W.T) not in self.paths:
             # Another layer holds these weights the other way round, as in an autoencoder.
             weights = draft.emit(MEMBER, path=self.paths[_place(W)], call=_held_weights)
@@ -159,7 +159,7 @@ class LayerMaker:
         if not self._has_weights(node):
             return None
         draft, (x, W) = self.draft, node.reads[:2]
-        geometry = dict(node.attributes, kernel_shape=draft.shape(W)[2:])
+        geometry: dict[str, Any] = node.attributes | {"kernel_shape": draft.shape(W)[2:]}
         groups = geometry.pop("group", 1)
         window = Sliding(draft.shape(x), **geometry)
         cover_all = False if window.is_even else None if draft.has_open_axes else window.cover_all()
@@ -193,7 +193,7 @@ class LayerMaker:
             return None
         geometry = dict(node.attributes)
         groups = geometry.pop("group", 1)
-        x, W, precision = precisions.of_layer(self.draft, *node.reads[:2], 1, groups)
+        x, W, precision = precisions.of_layer(self.draft, node.reads[0], node.reads[1], 1, groups)
         window = Sliding(self.draft.shape(node.reads[0]), W.shape[2:], **geometry)
         link = L.Deconvolution2D(
             None,

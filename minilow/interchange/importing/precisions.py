@@ -128,7 +128,7 @@ def _layer_input(draft: Draft, x: str, takes_scale: bool, depthwise: bool) -> La
     found = rounding_of(draft, x)
     given = found and as_input(draft, _with_activation(draft, *found), found[1])
     if not given or (given.scale == 1).all():
-        return given and given._replace(scale=_ONE)  # type: ignore[return-value]
+        return given and given._replace(scale=_ONE)
     scale = _per_output(given.scale, draft.shape(x), 1) if depthwise or given.scale.size == 1 else None
     return given._replace(scale=scale) if takes_scale and scale is not None else None
 
@@ -150,7 +150,7 @@ def of_layer(
         draft.warn("its input has several scales, or a zero point with no integer form, so it stays floats")
     x, input_quantizer, scale = given or LayerInput(x)
     if weights is None:
-        return x, values, input_quantizer and Precision(input_quantizer)
+        return x, values, Precision(input_quantizer) if input_quantizer else None
     latent, rounding = weights
     scale = scale.repeat(len(values) // scale.size) if scale.size > 1 else scale
     step, zero = np.broadcast_arrays(rounding.step * scale, rounding.zero)
@@ -161,6 +161,7 @@ def of_layer(
             return x, latent, Precision(input_quantizer, Sign())
         return x, values, Precision(input_quantizer, XNOR())
     span, centre = _centred(rounding.span, zero)
-    quantizer = _learned(span, *(np.tile(each, groups) if each.size > 1 else each for each in (step, centre)))
+    step, centre = (np.tile(each, groups) if each.size > 1 else each for each in (step, centre))
+    quantizer = _learned(span, step, centre)
     rounds_alike = rounding.mode == "rne" and quantizer.span == span and not zero.any()
     return x, latent if rounds_alike else values, Precision(input_quantizer, quantizer)

@@ -38,7 +38,7 @@ class ResetFirstGRU(ChainList):
         for Wx, Wh, bx, bh in directions:
             gates = 2 * Wh.shape[1]
             parts = (Wx, bx), (Wh[:gates], bh[:gates]), (Wh[gates:], bh[gates:])
-            self.append(ChainList(*(L.Linear(*W.shape[::-1], initialW=W, initial_bias=b) for W, b in parts)))
+            self.append(ChainList(*(L.Linear(W.shape[1], len(W), False, W, b) for W, b in parts)))
 
     def forward(
         self, x: Variable, state: Variable | None, lengths: Variable | None

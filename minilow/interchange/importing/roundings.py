@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -104,7 +105,7 @@ def _clip(draft: Draft, node: NetworkNode) -> NetworkNode | None:
     found = rounding_of(draft, node.reads[0])
     if not (found and found[1].dtype and found[1].span) or node.attributes:
         return None
-    ends = [
+    ends: list[Any] = [
         draft.scalar(name) if name else end for name, end in zip([*node.reads[1:], "", ""], found[1].span)
     ]
     if None in ends:

@@ -60,8 +60,9 @@ class SizeLimit(FunctionHook):
 
     def forward_preprocess(self, function: Function, in_data: Arrays) -> None:
         shapes = [function.shape] if isinstance(function, ToShape) else []
-        if isinstance(function, Operation):
-            with contextlib.suppress(Exception):  # the function itself will say what is wrong
+        if isinstance(function, Operation) and function.op_name:
+            # The function itself will say what else is wrong, but only `infer` limits a window's work.
+            with contextlib.suppress(TypeError if hasattr(function, "window") else Exception):
                 results = function.infer(*(Spec(x.shape, x.dtype.name) for x in in_data))
                 shapes += [y.shape for y in (results if isinstance(results, list) else [results])]
         for shape in shapes:
@@ -107,8 +108,8 @@ def evaluate(
     if function or any(isinstance(x, Variable) or lengths.holds_lengths(x) for x in inputs):
         return results
     arrays = [y.array if isinstance(y, Variable) else y for y in results]
-    if node.op in _MOVES and inputs[0].dtype.name not in DTYPES:
-        return [y.astype(inputs[0].dtype) for y in arrays]  # the type of a zero point of 4 bits matters
+    if node.op in _MOVES and (dtype := np.asarray(inputs[0]).dtype).name not in DTYPES:
+        return [np.asarray(y, dtype) for y in arrays]  # the type of a zero point of 4 bits matters
     return arrays
 
 

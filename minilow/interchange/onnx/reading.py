@@ -68,9 +68,13 @@ def _array(onnx: ModuleType, tensor: Any, folder: str) -> np.ndarray:
             f"the data of {tensor.name!r} must be a file in the model's own folder, got {place!r}",
         )
     try:
-        return onnx.numpy_helper.to_array(tensor, folder)
+        array = onnx.numpy_helper.to_array(tensor, folder)
     except Exception as error:  # onnx raises many kinds
         raise ValueError(f"the tensor {tensor.name!r} is damaged ({error})") from None
+    # Earlier versions give int4 as int8, and the narrow floats as their bits.
+    is_known = tensor.data_type < onnx.TensorProto.BFLOAT16 or array.dtype.type.__module__ != "numpy"
+    require(is_known, f"the type of the tensor {tensor.name!r} needs onnx 1.19 or later")
+    return array
 
 
 def _signature(onnx: ModuleType, x: Any) -> tuple[list[int | None], np.dtype]:

@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 
 import minilow.functions as F
+from minilow.core.specs import MAX_ELEMENTS
 from minilow.core.variable import Variable
 from minilow.functions.layer_normalization import RMSNormalization
 from minilow.functions.shapes import Pad
 from minilow.interchange.importing.operators.tools import beside, peek
 from minilow.utils.arguments import axis_index, choice, require
+
+_MOST_PADDING = 2**20
 
 
 class Sliding:
@@ -33,6 +36,7 @@ class Sliding:
         self.dilate = tuple(dilations or [1] * self.ndim)
         self.reach = [d * (k - 1) + 1 for k, d in zip(self.ksize, self.dilate)]
         pads = pads or [0] * 2 * self.ndim
+        require(max(pads) <= _MOST_PADDING, f"its pads, {pads}, pass the limit of {_MOST_PADDING}")
         self.before, self.after = tuple(pads[: self.ndim]), tuple(pads[self.ndim :])
         self.follows_size = False
         if "SAME" in choice("auto_pad", auto_pad, ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")):
@@ -106,6 +110,12 @@ def _conv_transpose(
     x: Variable, W: Variable, b: Variable | None = None, *, group: int = 1, **geometry: Any
 ) -> Variable:
     window = Sliding(x.shape, W.shape[2:], **geometry)
+    size = [peek(n) * s + k for n, s, k in zip(window.size, window.stride, window.reach)]
+    count = math.prod(size) * peek(W.shape[1]) * group
+    require(
+        count <= MAX_ELEMENTS,
+        f"its result, of about {size} pixels, passes the limit of {MAX_ELEMENTS} elements",
+    )
     return F.deconvolution_2d(x, W, b, window.stride, window.before, dilate=window.dilate, groups=group)
 
 

@@ -18,7 +18,7 @@ def listed(setting: Any) -> list[Any]:
     return setting.ravel().tolist() if isinstance(setting, np.ndarray) else list(setting)
 
 
-def peek(length: Any) -> int:
+def peek(length: Any) -> Any:
     """Return a length as it is in this call, for a choice that holds at every size."""
     return length.number if type(length) is Symbol else length
 
@@ -37,7 +37,7 @@ def number_like(number: float, x: Variable) -> Variable:
 def counted(start: float, stop: float, dtype: DTypeLike = np.int64, step: float = 1) -> Variable:
     """Return `numpy.arange` as a Variable, so that a frozen model computes what follows from it."""
     require(step and (peek(stop) - peek(start)) / step <= LARGE, f"its range must end within {LARGE} steps")
-    return watched(np.arange(np.array(start), np.array(stop), step).astype(dtype))
+    return watched(np.arange(np.array(start).item(), np.array(stop).item(), step).astype(dtype))
 
 
 def along(x: Variable, axis: int, index: Any) -> Variable:
