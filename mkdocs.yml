@@ -45,6 +45,7 @@ nav:
   - Home: index.md
   - Guide:
       - getting-started.md
+      - quantizing.md
       - layers.md
       - integers.md
       - formats.md

@@ -53,7 +53,7 @@ class InvertedResidual(Chain):
 class MobileNetV2(Chain):
     """MobileNetV2 (Sandler et al. 2018), from images (B, channels, H, W) of any size to scores (B, classes).
 
-    Its parameter paths are torchvision's, so `serializers.load_state_dict` reads those checkpoints.
+    Its layers have torchvision's names and order, so `serializers.load_state_dict` reads those checkpoints.
 
     Args:
         width: Multiplies the channels of every layer, which are then rounded to a multiple of 8. The last

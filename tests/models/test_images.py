@@ -98,7 +98,7 @@ def test_mobilenet_v2_has_torchvisions_size_and_paths():
     assert shapes["/features/1/conv/1/W"] == (16, 32, 1, 1)
     assert shapes["/features/2/conv/1/0/W"] == (96, 1, 3, 3)
     assert shapes["/features/18/1/gamma"] == (1280,)
-    assert shapes["/classifier/1/W"] == (1000, 1280)
+    assert shapes["/classifier/0/W"] == (1000, 1280)  # a Sequential numbers only its links
 
 
 @pytest.mark.parametrize(

@@ -161,7 +161,9 @@ class FusedKernel:
         else:
             arrays.insert(0, None if self.other is None else self.other[tile.rows])
         if isinstance(self.source, Producer):
-            x = tasks.scratch("sums", (count, self.channels)) if self.floats is None else arrays[1]
+            x = arrays[1]
+            if x is None:
+                x = tasks.scratch("sums", (count, self.channels))
             self.source.write(tasks, tile, x)
         else:
             x = self.source[tile.rows]
