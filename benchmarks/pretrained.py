@@ -43,6 +43,12 @@ def resnet_workload(folder):
     return Workload("frozen ResNet-18 with 4-bit weights, batch 1", partial(resnet(), x), peers)
 
 
+def embedding(tokens):
+    """Return the mean of one passage's vectors, at length 1."""
+    mean = tokens[0].mean(axis=0)
+    return mean / np.linalg.norm(mean)
+
+
 def encoder_workload(tokens):
     """The peer is the file that the model's publisher has quantised."""
     ids = np.random.default_rng(tokens).integers(1000, 20000, (1, tokens))
@@ -50,7 +56,9 @@ def encoder_workload(tokens):
     ours, peers = partial(encoder(), *inputs.values()), {}
     for name, file in ((ORT_INT8, "model_quantized.onnx"), ("ONNX Runtime float32", "model.onnx")):
         peers[name] = partial(runtime_session(hf_hub_download(ENCODER, f"onnx/{file}")).run, None, inputs)
-        check(ours().mean(axis=1), peers[name]()[0].mean(axis=1), 0.2)
+    exact = embedding(peers["ONNX Runtime float32"]()[0])
+    check(embedding(ours()) @ exact, 1, 0.01)
+    check(embedding(peers[ORT_INT8]()[0]) @ exact, 1, 0.03)
     return Workload(f"frozen MiniLM in int8, {tokens} tokens", ours, peers)
 
 

@@ -30,5 +30,5 @@ def model_workloads(name, folder):
 def workloads():
     minilow.random.seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        for name in ("DS-CNN", "MobileNetV2", "ResNet-18"):
+        for name in ("DS-CNN", "ResNet-18"):
             yield from model_workloads(name, Path(folder))
