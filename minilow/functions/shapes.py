@@ -89,7 +89,8 @@ def _copied(x: Variable, counts: Sequence[int], whole_axes: bool) -> Variable:
     """Repeat each axis so many times: as a whole, or element by element."""
     parts, spread = [], []
     for length, count in zip(x.shape, counts):
-        copies = [] if count == 1 else [count]
+        # A traced length is not compared, or a frozen model would refuse the calls in which it is 1.
+        copies = [] if type(count) is int and count == 1 else [count]
         parts += [1] * len(copies) + [length] if whole_axes else [length] + [1] * len(copies)
         spread += [*copies, length] if whole_axes else [length, *copies]
     return reshape(broadcast_to(reshape(x, parts), spread), [n * m for n, m in zip(x.shape, counts)])

@@ -41,7 +41,10 @@ def following_constant(builder: Builder, x: Value, other: Value, what: str) -> i
         and twin_counted
         and _counts_samples(builder, counted, twin_counted)
     ):
-        settings = {"start": counted.start, "stop": counted.start + 1}
+        settings = {
+            "start": counted.start,
+            "stop": counted.start + len(counted) // builder.lengths.batches[0],
+        }
         return builder.add("Range", [builder.constant(a.dtype.type(0)), 0], settings)
     require(builder.lengths, f"{what} {_UNTRACEABLE}")
     if counted is None or twin_counted is None:
@@ -52,7 +55,8 @@ def following_constant(builder: Builder, x: Value, other: Value, what: str) -> i
 
 def _counts_samples(builder: Builder, first: range, second: range) -> bool:
     """Only a `watched` range is asked, since any other may hold data that rise by chance."""
-    return first.start == second.start and (len(first), len(second)) == builder.lengths.batches
+    per_sample, rest = divmod(len(first), builder.lengths.batches[0])
+    return first.start == second.start and not rest and len(second) == per_sample * builder.lengths.batches[1]
 
 
 def _range(builder: Builder, dtype: np.dtype, first: range, second: range) -> int:

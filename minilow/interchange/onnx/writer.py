@@ -32,6 +32,11 @@ _ON_LENGTHS = {
     ">=": "GreaterOrEqual",
     ">": "Greater",
 }
+# The operations that may be in float64, through which an imported model divides and counts integers exactly.
+_IN_DOUBLES = (
+    *("Constant", "Range", "Cast", "Reshape", "Transpose", "BroadcastTo", "GetItem"),
+    *("Add", "Subtract", "Multiply", "Divide", "MatMul", "Minimum", "Clip", "Compare"),
+)
 # The operator that takes an operation's own inputs and settings; or a function of (writer, node, *input
 # names) that emits ONNX nodes and returns the names of the outputs.
 Converter = str | Callable[..., Any]
@@ -60,7 +65,8 @@ class OnnxWriter:
         for node in self.graph.nodes:
             try:
                 dtypes = {self.specs[value].dtype for value in (*node.inputs, *node.outputs)}
-                require(not dtypes & {"float16", "float64"}, "only float32 models are exported")
+                lacking = {"float16"} if node.op in _IN_DOUBLES else {"float16", "float64"}
+                require(not dtypes & lacking, "only float32 models are exported")
                 self.unfollowed = list(node.lengths)
                 results = self.write(node, *(names[value] for value in node.inputs))
                 require(

@@ -42,7 +42,8 @@ def _gelu(out: OnnxWriter, node: Node, x: str) -> str:
 
 def _clip(out: OnnxWriter, node: Node, x: str) -> str:
     bounds = (node.settings[name] for name in ("x_min", "x_max"))
-    return out.emit("Clip", x, *("" if bound is None else float(bound) for bound in bounds))
+    dtype = out.input(node).dtype
+    return out.emit("Clip", x, *("" if bound is None else np.array(bound, dtype) for bound in bounds))
 
 
 def _compare(out: OnnxWriter, node: Node, a: str, b: str) -> str:

@@ -22,7 +22,7 @@ def ordered(out: OnnxWriter, x: str, dtype: str) -> str:
 def widened(converter: Converter, out: OnnxWriter, node: Node, *inputs: str) -> str | list[str]:
     """Compute in int64. The cast back keeps the low bits, so results wrap as they do in NumPy."""
     dtype, result = out.input(node, -1).dtype, out.specs[node.outputs[0]].dtype
-    if dtype == "float32":
+    if dtype in ("float32", "float64"):
         return out.converted(converter, node, *inputs)
     if node.op == "Absolute" and dtype == "uint64":
         return inputs[0]
