@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from minilow.core.reductions import Max, Mean, Min, Reduction, Sum
+from minilow.core.specs import Spec
 from minilow.core.variable import Variable, as_variable
 from minilow.cuda import Array
-from minilow.utils.arguments import axis_index, axis_tuple, floating
+from minilow.utils.arguments import axis_index, axis_tuple, floating, require
 from minilow.utils.arrays import widen
 
 
@@ -60,6 +61,11 @@ class LogSumExp(Reduction, name="LogSumExp"):
         # Normalised again, because y is rounded more coarsely than the differences that matter here.
         shares = xp.exp(widen(x) - y)
         return shares * (g / shares.sum(axis=tuple(self.axis), keepdims=True))
+
+    def infer(self, x: Spec) -> Spec:
+        y = super().infer(x)
+        require(all(x.shape[axis] != 0 for axis in self.axis), f"it reduces an empty axis of {x.shape}")
+        return y
 
 
 def logsumexp(x: Any, axis: Any = None) -> Variable:

@@ -129,6 +129,50 @@ def test_a_new_head_trains_and_is_saved(g, tmp_path):
         np.testing.assert_array_equal(twin.freeze()(IMAGES), evaluate(model, IMAGES))
 
 
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_a_new_head_is_not_clamped_to_the_old_ones_range(form, g):
+    original = minilow.import_model(quantized(resnet(g), form))
+    before, model = original(IMAGES).array, original.copy()
+    model.fc = L.Linear(16, 2, initialW=0, initial_bias=np.float32([1000.5, -1000.5]))
+    for y in (model(IMAGES).array, model.freeze()(IMAGES)):
+        assert y.tolist() == [[1000.5, -1000.5]] * 8
+    F.sum(model(IMAGES)).backward()
+    assert model.fc.b.grad.tolist() == [8, 8] and all(param.grad is not None for param in model.params())
+    np.testing.assert_array_equal(original(IMAGES).array, before)
+
+    names = set(kinds(original))
+    original.stem = original.stem.copy()  # which is no head
+    assert set(kinds(original)) == names
+
+
+def test_any_link_can_be_a_head_on_tokens(g):
+    model = minilow.import_model(transformer(g))
+    model.head_MatMul = minilow.Sequential(L.Linear(8, 5), F.relu, L.Linear(5, 3))
+    y = evaluate(model, IDS)
+    assert y.shape == (4, 6, 3)
+    np.testing.assert_allclose(inference.freeze(model, IDS[:2, :5], dynamic=(1,))(IDS), y, 1e-4, 1e-5)
+
+
+def test_a_head_under_another_name_is_warned_of(g):
+    model = minilow.import_model(resnet(g))
+    with pytest.warns(UserWarning, match="no layer classifier.* block, fc"):
+        model.classifier = L.Linear(16, 2)
+
+
+def test_lengths_that_the_file_does_not_state_are_warned_of(g):
+    model = minilow.import_model(resnet(g))
+    with pytest.warns(UserWarning, match=r"\(8, 3, 4, 16\), but the file states \(None, 3, 8, 8\)"):
+        model(IMAGES.reshape(8, 3, 4, 16))
+
+
+@pytest.mark.parametrize("op", ["MatMul", "Einsum"])
+def test_a_matrix_that_is_no_layers_is_trained(op, g):
+    settings = {"equation": "ij,bjk->bik"} if op == "Einsum" else {}
+    model = minilow.import_model(g.save(g(op, *weights(g, mixer=(5, 6)), "x", **settings), ["n", 6, 4]))
+    F.sum(model(normal(2, 6, 4))).backward()
+    assert model.mixer.grad.all()
+
+
 def test_spelt_out_layers_are_recognised_and_tied_weights_stay_tied(g):
     model = minilow.import_model(path := transformer(g))
     dense = dict.fromkeys(("q", "k", "v", "out", "head_MatMul"), L.Linear)

@@ -56,6 +56,124 @@ def test_the_zero_point_is_added_after_the_rounding(zero, reader, g, tmp_path):
         np.testing.assert_allclose(inference.import_onnx(path)(x), frozen(x), 1e-6)
 
 
+@pytest.mark.parametrize("opset", [11, 18])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_pytorchs_squeeze_of_an_unknown_length(channels, opset, g):
+    def branch(*nodes):
+        result = onnx.helper.make_tensor_value_info(nodes[-1].output[0], onnx.TensorProto.FLOAT, None)
+        return onnx.helper.make_graph(nodes, "branch", [], [result])
+
+    make = onnx.helper.make_node
+    axes = make("Constant", [], ["axes"], value=onnx.numpy_helper.from_array(np.int64([1])))
+    squeezing = [axes, make("Squeeze", ["x", "axes"], ["squeezed"])]
+    if opset < 13:
+        squeezing = [make("Squeeze", ["x"], ["squeezed"], axes=[1])]
+    is_one = g("Equal", g("Gather", g("Shape", "x"), [1]), [1])
+    y = g("If", is_one, then_branch=branch(*squeezing), else_branch=branch(make("Identity", ["x"], ["kept"])))
+    frozen = reloaded(inference.import_onnx(g.save(y, ["n", channels, 4], opset)))
+    for x in normal(1, channels, 4), normal(3, channels, 4):
+        np.testing.assert_array_equal(frozen(x), x[:, 0] if channels == 1 else x, strict=True)
+
+
+def test_a_squeeze_of_all_axes_freezes_for_the_files_own_batch(g):
+    path = g.save(g("Reshape", g("Squeeze", "x"), [-1, 4]), [1, 4, 1])
+    frozen = assert_as_runtime(path, normal(1, 4, 1))
+    np.testing.assert_array_equal(frozen(x := normal(3, 4, 1)), x[..., 0])
+
+
+def test_a_token_that_is_tiled_for_the_batch_freezes_for_one_sample(g):
+    tokens = g("Tile", normal(1, 1, 4), g("Concat", length(g, "x", 0), [1, 1], axis=0))
+    path = g.save(g("Concat", tokens, "x", axis=1), ["n", 3, 4])
+    assert_as_runtime(path, normal(1, 3, 4), normal(5, 3, 4))
+
+
+def test_picking_where_heads_have_joined_the_batch(g):
+    heads = g("Reshape", "x", [-1, 3])
+    path = g.save(g("GatherElements", heads, g("ArgMax", heads, axis=1), axis=1), ["n", 6])
+    assert_as_runtime(path, normal(1, 6), normal(5, 6))
+
+
+@pytest.mark.parametrize(
+    ("equation", "others"),
+    [
+        ("btd,bsd->bts", ["x"]),
+        ("...d,de->...e", [(4, 5)]),
+        ("b t d, t e, e d -> b d", [(3, 2), (2, 4)]),
+        ("btd,e->bed", [(2,)]),
+        ("atd,dc", [(4, 2)]),
+        ("btd->bd", []),
+    ],
+)
+def test_einsum(equation, others, g):
+    operands = [other if other == "x" else normal(*other) for other in others]
+    path = g.save(g("Einsum", "x", *operands, equation=equation), ["n", 3, 4])
+    assert_as_runtime(path, normal(1, 3, 4), normal(5, 3, 4))
+
+
+RUNTIME = {"domain": "com.microsoft"}
+OF_RUNTIME = {
+    "conv": lambda g: g("FusedConv", "x", W, activation="Clip", activation_params=[0.0, 2.0], **RUNTIME),
+    "shortcut": lambda g: g(
+        "FusedConv", "x", normal(4, 4, 1, 1), normal(4), "x", activation="Relu", **RUNTIME
+    ),
+    "gemm": lambda g: g(
+        "FusedGemm", g("Flatten", "x"), normal(80, 3), activation="LeakyRelu", activation_alpha=0.3, **RUNTIME
+    ),
+    "matmul": lambda g: g("FusedMatMul", "x", "x", transB=1, alpha=0.25, **RUNTIME),
+    "gelu": lambda g: g("BiasGelu", "x", normal(4), **RUNTIME),
+    "fast gelu": lambda g: g("FastGelu", "x", normal(4), **RUNTIME),
+    "quick gelu": lambda g: g("QuickGelu", "x", **RUNTIME),
+}
+
+
+@pytest.mark.parametrize("name", OF_RUNTIME)
+def test_what_onnx_runtimes_optimiser_writes(name, g):
+    assert_as_runtime(g.save(OF_RUNTIME[name](g), ["n", 4, 5, 4]), normal(3, 4, 5, 4))
+
+
+@pytest.mark.parametrize("steps", [(1,), (1, 12)])
+def test_a_dynamically_quantised_lstm_keeps_its_weights(steps, g):
+    Wx, Wh = (np.int8(20 * normal(1, size, 12)) for size in (4, 3))
+    grid = 0.01 + abs(normal(*steps)) / 100, np.zeros(steps, np.int8)
+    inputs = "x", Wx, Wh, normal(1, 24), "", "", "", "", *grid, *grid
+    path, x = (
+        g.save(g("DynamicQuantizeLSTM", *inputs, hidden_size=3, **RUNTIME), ["t", 2, 4]),
+        normal(5, 2, 4),
+    )
+    with pytest.warns(UserWarning, match="runs in floats"):
+        model = minilow.import_model(path)
+    np.testing.assert_allclose(model(x).array, by_runtime(path, x, in_rows=False), atol=0.01)
+
+
+def test_bytes_are_interpolated(g):
+    y = g("Resize", "x", "", np.float32([1, 1, 1, 2]), mode="linear")
+    frozen = inference.import_onnx(g.save(y, ["n", 1, 1, 2], dtype="u1"))
+    np.testing.assert_array_equal(
+        frozen(np.uint8([[[[0, 255]]]])), np.uint8([[[[0, 64, 191, 255]]]]), strict=True
+    )
+
+
+def test_a_logarithm_of_zero_that_is_not_picked_gives_no_warning(g):
+    model = minilow.import_model(g.save(g("Where", g("Greater", "x", 0.0), g("Log", "x"), "x"), ["n", 2]))
+    assert model(np.float32([[0, 1]])).array.tolist() == [[0, 0]]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda g: g("CumSum", "x", np.int64(1)),
+        lambda g: g("Div", "x", np.int64(7)),
+        lambda g: g("Mod", "x", np.int64(-7)),
+        lambda g: g("Resize", g("Cast", "x", to=1), "", "", g("Concat", length(g, "x", 0), [9], axis=0)),
+    ],
+)
+def test_what_goes_through_float64_is_exported_again(make, g, tmp_path):
+    x = np.int64(100 * normal(3, 5))
+    frozen = assert_as_runtime(g.save(make(g), ["n", 5], dtype="i8"), x)
+    inference.export_onnx(frozen, None, path := tmp_path / "again.onnx")
+    np.testing.assert_array_equal(by_runtime(path, x, in_rows=False), frozen(x), strict=True)
+
+
 def test_qonnx_adds_its_zero_point_first(g):
     frozen = inference.import_onnx(g.save(g("Quant", "x", 2.0, 127.0, 8.0, signed=0, **QONNX), ["n", 4]))
     assert frozen(np.float32([[1, 3, 5, -1]])).tolist() == [[2, 2, 6, -2]]
@@ -355,7 +473,7 @@ NODE_TESTS = (
         "gather",
     ),
     *("gatherelements", "gru", "lstm", "matmulinteger", "mod", "pad", "pow", "reshape", "resize", "slice"),
-    *("rmsnormalization", "softmax", "split", "squeeze", "tile", "trilu"),
+    *("rmsnormalization", "softmax", "split", "squeeze", "tile", "trilu", "reduce_log_sum_exp"),
 )
 
 

@@ -136,6 +136,9 @@ class Prober:
             trials.append(self._run(lengths, samples))
             if trials[-1].error:
                 return False
+        # A Squeeze with no axes drops a batch of 1, and no other.
+        if any(len(spec.shape) != len(trials[0].specs[name].shape) for name, spec in alone.specs.items()):
+            return False
         is_free = [name in self.nodes.constants for name in self.nodes.outputs]
         for constant, y, mixed, first, second in zip(
             is_free, alone.outputs, *(each.outputs for each in trials)

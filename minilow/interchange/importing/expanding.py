@@ -25,6 +25,13 @@ _QUANTIZED |= {
     )
 }
 _OF_INTEGERS = {"ConvInteger": ("Conv", 0), "MatMulInteger": ("MatMul", -1)}
+# What a fused layer may end in, with the attributes that its `activation_params` stand for.
+_ACTIVATIONS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("Identity", "Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "Elu", "Selu"), ()),
+    "LeakyRelu": ("alpha",),
+    "HardSigmoid": ("alpha", "beta"),
+    "Clip": ("min", "max"),
+}
 _ONE = np.float32(1)
 
 
@@ -228,7 +235,60 @@ def _dynamic_product(draft: Draft, node: NetworkNode) -> NetworkNode | None:
     return None
 
 
+def _fused(draft: Draft, node: NetworkNode) -> NetworkNode:
+    """ONNX Runtime's optimiser joins a layer, perhaps a shortcut's addition, and an activation."""
+    settings = dict(node.attributes)
+    activation = settings.pop("activation", "Identity")
+    names = _ACTIVATIONS[choice("activation", activation, _ACTIVATIONS)]
+    options = dict(zip(names, settings.pop("activation_params", ())))
+    for name in "alpha", "beta", "gamma":
+        if f"activation_{name}" in settings:
+            options[name] = settings.pop(f"activation_{name}")
+    y = draft.emit(node.op.removeprefix("Fused"), *node.reads[:3], **settings)
+    if any(node.reads[3:]):
+        y = draft.emit("Add", y, node.reads[3])
+    return draft.replace(node, activation, y, **options)
+
+
+def _fused_matmul(draft: Draft, node: NetworkNode) -> NetworkNode:
+    settings = dict(node.attributes)
+    alpha = settings.pop("alpha", 1.0)
+    a, b = (
+        draft.emit("Einsum", x, equation="...ij->...ji") if settings.pop(flag, 0) else x
+        for x, flag in zip(node.reads, ("transA", "transB"), strict=True)
+    )
+    require(not any(settings.values()), "it must not transpose the axes of its batch")
+    if alpha == 1:
+        return draft.replace(node, "MatMul", a, b)
+    y = draft.emit("MatMul", a, b)
+    return draft.replace(node, "Mul", y, draft.emit("CastLike", alpha, a))
+
+
+def _biased_gelu(draft: Draft, node: NetworkNode) -> NetworkNode:
+    x = draft.emit("Add", *node.reads) if any(node.reads[1:]) else node.reads[0]
+    return draft.replace(node, "Gelu", x, approximate="tanh" if node.op == "FastGelu" else "none")
+
+
+def _quantized_lstm(draft: Draft, node: NetworkNode) -> NetworkNode:
+    """Its weights are integers, transposed, with a scale for each direction or for each of its outputs."""
+    x, W, R, *others = node.reads[:8]
+    weights = []
+    for names in [W, *node.reads[8:10]], [R, *node.reads[10:12]]:
+        codes, *grid = draft.settings(names)
+        scale, zero = (each.astype(np.float32).reshape(len(codes), 1, -1) for each in grid)
+        weights.append(((codes - zero) * scale).swapaxes(1, 2))
+    draft.warn("it runs in floats, on the values of its integer weights; minilow.quantize makes it integers")
+    return draft.replace(node, "LSTM", x, *weights, *others, **node.attributes)
+
+
 RULES: dict[str, Rule] = {
+    **dict.fromkeys(("FusedConv", "FusedGemm"), _fused),
+    **dict.fromkeys(("BiasGelu", "FastGelu"), _biased_gelu),
+    "FusedMatMul": _fused_matmul,
+    "QuickGelu": lambda draft, node: _with(node, alpha=node.attributes.get("alpha", 1.702))._replace(
+        op="Swish"
+    ),
+    "DynamicQuantizeLSTM": _quantized_lstm,
     **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
     **dict.fromkeys(_QUANTIZED, _quantized),
     "QGemm": _quantized_gemm,

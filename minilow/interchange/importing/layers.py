@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -35,8 +34,18 @@ _KEEP_VALUES = (
 )
 
 
-def _call(link: Link, x: Variable, **options: int) -> Variable:
-    return link(x, **options)
+def _call(link: Link, x: Variable) -> Variable:
+    return link(x)
+
+
+def _on_last_axis(link: Link, x: Variable) -> Variable:
+    """Any other link that has taken a dense layer's place gets the vectors as a batch."""
+    if x.ndim == 2:
+        return link(x)
+    if isinstance(link, L.Linear):
+        return link(x, n_batch_axes=x.ndim - 1)
+    y = link(x.reshape(-1, x.shape[-1]))
+    return y.reshape(*x.shape[:-1], y.shape[-1])
 
 
 def _look_up(link: L.EmbedID, ids: Variable) -> Variable:
@@ -102,7 +111,7 @@ class LayerMaker:
 
     def last_rules(self) -> dict[str, Rule]:
         """Return the rules for what the layers have left."""
-        readers = "Add", "Mul", "Concat", "Expand"
+        readers = "Add", "Mul", "Concat", "Expand", "MatMul", "Einsum"
         return _as_rules({ROUNDING: self._quantizer, **dict.fromkeys(readers, self._with_parameters)})
 
     def _has_weights(self, node: NetworkNode) -> bool:
@@ -148,10 +157,7 @@ class LayerMaker:
         # An exporter may store the transpose of an embedding's table for the head that shares it.
         W = next((table for table in self.tables if np.array_equal(table, W.T)), W.T)
         link = self._weighted(node, L.Linear(None, len(W), nobias=True), W, precision)
-        ndim = len(draft.shape(node.reads[0]))
-        member = self._member(
-            node, link, x, _call if ndim == 2 else functools.partial(_call, n_batch_axes=ndim - 1)
-        )
+        member = self._member(node, link, x, _on_last_axis)
         self.paths[_place(W)] = member.attributes["path"]
         return member
 
@@ -270,7 +276,8 @@ class LayerMaker:
         given = precisions.as_input(self.draft, node.reads[0], node.attributes["rounding"])
         if given is None or not isinstance(link := given[1], Link):
             return None
-        return self._member(node, link, given.source)
+        member = self._member(node, link, given.source)
+        return member._replace(attributes=member.attributes | {"only_rounds": True})
 
     def _is_stored(self, name: str) -> bool:
         """Return whether a value is one of the file's own constants, at most rearranged or dequantised."""

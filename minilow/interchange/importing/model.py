@@ -23,6 +23,8 @@ from minilow.interchange.importing.draft import Draft
 from minilow.interchange.importing.examples import Sizes
 from minilow.interchange.importing.operators.moves import BatchSizes
 from minilow.interchange.importing.operators.tools import peek
+from minilow.interchange.importing.running import MEMBER
+from minilow.utils import mistakes
 from minilow.utils.arguments import require
 
 
@@ -63,9 +65,25 @@ class ImportedModel(Chain):
             self.metadata = from_properties(draft.network.properties)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"the minilow entries of its metadata_props do not fit it: {error}") from None
-        self._nodes = draft.node_list()
         for name, member in draft.members.items():
-            setattr(self, name, member)
+            super().__setattr__(name, member)
+        self._nodes = draft.node_list()
+        self._stated_shapes = [shape for shape, _ in draft.network.inputs.values()]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        old = vars(self).get(name)
+        super().__setattr__(name, value)
+        if not isinstance(value, Link) or value is old:
+            return
+        paths = [node.attributes["path"] for node in self._nodes.nodes if node.op == MEMBER]
+        if name not in paths:
+            last = ", ".join(paths[-3:])
+            mistakes.warn(f"the model has no layer {name}, and will not call it; its last layers are {last}")
+        # The file's ranges would clamp a new head's results, and stop their gradient.
+        stale = self._nodes.last_roundings(name)
+        self._nodes = self._nodes.without(stale)
+        for path in stale:
+            delattr(self, path)
 
     def freeze(self) -> FrozenModel:
         """Return `inference.freeze` of the model, with its `example`, `dynamic` and `metadata`."""
@@ -81,11 +99,8 @@ class ImportedModel(Chain):
         if len(inputs) != len(self.inputs):
             raise TypeError(f"the model takes the inputs {', '.join(self.inputs)}, got {len(inputs)} arrays")
         xs = [as_variable(x) for x in inputs]
-        for x, (name, (shape, _)) in zip(xs, self.inputs.items()):
-            require(
-                x.ndim == len(shape),
-                f"{name} must have {len(shape)} axes, as in {tuple(shape)}, got {x.shape}",
-            )
+        for x, name, shape in zip(xs, self.inputs, self._stated_shapes):
+            _check_shape(name, tuple(map(peek, x.shape)), tuple(shape))
         count, trace = peek(xs[0].shape[0]), current_tracer()
         if isinstance(trace, Trace):
             trace.may_ignore_inputs = True
@@ -115,6 +130,15 @@ class ImportedModel(Chain):
         if isinstance(member, L.BatchNormalization) and config.train and not self.update_statistics:
             return functools.partial(_in_evaluation, member)
         return member
+
+
+def _check_shape(name: str, shape: tuple[int, ...], stated: tuple[int | None, ...]) -> None:
+    require(len(shape) == len(stated), f"{name} must have {len(stated)} axes, as in {stated}, got {shape}")
+    if any(wanted not in (None, n) for n, wanted in zip(shape[1:], stated[1:])):
+        mistakes.warn(
+            f"{name} has shape {shape}, but the file states {stated}. If its nodes have those lengths built "
+            "in, the results are wrong: resize the input, or export the model with open axes"
+        )
 
 
 def _in_evaluation(link: Link, x: Variable) -> Variable:

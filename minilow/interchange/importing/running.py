@@ -142,7 +142,8 @@ class NodeList:
         """Return the outputs. `member` gives a link or a parameter by name. `specs` gets each value's."""
         values: dict[str, Any] = {"": None, **self.constants, **dict(zip(self.inputs, inputs))}
         for i, node in enumerate(self.nodes):
-            with naming(node):
+            # Files compute such things as log(0), and then pick other values.
+            with naming(node), np.errstate(all="ignore"):
                 results = self._results(node, self._arguments(node, values, inputs[0]), member, batch)
                 for name in filter(
                     self.last_readers.__contains__, filter(None, node.outputs[len(results) :])
@@ -157,6 +158,26 @@ class NodeList:
                 if name and self.last_readers[name] == i:
                     values.pop(name, None)
         return [self._beside(name, values[name], inputs[0]) for name in self.outputs]
+
+    def last_roundings(self, path: str) -> list[str]:
+        """Return the paths of the quantisers after the member at `path`, if no layer comes after it."""
+        results: set[str] = set()
+        later = []
+        for node in self.nodes:
+            is_later = not results.isdisjoint(node.reads)
+            if is_later or node.attributes.get("path") == path:
+                results.update(filter(None, node.outputs))
+            if is_later and node.op == MEMBER:
+                later.append(node.attributes)
+        return [each["path"] for each in later] if all("only_rounds" in each for each in later) else []
+
+    def without(self, paths: list[str]) -> NodeList:
+        """Return a list in which the members at `paths` pass their inputs on."""
+        nodes = [
+            node._replace(op="Identity", attributes={}) if node.attributes.get("path") in paths else node
+            for node in self.nodes
+        ]
+        return dataclasses.replace(self, nodes=nodes)
 
     def _beside(self, name: str, x: Any, like: Variable) -> Variable:
         return beside(numbers(x) if isinstance(x, np.ndarray) else x, like) if name in self.free else x

@@ -55,7 +55,10 @@ def read(path: str) -> Network:
     opset = max((each.version for each in model.opset_import if each.domain in _DOMAINS[:2]), default=1)
     constants = {tensor.name: _array(onnx, tensor, folder) for tensor in graph.initializer}
     inputs = {x.name: _signature(onnx, x) for x in graph.input if x.name not in constants}
-    nodes = [_node(onnx, node, number, folder) for number, node in enumerate(graph.node)]
+    nodes = []
+    for number, each in enumerate(graph.node):
+        node = _node(onnx, each, number, folder)
+        nodes += _squeeze_if_one(onnx, node, folder) or [node]
     properties = {entry.key: entry.value for entry in model.metadata_props}
     return Network(opset, inputs, constants, nodes, [y.name for y in graph.output], properties)
 
@@ -65,7 +68,8 @@ def _array(onnx: ModuleType, tensor: Any, folder: str) -> np.ndarray:
         target, home = os.path.realpath(os.path.join(folder, place)), os.path.realpath(folder)
         require(
             os.path.commonpath([target, home]) == home and os.path.isfile(target),
-            f"the data of {tensor.name!r} must be a file in the model's own folder, got {place!r}",
+            f"the data of {tensor.name!r} must be a file in the model's own folder, got {place!r}. "
+            "If that is a link, as in Hugging Face's cache, copy the model and its data to one folder",
         )
     try:
         array = onnx.numpy_helper.to_array(tensor, folder)
@@ -96,3 +100,39 @@ def _node(onnx: ModuleType, node: Any, number: int, folder: str) -> NetworkNode:
 
     op = node.op_type if node.domain in _DOMAINS else f"{node.domain}.{node.op_type}"
     return NetworkNode(op, node.name or f"{op}_{number}", list(node.input), list(node.output), attributes)
+
+
+def _squeeze_if_one(onnx: ModuleType, node: NetworkNode, folder: str) -> list[NetworkNode] | None:
+    """PyTorch writes `x.squeeze(axis)` as an If where it does not know the length. Return it without one."""
+    branches: list[Any] = [node.attributes.get(name) for name in ("then_branch", "else_branch")]
+    if (
+        node.op != "If"
+        or not node.outputs
+        or not all(isinstance(branch, onnx.GraphProto) for branch in branches)
+    ):
+        return None
+    then, otherwise = ([_node(onnx, each, 0, folder) for each in branch.node] for branch in branches)
+    ops = [each.op for each in then + otherwise]
+    if ops not in (["Constant", "Squeeze", "Identity"], ["Squeeze", "Identity"]) or len(otherwise) != 1:
+        return None
+    squeeze, x = then[-1], otherwise[0].reads
+    axes: Any = then[0].attributes.get("value" if then[1:] else "axes")
+    returns_last = all(
+        [y.name for y in branch.output] == nodes[-1].outputs
+        for branch, nodes in zip(branches, (then, otherwise))
+    )
+    if (
+        not returns_last
+        or np.shape(axes) != (1,)
+        or squeeze.reads != x + (then[0].outputs if then[1:] else [])
+    ):
+        return None
+    axis, start, count, chosen = (f"{node.outputs[0]}\0if{i}" for i in range(4))
+    steps: list[tuple[str, list[str], list[str], dict[str, Any]]] = [
+        ("Constant", [], [axis], {"value_ints": axes}),
+        ("Constant", [], [start], {"value_ints": [0]}),
+        ("Cast", node.reads, [count], {"to": onnx.TensorProto.INT64}),
+        ("Slice", [axis, start, count], [chosen], {}),  # the one axis if the condition holds, and else none
+        ("Squeeze", [*x, chosen], node.outputs, {}),
+    ]
+    return [NetworkNode(op, node.name, reads, outputs, settings) for op, reads, outputs, settings in steps]

@@ -7,9 +7,18 @@ are named as ONNX's attributes, many of which later opsets turned into inputs.
 from collections.abc import Callable
 from typing import Any
 
-from minilow.interchange.importing.operators import elementwise, layers, levels, moves, reductions, resizing
+from minilow.interchange.importing.operators import (
+    einsum,
+    elementwise,
+    layers,
+    levels,
+    moves,
+    reductions,
+    resizing,
+)
 
 OPERATORS: dict[str, Callable[..., Any]] = {
+    **einsum.OPERATORS,
     **elementwise.OPERATORS,
     **layers.OPERATORS,
     **levels.OPERATORS,

@@ -50,14 +50,14 @@ def _power(a: Variable, b: Variable) -> Variable:
     return a ** F.cast(b, a.dtype)
 
 
-def _round(x: Variable) -> Variable:
+def nearest_whole(x: Variable) -> Variable:
     """Floats of the size of `large` are whole, so adding it rounds to even."""
     large = 2.0 ** np.finfo(x.dtype).nmant
     return F.where(abs(x) < large, F.sign(x) * (abs(x) + large - large), x)
 
 
 def _floor(x: Variable) -> Variable:
-    nearest = _round(x)
+    nearest = nearest_whole(x)
     return nearest - (nearest > x)
 
 
@@ -117,7 +117,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Sin": F.sin,
     "Cos": F.cos,
     "Sign": F.sign,
-    "Round": _round,
+    "Round": nearest_whole,
     "Floor": _floor,
     "Ceil": lambda x: -_floor(-x),
     "Clip": _clip,

@@ -9,6 +9,7 @@ import numpy as np
 
 import minilow.functions as F
 from minilow.core.variable import Variable
+from minilow.functions.reductions import LogSumExp
 from minilow.interchange.importing.operators.tools import beside, counted, listed, peek
 from minilow.utils.arguments import axis_index, axis_tuple, require
 
@@ -38,6 +39,7 @@ OVER_AXES: dict[str, Callable[[Variable, Axes], Variable]] = {
     "ReduceProd": _product,
     "ReduceSumSquare": lambda x, axes: _sum(x * x, axes),
     "ReduceL1": lambda x, axes: _sum(abs(x), axes),
+    "ReduceLogSumExp": lambda x, axes: LogSumExp(axes, True)(_floats(x)),
     "ReduceL2": lambda x, axes: F.sqrt(_floats(_sum(x * x, axes))),
 }
 
@@ -49,7 +51,10 @@ def _reduce(
     if not axes and not noop_with_empty_axes:
         axes = tuple(range(x.ndim))
     is_empty = not all(peek(x.shape[axis]) for axis in axes)
-    require(not (is_empty and op in ("ReduceMax", "ReduceMin", "ReduceProd")), "it reduces an empty axis")
+    require(
+        not (is_empty and op in ("ReduceMax", "ReduceMin", "ReduceProd", "ReduceLogSumExp")),
+        "it reduces an empty axis",
+    )
     if op in ("ReduceSum", "ReduceMean") and x.dtype.kind == "f":  # as one operation, which plans can fuse
         return (F.sum if op == "ReduceSum" else F.mean)(x, axes, keepdims=bool(keepdims))
     y = F.cast(OVER_AXES[op](x, axes), x.dtype)

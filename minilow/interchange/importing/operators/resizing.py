@@ -10,6 +10,7 @@ import minilow.functions as F
 from minilow.core.variable import Variable
 from minilow.functions.embedding import Take
 from minilow.functions.resizing import ResizeImages
+from minilow.interchange.importing.operators.elementwise import nearest_whole
 from minilow.interchange.importing.operators.tools import beside, counted, listed, peek
 from minilow.utils.arguments import choice, require
 
@@ -51,7 +52,7 @@ def _resize(
     choice("antialias", antialias, (0,))
     choice("nearest_mode", nearest_mode, _NEAREST)
     is_linear = choice("mode", mode, ("nearest", "linear")) == "linear"
-    require(x.dtype.kind == "f" or not is_linear, f"it must interpolate floats, got {x.dtype}")
+    require(x.dtype.kind == "f" or not is_linear, f"it must interpolate floats or bytes, got {x.dtype}")
     by_size = sizes is not None and sizes.size > 0
     shape, factors = list(x.shape), dict.fromkeys(range(x.ndim), 1.0)
     for axis, n in zip(
@@ -79,6 +80,13 @@ def _resize(
     for axis in moved:
         x = _along(x, axis, shape[axis], factors[axis], grid, None if is_linear else nearest_mode)
     return x
+
+
+def _resize_any(x: Variable, *inputs: Any, **attributes: Any) -> Variable:
+    """A quantised file may interpolate its bytes themselves."""
+    if x.dtype not in (np.int8, np.uint8) or attributes.get("mode") != "linear":
+        return _resize(x, *inputs, **attributes)
+    return nearest_whole(_resize(x.astype(np.float32), *inputs, **attributes)).astype(x.dtype)
 
 
 def _along(
@@ -116,4 +124,4 @@ def _upsample(x: Variable, scales: Any, *, mode: str = "nearest") -> Variable:
     return x
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {"Resize": _resize, "Upsample": _upsample}
+OPERATORS: dict[str, Callable[..., Any]] = {"Resize": _resize_any, "Upsample": _upsample}
