@@ -6,13 +6,18 @@ inverse (Chee et al. 2023): for H = Lᵀ·L with a lower triangular L, the cost 
 rounded so as to make row j of that as small as it can be.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
+from minilow import cuda
 from minilow.compression.moments import Moments
 from minilow.quantizers.fitting import Sample
+from minilow.quantizers.grouped import GroupedInteger
 from minilow.quantizers.learned import LearnedInteger
+
+WeightQuantizer = LearnedInteger | GroupedInteger
 
 _BLOCK = 128  # terms that take the errors of all the earlier ones in one product
 # The share of the mean variance that is added to each term's. The textbook's 0.01 trusts the data so far that
@@ -36,9 +41,9 @@ class _Factor(NamedTuple):
 
 
 def round_filters(
-    filters: np.ndarray, moments: Moments, quantizer: LearnedInteger, has_shift: bool
+    filters: np.ndarray, moments: Moments, quantizer: WeightQuantizer, has_shift: bool
 ) -> np.ndarray:
-    """Start `quantizer` with a step for each filter, and return the filters as integers under those.
+    """Start the steps of `quantizer`, and return the filters as multiples of those.
 
     `has_shift` says whether the mean error of the outputs will be corrected.
     """
@@ -50,12 +55,23 @@ def round_filters(
     costs = np.empty_like(W)
     for factor in factors:
         costs[each, :, factor.order] = factor.costs[:, :, None]
-    quantizer.start(*quantizer.choose(Sample(W.reshape(-1, terms), costs.reshape(-1, terms)), "mse"))
+    if isinstance(quantizer, GroupedInteger):
+        quantizer.fit(W[0], costs[0])
+    else:
+        quantizer.start(*quantizer.choose(Sample(W.reshape(-1, terms), costs.reshape(-1, terms)), "mse"))
 
-    W /= quantizer.step.reshape(groups, -1, 1)
+    steps = steps_for(quantizer, filters.shape).reshape(W.shape)
     for factor in factors:
-        W[each, :, factor.order] = _rounded(W[each, :, factor.order], factor.feedback, quantizer.span)
+        terms_first = each, slice(None), factor.order
+        W[terms_first] = _rounded(W[terms_first], steps[terms_first], factor.feedback, quantizer.span)
     return W.reshape(filters.shape)
+
+
+def steps_for(quantizer: WeightQuantizer, shape: tuple[int, ...]) -> np.ndarray:
+    """Return on the host the step of each weight, in the filters' shape."""
+    steps = cuda.to_cpu(quantizer.step).reshape(shape[0], -1)
+    terms = math.prod(shape[1:])
+    return steps.repeat(getattr(quantizer, "group", terms), axis=1)[:, :terms].reshape(shape)
 
 
 def _factor(moments: Moments, number: int, has_shift: bool) -> _Factor:
@@ -94,16 +110,16 @@ def _diagonal(matrices: np.ndarray) -> np.ndarray:
     return np.einsum("gii->gi", matrices)  # a view that can be written
 
 
-def _rounded(W: np.ndarray, feedback: np.ndarray, span: tuple[int, int]) -> np.ndarray:
-    """Round W (groups, terms, filters), which is in units of its steps, to integers within `span`."""
+def _rounded(W: np.ndarray, steps: np.ndarray, feedback: np.ndarray, span: tuple[int, int]) -> np.ndarray:
+    """Round W (groups, terms, filters) to its steps times integers within `span`."""
     low, high = span
-    integers = np.empty(W.shape, np.float32)
+    rounded = np.empty(W.shape, np.float32)
     errors = np.empty(W.shape, np.float32)
     for start in range(0, W.shape[1], _BLOCK):
         block = slice(start, start + _BLOCK)
         targets = W[:, block] + feedback[:, block, :start] @ errors[:, :start]
         for j in range(start, start + targets.shape[1]):
-            recent = feedback[:, j, None, start:j] @ errors[:, start:j]
-            integers[:, j] = np.rint(targets[:, j - start] + recent[:, 0]).clip(low, high)
-            errors[:, j] = W[:, j] - integers[:, j]
-    return integers
+            target = targets[:, j - start] + (feedback[:, j, None, start:j] @ errors[:, start:j])[:, 0]
+            rounded[:, j] = np.rint(target / steps[:, j]).clip(low, high) * steps[:, j]
+            errors[:, j] = W[:, j] - rounded[:, j]
+    return rounded

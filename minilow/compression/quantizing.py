@@ -10,6 +10,7 @@ import numpy as np
 from minilow import cuda
 from minilow.compression.batches import StoredBatches
 from minilow.compression.calibration import set_steps
+from minilow.compression.compensation import WeightQuantizer
 from minilow.compression.correction import corrections
 from minilow.compression.survey import LayerUse, survey
 from minilow.compression.weights import RoundedWeight, gather, in_stages
@@ -17,11 +18,13 @@ from minilow.core.link import Link, LinkT, own_params
 from minilow.inference.tracing.stand_in import named_state
 from minilow.links.quantized import QuantizedLink, WeightedLink, layers_of
 from minilow.quantizers.base import Quantizer
+from minilow.quantizers.grouped import GroupedInteger
 from minilow.quantizers.learned import LearnedInteger, learned_in
+from minilow.quantizers.levels import MAX_CODE_BITS
 from minilow.quantizers.precision import Precision
 from minilow.quantizers.stored import format_of
 from minilow.quantizers.weights import Integer
-from minilow.utils.arguments import require
+from minilow.utils.arguments import integer, require
 
 _OUTER_BITS = 8  # the least width of the first and the last layer
 
@@ -32,6 +35,7 @@ def quantize(
     weight_bits: int = 8,
     input_bits: int = 8,
     *,
+    group: int | None = None,
     exclude: Iterable[str] = (),
 ) -> LinkT:
     """Return a copy of a trained model whose layers multiply integers, as accurate as data alone can make it.
@@ -43,26 +47,32 @@ def quantize(
     gets back the original's mean and variance. The copy has the original's structure and device, and its
     weights are multiples of their steps, so it can be fine-tuned, saved and frozen as it is.
 
-    Recurrent layers, and a weight that something else also reads, such as an embedding, keep their values and
-    are rounded to nearest. A layer that the data never reach stays as it is, and so does a quantiser that is
-    no wider than the one asked for.
+    Embeddings have at least 8 bits. They, recurrent layers, and any weight that something else also reads
+    keep their values, and are rounded to nearest. A layer that the data never reach stays as it is, and so
+    does a quantiser that is no wider than the one asked for.
 
     Args:
         batches: As for `calibrate`. Some tens of images or some thousands of tokens are enough. They are read
             once, into a temporary file. A NaN in them, or an infinity that reaches a layer, is a ValueError.
         weight_bits, input_bits: From 2 to 24, the sign included. Up to 8 run on the integer kernels.
+        group: 32, 64 or 128 gives dense layers and embeddings `Q.GroupedInteger`, with a float16 step for each
+            run of so many weights, and those layers' inputs a step for each row. A language model needs it
+            below 8 bits. `weight_bits` is then at most 8.
         exclude: Link paths such as '/fc'. Those links, and all below them, stay as they are.
     """
     Precision.integer(weight_bits, input_bits)  # which checks them
+    if group is not None:
+        GroupedInteger(integer("weight_bits", weight_bits, 2, MAX_CODE_BITS), group)
     layers = layers_of(model, exclude)
     with tempfile.TemporaryFile() as file:
         stored = StoredBatches(batches, file, model.device)
         uses = survey(model, layers, stored)
         require(uses, "batches must reach a layer that takes a precision and is not excluded, but reach none")
         result = model.copy("copy")
-        old_quantizers: set[Link] = set(learned_in(result))
-        weights = _give_formats(result, uses, weight_bits, input_bits)
-        _fit(model, result, weights, old_quantizers, stored)
+        old_quantizers = learned_in(result)
+        weights = _give_formats(result, uses, weight_bits, input_bits, group)
+        started = [quantizer for quantizer in learned_in(result) if quantizer.has_step]
+        _fit(model, result, weights, {*old_quantizers, *started}, stored)
     return result
 
 
@@ -92,29 +102,53 @@ def _fit(
 
 
 def _give_formats(
-    model: Link, uses: dict[str, LayerUse], weight_bits: int, input_bits: int
+    model: Link, uses: dict[str, LayerUse], weight_bits: int, input_bits: int, group: int | None
 ) -> list[RoundedWeight]:
     """Give the layers their quantisers, apart from those of the weights that are returned."""
     layers = {path: link for path, link in model.namedlinks() if isinstance(link, QuantizedLink)}
-    outer_weights = {use.weight for use in uses.values() if use.is_outer} - {""}
-    weights: dict[str, RoundedWeight] = {}
+    # Layers that share a weight have the same key, and get the same quantiser.
+    keys = {
+        path: id(layer.W if uses[path].is_dense or uses[path].weight else layer)
+        for path, layer in layers.items()
+        if path in uses
+    }
+    outer_keys = {keys[path] for path, use in uses.items() if use.is_outer}
+    quantizers: dict[int, WeightQuantizer] = {}
+    weights: dict[int, RoundedWeight] = {}
     for path, use in uses.items():
-        layer = layers[path]
+        layer, key = layers[path], keys[path]
         _check_parameters(path, layer)
+        has_groups = bool(group) and use.is_dense
         precision = layer.precision or Precision()
         bits = max(input_bits, _OUTER_BITS) if use.is_outer else input_bits
-        if _is_wider(precision.input, bits):
-            precision = dataclasses.replace(precision, input=_input_quantizer(precision.input, bits, use))
-        is_outer = use.is_outer or use.weight in outer_weights
-        bits = max(weight_bits, _OUTER_BITS) if is_outer else weight_bits
-        if _is_wider(precision.weight, bits):
-            quantizer = LearnedInteger(bits, "channel", signed=True, narrow=True)
-            precision = dataclasses.replace(precision, weight=None if use.weight else quantizer)
-            if use.weight:
-                weight = weights.setdefault(use.weight, RoundedWeight(quantizer))
-                weight.add_layer(path, cast(WeightedLink, layer), use)
-        layer.precision = precision
+        if layer.multiplies and _is_wider(precision.input, bits):
+            quantizer = _input_quantizer(precision.input, bits, use.takes_tokens or has_groups)
+            layer.precision = dataclasses.replace(precision, input=quantizer)
+        bits = max(weight_bits, _OUTER_BITS) if key in outer_keys else weight_bits
+        if not _is_wider(precision.weight, bits):
+            continue
+        if key not in quantizers:
+            quantizers[key] = _weight_quantizer(bits, group if has_groups else None)
+        if use.weight:
+            weights.setdefault(key, RoundedWeight(quantizers[key])).add_layer(
+                path, cast(WeightedLink, layer), use
+            )
+            layer.weight_quantizer = None
+        else:
+            _round_to_nearest(layer, quantizers[key], use)
     return list(weights.values())
+
+
+def _weight_quantizer(bits: int, group: int | None) -> WeightQuantizer:
+    return GroupedInteger(bits, group) if group else LearnedInteger(bits, "channel", signed=True, narrow=True)
+
+
+def _round_to_nearest(layer: QuantizedLink, quantizer: WeightQuantizer, use: LayerUse) -> None:
+    """A matrix's steps start now. Those of other weights are left to calibration."""
+    layer.weight_quantizer = quantizer.to_device(layer.device)
+    if use.is_dense:
+        with cuda.using_device(layer.device):
+            quantizer.prepare_parameters(layer.W.array)
 
 
 def _check_parameters(path: str, layer: Link) -> None:
@@ -128,8 +162,8 @@ def _is_wider(old: Quantizer | None, bits: int) -> bool:
     return old is None or old.bits > bits
 
 
-def _input_quantizer(old: Quantizer | None, bits: int, use: LayerUse) -> Quantizer:
+def _input_quantizer(old: Quantizer | None, bits: int, by_rows: bool) -> Quantizer:
     format = format_of(old)
     if format.low == format.zero:  # in an imported file, such a range often stands for a ReLU
         return LearnedInteger(bits, signed=False)
-    return Integer(bits, "token") if use.takes_tokens else LearnedInteger(bits)
+    return Integer(bits, "token") if by_rows else LearnedInteger(bits)

@@ -9,6 +9,7 @@ from minilow.core.link import Link
 from minilow.cuda import Array
 from minilow.functions.batch_normalization import FixedBatchNormalization, feature_axes
 from minilow.functions.convolution import Convolution2D
+from minilow.functions.embedding import EmbedID
 from minilow.functions.products import Linear
 from minilow.functions.quantized_product import Product
 from minilow.functions.recurrence import Recurrence
@@ -24,7 +25,8 @@ class LayerUse:
     """How a model uses one of its layers. Paths are those of `named_state`.
 
     Attributes:
-        is_outer: Whether it is the first layer to run, or the last.
+        is_outer: Whether it is the first layer to run, or the last, or an embedding.
+        is_dense: Whether it is a dense layer or an embedding, whose weights can have groups.
         takes_tokens: Whether it is a dense layer that gets several vectors for each sample.
         groups: Those of a convolution's channels.
         weight: The path of its weight, or '' unless the values may change with no effect on anything but the
@@ -34,6 +36,7 @@ class LayerUse:
     """
 
     is_outer: bool = False
+    is_dense: bool = False
     takes_tokens: bool = False
     groups: int = 1
     weight: str = ""
@@ -89,7 +92,8 @@ class _Survey:
         for number, (layer, call) in enumerate(products):
             if layer in self.wanted:
                 use = self.uses.setdefault(layer, LayerUse())
-                use.is_outer |= number in (0, len(products) - 1)
+                use.is_outer |= number in (0, len(products) - 1) or isinstance(call.function, EmbedID)
+                use.is_dense |= isinstance(call.function, (Linear, EmbedID))
                 use.takes_tokens |= _takes_tokens(call, trace.inputs[0].array)
                 roles |= self._add_product(layer, call, readers[call.outputs[0]])
         for x, calls in readers.items():
@@ -120,7 +124,7 @@ class _Survey:
     def _layer_of(self, call: Call) -> str:
         """Return the path of the layer whose product this is, or ''."""
         path = ""
-        if isinstance(call.function, Product):
+        if isinstance(call.function, (Product, EmbedID)):
             path = call.caller
         elif isinstance(call.function, Recurrence):  # an RNN runs its cells without calling them
             path = call.inputs[call.function.sides[0].weight].path.rpartition("/")[0] or "/"

@@ -7,7 +7,7 @@ import numpy as np
 
 from minilow import cuda
 from minilow.compression.batches import StoredBatches
-from minilow.compression.compensation import round_filters
+from minilow.compression.compensation import WeightQuantizer, round_filters, steps_for
 from minilow.compression.correction import Correction
 from minilow.compression.moments import Moments, parts_of
 from minilow.compression.survey import LayerUse
@@ -21,7 +21,6 @@ from minilow.inference.tracing.stand_in import StandIn, standing_in
 from minilow.links.quantized import WeightedLink
 from minilow.quantizers import slots
 from minilow.quantizers.base import active
-from minilow.quantizers.learned import LearnedInteger
 from minilow.utils.arguments import require
 
 _PASS_BYTES = 1 << 28  # of the moments that one pass over the data gathers
@@ -31,7 +30,7 @@ _PASS_BYTES = 1 << 28  # of the moments that one pass over the data gathers
 class RoundedWeight:
     """A weight whose rounding is compensated, with the layers that multiply by it, and their uses by path."""
 
-    quantizer: LearnedInteger
+    quantizer: WeightQuantizer
     layers: list[WeightedLink] = field(default_factory=list)
     uses: dict[str, LayerUse] = field(default_factory=dict)
 
@@ -72,8 +71,7 @@ class RoundedWeight:
         moments.finish()
         is_finite = all(np.isfinite(products).all() for products in moments.products)
         require(is_finite, f"the values that reach {self.path} must be finite, and their squares too")
-        integers = round_filters(self.filters(), moments, self.quantizer, self.has_shift)
-        self._assign(integers * self._steps())
+        self._assign(round_filters(self.filters(), moments, self.quantizer, self.has_shift))
         self.quantizer.to_device(self.layers[0].device)
         for layer in self.layers:
             layer.weight_quantizer = self.quantizer  # one for all, so that training keeps their steps equal
@@ -83,15 +81,14 @@ class RoundedWeight:
         gain, offset = correction.gain_and_offset()
         require(np.isfinite(offset).all(), f"the outputs of {self.path} must be finite")
         integers = np.rint(self.filters() / self._steps())
-        quantizer = self.quantizer
-        quantizer.start(quantizer.unsigned, self._steps().ravel() * gain, np.zeros_like(gain))
+        self.quantizer.step = (cuda.to_cpu(self.quantizer.step).T * gain).T
         self._assign(integers * self._steps())
         old = cuda.to_cpu(shift)
         new = old - offset if self.use.shift_is_subtracted else gain * old + offset
         cuda.assign(shift, new.astype(shift.dtype))
 
     def _steps(self) -> np.ndarray:
-        return cuda.to_cpu(self.quantizer.step).reshape(-1, *[1] * (self.filters().ndim - 1))
+        return steps_for(self.quantizer, self.filters().shape)
 
     def _assign(self, filters: Array) -> None:
         layer = self.layers[0]

@@ -3,6 +3,7 @@
 from minilow.datasets.cifar import get_cifar10, get_cifar100
 from minilow.datasets.image_folder import ImageFolder
 from minilow.datasets.mnist import get_fashion_mnist, get_mnist, get_mnist_sample
+from minilow.datasets.tokenizer import Tokenizer
 from minilow.datasets.transforms import CenterCrop, Compose, Normalize, RandomCrop, RandomFlip
 from minilow.datasets.tuple_dataset import TupleDataset
 from minilow.datasets.views import TransformDataset, split_dataset_random
@@ -14,6 +15,7 @@ __all__ = [
     "Normalize",
     "RandomCrop",
     "RandomFlip",
+    "Tokenizer",
     "TransformDataset",
     "TupleDataset",
     "get_cifar10",

@@ -10,6 +10,7 @@ import numpy as np
 from minilow import cuda
 from minilow.core.link import Link
 from minilow.core.specs import MAX_ELEMENTS, checked_shape
+from minilow.datasets.tokenizer import Tokenizer
 from minilow.inference.frozen import FrozenModel
 from minilow.inference.graph.folding import fold
 from minilow.inference.graph.nodes import leaves, needed
@@ -173,6 +174,8 @@ class _Freezer:
             with _refusing():
                 check_same_way(self.first, second)
         graph, warnings = lower(self.first, second, self.axes)
+        if isinstance(tokenizer := getattr(self.stand_in.model, "tokenizer", None), Tokenizer):
+            graph.tokenizer = tokenizer
         with _refusing():
             fold(graph)
             frozen = FrozenModel(graph)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from minilow.core.specs import Spec
+from minilow.datasets.tokenizer import Tokenizer
 from minilow.inference import inspection
 from minilow.inference.graph import files, following
 from minilow.inference.graph.checking import Sized, infer, is_separable, sized
@@ -69,6 +70,11 @@ class FrozenModel:
     def classes(self) -> list[str] | None:
         """The name of each label; None if unknown."""
         return None if self._graph.classes is None else list(self._graph.classes)
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """A language model's tokenizer, if it had one when it was frozen."""
+        return self._graph.tokenizer
 
     def with_metadata(
         self, *, pixels: PixelsLike | None = None, classes: Iterable[str] | None = None

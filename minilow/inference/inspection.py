@@ -28,7 +28,7 @@ _PRODUCTS = ("Linear", "Convolution2D", "TransposedConvolution2D")
 _VECTORS: dict[str, tuple[str, ...]] = {
     f"{kind}Normalization": ("gamma", "beta") for kind in ("FixedBatch", "Layer", "Group", "RMS")
 }
-_VECTORS |= {"PReLU": ("slope", "shift_in", "shift_out"), "EmbedID": ("weight",)}
+_VECTORS |= {"PReLU": ("slope", "shift_in", "shift_out"), "EmbedID": ()}
 
 
 def _file_under(table: Arrays, node: Node, arrays: dict[str, Any]) -> None:
@@ -60,6 +60,8 @@ def _held_by(node: Node, makers: list[Node | None]) -> dict[str, Any]:
         return {f"input_{name}": x for name, x in node.arrays.items()}
     if node.op in _PRODUCTS:
         return _of_product(node.settings["input"], *makers[1:])
+    if node.op == "EmbedID":
+        return _of_product(None, makers[1])
     if node.op == "Recurrence":
         _, _, weights = operation_of(node).parts(makers)
         return {
@@ -76,6 +78,7 @@ def _of_product(quantizer: dict[str, Any] | None, W: Node | None, b: Node | None
     arrays = {"bias": _value(b)}
     if W is not None and W.op == "IntegerWeight":
         arrays |= {"weight": operation_of(W).integers(), "exponents": W.arrays.get("exponents")}
+        arrays["scales"] = W.arrays.get("scales")
         for name in W.arrays.keys() & {"scale", "zero"}:
             x = W.arrays[name]
             if x.size == len(x):

@@ -17,6 +17,7 @@ from minilow.quantizers.base import Quantizer, active
 from minilow.quantizers.precision import FORWARD_SLOTS, GRADIENT_SLOTS, Precision, checked
 from minilow.quantizers.slots import assign, is_link, is_quantizer
 from minilow.utils import mistakes
+from minilow.utils.arguments import require
 
 MIN_TELLING_SIZE = 16  # fewer inputs may all be positive by chance
 
@@ -58,7 +59,8 @@ class QuantizedLink(Link):
 
     quantize_input = True
     quantize_weight = True
-    _switches = ("quantize_input", "quantize_weight")
+    multiplies = True  # an embedding does not
+    _switches: tuple[str, ...] = ("quantize_input", "quantize_weight")
     _precision: Precision | None = None
     _batches_to_check = 0
 
@@ -217,12 +219,20 @@ def set_precision(model: Link, precision: Precision | None, exclude: Iterable[st
     """Give every linear, convolutional and recurrent layer of `model` this precision, in place.
 
     `exclude` holds link paths such as '/fc'; those links, and all below them, stay as they are. Weights keep
-    their values and get the clipping range of the weight quantiser. None returns the layers to plain floats.
+    their values and get the clipping range of the weight quantiser. None returns the layers to plain floats,
+    embeddings too, which are otherwise passed over.
     BNNLinear, BGEMMLinear, BiRealLinear and ElasticLinear take no precision, and stay binary.
     """
     checked(precision)
-    for layer in layers_of(model, exclude):
-        layer.precision = precision
+    layers = layers_of(model, exclude)
+    require(any(getattr(link, "multiplies", False) for link in model.links()), _no_layer(model))
+    for layer in layers:
+        if layer.multiplies or precision is None:
+            layer.precision = precision
+
+
+def _no_layer(model: Link) -> str:
+    return f"model must have a layer that takes a precision, got {type(model).__name__} with none"
 
 
 def layers_of(model: Link, exclude: Iterable[str]) -> list[QuantizedLink]:
@@ -238,8 +248,5 @@ def layers_of(model: Link, exclude: Iterable[str]) -> list[QuantizedLink]:
             raise ValueError(f"exclude must hold link paths of the model ({', '.join(links)}), got {path!r}")
         spared.update(link.links())
     layers = [link for link in model.links() if isinstance(link, QuantizedLink)]
-    if not layers:
-        raise ValueError(
-            f"model must have a layer that takes a precision, got {type(model).__name__} with none"
-        )
+    require(layers, _no_layer(model))
     return [layer for layer in layers if layer not in spared]

@@ -17,6 +17,7 @@ LEAST_STEP, GREATEST_STEP = 2.0**-126, 2.0**127
 _PIECE = 1 << 20  # elements that are worked on at once
 _DROPPED_BITS = 14  # of a float32, which leaves 512 bins to each power of two
 _BINS = 2 ** (32 - _DROPPED_BITS)
+_BEYOND_THE_END = np.linspace(-1, 1.5, 16, dtype=np.float32)  # where a group's largest value may land
 _OCTAVES = 12  # how far below the step that clips nothing the search looks
 
 
@@ -165,3 +166,28 @@ class Fit:
         chosen = np.arange(len(values)), errors.argmin(axis=1)
         self.step, self.zero = steps[chosen], zeros[chosen]
         return errors[:, 1:].argmin(axis=1)
+
+
+def signed_steps(groups: np.ndarray, costs: np.ndarray | None, span: tuple[int, int]) -> np.ndarray:
+    """Return a step for each row of `groups`, which takes its largest value to near the low end of `span`.
+
+    Several such steps are tried. Each is then fitted to its own integers by least squares, in which `costs`
+    weighs the errors, and the best is kept. A row of zeros gets the others' greatest step.
+    """
+    low, high = span
+    steps = np.zeros(len(groups), np.float32)
+    height = _PIECE // 16 // groups.shape[1]
+    for rows in (slice(top, top + height) for top in range(0, len(groups), height)):
+        x = groups[rows].T.copy()  # so that the sums run across the rows
+        cost = np.ones_like(x) if costs is None else costs[rows].T.copy()
+        peak = np.where(x.max(axis=0) > -x.min(axis=0), x.max(axis=0), x.min(axis=0))
+        x /= np.where(peak == 0, 1, peak)
+        weighted, best = cost * x, np.zeros_like(peak)
+        for end in low - _BEYOND_THE_END:
+            levels = np.rint(x * end).clip(low, high)
+            along = np.einsum("gr,gr->r", weighted, levels)
+            step = along / np.maximum(np.einsum("gr,gr->r", cost * levels, levels), LEAST_STEP)
+            explained = along * step  # of the weighted sum of squares
+            steps[rows] = np.where(explained > best, step * peak, steps[rows])
+            best = np.maximum(best, explained)
+    return np.where(steps == 0, abs(steps).max() or 1, steps)

@@ -24,7 +24,7 @@ TOLERANCE |= dict.fromkeys(("levels_gradient", "prelu_gradient"), 1e-5)
 TOLERANCE |= dict.fromkeys(("convolve_sums", "depthwise_sums"), 1e-5)
 TOLERANCE |= dict.fromkeys(("cell_forward", "cell_backward"), 1e-6)
 TOLERANCE |= dict.fromkeys(("self_gate", "softmax", "softmax_gradient", "normalize_rows"), 1e-6)
-TOLERANCE |= dict.fromkeys(("normalize_rows_gradient", "attend", "attend_gradient"), 1e-5)
+TOLERANCE |= dict.fromkeys(("normalize_rows_gradient", "attend", "attend_gradient", "attend_to_cache"), 1e-5)
 TOLERANCE |= dict.fromkeys(("normalize_columns", "normalize_columns_gradient"), 1e-5)
 TOLERANCE |= dict.fromkeys(("step_gradient", "step_gradient_by_norm"), 1e-5)
 REFERENCES = {name for name, value in vars(reference).items() if callable(value)}
@@ -32,6 +32,7 @@ CPU_ONLY = {"attend", "attend_gradient", "dot_codes_by_bits", "dot_real", "pool_
 CPU_ONLY |= {"convolve", "convolve_sums", "normalize_columns", "normalize_columns_gradient"}
 CPU_ONLY |= {"add", "convolve_bits", "convolve_code_sums", "divide", "gather", "multiply", "round_product"}
 CPU_ONLY |= {"dot_packed", "epilogue", "max_pool_codes", "widen_codes", "dequantize"}
+CPU_ONLY |= {"attend_to_cache", "look_up_packed", "look_up_rows", "rotary_angles"}
 CPU_ONLY |= {
     "depthwise_codes",
     "depthwise_code_sums",
@@ -866,9 +867,10 @@ def max_pool_codes(rng):
 
 def fields(rng):
     """Narrow weights: their fields, those packed, and their format."""
-    bits, k = int(rng.choice([1, 2, 4])), size(rng, 300, 4700)
+    bits, k = int(rng.choice([1, 2, 4, 8])), size(rng, 300, 4700)
     u = codes(rng, (0, 2**bits - 1), size(rng), k)
-    return u, packed_codes.pack_fields(u, bits), (bits, int(rng.integers(1, 3)), int(rng.integers(-8, 1)))
+    gain, low = (1, -128) if bits == 8 else (int(rng.integers(1, 3)), int(rng.integers(-8, 1)))
+    return u, packed_codes.pack_fields(u, bits), (bits, gain, low)
 
 
 @case
@@ -878,12 +880,53 @@ def widen_codes(rng):
     return packed, form, k, junk(1, len(packed), 16 * (blocks + -(-k // 4)), dtype=U32)
 
 
+def group_scales(rng, n, k):
+    """A group's size, and its float16 scales in strips, some of them subnormal; or no groups."""
+    if flag(rng):
+        return 0, None
+    group = int(rng.choice([32, 64, 128]))
+    scales = normal(rng, n, -(-k // group)) * rng.choice([1, 1e-6])
+    return group, packed_codes.in_strips(scales.astype(np.float16).view(np.uint16))
+
+
 @case
 def dot_packed(rng):
-    (u, *weights), span, m = fields(rng), SPANS[rng.integers(len(SPANS))], size(rng)
-    a, zero = codes(rng, span, m, u.shape[1]), int(rng.integers(span[0], span[1] + 1))
-    factors = normal(rng, m if flag(rng) else 1), normal(rng, len(u))
-    return a, span, zero, *weights, u.sum(axis=1, dtype=np.int32), *factors, junk(m, len(u))
+    (u, packed, form), span, m = fields(rng), SPANS[rng.integers(len(SPANS))], size(rng, 1, 1, 4, 5, 11)
+    zero, sums = int(rng.integers(span[0], span[1] + 1)), u.sum(axis=1, dtype=np.int32)
+    group, scales = group_scales(rng, *u.shape)
+    if group:
+        span, zero, sums, form = (-128, 127), 0, None, (form[0], 1, form[2])
+    a, factors = codes(rng, span, m, u.shape[1]), (normal(rng, m if flag(rng) else 1), normal(rng, len(u)))
+    return a, span, zero, packed, form, sums, group, scales, *factors, junk(m, len(u))
+
+
+@case
+def look_up_packed(rng):
+    u, packed, form = fields(rng)
+    ids = rng.integers(len(u), size=size(rng))
+    return ids, packed, form, *group_scales(rng, *u.shape), normal(rng, len(u)), junk(len(ids), u.shape[1])
+
+
+@case
+def look_up_rows(rng):
+    table = normal(rng, size(rng), size(rng))
+    ids = rng.integers(len(table), size=size(rng))
+    return ids, table, junk(len(ids), table.shape[1])
+
+
+@case
+def rotary_angles(rng):
+    tokens, pairs = size(rng), size(rng)
+    return rng.integers(10**6, size=tokens), rng.random(pairs), junk(tokens, pairs), junk(tokens, pairs)
+
+
+@case
+def attend_to_cache(rng):
+    a, h, t = int(rng.integers(1, 4)), int(rng.integers(1, 7)), 1 if flag(rng) else size(rng)
+    d, e, start = size(rng, 8, 12, 64, 64, 80), size(rng, 64), size(rng, 0, 300)
+    new = normal(rng, a, h, t, d), any_strides(rng, normal(rng, a, t, d)), normal(rng, a, t, e)
+    caches = normal(rng, a, start + t + 2, d), normal(rng, a, start + t + 2, e)
+    return *new, start + np.arange(t), *caches, junk(a, h, t, e)
 
 
 def prepared(backend, name, arguments):

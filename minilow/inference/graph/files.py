@@ -11,6 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from minilow.core.specs import DTYPES, Spec
+from minilow.datasets.tokenizer import Tokenizer
 from minilow.inference.graph.expressions import AXIS, Expression
 from minilow.inference.graph.nodes import Condition, Graph, Node
 from minilow.utils.arguments import require
@@ -64,6 +65,10 @@ def write(file: Any, graph: Graph) -> None:
     arrays = {
         f"{i}.{name}": array for i, node in enumerate(graph.nodes) for name, array in node.arrays.items()
     }
+    if graph.tokenizer:
+        about = graph.tokenizer.fields()
+        arrays["tokenizer"] = np.frombuffer(about.pop("definition").encode(), np.uint8)
+        arrays["tokenizer_settings"] = np.frombuffer(json.dumps(about).encode(), np.uint8)
     size = len(text) + sum(array.nbytes + 256 for array in arrays.values()) + 512
     _check_sizes(size, len(text) + 256, len(nodes))
     header = {"minilow_frozen": np.array(VERSION, np.int32), "graph": np.frombuffer(text, np.uint8)}
@@ -136,6 +141,7 @@ def read(file: Any) -> Graph:
         for node in nodes:
             node.lengths = [_as_expression(length) for length in node.lengths]
             conditions += _slices_within(node)
+    tokenizer = _tokenizer(arrays) if "tokenizer" in arrays else None
     require(not arrays, f"no node uses its array {next(iter(arrays), '')!r}")
     dynamic = [x.get("dynamic", []) for x in content["inputs"]]
     return Graph(
@@ -146,7 +152,16 @@ def read(file: Any) -> Graph:
         pixels=content.get("pixels"),
         classes=content.get("classes"),
         conditions=conditions,
+        tokenizer=tokenizer,
     )
+
+
+def _tokenizer(arrays: dict[str, np.ndarray]) -> Tokenizer:
+    try:
+        settings = json.loads(arrays.pop("tokenizer_settings").tobytes())
+        return Tokenizer(arrays.pop("tokenizer").tobytes().decode(), **settings)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"its tokenizer is damaged ({error})") from None
 
 
 def _keep_result(node: Node) -> None:

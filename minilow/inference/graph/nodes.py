@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minilow.core.specs import Spec
+from minilow.datasets.tokenizer import Tokenizer
 from minilow.inference.graph.expressions import Expression, lengths_in
 
 # A value above LARGE elements may be at most MAX_GROWTH times the inputs, outputs and constants together.
@@ -65,6 +66,7 @@ class Graph:
     pixels: Pixels | None = None
     classes: list[str] | None = None
     conditions: list[Condition] = field(default_factory=list)
+    tokenizer: Tokenizer | None = None
 
     @property
     def roots(self) -> list[int]:

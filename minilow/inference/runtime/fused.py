@@ -84,6 +84,7 @@ class Producer(NamedTuple):
         window: None if each row of the result comes from one row of the input.
         splits: Whether a tile may be part of an image.
         unscaled: None, or a quicker `write` that leaves the scales out, and the stages that apply them.
+        streams: Whether its weights come from memory, as a language model's do. Threads then help short calls too.
     """
 
     write: Write
@@ -91,6 +92,7 @@ class Producer(NamedTuple):
     window: Window | None = None
     splits: bool = True
     unscaled: tuple[Write, list[Stage]] | None = None
+    streams: bool = False
 
 
 @dataclasses.dataclass(eq=False)
@@ -123,7 +125,7 @@ class FusedKernel:
             cost = (source.cost * max(self.rows, 4) + EPILOGUE_COST * self.rows) * self.channels
         else:
             cost = EPILOGUE_COST * self.rows * self.channels
-        shared = threads > 1 and cost >= SHARED_COST
+        shared = threads > 1 and (cost >= SHARED_COST or getattr(source, "streams", False))
         count = min(threads, math.ceil(cost / SHARED_COST) + 1) if shared else 1
         count = count if self.rows >= THREAD_ROWS * count else 1
         has_scratch = isinstance(source, Producer) or isinstance(self.other, RoundedValue)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from minilow.inference.graph.operations import operation_of
+from minilow.inference.graph.operations.weights import IntegerWeight
 from minilow.inference.graph.views import NodeView
 from minilow.inference.runtime import floats
 from minilow.inference.runtime.arena import placeholder
@@ -20,7 +23,7 @@ from minilow.kernels.layout import vector
 from minilow.kernels.matmul.integers import WITH_QUADS, as_bytes, as_images, as_integers
 from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.reference.epilogues import MULTIPLY
-from minilow.kernels.reference.packed_codes import MAX_TERMS, pack_fields
+from minilow.kernels.reference.packed_codes import MAX_TERMS, in_strips, pack_fields
 
 MAC_COST = 1 / 350  # nanoseconds
 WIDENED_BYTES = 2**18  # of the weights that more rows widen at a time
@@ -28,30 +31,68 @@ _ONE = np.ones((1, 1), np.float32)
 _VAST = 2.0**64  # from here on a sum times the scale may overflow, and the kernels then change the order
 
 
+@dataclass(eq=False)
 class Weights:
-    """An operand of integers or bits, (outputs, ...), laid out for `dot_codes` or `dot_packed`.
+    """Integers (groups of channels, outputs, length), laid out for `dot_codes` or `dot_packed`.
 
-    Args:
-        image: The (height, width, channels) of the input's codes, if the layer reads them flattened.
+    Attributes:
+        format: That of packed strips, or None if they are the bytes of `dot_codes`.
+        factor, zero: (groups of channels, outputs).
+        sums, groups: The arguments of `dot_packed` for its field sums, and for the groups of terms.
     """
 
-    def __init__(self, w: Any, groups: int, image: tuple[int, ...] | None) -> None:
-        gain, w, outputs = 2 if w.kind == "bits" and w.signed else 1, as_integers(w), w.shape[0]
-        codes, self.span, like = w.codes, w.span, w.nan_flags
+    strips: np.ndarray
+    format: Any
+    span: tuple[int, int]
+    length: int
+    factor: np.ndarray
+    zero: np.ndarray | None = None
+    sums: np.ndarray | None = None
+    groups: tuple[int, np.ndarray | None] = 0, None
+
+    @classmethod
+    def of_operand(cls, w: Any, groups: int, image: tuple[int, ...] | None) -> Weights:
+        """`image` is the (height, width, channels) of the input's codes, if the layer reads them flattened."""
+        gain = 2 if w.kind == "bits" and w.signed else 1
+        w = as_integers(w)
+        codes, (low, high), outputs = w.codes, w.span, w.shape[0]
         if image:
             codes = codes.reshape(outputs, image[2], *image[:2]).transpose(0, 2, 3, 1)
         codes = as_bytes(codes.reshape(groups, outputs // groups, -1))
-        self.length, self.factor = codes.shape[2], vector(w.factor(), outputs, like).reshape(groups, -1)
-        self.zero = None if w.zero is None else vector(w.zero, outputs, like).reshape(groups, -1)
-        arrange, top = cpu().native.arrange_codes, (w.span[1] - w.span[0]) // gain
-        self.format: Any = None
-        if top < 16 and groups == 1 and self.length <= MAX_TERMS:
-            fields = (codes[0] - np.uint8(w.span[0] % 256)) >> gain - 1
-            self.format = 1 if top < 2 else 2 if top < 4 else 4, gain, w.span[0]
-            self.strips, self.sums = pack_fields(fields, self.format[0]), fields.sum(axis=1, dtype=np.int32)
-            self.strip_words = arrange(codes[:, :1], w.span, None).shape[2]
-        else:
-            self.strips = arrange(codes, w.span, None)
+        length, top = codes.shape[2], (high - low) // gain
+        factor = vector(w.factor(), outputs, w.nan_flags).reshape(groups, -1)
+        zero = None if w.zero is None else vector(w.zero, outputs, w.nan_flags).reshape(groups, -1)
+        if top >= 16 or groups > 1 or length > MAX_TERMS:
+            return cls(cpu().native.arrange_codes(codes, w.span, None), None, w.span, length, factor, zero)
+        fields = (codes[0] - np.uint8(low % 256)) >> gain - 1
+        bits = 1 if top < 2 else 2 if top < 4 else 4
+        sums = fields.sum(axis=1, dtype=np.int32)
+        return cls(pack_fields(fields, bits), (bits, gain, low), w.span, length, factor, zero, sums)
+
+    @classmethod
+    def of_stored(cls, weight: IntegerWeight) -> Weights:
+        """It takes the file's own strips, and has no field sums, so its inputs must be signed."""
+        outputs, length = weight.shape
+        factor = vector(1 if weight.scale is None else weight.scale, outputs, _ONE)[None]
+        weights = cls(*weight.as_strips(), weight.range, length, factor)
+        if weight.scales is not None:
+            weights.groups = weight.block[1], in_strips(weight.scales.view(np.uint16))
+        return weights
+
+    @functools.cached_property
+    def strip_words(self) -> int:
+        """The size of a strip once it is widened."""
+        return cpu().native.arrange_codes(np.zeros((1, 1, self.length), np.uint8), self.span, None).shape[2]
+
+    def stays_packed(self, rows: int) -> bool:
+        """Return whether so many rows are multiplied by the strips as they are, and not widened first."""
+        if not self.format or self.zero is not None:
+            return False
+        if self.groups[0]:
+            return True
+        if cpu().family == "avx512_amx":
+            return rows <= 16
+        return self.format[0] == 8 or rows <= (64 if cpu().family in WITH_QUADS else 8)
 
     def multiply(
         self,
@@ -90,12 +131,9 @@ class Weights:
             )
 
 
-def _few_rows() -> int:
-    """Return up to how many rows packed weights are multiplied as they are, and not widened first."""
-    family = cpu().family
-    if family == "avx512_amx":
-        return 16
-    return 64 if family in WITH_QUADS else 8
+def stored_weights(p: Planner, node: NodeView) -> Weights:
+    """Return a node's second input, which `fits_strips`. The nodes that share it get the same."""
+    return p.once((node.makers[1], "strips"), lambda: Weights.of_stored(operation_of(node.makers[1])))
 
 
 def _rounded(p: Planner, node: NodeView, format: NumberFormat, axis: int) -> tuple[np.ndarray, np.ndarray]:
@@ -128,16 +166,23 @@ def product(
     node: NodeView,
     conv: Convolution | None,
     rounding: NumberFormat,
-    weights: Callable[[], Any],
+    weights: Callable[[], Any] | None,
     stages: list[Stage],
 ) -> Lowering | None:
-    """Return the sums of the integer operand `weights()` with x under `rounding`: fixed, or by absmax."""
+    """Return the sums of the integer operand `weights()` with x under `rounding`: fixed, or by absmax.
+
+    With None for `weights`, they are the node's `stored_weights`.
+    """
     grid = rounding if rounding.is_fixed else None
 
     def emit(p: Planner) -> None:
         codes, scales = _rounded(p, node, rounding, 1 if conv else -1)
         image = codes.shape[1:] if codes.ndim > len(node.x.shape) else None
-        w = p.once((node.graph_node, image), lambda: Weights(weights(), conv.groups if conv else 1, image))
+        if weights is None:
+            w = stored_weights(p, node)
+        else:
+            groups = conv.groups if conv else 1
+            w = p.once((node.graph_node, image), lambda: Weights.of_operand(weights(), groups, image))
         rows = codes if conv else codes.reshape(-1, w.length)
 
         def write(tasks: TaskList, tile: RowTile, out: np.ndarray, scaled: bool = True) -> None:
@@ -146,14 +191,14 @@ def product(
             if conv:
                 images = conv.by_group(part), tile.window.axes, False, 0
                 w.multiply(tasks, rounding, scale if scaled else None, images, conv.grouped(tile.images(out)))
-            elif w.format and w.zero is None and len(out) <= _few_rows():
-                packed = w.strips, w.format, w.sums
+            elif w.stays_packed(len(out)):
+                packed = w.strips, w.format, w.sums, *w.groups
                 span = rounding.low, rounding.high
                 tasks.call("dot_packed", part, span, rounding.zero, *packed, scale, w.factor[0], out)
             else:
                 w.multiply(tasks, rounding, scale, as_images(part[None]), out[None])
 
-        producer = Producer(write, MAC_COST * w.length)
+        producer = Producer(write, MAC_COST * w.length, streams=weights is None)
         if conv:
             unscaled = _unscaled(write, scales, w.factor.ravel()) if grid else None
             producer = producer._replace(window=conv.window, unscaled=unscaled)

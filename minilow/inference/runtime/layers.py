@@ -15,7 +15,6 @@ from minilow.inference.runtime.arena import placeholder
 from minilow.inference.runtime.fused import Producer, RoundedValue, RowTile, TaskList
 from minilow.inference.runtime.planner import Lowering, Planner, last
 from minilow.kernels.layout import channels_first
-from minilow.kernels.matmul.products import has_pool
 from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.reference import activations
 from minilow.kernels.reference import epilogues as kinds
@@ -116,36 +115,6 @@ def _row_norm(node: NodeView) -> Lowering | None:
     return _by_rows(node, write)
 
 
-def _attention(node: NodeView) -> Lowering | None:
-    """The heads of the result lie side by side, so joining them copies nothing."""
-    if node.y.ndim != 4 or any(node.makers[:3]) or not has_pool(_ONE):
-        return None
-    batch, heads, tokens, width = node.y.shape
-
-    def emit(p: Planner) -> None:
-        q, k, v = (p.floats(x) for x in node.sources[:3])
-        q, k, v = (np.broadcast_to(x, (batch, heads, *x.shape[-2:])) for x in (q, k, v))
-        out = placeholder((batch, tokens, heads, width), np.float32).swapaxes(1, 2)
-        p.call("attend", q, k, v, node.settings["causal"], *_masks(p, node), out, may_split=True)
-        p.encodings[node.result], p.ready[node.result] = out, len(p.schedule) - 1
-
-    return Lowering(emit)
-
-
-def _masks(p: Planner, node: NodeView) -> tuple[np.ndarray | None, np.ndarray | None]:
-    """Return which keys an attention may see, and what it adds to its scores, each with four axes or None."""
-    if len(node.inputs) < 4:
-        return None, None
-    is_boolean = node.inputs[3].dtype == "bool"
-    if node.makers[3]:
-        dtype = np.uint8 if is_boolean else np.float32
-        mask = p.once((node.makers[3], "mask"), lambda: node.constant(3).astype(dtype))
-    else:
-        mask = p.booleans(node.sources[3]) if is_boolean else p.floats(node.sources[3])
-    mask = mask[(None,) * (4 - mask.ndim)]
-    return (mask, None) if is_boolean else (None, mask)
-
-
 def _pool_floats(p: Planner, x: int, y: int, window: Window, averages: bool) -> None:
     images = p.rounded.get(x) or p.dense(x, 1)
 
@@ -215,7 +184,7 @@ def _concat(node: NodeView) -> Lowering | None:
         if format:
             p.encodings[node.result, format] = out
         else:
-            p.encodings[node.result], p.ready[node.result] = channels_first(out), len(p.schedule) - 1
+            p.made(node.result, channels_first(out))
 
     fits = node.y.ndim == 4 and node.settings["axis"] == 1 and not any(node.makers)
     return Lowering(emit, "propagate", False) if fits else None
@@ -263,7 +232,6 @@ LOWERINGS: dict[str, Callable[[NodeView], Lowering | None]] = {
     **dict.fromkeys(("SiLU", "GELU"), _gate),
     **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
     **dict.fromkeys(("LayerNormalization", "RMSNormalization"), _row_norm),
-    "Attention": _attention,
     "AveragePooling2D": _average_pooling,
     "MaxPooling2D": _max_pooling,
     "BitPooling": _bit_pooling,

@@ -10,7 +10,7 @@ import numpy as np
 from minilow.core.specs import ENCODED
 from minilow.inference.graph.operations import operation_of
 from minilow.inference.graph.views import NodeView
-from minilow.inference.runtime import bits, floats, integers, layers
+from minilow.inference.runtime import bits, floats, integers, layers, tokens
 from minilow.inference.runtime.planner import PIXELS, Lowering, last
 from minilow.kernels.conv import bits as bit_convolution
 from minilow.kernels.conv import depthwise, direct
@@ -104,11 +104,20 @@ def _product(node: NodeView) -> Lowering | None:
     if W.dtype != ENCODED:
         weights = (lambda: channels_last(node.constant(1))) if conv else lambda: node.constant(1)
         return None if settings["input"] else _real_product(node, conv, w, weights, bias)
-    if not operation_of(node.makers[1]).scales_by_output:
+    weight, format = operation_of(node.makers[1]), format_of(node.operation.precision.input)
+    is_stored_for_tokens = weight.strips is not None or weight.scales is not None
+    if (
+        is_stored_for_tokens
+        and weight.fits_strips
+        and format.block == "token"
+        and format.is_absmax
+        and format.bits <= 8
+    ):
+        return integers.product(node, None, format, None, floats.plus(bias))
+    if not weight.scales_by_output:
         return None
     if settings["input"] is None:
         return _real_product(node, conv, w, lambda: node.constant(1).unpack(), bias) if conv else None
-    format = format_of(node.operation.precision.input)
     if conv and _is_exact_depthwise(node, conv, w.shape):
         return integers.depthwise(node, conv, format, bias) if format.is_bytes else None
     by_rows = not conv and (format.block == "token" or node.x.ndim == 2)
@@ -118,12 +127,16 @@ def _product(node: NodeView) -> Lowering | None:
     return integers.product(node, conv, format, lambda: node.constant(1), floats.plus(bias))
 
 
-LOWERINGS = layers.LOWERINGS | {
-    "BitLinear": _bit_product,
-    "BitConvolution": _bit_product,
-    "Linear": _product,
-    "Convolution2D": _product,
-}
+LOWERINGS = (
+    layers.LOWERINGS
+    | tokens.LOWERINGS
+    | {
+        "BitLinear": _bit_product,
+        "BitConvolution": _bit_product,
+        "Linear": _product,
+        "Convolution2D": _product,
+    }
+)
 
 
 def _suits_a_plan(node: NodeView) -> bool:

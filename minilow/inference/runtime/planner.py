@@ -152,11 +152,15 @@ class Planner:
                 self.encodings[x] = self._enter(x, -1 if self.casts.get(x, x) in self.given else axis)
         return self.encodings[x]
 
-    def booleans(self, x: int) -> np.ndarray:
-        """Return as bytes a boolean value, which no plan makes."""
-        if x not in self.encodings:
-            self.encodings[x] = self._enter(x, -1, np.uint8)
-        return self.encodings[x]
+    def entered(self, x: int, dtype: Any) -> np.ndarray:
+        """Return in this dtype a value that no plan makes, such as booleans or ids."""
+        if (x, dtype) not in self.encodings:
+            self.encodings[x, dtype] = self._enter(x, -1, dtype)
+        return self.encodings[x, dtype]
+
+    def made(self, y: int, floats: np.ndarray) -> None:
+        """Note that the latest call has written y."""
+        self.encodings[y], self.ready[y] = floats, len(self.schedule) - 1
 
     def dense(self, x: int, axis: int) -> np.ndarray:
         """Return x with an axis moved last, in C order."""

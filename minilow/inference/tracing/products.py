@@ -80,7 +80,8 @@ def _lower(
         dtype = np.dtype("f4")
     else:
         if w:
-            value = integer_weight(builder, inputs[1], weight_quantizer, w, axis)
+            takes_tokens = op == "Linear" and stored.format_of(input_quantizer).block == "token"
+            value = integer_weight(builder, inputs[1], weight_quantizer, w, axis, in_strips=takes_tokens)
             value = stored_weight(builder, inputs[1], weight_quantizer, axis) if value is None else value
             inputs = [inputs[0], value, *inputs[2:]]
             weight_quantizer = None
@@ -137,6 +138,18 @@ def _packed(
     y = builder.add("BitConvolution" if geometry else "BitLinear", [source], settings, arrays)
     store_bits(builder.nodes[-1], to_bits(w.words)[..., : w.length])
     return y
+
+
+def embedding(builder: Builder, call: Call, inputs: list[int]) -> int:
+    """Add an EmbedID of a quantised table, which a dense layer with the same quantiser shares."""
+    function, (x, W) = call.function, inputs[:2]
+    require(W in builder.constants, "its table must be a constant")
+    table, quantizer = builder.constants[W], function.quantizer
+    value = None
+    if table.dtype == np.float32:
+        value = integer_weight(builder, W, quantizer, function.table(table, False).value, -1, in_strips=True)
+    value = stored_weight(builder, W, quantizer, -1) if value is None else value
+    return builder.add("EmbedID", [x, value], {"ignore_label": function.ignore_label})
 
 
 def scaled_linear(builder: Builder, call: Call, inputs: list[int]) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from minilow.core import operators
 from minilow.core.indexing import GetItem
 from minilow.functions import activations, convolution, recurrence, shapes
+from minilow.functions.embedding import QuantizedEmbedID
 from minilow.functions.products import Linear, MatrixProduct, ScaledProduct
 from minilow.functions.scaled_linear import ScaledLinear
 from minilow.inference.graph.nodes import Condition
@@ -121,6 +122,7 @@ RULES: dict[type, Callable[[Builder, Call, list[int]], int]] = {
     convolution.Convolution1D: functools.partial(products.rearranged, "Convolution2D"),
     convolution.DepthwiseConvolution2D: functools.partial(products.rearranged, "Convolution2D"),
     convolution.Deconvolution2D: functools.partial(products.rearranged, "TransposedConvolution2D"),
+    QuantizedEmbedID: products.embedding,
     ScaledLinear: products.scaled_linear,
     recurrence.Recurrence: products.recurrence,
     recurrence.PaddedRecurrence: products.recurrence,

@@ -7,14 +7,16 @@ import numpy as np
 from minilow.core.specs import ENCODED
 from minilow.functions.quantized_product import QuantizedProduct
 from minilow.inference.graph.nodes import Node
-from minilow.inference.graph.operations import constant_value
-from minilow.inference.graph.operations.weights import MAX_CODE_BITS, MAX_TABLE_BITS, pack_codes
+from minilow.inference.graph.operations import constant_value, operation_of
+from minilow.inference.graph.operations.weights import MAX_CODE_BITS, MAX_TABLE_BITS, STRIP_BITS, pack_codes
 from minilow.inference.tracing.builder import Builder
 from minilow.kernels.layout import move_axis
 from minilow.kernels.operand import Operand
 from minilow.kernels.reference.bits import to_bits
+from minilow.kernels.reference.packed_codes import pack_fields
 from minilow.quantizers import slots, stored
 from minilow.quantizers.base import Quantizer
+from minilow.quantizers.grouped import GROUPS
 from minilow.utils.arguments import require
 
 
@@ -50,20 +52,26 @@ def weight_operand(product: QuantizedProduct, quantizer: Quantizer, W: np.ndarra
     return product.form.usable(slots.operand(quantizer, W, axis, product.dtype, product.packed, False).value)
 
 
-def integer_weight(builder: Builder, W: int, quantizer: Quantizer, w: Operand, axis: int) -> int | None:
-    """Return the value that holds the operand `w` of the constant W, or None if it has no such form."""
+def integer_weight(
+    builder: Builder, W: int, quantizer: Quantizer, w: Operand, axis: int, in_strips: bool = False
+) -> int | None:
+    """Return the value that holds the operand `w` of the constant W, or None if it has no such form.
+
+    `in_strips` asks for the layout of `dot_packed`, where that takes no more bits.
+    """
     if w.kind not in ("bits", "integers"):
         return None
     if (key := (ENCODED, W, id(quantizer), axis)) not in builder.shared:
         values = w.unpack()
         require(np.isfinite(values).all(), "its weights hold NaN or an infinity, so training has diverged")
-        node = _node_for(w, axis)
+        node = _node_for(w, axis, stored.format_of(quantizer).scale_from == "other", in_strips)
         exact = np.array_equal(constant_value(node).unpack(), values)
         builder.shared[key] = builder.add(node.op, (), node.settings, node.arrays) if exact else None
     return builder.shared[key]
 
 
-def _node_for(w: Any, axis: int) -> Node:
+def _node_for(w: Any, axis: int, has_halves: bool, in_strips: bool) -> Node:
+    """`has_halves` says whether the scales of any blocks are float16, and not powers of two."""
     arrays = {name: x.copy() for name in ("scale", "zero") if (x := getattr(w, name, None)) is not None}
     block = None
     if w.kind == "bits":
@@ -74,9 +82,17 @@ def _node_for(w: Any, axis: int) -> Node:
         codes, span = w.codes, w.span
         low, high = w.span
         bits = max(high, -low - 1).bit_length() + 1 if low else max(high.bit_length(), 1)
-        if w.edges is not None:
+        if w.edges is not None and has_halves:
+            block = [1, next((n for n in GROUPS if n >= w.edges[1]), int(w.edges[1]))]  # a row may be shorter
+            arrays["scales"] = w.block_scale.astype(np.float16)
+        elif w.edges is not None:
             block = [1 if w.row_edges is None else int(w.row_edges[1]), int(w.edges[1])]
             arrays["exponents"] = (np.frexp(w.block_scale[..., :: block[0], :])[1] - 1).astype(np.int16)
     codes = move_axis(codes, -1, axis)
     settings = {"shape": codes.shape, "axis": axis % w.ndim, "bits": bits, "span": span, "block": block}
-    return Node("IntegerWeight", [], [], settings, {"codes": pack_codes(codes, bits)} | arrays)
+    node = Node("IntegerWeight", [], [], settings, arrays)
+    if in_strips and bits in STRIP_BITS and operation_of(node).fits_strips:
+        arrays["strips"] = pack_fields(codes.view(np.uint8) + np.uint8(-w.span[0]), bits)
+    else:
+        node.arrays = {"codes": pack_codes(codes, bits)} | arrays
+    return node

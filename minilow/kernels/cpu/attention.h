@@ -21,6 +21,7 @@ struct Attention {
     Allowed allowed;
     MaybeIn<4> bias;
     const Index A = q.shape[0], H = q.shape[1], T = q.shape[2], D = q.shape[3], S = k.shape[2], E = v.shape[3];
+    const float scale = float(1 / std::sqrt(double(D)));
     const double cycles = double(A * H) * round_up(T, BAND) * S * (D + E + 16) / LANES;
 
     Attention(In<4> q, In<4> k, In<4> v, bool causal, Allowed allowed, MaybeIn<4> bias)
@@ -71,7 +72,7 @@ public:
 private:
     const Attention& p;
     const Index a, h, S = p.S, D = p.D, E = p.E;
-    const float scale = float(1 / std::sqrt(double(D)));
+    const float scale = p.scale;
     float *panel, *chances, *keys, *values;
     Index top = 0, queries = 0, seen = 0;  // the band, and how many keys it may see
 
@@ -167,12 +168,114 @@ private:
     }
 };
 
+// R heads that have one query each and the same keys and values, as in decoding. Those are read once, where they lie, and
+// vectors run across the keys. Every sum has the order that it has in a band, so the bits are the same.
+template <int R>
+class LoneQueries {
+public:
+    LoneQueries(const Attention& p, Index a, Index h) : p(p), a(a), h(h) {}
+
+    void forward(Out<4> out) const {
+        for (Index j = 0; j < S; j += BAND) score(j);
+        float sums[R] = {};
+        for (int r = 0; r < R; r++) {
+            float* const row = chances + r * pitch;
+            const float top = row_maximum(row, S), peak = top == -INFINITY ? 0 : top;
+            for (Index j = 0; j < pitch; j += LANES) store(row + j, load(row + j) - peak);
+        }
+        decay_in_place(chances, R * pitch);
+        for (Index j = 0; j < S; j++)
+            UNROLL for (int r = 0; r < R; r++) sums[r] += chances[r * pitch + j];
+        for (int r = 0; r < R; r++) {
+            float* const row = chances + r * pitch;
+            const float share = sums[r] == 0 ? 0 : 1 / sums[r];
+            for (Index j = 0; j < pitch; j += LANES) store(row + j, load(row + j) * share);
+        }
+        in_strips(p.E, [&](Index e, auto vectors) INLINED { mix_values<decltype(vectors)::value>(e, out); });
+    }
+
+private:
+    const Attention& p;
+    const Index a, h, S = p.S, D = p.D, pitch = round_up(S, BAND);
+    float* const chances = static_cast<float*>(scratch((R * pitch + BAND * D) * sizeof(float)));
+
+    // The scores of a band's width of keys. Meanwhile their values and later keys arrive.
+    void score(Index first) const {
+        const float *keys = p.k.at(a, h, first), *const values = p.v.at(a, h, first), *const q = p.q.at(a, h);
+        Index down = p.k.stride[2];
+        if (S - first < BAND) {
+            float* const padded = chances + R * pitch;
+            std::fill_n(padded, BAND * D, 0.0f);
+            copy_matrix(keys, down, 1, S - first, D, padded, D);
+            keys = padded, down = D;
+        }
+        Floats sums[2][R] = {};
+        for (Index d = 0, next = p.q.stride[1]; d < D; d += 4) {
+            UNROLL for (Index i = 0; i < 4 * BAND; i += 16) prefetch(keys, BAND * (down + d) + i), prefetch(values, BAND * d + i);
+            UNROLL for (int v = 0; v < 2; v++) {
+                Floats columns[4];
+                load_columns(keys + v * LANES * down + d, down, columns);
+                UNROLL for (int c = 0; c < 4; c++)
+                    UNROLL for (int r = 0; r < R; r++) sums[v][r] = fused(splat(q[r * next + d + c]), columns[c], sums[v][r]);
+            }
+        }
+        UNROLL for (int v = 0; v < 2; v++)
+            UNROLL for (int r = 0; r < R; r++) store(chances + r * pitch + first + v * LANES, sums[v][r] * p.scale);
+    }
+
+    template <int V>
+    ALWAYS_INLINE void mix_values(Index e, Out<4> out) const {
+        const Index n = V > 1 ? LANES : p.E - e, down = p.v.stride[2];
+        const float* values = p.v.at(a, h, 0, e);
+        Floats sums[R][V] = {};
+        for (Index j = 0; j < S; j++, values += down)
+            UNROLL for (int r = 0; r < R; r++)
+                UNROLL for (int v = 0; v < V; v++)
+                    sums[r][v] = fused(splat(chances[r * pitch + j]), load_first(values + v * LANES, n), sums[r][v]);
+        UNROLL for (int r = 0; r < R; r++)
+            UNROLL for (int v = 0; v < V; v++) store_first(out.at(a, h + r, 0, e + v * LANES), sums[r][v], n);
+    }
+};
+
+inline void attend_with_lone_queries(const Attention& p, Out<4> out) {
+    const bool shared = !p.k.stride[1] && !p.v.stride[1];
+    const Index together = !shared ? 1 : p.H % 3 == 0 ? 3 : p.H % 2 == 0 ? 2 : 1, across = p.H / together;
+    const auto run = [&](Index i) {
+        const Index a = i / across, h = i % across * together;
+        if (together == 3) LoneQueries<3>(p, a, h).forward(out);
+        else if (together == 2) LoneQueries<2>(p, a, h).forward(out);
+        else LoneQueries<1>(p, a, h).forward(out);
+    };
+    parallel(p.A * across, 0.4 * double(p.A * across) * p.S * (p.D + p.E), run);
+}
+
 inline void attend(In<4> q, In<4> k, In<4> v, bool causal, Allowed allowed, MaybeIn<4> bias, Out<4> out) {
     const Attention p(q, k, v, causal, allowed, bias);
     expect("out", out, {p.A, p.H, p.T, p.E}, ROWS);
+    const bool has_rows = q.stride[3] == 1 && k.stride[3] == 1 && v.stride[3] == 1 && p.D % 4 == 0;
+    if (p.T == 1 && has_rows && !allowed && !bias) return attend_with_lone_queries(p, out);
     // A head's parts take turns at its bands, which under a causal mask grow longer.
     const Index parts = parts_for(p.A * p.H, p.T / BAND, p.cycles);
     parallel(p.A * p.H * parts, p.cycles, [&](Index i) { Head(p, i / parts, false).forward(i % parts * BAND, parts * BAND, out); });
+}
+
+inline void attend_to_cache(In<4> q, In<3> k, In<3> v, View<const Index, 1> positions, Out<3> keys, Out<3> values, Out<4> out) {
+    const Index A = q.shape[0], H = q.shape[1], T = q.shape[2], D = q.shape[3], E = v.shape[2], room = keys.shape[1];
+    expect("k", k, {A, T, D}, STRIDED);
+    expect("v", v, {A, T, E}, STRIDED);
+    expect("positions", positions, {T});
+    expect("keys", keys, {A, room, D});
+    expect("values", values, {A, room, E});
+    require(T > 0 && 0 <= *positions.data && *positions.data <= room - T, "the new tokens must fit the cache");
+    const Index start = *positions.data;
+    for (Index a = 0; a < A; a++) {
+        copy_matrix(k.at(a), k.stride[1], k.stride[2], T, D, keys.at(a, start), D);
+        copy_matrix(v.at(a), v.stride[1], v.stride[2], T, E, values.at(a, start), E);
+    }
+    const auto so_far = [&](Out<3> cache) {
+        return In<4>{cache.data, {A, H, start + T, cache.shape[2]}, {cache.stride[0], 0, cache.shape[2], 1}};
+    };
+    attend(q, so_far(keys), so_far(values), true, {}, {}, out);
 }
 
 inline void attend_gradient(In<4> q, In<4> k, In<4> v, bool causal, Allowed allowed, MaybeIn<4> bias, In<4> g, Out<4> gq,

@@ -29,6 +29,7 @@ using AxisFields = std::tuple<Index, Index, Index, Index, Index, Index, Index>; 
 using Axes = std::tuple<AxisFields, AxisFields>;
 using SpanFields = std::tuple<int, int>;                                              // of code_layout.h
 using FieldFormat = std::tuple<int, int, int>;                                        // of packed_codes.h
+using HalfScales = Maybe<const std::uint16_t, 3>;                                    // likewise: float16
 template <int N> using MaybeIn = Maybe<const float, N>;
 template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
 
@@ -54,8 +55,10 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(dot_saturating, CodesIn<5>, Axes, int, SpanFields, MaybeIn<1>, In<3>, int, In<2>, In<2>, MaybeIn<2>,   \
       Out<3>)                                                                                                \
     X(widen_codes, WordsIn<3>, FieldFormat, Index, WordsOut<3>)                                              \
-    X(dot_packed, CodesIn<2>, SpanFields, int, WordsIn<3>, FieldFormat, View<const std::int32_t, 1>,         \
+    X(dot_packed, CodesIn<2>, SpanFields, int, WordsIn<3>, FieldFormat, MaybeInts<1>, Index, HalfScales,     \
       In<1>, In<1>, Out<2>)                                                                                  \
+    X(look_up_packed, View<const Index, 1>, WordsIn<3>, FieldFormat, Index, HalfScales, In<1>, Out<2>)       \
+    X(look_up_rows, View<const Index, 1>, In<2>, Out<2>)                                                     \
     X(dot_ordered, In<3>, In<3>, bool, Out<3>)                                                               \
     X(convolve, In<4>, In<5>, Axes, MaybeIn<1>, Out<4>)                                                      \
     X(convolve_sums, In<4>, In<4>, Axes, Out<4>)                                                             \
@@ -108,8 +111,10 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
     X(softmax_gradient, In<2>, In<2>, bool, Out<2>)                                                          \
     X(normalize_rows, In<2>, In<1>, MaybeIn<1>, float, Out<2>, Out<2>)                                       \
     X(normalize_rows_gradient, In<2>, In<2>, In<1>, In<2>, bool, Out<2>, View<double, 2>)                    \
+    X(rotary_angles, View<const Index, 1>, View<const double, 1>, Out<2>, Out<2>)                            \
     X(rotate_pairs, In<4>, In<3>, In<3>, bool, Out<4>)                                                       \
     X(attend, In<4>, In<4>, In<4>, bool, Maybe<const std::uint8_t, 4>, MaybeIn<4>, Out<4>)                   \
+    X(attend_to_cache, In<4>, In<3>, In<3>, View<const Index, 1>, Out<3>, Out<3>, Out<4>)                    \
     X(attend_gradient, In<4>, In<4>, In<4>, bool, Maybe<const std::uint8_t, 4>, MaybeIn<4>, In<4>, Out<4>,   \
       Out<4>, Out<4>, Maybe<float, 4>)                                                                       \
     X(uniform, Key, Out<1>)                                                                                  \

@@ -22,6 +22,7 @@
 // And these on integer_products.h, code_reader.h, depthwise.h or rounding.h.
 #include "depthwise_codes.h"
 #include "dot_saturating.h"
+#include "look_ups.h"
 #include "normalization.h"
 // Each of these depends on the one before, and on binarizers.h or dot_ordered.h.
 #include "activations.h"

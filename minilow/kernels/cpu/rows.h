@@ -161,17 +161,25 @@ inline void rotate_row(const float* __restrict x, const float* __restrict cos, c
 inline void rotate_pairs(In<4> x, In<3> cos, In<3> sin, bool interleaved, Out<4> out) {
     const Index B = x.shape[0], H = x.shape[1], T = x.shape[2], D = x.shape[3];
     require(D % 2 == 0, "x must have an even number of features");
-    expect("x", x, x.shape);
+    expect("x", x, x.shape, ROWS);
     expect("cos", cos, {B, T, D / 2});
     expect("sin", sin, {B, T, D / 2});
     expect("out", out, x.shape);
-    parallel_runs(B * H * T, 0.5 * x.size(), [=](Index begin, Index end) {
-        for (Index row = begin; row < end; row++) {
-            const Index angles = (row / (H * T) * T + row % T) * (D / 2);
-            if (interleaved)
-                rotate_row<2>(x.data + row * D, cos.data + angles, sin.data + angles, D / 2, 1, out.data + row * D);
-            else
-                rotate_row<1>(x.data + row * D, cos.data + angles, sin.data + angles, D / 2, D / 2, out.data + row * D);
-        }
+    parallel_runs(B * H, 0.5 * x.size(), [=](Index begin, Index end) {
+        for (Index i = begin; i < end; i++)
+            for (Index b = i / H, h = i % H, t = 0; t < T; t++)
+                if (interleaved) rotate_row<2>(x.at(b, h, t), cos.at(b, t), sin.at(b, t), D / 2, 1, out.at(b, h, t));
+                else rotate_row<1>(x.at(b, h, t), cos.at(b, t), sin.at(b, t), D / 2, D / 2, out.at(b, h, t));
     });
+}
+
+inline void rotary_angles(View<const Index, 1> positions, View<const double, 1> frequencies, Out<2> cos, Out<2> sin) {
+    const Index T = positions.shape[0], pairs = frequencies.shape[0];
+    expect("cos", cos, {T, pairs});
+    expect("sin", sin, {T, pairs});
+    for (Index t = 0; t < T; t++)
+        for (Index i = 0; i < pairs; i++) {
+            const double angle = double(*positions.at(t)) * *frequencies.at(i);
+            *cos.at(t, i) = float(std::cos(angle)), *sin.at(t, i) = float(std::sin(angle));
+        }
 }

@@ -8,7 +8,7 @@ packed along the last axis into uint32 words, element k in bit k % 32 of word k 
 # ruff: noqa: F401
 
 from minilow.kernels.reference.activations import relu, relu_gradient, self_gate
-from minilow.kernels.reference.attention import attend, attend_gradient
+from minilow.kernels.reference.attention import attend, attend_gradient, attend_to_cache
 from minilow.kernels.reference.binarizers import abs_sums, binarize, surrogate, threshold_gradient
 from minilow.kernels.reference.bits import (
     arrange,
@@ -51,7 +51,7 @@ from minilow.kernels.reference.normalization import (
     step_gradient_by_norm,
 )
 from minilow.kernels.reference.ordered import dot_ordered
-from minilow.kernels.reference.packed_codes import dot_packed, widen_codes
+from minilow.kernels.reference.packed_codes import dot_packed, look_up_packed, widen_codes
 from minilow.kernels.reference.passes import (
     adam,
     add,
@@ -64,8 +64,10 @@ from minilow.kernels.reference.passes import (
 )
 from minilow.kernels.reference.rounding import levels_gradient, round_product, round_to_levels, row_absmax
 from minilow.kernels.reference.rows import (
+    look_up_rows,
     normalize_rows,
     normalize_rows_gradient,
+    rotary_angles,
     rotate_pairs,
     softmax,
     softmax_gradient,

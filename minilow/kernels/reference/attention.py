@@ -19,6 +19,18 @@ def attend(q: Array, k: Array, v: Array, causal: bool, allowed: Array, bias: Arr
         out[:, :, rows] = chances @ v[:, :, seen]
 
 
+def attend_to_cache(
+    q: Array, k: Array, v: Array, positions: Array, keys: Array, values: Array, out: Array
+) -> None:
+    """Add k (A, T, D) and v (A, T, E) to the caches, and attend causally to all that those hold. CPU only.
+
+    `keys` and `values` are (A, room, ...), and are full up to positions[0]. The H heads of q share them.
+    """
+    end = positions[0] + len(positions)
+    keys[:, positions[0] : end], values[:, positions[0] : end] = k, v
+    attend(q, keys[:, None, :end], values[:, None, :end], True, None, None, out)
+
+
 def attend_gradient(
     q: Array,
     k: Array,

@@ -1,8 +1,12 @@
-"""Weights of 1, 2 or 4 bits that stay packed.
+"""Weights of 1, 2, 4 or 8 bits that stay packed.
 
 `format` is (bits, gain, low): a field u of so many bits stands for the code gain·u + low. `packed` is uint32
-(⌈N/16⌉, lines, 16), with a word in each line for each of 16 rows. A byte has F = 8/bits fields, and field j
-of byte i in line l is term 4·(l·F + j) + i of its row. Fields beyond the N rows and K terms are 0.
+(⌈N/16⌉, bits·⌈K/32⌉, 16): strips of lines, with a word in each line for each of 16 rows. A byte has F = 8/bits
+fields, and field j of byte i in line l is term 4·(l·F + j) + i of its row. Fields beyond the N rows and K terms
+are 0.
+
+`scales` is None, or the bits of finite float16 values, as uint16 (strips, ⌈K/group⌉, 16): one for each run of
+`group` terms, which is a multiple of 32.
 """
 
 import numpy as np
@@ -10,22 +14,40 @@ import numpy as np
 from minilow.cuda import Array
 
 Format = tuple[int, int, int]
-MAX_TERMS = 2**18
+MAX_TERMS = 2**16
+
+
+def in_strips(x: np.ndarray) -> np.ndarray:
+    """Return a matrix as (⌈N/16⌉, columns, 16)."""
+    x = np.pad(x, ((0, -len(x) % 16), (0, 0)))
+    return x.reshape(len(x) // 16, 16, x.shape[1]).swapaxes(1, 2).copy(order="C")
+
+
+def _in_rows(strips: Array) -> Array:
+    return strips.swapaxes(1, 2).reshape(16 * len(strips), strips.shape[1]).copy(order="C")
 
 
 def pack_fields(fields: np.ndarray, bits: int) -> np.ndarray:
     """Return `packed` for the uint8 fields (N, K)."""
-    (rows, length), count = fields.shape, 8 // bits
-    quads = np.pad(fields, ((0, -rows % 16), (0, -length % (4 * count)))).view("<u4")
-    lines = sum((quads[:, j::count] << bits * j for j in range(1, count)), quads[:, ::count])
-    return lines.reshape(len(lines) // 16, 16, lines.shape[1]).swapaxes(1, 2).copy(order="C")
+    count = 8 // bits
+    quads = np.ascontiguousarray(np.pad(fields, ((0, 0), (0, -fields.shape[1] % 32)))).view("<u4")
+    return in_strips(sum((quads[:, j::count] << bits * j for j in range(1, count)), quads[:, ::count]))
+
+
+def unpack_fields(packed: Array, bits: int) -> Array:
+    """Undo `pack_fields`, but keep its padding."""
+    lines, mask = _in_rows(packed), 0x01010101 * (2**bits - 1)
+    quads = np.stack([lines >> shift & mask for shift in range(0, 8, bits)], axis=2)
+    return quads.view(np.uint8).reshape(len(lines), lines.shape[1] * 32 // bits)
 
 
 def _codes(packed: Array, format: Format) -> Array:
-    (bits, gain, low), (strips, lines, _) = format, packed.shape
-    octets = packed.swapaxes(1, 2).copy().view(np.uint8).reshape(16 * strips, lines, 1, 4)
-    fields = octets >> bits * np.arange(8 // bits)[:, None] & 2**bits - 1
-    return gain * fields.reshape(16 * strips, lines * 32 // bits) + low
+    bits, gain, low = format
+    return gain * unpack_fields(packed, bits).astype(np.int64) + low
+
+
+def _floats(scales: Array) -> Array:
+    return _in_rows(scales).view(np.float16).astype(np.float32)
 
 
 def widen_codes(packed: Array, format: Format, length: int, out: Array) -> None:
@@ -49,16 +71,37 @@ def dot_packed(
     packed: Array,
     format: Format,
     field_sums: Array,
+    group: int,
+    scales: Array,
     a_factor: Array,
     b_factor: Array,
     out: Array,
 ) -> None:
     """out (M, N) = the exact sums of a − zero (M, K) with the codes, scaled as in `dot_codes`. CPU only.
 
-    `field_sums` (N,) holds the sum of each row's fields, as int32. a_factor is (M,) or (1,).
+    With `scales`, each group's sum is scaled, and those are added in float32, as the blocks of `dot_codes`
+    are. Then the gain is 1, and a has no zero and is below 128. Only an a that is not so needs `field_sums`
+    (N,), the sum of each row's fields as int32. a_factor is (M,) or (1,).
     """
     values = (a.view(np.int8) if span[0] < 0 else a).astype(np.int64) - zero
-    sums = (values @ _codes(packed, format)[: out.shape[1], : a.shape[1]].T).astype(np.float32)
+    codes = _codes(packed, format)[: out.shape[1], : a.shape[1]]
+    if scales is None:
+        sums = (values @ codes.T).astype(np.float32)
+    else:
+        sums = np.zeros(out.shape, np.float32)
+        for j, scale in enumerate(_floats(scales)[: out.shape[1]].T):
+            terms = slice(j * group, (j + 1) * group)
+            sums += (values[:, terms] @ codes[:, terms].T).astype(np.float32) * scale
     with np.errstate(all="ignore"):
         first = sums * a_factor[:, None]
         out[...] = np.where(np.isinf(first), sums * b_factor * a_factor[:, None], first * b_factor)
+
+
+def look_up_packed(
+    ids: Array, packed: Array, format: Format, group: int, scales: Array, factor: Array, out: Array
+) -> None:
+    """out (M, K) = the rows that the int64 ids name, as (code·scale)·factor, with factor (N,). CPU only."""
+    values = _codes(packed, format)[ids, : out.shape[1]].astype(np.float32)
+    if scales is not None:
+        values *= _floats(scales)[ids].repeat(group, axis=1)[:, : out.shape[1]]
+    out[...] = values * factor[ids, None]

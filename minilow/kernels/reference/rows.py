@@ -1,4 +1,4 @@
-"""Softmax, normalisation and rotation along the rows of a dense matrix."""
+"""Softmax, normalisation and rotation along the rows of a dense matrix, and picking some of them."""
 
 import numpy as np
 
@@ -60,3 +60,14 @@ def rotate_pairs(x: Array, cos: Array, sin: Array, interleaved: bool, out: Array
     a, b, cos, sin = x[first], x[second], cos[:, None], sin[:, None]
     out[first] = a * cos - b * sin
     out[second] = b * cos + a * sin
+
+
+def rotary_angles(positions: Array, frequencies: Array, cos: Array, sin: Array) -> None:
+    """cos and sin (T, P) of the float64 products of int64 positions (T,) and frequencies (P,). CPU only."""
+    angles = positions[:, None] * frequencies
+    cos[...], sin[...] = np.cos(angles), np.sin(angles)
+
+
+def look_up_rows(ids: Array, table: Array, out: Array) -> None:
+    """out (M, K) = the rows of table (N, K) that the int64 ids name. CPU only."""
+    out[...] = table[ids]

@@ -10,8 +10,10 @@ import numpy as np
 from minilow.functions.batch_normalization import feature_axes
 from minilow.functions.rotary import RotaryEmbedding
 from minilow.inference.graph.expressions import AXIS
+from minilow.functions.attention import Attention
 from minilow.inference.graph.nodes import Condition, Node
 from minilow.inference.graph.operations import operation_of, window_of
+from minilow.interchange.onnx.converters.products import Scaled
 from minilow.interchange.onnx.writer import Converter, OnnxWriter
 from minilow.utils.arguments import require
 
@@ -21,6 +23,9 @@ def _attention(out: OnnxWriter, node: Node, q: str, k: str, v: str, mask: str | 
         return out.emit("Squeeze", out.emit("Gather", out.emit("Shape", x), [axis]))
 
     ndim = out.input(node, 1).ndim
+    if groups := Attention.key_groups(*(out.input(node, i) for i in range(3))):
+        sources = np.arange(groups).repeat(out.input(node).shape[-3] // groups)
+        k, v = (out.emit("Gather", x, sources, axis=-3) for x in (k, v))
     columns = out.emit("Transpose", k, perm=[*range(ndim - 2), ndim - 1, ndim - 2])
     root = out.emit("Sqrt", out.cast(length(q, -1), "float32"))
     scores = out.emit("Div", out.emit("MatMul", q, columns), root)
@@ -36,7 +41,8 @@ def _attention(out: OnnxWriter, node: Node, q: str, k: str, v: str, mask: str | 
     return out.emit("Where", blind, 0.0, out.emit("MatMul", out.emit("Softmax", scores, axis=-1), v))
 
 
-def _embedding(out: OnnxWriter, node: Node, x: str, W: str) -> str:
+def _embedding(out: OnnxWriter, node: Node, x: str, table: str | Scaled) -> str:
+    W = table.floats(out).name if isinstance(table, Scaled) else table
     ids, ignored = out.cast(x, "int64"), node.settings["ignore_label"]
     if ignored is None:
         return out.emit("Gather", W, ids)

@@ -207,7 +207,7 @@ def _filtered(
 
 def _integer_weight(out: OnnxWriter, node: Node) -> Scaled:
     weight = operation_of(node)
-    if weight.exponents is not None:
+    if weight.block is not None:
         return Scaled(out.constant(move_axis(weight.decode().unpack(), -1, weight.axis)))
     name = out.cast(weight.integers(), "float32")
     scale: Any = None if weight.scale is None else np.expand_dims(weight.scale, weight.axis)
