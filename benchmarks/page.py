@@ -16,6 +16,7 @@ GROUPS = {
     "qdq": "QDQ exports in ONNX Runtime",
     "imported": "Imported networks",
     "pretrained": "Pretrained models, quantised",
+    "language": "Language models",
     "twins": "Binary layers against their float twins",
     "memory": "Memory and growth",
 }

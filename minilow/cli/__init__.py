@@ -12,8 +12,14 @@ from typing import Any, NoReturn
 
 import minilow
 from minilow.cli.commands import FORMATS, bench, convert, info, inspect, run
+from minilow.cli.language import generate
 from minilow.cli.quantizing import quantize
 from minilow.inference.graph.nodes import Shade
+from minilow.quantizers.grouped import GROUPS
+
+_FILES = "an .onnx, .qonnx or .tflite file"
+_CHECKPOINTS = "a language model's folder or Hugging Face name"
+_MODELS = {quantize: f"{_FILES}, or {_CHECKPOINTS}", generate: f"a frozen model, or {_CHECKPOINTS}"}
 
 
 def _shade(text: str) -> Shade:
@@ -41,16 +47,13 @@ def _parser() -> argparse.ArgumentParser:
     parser.set_defaults(command=info, json=False)
     commands = parser.add_subparsers(metavar="COMMAND")
     adders = {}
-    for command in (info, quantize, inspect, run, bench, convert):
+    for command in (info, quantize, inspect, run, generate, bench, convert):
         own = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
         own.set_defaults(command=command)
         adders[command] = add = own.add_argument
         if command is not info:
-            files = "an .onnx, .qonnx or .tflite file"
-            add(
-                "model", metavar="MODEL", help=files if command is quantize else f"a frozen model, or {files}"
-            )
-        if command is not convert:
+            add("model", metavar="MODEL", help=_MODELS.get(command, f"a frozen model, or {_FILES}"))
+        if command not in (convert, generate):
             add("--json", action="store_true", help="print JSON")
         if command in (quantize, run, convert):
             add(
@@ -62,20 +65,27 @@ def _parser() -> argparse.ArgumentParser:
             )
             add("--classes", metavar="FILE", help="the labels' names, one on each line, in UTF-8")
     add = adders[quantize]
-    add("data", metavar="DATA", nargs="+", help="a folder of images or an .npy file, for each input")
-    add("out", metavar="OUT", help="the frozen model, an .npz file")
+    add("data", metavar="DATA", nargs="+", help="a folder of images or an .npy file for each input, or text files")
+    add("out", metavar="OUT", help="the frozen model, an .npz file; or for a language model a .gguf file")
     add("--weight-bits", type=int, default=8, metavar="BITS", help="8 by default")
     add("--input-bits", type=int, default=8, metavar="BITS", help="8 by default")
-    add("--samples", type=int, default=128, metavar="COUNT", help="the most to calibrate on; 128 by default")
+    add("--group", type=int, choices=GROUPS, help="weights to a step; 32 for a language model below 8 bits")
+    add("--samples", type=int, metavar="COUNT", help="the most to calibrate on: 128, or 32 passages of text")
     add("--exclude", metavar="LAYER", action="append", default=[], help="leave this layer as it is")
     add = adders[run]
     add("inputs", metavar="INPUT", nargs="+", help="an image, or an .npy file with a sample or a batch")
     add("--out", metavar="FILE", help="save the first output of all the samples there, as .npy")
+    add = adders[generate]
+    add("prompt", metavar="PROMPT", help="the text to go on from")
+    add("--count", type=int, default=200, help="the most tokens to write; 200 by default")
+    add("--temperature", type=float, default=0, help="0, the default, always takes the likeliest token")
+    add("--top-p", type=float, default=1, help="draw among the likeliest tokens, which have this chance in all")
+    add("--seed", type=int, help="of the draws")
     add = adders[bench]
     add("--batch", type=int, default=1)
     add("--seconds", type=float, default=2, help="how long to measure")
     add = adders[convert]
-    add("out", metavar="OUT", help="a file that ends in .npz, .onnx, .qonnx or .c")
+    add("out", metavar="OUT", help="a file that ends in .npz, .onnx, .qonnx, .gguf or .c")
     formats = [*FORMATS.values(), "qdq"]
     add("--format", choices=formats, help="in place of the suffix; with c, OUT may be a folder")
     add("--vectors", metavar="INPUT", nargs="+", default=[], help="write a C test program for these inputs")

@@ -25,7 +25,7 @@ from minilow.utils.arguments import require
 from minilow.utils.files import atomic_write, write_files
 from minilow.utils.tables import print_table
 
-FORMATS = {".npz": "npz", ".onnx": "onnx", ".qonnx": "qonnx", ".c": "c"}
+FORMATS = {".npz": "npz", ".onnx": "onnx", ".qonnx": "qonnx", ".gguf": "gguf", ".c": "c"}
 _SHOWN = 3  # the best labels of a sample
 
 
@@ -184,7 +184,7 @@ def bench(args: argparse.Namespace) -> object:
 
 
 def convert(args: argparse.Namespace) -> None:
-    """Write a model as a frozen file, ONNX, QONNX or C."""
+    """Write a model as a frozen file, ONNX, QONNX, GGUF or C."""
     out = Path(args.out)
     kind = args.format or FORMATS.get(
         ".qonnx" if out.name.lower().endswith(".qonnx.onnx") else out.suffix.lower()
@@ -201,6 +201,8 @@ def convert(args: argparse.Namespace) -> None:
     keep_inputs(args, [], [out])
     if kind == "npz":
         model.save(out)
+    elif kind == "gguf":
+        inference.export_gguf(model, out)
     else:
         inference.export_onnx(model, None, out, format=str(kind))
 

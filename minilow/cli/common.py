@@ -5,13 +5,19 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from minilow.compression.error_report import layer_errors, print_errors
+from minilow.core.function import Arrays
+from minilow.core.link import Link
 from minilow.inference.frozen import FrozenModel
 from minilow.inference.inputs import with_classes_from
 from minilow.interchange import importing
 from minilow.utils.files import refuse_to_overwrite
+
+_WEAKEST = 5
 
 
 def is_imported(path: str) -> bool:
@@ -36,3 +42,13 @@ def for_json(y: np.ndarray | float) -> object:
     values[np.isposinf(y)] = "Infinity"
     values[np.isneginf(y)] = "-Infinity"
     return values.tolist()
+
+
+def weakest_layers(quantized: Link, example: Arrays, original: Link) -> list[dict[str, Any]]:
+    """Return the rows of the error report whose layers add the most."""
+    return sorted(layer_errors(quantized, example, original), key=lambda row: row["snr_alone"])[:_WEAKEST]
+
+
+def print_weakest(rows: list[dict[str, Any]]) -> None:
+    print("the layers that add the most error:")
+    print_errors(rows)

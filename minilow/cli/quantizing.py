@@ -5,13 +5,14 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import minilow
-from minilow.cli.common import for_json, is_imported, keep_inputs, with_options
+from minilow.cli.common import for_json, is_imported, keep_inputs, print_weakest, weakest_layers, with_options
+from minilow.cli.language import quantize_on_text
 from minilow.compression.comparison import compare
-from minilow.compression.error_report import layer_errors, print_errors
 from minilow.core.function import Arrays
 from minilow.inference.inputs import SampleFiles
 from minilow.interchange import importing
@@ -19,15 +20,23 @@ from minilow.quantizers.levels import MAX_BITS
 from minilow.utils.arguments import integer, require
 from minilow.utils.files import prepare_folder
 
-_BATCH = 16
+_BATCH, _SAMPLES = 16, 128
 _MOST_ASIDE = 256  # samples for the comparison
 _REPORTED = 4  # of those, for the layers' errors, since all their values are kept
-_WEAKEST = 5
 
 
 def quantize(args: argparse.Namespace) -> object:
     """Quantise a model on some of the data, freeze it, and compare it with the original on the rest."""
     _check_arguments(args)
+    found = _quantize_file(args) if is_imported(args.model) else quantize_on_text(args)
+    return _without_infinities(found) | {"weakest": list(map(_without_infinities, found["weakest"]))}
+
+
+def _quantize_file(args: argparse.Namespace) -> dict[str, Any]:
+    require(
+        Path(args.out).suffix.lower() == ".npz" and not os.path.isdir(args.out),
+        f"OUT must be a file that ends in .npz, got {args.out}; minilow convert makes other formats of it",
+    )
     model = minilow.import_model(args.model)
     original = with_options(model.freeze(), args)
     wanted = len(model.inputs)
@@ -38,18 +47,17 @@ def quantize(args: argparse.Namespace) -> object:
     data = [SampleFiles(path, original, number) for number, path in enumerate(args.data)]
     keep_inputs(args, [path for files in data for path in files.paths], [args.out])
     prepare_folder(os.path.dirname(args.out))
-    given, aside = _split(data, args.samples, model.fixed_batch or 1)
+    given, aside = _split(data, args.samples or _SAMPLES, model.fixed_batch or 1)
     size = model.fixed_batch or _BATCH
     for _ in _batches(data, aside, size):  # so that a broken file is found before the long part
         pass
 
     quantized = minilow.quantize(
-        model, _batches(data, given, size), args.weight_bits, args.input_bits, exclude=args.exclude
+        model, _batches(data, given, size), args.weight_bits, args.input_bits, group=args.group, exclude=args.exclude
     )
     frozen = quantized.freeze().with_metadata(pixels=original.pixels, classes=original.classes)
     agreement, snr = compare(original, frozen, _batches(data, aside, size))
-    layers = layer_errors(quantized, next(_batches(data, aside, model.fixed_batch or _REPORTED)), model)
-    weakest = sorted(layers, key=lambda row: row["snr_alone"])[:_WEAKEST]
+    weakest = weakest_layers(quantized, next(_batches(data, aside, model.fixed_batch or _REPORTED)), model)
     frozen.save(args.out)
 
     found = {
@@ -60,31 +68,27 @@ def quantize(args: argparse.Namespace) -> object:
         "agreement": agreement,
         "snr": snr,
     }
-    if args.json:
-        return _without_infinities(found) | {"weakest": list(map(_without_infinities, weakest))}
-    print(f"{args.out}: {found['bytes']:,} bytes, from {found['original_bytes']:,}")
-    print(f"calibrated on {len(given)} samples, and compared with the original on {len(aside)} others")
-    if agreement is not None:
-        print(f"the same label: {agreement:.1%}")
-    print(f"SNR of the output: {snr:.1f} dB")
-    print("the layers that add the most error:")
-    print_errors(weakest)
-    return None
+    if not args.json:
+        print(f"{args.out}: {found['bytes']:,} bytes, from {found['original_bytes']:,}")
+        print(f"calibrated on {len(given)} samples, and compared with the original on {len(aside)} others")
+        if agreement is not None:
+            print(f"the same label: {agreement:.1%}")
+        print(f"SNR of the output: {snr:.1f} dB")
+        print_weakest(weakest)
+    return found | {"weakest": weakest}
 
 
 def _check_arguments(args: argparse.Namespace) -> None:
+    is_other_file = os.path.isfile(args.model) or Path(args.model).suffix.lower() == ".npz"
     require(
-        is_imported(args.model),
-        f"MODEL must be an .onnx, .qonnx or .tflite file, got {args.model}; "
-        "minilow convert makes ONNX of a frozen model",
-    )
-    require(
-        Path(args.out).suffix.lower() == ".npz" and not os.path.isdir(args.out),
-        f"OUT must be a file that ends in .npz, got {args.out}; minilow convert makes other formats of it",
+        is_imported(args.model) or not is_other_file,
+        f"MODEL must be an .onnx, .qonnx or .tflite file, or a language model's folder or name, got "
+        f"{args.model}; minilow convert makes ONNX of a frozen model",
     )
     integer("--weight-bits", args.weight_bits, 2, MAX_BITS)
     integer("--input-bits", args.input_bits, 2, MAX_BITS)
-    integer("--samples", args.samples, 1)
+    if args.samples is not None:
+        integer("--samples", args.samples, 1)
     for path in args.data:
         os.stat(path)  # which raises if it is missing
 

@@ -22,7 +22,7 @@ WeightQuantizer = LearnedInteger | GroupedInteger
 _BLOCK = 128  # terms that take the errors of all the earlier ones in one product
 # The share of the mean variance that is added to each term's. The textbook's 0.01 trusts the data so far that
 # on other data it can do worse than plain rounding.
-_DAMPING = 0.1
+_DAMPING = 0.2
 _MEAN_SHARE = 0.5  # of the inputs' mean that still counts where a bias takes it off, since other data move it
 
 
@@ -31,11 +31,13 @@ class _Factor(NamedTuple):
 
     Attributes:
         order: (groups, length). The terms as they are rounded: the largest inputs first.
+        variances: (groups, length). The diagonal of H.
         costs: (groups, length). The square of L's diagonal, which is what a term's squared error costs.
         feedback: (groups, length, length). L with each row divided by its diagonal element.
     """
 
     order: np.ndarray
+    variances: np.ndarray
     costs: np.ndarray
     feedback: np.ndarray
 
@@ -53,8 +55,10 @@ def round_filters(
     factors = [_factor(moments, number, has_shift) for number in range(len(moments.parts))]
 
     costs = np.empty_like(W)
+    is_grouped = isinstance(quantizer, GroupedInteger)
     for factor in factors:
-        costs[each, :, factor.order] = factor.costs[:, :, None]
+        # A group has few terms, and the best step for them is that for their inputs' own variances.
+        costs[each, :, factor.order] = (factor.variances if is_grouped else factor.costs)[:, :, None]
     if isinstance(quantizer, GroupedInteger):
         quantizer.fit(W[0], costs[0])
     else:
@@ -87,7 +91,7 @@ def _factor(moments: Moments, number: int, has_shift: bool) -> _Factor:
     L = np.ascontiguousarray(np.linalg.cholesky(H)[:, ::-1, ::-1].swapaxes(1, 2))
     diagonal = _diagonal(L).copy()
     L /= diagonal[:, :, None]
-    return _Factor(part.start + backwards[:, ::-1], diagonal * diagonal, L)
+    return _Factor(part.start + backwards[:, ::-1], _diagonal(H)[:, ::-1], diagonal * diagonal, L)
 
 
 def _damp(H: np.ndarray, count: int) -> None:

@@ -18,6 +18,7 @@ from minilow.core.link import Link, LinkT, own_params
 from minilow.inference.tracing.stand_in import named_state
 from minilow.links.quantized import QuantizedLink, WeightedLink, layers_of
 from minilow.quantizers.base import Quantizer
+from minilow.quantizers.formats import MX
 from minilow.quantizers.grouped import GroupedInteger
 from minilow.quantizers.learned import LearnedInteger, learned_in
 from minilow.quantizers.levels import MAX_CODE_BITS
@@ -56,8 +57,8 @@ def quantize(
             once, into a temporary file. A NaN in them, or an infinity that reaches a layer, is a ValueError.
         weight_bits, input_bits: From 2 to 24, the sign included. Up to 8 run on the integer kernels.
         group: 32, 64 or 128 gives dense layers and embeddings `Q.GroupedInteger`, with a float16 step for each
-            run of so many weights, and those layers' inputs a step for each row. A language model needs it
-            below 8 bits. `weight_bits` is then at most 8.
+            run of so many weights. 8-bit inputs get a power of two for each such run, `Q.MX("int8", group)`.
+            A language model needs groups below 8 bits. `weight_bits` is then at most 8.
         exclude: Link paths such as '/fc'. Those links, and all below them, stay as they are.
     """
     Precision.integer(weight_bits, input_bits)  # which checks them
@@ -118,21 +119,20 @@ def _give_formats(
     for path, use in uses.items():
         layer, key = layers[path], keys[path]
         _check_parameters(path, layer)
-        has_groups = bool(group) and use.is_dense
+        own_group = group if use.is_dense else None
         precision = layer.precision or Precision()
         bits = max(input_bits, _OUTER_BITS) if use.is_outer else input_bits
         if layer.multiplies and _is_wider(precision.input, bits):
-            quantizer = _input_quantizer(precision.input, bits, use.takes_tokens or has_groups)
+            quantizer = _input_quantizer(precision.input, bits, own_group, use.takes_tokens)
             layer.precision = dataclasses.replace(precision, input=quantizer)
         bits = max(weight_bits, _OUTER_BITS) if key in outer_keys else weight_bits
         if not _is_wider(precision.weight, bits):
             continue
         if key not in quantizers:
-            quantizers[key] = _weight_quantizer(bits, group if has_groups else None)
+            quantizers[key] = _weight_quantizer(bits, own_group)
         if use.weight:
-            weights.setdefault(key, RoundedWeight(quantizers[key])).add_layer(
-                path, cast(WeightedLink, layer), use
-            )
+            weight = weights.setdefault(key, RoundedWeight(quantizers[key]))
+            weight.add_layer(path, cast(WeightedLink, layer), use)
             layer.weight_quantizer = None
         else:
             _round_to_nearest(layer, quantizers[key], use)
@@ -162,8 +162,10 @@ def _is_wider(old: Quantizer | None, bits: int) -> bool:
     return old is None or old.bits > bits
 
 
-def _input_quantizer(old: Quantizer | None, bits: int, by_rows: bool) -> Quantizer:
+def _input_quantizer(old: Quantizer | None, bits: int, group: int | None, takes_tokens: bool) -> Quantizer:
     format = format_of(old)
     if format.low == format.zero:  # in an imported file, such a range often stands for a ReLU
         return LearnedInteger(bits, signed=False)
-    return Integer(bits, "token") if by_rows else LearnedInteger(bits)
+    if group and bits == 8:
+        return MX("int8", group)
+    return Integer(bits, "token") if takes_tokens or group else LearnedInteger(bits)

@@ -19,7 +19,6 @@ from minilow.utils.arguments import integer, real, require
 
 CHUNK = 32  # tokens of a prompt that run at once
 _FEW = 3  # up to so many run one by one, and not as a padded chunk
-_USUAL_CONTEXT = 2048  # for a model with no limit of its own
 
 
 def frozen_language_model(model: Link | FrozenModel) -> FrozenModel:
@@ -59,7 +58,7 @@ class Decoder:
         require(type(graph.outputs) is int, "model must return only its scores")
         limit = causal.most_tokens(graph)
         if context is None:
-            context = limit or _USUAL_CONTEXT
+            context = limit or causal.USUAL_CONTEXT
         self.context = integer("context", context, 1, limit or causal.LONGEST)
         self._chunk = min(CHUNK, limit or CHUNK)
         self._sizes = {
@@ -77,12 +76,13 @@ class Decoder:
         )
         self._cache = Cache(self.context + self._chunk, self._chunk)
         self._programs = Recent(4)
-        self.reset()
-
-    def reset(self) -> None:
-        """Forget the sequence."""
         self._cached = 0  # tokens
-        self._unfed = np.empty(0, np.int64)  # the token that was drawn last
+        self._unfed = np.empty(0, np.int64)  # those after them, such as the one that was drawn last
+
+    def reset(self, keep: int = 0) -> None:
+        """Forget the sequence, apart from its first `keep` tokens, such as a prompt that is used again."""
+        self._unfed = self._unfed[: max(integer("keep", keep, 0, len(self)) - self._cached, 0)]
+        self._cached = keep - len(self._unfed)
 
     def __len__(self) -> int:
         """The number of tokens in the sequence."""

@@ -62,6 +62,11 @@ def is_elementwise(quantizer: Quantizer | None) -> bool:
     return quantizer is None or (quantizer.granularity == "element" and holds(quantizer, "granularity"))
 
 
+def keeps_rows_apart(quantizer: Quantizer | None) -> bool:
+    """Return whether a built-in quantiser's values depend only on their own run along the last axis."""
+    return quantizer is None or is_elementwise(quantizer) or quantizer.channels_at == -1
+
+
 def is_scale_free(quantizer: Quantizer) -> bool:
     return quantizer._is_scale_free()
 

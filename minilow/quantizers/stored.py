@@ -1,7 +1,7 @@
 """The built-in quantisers as data, which is all that a frozen model can hold of them."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -9,8 +9,10 @@ from numpy.typing import DTypeLike
 from minilow.core.specs import MAX_ELEMENTS, Spec
 from minilow.kernels.layout import move_axis
 from minilow.kernels.number_format import FLOAT32, NumberFormat
+from minilow.kernels.reference.formats import Format
 from minilow.quantizers.accumulator import Accumulator
 from minilow.quantizers.base import BUILT_IN, Quantizer
+from minilow.quantizers.formats import MX
 from minilow.quantizers.precision import Precision
 from minilow.quantizers.signs import Sign, Step
 from minilow.quantizers.slots import place
@@ -43,6 +45,12 @@ def _evaluates_as(quantizer: Quantizer, kind: type[Quantizer]) -> bool:
 def format_of(quantizer: Quantizer | None, dtype: DTypeLike = np.float32) -> NumberFormat:
     """Return what a quantiser gives in evaluation. One with a forward pass of its own gives any floats."""
     return quantizer._number_format(dtype) if quantizer and _stored_name(quantizer) else FLOAT32
+
+
+def block_format(quantizer: Quantizer | None) -> Format | None:
+    """For MXINT8, return the format with which `encode_blocks` gives its bytes; or else None."""
+    is_int8 = isinstance(quantizer, MX) and _stored_name(quantizer) and quantizer.format == "int8"
+    return cast(MX, quantizer)._format() if is_int8 else None
 
 
 def format_name(quantizer: Any) -> str:

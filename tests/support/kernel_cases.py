@@ -894,10 +894,12 @@ def dot_packed(rng):
     (u, packed, form), span, m = fields(rng), SPANS[rng.integers(len(SPANS))], size(rng, 1, 1, 4, 5, 11)
     zero, sums = int(rng.integers(span[0], span[1] + 1)), u.sum(axis=1, dtype=np.int32)
     group, scales = group_scales(rng, *u.shape)
+    of_a = None
     if group:
         span, zero, sums, form = (-128, 127), 0, None, (form[0], 1, form[2])
+        of_a = normal(rng, m, scales.shape[1]) * F32(rng.choice([1, 1, 1e36])) if flag(rng) else None
     a, factors = codes(rng, span, m, u.shape[1]), (normal(rng, m if flag(rng) else 1), normal(rng, len(u)))
-    return a, span, zero, packed, form, sums, group, scales, *factors, junk(m, len(u))
+    return a, span, zero, packed, form, sums, group, scales, of_a, *factors, junk(m, len(u))
 
 
 @case

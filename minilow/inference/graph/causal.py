@@ -11,6 +11,7 @@ from minilow.quantizers import slots, stored
 from minilow.utils.arguments import require
 
 LONGEST = 2**24  # tokens
+USUAL_CONTEXT = 2048  # for a model with no limit of its own
 _ELEMENTWISE = {*EPILOGUES, "Add", "Multiply", "SiLU", "GELU", "Tanh", "Sigmoid", "Mish", "Cast"}
 _ON_LAST_AXIS = {"Linear", "BitLinear", "Pack", "RMSNormalization", "LayerNormalization"}
 _EVERYTHING = [None, None, None]  # as a slice
@@ -66,7 +67,7 @@ def _keeps_tokens_apart(
     if node.op == "RotaryEmbedding":
         return len(node.inputs) == 1 and axes == [-2] and y.dtype == "float32"
     quantizer = stored.rebuild(node.settings.get("input") or node.settings.get("quantizer"))
-    if not (slots.is_elementwise(quantizer) or stored.format_of(quantizer).block == "token"):
+    if not slots.keeps_rows_apart(quantizer):
         return False
     if node.op in _ON_LAST_AXIS:
         return axes == [result] and result != -1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from minilow.inference.runtime import floats
 from minilow.inference.runtime.arena import placeholder
 from minilow.inference.runtime.fused import Producer, RowTile, Stage, TaskList, Write
 from minilow.inference.runtime.planner import Lowering, Planner
+from minilow.kernels.block_matrix import SHORTEST_BLOCK
 from minilow.kernels.conv.convolution import Convolution
 from minilow.kernels.conv.depthwise import integer_taps
 from minilow.kernels.device.dispatch import cpu
@@ -24,10 +26,12 @@ from minilow.kernels.matmul.integers import WITH_QUADS, as_bytes, as_images, as_
 from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.reference.epilogues import MULTIPLY
 from minilow.kernels.reference.packed_codes import MAX_TERMS, in_strips, pack_fields
+from minilow.quantizers.stored import block_format, format_of
 
 MAC_COST = 1 / 350  # nanoseconds
 WIDENED_BYTES = 2**18  # of the weights that more rows widen at a time
 _ONE = np.ones((1, 1), np.float32)
+_SIGNED_BYTES = NumberFormat("integers", 8, -127, 127)
 _VAST = 2.0**64  # from here on a sum times the scale may overflow, and the kernels then change the order
 
 
@@ -93,6 +97,22 @@ class Weights:
         if cpu().family == "avx512_amx":
             return rows <= 16
         return self.format[0] == 8 or rows <= (64 if cpu().family in WITH_QUADS else 8)
+
+    def multiply_rows(
+        self,
+        tasks: TaskList,
+        format: NumberFormat,
+        codes: np.ndarray,
+        scale: np.ndarray,
+        of_groups: np.ndarray | None,
+        out: np.ndarray,
+    ) -> None:
+        """A dense layer's `multiply`. `of_groups` is None, or the scales of each row's groups of codes."""
+        if not self.stays_packed(len(out)):
+            return self.multiply(tasks, format, scale, as_images(codes[None]), out[None])
+        a = codes, (format.low, format.high), format.zero
+        b = self.strips, self.format, self.sums, *self.groups
+        tasks.call("dot_packed", *a, *b, of_groups, scale, self.factor[0], out)
 
     def multiply(
         self,
@@ -166,23 +186,17 @@ def product(
     node: NodeView,
     conv: Convolution | None,
     rounding: NumberFormat,
-    weights: Callable[[], Any] | None,
+    weights: Callable[[], Any],
     stages: list[Stage],
 ) -> Lowering | None:
-    """Return the sums of the integer operand `weights()` with x under `rounding`: fixed, or by absmax.
-
-    With None for `weights`, they are the node's `stored_weights`.
-    """
+    """Return the sums of the integer operand `weights()` with x under `rounding`: fixed, or by absmax."""
     grid = rounding if rounding.is_fixed else None
 
     def emit(p: Planner) -> None:
         codes, scales = _rounded(p, node, rounding, 1 if conv else -1)
         image = codes.shape[1:] if codes.ndim > len(node.x.shape) else None
-        if weights is None:
-            w = stored_weights(p, node)
-        else:
-            groups = conv.groups if conv else 1
-            w = p.once((node.graph_node, image), lambda: Weights.of_operand(weights(), groups, image))
+        groups = conv.groups if conv else 1
+        w = p.once((node.graph_node, image), lambda: Weights.of_operand(weights(), groups, image))
         rows = codes if conv else codes.reshape(-1, w.length)
 
         def write(tasks: TaskList, tile: RowTile, out: np.ndarray, scaled: bool = True) -> None:
@@ -191,20 +205,52 @@ def product(
             if conv:
                 images = conv.by_group(part), tile.window.axes, False, 0
                 w.multiply(tasks, rounding, scale if scaled else None, images, conv.grouped(tile.images(out)))
-            elif w.stays_packed(len(out)):
-                packed = w.strips, w.format, w.sums, *w.groups
-                span = rounding.low, rounding.high
-                tasks.call("dot_packed", part, span, rounding.zero, *packed, scale, w.factor[0], out)
             else:
-                w.multiply(tasks, rounding, scale, as_images(part[None]), out[None])
+                w.multiply_rows(tasks, rounding, part, scale, None, out)
 
-        producer = Producer(write, MAC_COST * w.length, streams=weights is None)
+        producer = Producer(write, MAC_COST * w.length)
         if conv:
             unscaled = _unscaled(write, scales, w.factor.ravel()) if grid else None
             producer = producer._replace(window=conv.window, unscaled=unscaled)
         p.start(node.result, 1 if conv else -1, producer, stages)
 
     return None if grid and not conv and len(node.x.shape) == 4 else Lowering(emit, grid)
+
+
+def stored_product(node: NodeView, stages: list[Stage]) -> Lowering | None:
+    """Return a dense layer on `stored_weights`, if its input has a step for each token or for each group."""
+    weight, quantizer = operation_of(node.makers[1]), node.operation.precision.input
+    format, in_blocks = format_of(quantizer), block_format(quantizer)
+    by_token = format.is_absmax and format.block == "token" and format.bits <= 8
+    by_group = in_blocks and weight.block and format.block == tuple(weight.block) and node.x.shape[-1] >= SHORTEST_BLOCK
+    is_stored_so = weight.strips is not None or weight.scales is not None
+    if not (node.op == "Linear" and is_stored_so and weight.fits_strips and (by_token or by_group)):
+        return None
+
+    def emit(p: Planner) -> None:
+        w = stored_weights(p, node)
+        codes, steps = _rounded(p, node, format, -1) if by_token else _encoded(p, node, in_blocks, w.groups[0])
+        rows = codes.reshape(-1, w.length)
+
+        def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
+            scales = (steps[tile.rows], None) if by_token else (_ONE[0], steps[tile.rows])
+            w.multiply_rows(tasks, format if by_token else _SIGNED_BYTES, rows[tile.rows], *scales, out)
+
+        p.start(node.result, -1, Producer(write, MAC_COST * w.length, streams=True), stages)
+
+    return Lowering(emit)
+
+
+def _encoded(p: Planner, node: NodeView, format: Any, group: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows of x as the bytes of a block format, and the steps of their groups."""
+    key = node.source, format, group
+    if key not in p.encodings:
+        x = p.rows(node.source, -1)
+        codes = placeholder(x.shape, np.uint8)
+        steps = placeholder((len(x), math.ceil(x.shape[1] / group)), np.float32)
+        p.call("encode_blocks", x[None], 1, group, format, 0, codes[None], steps[None], may_split=True)
+        p.encodings[key] = codes, steps
+    return p.encodings[key]
 
 
 def depthwise(node: NodeView, conv: Convolution, grid: NumberFormat, bias: Any) -> Lowering | None:

@@ -105,15 +105,8 @@ def _product(node: NodeView) -> Lowering | None:
         weights = (lambda: channels_last(node.constant(1))) if conv else lambda: node.constant(1)
         return None if settings["input"] else _real_product(node, conv, w, weights, bias)
     weight, format = operation_of(node.makers[1]), format_of(node.operation.precision.input)
-    is_stored_for_tokens = weight.strips is not None or weight.scales is not None
-    if (
-        is_stored_for_tokens
-        and weight.fits_strips
-        and format.block == "token"
-        and format.is_absmax
-        and format.bits <= 8
-    ):
-        return integers.product(node, None, format, None, floats.plus(bias))
+    if lowering := integers.stored_product(node, floats.plus(bias)):
+        return lowering
     if not weight.scales_by_output:
         return None
     if settings["input"] is None:

@@ -80,7 +80,7 @@ def _lower(
         dtype = np.dtype("f4")
     else:
         if w:
-            takes_tokens = op == "Linear" and stored.format_of(input_quantizer).block == "token"
+            takes_tokens = op == "Linear" and getattr(input_quantizer, "channels_at", None) == -1
             value = integer_weight(builder, inputs[1], weight_quantizer, w, axis, in_strips=takes_tokens)
             value = stored_weight(builder, inputs[1], weight_quantizer, axis) if value is None else value
             inputs = [inputs[0], value, *inputs[2:]]

@@ -56,7 +56,7 @@ template <int N> using MaybeInts = Maybe<const std::int32_t, N>;
       Out<3>)                                                                                                \
     X(widen_codes, WordsIn<3>, FieldFormat, Index, WordsOut<3>)                                              \
     X(dot_packed, CodesIn<2>, SpanFields, int, WordsIn<3>, FieldFormat, MaybeInts<1>, Index, HalfScales,     \
-      In<1>, In<1>, Out<2>)                                                                                  \
+      MaybeIn<2>, In<1>, In<1>, Out<2>)                                                                      \
     X(look_up_packed, View<const Index, 1>, WordsIn<3>, FieldFormat, Index, HalfScales, In<1>, Out<2>)       \
     X(look_up_rows, View<const Index, 1>, In<2>, Out<2>)                                                     \
     X(dot_ordered, In<3>, In<3>, bool, Out<3>)                                                               \

@@ -124,8 +124,8 @@ ALWAYS_INLINE void add_unit(const Word* a, Index pitch, StripQuads b, Ints (&sum
 // Some rows of a by some strips of b.
 struct PackedTile {
     const Word* a;
-    const std::int32_t* starts;  // what the sums of each row's groups start from
-    Index pitch;                 // of both
+    const Word* groups;  // for each of a row's groups, what its sums start from, and its scale
+    Index pitch;         // of both
     StripQuads b;
     const std::uint16_t* scales;  // null if there are no groups
     Index scales_across, units, units_in_group;
@@ -136,13 +136,13 @@ struct PackedTile {
 template <int BITS, int R, int V>
 __attribute__((noinline)) void multiply_packed(const PackedTile& tile, void* out) {
     constexpr int OF_STRIP = STRIP_ROWS / LANES;  // vectors
-    auto [a, starts, pitch, b, scales, scales_across, units, units_in_group, ahead] = tile;
+    auto [a, groups, pitch, b, scales, scales_across, units, units_in_group, ahead] = tile;
     float* const totals = static_cast<float*>(out);
     UNROLL for (int i = 0; i < R * V; i++) store(totals + i * LANES, Floats{});
-    for (; units > 0; starts++) {
+    for (; units > 0; groups += 2) {
         Ints sums[R][V];
         UNROLL for (int r = 0; r < R; r++)
-            UNROLL for (int v = 0; v < V; v++) sums[r][v] = Ints{} + starts[r * pitch];
+            UNROLL for (int v = 0; v < V; v++) sums[r][v] = Ints(Words{} + groups[r * pitch]);
         for (const Index end = std::max<Index>(units - units_in_group, 0); units > end; units--) {
             UNROLL for (int s = 0; s < V / OF_STRIP; s++)
                 UNROLL for (int line = 0; line < BITS; line++) prefetch(b.at, s * b.across + line * STRIP_ROWS + ahead);
@@ -160,7 +160,10 @@ __attribute__((noinline)) void multiply_packed(const PackedTile& tile, void* out
             const Floats scale = load_halves(own);
             UNROLL for (int r = 0; r < R; r++) {
                 float* const total = totals + (r * V + v) * LANES;
-                store(total, load(total) + __builtin_convertvector(sums[r][v], Floats) * scale);
+                const Floats sum = __builtin_convertvector(sums[r][v], Floats);
+                const float of_a = float_of(groups[r * pitch + 1]);
+                const bool vast = R == 1 && __builtin_expect(std::abs(of_a) >= VAST, 0);
+                store(total, load(total) + (vast ? times_both(sum, of_a, scale) : sum * of_a * scale));
             }
         }
         scales += STRIP_ROWS;
@@ -175,18 +178,20 @@ public:
     static constexpr Index RUN = LONE_VECTORS * LANES / STRIP_ROWS;  // strips, which both kinds of tile divide
 
     PackedProduct(CodesIn<2> a, CodeSpan span, int a_zero, const PackedCodes& b, MaybeInts<1> field_sums, Index group,
-                  HalfScales scales, In<1> a_factor, In<1> b_factor, Out<2> out)
+                  HalfScales scales, MaybeIn<2> a_scales, In<1> a_factor, In<1> b_factor, Out<2> out)
         : b(b), field_sums(field_sums), scales(scales), a_factor(a_factor), b_factor(b_factor), out(out), K(a.shape[1]),
           units_in_group(b.units_in_group(group, scales)), lacking(span.signing_shift() - a_zero) {
         require(span.low <= a_zero && a_zero <= span.high, "a_zero must be within the span");
         require(!lacking || field_sums, "field_sums must be given, unless a is signed and has no zero");
         require(!scales || (!lacking && b.gain == 1), "with scales, a must be signed and have no zero, and the gain be 1");
-        for (Index m = 0; m < M; m++) pack_row(a.at(m), span.signing_shift(), m);
+        require(scales || !a_scales, "a_scales go with scales");
+        expect("a_scales", a_scales, {M, scales.shape[1]});
+        for (Index m = 0; m < M; m++) pack_row(a.at(m), span.signing_shift(), a_scales ? a_scales.at(m) : nullptr, m);
+        if (a_scales && std::any_of(a_scales.data, a_scales.data + a_scales.size(), [](float s) { return std::abs(s) >= VAST; })) tall = 0;
         std::fill(quads.get() + M * pitch, quads.get() + height * pitch, 0);
     }
 
     void run(Span strips) const {
-        const Index tall = M % ROWS > 2 ? height : M - M % ROWS;  // the other rows go one by one
         for (Index strip = strips.begin; strip < strips.end; strip += RUN) {
             const Span part = {strip, std::min(strips.end, strip + RUN)};
             for (Index top = 0; top < tall; top += ROWS) run_tiles<ROWS, VECTORS>(top, part);
@@ -203,8 +208,9 @@ private:
     const Index K, units_in_group;
     const int lacking;  // what each signed byte lacks of a - a_zero
     const Index M = out.shape[0], N = out.shape[1], height = M % ROWS > 2 ? round_up(M, ROWS) : M;
-    // A row has its quads and then the starts of its groups. Whole pages would crowd a few cache sets.
-    const Index pitch = round_up(b.units * (UNIT_QUADS + 1) + 1, 32) + 16;
+    Index tall = height - height % ROWS;  // the other rows go one by one
+    // A row has its quads, and then two words for each group. Whole pages would crowd a few cache sets.
+    const Index pitch = round_up(b.units * (UNIT_QUADS + 2) + 2, 32) + 16;
     const std::unique_ptr<Word[]> quads{new Word[height * pitch]};
 
     // What a field of 0 stands for in the products.
@@ -216,16 +222,17 @@ private:
     }
 
     // Where groups have scales, their sums start from low times a's own. Otherwise that is added at the end.
-    void pack_row(const std::uint8_t* __restrict from, std::uint8_t shift, Index m) const {
+    void pack_row(const std::uint8_t* __restrict from, std::uint8_t shift, const float* own_scales, Index m) const {
         Word* const row = quads.get() + m * pitch;
         auto* __restrict to = reinterpret_cast<std::uint8_t*>(row);
         for (Index k = 0, count = K; k < count; k++) to[k] = from[k] - shift;
         std::fill(to + K, to + 4 * pitch, 0);
-        Word* const starts = row + b.units * UNIT_QUADS;
+        Word* const groups = row + b.units * UNIT_QUADS;
         for (Index unit = 0, group = 0; unit < b.units; group++) {
             Word sum = 0;
             for (const Index end = std::min(b.units, unit + units_in_group); unit < end; unit++) sum += unit_sum(row + unit * UNIT_QUADS);
-            starts[scales ? group : 1] = sum * Word(low());
+            if (scales) groups[2 * group] = sum * Word(low()), groups[2 * group + 1] = bits_of(own_scales ? own_scales[group] : 1);
+            else groups[1] = sum * Word(low());
         }
     }
 
@@ -252,7 +259,7 @@ private:
         for (Index strip = strips.begin, count; strip < strips.end; strip += count) {
             count = strip + STRIPS <= strips.end ? STRIPS : 1;
             const Index apart = count > 1;  // a lone strip fills the whole tile
-            const PackedTile tile = {a, reinterpret_cast<const std::int32_t*>(a + b.units * UNIT_QUADS), pitch,
+            const PackedTile tile = {a, a + b.units * UNIT_QUADS, pitch,
                                      {b.lines.at(strip), STRIP_ROWS, apart * length}, scales ? scales.at(strip) : nullptr,
                                      apart * groups * STRIP_ROWS, b.units, units_in_group, RUN * length};
             alignas(64) Word sums[R][WIDTH];
@@ -276,7 +283,8 @@ private:
 };
 
 inline void dot_packed(CodesIn<2> a, SpanFields a_span, int a_zero, WordsIn<3> packed, FieldFormat format,
-                       MaybeInts<1> field_sums, Index group, HalfScales scales, In<1> a_factor, In<1> b_factor, Out<2> out) {
+                       MaybeInts<1> field_sums, Index group, HalfScales scales, MaybeIn<2> a_scales, In<1> a_factor,
+                       In<1> b_factor, Out<2> out) {
     const Index M = a.shape[0], K = a.shape[1], N = out.shape[1];
     const PackedCodes b(packed, format, K);
     expect("a", a, a.shape);
@@ -284,8 +292,8 @@ inline void dot_packed(CodesIn<2> a, SpanFields a_span, int a_zero, WordsIn<3> p
     expect("field_sums", field_sums, {N});
     expect("b_factor", b_factor, {N});
     expect("out", out, {M, N});
-    const PackedProduct product(a, CodeSpan(a_span), a_zero, b, field_sums, group, scales, broadcast("a_factor", a_factor, {M}),
-                                b_factor, out);
+    const PackedProduct product(a, CodeSpan(a_span), a_zero, b, field_sums, group, scales, a_scales,
+                                broadcast("a_factor", a_factor, {M}), b_factor, out);
     constexpr Index RUN = PackedProduct::RUN;
     const double multiplying = double(M) * N * K / (8 * LANES), reading = 0.4 * packed.size();
     // One run of strips for each thread, since a long stream from memory is the fastest.

@@ -27,13 +27,14 @@ def _unfolded(a: Array, axes: Any, fill: int, span: tuple[int, int], zero: Array
     return rows + fill
 
 
-def _times(sums: Array, a: Array, b: Array) -> Array:
+def times_both(sums: Array, a: Array, b: Array) -> Array:
+    """Return (sums·a)·b, but with b first where the other order overflows on the way."""
     return np.where(np.isinf(sums * a), sums * b * a, sums * a * b)
 
 
 def _finish(sums: Array, a_factor: Array, b_factor: Array, bias: Array, out: Array) -> None:
     with np.errstate(all="ignore"):
-        out[...] = _times(sums, a_factor[:, :, None], b_factor[:, None, :])
+        out[...] = times_both(sums, a_factor[:, :, None], b_factor[:, None, :])
         if bias is not None:
             out += bias[:, None, :]
 
@@ -58,7 +59,7 @@ def convolve_code_sums(
     """
     sums = _values(g, g_span).reshape(-1, len(out)).T @ _unfolded(x[None], axes, 0, x_span, None)[0] + 0
     with np.errstate(all="ignore"):
-        out[...] = _times(sums.astype(np.float32), np.float32(x_factor), np.float32(g_factor)).reshape(
+        out[...] = times_both(sums.astype(np.float32), np.float32(x_factor), np.float32(g_factor)).reshape(
             out.shape
         )
 
@@ -144,7 +145,7 @@ def dot_codes(
             y_scales = np.broadcast_to(b_blocks, (len(a), len(edges) - 1, y.shape[2]))
             for j, block in enumerate(map(slice, edges, edges[1:])):
                 sums = (x[..., block] @ y[:, block]).astype(np.float32)
-                total += _times(sums, x_scales[:, :, None, j], y_scales[:, None, j])
+                total += times_both(sums, x_scales[:, :, None, j], y_scales[:, None, j])
     _finish(total, a_factor, b_factor, bias, out)
 
 

@@ -12,6 +12,7 @@ are 0.
 import numpy as np
 
 from minilow.cuda import Array
+from minilow.kernels.reference.integers import times_both
 
 Format = tuple[int, int, int]
 MAX_TERMS = 2**16
@@ -73,28 +74,26 @@ def dot_packed(
     field_sums: Array,
     group: int,
     scales: Array,
+    a_scales: Array,
     a_factor: Array,
     b_factor: Array,
     out: Array,
 ) -> None:
     """out (M, N) = the exact sums of a − zero (M, K) with the codes, scaled as in `dot_codes`. CPU only.
 
-    With `scales`, each group's sum is scaled, and those are added in float32, as the blocks of `dot_codes`
-    are. Then the gain is 1, and a has no zero and is below 128. Only an a that is not so needs `field_sums`
-    (N,), the sum of each row's fields as int32. a_factor is (M,) or (1,).
+    With `scales`, each group's sum is scaled, first by any `a_scales` (M, groups), and those are added in
+    float32, as the blocks of `dot_codes` are. Then the gain is 1, and a has no zero and is below 128. Only an
+    a that is not so needs `field_sums` (N,), the sum of each row's fields as int32. a_factor is (M,) or (1,).
     """
     values = (a.view(np.int8) if span[0] < 0 else a).astype(np.int64) - zero
     codes = _codes(packed, format)[: out.shape[1], : a.shape[1]]
-    if scales is None:
-        sums = (values @ codes.T).astype(np.float32)
-    else:
-        sums = np.zeros(out.shape, np.float32)
-        for j, scale in enumerate(_floats(scales)[: out.shape[1]].T):
-            terms = slice(j * group, (j + 1) * group)
-            sums += (values[:, terms] @ codes[:, terms].T).astype(np.float32) * scale
     with np.errstate(all="ignore"):
-        first = sums * a_factor[:, None]
-        out[...] = np.where(np.isinf(first), sums * b_factor * a_factor[:, None], first * b_factor)
+        sums = (values @ codes.T).astype(np.float32) if scales is None else np.zeros(out.shape, np.float32)
+        for j, scale in enumerate(() if scales is None else _floats(scales)[: out.shape[1]].T):
+            terms = slice(j * group, (j + 1) * group)
+            of_group = (values[:, terms] @ codes[:, terms].T).astype(np.float32)
+            sums += times_both(of_group, 1 if a_scales is None else a_scales[:, j, None], scale)
+        out[...] = times_both(sums, a_factor[:, None], b_factor)
 
 
 def look_up_packed(
