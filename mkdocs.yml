@@ -46,6 +46,7 @@ nav:
   - Guide:
       - getting-started.md
       - quantizing.md
+      - language-models.md
       - layers.md
       - integers.md
       - formats.md

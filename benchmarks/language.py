@@ -1,6 +1,7 @@
 """Language models token by token, against llama.cpp with its own quantisers.
 
-The peer is llama-cpp-python, built for this CPU. Its library is called directly, so no Python of its own is timed.
+The peer is llama-cpp-python, built for this CPU. Its library is called directly, so no Python of its own is
+timed.
 """
 
 import ctypes
@@ -85,7 +86,9 @@ def pretrained(bits, group, kind):
 def ternary():
     """Its weights are random. Its head stays in floats here, while the peer's quantiser narrows it."""
     minilow.random.seed(0)
-    model = models.Transformer(2048, 1024, 8, 16, 2816, CONTEXT, precision=Precision.bitnet(), positions="rotary")
+    model = models.Transformer(
+        2048, 1024, 8, 16, 2816, CONTEXT, precision=Precision.bitnet(), positions="rotary"
+    )
     frozen = inference.Decoder(model).frozen
     return frozen, quantized_by_peer(frozen, "TQ2_0"), np.random.default_rng(0).integers(2048, size=CONTEXT)
 

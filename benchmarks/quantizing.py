@@ -1,11 +1,12 @@
 """Measure what `minilow.quantize` costs published models, on other data than it was given.
 
 The models come from Hugging Face. It needs huggingface_hub and safetensors; for images scikit-image and
-scikit-learn, whose photographs it crops; and for text onnx and tokenizers 1.
+scikit-learn, whose photographs it crops; and for text onnx and tokenizers.
 """
 
 import argparse
 import importlib.resources
+import json
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -81,13 +82,12 @@ def images(args):
 
 def passages(text, count):
     """Return batches of the encoder's arguments, for passages of 5 to 60 words from all over a text."""
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(hf_hub_download(ENCODER, "tokenizer.json")).compile()
+    definition = json.loads(Path(hf_hub_download(ENCODER, "tokenizer.json")).read_bytes())
+    tokenizer = datasets.Tokenizer(json.dumps(definition | {"padding": None}))
     words, rng = text.split(), np.random.default_rng(0)
     ids = np.zeros((count, 128), np.int64)  # 0 is the padding
     for row, start in zip(ids, rng.integers(len(words) - 60, size=count)):
-        tokens = tokenizer.encode(" ".join(words[start : start + rng.integers(5, 61)])).ids[:128]
+        tokens = tokenizer.encode(" ".join(words[start : start + rng.integers(5, 61)]))[:128]
         row[: len(tokens)] = tokens
     batches = [batch[:, batch.any(axis=0)] for batch in np.split(ids, range(16, count, 16))]
     return [(batch, np.int64(batch > 0), np.zeros_like(batch)) for batch in batches]

@@ -35,27 +35,14 @@ def perplexity(model, codes, batchsize):
     return math.exp(total / len(starts))
 
 
-def frozen_with_cache(model, codes, alphabet):
-    """Return the model as (ids, keys, values) → (scores, keys, values), for any number of tokens in each."""
-    heads, width = model.blocks[0].heads, model.position.W.shape[1]
-    past = np.zeros((1, len(model.blocks), heads, 1, width // heads), np.float32)
-    return inference.freeze(
-        model, (codes[None, :2], past, past), dynamic=[(1,), (3,), (3,)], classes=alphabet
-    )
-
-
-def sample(frozen, context, code, length, rng):
-    """Each call takes one new character. When the context is full, it starts again from its later half."""
-    alphabet = frozen.classes
-    nothing = np.zeros((1, *(n or 0 for n in frozen.input_shapes[1])), np.float32)
-    codes, keys, values = [code], nothing, nothing
-    for _ in range(length):
-        fresh = codes[-1:]
-        if keys.shape[3] == context:
-            fresh, keys, values = codes[-context // 2 :], nothing, nothing
-        scores, keys, values = frozen(np.int32([fresh]), keys, values)
-        codes.append(np.argmax(scores[0, -1] / 0.8 + rng.gumbel(size=len(alphabet))))
-    return "".join(alphabet[code] for code in codes[1:])
+def sample(frozen, code, length):
+    """When the context is full, it starts again from its later half."""
+    decoder, codes = inference.Decoder(frozen), [code]
+    while len(codes) <= length:
+        prompt = codes[-decoder.context // 2 :]
+        decoder.reset()
+        codes += decoder.generate(prompt, decoder.context - len(prompt), temperature=0.8)
+    return "".join(frozen.classes[code] for code in codes[1 : length + 1])
 
 
 def learning_rate(step, args):
@@ -122,11 +109,11 @@ def main():
         if step + 1 in reports:
             score, seconds = perplexity(model, validation, args.batchsize), time.perf_counter() - start
             print(f"iteration {step + 1}: validation perplexity {score:.3f} ({seconds:.0f} s)", flush=True)
-    frozen = frozen_with_cache(model, train, alphabet)
+    frozen = inference.Decoder(model).frozen.with_metadata(classes=alphabet)
     if args.frozen:
         frozen.save(args.frozen)
         frozen = inference.load(args.frozen)
-    print(f"sample:\n{sample(frozen, args.context, validation[0], args.sample, rng)}")
+    print(f"sample:\n{sample(frozen, validation[0], args.sample)}")
 
 
 if __name__ == "__main__":

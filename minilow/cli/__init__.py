@@ -65,7 +65,12 @@ def _parser() -> argparse.ArgumentParser:
             )
             add("--classes", metavar="FILE", help="the labels' names, one on each line, in UTF-8")
     add = adders[quantize]
-    add("data", metavar="DATA", nargs="+", help="a folder of images or an .npy file for each input, or text files")
+    add(
+        "data",
+        metavar="DATA",
+        nargs="+",
+        help="a folder of images or an .npy file for each input, or text files",
+    )
     add("out", metavar="OUT", help="the frozen model, an .npz file; or for a language model a .gguf file")
     add("--weight-bits", type=int, default=8, metavar="BITS", help="8 by default")
     add("--input-bits", type=int, default=8, metavar="BITS", help="8 by default")
@@ -79,7 +84,12 @@ def _parser() -> argparse.ArgumentParser:
     add("prompt", metavar="PROMPT", help="the text to go on from")
     add("--count", type=int, default=200, help="the most tokens to write; 200 by default")
     add("--temperature", type=float, default=0, help="0, the default, always takes the likeliest token")
-    add("--top-p", type=float, default=1, help="draw among the likeliest tokens, which have this chance in all")
+    add(
+        "--top-p",
+        type=float,
+        default=1,
+        help="draw among the likeliest tokens, which have this chance in all",
+    )
     add("--seed", type=int, help="of the draws")
     add = adders[bench]
     add("--batch", type=int, default=1)

@@ -35,7 +35,9 @@ def generate(args: argparse.Namespace) -> None:
     if args.seed is not None:
         minilow.random.seed(args.seed)
     is_file = os.path.isfile(args.model) or args.model.lower().endswith(".npz")
-    decoder = inference.Decoder(inference.load(args.model) if is_file else models.Transformer.from_pretrained(args.model))
+    decoder = inference.Decoder(
+        inference.load(args.model) if is_file else models.Transformer.from_pretrained(args.model)
+    )
     tokenizer = _tokenizer_of(decoder, args.model)
     prompt = tokenizer.encode(args.prompt).tolist() or [tokenizer.start_id]
     require(prompt[0] is not None, "PROMPT must hold some text")
@@ -44,23 +46,33 @@ def generate(args: argparse.Namespace) -> None:
     for text in tokenizer.stream(itertools.takewhile(lambda n: n not in tokenizer.end_ids, ids), prompt):
         print(text, end="", flush=True)
     print()
-    require(len(decoder) <= decoder.context or count == args.count, f"the context of {decoder.context} tokens is full")
+    require(
+        len(decoder) <= decoder.context or count == args.count,
+        f"the context of {decoder.context} tokens is full",
+    )
 
 
 def quantize_on_text(args: argparse.Namespace) -> dict[str, Any]:
     """Quantise a language model on some passages of a text, and compare it with the original on others."""
     suffix = Path(args.out).suffix.lower()
-    require(suffix in (".npz", ".gguf") and not os.path.isdir(args.out), f"OUT must be a file that ends in .npz or .gguf, got {args.out}")
+    require(
+        suffix in (".npz", ".gguf") and not os.path.isdir(args.out),
+        f"OUT must be a file that ends in .npz or .gguf, got {args.out}",
+    )
     require(args.pixels is args.classes is None, "--pixels and --classes do not go with a language model")
     text = "\n".join(map(_read_text, args.data))
     refuse_to_overwrite(args.data, [args.out])
     model = models.Transformer.from_pretrained(args.model)
-    given, aside = _passages(text, _tokenizer_of(model, args.model), min(_PASSAGE, model.context), args.samples or _PASSAGES)
+    given, aside = _passages(
+        text, _tokenizer_of(model, args.model), min(_PASSAGE, model.context), args.samples or _PASSAGES
+    )
     prepare_folder(os.path.dirname(args.out))
 
     group = args.group or (_GROUP if args.weight_bits < 8 else None)
     batches = np.split(given, range(4, len(given), 4))
-    quantized = minilow.quantize(model, batches, args.weight_bits, args.input_bits, group=group, exclude=args.exclude)
+    quantized = minilow.quantize(
+        model, batches, args.weight_bits, args.input_bits, group=group, exclude=args.exclude
+    )
     frozen = inference.Decoder(quantized).frozen
     with minilow.using_config("train", False), minilow.no_backprop_mode():
         before = [_predictions(model(ids[None]).array[0], ids) for ids in aside]
@@ -109,7 +121,9 @@ def _passages(text: str, tokenizer: Tokenizer, length: int, most: int) -> tuple[
         count += len(pieces[-1])
         if count >= (most + _MOST_ASIDE) * length:
             break
-    require(count >= 2 * length, f"DATA must have {2 * length} tokens or more, to keep some aside; got {count}")
+    require(
+        count >= 2 * length, f"DATA must have {2 * length} tokens or more, to keep some aside; got {count}"
+    )
     passages = np.concatenate(pieces)[: count // length * length].reshape(-1, length)
     aside = min(_MOST_ASIDE, -(-len(passages) // 4))
     return passages[:-aside][:most], passages[-aside:]

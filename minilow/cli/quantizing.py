@@ -53,7 +53,12 @@ def _quantize_file(args: argparse.Namespace) -> dict[str, Any]:
         pass
 
     quantized = minilow.quantize(
-        model, _batches(data, given, size), args.weight_bits, args.input_bits, group=args.group, exclude=args.exclude
+        model,
+        _batches(data, given, size),
+        args.weight_bits,
+        args.input_bits,
+        group=args.group,
+        exclude=args.exclude,
     )
     frozen = quantized.freeze().with_metadata(pixels=original.pixels, classes=original.classes)
     agreement, snr = compare(original, frozen, _batches(data, aside, size))

@@ -13,7 +13,6 @@ import numpy as np
 
 from minilow import cuda
 from minilow.compression.moments import Moments
-from minilow.quantizers.fitting import Sample
 from minilow.quantizers.grouped import GroupedInteger
 from minilow.quantizers.learned import LearnedInteger
 
@@ -55,14 +54,10 @@ def round_filters(
     factors = [_factor(moments, number, has_shift) for number in range(len(moments.parts))]
 
     costs = np.empty_like(W)
-    is_grouped = isinstance(quantizer, GroupedInteger)
     for factor in factors:
-        # A group has few terms, and the best step for them is that for their inputs' own variances.
-        costs[each, :, factor.order] = (factor.variances if is_grouped else factor.costs)[:, :, None]
-    if isinstance(quantizer, GroupedInteger):
-        quantizer.fit(W[0], costs[0])
-    else:
-        quantizer.start(*quantizer.choose(Sample(W.reshape(-1, terms), costs.reshape(-1, terms)), "mse"))
+        # For a group's few terms, their inputs' own variances give a better step.
+        costs[each, :, factor.order] = (factor.variances if quantizer.group else factor.costs)[:, :, None]
+    quantizer.fit(W.reshape(-1, terms), costs.reshape(-1, terms))
 
     steps = steps_for(quantizer, filters.shape).reshape(W.shape)
     for factor in factors:
@@ -75,7 +70,7 @@ def steps_for(quantizer: WeightQuantizer, shape: tuple[int, ...]) -> np.ndarray:
     """Return on the host the step of each weight, in the filters' shape."""
     steps = cuda.to_cpu(quantizer.step).reshape(shape[0], -1)
     terms = math.prod(shape[1:])
-    return steps.repeat(getattr(quantizer, "group", terms), axis=1)[:, :terms].reshape(shape)
+    return steps.repeat(quantizer.group or terms, axis=1)[:, :terms].reshape(shape)
 
 
 def _factor(moments: Moments, number: int, has_shift: bool) -> _Factor:

@@ -56,9 +56,9 @@ def quantize(
         batches: As for `calibrate`. Some tens of images or some thousands of tokens are enough. They are read
             once, into a temporary file. A NaN in them, or an infinity that reaches a layer, is a ValueError.
         weight_bits, input_bits: From 2 to 24, the sign included. Up to 8 run on the integer kernels.
-        group: 32, 64 or 128 gives dense layers and embeddings `Q.GroupedInteger`, with a float16 step for each
-            run of so many weights. 8-bit inputs get a power of two for each such run, `Q.MX("int8", group)`.
-            A language model needs groups below 8 bits. `weight_bits` is then at most 8.
+        group: 32, 64 or 128 gives dense layers and embeddings `Q.GroupedInteger`, with a float16 step for
+            each run of so many weights. 8-bit inputs get a power of two for each such run, `Q.MX("int8",
+            group)`. A language model needs groups below 8 bits. `weight_bits` is then at most 8.
         exclude: Link paths such as '/fc'. Those links, and all below them, stay as they are.
     """
     Precision.integer(weight_bits, input_bits)  # which checks them
@@ -108,11 +108,7 @@ def _give_formats(
     """Give the layers their quantisers, apart from those of the weights that are returned."""
     layers = {path: link for path, link in model.namedlinks() if isinstance(link, QuantizedLink)}
     # Layers that share a weight have the same key, and get the same quantiser.
-    keys = {
-        path: id(layer.W if uses[path].is_dense or uses[path].weight else layer)
-        for path, layer in layers.items()
-        if path in uses
-    }
+    keys = {path: id(getattr(layer, "W", layer)) for path, layer in layers.items()}
     outer_keys = {keys[path] for path, use in uses.items() if use.is_outer}
     quantizers: dict[int, WeightQuantizer] = {}
     weights: dict[int, RoundedWeight] = {}
@@ -148,7 +144,7 @@ def _round_to_nearest(layer: QuantizedLink, quantizer: WeightQuantizer, use: Lay
     layer.weight_quantizer = quantizer.to_device(layer.device)
     if use.is_dense:
         with cuda.using_device(layer.device):
-            quantizer.prepare_parameters(layer.W.array)
+            quantizer.prepare_parameters(cast(WeightedLink, layer).W.array)
 
 
 def _check_parameters(path: str, layer: Link) -> None:

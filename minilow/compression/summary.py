@@ -9,6 +9,7 @@ from minilow.core.link import Link
 from minilow.cuda import Array
 from minilow.functions.attention import Attention
 from minilow.functions.convolution import Convolution2D, TransposedConvolution2D
+from minilow.functions.embedding import QuantizedEmbedID
 from minilow.functions.pooling import AveragePooling2D, MaxPooling2D
 from minilow.functions.quantized_product import Product
 from minilow.functions.recurrence import Recurrence
@@ -84,6 +85,8 @@ def _work(call: Call) -> Work | None:
     function = call.function
     if isinstance(function, (MaxPooling2D, AveragePooling2D)):
         return Work()
+    if isinstance(function, QuantizedEmbedID):
+        return Work("table", (8 * call.inputs[0].array.itemsize, function.quantizer.bits), (1,))
     if not isinstance(function, (Attention, Recurrence, Product, ScaledLinear)):
         return None
     x = call.inputs[0].array

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -17,7 +16,7 @@ _CONTEXT = 8  # earlier ids that are decoded with a new one, since its text may 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Tokenizer:
-    """Turns text into token ids and back. Its methods need the `llm` extra.
+    """Turns text into token ids and back. Its methods need the `hub` extra.
 
     Attributes:
         definition: The text of Hugging Face's tokenizer.json.
@@ -47,11 +46,9 @@ class Tokenizer:
 
     @functools.cached_property
     def _engine(self) -> Any:
-        tokenizers = import_extra("tokenizers", "llm", "a tokenizer")
+        tokenizers = import_extra("tokenizers", "hub", "a tokenizer")
         try:
-            # A model's own limits on the length must not cut or pad a text.
-            whole = json.loads(self.definition) | {"truncation": None, "padding": None}
-            engine = tokenizers.Tokenizer.from_str(json.dumps(whole))
+            engine = tokenizers.Tokenizer.from_str(self.definition)
             return engine.compile() if hasattr(engine, "compile") else engine  # since version 1
         except Exception as error:  # the library raises no narrower kind
             raise ValueError(f"the tokenizer's definition is damaged or unknown ({error})") from None

@@ -38,7 +38,7 @@ class Attention(Operation, name="Attention"):
     @staticmethod
     def key_groups(q: Spec, k: Spec, v: Spec) -> int:
         """Return the heads of k and v if each serves several of q's, but not all; or else 0."""
-        heads = [x.shape[-3] if x.ndim > 3 else 0 for x in (q, k, v)]
+        heads = tuple(x.shape[-3] if x.ndim > 3 else 0 for x in (q, k, v))
         is_grouped = is_known(heads) and 1 < heads[1] == heads[2] < heads[0] and heads[0] % heads[1] == 0
         return heads[1] if is_grouped else 0
 

@@ -18,7 +18,7 @@ from minilow.kernels.device.dispatch import cpu
 from minilow.utils.arguments import integer, real, require
 
 CHUNK = 32  # tokens of a prompt that run at once
-_FEW = 3  # up to so many run one by one, and not as a padded chunk
+_FEW = 4  # up to so many run one by one, and not as a padded chunk
 
 
 def frozen_language_model(model: Link | FrozenModel) -> FrozenModel:
@@ -100,7 +100,8 @@ class Decoder:
 
         A token is drawn from softmax(scores/temperature) by minilow's generator, among the likeliest whose
         chances add up to `top_p`. At temperature 0 it is the first of the best. No token ends the text, so
-        stop at `frozen.tokenizer.end_ids` yourself. NaN scores, or the end of the context, raise a ValueError.
+        stop at `frozen.tokenizer.end_ids` yourself. NaN scores, or the end of the context, raise a
+        ValueError.
         """
         integer("count", count, 0)
         real("temperature", temperature, 0)
@@ -135,10 +136,12 @@ class Decoder:
         ids = np.concatenate([self._unfed, ids])
         require(len(ids), "the sequence was changed while it was being generated")
         done, last = 0, len(ids) - 1
-        while last - done > _FEW:  # these need no scores
+        # Planning the chunks takes as long as running one token by token.
+        few = _FEW if self._key(self._chunk) in self._programs.kept else self._chunk - 1
+        while last - done > few:  # these need no scores
             part = ids[done : min(done + self._chunk, last)]
             self._run(np.resize(part, self._chunk), self._cached + done)
-            done += len(part)
+            done, few = done + len(part), _FEW
         for number in range(done, len(ids)):
             scores = self._run(ids[number : number + 1], self._cached + number)
         self._cached += len(ids)
@@ -149,8 +152,11 @@ class Decoder:
         """What padding leaves in the cache is overwritten before any token sees it."""
         positions = self._cache.positions[: len(ids)]
         np.minimum(np.arange(start, start + len(ids)), self.context - 1, out=positions)
-        key = len(ids), cpu().family, cpu().threads
-        return self._programs(key, lambda: self._program(len(ids)))[0](ids[None])
+        program, _ = self._programs(self._key(len(ids)), lambda: self._program(len(ids)))
+        return program(ids[None])
+
+    def _key(self, count: int) -> tuple[int, str, int]:
+        return count, cpu().family, cpu().threads
 
     def _program(self, count: int) -> tuple[Callable[..., Any], CachingCompiler]:
         """The compiler must outlive its program."""

@@ -154,9 +154,8 @@ class FrozenModel:
     def _program(self, count: int, shapes: list[Shape]) -> Callable[..., Any]:
         if not count:
             return lambda *inputs: mapped(lambda value: self._no_samples(value, shapes), self._graph.outputs)
-        fixed = self._fixed_batch(shapes)
-        if fixed and count > fixed and count % fixed == 0:
-            return functools.partial(_in_pieces, {fixed: self._program(fixed, shapes)}, fixed)
+        if count > 1 and self._takes_one_sample(shapes):
+            return functools.partial(_in_pieces, {1: self._program(1, shapes)}, 1)
         whole = self._at_size(count, shapes)
         if count > 1:
             piece = max(1, PIECE_BYTES // self._largest(self._sized(1, shapes).specs)) * cpu().threads
@@ -164,17 +163,13 @@ class FrozenModel:
                 return functools.partial(_in_pieces, self._programs_of(piece, count % piece, shapes), piece)
         return self._compiler().program(whole)
 
-    def _fixed_batch(self, shapes: list[Shape]) -> int | None:
-        """Return the batch size that an imported file has built in, if each output has that many rows."""
+    def _takes_one_sample(self, shapes: list[Shape]) -> bool:
+        """Return whether an imported file has a batch of one built in, and each output has one row."""
         for (name, length, count), _ in self._graph.conditions:
-            if name == "==" and tuple(leaves(length)) == BATCH_SIZE and type(count) is int and count > 0:
-                specs = self._at_size(count, shapes).specs
-                return (
-                    count
-                    if all(specs[y].shape[:1] == (count,) for y in leaves(self._graph.outputs))
-                    else None
-                )
-        return None
+            if name == "==" and tuple(leaves(length)) == BATCH_SIZE and count == 1:
+                specs = self._at_size(1, shapes).specs
+                return all(specs[y].shape[:1] == (1,) for y in leaves(self._graph.outputs))
+        return False
 
     def _programs_of(self, piece: int, rest: int, shapes: list[Shape]) -> dict[int, Callable[..., Any]]:
         return {

@@ -66,7 +66,7 @@ def folder_of(name_or_folder: str | os.PathLike[str]) -> Path:
     is_name = isinstance(name_or_folder, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
     if not is_name or os.path.exists(name):
         raise FileNotFoundError(f"{name} is neither a folder nor a Hugging Face name such as 'owner/model'")
-    hub = import_extra("huggingface_hub", "llm", "downloading a model")
+    hub = import_extra("huggingface_hub", "hub", "downloading a model")
     try:
         settings_in(Path(hub.hf_hub_download(name, "config.json")).parent)
         wanted = [
@@ -137,7 +137,9 @@ def tokenizer_in(folder: Path) -> Tokenizer | None:
     """Return the folder's tokenizer, if it has a tokenizer.json."""
     if not (folder / "tokenizer.json").exists():
         return None
-    definition = json.dumps(_read_json(folder / "tokenizer.json"), ensure_ascii=False, separators=(",", ":"))
+    # Lengths that are left over from training must not cut or pad a text.
+    content = _read_json(folder / "tokenizer.json") | {"truncation": None, "padding": None}
+    definition = json.dumps(content, ensure_ascii=False, separators=(",", ":"))
     about: dict[str, Any] = {}
     for name in ("tokenizer_config.json", "config.json", "generation_config.json"):
         if (folder / name).exists():

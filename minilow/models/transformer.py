@@ -158,7 +158,7 @@ class Transformer(Chain):
         """Return a Llama-family checkpoint in float32, with its `tokenizer` if it has a tokenizer.json.
 
         It takes a folder with config.json and .safetensors files, or a model's name on Hugging Face, such as
-        'HuggingFaceTB/SmolLM2-135M-Instruct', which is downloaded. It needs the `llm` extra, and never runs
+        'HuggingFaceTB/SmolLM2-135M-Instruct', which is downloaded. It needs the `hub` extra, and never runs
         or unpickles anything. A ValueError names each setting of config.json that is not implemented, such as
         `rope_scaling` or biases, and each weight that does not fit.
         """
@@ -169,7 +169,10 @@ class Transformer(Chain):
             last = f"blocks.{settings['depth'] - 1}.up.weight"
             for name, rows in (("embed.weight", settings["vocabulary"]), (last, settings["hidden"])):
                 shape = rows, settings["width"]
-                require(np.shape(weights.get(name)) == shape, f"its weights have no {name} of shape {shape}")
+                require(
+                    name in weights and weights[name].shape == shape,
+                    f"its weights have no {name} of shape {shape}",
+                )
             model = cls(**settings, initialW=0)
             load_state_dict(weights, model)
         except (ValueError, TypeError) as error:

@@ -83,6 +83,7 @@ class LearnedInteger(TrainedQuantizer, name="LearnedInteger"):
     """
 
     granularity = "element"
+    group = None  # a step serves whole rows
     starts_in_evaluation = False  # true for weights, whose values need no batch
     has_step, initialized, unsigned = SharedFlag(), SharedFlag(), SharedFlag()
     _step_is_assigned = False
@@ -322,6 +323,10 @@ class LearnedInteger(TrainedQuantizer, name="LearnedInteger"):
         """Settle the sign, s and z."""
         self._store(steps, zeros)
         self.unsigned, self.has_step, self.initialized = unsigned, True, True
+
+    def fit(self, W: np.ndarray, costs: np.ndarray) -> None:
+        """Start a step for each row of the host array W. `costs`, of its shape, weighs each squared error."""
+        self.start(*self.choose(Sample(W, costs), "mse"))
 
     def start_without_data(self, reach: float) -> None:
         """Let evaluation hold ±`reach`. The first training batch still starts the sign, s and z."""

@@ -358,15 +358,16 @@ def test_positions_and_masks_as_transformers_make_them(g):
     np.testing.assert_allclose(by_runtime(path, x := normal(4, 3, 2), in_rows=False), frozen(x), 1e-6)
 
 
-def test_a_built_in_batch_size_takes_its_multiples(g):
+def test_a_built_in_batch_size_refuses_its_multiples_since_it_may_be_time(g):
     path = g.save(g("Softmax", g("Add", "x", normal(3, 4)), axis=0), [3, 4])
     model, x = minilow.import_model(path), normal(6, 4)
-    expected = np.concatenate([by_runtime(path, part, in_rows=False) for part in np.split(x, 2)])
+    expected = by_runtime(path, x[:3], in_rows=False)
     assert model.fixed_batch == 3
     for run in (model, reloaded(model.freeze())):
-        np.testing.assert_allclose(getattr(run(x), "array", run(x)), expected, 1e-6)
-        with pytest.raises(ValueError, match="built in"):
-            run(x[:2])
+        np.testing.assert_allclose(getattr(run(x[:3]), "array", run(x[:3])), expected, 1e-6)
+        for other in (x, x[:2]):
+            with pytest.raises(ValueError, match="built in"):
+                run(other)
 
 
 def test_a_stated_batch_size_costs_nothing(g):

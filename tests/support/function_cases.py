@@ -75,6 +75,8 @@ def gelu(x, approximate):
 
 
 def attended(q, k, v, causal=False, mask=0.0):
+    if q.ndim == k.ndim == v.ndim == 4 and 1 < k.shape[1] < q.shape[1]:
+        k, v = (x.repeat(q.shape[1] // x.shape[1], axis=1) for x in (k, v))
     """With all the scores at once."""
     (t, d), s = q.shape[-2:], k.shape[-2]
     powers = np.exp(q @ k.swapaxes(-1, -2) / d**0.5) * (
@@ -307,6 +309,9 @@ LAYERS = [
     ),
     case(attention, floats((3, 4), (5, 4), (5, 2)), attended),
     case(attention, floats((2, 2, 3, 4), (2, 1, 5, 4), (5, 3)), attended, causal=True),
+    case(
+        attention, floats((2, 6, 3, 4), (2, 2, 5, 4), (1, 2, 5, 3)), attended, causal=True, variant="groups"
+    ),
     case(attention, floats((2, 5, 2), (3, 2), (2, 3, 2)), attended, causal=True, variant="few-keys"),
     masked("additive", floats((2, 2, 1, 3, 2), (2, 4, 2), (4, 3), (2, 1, 1, 4)), causal=True),
     masked(

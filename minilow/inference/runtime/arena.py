@@ -77,17 +77,19 @@ class CallPlan:
     ) -> None:
         numbers: dict[int, int] = {}
         self.sizes: list[int] = []
+        addresses: list[int] = []
         uses: list[list[int]] = []  # the first and the last group of each buffer
 
         def placed(x: Any, time: int) -> Any:
-            if (buffer := _buffer_of(x)) is None:
+            if not isinstance(x, np.ndarray) or (buffer := _buffer_of(x)) is None:
                 return x
             number = numbers.setdefault(id(buffer), len(numbers))
             if number == len(uses):
                 self.sizes.append(buffer.nbytes)
+                addresses.append(_address(buffer))
                 uses.append([time, time])
             uses[number][1] = time
-            return Region(number, x.shape, x.dtype, _address(x) - _address(buffer), x.strides)
+            return Region(number, x.shape, x.dtype, _address(x) - addresses[number], x.strides)
 
         def placed_calls(tasks: list[Call], time: int) -> list[Call]:
             return [(kernel, tuple(placed(x, time) for x in arguments)) for kernel, arguments in tasks]

@@ -77,7 +77,8 @@ class CachingCompiler(Compiler):
 
     def _attend(self, p: Planner, node: NodeView) -> None:
         out = tokens.heads_side_by_side(node)
-        p.call("attend_to_cache", *self._arguments(node, *map(p.floats, node.sources), out), may_split=True)
+        q, k, v = map(p.floats, node.sources)
+        p.call("attend_to_cache", *self._arguments(node, q, k, v, out), may_split=True)
         p.made(node.result, out)
 
     def _arguments(self, node: NodeView, q: Any, k: Any, v: Any, out: np.ndarray) -> tuple[Any, ...]:

@@ -84,7 +84,8 @@ class Producer(NamedTuple):
         window: None if each row of the result comes from one row of the input.
         splits: Whether a tile may be part of an image.
         unscaled: None, or a quicker `write` that leaves the scales out, and the stages that apply them.
-        streams: Whether its weights come from memory, as a language model's do. Threads then help short calls too.
+        streams: Whether its weights come from memory, as a language model's do. Threads then help short calls
+            too.
     """
 
     write: Write

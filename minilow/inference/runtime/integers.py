@@ -56,7 +56,7 @@ class Weights:
 
     @classmethod
     def of_operand(cls, w: Any, groups: int, image: tuple[int, ...] | None) -> Weights:
-        """`image` is the (height, width, channels) of the input's codes, if the layer reads them flattened."""
+        """`image` is the (height, width, channels) of the input, if the layer reads it flattened."""
         gain = 2 if w.kind == "bits" and w.signed else 1
         w = as_integers(w)
         codes, (low, high), outputs = w.codes, w.span, w.shape[0]
@@ -222,19 +222,28 @@ def stored_product(node: NodeView, stages: list[Stage]) -> Lowering | None:
     weight, quantizer = operation_of(node.makers[1]), node.operation.precision.input
     format, in_blocks = format_of(quantizer), block_format(quantizer)
     by_token = format.is_absmax and format.block == "token" and format.bits <= 8
-    by_group = in_blocks and weight.block and format.block == tuple(weight.block) and node.x.shape[-1] >= SHORTEST_BLOCK
+    by_group = (
+        in_blocks
+        and weight.block
+        and format.block == tuple(weight.block)
+        and node.x.shape[-1] >= SHORTEST_BLOCK
+    )
     is_stored_so = weight.strips is not None or weight.scales is not None
     if not (node.op == "Linear" and is_stored_so and weight.fits_strips and (by_token or by_group)):
         return None
 
     def emit(p: Planner) -> None:
         w = stored_weights(p, node)
-        codes, steps = _rounded(p, node, format, -1) if by_token else _encoded(p, node, in_blocks, w.groups[0])
+        codes, steps = (
+            _rounded(p, node, format, -1) if by_token else _encoded(p, node, in_blocks, w.groups[0])
+        )
         rows = codes.reshape(-1, w.length)
 
         def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
-            scales = (steps[tile.rows], None) if by_token else (_ONE[0], steps[tile.rows])
-            w.multiply_rows(tasks, format if by_token else _SIGNED_BYTES, rows[tile.rows], *scales, out)
+            if by_token:
+                w.multiply_rows(tasks, format, rows[tile.rows], steps[tile.rows], None, out)
+            else:
+                w.multiply_rows(tasks, _SIGNED_BYTES, rows[tile.rows], _ONE[0], steps[tile.rows], out)
 
         p.start(node.result, -1, Producer(write, MAC_COST * w.length, streams=True), stages)
 

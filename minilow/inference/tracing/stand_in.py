@@ -105,6 +105,7 @@ class StandIn(LinkHook):
         for path, array in named_state(self.model).items():  # some are made by the first call
             if value := trace.known(array):
                 value.path = path
+                value.owners += (path.rpartition("/")[0] or "/",)
         return trace
 
 

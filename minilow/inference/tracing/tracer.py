@@ -50,6 +50,7 @@ class Value:
     trace: int = 0  # the serial number of the trace, and its own place among the `values` there
     place: int = 0
     path: str = ""  # of the parameter or persistent array that it is
+    owners: tuple[str, ...] = ()  # the paths of the links that hold it, of which a tied weight has several
     maker: Call | None = None  # the call that made a constant, if the trace follows those
     view: Array = None  # the constant as the model gave it, if it is a part of a larger array
 
@@ -93,7 +94,8 @@ class Call:
     @property
     def layer(self) -> str:
         """The path of the link whose parameters the call reads, if any."""
-        return next((x.path.rpartition("/")[0] or "/" for x in self.inputs if x.path), "")
+        owners = next((x.owners for x in self.inputs if x.owners), ("",))
+        return self.caller if self.caller in owners else owners[-1]
 
     def __str__(self) -> str:
         place = self.layer or self.caller

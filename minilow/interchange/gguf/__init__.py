@@ -20,15 +20,16 @@ def export_gguf(model: Link | FrozenModel, path: str | os.PathLike[str]) -> None
     """Write a `models.Transformer` with rotary positions, or its frozen form, for llama.cpp.
 
     Integer weights keep their integers: as TQ2_0 if they are ternary and a row is a multiple of 256, else as
-    Q4_0 up to 4 bits, and as Q8_0 up to 8. Those types have float16 scales, so the steps of `Q.GroupedInteger`
-    stay exact, and any other is rounded to 11 significant bits. Other weights, and rows that are no multiple
-    of 32, are written as their float32 values. llama.cpp rounds the layers' inputs in its own way.
+    Q4_0 up to 4 bits, and as Q8_0 up to 8. Those types have float16 scales, so the steps of
+    `Q.GroupedInteger` stay exact, and any other is rounded to 11 significant bits. Other weights, and rows
+    that are no multiple of 32, are written as their float32 values. llama.cpp rounds the layers' inputs in
+    its own way.
 
     The model's `tokenizer` goes with it. Without one, the file takes only ids. A ValueError names a layer
     that a Llama lacks, or a tokenizer that llama.cpp would not follow. The file is written atomically, and it
-    needs the `llm` extra.
+    needs the `hub` extra.
     """
-    gguf = import_extra("gguf", "llm", "export_gguf")
+    gguf = import_extra("gguf", "hub", "export_gguf")
     graph = graph_of(frozen_language_model(model))
     with atomic_write(path) as file, tempfile.TemporaryDirectory() as folder:
         draft = Path(folder, "model.gguf")  # the writer takes only a path

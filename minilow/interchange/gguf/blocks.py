@@ -9,6 +9,7 @@ from minilow.kernels.operand import Operand
 from minilow.utils.arguments import require
 
 _SHORT, _LONG = 32, 256  # the weights in a block of Q4_0 and Q8_0, and of TQ2_0
+_SHIFTS = np.array([[0], [2], [4], [6]], np.uint8)
 
 
 def tensor_of(name: str, constant: Node) -> tuple[str, np.ndarray]:
@@ -22,7 +23,7 @@ def tensor_of(name: str, constant: Node) -> tuple[str, np.ndarray]:
     if low >= -1 and high <= 1 and length % _LONG == 0 and weight.scales is None:
         # Each half of a block is 32 bytes, whose four fields are 32 weights apart.
         fields = (codes + 1).view(np.uint8).reshape(rows, -1, 2, 4, 32)
-        octets = sum(fields[:, :, :, i] << 2 * i for i in range(4)).reshape(rows, -1, 64)
+        octets = np.bitwise_or.reduce(fields << _SHIFTS, axis=3).reshape(rows, -1, 64)
         kind, parts = "TQ2_0", [octets, _scales(name, weight, _LONG)]
     elif low >= -8 and high <= 7:
         fields = (codes + 8).view(np.uint8).reshape(rows, -1, 2, 16)

@@ -9,8 +9,9 @@ from minilow.inference.graph.nodes import Graph, Node
 from minilow.utils.arguments import require
 
 # Each node's name, which for one with weights is GGUF's; its operation; and the nodes that it reads.
-_START = [("token_embd", "EmbedID", "x")]
-_BLOCK = [
+_Steps = list[tuple[str, ...]]
+_START: _Steps = [("token_embd", "EmbedID", "x")]
+_BLOCK: _Steps = [
     ("attn_norm", "RMSNormalization", "x"),
     ("attn_q", "Linear", "attn_norm"),
     ("attn_k", "Linear", "attn_norm"),
@@ -28,7 +29,7 @@ _BLOCK = [
     ("ffn_down", "Linear", "gated"),
     ("result", "Add", "attended", "ffn_down"),
 ]
-_END = [("output_norm", "RMSNormalization", "x"), ("output", "Linear", "output_norm")]
+_END: _Steps = [("output_norm", "RMSNormalization", "x"), ("output", "Linear", "output_norm")]
 _WITH_WEIGHTS = ("EmbedID", "RMSNormalization", "Linear")
 _ADVICE = "it must be a models.Transformer with positions='rotary', and no layer of one bit"
 
@@ -92,11 +93,11 @@ def _matched(graph: Graph, depth: int) -> Iterator[tuple[str, Node]]:
     """Yield each node that computes, under its name."""
     constants, sources = graph.constants, {0: 0}  # the value that each is a view of
     computing = []
-    for node in graph.nodes:
-        is_view = node.op in ("Reshape", "Transpose")
-        sources[node.outputs[0]] = sources[node.inputs[0]] if is_view else node.outputs[0]
-        if node.inputs and not is_view:
-            computing.append(node)
+    for each in graph.nodes:
+        is_view = each.op in ("Reshape", "Transpose")
+        sources[each.outputs[0]] = sources[each.inputs[0]] if is_view else each.outputs[0]
+        if each.inputs and not is_view:
+            computing.append(each)
     rest, x = iter(computing), 0
     for prefix, part in [("", _START), *((f"blk.{i}.", _BLOCK) for i in range(depth)), ("", _END)]:
         values = {"x": x}
@@ -106,7 +107,9 @@ def _matched(graph: Graph, depth: int) -> Iterator[tuple[str, Node]]:
                 raise ValueError(f"{_ADVICE}, but it ends before {prefix}{name}")
             found = [None if value in constants else sources[value] for value in node.inputs]
             expected = [values[read] for read in reads] + [None] * (op in _WITH_WEIGHTS)
-            require(node.op == op and found == expected, f"{_ADVICE}, but has {node} in place of {prefix}{name}")
+            require(
+                node.op == op and found == expected, f"{_ADVICE}, but has {node} in place of {prefix}{name}"
+            )
             x = values[name] = node.outputs[0]
             yield prefix + name, node
     require(graph.outputs == x, f"{_ADVICE}, but its output is not its head's")

@@ -86,16 +86,21 @@ def _name_of_splits(definition: dict[str, Any]) -> str:
     require(not changes, f"llama.cpp does not apply its tokenizer's normalizer, {', '.join(changes)}")
     require(
         is_of_bytes and tuple(splits) in _SPLITS,
-        f"its tokenizer must split text as those of GPT-2, SmolLM, Llama 3 or Qwen 2 do, got {json.dumps(parts)}",
+        f"its tokenizer must split text as GPT-2, SmolLM, Llama 3 or Qwen 2 do, got {json.dumps(parts)}",
     )
     return _SPLITS[tuple(splits)]
 
 
-def _add_sentencepiece(writer: Any, definition: dict[str, Any], tokens: list[str], merges: list[list[str]]) -> None:
+def _add_sentencepiece(
+    writer: Any, definition: dict[str, Any], tokens: list[str], merges: list[list[str]]
+) -> None:
     """llama.cpp joins the pair whose token has the best score, so an earlier merge gets a better one."""
     parts = _parts(definition, "normalizer") + _parts(definition, "pre_tokenizer")
     others = {part["type"] for part in parts} - {"Prepend", "Replace", "Metaspace"}
-    require(parts and not others, f"its tokenizer must only mark spaces, as Llama 2's does, got {json.dumps(parts)}")
+    require(
+        parts and not others,
+        f"its tokenizer must only mark spaces, as Llama 2's does, got {json.dumps(parts)}",
+    )
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
     writer.add_tokenizer_model("llama")
     writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])

@@ -38,8 +38,8 @@ class ImportedModel(Chain):
         example: Random inputs that it takes.
         dynamic: For each input, the axes besides the batch that take any length.
         metadata: The `pixels` and `classes` that the file has, by those names.
-        fixed_batch: None, or the batch size that is built into the file. A multiple of that goes through in
-            parts, also in the frozen model, and any other is refused.
+        fixed_batch: None, or the batch size that is built into the file. If it is 1, more samples go through
+            one by one, also in the frozen model. Otherwise any other size is refused.
         update_statistics: Whether batch norms train as usual. By default they keep the file's statistics and
             use them in training too, so that the model gives the file's results in either mode.
     """
@@ -120,8 +120,9 @@ class ImportedModel(Chain):
 
     def _in_parts(self, xs: list[Variable], count: int, size: int) -> list[Variable]:
         built_in = f"the file's batch size of {size} is built in, got {count}: export it with an open batch"
-        require(count and count % size == 0 and all(len(x) == count for x in xs), built_in)
-        parts = [self._outputs([x[start : start + size] for x in xs]) for start in range(0, count, size)]
+        # A longer first axis may be time, whose parts must not run apart.
+        require(size == 1 and count and all(len(x) == count for x in xs), built_in)
+        parts = [self._outputs([x[start : start + 1] for x in xs]) for start in range(count)]
         require(all(y.shape[:1] == (size,) for y in parts[0]), built_in)
         return [F.concat(column, 0) for column in zip(*parts)]
 

@@ -73,9 +73,9 @@ ALWAYS_INLINE Floats load_halves(const std::uint16_t* halves) {
     return Floats(bits << 13 & 0x8FFFE000) * 0x1p112f;
 }
 
-// Add the products of one unit: R rows of signed quads, `pitch` apart, by the fields of V vectors of columns.
+// Add the products of one unit: R rows of signed quads by the fields of V vectors of columns.
 template <int BITS, int R, int V>
-ALWAYS_INLINE void add_unit(const Word* a, Index pitch, StripQuads b, Ints (&sums)[R][V]) {
+ALWAYS_INLINE void add_unit(const Word* a, StripQuads b, Ints (&sums)[R][V]) {
     constexpr int FIELDS = 8 / BITS;
 #ifdef QUAD_PRODUCTS
     Ints own[R][V];  // a lone row starts afresh, or it would wait for the last unit's sums
@@ -88,7 +88,7 @@ ALWAYS_INLINE void add_unit(const Word* a, Index pitch, StripQuads b, Ints (&sum
             if (SIGNED_QUADS && BITS == 8) fields[v] ^= 0x80808080;
         }
         UNROLL for (int r = 0; r < R; r++) {
-            const Words left = Words{} + a[r * pitch + quad];
+            const Words left = Words{} + a[r * UNIT_QUADS + quad];
             UNROLL for (int v = 0; v < V; v++) {
                 Ints sum = add_quads(own[r][v], fields[v], left);
                 PIN(sum);
@@ -107,7 +107,7 @@ ALWAYS_INLINE void add_unit(const Word* a, Index pitch, StripQuads b, Ints (&sum
             UNROLL for (int v = 0; v < V; v++)
                 fields[v] = PackedCodes::field(b.moved(quad / FIELDS * STRIP_ROWS).vector(v), std::min(BITS, 4), quad % FIELDS + half);
             UNROLL for (int r = 0; r < R; r++) {
-                const Words left = Words{} + a[r * pitch + quad];
+                const Words left = Words{} + a[r * UNIT_QUADS + quad];
                 UNROLL for (int v = 0; v < V; v++) {
                     Shorts sum = pairs[r][v] + byte_pairs(fields[v], left);
                     PIN(sum);
@@ -123,9 +123,8 @@ ALWAYS_INLINE void add_unit(const Word* a, Index pitch, StripQuads b, Ints (&sum
 
 // Some rows of a by some strips of b.
 struct PackedTile {
-    const Word* a;
-    const Word* groups;  // for each of a row's groups, what its sums start from, and its scale
-    Index pitch;         // of both
+    const Word* a;       // [unit][row][quad]
+    const Word* groups;  // [group][row][what its sums start from, its scale]
     StripQuads b;
     const std::uint16_t* scales;  // null if there are no groups
     Index scales_across, units, units_in_group;
@@ -136,18 +135,18 @@ struct PackedTile {
 template <int BITS, int R, int V>
 __attribute__((noinline)) void multiply_packed(const PackedTile& tile, void* out) {
     constexpr int OF_STRIP = STRIP_ROWS / LANES;  // vectors
-    auto [a, groups, pitch, b, scales, scales_across, units, units_in_group, ahead] = tile;
+    auto [a, groups, b, scales, scales_across, units, units_in_group, ahead] = tile;
     float* const totals = static_cast<float*>(out);
     UNROLL for (int i = 0; i < R * V; i++) store(totals + i * LANES, Floats{});
-    for (; units > 0; groups += 2) {
+    for (; units > 0; groups += 2 * R) {
         Ints sums[R][V];
         UNROLL for (int r = 0; r < R; r++)
-            UNROLL for (int v = 0; v < V; v++) sums[r][v] = Ints(Words{} + groups[r * pitch]);
+            UNROLL for (int v = 0; v < V; v++) sums[r][v] = Ints(Words{} + groups[2 * r]);
         for (const Index end = std::max<Index>(units - units_in_group, 0); units > end; units--) {
             UNROLL for (int s = 0; s < V / OF_STRIP; s++)
                 UNROLL for (int line = 0; line < BITS; line++) prefetch(b.at, s * b.across + line * STRIP_ROWS + ahead);
-            add_unit<BITS>(a, pitch, b, sums);
-            a += UNIT_QUADS, b.at += BITS * STRIP_ROWS;
+            add_unit<BITS>(a, b, sums);
+            a += R * UNIT_QUADS, b.at += BITS * STRIP_ROWS;
         }
         if (!scales) {
             UNROLL for (int r = 0; r < R; r++)
@@ -161,7 +160,7 @@ __attribute__((noinline)) void multiply_packed(const PackedTile& tile, void* out
             UNROLL for (int r = 0; r < R; r++) {
                 float* const total = totals + (r * V + v) * LANES;
                 const Floats sum = __builtin_convertvector(sums[r][v], Floats);
-                const float of_a = float_of(groups[r * pitch + 1]);
+                const float of_a = float_of(groups[2 * r + 1]);
                 const bool vast = R == 1 && __builtin_expect(std::abs(of_a) >= VAST, 0);
                 store(total, load(total) + (vast ? times_both(sum, of_a, scale) : sum * of_a * scale));
             }
@@ -186,9 +185,10 @@ public:
         require(!scales || (!lacking && b.gain == 1), "with scales, a must be signed and have no zero, and the gain be 1");
         require(scales || !a_scales, "a_scales go with scales");
         expect("a_scales", a_scales, {M, scales.shape[1]});
+        const auto is_vast = [](float scale) { return std::abs(scale) >= VAST; };
+        if (a_scales && std::any_of(a_scales.data, a_scales.data + a_scales.size(), is_vast)) tall = 0;
+        if (tall > M) std::fill_n(quads.get() + (tall - ROWS) * pitch, ROWS * pitch, 0);
         for (Index m = 0; m < M; m++) pack_row(a.at(m), span.signing_shift(), a_scales ? a_scales.at(m) : nullptr, m);
-        if (a_scales && std::any_of(a_scales.data, a_scales.data + a_scales.size(), [](float s) { return std::abs(s) >= VAST; })) tall = 0;
-        std::fill(quads.get() + M * pitch, quads.get() + height * pitch, 0);
     }
 
     void run(Span strips) const {
@@ -209,9 +209,9 @@ private:
     const int lacking;  // what each signed byte lacks of a - a_zero
     const Index M = out.shape[0], N = out.shape[1], height = M % ROWS > 2 ? round_up(M, ROWS) : M;
     Index tall = height - height % ROWS;  // the other rows go one by one
-    // A row has its quads, and then two words for each group. Whole pages would crowd a few cache sets.
-    const Index pitch = round_up(b.units * (UNIT_QUADS + 2) + 2, 32) + 16;
+    const Index pitch = b.units * (UNIT_QUADS + 2) + 2;  // the words of a row. A tile has its quads, and then its groups
     const std::unique_ptr<Word[]> quads{new Word[height * pitch]};
+    const std::unique_ptr<Word[]> rests{new Word[M]()};  // without groups, what each row's sums lack
 
     // What a field of 0 stands for in the products.
     int low() const {
@@ -222,17 +222,24 @@ private:
     }
 
     // Where groups have scales, their sums start from low times a's own. Otherwise that is added at the end.
-    void pack_row(const std::uint8_t* __restrict from, std::uint8_t shift, const float* own_scales, Index m) const {
-        Word* const row = quads.get() + m * pitch;
-        auto* __restrict to = reinterpret_cast<std::uint8_t*>(row);
-        for (Index k = 0, count = K; k < count; k++) to[k] = from[k] - shift;
-        std::fill(to + K, to + 4 * pitch, 0);
-        Word* const groups = row + b.units * UNIT_QUADS;
-        for (Index unit = 0, group = 0; unit < b.units; group++) {
+    void pack_row(const std::uint8_t* from, std::uint8_t shift, const float* own_scales, Index m) const {
+        typedef std::uint8_t Unit __attribute__((vector_size(UNIT_TERMS)));
+        const Index rows = m < tall ? ROWS : 1, r = m % rows, units = b.units, length = K;
+        Word* const tile = quads.get() + (m - r) * pitch;
+        Word *to = tile + r * UNIT_QUADS, *group = tile + rows * units * UNIT_QUADS + 2 * r;
+        for (Index unit = 0; unit < units; group += 2 * rows) {
             Word sum = 0;
-            for (const Index end = std::min(b.units, unit + units_in_group); unit < end; unit++) sum += unit_sum(row + unit * UNIT_QUADS);
-            if (scales) groups[2 * group] = sum * Word(low()), groups[2 * group + 1] = bits_of(own_scales ? own_scales[group] : 1);
-            else groups[1] = sum * Word(low());
+            for (const Index end = std::min(units, unit + units_in_group); unit < end; unit++, to += rows * UNIT_QUADS) {
+                Unit bytes = Unit{} + shift;
+                if (const Index left = length - unit * UNIT_TERMS; left < UNIT_TERMS) std::memcpy(&bytes, from + unit * UNIT_TERMS, left);
+                else std::memcpy(&bytes, from + unit * UNIT_TERMS, UNIT_TERMS);
+                bytes -= shift;
+                std::memcpy(to, &bytes, UNIT_TERMS);
+                sum += unit_sum(to);
+            }
+            group[0] = scales ? sum * Word(low()) : 0;
+            group[1] = bits_of(own_scales ? *own_scales++ : 1);
+            if (!scales) rests[m] = sum * Word(low()) + Word(lacking) * Word(b.low) * Word(length);
         }
     }
 
@@ -259,7 +266,7 @@ private:
         for (Index strip = strips.begin, count; strip < strips.end; strip += count) {
             count = strip + STRIPS <= strips.end ? STRIPS : 1;
             const Index apart = count > 1;  // a lone strip fills the whole tile
-            const PackedTile tile = {a, a + b.units * UNIT_QUADS, pitch,
+            const PackedTile tile = {a, a + R * b.units * UNIT_QUADS,
                                      {b.lines.at(strip), STRIP_ROWS, apart * length}, scales ? scales.at(strip) : nullptr,
                                      apart * groups * STRIP_ROWS, b.units, units_in_group, RUN * length};
             alignas(64) Word sums[R][WIDTH];
@@ -270,7 +277,7 @@ private:
     }
 
     ALWAYS_INLINE void write_row(const Word* sums, Index m, Span columns) const {
-        const Word rest = scales ? 0 : quads[m * pitch + b.units * UNIT_QUADS + 1] + Word(lacking) * Word(b.low) * Word(K);
+        const Word rest = rests[m];
         for (Index c = columns.begin; c < columns.end; c += LANES, sums += LANES) {
             const Index n = columns.end - c;
             Words whole = load<Words>(sums);

@@ -1,9 +1,9 @@
 """Weights of 1, 2, 4 or 8 bits that stay packed.
 
 `format` is (bits, gain, low): a field u of so many bits stands for the code gain·u + low. `packed` is uint32
-(⌈N/16⌉, bits·⌈K/32⌉, 16): strips of lines, with a word in each line for each of 16 rows. A byte has F = 8/bits
-fields, and field j of byte i in line l is term 4·(l·F + j) + i of its row. Fields beyond the N rows and K terms
-are 0.
+(⌈N/16⌉, bits·⌈K/32⌉, 16): strips of lines, with a word in each line for each of 16 rows. A byte has F =
+8/bits fields, and field j of byte i in line l is term 4·(l·F + j) + i of its row. Fields beyond the N rows
+and K terms are 0.
 
 `scales` is None, or the bits of finite float16 values, as uint16 (strips, ⌈K/group⌉, 16): one for each run of
 `group` terms, which is a multiple of 32.

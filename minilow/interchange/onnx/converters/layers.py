@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from minilow.functions.attention import Attention
 from minilow.functions.batch_normalization import feature_axes
 from minilow.functions.rotary import RotaryEmbedding
 from minilow.inference.graph.expressions import AXIS
-from minilow.functions.attention import Attention
 from minilow.inference.graph.nodes import Condition, Node
 from minilow.inference.graph.operations import operation_of, window_of
 from minilow.interchange.onnx.converters.products import Scaled
