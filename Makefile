@@ -54,6 +54,9 @@ $(VENV)/built: $(SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install -q -e .
 	@touch $@
 
+# The peer llama.cpp is built for this CPU.
+$(VENV)/extra-bench: export CMAKE_ARGS = -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF
+
 # pip would compile the kernels again for `.[extra]`, so it is given the extra's own requirements.
 $(VENV)/extra-%: pyproject.toml | $(VENV)/built
 	$(BIN)/python -c 'from importlib.metadata import requires; print(*(r.split(";")[0] for r in requires("minilow") \
