@@ -13,6 +13,7 @@ from minilow.quantizers import slots
 
 _WIDEST = 6144  # terms whose products with each other are kept; a longer filter is cut into parts
 _PIECE = 1 << 22  # elements that are gathered at once
+_MOST_GROWTH = 16  # of a token that is nearly zeros
 _ENOUGH_ROWS = 16384  # and 8 for each term
 
 
@@ -30,7 +31,8 @@ class Moments:
 
     Attributes:
         count: How many vectors were drawn.
-        mass: Their total weight. Each has the weight 1, except for a token that is larger than most.
+        mass: Their total weight. Each has the weight 1, except for tokens, which count as if all were equally
+            large.
         sums: Σ x, as (groups, terms).
         products: For each of `parts_of(terms)`, Σ x·xᵀ as (groups, length, length).
     """
@@ -83,10 +85,10 @@ class Moments:
 
 
 def _token_factors(tokens: np.ndarray) -> np.ndarray:
-    """Return what shrinks the large tokens to the median's norm. A few vast ones would drown the others."""
+    """Return what gives each token the median's norm. A few vast ones would drown the others."""
     norms = np.linalg.norm(tokens, axis=1)
     usual = np.median(norms) or norms.max() or 1
-    return usual / np.maximum(norms, usual)
+    return usual / np.maximum(norms, usual / _MOST_GROWTH)
 
 
 class _Vectors:
