@@ -60,6 +60,7 @@ nav:
       - deployment.md
       - runtime.md
       - hardware.md
+      - fpga.md
       - command-line.md
       - extending.md
       - chainer.md
