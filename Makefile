@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := setup.py pyproject.toml $(wildcard minilow/kernels/cpu/*.* minilow/kernels/formulas/*.h)
 
-.PHONY: mnist test test-native test-installs test-gpu lint docs bench bench-gpu clean
+.PHONY: mnist test test-native test-installs test-gpu lint docs bench bench-firmware bench-gpu clean
 
 mnist: $(VENV)/built $(VENV)/extra-plot  ## train the binary MLP; ARGS="--download" uses the full data set
 	$(BIN)/python examples/mnist_bnn.py $(ARGS)
@@ -29,8 +29,13 @@ lint: $(VENV)/built $(VENV)/extra-lint
 docs: $(VENV)/built $(VENV)/extra-docs  ## the manual and the API reference, in build/docs
 	$(BIN)/python -m mkdocs build --strict
 
-bench: $(VENV)/built $(VENV)/extra-bench  ## rewrites this kind of CPU's figures in docs/benchmarks.md
+bench: $(VENV)/built $(VENV)/extra-bench $(if $(CMSIS_NN),bench-firmware)  ## rewrites this kind of CPU's figures in docs/benchmarks.md
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(or $(ARGS),--write)
+
+# CMSIS_NN is a checkout of Arm's library, and TFLITE a folder of int8 models, such as MLPerf Tiny's.
+bench-firmware: $(VENV)/built $(VENV)/extra-test  ## rewrites the instruction counts in docs/hardware.md
+	$(if $(and $(CMSIS_NN),$(TFLITE)),,$(error set CMSIS_NN to a checkout of CMSIS-NN, and TFLITE to a folder of int8 models))
+	$(BIN)/python -m benchmarks.firmware "$(CMSIS_NN)" "$(TFLITE)"/*.tflite --write
 
 # These two install nothing, so they work with no network: they use the first Python that has CuPy.
 HAS_CUPY = import importlib.util as u, sys; sys.exit(not u.find_spec("cupy"))

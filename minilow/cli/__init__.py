@@ -76,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--input-bits", type=int, default=8, metavar="BITS", help="8 by default")
     add("--group", type=int, choices=GROUPS, help="weights to a step; 32 for a language model below 8 bits")
     add("--samples", type=int, metavar="COUNT", help="the most to calibrate on: 128, or 32 passages of text")
+    add("--integer-only", action="store_true", help="round shortcuts and averages too, for a microcontroller")
     add("--exclude", metavar="LAYER", action="append", default=[], help="leave this layer as it is")
     add = adders[run]
     add("inputs", metavar="INPUT", nargs="+", help="an image, or an .npy file with a sample or a batch")

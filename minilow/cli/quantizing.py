@@ -58,6 +58,7 @@ def _quantize_file(args: argparse.Namespace) -> dict[str, Any]:
         args.weight_bits,
         args.input_bits,
         group=args.group,
+        integer_only=args.integer_only,
         exclude=args.exclude,
     )
     frozen = quantized.freeze().with_metadata(pixels=original.pixels, classes=original.classes)

@@ -69,6 +69,9 @@ def layer_errors(
         exact = _shown(stand_in.trace([x.copy() for x in arrays], keep=True).calls)
     with standing_in(model, example) as stand_in, cuda.using_device(model.device):
         rounded = _shown(stand_in.trace([x.copy() for x in arrays], keep=True).calls)
+        if original is not None:  # which may lack the quantisers of shortcuts
+            known = {call.caller for call in exact}
+            rounded = [x for x in rounded if x.caller in known or not isinstance(x.function, Quantize)]
         if list(map(_outline, exact)) != list(map(_outline, rounded)):
             raise ValueError("model must run the same layers on the same shapes in floats, but it does not")
         links = dict(stand_in.model.namedlinks())

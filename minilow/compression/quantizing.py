@@ -12,11 +12,12 @@ from minilow.compression.batches import StoredBatches
 from minilow.compression.calibration import set_steps
 from minilow.compression.compensation import WeightQuantizer
 from minilow.compression.correction import corrections
+from minilow.compression.shortcuts import round_stored_values
 from minilow.compression.survey import LayerUse, survey
 from minilow.compression.weights import RoundedWeight, gather, in_stages
 from minilow.core.link import Link, LinkT, own_params
 from minilow.inference.tracing.stand_in import named_state
-from minilow.links.quantized import QuantizedLink, WeightedLink, layers_of
+from minilow.links.quantized import QuantizedLink, WeightedLink, layers_of, links_at
 from minilow.quantizers.base import Quantizer
 from minilow.quantizers.formats import MX
 from minilow.quantizers.grouped import GroupedInteger
@@ -25,7 +26,7 @@ from minilow.quantizers.levels import MAX_CODE_BITS
 from minilow.quantizers.precision import Precision
 from minilow.quantizers.stored import format_of
 from minilow.quantizers.weights import Integer
-from minilow.utils.arguments import integer, require
+from minilow.utils.arguments import choice, integer, require
 
 _OUTER_BITS = 8  # the least width of the first and the last layer
 
@@ -37,6 +38,7 @@ def quantize(
     input_bits: int = 8,
     *,
     group: int | None = None,
+    integer_only: bool = False,
     exclude: Iterable[str] = (),
 ) -> LinkT:
     """Return a copy of a trained model whose layers multiply integers, as accurate as data alone can make it.
@@ -59,19 +61,26 @@ def quantize(
         group: 32, 64 or 128 gives dense layers and embeddings `Q.GroupedInteger`, with a float16 step for
             each run of so many weights. 8-bit inputs get a power of two for each such run, `Q.MX("int8",
             group)`. A language model needs groups below 8 bits. `weight_bits` is then at most 8.
+        integer_only: Also rounds shortcuts, the inputs of averages and concatenations, and all else that is
+            stored between layers, to `input_bits` under a learned step. Only the first layer's input may then
+            be wider, and no step is computed at run time.
         exclude: Link paths such as '/fc'. Those links, and all below them, stay as they are.
     """
     Precision.integer(weight_bits, input_bits)  # which checks them
     if group is not None:
         GroupedInteger(integer("weight_bits", weight_bits, 2, MAX_CODE_BITS), group)
-    layers = layers_of(model, exclude)
+    choice("integer_only", integer_only, (False, True))
+    spared = links_at(model, exclude)
+    layers = layers_of(model, spared)
     with tempfile.TemporaryFile() as file:
         stored = StoredBatches(batches, file, model.device)
         uses = survey(model, layers, stored)
         require(uses, "batches must reach a layer that takes a precision and is not excluded, but reach none")
         result = model.copy("copy")
         old_quantizers = learned_in(result)
-        weights = _give_formats(result, uses, weight_bits, input_bits, group)
+        weights = _give_formats(result, uses, weight_bits, input_bits, group, integer_only)
+        if integer_only:
+            round_stored_values(model, result, input_bits, spared, stored)
         started = [quantizer for quantizer in learned_in(result) if quantizer.has_step]
         _fit(model, result, weights, {*old_quantizers, *started}, stored)
     return result
@@ -103,7 +112,12 @@ def _fit(
 
 
 def _give_formats(
-    model: Link, uses: dict[str, LayerUse], weight_bits: int, input_bits: int, group: int | None
+    model: Link,
+    uses: dict[str, LayerUse],
+    weight_bits: int,
+    input_bits: int,
+    group: int | None,
+    integer_only: bool,
 ) -> list[RoundedWeight]:
     """Give the layers their quantisers, apart from those of the weights that are returned."""
     layers = {path: link for path, link in model.namedlinks() if isinstance(link, QuantizedLink)}
@@ -117,9 +131,11 @@ def _give_formats(
         _check_parameters(path, layer)
         own_group = group if use.is_dense else None
         precision = layer.precision or Precision()
-        bits = max(input_bits, _OUTER_BITS) if use.is_outer else input_bits
+        is_wide = use.is_first if integer_only else use.is_outer
+        bits = max(input_bits, _OUTER_BITS) if is_wide else input_bits
         if layer.multiplies and _is_wider(precision.input, bits):
-            quantizer = _input_quantizer(precision.input, bits, own_group, use.takes_tokens)
+            parts = (None, False) if integer_only else (own_group, use.takes_tokens)
+            quantizer = _input_quantizer(precision.input, bits, *parts)
             layer.precision = dataclasses.replace(precision, input=quantizer)
         bits = max(weight_bits, _OUTER_BITS) if key in outer_keys else weight_bits
         if not _is_wider(precision.weight, bits):

@@ -25,7 +25,8 @@ class LayerUse:
     """How a model uses one of its layers. Paths are those of `named_state`.
 
     Attributes:
-        is_outer: Whether it is the first layer to run, or the last, or an embedding.
+        is_first: Whether it is the first layer to run.
+        is_outer: Whether it is that, or the last, or an embedding.
         is_dense: Whether it is a dense layer or an embedding, whose weights can have groups.
         takes_tokens: Whether it is a dense layer that gets several vectors for each sample.
         groups: Those of a convolution's channels.
@@ -35,6 +36,7 @@ class LayerUse:
             the running mean of a batch norm, which is subtracted.
     """
 
+    is_first: bool = False
     is_outer: bool = False
     is_dense: bool = False
     takes_tokens: bool = False
@@ -92,6 +94,7 @@ class _Survey:
         for number, (layer, call) in enumerate(products):
             if layer in self.wanted:
                 use = self.uses.setdefault(layer, LayerUse())
+                use.is_first |= number == 0
                 use.is_outer |= number in (0, len(products) - 1) or isinstance(call.function, EmbedID)
                 use.is_dense |= isinstance(call.function, (Linear, EmbedID))
                 use.takes_tokens |= _takes_tokens(call, trace.inputs[0].array)

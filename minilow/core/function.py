@@ -58,6 +58,8 @@ class Function:
     # The next four methods run for every operation. They use plain loops: comprehensions cost a call.
 
     def __call__(self, *inputs: Any) -> Any:
+        if entered.interceptor is not None:
+            return entered.interceptor(self, inputs)
         if self._serial:
             self = copy.copy(self)  # an instance is one place in one graph
             self._kept_inputs, self._kept_outputs, self.output_data = None, (), ()

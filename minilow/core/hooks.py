@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,17 +16,29 @@ if TYPE_CHECKING:
     from minilow.core.link import Link
 
 HookT = TypeVar("HookT", bound="Hook")
+Interceptor = Callable[["Function", Sequence[Any]], Any]
 
 
 class _Entered(threading.local):
-    """The hooks of this thread's open `with` blocks, by name."""
+    """The hooks of this thread's open `with` blocks, by name, and its interceptor."""
 
     def __init__(self) -> None:
         self.link_hooks: dict[str, LinkHook] = {}
         self.function_hooks: dict[str, FunctionHook] = {}
+        self.interceptor: Interceptor | None = None
 
 
 entered = _Entered()
+
+
+@contextlib.contextmanager
+def intercepted_by(interceptor: Interceptor | None) -> Iterator[None]:
+    """In a `with` block, `interceptor(function, inputs)` stands for each call outside further links."""
+    previous, entered.interceptor = entered.interceptor, interceptor
+    try:
+        yield
+    finally:
+        entered.interceptor = previous
 
 
 class Hook:

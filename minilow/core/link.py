@@ -108,6 +108,9 @@ class Link:
         note_structure_change()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if hooks.entered.interceptor is not None:  # which is the caller's alone
+            with hooks.intercepted_by(None):
+                return Link.__call__(self, *args, **kwargs)
         if self.name is None and not self._children_checked and config.train and config.enable_backprop:
             from minilow.core.unregistered import check_children  # which imports this module
 

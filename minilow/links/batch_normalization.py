@@ -111,7 +111,8 @@ class BatchNormalization(Link):
         for name, average in averages.items():
             floating(**{name: average})
             setattr(self, name, widen(average))
-        shapes = [x.shape for x in (*self.params(include_uninit=False), *averages.values())]
+        params = [x for x in (self.gamma, self.beta) if x is not None and x.array is not None]
+        shapes = [x.shape for x in (*params, *averages.values())]
         if len(set(shapes)) > 1:
             raise ValueError(f"gamma, beta, avg_mean and avg_var must have one shape, got {shapes}")
         if self.avg_var is not None and ((var := cuda.to_cpu(self.avg_var)) < 0).any():

@@ -12,6 +12,7 @@ from minilow import initializers
 from minilow.core.link import Link
 from minilow.core.unregistered import check_children
 from minilow.core.variable import InitialValue, Parameter, Variable, held_array
+from minilow.links.result_quantizers import remove_result_quantizers
 from minilow.quantizers import stored
 from minilow.quantizers.base import Quantizer, active
 from minilow.quantizers.precision import FORWARD_SLOTS, GRADIENT_SLOTS, Precision, checked
@@ -220,23 +221,27 @@ def set_precision(model: Link, precision: Precision | None, exclude: Iterable[st
 
     `exclude` holds link paths such as '/fc'; those links, and all below them, stay as they are. Weights keep
     their values and get the clipping range of the weight quantiser. None returns the layers to plain floats,
-    embeddings too, which are otherwise passed over.
+    and also embeddings and what `quantize` rounded for `integer_only`, which are otherwise passed over.
     BNNLinear, BGEMMLinear, BiRealLinear and ElasticLinear take no precision, and stay binary.
     """
     checked(precision)
-    layers = layers_of(model, exclude)
+    spared = links_at(model, exclude)
+    layers = layers_of(model, spared)
     require(any(getattr(link, "multiplies", False) for link in model.links()), _no_layer(model))
     for layer in layers:
         if layer.multiplies or precision is None:
             layer.precision = precision
+    if precision is None:
+        for link in set(model.links()) - spared:
+            remove_result_quantizers(link)
 
 
 def _no_layer(model: Link) -> str:
     return f"model must have a layer that takes a precision, got {type(model).__name__} with none"
 
 
-def layers_of(model: Link, exclude: Iterable[str]) -> list[QuantizedLink]:
-    """Return the layers that take a precision, apart from those at and below the paths of `exclude`."""
+def links_at(model: Link, exclude: Iterable[str]) -> set[Link]:
+    """Return the links at and below the paths of `exclude`."""
     if not isinstance(model, Link):
         raise TypeError(f"model must be a Link, got {type(model).__name__}")
     check_children(model)
@@ -247,6 +252,11 @@ def layers_of(model: Link, exclude: Iterable[str]) -> list[QuantizedLink]:
         if link is None:
             raise ValueError(f"exclude must hold link paths of the model ({', '.join(links)}), got {path!r}")
         spared.update(link.links())
+    return spared
+
+
+def layers_of(model: Link, spared: set[Link]) -> list[QuantizedLink]:
+    """Return the layers that take a precision and are not `spared`."""
     layers = [link for link in model.links() if isinstance(link, QuantizedLink)]
     require(layers, _no_layer(model))
     return [layer for layer in layers if layer not in spared]

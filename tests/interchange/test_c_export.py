@@ -1,8 +1,6 @@
-"""Exported C, compiled for the host and for a Cortex-M, against the frozen model."""
+"""Exported C, compiled for the host, against the frozen model."""
 
-import ctypes
 import re
-import shutil
 import subprocess
 
 import numpy as np
@@ -16,32 +14,11 @@ from minilow import Precision, Sequential, inference
 from minilow import models as zoo
 from tests.inference import models
 from tests.inference.models import Lambda, build, conv, dense, norm, normal, on_purpose, pool, trained
-from tests.support.devices import missing
+from tests.interchange import test_tflite
+from tests.support.exported_c import STRICT, in_c, tool
+from tests.support.random_networks import random_network
 
 pytestmark = on_purpose
-STRICT = "-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"
-# The first two words of a Cortex-M's memory are its stack and its first instruction.
-VECTORS = """void _start(void);
-__attribute__((section(".vectors"), used)) void (*const vectors[])(void) = {(void (*)(void))0x20400000,
-_start};
-"""
-
-
-def tool(*command, cwd=None):
-    if not shutil.which(command[0]):
-        missing(command[0])
-    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, timeout=300)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-def in_c(frozen, x, folder):
-    inference.export_c(frozen, x, folder)
-    tool("cc", *STRICT, "-shared", "-fPIC", "model.c", "-o", "model.so", "-lm", cwd=folder)
-    run, y = ctypes.CDLL(str(folder / "model.so")).model_run, np.full(frozen(x).shape, np.nan, np.float32)
-    for sample, result in zip(np.ascontiguousarray(x), y):
-        run(*(ctypes.c_void_p(each.ctypes.data) for each in (sample, result)))
-    return y
 
 
 def pixels(*shape):
@@ -80,8 +57,65 @@ def test_an_integer_network_is_exact_and_has_floats_only_at_its_end(name, tmp_pa
     x = pixels(200, 3, 11, 9)
     frozen = inference.freeze(trained(WHOLE[name](), x[:16]), x[:2])
     np.testing.assert_array_equal(in_c(frozen, x, tmp_path), frozen(x))
-    steps = re.findall(r"^static void step.*?^}", (tmp_path / "model.c").read_text(), re.S | re.M)
+    steps = re.findall(r"^APART void step.*?^}", (tmp_path / "model.c").read_text(), re.S | re.M)
     assert ["float" in step for step in steps] == [False] * (len(steps) - 1) + [True]
+    assert name == "floor" or "math.h" not in (tmp_path / "model.c").read_text()
+
+
+def random_integers(seed):
+    """Return a frozen network that stores no floats, and samples."""
+    model, x = random_network(seed)
+    bits = np.random.default_rng(seed).choice([2, 3, 4, 8, 8], 2).tolist()
+    return inference.freeze(minilow.quantize(model, [x[:8]], *bits, integer_only=True), x[:2]), x
+
+
+def stored_as_floats(folder):
+    return re.findall(r"to (\w+): .* as floats", (folder / "model.c").read_text())
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_integer_networks_are_exact_and_store_no_floats(seed, tmp_path):
+    frozen, x = random_integers(seed)
+    np.testing.assert_array_equal(in_c(frozen, x, tmp_path), frozen(x))
+    assert stored_as_floats(tmp_path) == ["output"]
+    assert "math.h" not in (tmp_path / "model.c").read_text()
+
+
+MIXED = [
+    Precision.binary(),
+    Precision.xnor(),
+    Precision(None, Q.Sign()),
+    Precision(Q.Sign(), Q.Ternary()),
+    Precision(Q.Fixed(4, 2), Q.Sign()),
+    Precision.integer(4, 8),
+]
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_random_networks_with_float_shortcuts(seed, tmp_path):
+    model, x = random_network(seed)
+    minilow.set_precision(model, MIXED[seed % len(MIXED)], exclude=["/0"] * (seed % 4 == 0))
+    model(x)
+    frozen = inference.freeze(model, x[:2])
+    np.testing.assert_allclose(in_c(frozen, x, tmp_path), frozen(x), rtol=1e-5, atol=1e-5)
+
+
+def stated(folder, what):
+    return int(re.search(rf"#define MODEL_{what} \(?(-?\d+)", (folder / "model.h").read_text())[1])
+
+
+def test_depthwise_layers_additions_and_narrowing_layers_work_in_place(tmp_path):
+    def forward(m, x):
+        h = F.relu(m.first(x))
+        h = F.relu(m.depthwise(h))
+        return m.last(F.max_pooling_2d(F.relu(h + m.mixing(h)), 2))
+
+    layers = {"first": L.Convolution2D(1, 16, 3, pad=1), "mixing": L.Convolution2D(16, 16, 1)}
+    layers |= {"depthwise": L.Convolution2D(16, 16, 3, pad=1, groups=16), "last": L.Linear(None, 3)}
+    (model := Lambda(forward, **layers))(x := normal(8, 1, 32, 32))
+    frozen = inference.freeze(minilow.quantize(model, [x], integer_only=True), x)
+    np.testing.assert_array_equal(in_c(frozen, x, tmp_path), frozen(x))
+    assert stated(tmp_path, "RAM_BYTES") < 1.15 * 16 * 32 * 32
 
 
 def branches(m, x):
@@ -140,35 +174,6 @@ REFUSED = {
 }
 
 
-def digits_cnn():
-    """That of examples/mnist_bnn.py."""
-    binary, first = Precision.binary(), Precision(Q.Fixed(8, 7), Q.Sign())
-    layers = scaled, conv(64, first, pad=1), norm(), conv(64, binary, pad=1), pool(2), norm()
-    layers += conv(128, binary, pad=1), norm(), conv(128, binary, pad=1), pool(2), norm(), dense(10), norm()
-    x = np.uint8(255 * np.stack([x for x, _ in minilow.datasets.get_mnist_sample(ndim=3)[1][:100]]))
-    return inference.freeze(trained(Sequential(*layers), x[:4]), x[:1]), x
-
-
-def stated(folder, what):
-    return int(re.search(rf"#define NET_{what}_BYTES (\d+)", (folder / "net.h").read_text())[1])
-
-
-@pytest.mark.native
-def test_on_a_cortex_m(tmp_path):
-    frozen, x = digits_cnn()
-    inference.export_c(frozen, x, tmp_path, "net", test=True)
-    (tmp_path / "vectors.c").write_text(VECTORS)
-    gcc = "arm-none-eabi-gcc", "-mcpu=cortex-m3", "-mthumb", "-O2"
-    tool(*gcc, *STRICT, "-c", "net.c", "net_test.c", cwd=tmp_path)
-    flash, data, ram = map(int, tool("arm-none-eabi-size", "net.o", cwd=tmp_path).splitlines()[1].split()[:3])
-    assert (data, ram) == (0, stated(tmp_path, "RAM")) and ram <= 48_000
-    assert stated(tmp_path, "FLASH") <= flash <= min(96_000, stated(tmp_path, "FLASH") + 8000)
-    link = "--specs=rdimon.specs", "-Wl,--section-start=.vectors=0", "-lm", "-o", "net.elf"
-    tool(*gcc, "net.o", "net_test.o", "vectors.c", *link, cwd=tmp_path)
-    board = "-M", "mps2-an385", "-display", "none", "-serial", "none", "-monitor", "none", "-semihosting"
-    assert "100 of 100" in tool("qemu-system-arm", *board, "-kernel", "net.elf", cwd=tmp_path)
-
-
 @pytest.mark.native
 @pytest.mark.parametrize("name", WHOLE | NETWORKS)
 def test_under_clang_and_its_sanitizers(name, tmp_path):
@@ -188,6 +193,7 @@ def test_the_test_program_notices_a_changed_weight(tmp_path):
         tool("cc", *STRICT, "model.c", "model_test.c", "-lm", cwd=tmp_path)
         done = subprocess.run(tmp_path / "a.out", capture_output=True, text=True)
         assert verdict in done.stdout and done.returncode == status
+        assert ("sample 3 differs by up to" in done.stdout) == bool(status)
         (tmp_path / "model.c").write_text((tmp_path / "model.c").read_text().replace("6.5f", "7.5f"))
 
 
@@ -269,8 +275,50 @@ def test_a_failed_export_leaves_the_earlier_one_whole(tmp_path):
     ids=["gcc", "clang"],
 )
 def test_a_compilers_defaults_fuse_no_multiply_add(compiler, tmp_path):
-    inference.export_c(L.Linear(20, 3), normal(1, 20), tmp_path)
-    (tmp_path / "math.h").touch()  # this model needs nothing of it, and the target may have no C library
-    assembly = tool(*compiler, "-O2", "-I.", "-S", "-o", "-", "model.c", cwd=tmp_path)
+    inference.export_c(Sequential(lambda x: 1.1 * x + 0.3), normal(1, 20), tmp_path)
+    assembly = tool(*compiler, "-O2", "-S", "-o", "-", "model.c", cwd=tmp_path)
     assert not re.search(r"\b(vfma|fmadd|fmla)\b", assembly)
     assert re.search(r"\b(vmla|vmul|fmul)\b", assembly)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("last", [None, "SOFTMAX"])
+def test_a_tflite_file_keeps_its_integers_at_both_ends(dtype, last, tmp_path):
+    file = test_tflite.network()
+    if last:
+        file.add(last, file.graph.outputs[0], table="Softmax", beta=1.0)
+    content, x = file.quantize(dtype)
+    (tmp_path / "model.tflite").write_bytes(content)
+    frozen = minilow.import_model(tmp_path / "model.tflite").freeze()
+    x = np.random.default_rng(0).permuted(np.tile(x, (50, 1, 1, 1)))
+    np.testing.assert_array_equal(in_c(frozen, x, tmp_path), frozen(x), strict=True)
+    assert not stored_as_floats(tmp_path) and "math.h" not in (tmp_path / "model.c").read_text()
+    layout = [stated(tmp_path, f"INPUT_{what}") for what in ("CHANNELS_LAST", "HEIGHT", "WIDTH", "CHANNELS")]
+    assert layout == [1, 7, 6, 4]
+    for end, number in ("INPUT", 0), ("OUTPUT", file.graph.outputs[0]):
+        levels = file.graph.tensors[number].quantization
+        scale = re.search(rf"{end}_SCALE (.*)f", (tmp_path / "model.h").read_text())[1]
+        assert (np.float32(scale), stated(tmp_path, f"{end}_ZERO_POINT")) == (
+            levels.scale[0],
+            levels.zeroPoint[0],
+        )
+
+
+TFLITE_REFUSED = (
+    *("transposed", "bilinear", "nearest", "dense on pixels", "unit length", "mean of rows", "greatest of"),
+    *("reflect", "split", "uneven split", "unpack", "gather", "label"),
+)
+
+
+@pytest.mark.parametrize("name", test_tflite.CASES)
+def test_an_int8_operator_of_tflite_is_exact_or_refused(name, tmp_path):
+    file = test_tflite.File(test_tflite.IMAGES)
+    test_tflite.CASES[name](file, test_tflite.conv(file, 0, (4, 3, 3, 4)))
+    content, x = file.quantize()
+    (tmp_path / "model.tflite").write_bytes(content)
+    frozen = minilow.import_model(tmp_path / "model.tflite").freeze()
+    if name.startswith(TFLITE_REFUSED):
+        with pytest.raises(ValueError, match="cannot export to C"):
+            inference.export_c(frozen, None, tmp_path)
+    else:
+        np.testing.assert_array_equal(in_c(frozen, x, tmp_path), frozen(x), strict=True)

@@ -16,7 +16,7 @@ InputFormat = NumberFormat | Literal["propagate"] | None
 def format_before(node: NodeView, format: NumberFormat | None) -> NumberFormat | None:
     """Return how to round a node's inputs so that its output comes in the uniform `format`, if one can."""
     op = node.op
-    if format is None or op in ("Reshape", "Transpose", "Concat"):
+    if format is None or op in ("Reshape", "Transpose", "Concat", "GetItem", "Pad"):
         return format
     if format.wraps:  # any other rounding keeps the order of values
         return None

@@ -14,10 +14,11 @@ from minilow.inference.freezing import as_frozen
 from minilow.inference.frozen import FrozenModel, graph_of
 from minilow.inference.graph.checking import sized
 from minilow.inference.graph.following import check_conditions
-from minilow.inference.graph.nodes import leaves
+from minilow.inference.graph.nodes import leaves, makers_of
+from minilow.inference.graph.views import NodeView
 from minilow.inference.metadata import PixelsLike
 from minilow.inference.tracing.stand_in import example_arrays
-from minilow.interchange.c import operations, vectors
+from minilow.interchange.c import ends, operations, vectors
 from minilow.interchange.c.header import header_text
 from minilow.interchange.c.source import CFile, c_type
 from minilow.utils.arguments import require
@@ -35,12 +36,13 @@ def export_c(
     pixels: PixelsLike | None = None,
     classes: Iterable[str] | None = None,
 ) -> None:
-    """Write NAME.c and NAME.h, with `void NAME_run(const T *input, float *output)` for one sample in C order.
+    """Write NAME.c and NAME.h, with `void NAME_run(const T *input, U *output)` for one sample in C order.
 
-    T is the example's type: float32, uint8 or int8. The weights are packed constants, and all other values
-    lie in one static arena. Bits and integers are the frozen model's own, ties included; float sums may round
-    differently, and a NaN is not passed on. A ValueError names a layer that has no form in C, before any file
-    is written. After any error, such as a full disk, the folder is as it was.
+    T and U are the model's types: float32, uint8 or int8. A cast to an integer output saturates. The weights
+    are packed constants, and all other values lie in one static arena. Bits and integers are the frozen
+    model's own, ties included; some float layers may round differently, and a NaN is not passed on. A
+    ValueError names a layer that has no form in C, before any file is written. After any error, such as a
+    full disk, the folder is as it was.
 
     Args:
         model: It has one input and one output, and is left unchanged. If it is frozen, `example` may be None.
@@ -83,7 +85,10 @@ def _header_and_source(frozen: FrozenModel, example: np.ndarray | None, name: st
     shape = graph.inputs[0].shape if example is None else example.shape[1:]
     one = sized(graph, 1, [shape])
     check_conditions(graph, one.specs)
-    source = CFile(c_type(graph.inputs[0].dtype))
-    operations.write(one, outputs[0], source)
-    header = header_text(name, graph, source, shape, one.specs[outputs[0]].shape[1:])
+    (output,), makers = outputs, makers_of(one.nodes)
+    nodes = [NodeView(node, one.specs, makers) for node in one.nodes if node.inputs]
+    x, y = one.specs[0], one.specs[output]
+    source = CFile(c_type(x.dtype), c_type(y.dtype))
+    operations.write(one, nodes, output, source)
+    header = header_text(name, graph, source, (x, ends.input_of(nodes)), (y, ends.output_of(nodes, output)))
     return {f"{name}.h": header, f"{name}.c": source.text(name)}

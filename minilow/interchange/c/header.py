@@ -7,10 +7,11 @@ import string
 
 import numpy as np
 
+from minilow.core.specs import Spec
 from minilow.inference.graph.nodes import Graph
-from minilow.inference.metadata import channel_count
-from minilow.interchange.c.source import CFile, c_type, literal
-from minilow.utils.lengths import Shape
+from minilow.inference.metadata import channel_count, has_channels_last
+from minilow.interchange.c.ends import End
+from minilow.interchange.c.source import CFile, literal
 
 _HEADER = """\
 /* A neural network, written by minilow. It needs C99 or later.
@@ -27,13 +28,13 @@ _HEADER = """\
 #define {upper}_OUTPUT_SIZE {outputs}
 #define {upper}_FLASH_BYTES {flash}
 #define {upper}_RAM_BYTES {ram}
-{metadata}
+{ends}{metadata}
 #ifdef __cplusplus
 extern "C" {{
 #endif
 
 /* Takes one sample of shape {input_shape}, and writes its result of shape {output_shape}, both in C order. */
-void {name}_run(const {type} *input, float *output);
+void {name}_run({arguments});
 
 #ifdef __cplusplus
 }}
@@ -44,13 +45,17 @@ void {name}_run(const {type} *input, float *output);
 _PLAIN = frozenset((string.ascii_letters + string.digits + " !#%&'()+,-./:;<=>[]^_{|}~").encode())
 
 
-def header_text(name: str, graph: Graph, source: CFile, input_shape: Shape, output_shape: Shape) -> str:
-    """Return NAME.h. The shapes are those of one sample."""
+def header_text(
+    name: str, graph: Graph, source: CFile, input: tuple[Spec, End], output: tuple[Spec, End]
+) -> str:
+    """Return NAME.h. The specs are those of a batch of one."""
     upper = name.upper()
+    input_shape, output_shape = input[0].shape[1:], output[0].shape[1:]
     return _HEADER.format(
         name=name,
         upper=upper,
-        type=c_type(graph.inputs[0].dtype),
+        arguments=", ".join(source.arguments.values()),
+        ends=_end(upper, "input", *input) + _end(upper, "output", *output),
         input_shape=input_shape,
         output_shape=output_shape,
         inputs=math.prod(input_shape),
@@ -60,6 +65,24 @@ def header_text(name: str, graph: Graph, source: CFile, input_shape: Shape, outp
         loops=len(source.calls),
         metadata=_pixels(upper, graph) + _classes(upper, graph),
     )
+
+
+def _end(upper: str, word: str, spec: Spec, end: End) -> str:
+    """Return the macros of an image's layout, and of what integers stand for."""
+    prefix, text = f"{upper}_{word.upper()}", ""
+    if spec.ndim == 4:
+        is_last = end.channels_last or has_channels_last(spec.shape[1:])
+        axes = ("HEIGHT", "WIDTH", "CHANNELS") if is_last else ("CHANNELS", "HEIGHT", "WIDTH")
+        text += f"\n/* The {word} lies as [{']['.join(axes)}]. */\n"
+        text += f"#define {prefix}_CHANNELS_LAST {int(is_last)}\n"
+        text += "".join(f"#define {prefix}_{axis} {n}\n" for axis, n in zip(axes, spec.shape[1:]))
+    if spec.dtype != "float32":
+        zero = round(end.zero_point)
+        is_whole = abs(end.zero_point - zero) < 1e-4
+        text += f"\n/* An element n of the {word} stands for SCALE * (n - ZERO_POINT). */\n"
+        text += f"#define {prefix}_SCALE {literal(np.float32(end.scale))}\n"
+        text += f"#define {prefix}_ZERO_POINT ({zero if is_whole else literal(np.float32(end.zero_point))})\n"
+    return text
 
 
 def _pixels(upper: str, graph: Graph) -> str:

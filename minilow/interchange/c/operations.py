@@ -5,47 +5,76 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from minilow.inference.graph.byte_formats import rounding_of
 from minilow.inference.graph.checking import Sized
 from minilow.inference.graph.epilogues import epilogue_of
 from minilow.inference.graph.layer_weights import weights_of
 from minilow.inference.graph.nodes import PRODUCTS
+from minilow.inference.graph.propagation import InputFormat, requested_formats
 from minilow.inference.graph.views import NodeView
-from minilow.interchange.c import products, stages
-from minilow.interchange.c.source import CArray, CFile, loop, over
-from minilow.interchange.c.streams import INPUT_FORMATS, Loops, Stream
+from minilow.interchange.c import ends, products, rounding, stages
+from minilow.interchange.c.products import Operand
+from minilow.interchange.c.source import CFile, affine, block, loop, over
+from minilow.interchange.c.stages import Stage
+from minilow.interchange.c.streams import SPANS, Loops
+from minilow.interchange.c.values import Lines, Stream
 from minilow.kernels.reference.epilogues import ADD, DIVIDE, MULTIPLY
-from minilow.quantizers import stored
+from minilow.kernels.window import Window
 from minilow.utils.arguments import require
 
 _OPERATORS = {"Add": "{} + {}", "Subtract": "{} - {}", "Multiply": "{} * {}", "Divide": "{} / {}"}
-_OPERATORS |= {"Maximum": "fmaxf({}, {})", "Minimum": "fminf({}, {})", "Power": "powf({}, {})"}
+_OPERATORS |= {
+    "Maximum": "{0} > {1} ? {0} : {1}",
+    "Minimum": "{0} < {1} ? {0} : {1}",
+    "Power": "powf({}, {})",
+}
+_KEEP_FORMATS = ("ReLU", "Clip", "MaxPooling2D", "Reshape", "Transpose", "GetItem", "Pad", "Concat")
 
 
-def write(sized: Sized, output: int, source: CFile) -> None:
+def write(sized: Sized, nodes: list[NodeView], output: int, source: CFile) -> None:
     """Add the loops of a graph at batch 1, whose value 0 is the input."""
-    out, layer = Loops(sized, output, source), ""
-    require(sized.specs[0].dtype in INPUT_FORMATS, "its input must be float32, uint8 or int8")
-    for node in (node for node in sized.nodes if node.inputs):
-        view, layer = NodeView(node, sized.specs, out.makers), node.layer or layer
+    require(sized.specs[0].dtype in SPANS, "its input must be float32, uint8 or int8")
+    requested = requested_formats([(node, _input_format(node)) for node in nodes], [output])
+    out, layer = Loops(sized.nodes, sized.specs, output, requested, source), ""
+    moves_channels_last = ends.last_transpose(nodes, output)
+    for node in nodes:
+        layer = node.layer or layer
         try:
-            shape, dtype, _ = view.y
-            require(dtype in ("float32", "signs", "steps"), f"it must give float32, got {dtype}")
+            shape, dtype, _ = node.y
+            is_end = node.op == "Cast" and node.result == output and dtype in SPANS
+            require(is_end or dtype in ("float32", "signs", "steps"), f"it must give float32, got {dtype}")
             require(shape[:1] == (1,) and len(shape) > 1, f"it must keep the batch on axis 0, got {shape}")
-            require(len(node.outputs) == 1, "it must have one output; in place of a split, take slices")
-            require(view.varying, "it must depend on the input")
-            out.keep(view.result, _LOWERINGS.get(node.op, _elementwise)(out, view))
+            require(len(node.results) == 1, "it must have one output; in place of a split, take slices")
+            require(node.varying, "it must depend on the input")
+            lowering = (
+                _to_channels_last if node is moves_channels_last else _LOWERINGS.get(node.op, _elementwise)
+            )
+            out.keep(node.result, lowering(out, node))
         except ValueError as error:
             place = f"in {layer}" if node.layer else f"after {layer or 'the input'}"
             raise ValueError(f"{node.op} {place}: {error}") from None
     out.write_output()
 
 
+def _input_format(node: NodeView) -> InputFormat:
+    if node.op in _KEEP_FORMATS:
+        return "propagate"
+    format = rounding_of(node)
+    return format if format.is_bytes and format.is_plain and format.threshold is None else None
+
+
 def _same(out: Loops, node: NodeView) -> None:
     require(node.makers[0] is None, "its first input must depend on the model's input")
+
+
+def _to_channels_last(out: Loops, node: NodeView) -> Stream:
+    """All that follows treats the elements alike, so they only go to other places in the output."""
+    out.output_is_channels_last = True
+    return out.stream(node.source, exact=True)
 
 
 def _elementwise(out: Loops, node: NodeView) -> Stream:
@@ -54,36 +83,63 @@ def _elementwise(out: Loops, node: NodeView) -> Stream:
         return out.stream(node.source).then([(op, 0)])
     if epilogue := epilogue_of(node):
         more = stages.made(epilogue.stages)
-        by_channel = any(term.size > 1 for _, term in more)
+        by_channel = not stages.are_uniform(more)
         if not by_channel or epilogue.axis in (1, 1 - node.y.ndim):
             return out.stream(node.varying[0], exact=by_channel).then(more)
     require(op in _OPERATORS, "it has no form in C")
     return _combined(out, node)
 
 
-def _operand(out: Loops, node: NodeView, at: int) -> str:
-    """Return the element of an input that meets element (c, p) of the result."""
-    shape, value = node.inputs[at].shape, node.sources[at]
+def _operand(out: Loops, node: NodeView, at: int) -> Stream:
+    """Return the stream of the element of an input that meets element (c, p) of the result."""
+    shape, value, size = node.inputs[at].shape, node.sources[at], out.size(node.result)
     shape = (*[1] * (node.y.ndim - len(shape)), *shape)
     axes = zip(_places(node), shape[1:], itertools.count(2))
     index = " + ".join(f"{i} * {math.prod(shape[after:])}" for i, n, after in axes if n > 1) or "0"
     if node.makers[at]:
-        return f"{out.source.array('constants', node.vector(at))}[{index}]"
-    x = out.whole(value)
-    fits = shape == node.y.shape and (x.channels, x.pixels) == out.size(node.result)
-    return x.read("p", "c") if fits else x.read_flat(index)
+        return Stream("", size, []).reading(f"{out.source.array('constants', node.vector(at))}[{index}]")
+    held = out.held(value)
+    return (
+        held
+        if shape == node.y.shape and held.size == size
+        else held.reading(held.array.read_flat(index), size)
+    )
+
+
+def _named(declaration: str, lines: Lines, result: str) -> Lines:
+    """Return lines that keep their variables to themselves, and declare one that has their result."""
+    return [f"{declaration};", *block("", [*lines, f"{declaration.split()[-1]} = {result};"])]
 
 
 def _combined(out: Loops, node: NodeView) -> Stream:
-    """An operand that is not stored yet may stay so."""
+    """An operand that is not stored yet may stay so. That is the later, so the other is not kept long."""
     full = [i for i, x in enumerate(node.inputs) if x.shape == node.y.shape and not node.makers[i]]
     require(full, "one of its inputs must have the shape of the result")
-    at = max(full, key=lambda i: out.origin(node.sources[i]) in out.waiting)
+    at = max(full, key=lambda i: (out.origin(node.sources[i]) in out.waiting, out.origin(node.sources[i])))
     other = _operand(out, node, 1 - at)
-    operands = ("v", other) if at == 0 else (other, "v")
     stream = out.settled(out.stream(node.sources[at], exact=True))
-    lines = [*out.floats(stream), f"v = {_OPERATORS[node.op].format(*operands)};"]
-    return dataclasses.replace(stream, lines=lines, reach=0, stages=())
+    left, right = (stream, other) if at == 0 else (other, stream)
+    names = out.source.name("left"), out.source.name("right")
+    lines = _named(f"float {names[0]}", left.floats(out.source), "v") + _named(
+        f"float {names[1]}", right.floats(out.source), "v"
+    )
+    lines.append(f"float v = {_OPERATORS[node.op].format(*names)};")
+
+    def shortcut(after: Sequence[Stage]) -> Lines | None:
+        if not (
+            node.op in ("Add", "Subtract") and left.span and right.span and left.is_level and right.is_level
+        ):
+            return None
+        values = left.levels(), right.levels() if node.op == "Add" else -right.levels()
+        if (plane := rounding.of_two_levels(out.source, after, *values)) is None:
+            return None
+        first = _named("int32_t first", left.lines, affine("sum", 1, -left.span[0]))
+        return first + _named("int32_t second", right.lines, affine("sum", 1, -right.span[0])) + plane
+
+    overwrites = out.may_overwrite(stream, other.source) if other.source else None
+    return Stream(
+        stream.title, stream.size, lines, frame=stream.frame, shortcut=shortcut, overwrites=overwrites
+    )
 
 
 def _quantize(out: Loops, node: NodeView) -> Stream:
@@ -92,34 +148,55 @@ def _quantize(out: Loops, node: NodeView) -> Stream:
         values = (MULTIPLY, format.high - format.low), (ADD, format.low), (MULTIPLY, format.step)
         return out.stream(node.source, exact=True).then([(stages.COMPARE, format.least_high()), *values])
     require(format.is_uniform, f"it must round under one fixed step, got {node.operation.quantizer!r}")
+    if format.is_bytes:
+        return out.rounded(out.stream(node.source), format)
     back = (ADD, -format.zero), (MULTIPLY, format.step), (DIVIDE, format.gain)
     return out.stream(node.source).then([*stages.to_integers(format), *back])
 
 
-def _pack(out: Loops, node: NodeView) -> CArray:
+def _to_bits(out: Loops, value: int, threshold: np.ndarray, flip: np.ndarray | bool, signed: bool) -> Stream:
+    is_uniform = np.ptp(threshold) == 0 and np.ptp(np.uint8(flip)) == 0 and out.specs[value].ndim == 2
+    return out.as_bits(out.stream(value, exact=not is_uniform), threshold, flip, signed)
+
+
+def _pack(out: Loops, node: NodeView) -> Stream:
     require(node.settings["axis"] == 1, "its channels must lie on axis 1")
-    return out.as_bits(node.source, node.arrays["threshold"], node.arrays["flip"], node.settings["signed"])
+    return _to_bits(out, node.source, node.arrays["threshold"], node.arrays["flip"], node.settings["signed"])
 
 
-def _input_of_product(out: Loops, node: NodeView, convolves: bool) -> tuple[CArray, np.ndarray | None]:
-    """Return the buffer, and its scale or None."""
-    described = node.settings.get("input")
-    if node.x.packed_axis is not None:
-        return out.stored[node.source], node.arrays.get("input_scale")
+def _as_operand(stream: Stream) -> Operand | None:
+    """Return the array that a stream reads, if its values are that array's integers along a whole line."""
+    if not (stream.source and stream.is_level) or stream.pools:
+        return None
+    values = stream.levels()
+    gain, base = int(values[1] - values[0]), int(values[0]) - stream.source.span[0]
+    is_line = (values == values[0] + gain * np.arange(len(values))).all() and values[0] % 1 == 0
+    return (
+        Operand(stream.source, gain, base)
+        if is_line and (gain == 1 or stream.source.kind == "words")
+        else None
+    )
+
+
+def _input_of_product(out: Loops, node: NodeView, convolves: bool) -> tuple[Operand, np.ndarray | None]:
+    """Return the operand, and its scale or None."""
+    described, format = node.settings.get("input"), rounding_of(node)
     if described is None:
-        return (out.as_floats if convolves else out.whole)(node.source), None
-    format = stored.format_of(stored.rebuild(described))
+        stream = out.shaped(node.source) if convolves else out.held(node.source)
+        return _as_operand(stream) or Operand(out.in_floats(stream)), node.arrays.get("input_scale")
     if format.threshold is not None:
-        bits = out.as_bits(node.source, format.least_high(), False, format.low < 0)
-        return bits, format.scales if format.steps else None
+        bits = _to_bits(out, node.source, format.least_high(), False, format.low < 0)
+        return Operand(
+            bits.array, format.high - format.low, format.low
+        ), format.scales if format.steps else None
     require(
         format.is_bytes,
         f"its input must be floats, or at most 8 bits under one fixed step; got {described['name']}",
     )
-    return out.store(out.stream(node.source, exact=convolves), format), format.scales
+    return out.operand(out.stream(node.source, exact=convolves), format), format.scales
 
 
-def _product(out: Loops, node: NodeView) -> Stream | CArray:
+def _product(out: Loops, node: NodeView) -> Stream:
     settings, convolves = node.settings, "groups" in node.settings
     require(convolves or node.y.ndim == 2, f"a dense layer must read one row, got shape {node.x.shape}")
     require(settings.get("accumulate", "fast") in ("fast", "ordered"), "it must have no accumulator")
@@ -128,15 +205,15 @@ def _product(out: Loops, node: NodeView) -> Stream | CArray:
     pad_value = settings.get("pad_value", 0)
     require(not pad_value or scale is None, "a pad_value needs an input with no scale")
     window = node.window(W.shape[2:]) if convolves else None
-    lines, reach = products.sums(out.source, x, W, window, settings.get("groups", 1), pad_value)
+    stream = products.sums(out.source, x, W, window, settings.get("groups", 1), pad_value)
+    stream = dataclasses.replace(
+        stream, title=f"{'convolution' if convolves else 'dense layer'} {node.layer}"
+    )
     terms = (MULTIPLY, scale), (MULTIPLY, weight_scale), (ADD, bias)
-    title = f"{'convolution' if convolves else 'dense layer'} {node.layer}"
-    stream = Stream(title, out.size(node.result), lines, reach)
     stream = stream.then([(kind, term) for kind, term in terms if term is not None])
     if "threshold" not in node.arrays:
         return stream
-    out.waiting[node.result] = stream
-    return out.as_bits(node.result, node.arrays["threshold"], node.arrays["flip"], node.y.dtype == "signs")
+    return out.as_bits(stream, node.arrays["threshold"], node.arrays["flip"], node.y.dtype == "signs")
 
 
 def _max_pooling(out: Loops, node: NodeView) -> Stream:
@@ -144,44 +221,82 @@ def _max_pooling(out: Loops, node: NodeView) -> Stream:
     return dataclasses.replace(stream, pools=(*stream.pools, (node.window(), len(stream.stages))))
 
 
-def _bit_pooling(out: Loops, node: NodeView) -> CArray:
-    return out.pooled(out.stored[node.source], node.window(), node.arrays["minimum"])
+def _bit_pooling(out: Loops, node: NodeView) -> Stream:
+    bits = out.held(node.source)
+    return Stream.of(out.pooled(bits.array, node.window(), node.arrays["minimum"]), bits.stages)
 
 
-def _reduced(out: Loops, node: NodeView) -> Stream:
-    x = out.as_floats(node.source)
-    add = [f"v += {x.read('q', 'c')};"]
-    if node.op in ("Mean", "Max"):
-        require(node.settings["axis"] == list(range(2, node.x.ndim)), "it must be over all the pixels")
-        lines, count = loop("q", x.pixels, add), x.pixels
-    else:
-        lines, count = over(window := node.window(), add), window.tap_count
-    if node.op == "Max":
-        lines = loop("q", x.pixels, [f"v = fmaxf(v, {x.read('q', 'c')});"])
-        return Stream("maximum", out.size(node.result), ["float v = -INFINITY;", *lines])
-    return Stream("average", out.size(node.result), ["float v = 0;", *lines]).then([(DIVIDE, count)])
+def _window_of(out: Loops, node: NodeView) -> Window:
+    if node.op not in ("Mean", "Max"):
+        return node.window()
+    require(node.settings["axis"] == list(range(2, node.x.ndim)), "it must be over all the pixels")
+    line = 1, out.size(node.source)[1]
+    return Window.make(line, line, 1, 0)
+
+
+def _maximum(out: Loops, node: NodeView) -> Stream:
+    window, stream = _window_of(out, node), out.stream(node.source, exact=True)
+    return dataclasses.replace(stream, pools=(*stream.pools, (window, len(stream.stages))))
+
+
+def _average(out: Loops, node: NodeView) -> Stream:
+    window, x = _window_of(out, node), out.shaped(node.source)
+    item = x.reading(x.array.read("q", "c"))
+    lines = ["float added = 0;", *over(window, [*item.floats(out.source), "added += v;"]), "float v = added;"]
+
+    def shortcut(after: Sequence[Stage]) -> Lines | None:
+        if not (x.span and x.is_level):
+            return None
+        values = x.levels()
+        step = float(stages.as_line(x.stages)[0].item())
+        numbers = np.arange(len(values)) + round(float(values[0]) / (step or 1))
+        if not np.allclose(values, step * numbers, rtol=2**-23, atol=0):
+            return None
+        in_floats = [*lines, *stages.in_c(out.source, after)]
+        span = int(numbers[0]), int(numbers[-1])
+        rounded = rounding.of_average(out.source, after, step, span, window.tap_count, in_floats)
+        number = affine(x.array.read("q", "c"), 1, span[0] - x.span[0])
+        return rounded and ["int32_t sum = 0;", *over(window, [f"sum += {number};"]), *rounded]
+
+    return Stream("average", out.size(node.result), lines, shortcut=shortcut).then(
+        [(DIVIDE, window.tap_count)]
+    )
 
 
 def _concat(out: Loops, node: NodeView) -> Stream:
+    """If the result is rounded, each part goes straight to its bytes."""
     require(node.settings["axis"] == 1 and not any(node.makers), "it must join the channels of values")
-    lines, start = ["float v = 0;"], 0
-    for x in map(out.as_floats, node.sources):
-        lines.append(f"if (c >= {start} && c < {start + x.channels}) v = {x.read('p', f'(c - {start})')};")
-        start += x.channels
-    return Stream("concatenation", out.size(node.result), lines)
+    size, format = out.size(node.result), out.requested.get(node.result)
+    starts = list(itertools.accumulate((x.shape[1] for x in node.inputs), initial=0))
+    if format:
+        y = out.source.buffer("bytes", *size, format.high - format.low)
+        for value, (start, stop) in zip(node.sources, itertools.pairwise(starts)):
+            part = dataclasses.replace(y, channels=stop - start, among=(start, size[0]))
+            out.write_codes(out.stream(value, exact=True).then(stages.to_codes(format)), y.span[1], part)
+        return Stream.of(y, stages.from_codes(format))
+    lines = ["float joined = 0;"]
+    for x, (start, stop) in zip(map(out.shaped, node.sources), itertools.pairwise(starts)):
+        item = x.reading(x.array.read("p", f"(c - {start})")).floats(out.source)
+        lines += block(f"if (c >= {start} && c < {stop})", [*item, "joined = v;"])
+    return Stream("concatenation", size, [*lines, "float v = joined;"])
 
 
 def _softmax(out: Loops, node: NodeView) -> Stream:
     require(node.settings["axis"] % node.x.ndim == 1, "it must be along axis 1")
-    x = out.as_floats(node.source)
-    each = x.read("p", "c")
-    first = [
-        "float top = -INFINITY, total = 0;",
-        *loop("c", x.channels, [f"if ({each} > top) top = {each};"]),
+    x, (channels, pixels) = out.shaped(node.source), out.size(node.result)
+    each = x.floats(out.source)
+    start = ["float top = 0, parts[16];", *loop("i", 16, ["parts[i] = 0;"])]
+    start += loop("c", channels, [*each, "if (c == 0 || v > top) top = v;"])
+    start += [
+        *loop("c", channels, [*each, "parts[c % 16] += decay(v - top);"]),
+        "const float total = total_of(parts);",
     ]
-    first += loop("c", x.channels, [f"total += expf({each} - top);"])
-    result = f"expf({each} - top) / total" if node.op == "Softmax" else f"{each} - top - logf(total)"
-    return Stream(node.op, out.size(node.result), [f"float v = {result};"], per_pixel=tuple(first))
+    result = "decay(v - top) / total" if node.op == "Softmax" else "v - top - logf(total)"
+
+    def frame(lines: Lines) -> Lines:
+        return loop("p", pixels, [*start, *loop("c", channels, lines)])
+
+    return Stream(node.op, (channels, pixels), [*each, f"v = {result};"], frame=frame)
 
 
 def _rotary(out: Loops, node: NodeView) -> Stream:
@@ -193,7 +308,7 @@ def _rotary(out: Loops, node: NodeView) -> Stream:
     at = f"(c * {math.prod(node.x.shape[2:])} + p)"
     cos, sin = (out.source.array(f.__name__, f(angles).astype(np.float32)) for f in (np.cos, np.sin))
     steps = out.source.array("partners", (partner - np.arange(features)).astype(np.int32))
-    x, angle = out.whole(node.source), f"{at} % {len(angles)}"
+    x, angle = out.in_floats(out.held(node.source)), f"{at} % {len(angles)}"
     own, other = x.read_flat(at), x.read_flat(f"{at} + {steps}[{at} % {features}]")
     line = f"float v = {own} * {cos}[{angle}] + {other} * {sin}[{angle}];"
     return Stream(node.op, out.size(node.result), [line])
@@ -211,9 +326,12 @@ def _view(out: Loops, node: NodeView) -> Stream:
     numbers = np.arange(math.prod(node.x.shape)).reshape(node.x.shape)
     view = node.operation.prepare(node.x)(numbers)
     require(np.shares_memory(view, numbers), "it must pick by slices, and not by arrays")
+    held, size = out.held(node.source), out.size(node.result)
+    if held.array.channels_first and ends.moves_channels_first(node):  # so it lies as the arena's arrays do
+        x = dataclasses.replace(held.array, channels=size[0], pixels=size[1], channels_first=False)
+        return Stream.of(x).then(held.stages)
     terms = (f"{i} * {stride // view.itemsize}" for i, stride in zip(_places(node), view.strides[1:]))
-    element = out.whole(node.source).read_flat(" + ".join([str(view.flat[0]), *terms]))
-    return Stream(node.op, out.size(node.result), [f"float v = {element};"])
+    return held.reading(held.array.read_flat(" + ".join([str(view.flat[0]), *terms])), size)
 
 
 def _pad(out: Loops, node: NodeView) -> Stream:
@@ -222,15 +340,22 @@ def _pad(out: Loops, node: NodeView) -> Stream:
     places = [f"({i} - {width[0]})" for i, width in zip(_places(node), node.settings["pad_width"][1:])]
     inside = " && ".join(f"{i} >= 0 && {i} < {n}" for i, n in zip(places, node.x.shape[1:]))
     index = " + ".join(f"{i} * {math.prod(node.x.shape[axis + 2 :])}" for axis, i in enumerate(places))
-    lines = [f"float v = {out.source.per_channel('value', value)};"]
-    lines.append(f"if ({inside}) v = {out.whole(node.source).read_flat(index)};")
-    return Stream("padding", out.size(node.result), lines)
+    held, size = out.held(node.source), out.size(node.result)
+    element = held.array.read_flat(index)
+    if format := out.requested.get(node.result):
+        value = stages.in_numpy([*stages.to_codes(format), *stages.from_codes(format)], value[None])[0]
+    if held.span and held.is_level and value in (levels := held.levels()):
+        return held.reading(f"{inside} ? {element} : {held.span[0] + int((levels == value).argmax())}", size)
+    lines = [f"float padded = {out.source.per_channel('value', value)};"]
+    lines += block(f"if ({inside})", [*held.reading(element).floats(out.source), "padded = v;"])
+    return Stream("padding", size, [*lines, "float v = padded;"])
 
 
-_LOWERINGS: dict[str, Callable[[Loops, NodeView], Stream | CArray | None]] = {
+_LOWERINGS: dict[str, Callable[[Loops, NodeView], Stream | None]] = {
     **dict.fromkeys(("Reshape", "Cast"), _same),
     **dict.fromkeys(PRODUCTS, _product),
-    **dict.fromkeys(("AveragePooling2D", "Mean", "Max"), _reduced),
+    **dict.fromkeys(("AveragePooling2D", "Mean"), _average),
+    "Max": _maximum,
     **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
     **dict.fromkeys(("Transpose", "GetItem", "BroadcastTo"), _view),
     "Pack": _pack,

@@ -1,7 +1,10 @@
-"""From an integer sum to the next layer's bit or code, exactly as evaluation rounds it, but with no floats.
+"""From integers to the next layer's bit or code, exactly as evaluation rounds them, but with no floats.
 
-The code rises or falls with the sum, so bisection on the float stages finds where it steps. A few steps are
-kept as thresholds. Many lie along a line, but for the few sums that float rounding moves, which are listed.
+A code rises or falls with a sum, so bisection on the float stages finds where it steps. A few steps are
+kept as thresholds. Many lie along a line in fixed point. The floats round a few sums next to a tie the other
+way, and those are listed. The list is searched only where the line comes that near to a tie.
+
+Each function returns the lines that set `code`, which counts from 0.
 """
 
 from __future__ import annotations
@@ -12,41 +15,61 @@ import numpy as np
 
 from minilow.inference.graph.bisection import first_passing
 from minilow.interchange.c import stages
-from minilow.interchange.c.source import CFile, loop
+from minilow.interchange.c.source import CFile, affine, block
 from minilow.interchange.c.stages import Stage
 
-_SHIFT = 48  # fraction bits of a line, whose codes then fit int64 many times over
-_LINE_BYTES, _EXCEPTION_BYTES, _THRESHOLD_BYTES = 24, 5, 4  # for each channel
-
 Codes = Callable[[np.ndarray], np.ndarray]
+Span = tuple[int, int]
+
+_FEW = 3  # thresholds, which are no slower than a line
+_MOST_LISTED = 1024  # for a sum of two bytes
+_NEVER = 2  # as the parity of the ties that go down
 
 
-def _steps(codes: Codes, count: int, least: np.ndarray, most: np.ndarray) -> np.ndarray:
-    """Return (count, channels): the least sums that reach the codes 1 to `count`, or else `most` + 1."""
+def _codes(after: Sequence[Stage], values: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(stages.in_numpy(after, values.astype(np.float32))).astype(np.int64)
+
+
+def _steps(codes: Codes, count: int, reach: np.ndarray) -> np.ndarray:
+    """Return (count, channels): the least sums from −reach on that give 1 to `count`, or else reach + 1."""
     wanted = np.arange(1, count + 1)[:, None]
-    return first_passing(lambda sums: codes(sums) >= wanted, least - 1 + 0 * wanted, most + 1 + 0 * wanted)
+    return first_passing(lambda sums: codes(sums) >= wanted, -reach - 1 + 0 * wanted, reach + 1 + 0 * wanted)
 
 
-def exactly(source: CFile, after: Sequence[Stage], count: int, reach: int) -> list[str]:
-    """Return the lines that set `code`, from 0 to `count`, from `sum`, which is at most `reach` in size."""
+def of_level(source: CFile, after: Sequence[Stage], span: Span) -> list[str]:
+    """For a `sum` that has few values, and uniform stages of any kind."""
+    table = _codes(after, np.arange(span[0], span[1] + 1)).astype(np.uint8)
+    return [f"const int32_t code = {source.array('table', table)}[{affine('sum', 1, -span[0])}];"]
+
+
+def of_sum(source: CFile, after: Sequence[Stage], count: int, reach: int, offset: np.ndarray) -> list[str]:
+    """For monotone stages on `sum` + offset, where the sum is at most `reach` in size."""
     falls = stages.falling(after)
     sign = np.where(falls, -1, 1)
 
     def codes(sums: np.ndarray) -> np.ndarray:
-        return np.nan_to_num(stages.in_numpy(after, (sign * sums).astype(np.float32))).astype(np.int64)
+        return _codes(after, sign * sums + offset)
 
-    most = np.full(codes(np.zeros((1, 1), int)).shape[1], reach)
-    steps = _steps(codes, count, -most, most)
+    steps = _steps(codes, count, np.full(codes(np.zeros((1, 1), int)).shape[1], reach))
+    if count > _FEW:
+        slope, intercept = stages.as_line(after)
+        if lines := _along_line(source, codes, steps, reach, sign, slope, intercept + slope * offset):
+            return lines
     lines = [f"if ({source.per_channel('falls', falls)}) sum = -sum;"] if falls.any() else []
     if count == 1:
         return [
             *lines,
             f"const int32_t code = sum >= {source.per_channel('threshold', steps[0].astype('i4'))};",
         ]
-    if line := _along_line(source, codes, steps, reach, sign, *stages.as_line(after)):
-        return lines + line
-    table = source.per_channel("thresholds", steps.T.astype(np.int32), "code")
-    return [*lines, "int32_t code = 0;", f"while (code < {count} && sum >= {table}) code++;"]
+    table = source.row("thresholds", steps.T.astype(np.int32))
+    return [*lines, f"const int32_t code = thresholds_reached(sum, {table}, {count});"]
+
+
+def _floor(line: np.ndarray, shift: int, odd_ties: int) -> np.ndarray:
+    """Return what `settle` gives, but for its list. Only a fraction's first 32 bits count."""
+    whole = line >> shift
+    is_tie = line - (whole << shift) >> max(shift - 32, 0) == 0
+    return whole - (is_tie & (whole % 2 == odd_ties))
 
 
 def _along_line(
@@ -58,48 +81,164 @@ def _along_line(
     slope: np.ndarray,
     intercept: np.ndarray,
 ) -> list[str] | None:
-    """Return None if thresholds take less room."""
-    inside = (-reach < steps) & (steps <= reach)  # beyond the first and the last of these, nothing changes
-    first = np.where(inside, steps - 1, reach).min(axis=0)
-    last = np.maximum(np.where(inside, steps, -reach).max(axis=0), first)
-    slope = sign * slope * (last > first)
-    start = np.where(last > first, slope * first + intercept, codes(first[None])[0])
-    if not (abs(start) + abs(slope) * (last - first) < 2 ** (62 - _SHIFT)).all():
+    """`codes` and `steps` are those of sign·sum. Return None if thresholds take less room."""
+    count, channels = steps.shape
+    least, greatest = codes(np.array([[-reach], [reach]]))
+    span = int(least.min()), int(greatest.max())
+    slope, intercept = (
+        np.where(greatest > least, slope, 0),
+        np.where(greatest > least, intercept, least + 0.5),
+    )
+    extent = (abs(slope) * reach + abs(intercept)).max()
+    if not extent < 2**30:
         return None
-    multiplier, offset = (np.rint(np.ldexp(each, _SHIFT)).astype(np.int64) for each in (slope, start))
+    shift = int(min(30 - np.log2(max(abs(slope).max(), 2**-30)), 61 - np.log2(extent + 1)))
+    multiplier = np.rint(np.ldexp(slope, shift)).astype(np.int64)
+    # The multiplier's own rounding counts least from the middle of the sums that matter.
+    middle = sign * ((steps[0].clip(-reach, reach) + steps[-1].clip(-reach, reach)) // 2)
+    start = np.rint(np.ldexp(slope * middle + intercept, shift)).astype(np.int64) - multiplier * middle
 
     def line(sums: np.ndarray) -> np.ndarray:
-        return np.maximum((sums - first) * multiplier + offset, 0) >> _SHIFT
+        return sign * sums * multiplier + start
 
-    gaps = np.sort([steps.clip(first, last + 1), _steps(line, len(steps), first, last)], axis=0)
-    room = (len(steps) * _THRESHOLD_BYTES - _LINE_BYTES) // _EXCEPTION_BYTES
-    if (gaps[1] - gaps[0]).sum(axis=0).max() > room + len(steps):
+    def own_steps(odd_ties: int) -> np.ndarray:
+        return _steps(
+            lambda sums: _floor(line(sums), shift, odd_ties).clip(*span), count, np.full(channels, reach)
+        )
+
+    gaps = {odd_ties: np.sort([steps, own_steps(odd_ties)], axis=0) for odd_ties in (_NEVER, 0, 1)}
+    odd_ties = min(gaps, key=lambda each: np.ptp(gaps[each], axis=0).sum())
+    begins, ends = gaps[odd_ties]
+    widest = (count + 4) / abs(slope[multiplier != 0]).min(initial=1)  # of the sums between the clamps
+    if (ends - begins).sum() > (count - _FEW) * channels or min(widest, 2 * reach + 1) * channels > 2**32:
         return None
-    wrong = [
-        {*(n for begin, end in ends.T for n in range(begin, end)), bottom, top}
-        for ends, bottom, top in zip(gaps.transpose(2, 0, 1), first, last)
+    wrong = {(n, c) for k, c in np.argwhere(ends > begins) for n in range(begins[k, c], ends[k, c])}
+    rising, channel = np.array(sorted(wrong), np.int64).reshape(-1, 2).T
+    sums = rising * np.broadcast_to(sign, channels)[channel]
+    wanted = np.array([codes(np.array([[n]]))[0, c] for n, c in zip(rising, channel)], np.int64)
+    found = sums * multiplier[channel] + start[channel]
+    keys = sums * channels + channel
+    if (ties := _ties(source, found, wanted, shift, span, odd_ties, keys)) is None:
+        return None
+    address, margin = ties
+    times, plus = (
+        source.per_channel("multipliers", multiplier.astype("i4")),
+        source.per_channel("starts", start + margin),
+    )
+    key = f"(uint32_t)sum * {channels}u + (uint32_t)c" if channels > 1 else "(uint32_t)sum"
+    return [
+        f"const int64_t line = (int64_t)sum * {times} + {plus};",
+        *_settled(address, margin, shift, key, span),
     ]
-    width = max(map(len, wrong))
-    sums = np.array([sorted(each) + [min(each)] * (width - len(each)) for each in wrong]).T
-    differs = codes(sums) != line(sums)
-    differing_first = np.argsort(~differs, axis=0, kind="stable")
-    sums = np.take_along_axis(sums, differing_first, 0)[: differs.sum(axis=0).max()]
-    if len(sums) > room:
+
+
+def _ties(
+    source: CFile,
+    lines: np.ndarray,
+    wanted: np.ndarray,
+    shift: int,
+    span: Span,
+    odd_ties: int,
+    keys: np.ndarray,
+) -> tuple[str, int] | None:
+    """Return the address of Ties that make these values of a line give the `wanted` codes, and a margin.
+
+    That is in the line's units. Return None if a value is not next to a tie.
+    """
+    if not len(lines) and odd_ties == _NEVER:
+        return "", 0
+    unit = 1 << max(shift - 32, 0)
+    above = (lines + (1 << shift - 1)) >> shift
+    margin = (int(abs(lines - (above << shift)).max(initial=0)) // unit + 2) * unit
+    other = 2 * above - 1 - _floor(lines, shift, odd_ties)
+    if margin >= 1 << shift - 2 or (other.clip(*span) != wanted).any():
         return None
-    terms = {
-        "first": first.astype("i4"),
-        "last": last.astype("i4"),
-        "multiplier": multiplier,
-        "offset": offset,
-    }
-    low, high, times, plus = (source.per_channel(*term) for term in terms.items())
+    listed = source.array("near_ties", np.sort(keys.astype(np.uint32))) if len(keys) else 0
+    return source.structure("Ties", [f"{(margin << 32) >> shift}u", odd_ties, len(keys), listed]), margin
+
+
+def _settled(ties: str, margin: int, shift: int, key: str, span: Span) -> list[str]:
+    """Take `line`, which includes the margin, to `code`."""
+    lines = [f"int32_t code = (int32_t)(line >> {shift});"]
+    if ties:
+        fraction = f"(uint32_t)(line >> {shift - 32})" if shift >= 32 else f"(uint32_t)line << {32 - shift}"
+        near = f"RARELY(fraction < {(margin << 33) >> shift}u)"
+        lines.append(f"const uint32_t fraction = {fraction};")
+        lines.append(f"if ({near}) code = settle({ties}, code, fraction, {key});")
+    return [*lines, f"code = clamp(code, {span[0]}, {span[1]});"]
+
+
+def of_two_levels(
+    source: CFile, after: Sequence[Stage], left: np.ndarray, right: np.ndarray
+) -> list[str] | None:
+    """For the float sum left[first] + right[second], where those two variables count from 0.
+
+    Return None unless the codes lie on a plane, as they do if both sides have even steps.
+    """
+    if not stages.are_uniform(after):
+        return None
+    wanted = _codes(after, left[:, None] + right)
+    span = int(wanted.min()), int(wanted.max())
+    slope, intercept = (each.item() for each in stages.as_line(after))
+    (down, of_left), (across, of_right) = (
+        np.polyfit(range(len(x)), x.astype(float), 1) for x in (left, right)
+    )
+    terms = np.array([slope * down, slope * across, slope * (of_left + of_right) + intercept])
+    extent = abs(terms) @ [len(left), len(right), 1] + 1
+    if not extent < 2**14:
+        return None
+    shift = int(31 - np.log2(extent))
+    of_first, of_second, start = np.rint(np.ldexp(terms, shift)).astype(np.int64)
+    line = np.arange(len(left))[:, None] * of_first + np.arange(len(right)) * of_second + start
+    errors = {odd_ties: _floor(line, shift, odd_ties).clip(*span) != wanted for odd_ties in (_NEVER, 0, 1)}
+    odd_ties = min(errors, key=lambda each: errors[each].sum())
+    wrong = errors[odd_ties]
+    keys = np.argwhere(wrong) @ [256, 1]
+    ties = (
+        _ties(source, line[wrong], wanted[wrong], shift, span, odd_ties, keys)
+        if len(keys) <= _MOST_LISTED
+        else None
+    )
+    if ties is None:
+        return None
+    address, margin = ties
+    plane = f"const int32_t line = first * {of_first} + second * {of_second} + {start + margin};"
+    return [
+        plane.replace("+ -", "- "),
+        *_settled(address, margin, shift, "(uint32_t)(first << 8 | second)", span),
+    ]
+
+
+def of_average(
+    source: CFile, after: Sequence[Stage], step: float, span: Span, terms: int, in_floats: list[str]
+) -> list[str] | None:
+    """For the float sum of so many `terms`, each `step` times an integer within `span`. `sum` is theirs.
+
+    Near a tie, the order of the terms decides, so there the lines `in_floats` set v to the code.
+    Return None unless the codes lie along a line.
+    """
+    if not stages.are_uniform(after) or terms > 2**12:
+        return None
+    sums = np.arange(terms * min(span[0], 0), terms * max(span[1], 0) + 1)
+    slope, intercept = (each.item() for each in stages.as_line(after))
+    extent = abs(slope * step * sums).max() + abs(intercept) + 1
+    if not extent < 2**20:
+        return None
+    shift = int(min(30 - np.log2(max(abs(slope * step), 2**-30)), 40))
+    multiplier, start = round(slope * step * 2**shift), round(intercept * 2**shift)
+    # The float sum is within `doubt` of the exact one: half a unit in the last place for each partial sum.
+    doubt = (terms + 5) / 2 * 2**-24 * abs(step) * terms * max(map(abs, span))
+    low, high = (_codes(after, step * sums + each) for each in (-doubt, doubt))
+    ends = int(min(low.min(), high.min())), int(max(low.max(), high.max()))
+    line = sums * multiplier + start
+    codes = (line >> shift).clip(*ends)
+    unsure = line[(codes != low) | (codes != high)]
+    margin = int(abs(unsure - ((unsure + (1 << shift - 1)) >> shift << shift)).max(initial=-1)) + 1
+    if margin >= 1 << shift - 2:
+        return None
     lines = [
-        f"sum = sum < {low} ? {low} : sum > {high} ? {high} : sum;",
-        f"const int64_t line = ((int64_t)sum - {low}) * {times} + {plus};",
-        f"int32_t code = line < 0 ? 0 : (int32_t)(line >> {_SHIFT});",
+        f"const int64_t line = (int64_t)sum * {multiplier} + {start + margin};".replace("+ -", "- "),
+        f"int32_t code = clamp((int32_t)(line >> {shift}), {ends[0]}, {ends[1]});",
     ]
-    if not len(sums):
-        return lines
-    odd_sum = source.per_channel("odd_sums", sums.T.astype(np.int32), "k")
-    odd_code = source.per_channel("odd_codes", codes(sums).T.astype(np.uint8), "k")
-    return lines + loop("k", len(sums), [f"if (sum == {odd_sum}) code = {odd_code};"])
+    near = f"if (RARELY((line & {(1 << shift) - 1}) < {2 * margin}))"
+    return lines + (block(near, [*in_floats, "code = (int32_t)v;"]) if margin else [])

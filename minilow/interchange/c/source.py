@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 import re
 import textwrap
 from collections.abc import Iterable
@@ -11,12 +12,19 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minilow.inference.runtime.arena import lowest_gaps
-from minilow.kernels.number_format import FLOAT32, NumberFormat
+from minilow.interchange.c import library
+from minilow.interchange.c.placing import Life, placed
 from minilow.kernels.window import Window
 
-_KINDS = {"floats": "floats", "bits": "words", "integers": "bytes"}
 _ITEM_BYTES = {"floats": 4, "words": 4, "bytes": 1}
+_OF_MATH_H = {
+    "INFINITY",
+    "NAN",
+    *(
+        f"{name}f"
+        for name in ["fma", "pow", "exp", "log", "log1p", "tanh", "fabs", "floor", "ceil", "trunc", "round"]
+    ),
+}
 _NO_FUSING = """\
 /* A fused multiply-add rounds otherwise than the model did, which can change its bits and integers. */
 #if defined(__GNUC__) && !defined(__clang__)
@@ -24,20 +32,6 @@ _NO_FUSING = """\
 #else
 #pragma STDC FP_CONTRACT OFF
 #endif"""
-_HELPERS = {
-    "ones": """\
-/* The number of bits that are set. */
-static int32_t ones(uint32_t x) {
-    x -= (x >> 1) & 0x55555555u;
-    x = (x & 0x33333333u) + ((x >> 2) & 0x33333333u);
-    return (int32_t)((((x + (x >> 4)) & 0x0f0f0f0fu) * 0x01010101u) >> 24);
-}""",
-    "field": """\
-/* Element i of a stream whose elements take 1, 2, 4 or 8 bits, the lowest bits first. */
-static int32_t field(const uint8_t *stream, int32_t i, int32_t bits) {
-    return (stream[i / (8 / bits)] >> (i % (8 / bits) * bits)) & ((1 << bits) - 1);
-}""",
-}
 
 
 def c_type(dtype: DTypeLike) -> str:
@@ -60,25 +54,44 @@ def comment(text: str) -> str:
 
 
 def block(head: str, lines: Iterable[str]) -> list[str]:
-    return [f"{head} {{", *(f"    {line}" for line in lines), "}"]
+    return [f"{head} {{".lstrip(), *(f"    {line}" for line in lines), "}"]
 
 
-def loop(index: str, count: int, lines: Iterable[str]) -> list[str]:
+def loop(index: str, count: int | str, lines: Iterable[str]) -> list[str]:
     return block(f"for (int32_t {index} = 0; {index} < {count}; {index}++)", lines)
 
 
 def over(window: Window, lines: list[str], in_padding: Iterable[str] = ()) -> list[str]:
-    """Run `lines` for each tap t of window p, which lies on pixel q."""
-    height, width = window.size
-    places = []
-    for name, divide, axis in (("row", "/", window.vertical), ("column", "%", window.horizontal)):
-        place = (
-            f"p {divide} {window.out_size[1]} * {axis.stride} + t {divide} {window.ksize[1]} * {axis.dilate}"
-        )
-        places.append(f"const int32_t {name} = {place} - {axis.pad};")
-    outside = f"if (row < 0 || row >= {height} || column < 0 || column >= {width})"
-    skip = block(outside, [*in_padding, "continue;"])
-    return loop("t", window.tap_count, [*places, *skip, f"const int32_t q = row * {width} + column;", *lines])
+    """Run `lines` for each tap (ty, tx) of window p, which lies on pixel q."""
+    (height, width), (rows, columns), (down, across) = (
+        window.size,
+        window.ksize,
+        (window.vertical, window.horizontal),
+    )
+    places = [
+        f"const int32_t row = p / {across.count} * {down.stride} + ty * {down.dilate} - {down.pad};",
+        f"const int32_t column = p % {across.count} * {across.stride} + tx * {across.dilate} - {across.pad};",
+    ]
+    if has_padding(window):
+        outside = f"if (row < 0 || row >= {height} || column < 0 || column >= {width})"
+        places += block(outside, [*in_padding, "continue;"])
+    return loop(
+        "ty", rows, loop("tx", columns, [*places, f"const int32_t q = row * {width} + column;", *lines])
+    )
+
+
+def has_padding(window: Window) -> bool:
+    """Return whether any tap lies outside the image."""
+    return any(
+        axis.pad > 0
+        or (axis.count - 1) * axis.stride + (axis.ksize - 1) * axis.dilate - axis.pad >= axis.size
+        for axis in (window.vertical, window.horizontal)
+    )
+
+
+def stays_behind(window: Window) -> bool:
+    """Return whether no window reads a pixel of a lower number, so that results may overwrite those."""
+    return not (window.vertical.pad or window.horizontal.pad) and window.out_size[1] <= window.size[1]
 
 
 def declaration(name: str, values: np.ndarray) -> str:
@@ -89,27 +102,46 @@ def declaration(name: str, values: np.ndarray) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class CArray:
-    """One sample's value. The caller's arrays are channels-first, and those in the arena channels-last.
+    """One sample's value, in the arena or in the caller's `input` or `output`.
 
     Attributes:
-        kind: The arena's 'floats', 'bytes' or 'words', which hold 32 channels' bits; '' for the caller's.
-        format: What it holds. In the arena, bytes and bits count from the format's least integer.
+        kind: 'floats', 'bytes', or 'words', which hold 32 channels' bits.
+        span: The least and the greatest integer that it holds. Only the caller's may be negative.
+        channels_first: Whether it lies by channels and then by pixels. In the arena none does.
+        among: None, or the first of its channels within a wider array, and that array's channels.
     """
 
     name: str
     kind: str
     channels: int
     pixels: int
-    format: NumberFormat = FLOAT32
+    span: tuple[int, int] = (0, 0)
+    channels_first: bool = False
+    among: tuple[int, int] | None = None
+
+    @property
+    def is_callers(self) -> bool:
+        return self.name in ("input", "output")
 
     @property
     def pixel_size(self) -> int:
         return -(-self.channels // 32) if self.kind == "words" else self.channels
 
+    @property
+    def nbytes(self) -> int:
+        """In whole words, so that any kind can follow it."""
+        return 4 * math.ceil(self.pixels * self.pixel_size * _ITEM_BYTES[self.kind] / 4)
+
+    @property
+    def pointer(self) -> str:
+        """The address of its bytes or words."""
+        return f"(const uint8_t *){self.name}" if self.is_callers else f"arena.{self.kind} + {self.name}"
+
     def item(self, p: str, i: str) -> str:
-        if not self.kind:
-            return f"{self.name}[{i} * {self.pixels} + {p}]"
-        return f"arena.{self.kind}[{self.name} + {p} * {self.pixel_size} + {i}]"
+        first, pitch = self.among or (0, self.pixel_size)
+        index = f"{i} * {self.pixels} + {p}" if self.channels_first else f"{p} * {pitch} + {i}"
+        index += f" + {first}" if first else ""
+        return f"{self.name}[{index}]" if self.is_callers else f"arena.{self.kind}[{self.name} + {index}]"
 
     def read(self, p: str, c: str) -> str:
         """Return the float, byte or bit at a pixel and a channel."""
@@ -117,108 +149,141 @@ class CArray:
             return f"(int32_t)(({self.item(p, f'{c} / 32')} >> ({c} % 32)) & 1)"
         return self.item(p, c)
 
-    def read_number(self, p: str, c: str) -> str:
-        """Return the float there, or the integer less its zero point."""
-        if self.kind in ("", "floats"):
-            return self.read(p, c)
-        gain = self.format.high - self.format.low if self.kind == "words" else 1
-        return affine(self.read(p, c), gain, self.format.low - self.format.zero)
-
     def read_flat(self, index: str) -> str:
-        """Return the element that has this number in C order."""
-        if not self.kind:
+        """Return the element that has this number among the channels, one after the other."""
+        if self.channels_first:
             return f"{self.name}[{index}]"
         return self.read(f"({index}) % {self.pixels}", f"({index}) / {self.pixels}")
 
     def write(self, value: str) -> list[str]:
-        """Set channel c of pixel p. The channels come in order."""
-        if self.kind != "words":
-            return [f"{self.item('p', 'c')} = {'(uint8_t)' * (self.kind == 'bytes')}{value};"]
+        """Set channel c of pixel p to a float, or to a code that counts from 0. Channels come in order."""
+        if self.kind == "floats":
+            return [f"{self.item('p', 'c')} = {value};"]
+        if self.kind == "bytes":
+            cast = "int8_t" if self.span[0] else "uint8_t"
+            return [f"{self.item('p', 'c')} = ({cast}){affine(value, 1, self.span[0])};"]
         word = self.item("p", "c / 32")
         return [f"if (c % 32 == 0) {word} = 0;", f"{word} |= (uint32_t){value} << (c % 32);"]
 
 
 def affine(text: str, gain: int, offset: int | str) -> str:
     scaled = text if gain == 1 else f"{gain} * {text}"
-    return f"({scaled} + {offset})".replace("+ -", "- ") if offset not in (0, "0") else f"({scaled})"
+    if offset in (0, "0"):
+        return scaled if gain == 1 else f"({scaled})"
+    return f"({scaled} + {offset})".replace("+ -", "- ")
 
 
 class CFile:
     """Collects a model's parts, in the order in which they run."""
 
-    def __init__(self, input_type: str) -> None:
-        self.arguments = {"input": f"const {input_type} *input", "output": "float *output"}
+    def __init__(self, input_type: str, output_type: str) -> None:
+        self.arguments = {"input": f"const {input_type} *input", "output": f"{output_type} *output"}
         self.parts: list[str] = []
         self.calls: list[str] = []
-        self.buffers: dict[str, CArray] = {}
-        self.uses: dict[str, list[int]] = {}  # the first and the last function, by buffer
-        self.counts = collections.Counter[str]()
+        self.names: set[str] = set()  # that the functions use
         self.constant_bytes = 0
+        self._unused: dict[str, tuple[str, int]] = {}  # the text and the bytes of constants not used yet
+        self._buffers: dict[str, CArray] = {}
+        self._uses: dict[str, list[int]] = {}  # the first and the last function, by buffer
+        self._in_place: dict[str, str] = {}  # the buffer that each may overwrite
+        self._counts = collections.Counter[str]()
 
-    def _name(self, stem: str) -> str:
-        self.counts[stem] += 1
-        return f"{stem}{self.counts[stem]}"
+    def name(self, stem: str) -> str:
+        self._counts[stem] += 1
+        return f"{stem}{self._counts[stem]}"
 
     def array(self, stem: str, values: np.ndarray) -> str:
-        self.parts.append(declaration(name := self._name(stem), values))
-        self.constant_bytes += values.nbytes
+        name = self.name(stem)
+        self._unused[name] = declaration(name, values), values.nbytes
         return name
 
-    def per_channel(self, stem: str, values: np.ndarray, column: str = "") -> str:
-        """Return channel c's element of a vector, or a `column` of its row of a matrix."""
-        values = np.atleast_1d(values)
-        alike = (values == values[:1]).all()
-        if values.ndim == 1:
-            return literal(values[0]) if alike else f"{self.array(stem, values)}[c]"
-        index = column if alike else f"c * {values.shape[1]} + {column}"
-        return f"{self.array(stem, values[0] if alike else values)}[{index}]"
+    def structure(self, kind: str, fields: Iterable[object]) -> str:
+        """Return the address of a constant of one of the library's structures."""
+        name = self.name(kind.lower())
+        self._unused[name] = f"static const {kind} {name} = {{{', '.join(map(str, fields))}}};", 0
+        return f"&{name}"
 
-    def buffer(self, channels: int, pixels: int, format: NumberFormat = FLOAT32) -> CArray:
-        buffer = CArray(self._name("X"), _KINDS[format.kind], channels, pixels, format)
-        self.buffers[buffer.name] = buffer
+    def per_channel(self, stem: str, values: np.ndarray) -> str:
+        """Return channel c's element of a vector."""
+        values = np.atleast_1d(values)
+        return literal(values[0]) if (values == values[0]).all() else f"{self.array(stem, values)}[c]"
+
+    def row(self, stem: str, values: np.ndarray) -> str:
+        """Return the address of channel c's row of a matrix."""
+        if (values == values[:1]).all():
+            return self.array(stem, values[0])
+        return f"({self.array(stem, values)} + c * {values.shape[1]})"
+
+    def buffer(
+        self, kind: str, channels: int, pixels: int = 1, top: int = 0, over: CArray | None = None
+    ) -> CArray:
+        """Return a new one, for integers up to `top`. It lies `over` another, unless that is read later."""
+        buffer = CArray(self.name("X"), kind, channels, pixels, (0, top))
+        self._buffers[buffer.name] = buffer
+        if over and over.kind == kind and not over.is_callers and buffer.nbytes <= over.nbytes:
+            self._in_place[buffer.name] = over.name
         return buffer
 
     def function(self, title: str, lines: list[str]) -> None:
-        names = set(re.findall(r"\w+", " ".join(lines)))
-        for name in sorted(names & self.buffers.keys()):
-            self.uses.setdefault(name, [len(self.calls)] * 2)[1] = len(self.calls)
+        names = library.names_in("\n".join(lines))
+        self._declare(names)
+        for name in sorted(names & self._buffers.keys(), key=list(self._buffers).index):
+            self._uses.setdefault(name, [len(self.calls)] * 2)[1] = len(self.calls)
         arguments = [name for name in self.arguments if name in names]
-        name, declared = self._name("step"), ", ".join(self.arguments[each] for each in arguments)
+        name, declared = self.name("step"), ", ".join(self.arguments[each] for each in arguments)
         self.parts.append(
-            "\n".join([comment(title), *block(f"static void {name}({declared or 'void'})", lines)])
+            "\n".join([comment(title), *block(f"APART void {name}({declared or 'void'})", lines)])
         )
         self.calls.append(f"{name}({', '.join(arguments)});")
 
-    def _sizes(self) -> dict[str, int]:
-        return {name: x.pixels * x.pixel_size * _ITEM_BYTES[x.kind] for name, x in self.buffers.items()}
+    def _declare(self, names: set[str]) -> None:
+        """Add the constants that have these names, each after those that it points to."""
+        self.names |= names
+        for name in sorted(names & self._unused.keys()):
+            text, size = self._unused.pop(name)
+            if not size:
+                self._declare(library.names_in(text))
+            self.parts.append(text)
+            self.constant_bytes += size
 
     def _starts(self) -> dict[str, int]:
-        sizes = self._sizes()
-        return lowest_gaps({name: (sizes[name], *uses) for name, uses in self.uses.items()})
+        """Return where each buffer lies. One that overwrites another lengthens that one's life."""
+        owners: dict[str, str] = {}
+        lives: dict[str, Life] = {}
+        for name, (first, last) in self._uses.items():
+            under = self._in_place.get(name, "")
+            if under in owners and lives[owners[under]].last == first:
+                owners[name] = owners[under]
+                lives[owners[name]] = lives[owners[name]]._replace(last=last)
+            else:
+                owners[name] = name
+                lives[name] = Life(self._buffers[name].nbytes, first, last)
+        starts = placed(lives)
+        return {name: starts[owner] for name, owner in owners.items()}
 
     @property
     def arena_bytes(self) -> int:
-        sizes = self._sizes()
-        return -(-max((start + sizes[name] for name, start in self._starts().items()), default=0) // 4) * 4
+        ends = (start + self._buffers[name].nbytes for name, start in self._starts().items())
+        return max(ends, default=0)
 
     def text(self, name: str) -> str:
-        head = [f'#include "{name}.h"', "#include <math.h>", _NO_FUSING]
+        kernels = library.pieces_for(self.names | {"APART"})
+        names = self.names | library.names_in("\n".join(kernels))
+        has_infinity = any("INFINITY" in part for part in self.parts)  # perhaps in an array
+        head = [f'#include "{name}.h"']
+        head += ["#include <math.h>"] * bool(names & _OF_MATH_H or has_infinity)
+        head += [_NO_FUSING] * ("float" in names) + kernels
         if size := self.arena_bytes:
-            members = (
-                f"float floats[{size // 4}];",
-                f"uint32_t words[{size // 4}];",
-                f"uint8_t bytes[{size}];",
-            )
+            counts = {"float floats": size // 4, "uint32_t words": size // 4, "uint8_t bytes": size}
+            kinds = {self._buffers[each].kind for each in self._uses} | {"words"}  # which aligns it
+            members = [
+                f"{member}[{count}];" for member, count in counts.items() if member.split()[1] in kinds
+            ]
             head.append("\n".join(block("static union", members)) + " arena;")
             starts = (
-                f"#define {x} {n // _ITEM_BYTES[self.buffers[x].kind]}" for x, n in self._starts().items()
+                f"#define {x} {n // _ITEM_BYTES[self._buffers[x].kind]}" for x, n in self._starts().items()
             )
             title = "Where each value starts in the arena. It lies by pixels (p), then by channels (c)"
             head.append("\n".join([comment(title), *starts]))
-        helpers = [
-            text
-            for helper, text in _HELPERS.items()
-            if any(f"{helper}(" in part.rpartition("*/")[2] for part in self.parts)
-        ]
         run = block(f"void {name}_run({', '.join(self.arguments.values())})", self.calls)
-        return "\n\n".join([*head, *helpers, *self.parts, "\n".join(run)]) + "\n"
+        return "\n\n".join([*head, *self.parts, "\n".join(run)]) + "\n"

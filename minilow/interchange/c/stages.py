@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from minilow.core.operation import OPERATIONS
 from minilow.interchange.c.source import CFile
 from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.reference import epilogues as kinds
@@ -34,7 +35,7 @@ FUNCTIONS: dict[Kind, str] = {
     "Absolute": "fabsf(v)",
 }
 _ROUNDERS: dict[Kind, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {
-    kinds.NEAREST: ("rintf(v)", np.rint),
+    kinds.NEAREST: ("nearest(v)", np.rint),
     "down": ("floorf(v)", np.floor),
     "up": ("ceilf(v)", np.ceil),
     "rtz": ("truncf(v)", np.trunc),
@@ -68,6 +69,28 @@ def to_codes(format: NumberFormat) -> list[Stage]:
     return made([*to_integers(format), (kinds.ADD, -format.low)])
 
 
+def from_codes(format: NumberFormat) -> list[Stage]:
+    """Undo `to_codes`."""
+    return made(
+        [(kinds.ADD, format.low - format.zero), (kinds.MULTIPLY, format.step), (kinds.DIVIDE, format.gain)]
+    )
+
+
+def are_uniform(stages: Sequence[Stage]) -> bool:
+    """Return whether they treat all channels alike."""
+    return all(term.size == 1 for _, term in stages)
+
+
+def give_whole_numbers(stages: Sequence[Stage]) -> bool:
+    """Return whether only whole numbers are added, or are bounds, after the last rounding."""
+    for kind, term in reversed(stages):
+        if kind in _ROUNDERS:
+            return True
+        if kind not in (kinds.ADD, kinds.AT_LEAST, kinds.AT_MOST) or (term % 1).any():
+            break
+    return False
+
+
 def in_c(source: CFile, stages: Sequence[Stage]) -> list[str]:
     values: list[str] = []
     for kind, term in stages:
@@ -86,6 +109,8 @@ def in_numpy(stages: Sequence[Stage], v: np.ndarray) -> np.ndarray:
         for kind, term in stages:
             if kind in _IN_NUMPY:
                 v = _IN_NUMPY[kind](v, term).astype(v.dtype)
+            elif kind in FUNCTIONS:
+                v = OPERATIONS[str(kind)]().prepare()(v)
             elif kind in _ROUNDERS:
                 v = _ROUNDERS[kind][1](v)
             else:
@@ -107,7 +132,10 @@ def falling(stages: Sequence[Stage]) -> np.ndarray:
 
 
 def as_line(stages: Sequence[Stage]) -> tuple[np.ndarray, np.ndarray]:
-    """Return, in float64, the slope and the intercept of the stages without their clamps and bends."""
+    """Return, in float64, the slope and the intercept of the stages without their clamps and bends.
+
+    If they round, it is the line whose floor they give.
+    """
     slope, intercept = np.ones(1), np.zeros(1)
     for kind, term in stages:
         if kind in (kinds.MULTIPLY, kinds.DIVIDE):
@@ -115,5 +143,5 @@ def as_line(stages: Sequence[Stage]) -> tuple[np.ndarray, np.ndarray]:
         if kind in (kinds.MULTIPLY, kinds.DIVIDE, kinds.ADD):
             intercept = kinds.CHANGES[kind](intercept, term, None)
     offsets: dict[Kind, float] = {"down": 0, "rtz": 0, "up": 1}
-    last = next(kind for kind, _ in reversed(stages) if kind in _ROUNDERS)
-    return slope, intercept + offsets.get(last, 0.5)
+    rounders = [kind for kind, _ in stages if kind in _ROUNDERS]
+    return slope, intercept + (offsets.get(rounders[-1], 0.5) if rounders else 0)

@@ -6,32 +6,34 @@ import re
 
 import numpy as np
 
-from minilow.interchange.c.source import comment, declaration
+from minilow.interchange.c.source import c_type, comment, declaration
 
 _PROGRAM = """\
 #include "{name}.h"
 
-#include <math.h>
-#include <stdio.h>
-
+{includes}
 {inputs}
 
 /* What the frozen model gives. */
 {expected}
 
 int main(void) {{
-    static float output[{upper}_OUTPUT_SIZE];
+    static {type} output[{upper}_OUTPUT_SIZE];
     int wrong = 0;
     for (int32_t sample = 0; sample < {count}; sample++) {{
-        const float *wanted = expected + sample * {upper}_OUTPUT_SIZE;
-        int differs = 0;
+        const {type} *wanted = expected + sample * {upper}_OUTPUT_SIZE;
+        {difference} most = 0;
+        int32_t place = 0;
         {name}_run(inputs + sample * {upper}_INPUT_SIZE, output);
         for (int32_t i = 0; i < {upper}_OUTPUT_SIZE; i++) {{
-            /* A float sum may be added in another order here. */
-            differs |= output[i] != wanted[i] && !(fabsf(output[i] - wanted[i]) <= {tolerance:.2e}f);
+            const {difference} error = output[i] > wanted[i] ? output[i] - wanted[i] : wanted[i] - output[i];
+            if (output[i] == wanted[i] || error <= most) continue;
+            most = error;
+            place = i;
         }}
-        if (differs) printf("sample %ld differs\\n", (long)sample);
-        wrong += differs;
+        if (most <= {tolerance}) continue;
+        printf("sample %ld differs by up to {form}, at output %ld\\n", (long)sample, most, (long)place);
+        wrong++;
     }}
     printf("%d of {count} samples are right\\n", {count} - wrong);
     return wrong != 0;
@@ -40,9 +42,16 @@ int main(void) {{
 
 
 def test_program(name: str, x: np.ndarray, y: np.ndarray) -> str:
+    """Integers must be equal. Floats have a tolerance, since a few layers add them in another order."""
     arrays = {"inputs": declaration("inputs", x), "expected": declaration("expected", y)}
-    tolerance = 1e-4 * abs(y[np.isfinite(y)]).max(initial=1e-30)
-    return _PROGRAM.format(name=name, upper=name.upper(), count=len(x), tolerance=tolerance, **arrays)
+    is_finite = np.isfinite(x).all() and np.isfinite(y).all()
+    includes = "#include <math.h>\n" * (not is_finite) + "#include <stdio.h>\n"
+    comparison = {"difference": "int", "form": "%d", "tolerance": "0"}
+    if y.dtype.kind == "f":
+        tolerance = 1e-4 * abs(y[np.isfinite(y)]).max(initial=1e-30)
+        comparison = {"difference": "double", "form": "%g", "tolerance": f"{tolerance:.2e}"}
+    ends = {"type": c_type(y.dtype), "count": len(x), "includes": includes}
+    return _PROGRAM.format(name=name, upper=name.upper(), **ends, **comparison, **arrays)
 
 
 def memories(arrays: dict[str, np.ndarray]) -> dict[str, str]:
