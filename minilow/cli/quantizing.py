@@ -91,6 +91,7 @@ def _check_arguments(args: argparse.Namespace) -> None:
         f"MODEL must be an .onnx, .qonnx or .tflite file, or a language model's folder or name, got "
         f"{args.model}; minilow convert makes ONNX of a frozen model",
     )
+    require(is_imported(args.model) or not args.integer_only, "--integer-only does not suit a language model")
     integer("--weight-bits", args.weight_bits, 2, MAX_BITS)
     integer("--input-bits", args.input_bits, 2, MAX_BITS)
     if args.samples is not None:

@@ -30,9 +30,8 @@ def test_every_kind_of_layer(name, core, tmp_path):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_ragged_shapes_at_any_optimisation(seed, tmp_path):
-    check(
-        *random_integers(seed), tmp_path, ["M4", "M4", "M3"][seed % 3], ["-O0", "-Os", "-O2", "-O3"][seed % 4]
-    )
+    core, level = ["M4", "M4", "M3"][seed % 3], ["-O0", "-Os", "-O2", "-O3"][seed % 4]
+    check(*random_integers(seed), tmp_path, core, level)
 
 
 @pytest.mark.parametrize(("core", "has_dsp"), [("M4", True), ("M3", False)])
