@@ -1,6 +1,7 @@
 """The peer for firmware: an int8 .tflite file as direct calls of Arm's CMSIS-NN, with no interpreter.
 
-A softmax at the end is left out, which favours the peer. Its values share an arena, as minilow's do.
+A softmax at the end is left out, which favours the peer. Its values share an arena, in which none overwrites
+another, since the library does not allow for that.
 """
 
 import math

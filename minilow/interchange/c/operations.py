@@ -16,9 +16,9 @@ from minilow.inference.graph.layer_weights import weights_of
 from minilow.inference.graph.nodes import PRODUCTS
 from minilow.inference.graph.propagation import InputFormat, requested_formats
 from minilow.inference.graph.views import NodeView
-from minilow.interchange.c import ends, products, rounding, stages
+from minilow.interchange.c import ends, library, products, rounding, stages
 from minilow.interchange.c.products import Operand
-from minilow.interchange.c.source import CFile, affine, block, loop, over
+from minilow.interchange.c.source import CFile, Passes, affine, block, first_pixels, loop, over
 from minilow.interchange.c.stages import Stage
 from minilow.interchange.c.streams import SPANS, Loops
 from minilow.interchange.c.values import Lines, Stream
@@ -136,10 +136,20 @@ def _combined(out: Loops, node: NodeView) -> Stream:
         first = _named("int32_t first", left.lines, affine("sum", 1, -left.span[0]))
         return first + _named("int32_t second", right.lines, affine("sum", 1, -right.span[0])) + plane
 
-    overwrites = out.may_overwrite(stream, other.source) if other.source else None
-    return Stream(
-        stream.title, stream.size, lines, frame=stream.frame, shortcut=shortcut, overwrites=overwrites
-    )
+    passes = _passes_of_both(stream, other)
+    return Stream(stream.title, stream.size, lines, frame=stream.frame, shortcut=shortcut, passes=passes)
+
+
+def _passes_of_both(*streams: Stream) -> Passes:
+    passes = {x: needed for stream in streams for x, needed in stream.passes.items()}
+    for stream in streams:
+        read = library.names_in("\n".join(stream.frame(stream.lines) if stream.frame else stream.lines))
+        passes = {
+            x: np.minimum(needed, stream.passes.get(x, needed))
+            for x, needed in passes.items()
+            if x in stream.passes or x.name not in read
+        }
+    return passes
 
 
 def _quantize(out: Loops, node: NodeView) -> Stream:
@@ -258,9 +268,9 @@ def _average(out: Loops, node: NodeView) -> Stream:
         number = affine(x.array.read("q", "c"), 1, span[0] - x.span[0])
         return rounded and ["int32_t sum = 0;", *over(window, [f"sum += {number};"]), *rounded]
 
-    return Stream("average", out.size(node.result), lines, shortcut=shortcut).then(
-        [(DIVIDE, window.tap_count)]
-    )
+    passes = {x.array: first_pixels(window)}
+    total = Stream("average", out.size(node.result), lines, shortcut=shortcut, passes=passes)
+    return total.then([(DIVIDE, window.tap_count)])
 
 
 def _concat(out: Loops, node: NodeView) -> Stream:

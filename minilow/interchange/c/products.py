@@ -5,12 +5,23 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from minilow.inference.graph.operations.weights import pack_codes
-from minilow.interchange.c.source import CArray, CFile, affine, block, has_padding, loop, over, stays_behind
+from minilow.interchange.c.source import (
+    TILE,
+    CArray,
+    CFile,
+    affine,
+    block,
+    first_pixels,
+    has_padding,
+    loop,
+    over,
+)
 from minilow.interchange.c.values import Lines, Stream
 from minilow.kernels.reference.bits import to_words
 from minilow.kernels.window import Window
@@ -41,14 +52,17 @@ class Layer(NamedTuple):
     def pixels(self) -> int:
         return self.window.out_pixels if self.window else 1
 
-    def stream(self, lines: Lines, peak: int = 0, base: int = 0, **more: object) -> Stream:
+    def stream(
+        self, lines: Lines, peak: int = 0, base: int = 0, frame: Callable[[Lines], Lines] | None = None
+    ) -> Stream:
         """Return the sums of W with numbers of at most `peak`, each of which lacks `base`; or of floats."""
-        stream = dataclasses.replace(Stream("", (len(self.W), self.pixels), lines), **more)  # type: ignore[arg-type]
+        passes = {self.x.array: first_pixels(self.window)} if self.window else {}
+        stream = Stream("", (len(self.W), self.pixels), lines, frame=frame, passes=passes)
         if not peak:
             return stream
         largest = max(int(abs(self.W).sum(axis=(1, 2)).max()), 1)
         require(largest * (peak + abs(base)) < 2**31 - 1, "its sums must be countable in 32 bits")
-        offset = base * self.W.sum(axis=(1, 2), dtype=np.int64) + stream.offset
+        offset = base * self.W.sum(axis=(1, 2), dtype=np.int64)
         return dataclasses.replace(stream, reach=largest * peak, offset=offset)
 
 
@@ -117,55 +131,60 @@ def _window(source: CFile, window: Window, x: CArray, depth: int) -> str:
     return source.structure("Window", [*window.size, depth, *steps, *shape, window.out_size[1]])
 
 
-def _in_fours(layer: Layer, unfold: Lines, multiply: Lines, lines: Lines) -> Lines:
-    """Window p of group g is unfolded to column i, four at a time. Each filter c passes over all four."""
+def _in_tiles(layer: Layer, n: int, unfold: Lines, multiply: Lines, lines: Lines) -> Lines:
+    """Window p of group g is unfolded to column i, n at a time. Each filter c then passes over them."""
     pixels, count = layer.pixels, len(layer.W) // layer.groups
-    pixel, is_left = "tile + i", "i < 4"
-    if pixels % 4:
-        pixel, is_left = f"tile + i < {pixels} ? tile + i : tile", f"i < 4 && p < {pixels}"
+    pixel, is_left = "tile + i", f"i < {n}"
+    if pixels % n:
+        pixel, is_left = f"tile + i < {pixels} ? tile + i : tile", f"i < {n} && p < {pixels}"
     first = f"g * {count}" if layer.groups > 1 else 0
     results = block(f"for (int32_t i = 0, p = tile; {is_left}; i++, p++)", lines)
-    body = loop("i", 4, [f"const int32_t p = {pixel};", *unfold])
+    body = loop("i", n, [f"const int32_t p = {pixel};", *unfold])
     body += block(f"for (int32_t c = {first}; c < {affine(str(count), 1, first)}; c++)", multiply + results)
     if layer.groups > 1:
         body = loop("g", layer.groups, body)
-    return block(f"for (int32_t tile = 0; tile < {pixels}; tile += 4)", body)
+    return block(f"for (int32_t tile = 0; tile < {pixels}; tile += {n})", body)
 
 
 def _convolution(source: CFile, layer: Layer, window: Window, flip: int, base: int) -> Stream:
     x, (outputs, taps, depth) = layer.x.array, layer.W.shape
     fields = Fields.of(layer.W)
     words, pairs = fields.in_pairs(), 2 * math.ceil(taps * depth / 4)
-    columns, image = source.buffer("words", 32, 4 * pairs).pointer, x.pointer
+    # Where the columns would outweigh the images, two are only a little slower than four.
+    n = 2 if 4 * TILE * pairs > x.nbytes + outputs * layer.pixels or layer.pixels <= 2 else TILE
+    columns, image = source.buffer("words", 32, n * pairs).pointer, x.pointer
     if layer.groups > 1:
         image += f" + g * {depth * (x.pixels if x.channels_first else 1)}"
-    view, fill = _window(source, window, x, depth), layer.pad_value - base
-    unfold = f"totals[i] = unfold_bytes({view}, {image}, {flip}, {fill}, p, {columns} + i);"
+    arguments = f"{_window(source, window, x, depth)}, {image}, {flip}, {layer.pad_value - base}, p"
+    if depth % 4 == 0 and not x.channels_first:
+        unfold = f"unfold_quads({arguments}, {columns} + i, {n})"
+    else:
+        unfold = f"unfold_bytes({arguments}, {source.buffer('bytes', 2 * pairs).pointer}, {columns} + i, {n})"
     filter = f"{source.array('weights', words)} + c * {words.shape[1]}"
     if fields.gain == 1:
         least, line = source.per_channel("least", fields.least), "int32_t sum = sums[i];"
     else:
         least, line = "0", fields.restored(source, "sums[i]", "totals[i]")
-    multiply = f"multiply_windows({columns}, totals, {filter}, {least}, {pairs}, {fields.bits}, sums);"
+    multiply = f"multiply_windows({columns}, {n}, totals, {filter}, {least}, {pairs}, {fields.bits}, sums);"
 
     def frame(lines: Lines) -> Lines:
-        return ["int32_t totals[4], sums[4];", *_in_fours(layer, [unfold], [multiply], lines)]
+        tiles = _in_tiles(layer, n, [f"totals[i] = {unfold};"], [multiply], lines)
+        return [f"int32_t totals[{n}], sums[{n}];", *tiles]
 
-    fits = layer.groups == 1 and outputs <= depth and stays_behind(window)
-    return layer.stream([line], 128, base + 128, frame=frame, overwrites=x if fits else None)
+    return layer.stream([line], 128, base + 128, frame)
 
 
 def _of_floats(source: CFile, layer: Layer, window: Window) -> Stream:
     """The terms have the order and the roundings of `_in_loops`."""
     (x, gain, base), W = layer.x, layer.W.swapaxes(1, 2)
     _, depth, taps = W.shape
-    columns = source.buffer("floats", 4, depth * taps)
+    columns = source.buffer("floats", TILE, depth * taps)
     place = columns.item(f"(k * {taps} + ty * {window.ksize[1]} + tx)", "i")
     copy = f"{place} = {affine(x.read('q', 'k'), gain, base)};"
     unfold = loop("k", depth, over(window, [copy], [f"{place} = {layer.pad_value};"]))
 
     def each(line: str) -> Lines:
-        return block("UNROLL for (int32_t i = 0; i < 4; i++)", [line])
+        return block(f"UNROLL for (int32_t i = 0; i < {TILE}; i++)", [line])
 
     term, weight = columns.item("k", "i"), _weight(source, W, f"c * {depth * taps} + k")
     if W.dtype.kind == "f":
@@ -175,8 +194,10 @@ def _of_floats(source: CFile, layer: Layer, window: Window) -> Stream:
         added += block("else", each(f"sums[i] -= {term};"))
     else:
         added = each(f"sums[i] += {term} * {weight};")
-    multiply = ["float sums[4] = {0, 0, 0, 0};", *loop("k", depth * taps, added)]
-    return layer.stream(["float v = sums[i];"], frame=functools.partial(_in_fours, layer, unfold, multiply))
+    multiply = [f"float sums[{TILE}] = {{0}};", *loop("k", depth * taps, added)]
+    return layer.stream(
+        ["float v = sums[i];"], frame=functools.partial(_in_tiles, layer, TILE, unfold, multiply)
+    )
 
 
 def _dense(source: CFile, layer: Layer, flip: int, base: int) -> Stream:
@@ -216,8 +237,9 @@ def _depthwise(source: CFile, layer: Layer, window: Window, flip: int, base: int
 
     corner = f"{copied} + place * {across.stride * x.channels} + c"
     line = f"int32_t sum = depthwise_sum({view}, {corner}, {weights} + c * {window.tap_count});"
-    fits = down.pad < height and across.count <= across.size
-    return layer.stream([line], 255, base, frame=frame, overwrites=x if fits else None)
+    unread = np.maximum(np.arange(down.count) * down.stride - down.pad + height, 0)  # lines, for each row
+    passes = {x: np.repeat(unread * across.size, across.count)}
+    return dataclasses.replace(layer.stream([line], 255, base, frame), passes=passes)
 
 
 def _of_bits(source: CFile, layer: Layer) -> Stream:

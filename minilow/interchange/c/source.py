@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import math
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,6 +17,7 @@ from minilow.interchange.c import library
 from minilow.interchange.c.placing import Life, placed
 from minilow.kernels.window import Window
 
+TILE = 4  # the most pixels that a loop works on at once
 _ITEM_BYTES = {"floats": 4, "words": 4, "bytes": 1}
 _OF_MATH_H = {
     "INFINITY",
@@ -89,9 +91,14 @@ def has_padding(window: Window) -> bool:
     )
 
 
-def stays_behind(window: Window) -> bool:
-    """Return whether no window reads a pixel of a lower number, so that results may overwrite those."""
-    return not (window.vertical.pad or window.horizontal.pad) and window.out_size[1] <= window.size[1]
+def first_pixels(window: Window) -> np.ndarray:
+    """Return for each window a pixel before which neither it nor any later one reads."""
+    rows, columns = (
+        np.maximum(np.arange(axis.count) * axis.stride - axis.pad, 0)
+        for axis in (window.vertical, window.horizontal)
+    )
+    corners = np.add.outer(rows * window.size[1], columns).ravel()
+    return np.minimum.accumulate(corners[::-1])[::-1]
 
 
 def declaration(name: str, values: np.ndarray) -> str:
@@ -128,9 +135,12 @@ class CArray:
         return -(-self.channels // 32) if self.kind == "words" else self.channels
 
     @property
+    def pixel_bytes(self) -> int:
+        return self.pixel_size * _ITEM_BYTES[self.kind]
+
+    @property
     def nbytes(self) -> int:
-        """In whole words, so that any kind can follow it."""
-        return 4 * math.ceil(self.pixels * self.pixel_size * _ITEM_BYTES[self.kind] / 4)
+        return _in_whole_words(self.pixels * self.pixel_bytes)
 
     @property
     def pointer(self) -> str:
@@ -166,6 +176,14 @@ class CArray:
         return [f"if (c % 32 == 0) {word} = 0;", f"{word} |= (uint32_t){value} << (c % 32);"]
 
 
+# The arrays that a loop reads in order. Each has, for each pixel p, the first that it still needs by then.
+Passes = Mapping[CArray, np.ndarray]
+
+
+def _in_whole_words(size: int) -> int:
+    return 4 * math.ceil(size / 4)
+
+
 def affine(text: str, gain: int, offset: int | str) -> str:
     scaled = text if gain == 1 else f"{gain} * {text}"
     if offset in (0, "0"):
@@ -185,7 +203,7 @@ class CFile:
         self._unused: dict[str, tuple[str, int]] = {}  # the text and the bytes of constants not used yet
         self._buffers: dict[str, CArray] = {}
         self._uses: dict[str, list[int]] = {}  # the first and the last function, by buffer
-        self._in_place: dict[str, str] = {}  # the buffer that each may overwrite
+        self._leads: dict[str, dict[str, int]] = {}  # the buffers that each may overwrite, as in a Life
         self._counts = collections.Counter[str]()
 
     def name(self, stem: str) -> str:
@@ -215,14 +233,18 @@ class CFile:
         return f"({self.array(stem, values)} + c * {values.shape[1]})"
 
     def buffer(
-        self, kind: str, channels: int, pixels: int = 1, top: int = 0, over: CArray | None = None
+        self, kind: str, channels: int, pixels: int = 1, top: int = 0, passes: Passes | None = None
     ) -> CArray:
-        """Return a new one, for integers up to `top`. It lies `over` another, unless that is read later."""
-        buffer = CArray(self.name("X"), kind, channels, pixels, (0, top))
-        self._buffers[buffer.name] = buffer
-        if over and over.kind == kind and not over.is_callers and buffer.nbytes <= over.nbytes:
-            self._in_place[buffer.name] = over.name
-        return buffer
+        """Return a new one, for integers up to `top`. It may overwrite what its loop `passes` over."""
+        y = CArray(self.name("X"), kind, channels, pixels, (0, top))
+        self._buffers[y.name] = y
+        self._leads[y.name] = {}
+        written = (np.arange(pixels) + TILE).clip(max=pixels) * y.pixel_bytes
+        for x, needed in (passes or {}).items():
+            if x.kind == kind or "bytes" in (x.kind, kind):  # a compiler takes floats and words to be apart
+                lead = (written - needed * x.pixel_bytes).max(initial=0)
+                self._leads[y.name][x.name] = _in_whole_words(lead)
+        return y
 
     def function(self, title: str, lines: list[str]) -> None:
         names = library.names_in("\n".join(lines))
@@ -246,25 +268,20 @@ class CFile:
             self.parts.append(text)
             self.constant_bytes += size
 
+    @functools.cached_property
     def _starts(self) -> dict[str, int]:
-        """Return where each buffer lies. One that overwrites another lengthens that one's life."""
-        owners: dict[str, str] = {}
+        """Where each buffer lies, once all the functions are there."""
         lives: dict[str, Life] = {}
         for name, (first, last) in self._uses.items():
-            under = self._in_place.get(name, "")
-            if under in owners and lives[owners[under]].last == first:
-                owners[name] = owners[under]
-                lives[owners[name]] = lives[owners[name]]._replace(last=last)
-            else:
-                owners[name] = name
-                lives[name] = Life(self._buffers[name].nbytes, first, last)
-        starts = placed(lives)
-        return {name: starts[owner] for name, owner in owners.items()}
+            leads = self._leads[name]
+            spent = [x for x in leads if x in lives and self._uses[x][1] == first]
+            under = min(spent, key=leads.__getitem__, default="")
+            lives[name] = Life(self._buffers[name].nbytes, first, last, under, leads.get(under, 0))
+        return placed(lives)
 
     @property
     def arena_bytes(self) -> int:
-        ends = (start + self._buffers[name].nbytes for name, start in self._starts().items())
-        return max(ends, default=0)
+        return max((start + self._buffers[x].nbytes for x, start in self._starts.items()), default=0)
 
     def text(self, name: str) -> str:
         kernels = library.pieces_for(self.names | {"APART"})
@@ -281,7 +298,7 @@ class CFile:
             ]
             head.append("\n".join(block("static union", members)) + " arena;")
             starts = (
-                f"#define {x} {n // _ITEM_BYTES[self._buffers[x].kind]}" for x, n in self._starts().items()
+                f"#define {x} {n // _ITEM_BYTES[self._buffers[x].kind]}" for x, n in self._starts.items()
             )
             title = "Where each value starts in the arena. It lies by pixels (p), then by channels (c)"
             head.append("\n".join([comment(title), *starts]))

@@ -14,9 +14,9 @@ import numpy as np
 
 from minilow.core.specs import Spec
 from minilow.inference.graph.nodes import Node, makers_of
-from minilow.interchange.c import library, rounding, stages
+from minilow.interchange.c import rounding, stages
 from minilow.interchange.c.products import Operand
-from minilow.interchange.c.source import CArray, CFile, block, loop, over, stays_behind
+from minilow.interchange.c.source import CArray, CFile, block, first_pixels, loop, over
 from minilow.interchange.c.values import Lines, Size, Stream
 from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.reference.bits import to_words
@@ -137,7 +137,7 @@ class Loops:
         low, high = stream.span
         x = stream.source
         if x is None:
-            x = self.source.buffer("bytes", *stream.size, high - low, stream.overwrites)
+            x = self.source.buffer("bytes", *stream.size, high - low, stream.passes)
             self._emit(stream, stream.lines, x, f"(sum - {low})".replace("- -", "+ ") if low else "sum")
         after = [*stages.made([(ADD, low - x.span[0])]), *stream.stages]
         for window, at in stream.pools:
@@ -151,7 +151,7 @@ class Loops:
         stream = self.settled(stream)
         if stream.source and not (stream.reach or stream.stages):
             return stream.source
-        y = self.source.buffer("floats", *stream.size, over=stream.overwrites)
+        y = self.source.buffer("floats", *stream.size, passes=stream.passes)
         self._emit(stream, stream.floats(self.source), y, "v")
         return y
 
@@ -184,11 +184,7 @@ class Loops:
         """Store a stream whose stages give the codes 0 to `top`. Those keep the order, so poolings wait."""
         if not stages.are_monotone(stream.stages) or self._has_empty_window(stream):
             stream = self.settled(stream)
-        y = (
-            into
-            if into and not stream.pools
-            else self.source.buffer(kind, *stream.size, top, stream.overwrites)
-        )
+        y = into if into and not stream.pools else self.source.buffer(kind, *stream.size, top, stream.passes)
         self._emit(stream, self._code_lines(stream, top), y, "code")
         for number, (window, at) in enumerate(stream.pools, 1):
             y = self.pooled(
@@ -222,14 +218,8 @@ class Loops:
             after,
             span=(0, top),
             frame=stream.frame,
-            overwrites=stream.overwrites,
+            passes=stream.passes,
         )
-
-    def may_overwrite(self, stream: Stream, x: CArray) -> CArray | None:
-        """Return what the result of a stream may overwrite, if the element of x at p and c is then added."""
-        own = stream.frame(stream.lines) if stream.frame else stream.lines
-        is_read = x.name in library.names_in("\n".join(own))
-        return stream.overwrites if is_read else stream.overwrites or x
 
     def _emit(self, stream: Stream, lines: Lines, y: CArray, value: str) -> None:
         body = [*lines, *y.write(value)]
@@ -250,15 +240,17 @@ class Loops:
                 x = self.in_floats(dataclasses.replace(before, pools=()))
                 item = x.read("q", "c")
                 lines = ["float v = -INFINITY;", *over(window, [f"if ({item} > v) v = {item};"])]
-                pooled = Stream("max pooling", (x.channels, window.out_pixels), lines)
+                pooled = Stream(
+                    "max pooling", (x.channels, window.out_pixels), lines, passes={x: first_pixels(window)}
+                )
             pools = tuple((each, place - at + len(pooled.stages)) for each, place in later)
             stream = dataclasses.replace(pooled, stages=(*pooled.stages, *stream.stages[at:]), pools=pools)
         return stream
 
     def pooled(self, x: CArray, window: Window, minimum: np.ndarray, into: CArray | None = None) -> CArray:
         """Return each window's greatest code, or its least in the channels of `minimum`."""
-        under = x if stays_behind(window) else None
-        y = into or self.source.buffer(x.kind, x.channels, window.out_pixels, x.span[1] - x.span[0], under)
+        passes = {x: first_pixels(window)}
+        y = into or self.source.buffer(x.kind, x.channels, window.out_pixels, x.span[1] - x.span[0], passes)
         if x.kind == "words":  # the AND of some bits is the opposite of their opposites' OR
             flips = self.source.per_channel("minimum", to_words(np.broadcast_to(minimum, x.channels)))
             body = ["uint32_t any = 0;", *over(window, [f"any |= {x.item('q', 'c')} ^ {flips};"])]

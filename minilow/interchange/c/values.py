@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from minilow.interchange.c import stages
-from minilow.interchange.c.source import CArray, CFile, affine
+from minilow.interchange.c.source import CArray, CFile, Passes, affine
 from minilow.interchange.c.stages import LooseStage, Stage
 from minilow.kernels.window import Window
 
@@ -29,7 +29,7 @@ class Stream:
         frame: Puts lines into loops of its own, which set p and c and all that `lines` need.
         shortcut: For floats that come from integers. From stages that give codes, it makes the lines that set
             `code` in place of all the others, or None.
-        overwrites: An array whose elements are read before the same ones of a result are written.
+        passes: The arrays that it reads in order, and in no other way. So a result may overwrite them.
     """
 
     title: str
@@ -43,7 +43,7 @@ class Stream:
     pools: tuple[tuple[Window, int], ...] = ()
     frame: Callable[[Lines], Lines] | None = None
     shortcut: Callable[[Sequence[Stage]], Lines | None] | None = None
-    overwrites: CArray | None = None
+    passes: Passes = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, x: CArray, after: Sequence[Stage] = ()) -> Stream:
@@ -58,7 +58,8 @@ class Stream:
     def reading(self, element: str, size: Size | None = None, source: CArray | None = None) -> Stream:
         """For a stream that reads an array, return one that reads this element of it instead."""
         line = f"int32_t sum = {element};" if self.reach else f"float v = {element};"
-        return dataclasses.replace(self, size=size or self.size, lines=[line], source=source)
+        passes = {source: np.arange(source.pixels)} if source else {}
+        return dataclasses.replace(self, size=size or self.size, lines=[line], source=source, passes=passes)
 
     @property
     def array(self) -> CArray:

@@ -10,6 +10,10 @@ typedef struct {
     int32_t rows, columns, stride_y, stride_x, pad_y, pad_x, dilate_y, dilate_x, out_width;
 } Window;
 
+KERNEL int is_inside(const Window *w, int32_t row, int32_t place) {
+    return (uint32_t)row < (uint32_t)w->height && (uint32_t)place < (uint32_t)w->width;
+}
+
 /* Compilers make one instruction of these where the core allows it. */
 KERNEL uint32_t load_quad(const uint8_t *bytes) {
     return (uint32_t)bytes[0] | (uint32_t)bytes[1] << 8 | (uint32_t)bytes[2] << 16 | (uint32_t)bytes[3] << 24;
@@ -70,55 +74,75 @@ KERNEL uint32_t add_pair(uint32_t sum, uint32_t x, uint32_t w, Constants k) {
 #endif
 }
 
-/* Writes a quad's two pairs to their column, and adds its bytes to the total. */
-KERNEL uint32_t put_quad(uint32_t *pairs, uint32_t quad, uint32_t total) {
-    pairs[0] = input_pair(quad);
-    pairs[4] = input_pair(quad >> 8);
+/* Writes a quad's two pairs to one of n interleaved columns, and adds its bytes to the total. */
+KERNEL uint32_t put_quad(uint32_t *column, int32_t n, uint32_t quad, uint32_t total) {
+    const uint32_t even = input_pair(quad), odd = input_pair(quad >> 8);
+    column[0] = even;
+    column[n] = odd;
 #ifdef HAS_DSP
     return __usada8(quad, 0, total);
 #else
-    return total + ((pairs[0] + pairs[4] + 0x01000100u) * 0x10001u >> 16);
+    return total + ((even + odd + 0x01000100u) * 0x10001u >> 16);
 #endif
 }
 
-/* Writes window p to every fourth word of `column`, as pairs, and returns their total. A byte is XORed with `flip`,
- * and the padding reads `fill`. */
-KERNEL int32_t unfold_bytes(const Window *w, const uint8_t *x, uint32_t flip, uint32_t fill, int32_t p, uint32_t *column) {
+/* Writes window p to one of n columns, as pairs, and returns their total. A pixel's bytes are whole quads. Each is
+ * XORed with `flip`, and the padding reads `fill`. */
+KERNEL int32_t unfold_quads(const Window *w, const uint8_t *x, uint32_t flip, uint32_t fill, int32_t p, uint32_t *column,
+                            int32_t n) {
     const int32_t top = p / w->out_width * w->stride_y - w->pad_y, left = p % w->out_width * w->stride_x - w->pad_x;
-    const int by_quads = w->depth % 4 == 0 && w->channel_step == 1;
-    uint32_t total = 0, quad = 0;
-    int32_t held = 0; /* bytes of the quad */
+    uint32_t total = 0;
     for (int32_t u = 0; u < w->rows; u++) {
         for (int32_t v = 0; v < w->columns; v++) {
             const int32_t row = top + u * w->dilate_y, place = left + v * w->dilate_x;
-            const int inside = (uint32_t)row < (uint32_t)w->height && (uint32_t)place < (uint32_t)w->width;
-            const uint8_t *pixel = inside ? x + (row * w->width + place) * w->pixel_step : x;
-            if (by_quads && inside) {
-                for (int32_t i = 0; i < w->depth; i += 4, column += 8)
-                    total = put_quad(column, load_quad(pixel + i) ^ flip * 0x01010101u, total);
-            } else if (by_quads) {
-                for (int32_t i = 0; i < w->depth; i += 4, column += 8) total = put_quad(column, fill * 0x01010101u, total);
+            if (is_inside(w, row, place)) {
+                const uint8_t *pixel = x + (row * w->width + place) * w->pixel_step;
+                for (int32_t i = 0; i < w->depth; i += 4, column += 2 * n)
+                    total = put_quad(column, n, load_quad(pixel + i) ^ flip * 0x01010101u, total);
             } else {
-                for (int32_t i = 0; i < w->depth; i++) {
-                    quad = quad >> 8 | (inside ? pixel[i * w->channel_step] ^ flip : fill) << 24;
-                    if (++held < 4) continue;
-                    total = put_quad(column, quad, total);
-                    column += 8;
-                    held = 0;
-                }
+                for (int32_t i = 0; i < w->depth; i += 4, column += 2 * n)
+                    total = put_quad(column, n, fill * 0x01010101u, total);
             }
         }
     }
-    if (held) total = put_quad(column, quad >> 8 * (4 - held) | (uint32_t)0x80808080u << 8 * held, total);
-    return (int32_t)total - (w->rows * w->columns * w->depth + 3) / 4 * 512;
+    return (int32_t)total - 128 * w->rows * w->columns * w->depth;
 }
 
-/* Adds `count` pairs of four windows, times those of one word of weights. */
-KERNEL void add_word(uint32_t sums[4], const uint32_t *columns, uint32_t word, int32_t count, int32_t bits, Constants k) {
+/* The same for any pixels, such as a picture's. The window is first gathered in `bytes`. */
+KERNEL int32_t unfold_bytes(const Window *w, const uint8_t *x, uint32_t flip, uint32_t fill, int32_t p, uint8_t *bytes,
+                            uint32_t *column, int32_t n) {
+    const int32_t top = p / w->out_width * w->stride_y - w->pad_y, left = p % w->out_width * w->stride_x - w->pad_x;
+    const int32_t count = w->rows * w->columns * w->depth, quads = (count + 3) / 4;
+    uint8_t *next = bytes;
+    for (int32_t u = 0; u < w->rows; u++) {
+        const int32_t row = top + u * w->dilate_y;
+        if (is_inside(w, row, left) && left + (w->columns - 1) * w->dilate_x < w->width) {
+            const uint8_t *line = x + (row * w->width + left) * w->pixel_step;
+            UNROLL for (int32_t v = 0; v < w->columns; v++, line += w->dilate_x * w->pixel_step) {
+                for (int32_t i = 0; i < w->depth; i++) *next++ = line[i * w->channel_step];
+            }
+            continue;
+        }
+        for (int32_t v = 0; v < w->columns; v++) {
+            const int32_t place = left + v * w->dilate_x, pixel = (row * w->width + place) * w->pixel_step;
+            for (int32_t i = 0; i < w->depth; i++)
+                *next++ = is_inside(w, row, place) ? x[pixel + i * w->channel_step] : (uint8_t)(fill ^ flip);
+        }
+    }
+    for (int32_t i = count; i < 4 * quads; i++) bytes[i] = (uint8_t)(128 ^ flip);
+    uint32_t total = 0;
+    for (int32_t i = 0; i < quads; i++, column += 2 * n)
+        total = put_quad(column, n, load_quad(bytes + 4 * i) ^ flip * 0x01010101u, total);
+    return (int32_t)total - 128 * 4 * quads;
+}
+
+/* Adds `count` pairs of n columns, times those of a filter. */
+KERNEL void add_pairs(uint32_t *sums, const uint32_t *columns, int32_t n, const uint32_t *weights, int32_t count,
+                      int32_t bits, Constants k) {
     UNROLL for (int32_t j = 0; j < count; j++) {
-        const uint32_t w = weight_pair(word, j, bits, k);
-        UNROLL for (int32_t i = 0; i < 4; i += 2) {
-            uint32_t first = columns[4 * j + i], second = columns[4 * j + i + 1];
+        const uint32_t w = weight_pair(weights[j * bits / 16], j % (16 / bits), bits, k);
+        UNROLL for (int32_t i = 0; i < n; i += 2) {
+            uint32_t first = columns[n * j + i], second = columns[n * j + i + 1];
             IN_REGISTERS(first, second);
             sums[i] = add_pair(sums[i], first, w, k);
             sums[i + 1] = add_pair(sums[i + 1], second, w, k);
@@ -126,30 +150,20 @@ KERNEL void add_word(uint32_t sums[4], const uint32_t *columns, uint32_t word, i
     }
 }
 
-/* Adds up to eight pairs, or one word of single bits. */
-KERNEL void add_pairs(uint32_t sums[4], const uint32_t *columns, const uint32_t *weights, int32_t count, int32_t bits,
-                      Constants k) {
-    const int32_t per_word = 16 / bits;
-    UNROLL for (int32_t j = 0; j < 8; j += 2) {
-        if (j % per_word || j >= count) continue;
-        add_word(sums, columns + 4 * j, weights[j / per_word], count - j < per_word ? count - j : per_word, bits, k);
-    }
-}
-
-/* One filter, with `least` added to each field, times four windows. So a weight is unpacked once for four pixels. */
-KERNEL void multiply_windows(const uint32_t *columns, const int32_t totals[4], const uint32_t *weights, int32_t least,
-                             int32_t pairs, int32_t bits, int32_t results[4]) {
+/* One filter, with `least` added to each field, times 2 or 4 columns. So a weight is unpacked once for all. */
+KERNEL void multiply_windows(const uint32_t *columns, int32_t n, const int32_t *totals, const uint32_t *weights,
+                             int32_t least, int32_t pairs, int32_t bits, int32_t *results) {
     const int32_t at_once = bits == 1 ? 16 : 8;
     const Constants k = constants_for(bits);
-    uint32_t sums[4];
-    UNROLL for (int32_t i = 0; i < 4; i++)
+    uint32_t sums[4] = {0, 0, 0, 0};
+    UNROLL for (int32_t i = 0; i < n; i++)
         sums[i] = (uint32_t)((least + WEIGHT_CENTRE(bits)) * totals[i]) - (uint32_t)PAIR_EXCESS * (uint32_t)pairs;
-    for (const uint32_t *const end = columns + pairs / at_once * at_once * 4; columns != end; columns += 4 * at_once) {
-        add_pairs(sums, columns, weights, at_once, bits, k);
+    for (const uint32_t *const end = columns + pairs / at_once * at_once * n; columns != end; columns += at_once * n) {
+        add_pairs(sums, columns, n, weights, at_once, bits, k);
         weights += at_once * bits / 16;
     }
-    add_pairs(sums, columns, weights, pairs % at_once, bits, k);
-    UNROLL for (int32_t i = 0; i < 4; i++) results[i] = (int32_t)sums[i];
+    add_pairs(sums, columns, n, weights, pairs % at_once, bits, k);
+    UNROLL for (int32_t i = 0; i < n; i++) results[i] = (int32_t)sums[i];
 }
 
 /* The sum of `count` bytes, each XORed with `flip` and less 128. */
@@ -207,7 +221,7 @@ KERNEL void slide_lines(const Window *w, const uint8_t *x, uint32_t flip, uint32
     }
     for (int32_t y = row * w->stride_y - w->pad_y + kept; y < row * w->stride_y - w->pad_y + LINES(w); y++) {
         for (int32_t place = -w->pad_x; place < LINE_PIXELS(w) - w->pad_x; place++, lines += w->depth) {
-            const int inside = (uint32_t)y < (uint32_t)w->height && (uint32_t)place < (uint32_t)w->width;
+            const int inside = is_inside(w, y, place);
             const uint8_t *pixel = inside ? x + (y * w->width + place) * w->pixel_step : x;
             for (int32_t i = 0; i < w->depth; i += step) {
                 if (step == 4) store_quad(lines + i, inside ? load_quad(pixel + i) ^ flip * 0x01010101u : fill * 0x01010101u);
@@ -271,7 +285,7 @@ KERNEL int32_t unfold_words(const Window *w, const uint32_t *x, int32_t p, uint3
     for (int32_t u = 0; u < w->rows; u++) {
         for (int32_t v = 0; v < w->columns; v++) {
             const int32_t row = top + u * w->dilate_y, place = left + v * w->dilate_x;
-            const int inside = (uint32_t)row < (uint32_t)w->height && (uint32_t)place < (uint32_t)w->width;
+            const int inside = is_inside(w, row, place);
             if (!inside) padded[count++] = (uint32_t)(u * w->columns + v);
             for (int32_t i = 0; i < w->depth; i++) *words++ = inside ? x[(row * w->width + place) * w->depth + i] : 0;
         }
