@@ -11,7 +11,7 @@ import numpy as np
 
 from minilow.utils.arguments import import_extra, integer, require
 
-_CONTEXT = 8  # earlier ids that are decoded with a new one, since its text may depend on them
+_GREATEST_ID = 2**31 - 1
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -57,15 +57,22 @@ class Tokenizer:
         """Return the ids of a text, as int32."""
         if not isinstance(text, str):
             raise TypeError(f"text must be a string, got {type(text).__name__}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:  # as from a command line in another encoding
+            raise ValueError(f"text must be valid Unicode ({error})") from None
         return np.array(self._engine.encode(text).ids, np.int32)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Return the text of some ids, without the special tokens. Part of a character gives U+FFFD."""
-        return self._engine.decode([int(n) for n in ids])
+        return self._engine.decode([integer("an id", n, 0, _GREATEST_ID) for n in ids])
 
     def stream(self, ids: Iterable[int], after: Iterable[int] = ()) -> Iterator[str]:
-        """Yield the text of `ids` as they come, in whole characters. They follow the ids of `after`."""
-        earlier = list(after)[-_CONTEXT:]
+        """Yield the text of `ids` as they come, in whole characters. They follow the ids of `after`.
+
+        The pieces add up to what `decode` gives, unless the ids spell bytes that are not UTF-8.
+        """
+        earlier = list(after)  # a token's text may depend on those before it
         waiting: list[int] = []
 
         def new_text() -> str:

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from minilow.core.containers import Chain
 from minilow.datasets.tokenizer import Tokenizer
 from minilow.serializers import safetensors_files
+from minilow.serializers.state_dicts import load_state_dict
 from minilow.utils.arguments import import_extra, require
 
 _FAMILY = ("llama", "mistral")
@@ -22,7 +24,7 @@ _SIZES = {
     "max_position_embeddings": "context",
 }
 # The values of a setting that are implemented.
-_ONLY = {
+_ONLY: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
     "attention_bias": (False,),
     "mlp_bias": (False,),
@@ -33,6 +35,7 @@ _ONLY = {
     "sliding_window": (None,),
     "is_encoder_decoder": (False,),
     "add_cross_attention": (False,),
+    "pruned_heads": ({},),
     "architectures": (None, ["LlamaForCausalLM"], ["MistralForCausalLM"]),
 }
 # Settings that do not change the scores.
@@ -40,6 +43,12 @@ _IDLE = re.compile(
     r"_.*|.*_token_id|.*_version|(torch_)?dtype|initializer_range|is_llama_config|pretraining_tp|use_cache"
     r"|transformers\.js_config|unsloth_fixed|output_attentions|output_hidden_states|return_dict|id2label"
     r"|label2id|problem_type|chunk_size_feed_forward|max_length|max_sequence_length|tokenizer_class"
+    # Before version 5, transformers also wrote those of generating, and some that a Llama never reads.
+    r"|do_sample|temperature|top_k|top_p|typical_p|min_length|early_stopping|num_beams|num_beam_groups"
+    r"|(diversity|length|repetition|exponential_decay_length)_penalty|(encoder_)?no_repeat_ngram_size"
+    r"|bad_words_ids|(begin_)?suppress_tokens|num_return_sequences|remove_invalid_values|output_scores"
+    r"|return_dict_in_generate|prefix|finetuning_task|task_specific_params|is_decoder|tie_encoder_decoder"
+    r"|cross_attention_hidden_size|tf_legacy_loss|torchscript|use_bfloat16|gradient_checkpointing"
 )
 _NAMES = {
     "model.embed_tokens": "embed",
@@ -133,6 +142,26 @@ def weights_in(folder: Path) -> dict[str, np.ndarray]:
     }
 
 
+def check_sizes(settings: dict[str, Any], weights: dict[str, np.ndarray]) -> None:
+    """Check the sizes before a model is allocated, since a damaged one could be vast."""
+    # A tied table is stored under either of its names.
+    table = "head.weight" if settings["tie_head"] and "head.weight" in weights else "embed.weight"
+    last = f"blocks.{settings['depth'] - 1}.up.weight"
+    for name, rows in ((table, settings["vocabulary"]), (last, settings["hidden"])):
+        shape = rows, settings["width"]
+        fits = name in weights and weights[name].shape == shape
+        require(fits, f"its weights have no {name} of shape {shape}")
+
+
+def move_weights(weights: dict[str, np.ndarray], model: Chain) -> None:
+    """Load a Transformer a block at a time, since loading takes two more copies of what it is given."""
+    for number, block in enumerate(model["blocks"]):
+        path = f"blocks.{number}"
+        names = [name for name in weights if name.startswith(f"{path}.")]
+        load_state_dict({name: weights.pop(name) for name in names}, Chain(**{path: block}))
+    load_state_dict(weights, Chain(embed=model["embed"], norm=model["norm"], head=model["head"]))
+
+
 def tokenizer_in(folder: Path) -> Tokenizer | None:
     """Return the folder's tokenizer, if it has a tokenizer.json."""
     if not (folder / "tokenizer.json").exists():
@@ -147,8 +176,16 @@ def tokenizer_in(folder: Path) -> Tokenizer | None:
     template = about.get("chat_template")
     if (folder / "chat_template.jinja").exists():
         template = (folder / "chat_template.jinja").read_text("utf-8")
-    ends = about.get("eos_token_id", [])
-    ends = ends if isinstance(ends, list) else [ends]
-    return Tokenizer(
-        definition, about.get("bos_token_id"), tuple(ends), template if type(template) is str else None
-    )
+    starts = _ids_of("bos_token", about, content)
+    ends = _ids_of("eos_token", about, content)
+    return Tokenizer(definition, next(iter(starts), None), ends, template if type(template) is str else None)
+
+
+def _ids_of(role: str, about: dict[str, Any], definition: dict[str, Any]) -> tuple[int, ...]:
+    """Return the tokenizer's token for a role, and then the model's, which fine-tuning may leave stale."""
+    token = about.get(role)
+    text = token.get("content") if isinstance(token, dict) else token
+    own = [added["id"] for added in definition.get("added_tokens") or () if added["content"] == text]
+    given = about.get(f"{role}_id", [])
+    others = given if isinstance(given, list) else [given]
+    return (*own, *(number for number in others if number not in own))

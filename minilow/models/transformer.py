@@ -15,7 +15,6 @@ from minilow.core.variable import InitialValue, Variable, as_variable
 from minilow.datasets.tokenizer import Tokenizer
 from minilow.models import checkpoints
 from minilow.quantizers.precision import Precision
-from minilow.serializers.state_dicts import load_state_dict
 from minilow.utils.arguments import choice, flag, integer, real, require
 
 
@@ -165,16 +164,9 @@ class Transformer(Chain):
         folder = checkpoints.folder_of(name_or_folder)
         settings, weights = checkpoints.settings_in(folder), checkpoints.weights_in(folder)
         try:
-            # Before anything is allocated, since a damaged size could be vast.
-            last = f"blocks.{settings['depth'] - 1}.up.weight"
-            for name, rows in (("embed.weight", settings["vocabulary"]), (last, settings["hidden"])):
-                shape = rows, settings["width"]
-                require(
-                    name in weights and weights[name].shape == shape,
-                    f"its weights have no {name} of shape {shape}",
-                )
+            checkpoints.check_sizes(settings, weights)
             model = cls(**settings, initialW=0)
-            load_state_dict(weights, model)
+            checkpoints.move_weights(weights, model)
         except (ValueError, TypeError) as error:
             raise ValueError(f"{folder} does not fit its config.json: {error}") from None
         model.tokenizer = checkpoints.tokenizer_in(folder)

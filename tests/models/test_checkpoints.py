@@ -6,6 +6,7 @@ under `python -m tests.models.test_checkpoints`.
 
 import copy
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -14,9 +15,9 @@ from minilow import inference
 from minilow.models import Transformer
 from tests.inference.models import evaluate, reloaded
 from tests.support import release
-from tests.support.llamas import IDS, TEXT, byte_tokenizer, write_checkpoint
+from tests.support.llamas import IDS, TEXT, byte_tokenizer, sentencepiece_tokenizer, write_checkpoint
 
-pytest.importorskip("safetensors")
+safetensors = pytest.importorskip("safetensors.numpy")
 FOLDER = release.FIXTURES / "tiny_llama"
 
 
@@ -63,13 +64,54 @@ def test_a_setting_that_is_not_implemented_is_named(changes, tmp_path):
     [
         ({"vocab_size": 10**12}, "no embed.weight of shape"),
         ({"num_hidden_layers": 10**9}, "no blocks"),
-        ({"num_key_value_heads": 1}, "key.weight"),
+        ({"num_key_value_heads": 1}, "blocks.0.key.weight"),
         ({"tie_word_embeddings": False}, "head.weight"),
     ],
 )
 def test_weights_that_do_not_fit_are_named(changes, words, tmp_path):
     with pytest.raises(ValueError, match=words):
         Transformer.from_pretrained(write_checkpoint(tmp_path, **changes))
+
+
+def test_the_settings_of_generating_that_old_configs_hold_are_passed_over(tmp_path):
+    old = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "length_penalty": 1.0, "pruned_heads": {}}
+    Transformer.from_pretrained(write_checkpoint(tmp_path, **old))
+    with pytest.raises(ValueError, match="pruned_heads"):
+        Transformer.from_pretrained(write_checkpoint(tmp_path, pruned_heads={"0": [1]}))
+
+
+def test_a_tied_table_may_be_stored_as_the_head(tmp_path):
+    path = write_checkpoint(tmp_path) / "model.safetensors"
+    weights = safetensors.load_file(path)
+    weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    safetensors.save_file(weights, path)
+    model = Transformer.from_pretrained(tmp_path)
+    assert model.head.W is model.embed.W and (model.embed.W.array == weights["lm_head.weight"]).all()
+
+
+def test_loading_holds_little_more_than_two_copies_of_the_weights(tmp_path):
+    path = write_checkpoint(tmp_path, num_hidden_layers=16, intermediate_size=1024) / "model.safetensors"
+    weights = safetensors.load_file(path)
+    for name in [name for name in weights if ".0." in name]:
+        array = weights[name]
+        wide = np.resize(array, [1024 if length == 64 else length for length in array.shape])
+        weights |= {name.replace(".0.", f".{number}."): wide for number in range(16)}
+    safetensors.save_file(weights, path)
+    tracemalloc.start()
+    try:
+        Transformer.from_pretrained(tmp_path)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 2.5 * path.stat().st_size
+
+
+@pytest.mark.parametrize("token", ["<end>", {"content": "<end>"}], ids=["text", "object"])
+def test_the_tokenizers_own_end_token_comes_first(token, tmp_path):
+    write_checkpoint(tmp_path, bos_token_id=None, eos_token_id=[7, 0])
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"bos_token": token, "eos_token": token}))
+    tokenizer = Transformer.from_pretrained(tmp_path).tokenizer
+    assert (tokenizer.start_id, tokenizer.end_ids) == (0, (0, 7))
 
 
 def test_a_missing_folder_and_a_damaged_config(tmp_path):
@@ -90,6 +132,26 @@ def test_a_tokenizer_streams_whole_characters():
     pieces = list(copy.deepcopy(tokenizer).stream(ids[2:], after=ids[:2]))
     assert "".join(pieces) == TEXT[2:] and "—" in pieces
     assert list(tokenizer.stream(tokenizer.encode("a—")[:2])) == ["a", "\ufffd"]
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_tokenizer])
+def test_a_stream_goes_on_from_any_prompt(make):
+    tokenizer, text = make(), " the  日本語の本 😀😀😀 to"
+    ids = tokenizer.encode(text).tolist()
+    for cut in range(1, len(text)):
+        prompt = tokenizer.encode(text[:cut]).tolist()
+        if prompt == ids[: len(prompt)]:
+            assert "".join(tokenizer.stream(ids[len(prompt) :], prompt)) == text[cut:]
+
+
+def test_a_tokenizer_names_bad_input():
+    tokenizer = byte_tokenizer()
+    with pytest.raises(ValueError, match="text must be valid Unicode"):
+        tokenizer.encode("caf\udce9")
+    with pytest.raises(ValueError, match="an id must be at least 0"):
+        tokenizer.decode([-1])
+    with pytest.raises(TypeError, match="an id must be an integer"):
+        tokenizer.decode([1.5])
 
 
 def test_lengths_from_training_do_not_cut_a_text(tmp_path):

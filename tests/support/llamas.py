@@ -42,6 +42,42 @@ def byte_tokenizer():
     return datasets.Tokenizer(json.dumps(definition), 0, (0,), "{{ messages }}")
 
 
+def sentencepiece_tokenizer():
+    """Llama 2's kind, which spells unknown characters in bytes and puts its start token in front."""
+    pytest.importorskip("tokenizers")
+    merges = [["▁", "t"], ["h", "e"], ["▁t", "he"]]
+    octets = [f"<0x{number:02X}>" for number in range(256)]
+    tokens = ["<s>", "</s>", *octets, *"▁theo", *map("".join, merges)]
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    mark = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    unmark = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+    strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+    template = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    definition = {
+        "version": "1.0",
+        "added_tokens": [{"id": i, "content": tokens[i], "special": True, **flags} for i in (0, 1)],
+        "normalizer": {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, mark]},
+        "pre_tokenizer": None,
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": template,
+            "pair": [*template, {"Sequence": {"id": "B", "type_id": 1}}],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}},
+        },
+        "decoder": {
+            "type": "Sequence",
+            "decoders": [unmark, {"type": "ByteFallback"}, {"type": "Fuse"}, strip],
+        },
+        "model": {
+            "type": "BPE",
+            "byte_fallback": True,
+            "vocab": {text: i for i, text in enumerate(tokens)},
+            "merges": merges,
+        },
+    }
+    return datasets.Tokenizer(json.dumps(definition), 0, (1,))
+
+
 def write_checkpoint(folder, **changes):
     """Write a random Llama with `byte_tokenizer`, as Hugging Face lays it out."""
     safetensors = pytest.importorskip("safetensors.numpy")
