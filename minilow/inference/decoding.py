@@ -76,65 +76,71 @@ class Decoder:
         )
         self._cache = Cache(self.context + self._chunk, self._chunk)
         self._programs = Recent(4)
-        self._cached = 0  # tokens
-        self._unfed = np.empty(0, np.int64)  # those after them, such as the one that was drawn last
+        self._ids: list[int] = []
+        self._cached = 0  # how many of them have their keys and values in the cache
 
     def reset(self, keep: int = 0) -> None:
         """Forget the sequence, apart from its first `keep` tokens, such as a prompt that is used again."""
-        self._unfed = self._unfed[: max(integer("keep", keep, 0, len(self)) - self._cached, 0)]
-        self._cached = keep - len(self._unfed)
+        del self._ids[integer("keep", keep, 0, len(self)) :]
+        self._cached = min(self._cached, len(self))
 
     def __len__(self) -> int:
         """The number of tokens in the sequence."""
-        return self._cached + len(self._unfed)
+        return len(self._ids)
 
     def feed(self, ids: ArrayLike) -> np.ndarray:
         """Add the 1-D `ids` to the sequence, and return the next token's scores, (vocabulary,).
 
         An id outside the vocabulary, or a token beyond the context, is a ValueError, and adds nothing.
         """
-        return self._feed(self._checked(ids))
+        new = self._checked(ids)
+        require(len(self) + len(new) > self._cached, "ids must hold a token")
+        self._ids += new
+        return self._next_scores()
 
     def generate(self, ids: ArrayLike, count: int, temperature: float = 0, top_p: float = 1) -> Iterator[int]:
         """Add `ids` to the sequence, and yield `count` more, each of which joins it too.
 
         A token is drawn from softmax(scores/temperature) by minilow's generator, among the likeliest whose
         chances add up to `top_p`. At temperature 0 it is the first of the best. No token ends the text, so
-        stop at `frozen.tokenizer.end_ids` yourself. NaN scores, or the end of the context, raise a
-        ValueError.
+        stop at `frozen.tokenizer.end_ids` yourself. `ids` may be empty if the sequence is not. A full context
+        gives one last token. Asking for more, or NaN scores, raise a ValueError.
         """
         integer("count", count, 0)
         real("temperature", temperature, 0)
         require(0 < real("top_p", top_p) <= 1, f"top_p must be above 0 and at most 1, got {top_p}")
-        return self._generate(self._checked(ids), count, temperature, top_p)
+        new = self._checked(ids)
+        require(self._ids or new, "ids must hold a token")
+        return self._generate(new, count, temperature, top_p)
 
-    def _generate(self, ids: np.ndarray, count: int, temperature: float, top_p: float) -> Iterator[int]:
-        self._unfed = np.concatenate([self._unfed, ids])
+    def _generate(self, new: list[int], count: int, temperature: float, top_p: float) -> Iterator[int]:
+        self._ids += new
         for _ in range(count):
-            token = _drawn(self._feed(ids[:0]), temperature, top_p)
-            self._unfed = np.array([token])
+            require(self._ids, "the sequence was reset while it was being generated")
+            token = _drawn(self._next_scores(), temperature, top_p)
+            self._ids.append(token)
             yield token
 
-    def _checked(self, given: ArrayLike) -> np.ndarray:
+    def _checked(self, given: ArrayLike) -> list[int]:
         ids = np.asarray(given)
         require(ids.ndim == 1, f"ids must have one axis, got shape {ids.shape}")
-        require(len(ids) or len(self._unfed), "ids must hold a token")
         if ids.size and ids.dtype.kind not in "iu":
             raise TypeError(f"ids must be integers, got {ids.dtype}")
         outside = ids[(ids < 0) | (ids >= self._vocabulary)]
         if outside.size:
             raise ValueError(f"ids must be from 0 to {self._vocabulary - 1}, got {outside[0]}")
         self._check_room(len(ids))
-        return ids.astype(np.int64)
+        return ids.tolist()
 
     def _check_room(self, count: int) -> None:
         if len(self) + count > self.context:
             raise ValueError(f"the context is {self.context} tokens, and this would make {len(self) + count}")
 
-    def _feed(self, ids: np.ndarray) -> np.ndarray:
-        self._check_room(len(ids))
-        ids = np.concatenate([self._unfed, ids])
-        require(len(ids), "the sequence was changed while it was being generated")
+    def _next_scores(self) -> np.ndarray:
+        """Run the tokens that the cache lacks. The last one always runs, since scores are not kept."""
+        self._check_room(0)
+        self._cached = min(self._cached, len(self) - 1)
+        ids = np.array(self._ids[self._cached :], np.int64)
         done, last = 0, len(ids) - 1
         # Planning the chunks takes as long as running one token by token.
         few = _FEW if self._key(self._chunk) in self._programs.kept else self._chunk - 1
@@ -144,8 +150,7 @@ class Decoder:
             done, few = done + len(part), _FEW
         for number in range(done, len(ids)):
             scores = self._run(ids[number : number + 1], self._cached + number)
-        self._cached += len(ids)
-        self._unfed = ids[:0]
+        self._cached = len(self)
         return scores[0, 0]
 
     def _run(self, ids: np.ndarray, start: int) -> Any:

@@ -104,6 +104,45 @@ def test_what_it_generates_joins_the_sequence():
     assert list(decoder.generate([3, 1], 2, temperature=9, top_p=1e-9)) == ids[2:4]
 
 
+def test_it_goes_on_from_a_prompt_that_it_has_read():
+    decoder = inference.Decoder(transformer(positions="rotary"))
+    with pytest.raises(ValueError, match="hold a token"):
+        decoder.generate([], 4)
+    decoder.feed(IDS[0, :9])
+    first = list(decoder.generate([], 4))
+    decoder.reset(keep=9)
+    assert list(decoder.generate([], 4)) == first and len(decoder) == 13
+    decoder.reset()
+    assert list(decoder.generate(IDS[0, :9], 4)) == first
+
+
+def test_a_model_in_float64_is_refused():
+    model = transformer()
+    for parameter in model.params():
+        parameter.array = parameter.array.astype(np.float64)
+    model.position = None
+    with pytest.raises(ValueError, match="Attention.* must be in float32, got float64"):
+        inference.Decoder(model)
+
+
+def test_fine_tuning_keeps_the_head_tied(tmp_path):
+    model = transformer((4, 32), **LLAMA)
+    optimizer = minilow.optimizers.Adam(1e-3).setup(model)
+
+    def loss():
+        return F.softmax_cross_entropy(model(IDS[:, :-1]).reshape(-1, 50), IDS[:, 1:].ravel())
+
+    before = loss().item()
+    for _ in range(5):
+        optimizer.update(loss)
+    assert loss().item() < before
+    minilow.serializers.save_npz(tmp_path / "m.npz", model)
+    minilow.serializers.load_npz(tmp_path / "m.npz", again := transformer((4, 32), **LLAMA))
+    frozen = inference.Decoder(again).frozen
+    np.testing.assert_array_equal(frozen(IDS), evaluate(model, IDS))
+    assert sum(node.op == "IntegerWeight" for node in frozen._graph.nodes) == 2 * 7 + 1
+
+
 @pytest.mark.parametrize(
     "temperature, top_p, chances",
     [

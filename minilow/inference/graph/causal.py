@@ -37,6 +37,9 @@ def check_causal(graph: Graph, one: dict[int, Spec], more: dict[int, Spec]) -> N
         return changes[0][0] if [change[1:] for change in changes] == [(1, count)] else None
 
     for node in graph.nodes:
+        if node.op in ("Attention", "RotaryEmbedding"):
+            dtype = more[node.outputs[0]].dtype
+            require(dtype == "float32", f"its {node} must be in float32, got {dtype}")
         if node.inputs:
             axes = [token_axis(x) for x in node.inputs if x not in constants]
             result = token_axis(node.outputs[0])
@@ -58,14 +61,9 @@ def _keeps_tokens_apart(
     if node.op == "Attention":
         heads = {specs[value].shape[:2] for value in node.inputs[1:]}
         is_plain = node.settings["causal"] and len(node.inputs) == 3 and len(heads) == 1
-        return (
-            is_plain
-            and axes == [-2] * 3
-            and x.shape[:2] == y.shape[:2]
-            and (y.ndim, y.dtype) == (4, "float32")
-        )
+        return is_plain and axes == [-2] * 3 and x.shape[:2] == y.shape[:2] and y.ndim == 4
     if node.op == "RotaryEmbedding":
-        return len(node.inputs) == 1 and axes == [-2] and y.dtype == "float32"
+        return len(node.inputs) == 1 and axes == [-2]
     quantizer = stored.rebuild(node.settings.get("input") or node.settings.get("quantizer"))
     if not slots.keeps_rows_apart(quantizer):
         return False
