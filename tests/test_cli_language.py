@@ -44,11 +44,21 @@ def test_from_a_folder_to_a_file_to_text_to_gguf(command):
     assert Path("direct.gguf").read_bytes() == Path("small.gguf").read_bytes()
 
 
+def test_a_tokenizer_that_gguf_cannot_hold_is_refused_before_quantising(command, monkeypatch):
+    pytest.importorskip("gguf")
+    write_checkpoint(Path("llama"), eos_token_id=None)
+    monkeypatch.setattr("minilow.quantize", None)
+    with pytest.raises(SystemExit, match="cannot export GGUF: its tokenizer must have end_ids"):
+        command("quantize llama text.txt m.gguf")
+
+
 @pytest.mark.parametrize(
     "line, words",
     [
         ("generate bare.npz To", "has no tokenizer"),
         ("generate absent To", "neither a folder nor"),
+        ("generate small.gguf To", "MODEL must be a frozen .npz file"),
+        ("generate llama To --seed -1", "--seed must be"),
         ("generate llama To --top-p 0", "top_p"),
         (f"generate llama {'x' * 41}", "context is 40 tokens"),
         ("generate llama To --count 99", "context of 40 tokens is full"),

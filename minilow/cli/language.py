@@ -13,6 +13,7 @@ import minilow
 from minilow import inference, models
 from minilow.cli.common import print_weakest, weakest_layers
 from minilow.datasets.tokenizer import Tokenizer
+from minilow.interchange.gguf import check_tokenizer
 from minilow.utils.arguments import integer, require
 from minilow.utils.files import prepare_folder, refuse_to_overwrite
 
@@ -33,8 +34,13 @@ def generate(args: argparse.Namespace) -> None:
     """Go on from a prompt with a language model, and print the text as it comes."""
     integer("--count", args.count, 0)
     if args.seed is not None:
-        minilow.random.seed(args.seed)
-    is_file = os.path.isfile(args.model) or args.model.lower().endswith(".npz")
+        minilow.random.seed(integer("--seed", args.seed, 0))
+    suffix = Path(args.model).suffix.lower()
+    require(
+        suffix not in (".gguf", ".safetensors", ".json") or os.path.isdir(args.model),
+        f"MODEL must be a frozen .npz file, or a checkpoint's folder or name, got {args.model}",
+    )
+    is_file = os.path.isfile(args.model) or suffix == ".npz"
     decoder = inference.Decoder(
         inference.load(args.model) if is_file else models.Transformer.from_pretrained(args.model)
     )
@@ -63,9 +69,10 @@ def quantize_on_text(args: argparse.Namespace) -> dict[str, Any]:
     text = "\n".join(map(_read_text, args.data))
     refuse_to_overwrite(args.data, [args.out])
     model = models.Transformer.from_pretrained(args.model)
-    given, aside = _passages(
-        text, _tokenizer_of(model, args.model), min(_PASSAGE, model.context), args.samples or _PASSAGES
-    )
+    tokenizer = _tokenizer_of(model, args.model)
+    if suffix == ".gguf":  # before the long part
+        check_tokenizer(tokenizer, len(model.embed.W))
+    given, aside = _passages(text, tokenizer, min(_PASSAGE, model.context), args.samples or _PASSAGES)
     prepare_folder(os.path.dirname(args.out))
 
     group = args.group or (_GROUP if args.weight_bits < 8 else None)

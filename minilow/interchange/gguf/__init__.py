@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from minilow.core.link import Link
+from minilow.datasets.tokenizer import Tokenizer
 from minilow.inference.decoding import frozen_language_model
 from minilow.inference.frozen import FrozenModel, graph_of
 from minilow.interchange.gguf.blocks import tensor_of
@@ -21,9 +22,9 @@ def export_gguf(model: Link | FrozenModel, path: str | os.PathLike[str]) -> None
 
     Integer weights keep their integers: as TQ2_0 if they are ternary and a row is a multiple of 256, else as
     Q4_0 up to 4 bits, and as Q8_0 up to 8. Those types have float16 scales, so the steps of
-    `Q.GroupedInteger` stay exact, and any other is rounded to 11 significant bits. Other weights, and rows
-    that are no multiple of 32, are written as their float32 values. llama.cpp rounds the layers' inputs in
-    its own way.
+    `Q.GroupedInteger` stay exact, and any other is rounded to 11 significant bits. Other weights, such as
+    unsigned ones, and rows that are no multiple of 32, are written as their float32 values. llama.cpp rounds
+    the layers' inputs in its own way, whatever their quantisers.
 
     The model's `tokenizer` goes with it. Without one, the file takes only ids. A ValueError names a layer
     that a Llama lacks, or a tokenizer that llama.cpp would not follow. The file is written atomically, and it
@@ -48,6 +49,15 @@ def export_gguf(model: Link | FrozenModel, path: str | os.PathLike[str]) -> None
             writer.close()
         with open(draft, "rb") as written:
             shutil.copyfileobj(written, file)
+
+
+def check_tokenizer(tokenizer: Tokenizer, vocabulary: int) -> None:
+    """Raise what `export_gguf` would for the tokenizer of a model with so many tokens."""
+    gguf = import_extra("gguf", "hub", "export_gguf")
+    try:
+        add_vocabulary(gguf, gguf.GGUFWriter(None, "llama"), tokenizer, vocabulary)
+    except ValueError as error:
+        raise ValueError(f"cannot export GGUF: {error}") from None
 
 
 def _add_model(gguf: Any, writer: Any, llama: Llama) -> None:
