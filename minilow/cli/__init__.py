@@ -96,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seconds", type=float, default=2, help="how long to measure")
     add = adders[convert]
     add("out", metavar="OUT", help="a file that ends in .npz, .onnx, .qonnx, .gguf or .c")
-    formats = [*FORMATS.values(), "qdq"]
+    formats = [*FORMATS.values(), "qdq", "finn"]
     add("--format", choices=formats, help="in place of the suffix; with c, OUT may be a folder")
     add("--vectors", metavar="INPUT", nargs="+", default=[], help="write a C test program for these inputs")
     add("--readmemh", action="store_true", help="also write the layers' arrays for Verilog")

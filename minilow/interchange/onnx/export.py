@@ -10,11 +10,14 @@ from minilow.inference.frozen import FrozenModel, graph_of
 from minilow.inference.metadata import PixelsLike, to_properties
 from minilow.inference.tracing.stand_in import example_arrays
 from minilow.interchange.onnx.converters import CONVERTERS
+from minilow.interchange.onnx.finn.writer import FinnWriter
 from minilow.interchange.onnx.qdq import QdqWriter
 from minilow.interchange.onnx.qonnx import QonnxWriter
 from minilow.interchange.onnx.writer import OnnxWriter
 from minilow.utils.arguments import choice, import_extra
 from minilow.utils.files import atomic_write
+
+_WRITERS = {"onnx": OnnxWriter, "qdq": QdqWriter, "qonnx": QonnxWriter, "finn": FinnWriter}
 
 
 def export_onnx(
@@ -41,17 +44,19 @@ def export_onnx(
             integer networks: it folds the norms, and rounds biases and shortcuts, so that runtimes fuse its
             QuantizeLinear and DequantizeLinear nodes into their kernels. It takes ranges from the model's
             steps, and does best with real inputs as `example`. 'qonnx' has Quant and BipolarQuant nodes and a
-            batch of 1, for FINN and hls4ml.
+            batch of 1, for hls4ml and other readers of Brevitas's files. 'finn' is QONNX in integers and
+            thresholds, which FINN's default steps compute exactly, in one dataflow partition. Every layer
+            must then have quantisers for its input and its weights.
         pixels, classes: As in `freeze`; they go into the file's metadata. None keeps a frozen model's own.
     """
-    choice("format", format, ("onnx", "qdq", "qonnx"))
+    choice("format", format, _WRITERS)
     onnx = import_extra("onnx", "onnx", "export_onnx")
     graph = graph_of(as_frozen(model, example, dynamic).with_metadata(pixels=pixels, classes=classes))
     writer: OnnxWriter
     if format == "qdq":
         writer = QdqWriter(onnx, graph, CONVERTERS, [] if example is None else example_arrays(example))
     else:
-        writer = (QonnxWriter if format == "qonnx" else OnnxWriter)(onnx, graph, CONVERTERS)
+        writer = _WRITERS[format](onnx, graph, CONVERTERS)
     content = writer.model()
     onnx.helper.set_model_props(content, to_properties(graph))
     onnx.checker.check_model(content)

@@ -60,8 +60,9 @@ class OnnxWriter:
         self.conditions = list(graph.conditions)  # to which a converter may add
         self.unfollowed: list[dict[str, Any]] = []  # the current node's `lengths` that are yet to be used
 
-    def model(self) -> Any:
-        helper, names = self.onnx.helper, self.names
+    def write_nodes(self) -> None:
+        """Emit the graph's nodes, and note the names of their results."""
+        names = self.names
         for node in self.graph.nodes:
             try:
                 dtypes = {self.specs[value].dtype for value in (*node.inputs, *node.outputs)}
@@ -76,6 +77,10 @@ class OnnxWriter:
                 where = f" in {node.layer}" if node.layer else ""
                 raise ValueError(f"cannot export {node.op}{where} to {self.title}: {error}") from None
             names.update(zip(node.outputs, leaves(results)))
+
+    def model(self) -> Any:
+        helper, names = self.onnx.helper, self.names
+        self.write_nodes()
         values = list(leaves(self.graph.outputs))
         names[values[0]] = self.guarded(values[0])
         outputs = dict(zip(_numbered("output", len(values)), values))
