@@ -43,7 +43,7 @@ def main():
     parser.add_argument("finn", type=Path, help="a checkout of Xilinx/finn")
     parser.add_argument("files", type=Path, nargs="+")
     args = parser.parse_args()
-    sys.path[0] = str(args.finn / "src")  # in place of this folder, whose finn.py would hide the package
+    sys.path.insert(0, str(args.finn / "src"))
     sys.modules.update({name: mock.MagicMock() for name in UNUSED})
     warnings.simplefilter("ignore")
     for path in args.files:

@@ -41,10 +41,11 @@ def pool(x):
     return F.max_pooling_2d(x, 2)
 
 
-def cnn(gradient_bits=None):
-    convolution = functools.partial(L.BinaryConvolution2D, ksize=3, pad=1, gradient_bits=gradient_bits)
+def cnn(gradient_bits=None, pad_value=0):
+    padded = functools.partial(L.BinaryConvolution2D, ksize=3, pad=1, gradient_bits=gradient_bits)
+    convolution = functools.partial(padded, pad_value=pad_value)
     return minilow.Sequential(
-        reading_pixels(convolution(1, 64, binarize_input=False)), L.BatchNormalization(64),
+        reading_pixels(padded(1, 64, binarize_input=False)), L.BatchNormalization(64),
         convolution(64, 64), pool, L.BatchNormalization(64),
         convolution(64, 128), L.BatchNormalization(128),
         convolution(128, 128), pool, L.BatchNormalization(128),
@@ -127,6 +128,9 @@ def main():
     parser.add_argument(
         "--gradient-bits", type=int, default=8, help="32 keeps gradients and pixels in floats"
     )
+    parser.add_argument(
+        "--pad-value", type=int, choices=(0, -1), default=0, help="of the CNN's signs; -1 suits FINN"
+    )
     parser.add_argument("--resume", metavar="FILE", help="a snapshot to go on from")
     parser.add_argument("--mpi", action="store_true", help="train on all the processes of mpiexec")
     args = parser.parse_args()
@@ -134,7 +138,10 @@ def main():
     keep_inputs([args.data, args.resume], args.out, "model.npz", "log", "*.png")
 
     minilow.random.seed(args.seed)
-    network = mlp(args.unit, args.gradient_bits) if args.model == "mlp" else cnn(args.gradient_bits)
+    if args.model == "mlp":
+        network = mlp(args.unit, args.gradient_bits)
+    else:
+        network = cnn(args.gradient_bits, args.pad_value)
     model = L.Classifier(network).to_device(args.gpu)
     optimizer = optimizers.Adam(alpha=3e-3)
     if args.mpi:

@@ -227,6 +227,15 @@ def test_convert(command, frozen, tmp_path):
     assert {path.name for path in (tmp_path / "c").iterdir()} == {"net.c", "net.h", "net_test.c", "net_mem"}
 
 
+def test_convert_for_finn(command):
+    onnx = pytest.importorskip("onnx")
+    with pytest.raises(SystemExit, match="in /0 to FINN: it multiplies floats"):
+        command("convert m.npz m.onnx --format finn")
+    inference.freeze(minilow.Sequential(L.BinaryLinear(36, 3)), X).save("bits.npz")
+    command("convert bits.npz m.onnx --format finn")
+    assert "XnorPopcountMatMul" in [node.op_type for node in onnx.load("m.onnx").graph.node]
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [

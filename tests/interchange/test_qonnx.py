@@ -106,7 +106,7 @@ def test_a_binary_network_comes_back_on_the_bit_kernels(tmp_path):
 def test_refusals(tmp_path):
     x, path = normal(2, 5, 3), tmp_path / "model.onnx"
     with pytest.raises(ValueError, match="format must be"):
-        inference.export_onnx(Sequential(F.relu), x, path, format="finn")
+        inference.export_onnx(Sequential(F.relu), x, path, format="hls")
     with pytest.raises(ValueError, match="no dynamic axes"):
         inference.export_onnx(Sequential(F.relu), x, path, dynamic=(1,), format="qonnx")
     with pytest.raises(ValueError, match="Linear in /0 to QONNX: .*one fixed step"):

@@ -33,7 +33,7 @@ class QonnxWriter(OnnxWriter):
     title, domains = "QONNX", {DOMAIN: 1}
 
     def __init__(self, onnx: ModuleType, graph: Graph, converters: dict[str, Converter]) -> None:
-        require(not graph.dynamic, "cannot export to QONNX, whose tools take no dynamic axes")
+        require(not graph.dynamic, f"cannot export to {self.title}, whose tools take no dynamic axes")
         super().__init__(onnx, graph, converters)
         self.specs = infer(graph, 1)
         views = [NodeView(node, self.specs, self.makers) for node in graph.nodes if node.inputs]

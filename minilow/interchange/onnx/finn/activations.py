@@ -63,6 +63,8 @@ class Activation:
             node.require(not self.pool, "FINN pools once between two layers. Use one larger window")
             self.pool = node
         elif _is_move(node) and not (self.source or self.pool):
+            if self.moves and self.moves[-1].op == node.op == "Reshape":
+                self.moves.pop()  # FINN fails on an input that is flattened before a convolution
             self.moves.append(node)
             for earlier in [] if _keeps_channels(node) else self.before_pool:
                 earlier.require(
@@ -206,8 +208,8 @@ def _require_monotone(node: ChainNode) -> None:
     rises = node.op == "PReLU" and (node.vector(1) >= 0).all()
     node.require(
         node.op == "Pack" or rises or position in node.operation.monotone_inputs,
-        "FINN makes thresholds of all that precedes a layer, so it must be a monotone function of each "
-        "value, such as batch norm or ReLU. Replace or remove it",
+        "all that precedes a layer must become thresholds, and it cannot. Use a monotone function of each "
+        "value, such as batch norm, ReLU, clip or tanh",
     )
     node.require(node.op == "Pack" or node.y.dtype == "float32", "its result must be float32. Cast first")
     column = (1, node.y.shape[1], *[1] * (node.y.ndim - 2))

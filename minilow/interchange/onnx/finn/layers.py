@@ -63,8 +63,10 @@ class Layer:
         self.format = _input_format(node, given)
         self.input_scale = node.arrays.get("input_scale", self.format.scales[0])
         self.pad_value = node.settings.get("pad_value", 0)
-        accumulate = node.settings.get("accumulate", "fast")
-        node.require(accumulate in ("fast", "ordered"), "FINN's sums never overflow. Remove the accumulator")
+        node.require(
+            node.settings.get("accumulate", "fast") == "fast",
+            "FINN's sums are exact integers. Leave `accumulate` out of its precision",
+        )
         W, self.scale, self.bias = _integer_weights(node)
         self.window: Window | None = None
         if "groups" in node.settings:
@@ -118,6 +120,9 @@ class Layer:
         sign = sign.reshape(len(self.W), -1)[:, 0]  # it is the same for all of a channel's pixels
         W = self.W * sign[:, None, None, None] * coding.sign[:, None, None]
         factor = sign * coding.gap
+        if np.isin(W, (0, 1)).all() and not coding.is_xnor:  # FINN has no hardware for such weights
+            W = 2 * W
+            factor = factor / 2
         offset = self.W.sum((2, 3)) @ coding.origin
         reach = int(abs(W).sum((1, 2, 3)).max()) * max(map(abs, coding.span))
         if coding.is_xnor:  # FINN counts the bits that agree, so a weight of −1 adds 1 − code
@@ -148,8 +153,8 @@ def _input_format(node: ChainNode, given: NumberFormat | None) -> NumberFormat:
         return given
     node.require(
         node.settings.get("input"),
-        "it multiplies floats, and FINN's hardware only integers. Give the layer an input quantiser, such as "
-        "Q.Sign(), Q.LearnedInteger(8), or Q.Fixed(8, 7) for pixels within ±1",
+        "it multiplies floats, and FINN's hardware only integers. Give the layer an input quantiser of at "
+        "most 8 bits, such as Q.Sign(), Q.LearnedInteger(8), or Q.Fixed(8, 7) for pixels within ±1",
     )
     quantizer = stored.rebuild(node.settings["input"])
     format = stored.format_of(quantizer)

@@ -98,10 +98,11 @@ class FinnWriter(QonnxWriter):
             size = list(activation.window.out_size)
         if recodes and not by_pixel:
             x = self._compared(x, table[:, 0], span)
-        if window := activation.reader.window:
+        window = activation.reader.window
+        if size and not window:  # FINN's executor cannot run a Reshape here, but one window flattens as well
+            window = Window.make((size[0], size[1]), size, 1, 0)
+        if window and (window.tap_count > 1 or window.out_size != window.size or any(pads_of(window))):
             x = self._windows(x, window, channels)
-        elif size:  # FINN's executor cannot run a Reshape here, but one window flattens just as well
-            x = self._windows(x, Window.make((size[0], size[1]), size, 1, 0), channels)
         if by_pixel:
             x = self._compared(x, table.swapaxes(0, 1).reshape(-1, table.shape[2]), span)
         return x
@@ -121,15 +122,15 @@ class FinnWriter(QonnxWriter):
             axis._replace(ksize=1, stride=1, count=axis.count * axis.ksize)
             for axis in (window.vertical, window.horizontal)
         )
-        x = self._windows(x, Window(rows, columns), channels)  # FINN pads only for windows, here of one pixel
+        # Windows of one pixel do the padding. FINN also converts no pooling in a file that has no windows.
+        if any(pads_of(window)) or all(node.op_type != "Im2Col" for node in self.emitted):
+            x = self._windows(x, Window(rows, columns), channels)
         shape = 1, rows.count, columns.count, channels
         self.pooled.append(self.onnx.helper.make_tensor_value_info(x, self.code("float32"), shape))
         geometry = {"kernel_shape": window.ksize, "strides": window.stride, "pads": [0] * 4}
         return self._typed(self.types[x], "MaxPoolNHWC", x, **geometry)
 
     def _windows(self, x: str, window: Window, channels: int) -> str:
-        if window.ksize == (1, 1) and window.out_size == window.size and not any(pads_of(window)):
-            return x
         geometry = {
             "input_shape": f"(1,{window.size[0]},{window.size[1]},{channels})",
             "kernel_size": window.ksize,
