@@ -33,6 +33,12 @@ def placeholder(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return Buffer(shape, dtype, mmap.mmap(-1, size) if size >= 2**16 else None).view(np.ndarray)
 
 
+def on_lines(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
+    """Return an empty array that starts on a cache line, so that no vector of it needs two."""
+    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -_address(memory) % LINE)
+
+
 def _buffer_of(x: Any) -> Buffer | None:
     while isinstance(x, np.ndarray) and not isinstance(x, Buffer):
         x = x.base
@@ -131,8 +137,7 @@ class Arena:
     def buffers(self, plan: CallPlan) -> dict[int, np.ndarray]:
         if plan.size > self.memory.size:
             self.plans.clear()
-            memory = np.empty(plan.size + LINE, np.uint8)
-            self.memory = memory[-_address(memory) % LINE :]
+            self.memory = on_lines((plan.size,), np.uint8)
         return {i: self.memory[start : start + plan.sizes[i]] for i, start in plan.starts.items()}
 
     def bind(self, plan: CallPlan) -> tuple[Callable[[list[np.ndarray]], None], np.ndarray]:

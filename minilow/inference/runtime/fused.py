@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minilow.inference.runtime.arena import Call, CallGroup, placeholder
+from minilow.inference.runtime.arena import Call, CallGroup, on_lines, placeholder
 from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.reference.epilogues import TO_FLOATS
 from minilow.kernels.window import Window
@@ -151,7 +151,7 @@ class FusedKernel:
         keeps = self.floats is not None and (self.stages or not isinstance(self.source, Producer))
         stages = [*self.stages, *[(TO_FLOATS, 0)] * bool(keeps), *self.rounding]
         joined = 16 // math.gcd(self.channels, 16) if self.words is None and self.channels < 64 else 1
-        terms = np.empty((len(stages), joined, self.channels), np.float32)
+        terms = on_lines((len(stages), joined, self.channels))
         for row, (_, term) in zip(terms, stages):
             row[...] = term
         return np.array([kind for kind, _ in stages], np.int32), terms, joined

@@ -3,8 +3,10 @@
 constexpr Index TILE_WIDTH = CODE_STRIPS * STRIP_ROWS, MOST_TASK_ROWS = 192;
 #ifdef MATRIX_UNIT
 constexpr Index ROW_UNIT = 32;  // of a task's height
+constexpr bool READS_IN_PLACE = false;  // since it reads beyond the last row
 #else
 constexpr Index ROW_UNIT = CODE_ROWS;
+constexpr bool READS_IN_PLACE = Multiplier::PLANES == 1;
 #endif
 using TileSums = std::int32_t[CODE_ROWS][TILE_WIDTH];
 
@@ -112,7 +114,12 @@ protected:
             const Index quads = p.blocks.quads(0);
             used = height * quads;
             for (Index r = 0; r < height; r++) offsets[r] = r * quads;
-            lines.copier.copy(reinterpret_cast<std::uint8_t*>(packed), p.a.at(g) + top * 4 * quads, 4 * used);
+            const std::uint8_t* const codes = p.a.at(g) + top * 4 * quads;
+            if (READS_IN_PLACE && !lines.copier.shift && std::uintptr_t(codes) % sizeof(Word) == 0) {
+                std::fill_n(offsets + height, CODE_ROWS, 0);
+                return {reinterpret_cast<const Word*>(codes), 1, offsets};
+            }
+            lines.copier.copy(reinterpret_cast<std::uint8_t*>(packed), codes, 4 * used);
         } else {
             used = (p.transposed ? padded : height) * words;
             for (Index r = 0; r < height; r++)

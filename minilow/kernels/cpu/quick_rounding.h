@@ -7,8 +7,10 @@ class QuickRounding {
 public:
     explicit QuickRounding(const Epilogue& epilogue) : epilogue(epilogue) {
         if (!has_plain_stages()) return;
-        slopes.resize(2 * period);
-        float* const offsets = slopes.data() + period;
+        // Not scratch memory, since other threads read it after this one's tasks have ended.
+        memory.reset(new float[2 * period + LINE]);
+        slopes = memory.get() + -std::uintptr_t(memory.get()) / sizeof(float) % LINE;
+        float* const offsets = slopes + period;
         Floats reach = {};
         Ints tame = ~Ints{};
         for (Index c = 0; c < C; c += LANES) {
@@ -30,7 +32,8 @@ public:
                 has_grown |= (slope > 1) | (slope < -1);
             }
             reach = shifts > reach ? shifts : reach;
-            store(slopes.data() + c, slope * ONE), store(offsets + c, offset * ONE);
+            store(slopes + c, slope * ONE);
+            store(offsets + c, offset * ONE);
         }
         float most = 0;
         for (int i = 0; i < LANES; i++) most = std::max(most, reach[i]);
@@ -39,8 +42,11 @@ public:
         // slope's error also acts on that much. The estimate itself takes two or three more roundings, and is cut to
         // a whole number.
         margin = 2 + int((3 * (S - 1) * most + 2 * (S - 1) * 257 + 3 * (257 + most)) * 0x1.01p-24f * ONE);
-        for (Index c = 0; c < C; c++) offsets[c] += ONE / 2 + margin;
-        for (Index c = C; c < period; c++) slopes[c] = slopes[c - C], offsets[c] = offsets[c - C];
+        for (Index c = 0; c < C; c += LANES) store(offsets + c, load(offsets + c) + (ONE / 2 + margin));
+        for (Index c = C; c < period; c += LANES) {
+            store(slopes + c, load(slopes + c - C));
+            store(offsets + c, load(offsets + c - C));
+        }
     }
 
     bool applies() const { return margin > 0; }
@@ -51,28 +57,38 @@ public:
         typedef std::conditional_t<SIGNED, std::int8_t, std::uint8_t> Code;
         typedef Code Codes __attribute__((vector_size(4 * LANES)));
         const Codes low = Codes{} + Code(epilogue.low), high = Codes{} + Code(epilogue.high);
-        const int doubt = 2 * margin + 1;
-        const float *const x = epilogue.x.data, *const slope = slopes.data(), *const offset = slope + period;
+        const Estimator estimator = {epilogue.x.data, slopes, slopes + period, 2 * margin + 1};
         std::uint8_t* const codes = epilogue.codes.data;
         const Index stop = end * C, length = period;
-        bool saw_nan = false;
+        Floats seen = {};
         Index at = top * C;
-        for (Index c = 0; at + GROUP <= stop; at += GROUP, c = c + GROUP == length ? 0 : c + GROUP) {
-            Ints levels[4];
-            Halves least = ~Halves{};  // of the fractions, which are the low halves
-            UNROLL for (int j = 0; j < 4; j++) {
-                const Index i = j * LANES;
-                // NaN, and all that is out of range, gives a fraction of 0.
-                const Ints estimate = truncated(plus_product(load(offset + c + i), load(x + at + i), load(slope + c + i)));
-                least = Halves(estimate) < least ? Halves(estimate) : least;
-                levels[j] = estimate >> 16;
+        for (Index c = 0; at + GROUP <= stop;) {
+            // A bit notes each doubtful group, since a branch on each would often be mispredicted.
+            std::uint64_t doubtful = 0;
+            Index terms[64];
+            const Index first = at, count = std::min<Index>(64, (stop - at) / GROUP);
+            for (Index i = 0; i < count; i++, at += GROUP) {
+                Ints levels[4];
+                Halves least = ~Halves{};  // of the fractions, which are the low halves
+                UNROLL for (int j = 0; j < 4; j++) {
+                    const Ints estimate = estimator.at(at + j * LANES, c + j * LANES);
+                    least = Halves(estimate) < least ? Halves(estimate) : least;
+                    levels[j] = estimate >> 16;
+                }
+                Codes bytes = Codes(saturated_bytes(levels, SIGNED));
+                bytes = bytes < low ? low : bytes;
+                store(codes + at, bytes > high ? high : bytes);
+                doubtful |= std::uint64_t(estimator.is_near_tie(Ints(least))) << i;
+                terms[i] = c;
+                c = c + GROUP == length ? 0 : c + GROUP;
             }
-            Codes bytes = Codes(saturated_bytes(levels, SIGNED));
-            bytes = bytes < low ? low : bytes;
-            store(codes + at, bytes > high ? high : bytes);
-            if (__builtin_expect(lane_bits((Ints(least) & 0xFFFF) < doubt), 0)) saw_nan |= by_stages(at, at + GROUP);
+            for (; doubtful; doubtful &= doubtful - 1) {
+                const Index i = __builtin_ctzll(doubtful);
+                seen += settle(estimator, first + i * GROUP, terms[i]);
+            }
         }
-        return by_stages(at, stop) || saw_nan;
+        for (; at < stop; at += LANES) seen += by_stages(at);
+        return lane_bits(seen != seen);
     }
 
 private:
@@ -83,8 +99,21 @@ private:
     static constexpr float TAME = 0x1p24f;
     const Epilogue& epilogue;
     const Index C = epilogue.x.shape[1], S = epilogue.stages.shape[0], period = std::lcm(C, GROUP);
-    std::vector<float> slopes;  // and then the offsets, each repeated to a whole number of groups
+    static constexpr Index LINE = 16;  // floats in a cache line
+    std::unique_ptr<float[]> memory;
+    float* slopes = nullptr;  // and then the offsets, each repeated to a whole number of groups
     int margin = 0;
+
+    struct Estimator {
+        const float *x, *slopes, *offsets;
+        int doubt;
+
+        // NaN, and all that is out of range, gives a fraction of 0.
+        ALWAYS_INLINE Ints at(Index element, Index term) const {
+            return truncated(plus_product(load(offsets + term), load(x + element), load(slopes + term)));
+        }
+        ALWAYS_INLINE bool is_near_tie(Ints estimate) const { return lane_bits((estimate & 0xFFFF) < doubt); }
+    };
 
     // Shifts and factors, perhaps with a rounding before the zero point, and enough rows to repay the estimates' terms.
     bool has_plain_stages() const {
@@ -96,15 +125,17 @@ private:
         return shifts + factors + rounds_first == S - 1 && factors <= 4;
     }
 
-    __attribute__((noinline)) bool by_stages(Index at, Index stop) const {
-        Floats seen = {};
-        for (Index row = at / C, c = at % C; at < stop;) {
-            const bool whole = at + GROUP <= stop && c + GROUP <= C;
-            seen += whole ? epilogue.columns<1, 4>(row, c, LANES) : epilogue.columns<1, 1>(row, c, LANES);
-            const Index count = whole ? GROUP : LANES;
-            at += count, c += count;
-            if (c == C) row++, c = 0;
+    // Take a group's doubtful vectors through the stages. Returns the sum of what they rounded.
+    ALWAYS_INLINE Floats settle(const Estimator& estimator, Index at, Index term) const {
+        unsigned doubtful = 0;
+        UNROLL for (int j = 0; j < 4; j++) {
+            const Ints estimate = estimator.at(at + j * LANES, term + j * LANES);
+            doubtful |= estimator.is_near_tie(estimate) << j;
         }
-        return lane_bits(seen != seen);
+        Floats seen = {};
+        for (; doubtful; doubtful &= doubtful - 1) seen += by_stages(at + __builtin_ctz(doubtful) * LANES);
+        return seen;
     }
+
+    __attribute__((noinline)) Floats by_stages(Index at) const { return epilogue.columns<1, 1>(at / C, at % C, LANES); }
 };
