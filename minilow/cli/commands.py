@@ -30,6 +30,10 @@ _SHOWN = 3  # the best labels of a sample
 
 
 def _open(path: str) -> FrozenModel:
+    require(
+        not Path(path).is_dir(),
+        f"MODEL must be a file, got the folder {path}; a checkpoint goes through `minilow quantize` first",
+    )
     return inference.import_onnx(path) if is_imported(path) else inference.load(path)
 
 
