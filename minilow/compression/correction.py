@@ -2,10 +2,11 @@
 
 Rounding moves both, and the activations hand that on from layer to layer. So a layer's correction depends on
 those before it. One pass finds them all: each layer's outputs are corrected as they are made, by the running
-sums over the batches so far.
+sums over the batches so far. Those are noisy for the first batch, so it runs again at the end.
 """
 
 import collections
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 from minilow import cuda
 from minilow.compression.batches import StoredBatches
 from minilow.core.containers import ChainList
-from minilow.core.function import Function, traced_by
+from minilow.core.function import Arrays, Function, traced_by
 from minilow.core.link import Link
 from minilow.core.variable import Variable
 from minilow.functions.quantized_product import Product
@@ -37,6 +38,10 @@ class Correction:
         self.count += count
         self.sums += np.stack([original, own])
 
+    def remove(self, share: "Correction") -> None:
+        self.count -= share.count
+        self.sums -= share.sums
+
     def gain_and_offset(self) -> tuple[np.ndarray, np.ndarray]:
         means, squares = self.sums.swapaxes(0, 1) / max(self.count, 1)
         # What is below the sums' own precision counts as no variance.
@@ -54,11 +59,21 @@ def corrections(
     with standing_in(both, batches.example()) as stand_in:
         corrector = _Corrector(stand_in.running, set(paths))
         exact, quantised = stand_in.model.children()
-        for inputs in batches:
+
+        def count(inputs: Arrays) -> None:
             corrector.waiting.clear()
             with traced_by(corrector):
                 exact(*[x.copy() for x in inputs])
                 quantised(*inputs)
+
+        for number, inputs in enumerate(batches):
+            count(inputs)
+            if number == 0:
+                first = copy.deepcopy(corrector.corrections)
+        if len(batches) > 1:
+            for path, share in first.items():
+                corrector.corrections[path].remove(share)
+            count(next(iter(batches)))
     return corrector.corrections
 
 
