@@ -44,9 +44,9 @@ def test_the_transformer_learns_a_repeated_text(example, tmp_path, options):
     assert len(scores) == 3 and scores[-1] < 1.5
     assert len(printed.partition("sample:\n")[2]) == 41
     if "--frozen" in options:
-        past = np.zeros((2, 1, 4, 3, 8), np.float32)
-        scores, keys, _ = inference.load("model.npz")(np.zeros((2, 9), np.int32), past, past)
-        assert scores.shape == (2, 9, len(set(TEXT))) and keys.shape == (2, 1, 4, 12, 8)
+        decoder = inference.Decoder(inference.load("model.npz"))
+        assert decoder.context == 12
+        assert decoder.frozen(np.zeros((2, 9), np.int32)).shape == (2, 9, len(set(TEXT)))
         assert inference.load("model.npz").classes == sorted(set(TEXT))
 
 

@@ -122,7 +122,7 @@ def test_a_wrong_threshold_is_caught(monkeypatch):
 
 def test_a_rounding_on_a_threshold_is_no_disagreement(monkeypatch):
     """Evaluation sums these signs exactly, and the frozen model as floats, whose zeros are not quite zero."""
-    monkeypatch.setattr(products, "integer_weight", lambda *arguments: None)  # which stores floats instead
+    monkeypatch.setattr(products, "integer_weight", lambda *_, **__: None)  # which stores floats instead
     first = L.Linear(64, 64, nobias=True, precision=Precision(Q.XNOR(), Q.XNOR()))
     model, x = Sequential(first, L.BinaryLinear(64, 8)), normal(40, 64)
     assert not np.array_equal(inference.freeze(model, x)(x), evaluate(model, x))

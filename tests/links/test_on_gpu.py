@@ -77,6 +77,7 @@ CASES = [
     (lambda: Q.LearnedInteger(4, asymmetric=True, rounds_first=True), ROWS),
     (lambda: Q.MinMax(), ROWS),
     (lambda: L.Linear(37, 6, precision=Precision(Q.MX("int8"), Q.GroupedInteger(4))), ROWS),
+    (lambda: Q.GroupedInteger(4), ROWS),
     (lambda: Q.Ternary(), ROWS),
     (lambda: Q.Ternary("absmean"), ROWS),
     (lambda: Q.Integer(4), ROWS),

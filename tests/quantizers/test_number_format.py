@@ -29,7 +29,15 @@ QUANTIZERS = [
 
 
 def test_every_built_in_is_among_the_cases():
-    assert set(map(type, QUANTIZERS)) == set(BUILT_IN.values())
+    assert {*map(type, QUANTIZERS), Q.GroupedInteger} == set(BUILT_IN.values())
+
+
+def test_a_grouped_quantizers_format_gives_its_values():
+    quantizer = Q.GroupedInteger(4)
+    levels = quantizer(X).array / quantizer.step
+    format = stored.format_of(quantizer)
+    assert (format.bits, format.block) == (4, (1, 32))
+    assert np.isin(levels, range(format.low, format.high + 1)).all()
 
 
 @pytest.mark.parametrize("quantizer", QUANTIZERS, ids=repr)
