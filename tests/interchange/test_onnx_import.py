@@ -142,6 +142,12 @@ FLOATS = {
 }
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_logarithm_that_is_dropped_raises_no_warning(g):
+    path = g.save(g("Where", g("Greater", "x", 0.0), g("Log", "x"), "x"), ["batch", 3])
+    assert inference.import_onnx(path)(np.float32([[0, -2, 1]])).tolist() == [[0, -2, 0]]
+
+
 @pytest.mark.parametrize("name", FLOATS)
 def test_float_operators(name, g):
     opset, make = FLOATS[name]

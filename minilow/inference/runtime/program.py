@@ -174,11 +174,12 @@ class Compiler:
 
         def function(*arrays: np.ndarray) -> Any:
             values = constants | dict(zip(inputs, arrays))
-            for (run, reads, outputs), done in zip(actions, spent):
-                y = run(*[values[value] for value in reads])
-                values.update(zip(outputs, y if len(outputs) > 1 else (y,)))
-                for value in done:
-                    del values[value]
+            with np.errstate(all="ignore"):  # as the kernels do; a model may take log(0) and then drop it
+                for (run, reads, outputs), done in zip(actions, spent):
+                    y = run(*[values[value] for value in reads])
+                    values.update(zip(outputs, y if len(outputs) > 1 else (y,)))
+                    for value in done:
+                        del values[value]
             return mapped(lambda value: _own(values[value]) if own else values[value], results)
 
         return function
