@@ -187,6 +187,7 @@ def test_qonnx_adds_its_zero_point_first(g):
             ("linear", grid, "floor")
             for grid in ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
         ),
+        *(("cubic", grid, "floor") for grid in ("half_pixel", "align_corners", "asymmetric")),
         ("nearest", "half_pixel", "round_prefer_floor"),
         ("nearest", "tf_half_pixel_for_nn", "floor"),
         ("nearest", "asymmetric", "ceil"),
@@ -196,6 +197,20 @@ def test_resize_follows_an_open_axis(mode, grid, nearest, factor, g):
     settings = {"mode": mode, "coordinate_transformation_mode": grid, "nearest_mode": nearest}
     y = g("Resize", "x", np.float32([]), np.float32([1, 1, 1, factor]), **settings)
     assert_as_runtime(g.save(y, ["n", 1, 2, "w"], 11), *(normal(2, 1, 2, n) for n in (4, 7, 16)))
+
+
+@pytest.mark.parametrize("exclude_outside", [0, 1])
+def test_a_table_of_positions_is_resized_cubically(exclude_outside, g):
+    settings = {"mode": "cubic", "cubic_coeff_a": -0.5, "exclude_outside": exclude_outside}
+    table = g("Resize", normal(1, 2, 5, 5), "", "", [1, 2, 3, 8], **settings)
+    assert_as_runtime(g.save(g("Add", "x", table), ["n", 2, 3, 8]), normal(2, 2, 3, 8))
+
+
+def test_an_example_is_long_enough_to_leave_several_frames(g):
+    frames = g("Conv", "x", normal(2, 1, 400), strides=[320])
+    positions = g("Range", np.int64(0), g("Squeeze", length(g, frames, 2)), np.int64(1))
+    y = g("Add", frames, g("Cast", positions, to=1))
+    assert_as_runtime(g.save(y, ["n", 1, "samples"]), normal(2, 1, 4000), normal(1, 1, 900))
 
 
 def test_resize_to_one_pixel(g):

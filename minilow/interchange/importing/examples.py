@@ -55,6 +55,7 @@ class Prober:
         self.draft, self.nodes = draft, draft.node_list()
         self.inputs = list(draft.network.inputs.values())
         self.stated = self.inputs[0][0][0]
+        self.has_example = given is not None
         self.open = [
             (i, axis)
             for i, (shape, _) in enumerate(self.inputs)
@@ -84,8 +85,10 @@ class Prober:
             count = self.stated or count
             trial = self._run(lengths, count)
             require(not trial.error, trial.error)
-        self.draft.specs = trial.specs
         free = self._free_axes(lengths, count)
+        if free and not self.has_example:
+            lengths, trial = self._beyond_one(lengths, free, count, trial)
+        self.draft.specs = trial.specs
         dynamic = [
             [axis for number, axis in self.open if number == i and (i, axis) in free]
             for i in range(len(self.inputs))
@@ -209,6 +212,18 @@ class Prober:
             else:
                 break
         return lengths, best
+
+    def _beyond_one(
+        self, lengths: OpenLengths, free: set[Axis], count: int, trial: _Trial
+    ) -> tuple[OpenLengths, _Trial]:
+        """Double the free lengths if strides shrink one to 1, which broadcasts as no other length does."""
+        doubled = lengths | {axis: 2 * lengths[axis] for axis in free}
+        longer = self._run(doubled, count)
+        if not longer.error:
+            for name, spec in trial.specs.items():
+                if any(old == 1 < new for old, new in zip(spec.shape, longer.specs[name].shape)):
+                    return doubled, longer
+        return lengths, trial
 
     def _free_axes(self, lengths: OpenLengths, count: int) -> set[Axis]:
         """Return the open axes that take another length too."""

@@ -1,5 +1,6 @@
 """Resize and its older form, Upsample."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -51,8 +52,8 @@ def _resize(
     choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, ("stretch",))
     choice("antialias", antialias, (0,))
     choice("nearest_mode", nearest_mode, _NEAREST)
-    is_linear = choice("mode", mode, ("nearest", "linear")) == "linear"
-    require(x.dtype.kind == "f" or not is_linear, f"it must interpolate floats or bytes, got {x.dtype}")
+    choice("mode", mode, ("nearest", "linear", "cubic"))
+    require(x.dtype.kind == "f" or mode == "nearest", f"it cannot interpolate {x.dtype}")
     by_size = sizes is not None and sizes.size > 0
     shape, factors = list(x.shape), dict.fromkeys(range(x.ndim), 1.0)
     for axis, n in zip(
@@ -70,15 +71,25 @@ def _resize(
     whole = all(factor is None or factor % 1 == 0 for factor in factors.values())
     if whole and x.ndim == 4 and x.dtype.kind == "f" and set(moved) <= {2, 3}:
         repeats = not by_size and grid in ("half_pixel", "pytorch_half_pixel") and "round" in nearest_mode
-        if not is_linear and (repeats or (grid, nearest_mode) == ("asymmetric", "floor")):
+        if mode == "nearest" and (repeats or (grid, nearest_mode) == ("asymmetric", "floor")):
             return ResizeImages(shape[2:], "nearest", False)(x)
         is_centred = grid == "half_pixel" or (
             grid == "pytorch_half_pixel" and (not by_size or min(shape[2:]) > 1)
         )
-        if is_linear and (is_centred or grid == "align_corners"):
+        if mode == "linear" and (is_centred or grid == "align_corners"):
             return ResizeImages(shape[2:], "bilinear", grid == "align_corners")(x)
     for axis in moved:
-        x = _along(x, axis, shape[axis], factors[axis], grid, None if is_linear else nearest_mode)
+        place, last = _places(x.shape[axis], shape[axis], factors[axis], grid)
+        if mode == "cubic":
+            x = _cubic(x, axis, place, last, cubic_coeff_a, bool(exclude_outside))
+            continue
+        place = F.minimum(F.clip(place, 0, None), last)
+        below = place.astype(np.int64)
+        rest = place - below
+        if mode == "nearest":
+            x = Take(axis)(x, beside(below + _NEAREST[nearest_mode](rest), x))
+        else:
+            x = _weighted(x, axis, below, 1 - rest) + _weighted(x, axis, below + (rest > 0), rest)
     return x
 
 
@@ -89,23 +100,36 @@ def _resize_any(x: Variable, *inputs: Any, **attributes: Any) -> Variable:
     return nearest_whole(_resize(x.astype(np.float32), *inputs, **attributes)).astype(x.dtype)
 
 
-def _along(
-    x: Variable, axis: int, length: int, factor: float | None, grid: str, nearest_mode: str | None
-) -> Variable:
-    """Resize one axis. A scale is a float32, and so are its places; those for a size are exact at ties."""
+def _places(size: int, length: int, factor: float | None, grid: str) -> tuple[Variable, Variable]:
+    """Return where `length` new pixels lie among `size` old ones, and the last of those.
+
+    A scale is a float32, and so are its places; those for a size are exact at ties.
+    """
     dtype = np.float32 if factor else np.float64
     i = counted(0, length, dtype)
     # As Variables of the length of i, nothing that comes of these can pass for a constant in tracing.
-    old, new = (counted(n, n + 1, dtype) + i * 0 for n in (x.shape[axis], length))
-    place = _GRIDS[grid](i, lambda n: n / factor if factor else n * old / new, old, new)
-    place = F.minimum(F.clip(place, 0, None), old - 1)
-    below = place.astype(np.int64)
-    rest = place - below
-    if nearest_mode:
-        return Take(axis)(x, beside(below + _NEAREST[nearest_mode](rest), x))
-    share = beside(rest.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1 - axis)), x)
-    first, second = (Take(axis)(x, beside(pixels, x)) for pixels in (below, below + (rest > 0)))
-    return first * (1 - share) + second * share
+    old, new = (counted(n, n + 1, dtype) + i * 0 for n in (size, length))
+    return _GRIDS[grid](i, lambda n: n / factor if factor else n * old / new, old, new), old - 1
+
+
+def _weighted(x: Variable, axis: int, pixels: Variable, weights: Variable) -> Variable:
+    weights = weights.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1 - axis))
+    return Take(axis)(x, beside(pixels, x)) * beside(weights, x)
+
+
+def _cubic(x: Variable, axis: int, place: Variable, last: Variable, a: float, only_inside: bool) -> Variable:
+    """Interpolate between four pixels, with Keys's kernel. The edge repeats, unless `only_inside`."""
+    below = (place + 1).astype(np.int64).astype(place.dtype) - 1  # a cast rounds to 0, and a place is over −1
+    pixels, weights = [], []
+    for offset in -1, 0, 1, 2:
+        pixel = F.minimum(F.clip(below + offset, 0, None), last)
+        d = F.absolute(below + offset - place)
+        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
+        weight = near if offset in (0, 1) else far
+        weights.append(weight * (pixel == below + offset) if only_inside else weight)
+        pixels.append(pixel.astype(np.int64))
+    total = functools.reduce(F.add, weights)
+    return functools.reduce(F.add, [_weighted(x, axis, p, w / total) for p, w in zip(pixels, weights)])
 
 
 def _upsample(x: Variable, scales: Any, *, mode: str = "nearest") -> Variable:
