@@ -17,9 +17,10 @@ _MOST_GROWTH = 16  # of a token that is nearly zeros
 _ENOUGH_ROWS = 16384  # and 8 for each term
 
 
-def parts_of(terms: int) -> list[slice]:
-    """Cut the terms of a filter into runs of equal length, whose moments fit in memory."""
-    length = math.ceil(terms / math.ceil(terms / _WIDEST))
+def parts_of(terms: int, groups: int) -> list[slice]:
+    """Cut the terms of a filter into runs of equal length, whose moments fit in memory for all the groups."""
+    widest = math.ceil(_WIDEST / math.sqrt(groups))
+    length = math.ceil(terms / math.ceil(terms / widest))
     return [slice(start, start + length) for start in range(0, terms, length)]
 
 
@@ -34,13 +35,13 @@ class Moments:
         mass: Their total weight. Each has the weight 1, except for tokens, which count as if all were equally
             large.
         sums: Σ x, as (groups, terms).
-        products: For each of `parts_of(terms)`, Σ x·xᵀ as (groups, length, length).
+        products: For each of `parts`, Σ x·xᵀ as (groups, length, length).
     """
 
     def __init__(self, groups: int, terms: int, batch_count: int) -> None:
         self.rows_per_call = math.ceil((_ENOUGH_ROWS + 8 * terms) / batch_count)
         self.rows_per_piece = max(_PIECE // (groups * terms), 1)
-        self.parts = parts_of(terms)
+        self.parts = parts_of(terms, groups)
         self.count = 0
         self.mass = 0.0
         self.sums = np.zeros((groups, terms))

@@ -64,7 +64,7 @@ class RoundedWeight:
 
     def moment_bytes(self) -> int:
         terms = self.filters()[0].size
-        return 4 * self.use.groups * terms * terms // len(parts_of(terms))
+        return 4 * self.use.groups * terms * terms // len(parts_of(terms, self.use.groups))
 
     def round(self, moments: Moments) -> None:
         """Choose the steps and the integers, and hand them to the layers."""
