@@ -29,6 +29,8 @@ from minilow.quantizers.weights import Integer
 from minilow.utils.arguments import choice, integer, require
 
 _OUTER_BITS = 8  # the least width of the first and the last layer
+# Inputs to a step in a language model's head. A few of its channels can be vast, and would drown the others.
+_HEAD_GROUP = 32
 
 
 def quantize(
@@ -134,7 +136,8 @@ def _give_formats(
         is_wide = use.is_first if integer_only else use.is_outer
         bits = max(input_bits, _OUTER_BITS) if is_wide else input_bits
         if layer.multiplies and _is_wider(precision.input, bits):
-            parts = (None, False) if integer_only else (own_group, use.takes_tokens)
+            input_group = own_group or (_HEAD_GROUP if use.is_head else None)
+            parts = (None, False) if integer_only else (input_group, use.takes_tokens)
             quantizer = _input_quantizer(precision.input, bits, *parts)
             layer.precision = dataclasses.replace(precision, input=quantizer)
         bits = max(weight_bits, _OUTER_BITS) if key in outer_keys else weight_bits

@@ -29,6 +29,7 @@ class LayerUse:
         is_outer: Whether it is that, or the last, or an embedding.
         is_dense: Whether it is a dense layer or an embedding, whose weights can have groups.
         takes_tokens: Whether it is a dense layer that gets several vectors for each sample.
+        is_head: Whether it takes tokens, is the last and widens them, as into a score for each word.
         groups: Those of a convolution's channels.
         weight: The path of its weight, or '' unless the values may change with no effect on anything but the
             layers that have the same path here.
@@ -40,6 +41,7 @@ class LayerUse:
     is_outer: bool = False
     is_dense: bool = False
     takes_tokens: bool = False
+    is_head: bool = False
     groups: int = 1
     weight: str = ""
     shift: str = ""
@@ -98,6 +100,7 @@ class _Survey:
                 use.is_outer |= number in (0, len(products) - 1) or isinstance(call.function, EmbedID)
                 use.is_dense |= isinstance(call.function, (Linear, EmbedID))
                 use.takes_tokens |= _takes_tokens(call, trace.inputs[0].array)
+                use.is_head |= use.takes_tokens and number == len(products) - 1 and _widens(call)
                 roles |= self._add_product(layer, call, readers[call.outputs[0]])
         for x, calls in readers.items():
             for source in _sources(x):
@@ -159,6 +162,11 @@ def _takes_tokens(call: Call, first_input: Array) -> bool:
     x = call.inputs[0].array
     samples = math.prod(first_input.shape[:1])
     return isinstance(call.function, Linear) and (x.ndim > 2 or len(x) > samples)
+
+
+def _widens(call: Call) -> bool:
+    outputs, inputs = call.inputs[1].array.shape
+    return outputs > inputs
 
 
 def _shift_of(call: Call, readers: list[Call | None]) -> tuple[Call | None, Value | None]:

@@ -71,6 +71,11 @@ class NumberFormat(NamedTuple):
         return self.kind == "integers" and self.scale_from == "absmax"
 
     @property
+    def is_mx_int8(self) -> bool:
+        """Whether it has 64ths up to ±127/64, times a power of two for each run of `block[1]`."""
+        return self.scale_from == "exponent" and self.high == 127 / 64
+
+    @property
     def step(self) -> float:
         return self.steps[0] if self.steps else 1.0
 

@@ -236,10 +236,18 @@ def test_a_transformer_gets_a_step_for_each_token():
     model.head.W = model.embed.W
     ids, other = np.random.default_rng(0).integers(20, size=(2, 16, 8), dtype=np.int32)
     copy = minilow.quantize(model, [ids, ids[:3, :5]])
-    layers = [link for link in copy.links() if isinstance(link, L.Linear)]
+    layers = [link for link in copy.blocks.links() if isinstance(link, L.Linear)]
     assert {repr(layer.precision.input) for layer in layers} == {repr(Q.Integer(8, "token"))}
+    assert repr(copy.head.precision.input) == repr(Q.MX("int8", 32))
     assert copy.head.W is copy.embed.W and (copy.embed.W.array == model.embed.W.array).all()
     assert snr(model, copy, other) > 30
+
+
+def test_a_vast_channel_does_not_drown_the_other_inputs_of_a_head():
+    x = np.float32(np.random.default_rng(0).standard_normal((2, 8, 8, 512)))
+    x[..., 0] += 200
+    model = Sequential(lambda x: x.reshape(-1, 512), L.Linear(512, 600))
+    assert snr(model, minilow.quantize(model, [x[0]]), x[1]) > 15  # one step for a token gives 10
 
 
 def test_tokens_may_be_the_rows_of_a_matrix():

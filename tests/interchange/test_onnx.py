@@ -160,3 +160,21 @@ def test_arithmetic_on_masks_and_integers(dtype, export):
     model = Sequential(on_integers)
     for y, expected in zip(export(model, x)(input=x), evaluate(model, x), strict=True):
         np.testing.assert_array_equal(y, expected, strict=True)
+
+
+@pytest.mark.parametrize("length", [8, 19])
+def test_mx_integers_are_rounded_exactly(length, export):
+    model, x = Sequential(Q.MX("int8", 8)), normal(3, 40, length)
+    x[0, 0] = 0
+    x[1, :, 0] = 2.0 ** np.arange(-20, 20)
+    x[2, :, 0] = np.nextafter(x[1, :, 0], np.float32(0))
+    x[1:, :, 1:] *= x[1:, :, :1] / 8
+    np.testing.assert_array_equal(export(model, x)(input=x)[0], evaluate(model, x))
+
+
+@pytest.mark.parametrize(("format", "group"), [("onnx", None), ("onnx", 32), ("qdq", None)])
+def test_a_quantised_head(format, group, export):
+    x = normal(3, 5, 40)
+    layers = Sequential(lambda x: x.reshape(-1, 40), L.Linear(40, 90))
+    model = minilow.quantize(layers, [x], group=group)
+    np.testing.assert_allclose(export(model, x, format)(input=x)[0], evaluate(model, x), atol=1e-5)

@@ -56,6 +56,13 @@ def _obstacle(node: NodeView) -> str | None:
     return None
 
 
+def _is_head(node: NodeView) -> bool:
+    """A language model's head has steps for runs of its inputs, which only floats can follow here."""
+    if node.op != "Linear" or not rounding_of(node).is_mx_int8:
+        return False
+    return node.inputs[1].dtype == ENCODED and operation_of(node.makers[1]).scales_by_output
+
+
 def _multiplies_integers(node: NodeView) -> bool:
     return node.op in PRODUCTS and _obstacle(node) is None
 
@@ -104,6 +111,8 @@ class QdqWriter(OnnxWriter):
             return (
                 self.dense(view) if view.x.ndim == 2 and as_bytes(rounding_of(view)) else self.by_rows(view)
             )
+        if _is_head(view):
+            return super().write(node, *inputs)
         if node.op in PRODUCTS and (node.op.startswith("Bit") or node.settings["input"]):
             raise ValueError(f"{_obstacle(view)}; format='onnx' takes more kinds of layer")
         if node.op in (*PRODUCTS, "TransposedConvolution2D") and held[0]:  # or its weights would be rounded

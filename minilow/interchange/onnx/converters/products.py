@@ -60,9 +60,27 @@ def quantized(out: OnnxWriter, description: Any, x: str | Scaled, value: int, ax
         return Scaled(out.emit("Sign", x), 1)
     if format.is_fixed:
         return under_fixed_steps(out, x, format, ndim)
+    if format.is_mx_int8 and ndim and axis % ndim == ndim - 1:
+        return Scaled(_in_mx_int8(out, x, out.specs[value].shape[-1], int(format.block[1])))
     require(format.is_absmax, f"its activations are {description['name']}, which ONNX lacks")
     places = in_absmax_steps(out, x, format, ndim, axis)
     return dataclasses.replace(places, name=out.emit("Round", places.name), peak=format.high)
+
+
+def _in_mx_int8(out: OnnxWriter, x: str, length: int, block: int) -> str:
+    """Return x rounded to MXINT8 along its last axis, which has this length."""
+    require(isinstance(length, int), "its MX blocks must lie along an axis of a fixed length")
+    lacking = -length % block
+    rows = out.emit("Pad", out.emit("Reshape", x, [-1, length]), [0, 0, 0, lacking])
+    blocks = out.emit("Reshape", rows, [-1, block])
+    peak = out.emit("Max", out.emit("ReduceMax", out.emit("Abs", blocks), [1]), 2.0**-126)
+    # The nearest power of two, and then the one below: a rounded logarithm cannot be floored exactly.
+    nearest = out.emit("Pow", 2.0, out.emit("Round", out.emit("Div", out.emit("Log", peak), math.log(2))))
+    power = out.emit("Where", out.emit("Greater", nearest, peak), out.emit("Div", nearest, 2.0), nearest)
+    step = out.emit("Div", power, 64.0)
+    levels = out.emit("Clip", out.emit("Round", out.emit("Div", blocks, step)), -127.0, 127.0)
+    rows = out.emit("Reshape", out.emit("Mul", levels, step), [-1, length + lacking])
+    return out.emit("Reshape", out.emit("Slice", rows, [0], [length], [1]), out.emit("Shape", x))
 
 
 def in_absmax_steps(out: OnnxWriter, x: str, format: NumberFormat, ndim: int, axis: int) -> Scaled:
