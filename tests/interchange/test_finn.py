@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import minilow
 import minilow.functions as F
 import minilow.links as L
 import minilow.quantizers as Q
@@ -51,7 +52,7 @@ def check_structure(file):
     """Assert what FINN needs to put every layer in one partition, unchanged."""
     places = [i for i, op in enumerate(operators(file)) if op in IN_HARDWARE]
     assert places == list(range(places[0], places[-1] + 1))
-    assert not {"Conv", "Pad", "BipolarQuant"} & set(operators(file))
+    assert not {"Conv", "Pad", "BipolarQuant", "Add", "Div"} & set(operators(file))
     assert "Im2Col" in operators(file) or "MaxPoolNHWC" not in operators(file)
     assert operators(file)[:2] != ["Reshape", "Reshape"]
     for node in file.graph.node:
@@ -73,8 +74,8 @@ def check_structure(file):
             assert all(kind.is_integer() and kind.name != "BINARY" for kind in kinds)
             weights = file.get_initializer(file.find_producer(node.input[1]).input[0])
             assert not np.isin(weights, (0, 1)).all()
-        elif node.op_type in ("Add", "Mul", "Div"):
-            assert file.get_initializer(node.input[1]) is not None
+        elif node.op_type == "Mul":
+            assert not np.allclose(file.get_initializer(node.input[1]), 1, atol=1e-5)
 
 
 def cnn(*middle, precision=Precision.binary, **options):
@@ -164,6 +165,16 @@ def test_the_scores_are_the_frozen_models(name, tmp_path):
     np.testing.assert_allclose(executed(file, x), frozen(x), 1e-5, 1e-4)
 
 
+@pytest.mark.parametrize("integer_only", [False, True])
+def test_a_model_from_quantize(integer_only, tmp_path):
+    x = normal(8, *IMAGE)
+    layers = L.Convolution2D(None, 6, 3, pad=1), norm(), F.relu, pool(2), L.Linear(None, 8)
+    model = minilow.quantize(trained(Sequential(*layers), x), [x], integer_only=integer_only)
+    frozen, file = exported(model, x, tmp_path)
+    check_structure(file)
+    np.testing.assert_allclose(executed(file, x), frozen(x), 1e-5, 1e-4)
+
+
 @pytest.mark.parametrize("rounding", ["rne", "rnaz", "rtz", "down"])
 def test_ties_fall_as_in_the_frozen_model(rounding, tmp_path):
     """Half of the inputs, and of the first layer's sums, lie halfway between two integers."""
@@ -176,6 +187,16 @@ def test_ties_fall_as_in_the_frozen_model(rounding, tmp_path):
     x = np.rint(4 * normal(30, 6)) / 2
     frozen, file = exported(model, x, tmp_path)
     np.testing.assert_array_equal(executed(file, x), frozen(x))
+
+
+@pytest.mark.parametrize("scaled", [lambda x: x * 1e-7 + 1e-6, lambda x: x * 1.00001])
+def test_a_small_shift_and_a_factor_near_one_are_kept(scaled, tmp_path):
+    """FINN runs RemoveIdentityOps, which drops an Add or a Mul that does little."""
+    x = normal(8, *VECTOR)
+    frozen, file = exported(trained(Sequential(dense(8), F.relu, scaled), x), x, tmp_path)
+    from qonnx.transformation.remove import RemoveIdentityOps
+
+    np.testing.assert_allclose(executed(file.transform(RemoveIdentityOps()), x), frozen(x), 2e-6)
 
 
 @pytest.mark.parametrize(
@@ -229,6 +250,7 @@ def second(make):
 
 
 ACCUMULATING = Precision(Q.Sign(), Q.Sign(), accumulate=Q.Accumulator(4))
+ROUNDING_ITS_OUTPUT = Precision(Q.Sign(), Q.Sign(), output=Q.Fixed(6, 1))
 REFUSED = [
     (lambda: Sequential(conv(6, Precision(weight=Q.Sign())), dense(3)), "in /0 .*floats.*input quantiser"),
     (second(lambda: conv(6, Precision(Q.Sign()))), "in /1 .*weight quantiser"),
@@ -244,6 +266,9 @@ REFUSED = [
     (between(pool((1, 2))), "after /0 .*Make both square"),
     (between(pool(2), pool(2)), "after /0 .*one larger window"),
     (between(lambda x: F.average_pooling_2d(x, 2)), "AveragePooling2D after /0 .*Use max pooling"),
+    (between(lambda x: F.max(x, axis=(2, 3))), "Max after /0 .*Use max_pooling_2d"),
+    (between(lambda x: F.pad(x, ((0, 0), (0, 0), (1, 1), (1, 1)), "constant")), "Pad after /0 .*`pad_value`"),
+    (lambda: Sequential(dense(3, ROUNDING_ITS_OUTPUT)), "Quantize .* /0 .*output quantiser"),
     (between(F.silu), "SiLU after /0 .*monotone"),
     (between(lambda x: x + normal(7, 7)), "Add after /0 .*one number for each channel"),
     (between(lambda x: x.transpose(0, 2, 3, 1)), "Transpose after /0 .*only flatten"),

@@ -44,9 +44,10 @@ def export_onnx(
             integer networks: it folds the norms, and rounds biases and shortcuts, so that runtimes fuse its
             QuantizeLinear and DequantizeLinear nodes into their kernels. It takes ranges from the model's
             steps, and does best with real inputs as `example`. 'qonnx' has Quant and BipolarQuant nodes and a
-            batch of 1, for hls4ml and other readers of Brevitas's files. 'finn' is QONNX in integers and
-            thresholds, which FINN's default steps compute exactly, in one dataflow partition. Every layer
-            must then have quantisers for its input and its weights.
+            batch of 1, for hls4ml and other readers of Brevitas's files. FINN may change its results without
+            a warning, as by padding signs with −1, so give FINN 'finn': QONNX in integers and thresholds,
+            which its default steps compute exactly, in one dataflow partition. Every layer must then have
+            quantisers for its input and its weights.
         pixels, classes: As in `freeze`; they go into the file's metadata. None keeps a frozen model's own.
     """
     choice("format", format, _WRITERS)

@@ -1,4 +1,4 @@
-"""A frozen graph in QONNX, in the form that Brevitas gives FINN and hls4ml.
+"""A frozen graph in QONNX, in the form that Brevitas writes. For FINN itself, see `finn/`.
 
 The shapes are fixed, at a batch of 1. A weight is a float constant under a Quant or a BipolarQuant, and an
 activation's Quant comes right after its norm or ReLU.
@@ -147,9 +147,8 @@ class QonnxWriter(OnnxWriter):
         elif (abs(W) == 1).all():  # the scale follows the sums, so that a sum of 0 is 0
             weights = self._sign(arranged, True)
         else:
-            span = min(int(W.min()), -1), max(int(W.max()), 1)
             steps = _steps(scale, W.ndim)
-            weights = self._quant(arranged * steps, span, steps)
+            weights = self._quant(arranged * steps, weight_span(W), steps)
             scale = None
         if convolves:
             y = self.convolved(node, W.shape[2:], x, weights)
@@ -160,6 +159,11 @@ class QonnxWriter(OnnxWriter):
         if "threshold" in node.arrays:
             y = self._bits(view.result, y, node.arrays["threshold"], node.arrays["flip"])
         return y
+
+
+def weight_span(W: np.ndarray) -> Span:
+    """Return a span for integer weights. It has at least two bits, since a Quant of one bit gives ±1."""
+    return min(int(W.min()), -1), max(int(W.max()), 1)
 
 
 def _input_format(node: NodeView) -> InputFormat:

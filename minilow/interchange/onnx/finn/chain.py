@@ -5,7 +5,8 @@ from minilow.inference.graph.nodes import PRODUCTS, Graph, Node, leaves, makers_
 from minilow.inference.graph.views import NodeView
 from minilow.utils.arguments import require
 
-_LACKING = ("TransposedConvolution2D", "MatrixProduct", "Recurrence", "Attention", "EmbedID")
+_UNSUPPORTED = ("TransposedConvolution2D", "MatrixProduct", "Recurrence", "Attention", "EmbedID")
+_ROUNDINGS = ("Pack", "Quantize")
 
 
 class ChainNode(NodeView):
@@ -27,23 +28,17 @@ def chain_of(graph: Graph, specs: dict[int, Spec]) -> list[ChainNode]:
     )
     makers = makers_of(graph.nodes)
     chain = []
-    after = "at the input"
+    after_last_link = "at the input"
     for node in needed(graph.nodes, graph.outputs):
-        if node.inputs:
-            chain.append(ChainNode(node, specs, makers, f"in {node.layer}" if node.layer else after))
-        if node.inputs and node.layer and node.op != "Pack":  # freezing has moved a Pack away from its link
-            after = f"after {node.layer}"
+        if not node.inputs:
+            continue
+        place = f"in {node.layer}" if node.layer else after_last_link
+        chain.append(ChainNode(node, specs, makers, place))
+        # A rounding's link may stand elsewhere in the model, so it would not help to find the next node.
+        if node.layer and node.op not in _ROUNDINGS:
+            after_last_link = f"after {node.layer}"
     for member in chain:
-        member.require(
-            member.op not in _LACKING,
-            "FINN's default steps have no such layer. Use dense or convolutional ones",
-        )
-        member.require(
-            len(member.varying) == len(member.results) == 1,
-            "FINN's default steps build no branches. Remove the shortcut, or use format='qonnx' with steps "
-            "of your own",
-        )
-        member.require(member.y.dtype not in ("float16", "float64"), "only float32 models are exported")
+        _check(member)
     require(
         any(member.op in PRODUCTS for member in chain),
         "cannot export to FINN: the model must have a dense or convolutional layer",
@@ -62,3 +57,16 @@ def split(chain: list[ChainNode]) -> tuple[list[ChainNode], list[list[ChainNode]
         else:
             runs[-1].append(node)
     return products, runs
+
+
+def _check(node: ChainNode) -> None:
+    node.require(
+        node.op not in _UNSUPPORTED,
+        "FINN's default steps have no such layer. Use dense or convolutional ones",
+    )
+    node.require(
+        len(node.varying) == len(node.results) == 1,
+        "FINN's default steps build no branches. Remove the shortcut, or use format='qonnx' with steps "
+        "of your own",
+    )
+    node.require(node.y.dtype not in ("float16", "float64"), "only float32 models are exported")

@@ -8,7 +8,8 @@ from minilow.core.specs import Spec
 from minilow.inference.graph.nodes import Graph
 from minilow.interchange.onnx.finn.activations import Activation, byte_format
 from minilow.interchange.onnx.finn.chain import ChainNode, chain_of, split
-from minilow.interchange.onnx.finn.layers import Coding, Layer, Matrix
+from minilow.interchange.onnx.finn.coding import Coding, Matrix, coding_of, matrix_of
+from minilow.interchange.onnx.finn.layers import FinnLayer
 from minilow.interchange.onnx.finn.thresholds import on_input, on_sums
 
 
@@ -24,13 +25,19 @@ class Unit(NamedTuple):
 def pipeline_of(graph: Graph, specs: dict[int, Spec]) -> tuple[list[Unit], list[ChainNode]]:
     """Return a unit for each layer, and the nodes that follow the last one."""
     products, runs = split(chain_of(graph, specs))
-    layers = [Layer(products[0], byte_format(runs[0])), *map(Layer, products[1:])]
-    activations = [Activation(*each) for each in zip([None, *layers], runs, layers)]
+    layers = [FinnLayer(products[0], byte_format(runs[0]))]
+    layers += [FinnLayer(node) for node in products[1:]]
+    sources = [None, *layers[:-1]]
+    activations = [Activation(source, run, reader) for source, run, reader in zip(sources, runs, layers)]
+
+    # A layer's sums are negated where the next activation asks for it, and the last layer's never.
     signs = [activation.signs() for activation in activations]
-    output_signs = [each.sums for each in signs[1:]] + [np.ones(len(layers[-1].W), int)]
+    signs_of_sums = [each.sums for each in signs[1:]]
+    signs_of_sums.append(np.ones(len(layers[-1].W), int))
+
     units: list[Unit] = []
-    for layer, activation, sign, output_sign in zip(layers, activations, signs, output_signs):
-        coding = layer.coding(sign.codes)
+    for i, (layer, activation) in enumerate(zip(layers, activations)):
+        coding = coding_of(layer, signs[i].codes)
         thresholds = on_sums(activation, coding, units[-1].matrix) if units else on_input(activation, coding)
-        units.append(Unit(activation, coding, thresholds, layer.matrix(coding, output_sign)))
+        units.append(Unit(activation, coding, thresholds, matrix_of(layer, coding, signs_of_sums[i])))
     return units, runs[-1]
