@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := setup.py pyproject.toml $(wildcard minilow/kernels/cpu/*.* minilow/kernels/formulas/*.h)
 
-.PHONY: mnist test test-native test-installs test-gpu lint docs bench bench-firmware bench-gpu clean
+.PHONY: mnist test test-native test-installs test-gpu lint docs bench bench-firmware bench-finn bench-gpu clean
 
 mnist: $(VENV)/built $(VENV)/extra-plot  ## train the binary MLP; ARGS="--download" uses the full data set
 	$(BIN)/python examples/mnist_bnn.py $(ARGS)
@@ -37,6 +37,11 @@ bench-firmware: $(VENV)/built $(VENV)/extra-test  ## rewrites the instruction co
 	$(if $(and $(CMSIS_NN),$(TFLITE)),,$(error set CMSIS_NN to a checkout of CMSIS-NN, and TFLITE to a folder of int8 models))
 	$(BIN)/python -m benchmarks.firmware "$(CMSIS_NN)" "$(TFLITE)"/*.tflite --write
 
+# FINN is a checkout of Xilinx/finn, and MNIST a folder with that data set.
+bench-finn: $(VENV)/built $(VENV)/extra-onnx $(VENV)/finn/built  ## compares FINN's scores with the frozen models'
+	$(if $(and $(FINN),$(MNIST)),,$(error set FINN to a checkout of FINN, and MNIST to a folder with that data set))
+	$(BIN)/python -m benchmarks.finn_networks "$(MNIST)" "$(FINN)" --python $(VENV)/finn/bin/python $(ARGS)
+
 # These two install nothing, so they work with no network: they use the first Python that has CuPy.
 HAS_CUPY = import importlib.util as u, sys; sys.exit(not u.find_spec("cupy"))
 GPU_PYTHON = $(or $(shell for p in $(BIN)/python $(PYTHON); do $$p -c '$(HAS_CUPY)' 2>/dev/null && echo $$p && break; done),\
@@ -57,6 +62,12 @@ $(BIN)/python:
 $(VENV)/built: $(SOURCES) | $(BIN)/python
 	@echo "Building minilow, which takes a minute or two"
 	$(BIN)/python -m pip install -q -e .
+	@touch $@
+
+# FINN needs an older NumPy and qonnx than minilow does, so it has an environment of its own.
+$(VENV)/finn/built: benchmarks/finn_requirements.txt | $(BIN)/python
+	$(PYTHON) -m venv $(VENV)/finn
+	$(VENV)/finn/bin/python -m pip install -q -r $<
 	@touch $@
 
 # The peer llama.cpp is built for this CPU.

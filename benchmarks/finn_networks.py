@@ -94,8 +94,8 @@ def ternary():
 
 
 NETWORKS = {
-    "example": lambda: mnist_bnn.cnn(8),
-    "example, pad -1": lambda: mnist_bnn.cnn(8, pad_value=-1),
+    "example, pad 0": lambda: mnist_bnn.cnn(gradient_bits=8),
+    "example, pad -1": lambda: mnist_bnn.cnn(gradient_bits=8, pad_value=-1),
     "binary, pad 0": lambda: cnn(Precision.binary),
     "binary, pad -1": lambda: cnn(Precision.binary, pad_value=-1),
     "binary, pad -1, norm first": lambda: cnn(Precision.binary, pad_value=-1, pools_first=False),
@@ -112,7 +112,16 @@ NETWORKS = {
 
 
 def as_input(images, name):
-    return np.rint(255 * images).astype(np.uint8) if "uint8" in name else 2 * images - 1
+    if "uint8" in name:
+        return np.rint(255 * images).astype(np.uint8)
+    return 2 * images - 1
+
+
+def loaded(path, images):
+    """Return a frozen model from its file, and the images in its range of pixels."""
+    frozen = inference.load(path)
+    black, white = frozen.pixels
+    return frozen, black + (white - black) * images
 
 
 def trained(name, train):
@@ -127,6 +136,7 @@ def trained(name, train):
 
 
 def compare(name, frozen, x, labels, args):
+    """Print how FINN's scores compare, and return whether all agree with every layer in the partition."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         inference.export_onnx(frozen, None, path, format=args.format)
@@ -135,7 +145,7 @@ def compare(name, frozen, x, labels, args):
         result = dict(np.load(path.with_suffix(".npz")))
     if "error" in result:
         print(f"{name}: FINN fails with {result['error']}", flush=True)
-        return
+        return False
     scores = frozen(x)
     errors = abs(result["outputs"] - scores).max(1)
     left = sorted(IN_HARDWARE_ONLY.intersection(result["host"].tolist()))
@@ -145,6 +155,7 @@ def compare(name, frozen, x, labels, args):
         f"partition, and {', '.join(left) or 'no layer'} outside it",
         flush=True,
     )
+    return bool((errors < TOLERANCE).all()) and not left
 
 
 def main():
@@ -155,14 +166,21 @@ def main():
     parser.add_argument("--images", type=int, default=100)
     parser.add_argument("--format", choices=("finn", "qonnx"), default="finn")
     parser.add_argument("--networks", nargs="*", choices=NETWORKS, default=list(NETWORKS), metavar="NAME")
+    parser.add_argument("--frozen", nargs="+", default=[], help="files such as mnist_bnn.py's model.npz")
     parser.add_argument("--imported", nargs="+", default=[], help="QONNX files that take pixels in [0, 1]")
     args = parser.parse_args()
     train, test = datasets.get_mnist(ndim=3, root=args.data, download=False)
     images, labels = iterators.concat_examples(test[: args.images])
+    passed = []
     for name in args.networks:
-        compare(name, trained(name, train), as_input(images, name), labels, args)
+        passed.append(compare(name, trained(name, train), as_input(images, name), labels, args))
+    for path in args.frozen:
+        frozen, x = loaded(path, images)
+        passed.append(compare(Path(path).name, frozen, x, labels, args))
     for path in args.imported:
-        compare(Path(path).name, inference.import_onnx(path), images, labels, args)
+        passed.append(compare(Path(path).name, inference.import_onnx(path), images, labels, args))
+    if not all(passed):
+        sys.exit(f"FINN changed or could not place {passed.count(False)} of {len(passed)} networks")
 
 
 if __name__ == "__main__":
