@@ -65,9 +65,11 @@ $(VENV)/built: $(SOURCES) | $(BIN)/python
 	@touch $@
 
 # FINN needs an older NumPy and qonnx than minilow does, so it has an environment of its own.
+# FINN's own protobuf comes last, since this qonnx asks for an older one that is much slower.
 $(VENV)/finn/built: benchmarks/finn_requirements.txt | $(BIN)/python
 	$(PYTHON) -m venv $(VENV)/finn
 	$(VENV)/finn/bin/python -m pip install -q -r $<
+	$(VENV)/finn/bin/python -m pip install -q --no-deps protobuf==5.29.6
 	@touch $@
 
 # The peer llama.cpp is built for this CPU.

@@ -18,6 +18,22 @@ UNUSED = ("pyverilator", "pyverilator.util", "pyverilator.util.axi_utils", "finn
 STEPS = ("qonnx_to_finn", "tidy_up", "streamline", "convert_to_hw", "create_dataflow_partition")
 
 
+def check_types(model, names, values):
+    """Fail if a value does not fit its integer type, which the hardware would then cut short.
+
+    This takes the place of qonnx's own pass, which rounds such values, and needs seconds for each image.
+    """
+    for name in names:
+        kind = model.get_tensor_datatype(name)
+        if not kind.is_integer():
+            continue
+        distinct = np.unique(values[name])
+        ends = float(distinct[0]), float(distinct[-1])
+        if (distinct % 1).any() or not all(map(kind.allowed, ends)):
+            raise ValueError(f"{name} has values that are not {kind.name}")
+    return values
+
+
 def run(path, folder):
     from finn.builder import build_dataflow_steps
     from finn.builder.build_dataflow_config import DataflowBuildConfig
@@ -29,8 +45,11 @@ def run(path, folder):
     for step in STEPS:
         model = getattr(build_dataflow_steps, f"step_{step}")(model, config)
     parent = ModelWrapper(f"{folder}/intermediate_models/dataflow_parent.onnx")
-    source, result = parent.graph.input[0].name, parent.graph.output[0].name
-    outputs = [execute_onnx(parent, {source: x[None]})[result] for x in np.load(path.with_suffix(".npy"))]
+    source = parent.graph.input[0].name
+    result = parent.graph.output[0].name
+    inputs = np.load(path.with_suffix(".npy"))
+    with mock.patch("qonnx.core.onnx_exec.sanitize_quant_values", check_types):
+        outputs = [execute_onnx(parent, {source: x[None]})[result] for x in inputs]
     return {
         "outputs": np.concatenate(outputs),
         "hardware": [node.op_type for node in model.graph.node],
