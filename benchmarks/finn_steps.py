@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import onnxruntime
 
 # FINN imports these for simulation and for its own tests. The steps below call none of them.
 UNUSED = ("pyverilator", "pyverilator.util", "pyverilator.util.axi_utils", "finn.util.test")
@@ -65,6 +66,7 @@ def main():
     sys.path.insert(0, str(args.finn / "src"))
     sys.modules.update({name: mock.MagicMock() for name in UNUSED})
     warnings.simplefilter("ignore")
+    onnxruntime.set_default_logger_severity(3)  # errors only: it warns at each of FINN's 1-D poolings
     for path in args.files:
         with tempfile.TemporaryDirectory() as folder:
             try:
