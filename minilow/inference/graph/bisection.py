@@ -13,3 +13,8 @@ def first_passing(test: Callable[[np.ndarray], np.ndarray], low: np.ndarray, hig
         low = np.where(passes, low, middle)
         high = np.where(passes, middle, high)
     return high
+
+
+def floats_at(places: np.ndarray) -> np.ndarray:
+    """Return the float32 values that lie so many places from 0, so that a search can run over floats."""
+    return np.where(places < 0, 2**31 - places, places).astype(np.uint32).view(np.float32)

@@ -15,7 +15,7 @@ from collections.abc import Callable
 import numpy as np
 
 from minilow.core.specs import ENCODED, Spec
-from minilow.inference.graph.bisection import first_passing
+from minilow.inference.graph.bisection import first_passing, floats_at
 from minilow.inference.graph.checking import infer
 from minilow.inference.graph.nodes import Graph, Node, leaves, makers_of
 from minilow.inference.graph.operations import operation_of
@@ -33,11 +33,6 @@ def fold(graph: Graph) -> None:
     graph.prune()
 
 
-def _floats(order: np.ndarray) -> np.ndarray:
-    """Return the float32 values that these integers count, in ascending order, from 0."""
-    return np.where(order < 0, 2**31 - order, order).astype(np.uint32).view(np.float32)
-
-
 def _pull_back(
     pack: Node, f: Callable[[np.ndarray], np.ndarray], dtype: str = "float32", must_rise: bool = False
 ) -> bool:
@@ -46,7 +41,7 @@ def _pull_back(
     largest = np.full(len(flip), np.float32(np.finfo(dtype).max).view(np.int32), np.int64)
 
     def at(order: np.ndarray) -> np.ndarray:
-        return f(_floats(order).astype(dtype)).astype(np.float32)
+        return f(floats_at(order).astype(dtype)).astype(np.float32)
 
     if any(np.isnan(at(order)).any() for order in (-largest, largest, 0 * largest)):
         return False
@@ -56,7 +51,7 @@ def _pull_back(
         return False
     edge = first_passing(lambda order: (at(order) >= threshold) == last, -largest, largest)
     # A channel that never changes gets a test that always holds.
-    pack.arrays = {"threshold": np.where(first == last, -np.inf, _floats(edge)), "flip": flip ^ ~last}
+    pack.arrays = {"threshold": np.where(first == last, -np.inf, floats_at(edge)), "flip": flip ^ ~last}
     return True
 
 

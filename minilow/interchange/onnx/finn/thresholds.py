@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from minilow.inference.graph.bisection import first_passing
+from minilow.inference.graph.bisection import first_passing, floats_at
 from minilow.interchange.onnx.finn.activations import LIMIT, Activation
 from minilow.interchange.onnx.finn.coding import Coding, Matrix, type_span
 from minilow.kernels.operand import Span
@@ -18,8 +18,8 @@ def on_input(activation: Activation, coding: Coding) -> np.ndarray:
         return _least(activation, coding, lambda x: x, span).astype(np.float32)
     # Floats are searched by their places in the order of all float32 values.
     last = int(np.float32(LIMIT).view(np.int32))
-    places = _least(activation, coding, _floats, (-last, last))
-    return _floats(places)
+    places = _least(activation, coding, floats_at, (-last, last))
+    return floats_at(places)
 
 
 def on_sums(activation: Activation, coding: Coding, source: Matrix) -> np.ndarray:
@@ -60,9 +60,3 @@ def _least(
 
     shape = (len(wanted), activation.channels)
     return first_passing(passes, np.full(shape, span[0] - 1), np.full(shape, span[1] + 1)).T
-
-
-def _floats(places: np.ndarray) -> np.ndarray:
-    """Return the float32 values that lie so many places from 0."""
-    magnitudes = abs(places).astype(np.int32).view(np.float32)
-    return np.copysign(magnitudes, places).astype(np.float32)
