@@ -7,7 +7,11 @@
 #endif
 #define KERNEL static inline __attribute__((always_inline))
 #define RARELY(condition) __builtin_expect(condition, 0)
+#if __GNUC__ >= 8 && !defined(__clang__) /* without noipa, GCC 12 can overlook a loop's stores and drop the call */
+#define APART static __attribute__((noipa))
+#else
 #define APART static __attribute__((noinline))
+#endif
 #else
 #define KERNEL static inline
 #define RARELY(condition) (condition)
