@@ -63,7 +63,8 @@ def quantize(
             group)`. A language model needs groups below 8 bits. `weight_bits` is then at most 8.
         integer_only: Also rounds shortcuts, the inputs of averages and concatenations, and all else that is
             stored between layers, to `input_bits` under a learned step. Only the first layer's input may then
-            be wider, and no step is computed at run time.
+            be wider, and those of an inner sigmoid, tanh, SiLU, Mish or softmax, which have at least 8 bits.
+            No step is computed at run time.
         exclude: Link paths such as '/fc'. Those links, and all below them, stay as they are.
     """
     Precision.integer(weight_bits, input_bits)  # which checks them
@@ -133,7 +134,11 @@ def _give_formats(
         precision = layer.precision or Precision()
         is_wide = use.is_first if integer_only else use.is_outer
         bits = max(input_bits, _OUTER_BITS) if is_wide else input_bits
-        if layer.multiplies and _is_wider(precision.input, bits):
+        old = format_of(precision.input)
+        needs_fixed_step = integer_only and old.kind != "bits" and old.scale_from != "fixed"
+        if needs_fixed_step:
+            bits = min(bits, old.bits)
+        if layer.multiplies and (needs_fixed_step or _is_wider(precision.input, bits)):
             parts = (None, False) if integer_only else (own_group, use.takes_tokens)
             quantizer = _input_quantizer(precision.input, bits, *parts)
             layer.precision = dataclasses.replace(precision, input=quantizer)
@@ -176,7 +181,8 @@ def _is_wider(old: Quantizer | None, bits: int) -> bool:
 
 def _input_quantizer(old: Quantizer | None, bits: int, group: int | None, takes_tokens: bool) -> Quantizer:
     format = format_of(old)
-    if format.low == format.zero:  # in an imported file, such a range often stands for a ReLU
+    # In an imported file, a fixed range that starts at 0 often stands for a ReLU.
+    if format.scale_from == "fixed" and format.low == format.zero:
         return LearnedInteger(bits, signed=False)
     if group and bits == 8:
         return MX("int8", group)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from collections.abc import Collection, Hashable
 
 from minilow.compression.batches import StoredBatches
@@ -18,6 +19,9 @@ from minilow.utils.arguments import require
 Site = tuple[str, str]  # a link's path, and a result's name there
 _AVERAGES = ("Mean", "AveragePooling2D")
 _MOVES = ("MaxPooling2D", "Reshape", "Transpose", "GetItem", "Pad", "Concat")  # which keep a step
+# With rounded inputs, C has a table for each of these, or for a softmax stores bytes.
+_CURVES = ("Sigmoid", "Tanh", "SiLU", "Mish", "Softmax")
+_CURVE_BITS = 8  # at least, since nothing multiplies these inputs
 
 
 class _Sets:
@@ -46,7 +50,8 @@ def round_stored_values(
     So each is stored once, and rounded once. The original's `spared` links stay as they are.
     """
     trace, sites = _traced(original, batches)
-    links, sets = dict(model.namedlinks()), _Sets()
+    links = dict(model.namedlinks())
+    sets = _Sets()
     untouched = {path for path, link in original.namedlinks() if link in spared}
     layers = []
     for call in trace.calls:
@@ -56,17 +61,22 @@ def round_stored_values(
         elif isinstance(call.function, Product) and _awaits_step(links.get(call.caller), bits):
             layers.append(call.caller)
             sets.join(call.inputs[0], call.caller)
-    wanted = []
-    for value in _stored_floats(trace, bits):
+    wanted: dict[Site, int] = {}
+    for value, width in _wanted_bits(trace, bits).items():
         require(value in sites, "integer_only needs a model that defines forward, and not __call__")
         if sites[value][0] not in untouched:
-            wanted.append(sites[value])
+            wanted[sites[value]] = width
             sets.join(value, sites[value])
-    quantizers = {sets.find(site): LearnedInteger(bits).to_device(model.device) for site in wanted}
+
+    quantizers: dict[Hashable, LearnedInteger] = {}
+    for site in sorted(wanted, key=wanted.__getitem__):  # the narrowest member decides for its set
+        if sets.find(site) not in quantizers:
+            quantizers[sets.find(site)] = LearnedInteger(wanted[site]).to_device(model.device)
     for path, name in wanted:
+        quantizer = quantizers[sets.find((path, name))]
         results = result_quantizers(links[path])
-        if not hasattr(results, name) or results[name].bits > bits:
-            results.add_link(name, quantizers[sets.find((path, name))])
+        if not hasattr(results, name) or results[name].bits > quantizer.bits:
+            results.add_link(name, quantizer)
     for path in layers:
         if path not in untouched and sets.find(path) in quantizers:
             links[path].input_quantizer = quantizers[sets.find(path)]
@@ -96,21 +106,46 @@ def _awaits_step(layer: Link | None, bits: int) -> bool:
     return is_new and getattr(quantizer, "bits", None) == bits
 
 
-def _stored_floats(trace: Trace, bits: int) -> list[Value]:
-    """Return the values that meet others, are averaged or are read twice, and are not rounded yet."""
+def _wanted_bits(trace: Trace, bits: int) -> dict[Value, int]:
+    """Return the floats that need rounding, or a narrower one than they have, and to how many bits."""
     readers: dict[Value, list[Call]] = collections.defaultdict(list)
-    narrow: set[Value] = set()
+    for call in trace.calls:
+        for x in _varying(call):
+            readers[x].append(call)
+    present = _present_bits(trace)
+    before_layers = _before_layers(trace)
+    wanted = {}
+    for call in trace.calls:
+        y = call.outputs[0]
+        if len(call.outputs) > 1 or y.array.dtype.kind != "f":
+            continue
+        if len(readers[y]) > 1 or any(map(_needs_stored_inputs, readers[y])):
+            wanted[y] = bits
+        elif y in before_layers and readers[y][0].function.label in _CURVES:
+            wanted[y] = max(bits, _CURVE_BITS)
+    return {y: width for y, width in wanted.items() if present.get(y, math.inf) > width}
+
+
+def _needs_stored_inputs(call: Call) -> bool:
+    return len(_varying(call)) > 1 or call.function.label in _AVERAGES
+
+
+def _present_bits(trace: Trace) -> dict[Value, int]:
+    """Return the values that the model rounds already, each with its bits."""
+    present: dict[Value, int] = {}
     for call in trace.calls:
         inputs = _varying(call)
-        for x in inputs:
-            readers[x].append(call)
-        is_quantizer = isinstance(call.function, Quantize) and call.function.quantizer.bits <= bits
-        if is_quantizer or (call.function.label in _MOVES and len(inputs) == 1 and inputs[0] in narrow):
-            narrow.update(call.outputs)
+        if isinstance(call.function, Quantize):
+            present[call.outputs[0]] = call.function.quantizer.bits
+        elif call.function.label in _MOVES and len(inputs) == 1 and inputs[0] in present:
+            present[call.outputs[0]] = present[inputs[0]]
+    return present
 
-    def is_stored(y: Value) -> bool:
-        calls = readers[y]
-        return len(calls) > 1 or any(len(_varying(c)) > 1 or c.function.label in _AVERAGES for c in calls)
 
-    results = [call.outputs[0] for call in trace.calls if len(call.outputs) == 1]
-    return [y for y in results if y.array.dtype.kind == "f" and y not in narrow and is_stored(y)]
+def _before_layers(trace: Trace) -> set[Value]:
+    """Return the values on which some layer's input depends."""
+    found: set[Value] = set()
+    for call in reversed(trace.calls):
+        if isinstance(call.function, Product) or not found.isdisjoint(call.outputs):
+            found.update(_varying(call))
+    return found

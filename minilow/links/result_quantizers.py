@@ -48,7 +48,8 @@ class ResultQuantizers(Chain):
 def result_quantizers(link: Any) -> ResultQuantizers:
     """Return the link's child of that name, which is made if need be."""
     if not hasattr(link, "result_quantizers"):
-        link.result_quantizers = ResultQuantizers().to_device(link.device)
+        # An imported model's own __setattr__ would take this child for a layer that it never calls.
+        Link.__setattr__(link, "result_quantizers", ResultQuantizers().to_device(link.device))
         link.forward = Followed(link.forward, link.result_quantizers.rounded)
     return link.result_quantizers
 
