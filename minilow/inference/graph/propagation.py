@@ -20,6 +20,8 @@ def format_before(node: NodeView, format: NumberFormat | None) -> NumberFormat |
         return format
     if format.wraps:  # any other rounding keeps the order of values
         return None
+    if op == "Max":
+        return format
     if op == "ReLU":
         return format._replace(low=max(format.low, format.zero))
     if op == "Clip" and format.is_plain:

@@ -7,12 +7,19 @@ from minilow.inference.graph.epilogues import epilogue_of
 from minilow.inference.graph.views import NodeView
 from minilow.interchange.c import stages
 from minilow.interchange.c.stages import Stage
+from minilow.kernels.number_format import NumberFormat
+
+_ON_IMAGES = ("Convolution2D", "BitConvolution", "MaxPooling2D", "AveragePooling2D", "BitPooling")
 
 
 class End(NamedTuple):
-    """The input or the output. The model's own layers have scale·(element − zero_point) there."""
+    """The input or the output. An element stands for scale·(element − zero_point).
 
-    channels_last: bool
+    Attributes:
+        channel_axis: None unless it leads to or from a convolution or a pooling.
+    """
+
+    channel_axis: int | None
     scale: float
     zero_point: float
 
@@ -32,8 +39,10 @@ def _uniform_stages(node: NodeView) -> list[Stage] | None:
     if node.op == "Cast" or (node.op == "Quantize" and node.operation.format.is_uniform):
         return []
     epilogue = epilogue_of(node)
-    found = stages.made(epilogue.stages) if epilogue else None
-    return found if found is not None and stages.are_uniform(found) else None
+    if epilogue is None:
+        return None
+    found = stages.made(epilogue.stages)
+    return found if stages.are_uniform(found) else None
 
 
 def _from_output(nodes: list[NodeView], output: int) -> Iterator[NodeView]:
@@ -50,23 +59,76 @@ def last_transpose(nodes: list[NodeView], output: int) -> NodeView | None:
     return next(filter(_moves_channels_last, _from_output(nodes, output)), None)
 
 
-def input_of(nodes: list[NodeView]) -> End:
-    first: list[Stage] = []
-    value, channels_last = 0, False
+def last_rounding(nodes: list[NodeView], output: int) -> dict[NodeView, NumberFormat]:
+    """An imported file spells out its output's rounding. Return the first node of that, with the format."""
+    last = list(_from_output(nodes, output))
+    for rounds, clips, divides in zip(last, last[1:], last[2:]):
+        if (rounds.op, clips.op, divides.op) != ("Quantize", "Clip", "Divide"):
+            continue
+        whole = rounds.operation.format
+        low, high = clips.settings["x_min"], clips.settings["x_max"]
+        step = float(divides.vector(1)[0])
+        if None in (low, high) or step <= 0 or not whole.is_plain or whole.scaling_stages():
+            continue
+        low, high = whole.nearest(low), whole.nearest(high)
+        if 0 < high - low < 256:
+            return {divides: NumberFormat("integers", 8, low, high, steps=(step,))}
+    return {}
+
+
+def _keeps_axes(node: NodeView, value: int) -> bool:
+    """Return whether the result has the axes of one of its inputs, perhaps transposed."""
+    before = node.inputs[node.sources.index(value)].shape
+    after = node.y.shape
+    if node.op == "Reshape":  # as around a convolution in one dimension
+        return before[:2] == after[:2] and {len(before), len(after)} == {3, 4}
+    return len(before) == len(after)
+
+
+def _channel_axis_of_input(nodes: list[NodeView]) -> int | None:
+    axes: dict[int, int] = {}
+    for node in reversed(nodes):
+        axis = 1 if node.op in _ON_IMAGES else axes.get(node.result)
+        if axis is not None:
+            before = node.settings["axes"][axis] if node.op == "Transpose" else axis
+            axes |= {value: before for value in node.varying if _keeps_axes(node, value)}
+    return axes.get(0)
+
+
+def _channel_axis_of_output(nodes: list[NodeView], output: int) -> int | None:
+    axes: dict[int, int] = {}
     for node in nodes:
-        own = [] if moves_channels_first(node) or node.op == "Reshape" else _uniform_stages(node)
-        if node.varying[:1] != [value] or own is None:
+        if node.op in _ON_IMAGES:
+            axes[node.result] = 1
+        for value in node.varying:
+            if value in axes and _keeps_axes(node, value):
+                axis = axes[value]
+                after = list(node.settings["axes"]).index(axis) if node.op == "Transpose" else axis
+                axes.setdefault(node.result, after)
+    return axes.get(output)
+
+
+def input_of(nodes: list[NodeView]) -> End:
+    """The scale is that of the first quantiser's input, or else of the first layer's."""
+    first: list[Stage] = []
+    value = 0
+    for node in nodes:
+        own = [] if node.op in ("Transpose", "Reshape", "GetItem") else _uniform_stages(node)
+        if node.varying[:1] != [value] or own is None or node.op == "Quantize":
             break
         first += own
         value = node.result
-        channels_last |= moves_channels_first(node)
     slope, intercept = (each.item() for each in stages.as_line(first))
-    return End(channels_last, slope, -intercept / (slope or 1))
+    return End(_channel_axis_of_input(nodes), slope, -intercept / (slope or 1))
 
 
 def output_of(nodes: list[NodeView], output: int) -> End:
-    last = [
-        stage for node in reversed(list(_from_output(nodes, output))) for stage in _uniform_stages(node) or ()
-    ]
+    """The scale is that of an imported file's last rounding, or else of the last layer's result."""
+    rounding = last_rounding(nodes, output)
+    last: list[Stage] = []
+    for node in _from_output(nodes, output):
+        last = (_uniform_stages(node) or []) + last
+        if node in rounding:
+            break
     slope, intercept = (each.item() for each in stages.as_line(last))
-    return End(last_transpose(nodes, output) is not None, 1 / (slope or 1), intercept)
+    return End(_channel_axis_of_output(nodes, output), 1 / (slope or 1), intercept)

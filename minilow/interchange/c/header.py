@@ -68,21 +68,37 @@ def header_text(
 
 
 def _end(upper: str, word: str, spec: Spec, end: End) -> str:
-    """Return the macros of an image's layout, and of what integers stand for."""
-    prefix, text = f"{upper}_{word.upper()}", ""
-    if spec.ndim == 4:
-        is_last = end.channels_last or has_channels_last(spec.shape[1:])
-        axes = ("HEIGHT", "WIDTH", "CHANNELS") if is_last else ("CHANNELS", "HEIGHT", "WIDTH")
-        text += f"\n/* The {word} lies as [{']['.join(axes)}]. */\n"
-        text += f"#define {prefix}_CHANNELS_LAST {int(is_last)}\n"
-        text += "".join(f"#define {prefix}_{axis} {n}\n" for axis, n in zip(axes, spec.shape[1:]))
-    if spec.dtype != "float32":
-        zero = round(end.zero_point)
-        is_whole = abs(end.zero_point - zero) < 1e-4
-        text += f"\n/* An element n of the {word} stands for SCALE * (n - ZERO_POINT). */\n"
-        text += f"#define {prefix}_SCALE {literal(np.float32(end.scale))}\n"
-        text += f"#define {prefix}_ZERO_POINT ({zero if is_whole else literal(np.float32(end.zero_point))})\n"
+    prefix = f"{upper}_{word.upper()}"
+    return _layout(prefix, word, spec, end.channel_axis) + _scale(prefix, word, spec, end)
+
+
+def _layout(prefix: str, word: str, spec: Spec, channel_axis: int | None) -> str:
+    """Return the macros of an image or a signal. If no layer tells its channels, a picture's shape may."""
+    shape = spec.shape[1:]
+    if channel_axis is None and has_channels_last(shape):
+        channel_axis = 3
+    elif channel_axis is None and len(shape) == 3 and shape[0] in (1, 3):
+        channel_axis = 1
+    if len(shape) not in (2, 3) or channel_axis not in (1, len(shape)):
+        return ""
+    is_last = channel_axis != 1
+    pixels = ["HEIGHT", "WIDTH"] if len(shape) == 3 else ["WIDTH"]
+    axes = [*pixels, "CHANNELS"] if is_last else ["CHANNELS", *pixels]
+    text = f"\n/* The {word} lies as [{']['.join(axes)}]. */\n"
+    text += f"#define {prefix}_CHANNELS_LAST {int(is_last)}\n"
+    for axis, length in zip(axes, shape):
+        text += f"#define {prefix}_{axis} {length}\n"
     return text
+
+
+def _scale(prefix: str, word: str, spec: Spec, end: End) -> str:
+    if spec.dtype == "float32":
+        return ""
+    is_whole = abs(end.zero_point - round(end.zero_point)) < 1e-4
+    zero = round(end.zero_point) if is_whole else literal(np.float32(end.zero_point))
+    text = f"\n/* An element n of the {word} stands for SCALE * (n - ZERO_POINT). */\n"
+    text += f"#define {prefix}_SCALE {literal(np.float32(end.scale))}\n"
+    return text + f"#define {prefix}_ZERO_POINT ({zero})\n"
 
 
 def _pixels(upper: str, graph: Graph) -> str:

@@ -32,32 +32,39 @@ _OPERATORS |= {
     "Minimum": "{0} < {1} ? {0} : {1}",
     "Power": "powf({}, {})",
 }
-_KEEP_FORMATS = ("ReLU", "Clip", "MaxPooling2D", "Reshape", "Transpose", "GetItem", "Pad", "Concat")
+_KEEP_FORMATS = ("ReLU", "Clip", "MaxPooling2D", "Max", "Reshape", "Transpose", "GetItem", "Pad", "Concat")
 
 
 def write(sized: Sized, nodes: list[NodeView], output: int, source: CFile) -> None:
     """Add the loops of a graph at batch 1, whose value 0 is the input."""
     require(sized.specs[0].dtype in SPANS, "its input must be float32, uint8 or int8")
-    requested = requested_formats([(node, _input_format(node)) for node in nodes], [output])
-    out, layer = Loops(sized.nodes, sized.specs, output, requested, source), ""
-    moves_channels_last = ends.last_transpose(nodes, output)
+    formats: dict[NodeView, InputFormat] = {node: _input_format(node) for node in nodes}
+    formats.update(ends.last_rounding(nodes, output))
+    requested = requested_formats(list(formats.items()), [output])
+    out = Loops(sized.nodes, sized.specs, output, requested, source)
+    last_transpose = ends.last_transpose(nodes, output)
+    layer = ""
     for node in nodes:
         layer = node.layer or layer
+        lowering = _to_channels_last if node is last_transpose else _LOWERINGS.get(node.op, _elementwise)
         try:
-            shape, dtype, _ = node.y
-            is_end = node.op == "Cast" and node.result == output and dtype in SPANS
-            require(is_end or dtype in ("float32", "signs", "steps"), f"it must give float32, got {dtype}")
-            require(shape[:1] == (1,) and len(shape) > 1, f"it must keep the batch on axis 0, got {shape}")
-            require(len(node.results) == 1, "it must have one output; in place of a split, take slices")
-            require(node.varying, "it must depend on the input")
-            lowering = (
-                _to_channels_last if node is moves_channels_last else _LOWERINGS.get(node.op, _elementwise)
-            )
+            _check_result(node, output)
             out.keep(node.result, lowering(out, node))
         except ValueError as error:
             place = f"in {layer}" if node.layer else f"after {layer or 'the input'}"
             raise ValueError(f"{node.op} {place}: {error}") from None
     out.write_output()
+
+
+def _check_result(node: NodeView, output: int) -> None:
+    shape, dtype, _ = node.y
+    is_last_cast = node.op == "Cast" and node.result == output
+    may_be_bytes = is_last_cast or node.op in ("Reshape", "Transpose", "GetItem")
+    is_known = dtype in ("float32", "signs", "steps") or (may_be_bytes and dtype in SPANS)
+    require(is_known, f"it must give float32, got {dtype}")
+    require(shape[:1] == (1,) and len(shape) > 1, f"it must keep the batch on axis 0, got {shape}")
+    require(len(node.results) == 1, "it must have one output; in place of a split, take slices")
+    require(node.varying, "it must depend on the input")
 
 
 def _input_format(node: NodeView) -> InputFormat:
@@ -155,8 +162,10 @@ def _passes_of_both(*streams: Stream) -> Passes:
 def _quantize(out: Loops, node: NodeView) -> Stream:
     format = node.operation.format
     if format.threshold is not None:
-        values = (MULTIPLY, format.high - format.low), (ADD, format.low), (MULTIPLY, format.step)
-        return out.stream(node.source, exact=True).then([(stages.COMPARE, format.least_high()), *values])
+        threshold = format.least_high()
+        stream = out.stream(node.source, exact=threshold.size > 1)
+        from_bit = (MULTIPLY, format.high - format.low), (ADD, format.low), (MULTIPLY, format.step)
+        return stream.then([(stages.COMPARE, threshold), *from_bit])
     require(format.is_uniform, f"it must round under one fixed step, got {node.operation.quantizer!r}")
     if format.is_bytes:
         return out.rounded(out.stream(node.source), format)
@@ -165,8 +174,10 @@ def _quantize(out: Loops, node: NodeView) -> Stream:
 
 
 def _to_bits(out: Loops, value: int, threshold: np.ndarray, flip: np.ndarray | bool, signed: bool) -> Stream:
-    is_uniform = np.ptp(threshold) == 0 and np.ptp(np.uint8(flip)) == 0 and out.specs[value].ndim == 2
-    return out.as_bits(out.stream(value, exact=not is_uniform), threshold, flip, signed)
+    is_uniform = len(np.unique(threshold)) == len(np.unique(flip)) == 1
+    is_flat = out.specs[value].ndim == 2
+    stream = out.stream(value, exact=not (is_uniform and is_flat))
+    return out.as_bits(stream, threshold, flip, signed)
 
 
 def _pack(out: Loops, node: NodeView) -> Stream:

@@ -19,14 +19,8 @@ from minilow.kernels.window import Window
 
 TILE = 4  # the most pixels that a loop works on at once
 _ITEM_BYTES = {"floats": 4, "words": 4, "bytes": 1}
-_OF_MATH_H = {
-    "INFINITY",
-    "NAN",
-    *(
-        f"{name}f"
-        for name in ["fma", "pow", "exp", "log", "log1p", "tanh", "fabs", "floor", "ceil", "trunc", "round"]
-    ),
-}
+_ITEM_TYPES = {"floats": "float", "words": "uint32_t", "bytes": "uint8_t"}
+_MATH_FUNCTIONS = {"fmaf", "powf", "expf", "logf", "log1pf", "tanhf", "floorf", "ceilf", "roundf"}
 _NO_FUSING = """\
 /* A fused multiply-add rounds otherwise than the model did, which can change its bits and integers. */
 #if defined(__GNUC__) && !defined(__clang__)
@@ -286,21 +280,29 @@ class CFile:
     def text(self, name: str) -> str:
         kernels = library.pieces_for(self.names | {"APART"})
         names = self.names | library.names_in("\n".join(kernels))
-        has_infinity = any("INFINITY" in part for part in self.parts)  # perhaps in an array
+        has_math_macros = any("INFINITY" in part or "NAN" in part for part in self.parts)  # arrays too
         head = [f'#include "{name}.h"']
-        head += ["#include <math.h>"] * bool(names & _OF_MATH_H or has_infinity)
-        head += [_NO_FUSING] * ("float" in names) + kernels
-        if size := self.arena_bytes:
-            counts = {"float floats": size // 4, "uint32_t words": size // 4, "uint8_t bytes": size}
-            kinds = {self._buffers[each].kind for each in self._uses} | {"words"}  # which aligns it
-            members = [
-                f"{member}[{count}];" for member, count in counts.items() if member.split()[1] in kinds
-            ]
-            head.append("\n".join(block("static union", members)) + " arena;")
-            starts = (
-                f"#define {x} {n // _ITEM_BYTES[self._buffers[x].kind]}" for x, n in self._starts.items()
-            )
-            title = "Where each value starts in the arena. It lies by pixels (p), then by channels (c)"
-            head.append("\n".join([comment(title), *starts]))
+        if names & _MATH_FUNCTIONS or has_math_macros:
+            head.append("#include <math.h>")
+        if "float" in names:
+            head.append(_NO_FUSING)
+        head += kernels
+        if self.arena_bytes:
+            head += [self._arena(), self._start_macros()]
         run = block(f"void {name}_run({', '.join(self.arguments.values())})", self.calls)
         return "\n\n".join([*head, *self.parts, "\n".join(run)]) + "\n"
+
+    def _arena(self) -> str:
+        kinds = {self._buffers[each].kind for each in self._uses} | {"words"}  # words align it
+        members = [
+            f"{item_type} {kind}[{self.arena_bytes // _ITEM_BYTES[kind]}];"
+            for kind, item_type in _ITEM_TYPES.items()
+            if kind in kinds
+        ]
+        return "\n".join(block("static union", members)) + " arena;"
+
+    def _start_macros(self) -> str:
+        lines = [comment("Where each value starts in the arena. It lies by pixels (p), then by channels (c)")]
+        for name, start in self._starts.items():
+            lines.append(f"#define {name} {start // _ITEM_BYTES[self._buffers[name].kind]}")
+        return "\n".join(lines)

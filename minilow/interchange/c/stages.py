@@ -32,13 +32,13 @@ FUNCTIONS: dict[Kind, str] = {
     "Tanh": "tanhf(v)",
     "SiLU": "v / (1 + expf(-v))",
     "Mish": "v * tanhf(log1pf(expf(v)))",
-    "Absolute": "fabsf(v)",
+    "Absolute": "v > 0 ? v : 0 - v",
 }
 _ROUNDERS: dict[Kind, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {
     kinds.NEAREST: ("nearest(v)", np.rint),
     "down": ("floorf(v)", np.floor),
     "up": ("ceilf(v)", np.ceil),
-    "rtz": ("truncf(v)", np.trunc),
+    "rtz": ("truncated(v)", np.trunc),
     "rnaz": ("roundf(v)", lambda v: np.trunc(v + np.copysign(np.float64(0.5), v)).astype(v.dtype)),
 }
 

@@ -182,7 +182,8 @@ class Loops:
         self, stream: Stream, top: int, into: CArray | None = None, kind: str = "bytes"
     ) -> CArray:
         """Store a stream whose stages give the codes 0 to `top`. Those keep the order, so poolings wait."""
-        if not stages.are_monotone(stream.stages) or self._has_empty_window(stream):
+        first_pooling = stream.pools[0][1] if stream.pools else 0
+        if not stages.are_monotone(stream.stages[first_pooling:]) or self._has_empty_window(stream):
             stream = self.settled(stream)
         y = into if into and not stream.pools else self.source.buffer(kind, *stream.size, top, stream.passes)
         self._emit(stream, self._code_lines(stream, top), y, "code")

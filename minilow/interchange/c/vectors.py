@@ -30,6 +30,7 @@ int main(void) {{
             if (output[i] == wanted[i] || error <= most) continue;
             most = error;
             place = i;
+            if (!(error >= 0)) break; /* NaN, which a later error must not replace */
         }}
         if (most <= {tolerance}) continue;
         printf("sample %ld differs by up to {form}, at output %ld\\n", (long)sample, most, (long)place);
@@ -45,7 +46,7 @@ def test_program(name: str, x: np.ndarray, y: np.ndarray) -> str:
     """Integers must be equal. Floats have a tolerance, since a few layers add them in another order."""
     arrays = {"inputs": declaration("inputs", x), "expected": declaration("expected", y)}
     is_finite = np.isfinite(x).all() and np.isfinite(y).all()
-    includes = "#include <math.h>\n" * (not is_finite) + "#include <stdio.h>\n"
+    includes = "#include <stdio.h>\n" if is_finite else "#include <math.h>\n#include <stdio.h>\n"
     comparison = {"difference": "int", "form": "%d", "tolerance": "0"}
     if y.dtype.kind == "f":
         tolerance = 1e-4 * abs(y[np.isfinite(y)]).max(initial=1e-30)

@@ -43,6 +43,11 @@ static float nearest(float v) {
     return (float)(rest > 0.5f || (rest == 0.5f && n % 2) ? n + away : n);
 }
 
+/* Without its fraction. A float from 2^23 on has none. */
+static float truncated(float v) {
+    return v > -8388608.0f && v < 8388608.0f ? (float)(int32_t)v : v;
+}
+
 /* exp(x) for x <= 0, with the very roundings of the model's softmax. */
 static float decay(float x) {
     if (!(x >= -87.0f)) return 0;
