@@ -16,6 +16,7 @@ import minilow.functions as F
 import minilow.links as L
 from minilow import cli, inference
 from tests.inference.models import normal, trained
+from tests.support.exported_c import STRICT, tool
 from tests.support.training_runs import ROOT
 
 X = normal(3, 1, 6, 6)
@@ -225,6 +226,34 @@ def test_convert(command, frozen, tmp_path):
     command("run m.onnx x.npy --out y.npy")
     np.testing.assert_allclose(np.load("y.npy"), frozen(X), atol=1e-6)
     assert {path.name for path in (tmp_path / "c").iterdir()} == {"net.c", "net.h", "net_test.c", "net_mem"}
+
+
+def passes_its_vectors(folder, name):
+    tool("cc", *STRICT, f"{name}.c", f"{name}_test.c", "-lm", cwd=folder)
+    return "samples are right" in tool(str(folder / "a.out"))
+
+
+def test_convert_takes_an_int8_tflite_file_to_c(command, tmp_path):
+    from tests.interchange import test_tflite  # which skips this test if LiteRT is missing
+
+    content, x = test_tflite.network().quantize()
+    Path("net.tflite").write_bytes(content)
+    np.save("bytes.npy", x)
+    command("convert net.tflite net.c --vectors bytes.npy")
+    assert "net_run(const int8_t *input, int8_t *output)" in Path("net.h").read_text()
+    assert passes_its_vectors(tmp_path, "net")
+
+
+@pytest.mark.parametrize(("option", "stores_floats"), [("", True), ("--integer-only", False)])
+def test_quantize_leaves_c_no_floats_to_store_if_asked(command, option, stores_floats, tmp_path):
+    from tests.interchange import test_import_model  # likewise for ONNX
+
+    test_import_model.resnet(test_import_model.File(tmp_path / "net.onnx"))
+    np.save("images.npy", normal(12, 3, 8, 8))
+    assert command(f"quantize net.onnx images.npy net.npz {option} --json")["snr"] > 15
+    command("convert net.npz net.c --vectors images.npy")
+    assert ("arena.floats" in Path("net.c").read_text()) == stores_floats
+    assert passes_its_vectors(tmp_path, "net")
 
 
 def test_convert_for_finn(command):

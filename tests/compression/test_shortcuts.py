@@ -9,9 +9,10 @@ import pytest
 import minilow
 import minilow.functions as F
 import minilow.links as L
+import minilow.quantizers as Q
 from minilow import inference, models, optimizers, serializers
 from tests.compression.test_quantizing import correlated, evaluate, snr
-from tests.support.random_networks import random_network
+from tests.support.random_graphs import RandomGraph
 
 X = correlated(48, 3, 8, 8)
 
@@ -78,7 +79,8 @@ def test_a_value_has_one_quantiser_for_all_its_readers(model):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_it_freezes_to_the_same_values(seed):
-    model, x = random_network(seed)
+    model = RandomGraph(seed, rounds=False)
+    x = model.x
     small = minilow.quantize(model, [x[:16]], integer_only=True)
     np.testing.assert_array_equal(inference.freeze(small, x[:2])(x), evaluate(small, x))
 
@@ -127,6 +129,25 @@ def test_excluded_links_keep_their_floats_and_a_part_runs_alone():
     h = np.abs(correlated(8, 16, 8, 8))
     assert min(levels(small.layer1, h)) > 256 >= max(levels(small.layer2, h))
     assert len(minilow.error_report(small, X, original=resnet)) >= 20
+
+
+def test_an_inner_curve_gets_8_bits_and_the_last_one_none():
+    layers = L.Linear(None, 8), L.Linear(8, 8), L.Linear(8, 2)
+    model = minilow.Sequential(layers[0], F.silu, layers[1], F.relu, layers[2], F.sigmoid)
+    model(X)
+    small = minilow.quantize(model, [X], input_bits=4, integer_only=True)
+    assert [hasattr(small[i], "result_quantizers") for i in (0, 2, 4)] == [True, False, False]
+    assert small[0].result_quantizers.Linear_0.bits == 8
+
+
+@pytest.mark.parametrize("quantizer", [Q.MinMax(), Q.Integer(6, "token")], ids=repr)
+def test_a_step_that_follows_the_data_becomes_a_fixed_one(quantizer):
+    x = X - X.mean()
+    model = minilow.Sequential(L.Linear(None, 4, precision=minilow.Precision(quantizer, None)))
+    model(x)
+    small = minilow.quantize(model, [x], integer_only=True)
+    assert small[0].input_quantizer.has_step and small[0].input_quantizer.bits == quantizer.bits
+    assert snr(model, small, x) > 20
 
 
 def test_tokens_get_a_fixed_step():

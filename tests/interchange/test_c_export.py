@@ -14,9 +14,10 @@ from minilow import Precision, Sequential, inference
 from minilow import models as zoo
 from tests.inference import models
 from tests.inference.models import Lambda, build, conv, dense, norm, normal, on_purpose, pool, trained
-from tests.interchange import test_tflite
+from tests.interchange import test_import_model, test_tflite
+from tests.interchange.test_onnx_import import File
 from tests.support.exported_c import STRICT, in_c, tool
-from tests.support.random_networks import random_network
+from tests.support.random_graphs import RandomGraph
 
 pytestmark = on_purpose
 
@@ -63,22 +64,35 @@ def test_an_integer_network_is_exact_and_has_floats_only_at_its_end(name, tmp_pa
 
 
 def random_integers(seed):
-    """Return a frozen network that stores no floats, and samples."""
-    model, x = random_network(seed)
+    """Return a frozen network that was quantised with `integer_only`, and samples."""
+    model = RandomGraph(seed, rounds=False)
     bits = np.random.default_rng(seed).choice([2, 3, 4, 8, 8], 2).tolist()
-    return inference.freeze(minilow.quantize(model, [x[:8]], *bits, integer_only=True), x[:2]), x
+    small = minilow.quantize(model, [model.x[:8]], *bits, integer_only=True)
+    return inference.freeze(small, model.x[:2]), model.x
+
+
+def random_quantizers(seed):
+    """Return a frozen network with quantisers of all kinds and floats between them, and samples."""
+    model = RandomGraph(seed)
+    return inference.freeze(model, model.x[:2]), model.x
 
 
 def stored_as_floats(folder):
     return re.findall(r"to (\w+): .* as floats", (folder / "model.c").read_text())
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_integer_networks_are_exact_and_store_no_floats(seed, tmp_path):
     frozen, x = random_integers(seed)
-    np.testing.assert_array_equal(in_c(frozen, x, tmp_path), frozen(x))
-    assert stored_as_floats(tmp_path) == ["output"]
+    np.testing.assert_array_equal(in_c(frozen, x, tmp_path), frozen(x), strict=True)
+    assert set(stored_as_floats(tmp_path)) <= {"output"}
     assert "math.h" not in (tmp_path / "model.c").read_text()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_networks_with_any_quantisers_are_exact(seed, tmp_path):
+    frozen, x = random_quantizers(seed)
+    np.testing.assert_array_equal(in_c(frozen, x, tmp_path, "-O2"), frozen(x), strict=True)
 
 
 MIXED = [
@@ -93,11 +107,68 @@ MIXED = [
 
 @pytest.mark.parametrize("seed", range(18))
 def test_random_networks_with_float_shortcuts(seed, tmp_path):
-    model, x = random_network(seed)
+    model = RandomGraph(seed, rounds=False)
     minilow.set_precision(model, MIXED[seed % len(MIXED)], exclude=["/0"] * (seed % 4 == 0))
-    model(x)
+    model(x := model.x)
     frozen = inference.freeze(model, x[:2])
     np.testing.assert_allclose(in_c(frozen, x, tmp_path), frozen(x), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("level", ["-O1", "-O2", "-O3"])
+def test_an_optimiser_keeps_every_loop(level, tmp_path):
+    """GCC 12 takes the last loop for one that stores nothing."""
+
+    def centred(x):
+        h = Q.Fixed(8, 7)(F.transpose(Q.Fixed(8, 7)(scaled(x)), (0, 3, 1, 2)))
+        return F.transpose(h - F.broadcast_to(h[:, :1], h.shape), (0, 2, 3, 1))
+
+    frozen = inference.freeze(Sequential(centred), x := pixels(4, 2, 12, 8))
+    np.testing.assert_array_equal(in_c(frozen, x, tmp_path, level), frozen(x))
+
+
+def channels_last(x):
+    return F.transpose(x, (0, 2, 3, 1))
+
+
+@pytest.mark.parametrize("quantizer", [Q.DoReFaActivation(1), Q.Sign(), Q.Fixed(4, 2)], ids=repr)
+def test_a_quantiser_may_follow_the_last_transpose(quantizer, tmp_path):
+    model = Sequential(scaled, conv(4, Precision.integer()), channels_last, lambda h: quantizer(h))
+    x = pixels(8, 3, 7, 6)
+    frozen = inference.freeze(trained(model, x), x)
+    np.testing.assert_array_equal(in_c(frozen, x, tmp_path), frozen(x))
+
+
+BETWEEN_LAYERS = {
+    "sigmoid": F.sigmoid,
+    "pooled SiLU": lambda h: F.max_pooling_2d(F.silu(h), 2),
+    "tanh of a pooling": lambda h: F.tanh(F.max_pooling_2d(h, 2)),
+    "pooled magnitude": lambda h: F.max_pooling_2d(F.absolute(h), 2),
+    "softmax": F.softmax,
+    "maximum of a slice": lambda h: F.max(h[:, 1:], (2, 3)),
+    "squeeze and excite": lambda h: h * F.sigmoid(3 * F.mean(h, (2, 3), keepdims=True)),
+}
+
+
+@pytest.mark.parametrize("name", BETWEEN_LAYERS)
+def test_integer_only_needs_neither_stored_floats_nor_math_h(name, tmp_path):
+    model = Sequential(scaled, L.Convolution2D(3, 4, 3), BETWEEN_LAYERS[name], L.Linear(None, 3))
+    model(x := pixels(32, 3, 8, 8))
+    frozen = inference.freeze(minilow.quantize(model, [x], integer_only=True), x)
+    np.testing.assert_array_equal(in_c(frozen, x, tmp_path), frozen(x))
+    assert stored_as_floats(tmp_path) == ["output"]
+    assert "math.h" not in (tmp_path / "model.c").read_text()
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic", None])
+def test_an_onnx_file_is_exact(form, tmp_path):
+    path = test_import_model.resnet(File(tmp_path / "model.onnx"))
+    model = minilow.import_model(test_import_model.quantized(path, form) if form else path)
+    x = normal(100, 3, 8, 8)
+    if form in ("dynamic", None):
+        model = minilow.quantize(model, [x], integer_only=True)
+    frozen = model.freeze()
+    np.testing.assert_array_equal(in_c(frozen, x, tmp_path), frozen(x))
+    assert stored_as_floats(tmp_path) == ["output"]
 
 
 def stated(folder, what):
@@ -183,6 +254,111 @@ def test_under_clang_and_its_sanitizers(name, tmp_path):
     checks = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
     tool("clang", *STRICT, *checks, "model.c", "model_test.c", "-lm", cwd=tmp_path)
     assert "8 of 8" in tool(str(tmp_path / "a.out"))
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("seed", range(30, 42))
+def test_random_networks_under_the_sanitizers(seed, tmp_path):
+    frozen, x = random_quantizers(seed)
+    inference.export_c(frozen, x, tmp_path, test=True)
+    checks = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
+    tool("clang", *STRICT, *checks, "model.c", "model_test.c", "-lm", cwd=tmp_path)
+    assert "24 of 24" in tool(str(tmp_path / "a.out"))
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("name", ["binary", "4 bits", "zero points"])
+def test_it_compiles_where_an_int_has_16_bits(name, tmp_path):
+    x = pixels(8, 3, 11, 9)
+    inference.export_c(trained(WHOLE[name](), x), x, tmp_path)
+    tool(
+        "clang",
+        "--target=avr",
+        "-mmcu=atmega2560",
+        "-ffreestanding",
+        "-nostdlib",
+        *STRICT,
+        "-fsyntax-only",
+        "model.c",
+        cwd=tmp_path,
+    )
+
+
+@pytest.mark.native
+def test_two_models_serve_one_program_in_cpp(tmp_path):
+    x = pixels(8, 3, 11, 9)
+    classes = 'a "b"\\', "*/ ??/", "é1\n", "%s"
+    scores = []
+    for name, kind in ("first", "binary"), ("second", "8 bits"):
+        frozen = inference.freeze(trained(WHOLE[kind](), x), x, classes=classes)
+        inference.export_c(frozen, None, tmp_path, name)
+        tool("cc", *STRICT, "-c", f"{name}.c", cwd=tmp_path)
+        scores.append(frozen(0 * x)[0, 0])
+    (tmp_path / "main.cpp").write_text("""#include <cstdio>
+        #include "first.h"
+        #include "second.h"
+        int main() {
+            static const uint8_t black[FIRST_INPUT_SIZE] = {};
+            const char *const names[SECOND_CLASS_COUNT] = SECOND_CLASSES;
+            float a[FIRST_OUTPUT_SIZE], b[SECOND_OUTPUT_SIZE];
+            first_run(black, a);
+            second_run(black, b);
+            std::printf("%.9g|%.9g", a[0], b[0]);
+            for (const char *name : names) std::printf("|%s", name);
+        }
+        """)
+    tool("c++", "-std=c++11", *STRICT[1:], "main.cpp", "first.o", "second.o", cwd=tmp_path)
+    printed = subprocess.run(tmp_path / "a.out", capture_output=True, encoding="utf-8").stdout.split("|")
+    assert np.float32(printed[:2]).tolist() == scores and tuple(printed[2:]) == classes
+
+
+def channels_first(x):
+    return F.transpose(x, (0, 3, 1, 2))
+
+
+def macros(model, x, folder):
+    model(x)
+    inference.export_c(model, x, folder)
+    return dict(re.findall(r"#define MODEL_(\w+) (.*)", (folder / "model.h").read_text()))
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+def test_the_layers_tell_where_the_channels_are(is_last, tmp_path):
+    """The lengths alone would suggest the other layout."""
+    if is_last:
+        model, x = Sequential(channels_first, L.Convolution2D(8, 5, 1), channels_last), normal(2, 3, 6, 8)
+    else:
+        model, x = Sequential(L.Convolution2D(8, 5, 1)), normal(2, 8, 6, 3)
+    found = macros(model, x, tmp_path)
+    height_and_width = [3, 6] if is_last else [6, 3]
+    for end, channels in ("INPUT", 8), ("OUTPUT", 5):
+        layout = [int(found[f"{end}_{what}"]) for what in ("CHANNELS_LAST", "CHANNELS", "HEIGHT", "WIDTH")]
+        assert layout == [is_last, channels, *height_and_width]
+
+
+def test_a_signal_has_a_width_and_a_dense_layers_input_no_layout(tmp_path):
+    found = macros(L.Convolution1D(2, 4, 3), normal(2, 2, 9), tmp_path)
+    assert (found["INPUT_CHANNELS"], found["INPUT_WIDTH"], found["OUTPUT_WIDTH"]) == ("2", "9", "7")
+    assert "INPUT_HEIGHT" not in found
+    assert "INPUT_CHANNELS" not in macros(L.Linear(None, 3), normal(2, 5, 6, 7), tmp_path)
+
+
+def test_the_scales_are_those_of_the_models_own_arithmetic(tmp_path):
+    def to_bytes(h):
+        return F.cast(F.clip(h * 16 + 100, 0.0, 255.0), np.uint8)
+
+    found = macros(Sequential(scaled, L.Linear(5, 3), to_bytes), pixels(2, 5), tmp_path)
+    assert np.float32(found["INPUT_SCALE"][:-1]) == np.float32(1 / 127.5)
+    assert found["INPUT_ZERO_POINT"] == "(127.5f)"
+    assert (found["OUTPUT_SCALE"], found["OUTPUT_ZERO_POINT"]) == ("0.0625f", "(100)")
+
+
+def test_the_test_program_notices_a_nan(tmp_path):
+    inference.export_c(Sequential(lambda x: 2 * x), normal(1, 2), tmp_path, test=True)
+    broken = "void model_run(const float *x, float *y) { y[0] = 0.0f / 0.0f; y[1] = 2.000001f * x[1]; }"
+    (tmp_path / "model.c").write_text(broken)
+    tool("cc", "model.c", "model_test.c", cwd=tmp_path)
+    assert "0 of 1" in subprocess.run(tmp_path / "a.out", capture_output=True, text=True).stdout
 
 
 def test_the_test_program_notices_a_changed_weight(tmp_path):
@@ -302,6 +478,17 @@ def test_a_tflite_file_keeps_its_integers_at_both_ends(dtype, last, tmp_path):
             levels.scale[0],
             levels.zeroPoint[0],
         )
+
+
+def test_a_tflite_file_that_ends_in_a_pooled_image_stores_no_floats(tmp_path):
+    file = test_tflite.File(test_tflite.IMAGES)
+    window = {"strideH": 2, "strideW": 2, "filterHeight": 2, "filterWidth": 2}
+    file.add("MAX_POOL_2D", test_tflite.conv(file, 0, (4, 3, 3, 4)), table="Pool2D", **window)
+    content, x = file.quantize()
+    (tmp_path / "model.tflite").write_bytes(content)
+    frozen = minilow.import_model(tmp_path / "model.tflite").freeze()
+    np.testing.assert_array_equal(in_c(frozen, x, tmp_path), frozen(x), strict=True)
+    assert not stored_as_floats(tmp_path) and stated(tmp_path, "OUTPUT_CHANNELS_LAST") == 1
 
 
 TFLITE_REFUSED = (

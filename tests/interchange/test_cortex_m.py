@@ -6,7 +6,7 @@ import pytest
 from benchmarks import cortex_m, firmware
 from minilow import inference
 from tests.inference.models import on_purpose, trained
-from tests.interchange.test_c_export import WHOLE, pixels, random_integers, stated
+from tests.interchange.test_c_export import WHOLE, pixels, random_integers, random_quantizers, stated
 from tests.support.exported_c import STRICT, tool
 
 pytestmark = [on_purpose, pytest.mark.native]
@@ -16,8 +16,9 @@ def check(frozen, x, folder, core, *flags):
     tool("qemu-system-arm", "--version")
     inference.export_c(frozen, x, folder, "net")
     tool(*cortex_m.compiler(core), *STRICT, *flags, "-c", "net.c", cwd=folder)
-    usage = cortex_m.measure(folder, core, x, np.float32, flags)
-    np.testing.assert_array_equal(usage.outputs, frozen(x))
+    expected = frozen(x).reshape(len(x), -1)
+    usage = cortex_m.measure(folder, core, x, expected.dtype, flags)
+    np.testing.assert_array_equal(usage.outputs, expected)
     return usage
 
 
@@ -31,7 +32,8 @@ def test_every_kind_of_layer(name, core, tmp_path):
 @pytest.mark.parametrize("seed", range(12))
 def test_ragged_shapes_at_any_optimisation(seed, tmp_path):
     core, level = ["M4", "M4", "M3"][seed % 3], ["-O0", "-Os", "-O2", "-O3"][seed % 4]
-    check(*random_integers(seed), tmp_path, core, level)
+    make = random_integers if seed < 6 else random_quantizers
+    check(*make(seed), tmp_path, core, level)
 
 
 @pytest.mark.parametrize(("core", "has_dsp"), [("M4", True), ("M3", False)])

@@ -20,10 +20,10 @@ def tool(*command, cwd=None):
     return done.stdout
 
 
-def in_c(frozen, x, folder):
+def in_c(frozen, x, folder, *flags):
     """Return the results on the host. A folder serves once, since a library stays loaded under its path."""
     inference.export_c(frozen, x, folder)
-    tool("cc", *STRICT, "-shared", "-fPIC", "model.c", "-o", "model.so", "-lm", cwd=folder)
+    tool("cc", *STRICT, *flags, "-shared", "-fPIC", "model.c", "-o", "model.so", "-lm", cwd=folder)
     expected = frozen(x)
     run, y = ctypes.CDLL(str(folder / "model.so")).model_run, np.full(expected.shape, 77, expected.dtype)
     for sample, result in zip(np.ascontiguousarray(x), y):
