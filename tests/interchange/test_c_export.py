@@ -271,17 +271,8 @@ def test_random_networks_under_the_sanitizers(seed, tmp_path):
 def test_it_compiles_where_an_int_has_16_bits(name, tmp_path):
     x = pixels(8, 3, 11, 9)
     inference.export_c(trained(WHOLE[name](), x), x, tmp_path)
-    tool(
-        "clang",
-        "--target=avr",
-        "-mmcu=atmega2560",
-        "-ffreestanding",
-        "-nostdlib",
-        *STRICT,
-        "-fsyntax-only",
-        "model.c",
-        cwd=tmp_path,
-    )
+    avr = "--target=avr", "-mmcu=atmega2560", "-ffreestanding", "-nostdlib"
+    tool("clang", *avr, *STRICT, "-fsyntax-only", "model.c", cwd=tmp_path)
 
 
 @pytest.mark.native

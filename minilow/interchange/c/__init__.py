@@ -85,7 +85,8 @@ def _header_and_source(frozen: FrozenModel, example: np.ndarray | None, name: st
     shape = graph.inputs[0].shape if example is None else example.shape[1:]
     one = sized(graph, 1, [shape])
     check_conditions(graph, one.specs)
-    (output,), makers = outputs, makers_of(one.nodes)
+    (output,) = outputs
+    makers = makers_of(one.nodes)
     nodes = [NodeView(node, one.specs, makers) for node in one.nodes if node.inputs]
     x, y = one.specs[0], one.specs[output]
     source = CFile(c_type(x.dtype), c_type(y.dtype))

@@ -26,8 +26,11 @@ from minilow.kernels.reference.epilogues import ADD, DIVIDE, MULTIPLY
 from minilow.kernels.window import Window
 from minilow.utils.arguments import require
 
-_OPERATORS = {"Add": "{} + {}", "Subtract": "{} - {}", "Multiply": "{} * {}", "Divide": "{} / {}"}
-_OPERATORS |= {
+_OPERATORS = {
+    "Add": "{} + {}",
+    "Subtract": "{} - {}",
+    "Multiply": "{} * {}",
+    "Divide": "{} / {}",
     "Maximum": "{0} > {1} ? {0} : {1}",
     "Minimum": "{0} < {1} ? {0} : {1}",
     "Power": "powf({}, {})",
@@ -99,18 +102,22 @@ def _elementwise(out: Loops, node: NodeView) -> Stream:
 
 def _operand(out: Loops, node: NodeView, at: int) -> Stream:
     """Return the stream of the element of an input that meets element (c, p) of the result."""
-    shape, value, size = node.inputs[at].shape, node.sources[at], out.size(node.result)
-    shape = (*[1] * (node.y.ndim - len(shape)), *shape)
-    axes = zip(_places(node), shape[1:], itertools.count(2))
-    index = " + ".join(f"{i} * {math.prod(shape[after:])}" for i, n, after in axes if n > 1) or "0"
+    size = out.size(node.result)
+    shape = node.inputs[at].shape
+    shape = (1,) * (node.y.ndim - len(shape)) + shape
+    terms = [
+        f"{place} * {math.prod(shape[axis + 1 :])}"
+        for axis, place in enumerate(_places(node), 1)
+        if shape[axis] > 1
+    ]
+    index = " + ".join(terms) or "0"
     if node.makers[at]:
-        return Stream("", size, []).reading(f"{out.source.array('constants', node.vector(at))}[{index}]")
-    held = out.held(value)
-    return (
-        held
-        if shape == node.y.shape and held.size == size
-        else held.reading(held.array.read_flat(index), size)
-    )
+        constants = out.source.array("constants", node.vector(at))
+        return Stream("", size, []).reading(f"{constants}[{index}]")
+    held = out.held(node.sources[at])
+    if shape == node.y.shape and held.size == size:
+        return held
+    return held.reading(held.array.read_flat(index), size)
 
 
 def _named(declaration: str, lines: Lines, result: str) -> Lines:
@@ -126,36 +133,42 @@ def _combined(out: Loops, node: NodeView) -> Stream:
     other = _operand(out, node, 1 - at)
     stream = out.settled(out.stream(node.sources[at], exact=True))
     left, right = (stream, other) if at == 0 else (other, stream)
-    names = out.source.name("left"), out.source.name("right")
-    lines = _named(f"float {names[0]}", left.floats(out.source), "v") + _named(
-        f"float {names[1]}", right.floats(out.source), "v"
-    )
-    lines.append(f"float v = {_OPERATORS[node.op].format(*names)};")
+    left_name = out.source.name("left")
+    right_name = out.source.name("right")
+    lines = [
+        *_named(f"float {left_name}", left.floats(out.source), "v"),
+        *_named(f"float {right_name}", right.floats(out.source), "v"),
+        f"float v = {_OPERATORS[node.op].format(left_name, right_name)};",
+    ]
 
     def shortcut(after: Sequence[Stage]) -> Lines | None:
-        if not (
-            node.op in ("Add", "Subtract") and left.span and right.span and left.is_level and right.is_level
-        ):
+        if node.op not in ("Add", "Subtract"):
             return None
-        values = left.levels(), right.levels() if node.op == "Add" else -right.levels()
-        if (plane := rounding.of_two_levels(out.source, after, *values)) is None:
+        if not (left.span and right.span and left.is_level and right.is_level):
+            return None
+        addends = right.levels() if node.op == "Add" else -right.levels()
+        plane = rounding.of_two_levels(out.source, after, left.levels(), addends)
+        if plane is None:
             return None
         first = _named("int32_t first", left.lines, affine("sum", 1, -left.span[0]))
-        return first + _named("int32_t second", right.lines, affine("sum", 1, -right.span[0])) + plane
+        second = _named("int32_t second", right.lines, affine("sum", 1, -right.span[0]))
+        return first + second + plane
 
     passes = _passes_of_both(stream, other)
     return Stream(stream.title, stream.size, lines, frame=stream.frame, shortcut=shortcut, passes=passes)
 
 
 def _passes_of_both(*streams: Stream) -> Passes:
+    """An array may be overwritten only if each stream reads it in order, or does not read it."""
     passes = {x: needed for stream in streams for x, needed in stream.passes.items()}
     for stream in streams:
-        read = library.names_in("\n".join(stream.frame(stream.lines) if stream.frame else stream.lines))
-        passes = {
-            x: np.minimum(needed, stream.passes.get(x, needed))
-            for x, needed in passes.items()
-            if x in stream.passes or x.name not in read
-        }
+        lines = stream.frame(stream.lines) if stream.frame else stream.lines
+        read = library.names_in("\n".join(lines))
+        for x in list(passes):
+            if x in stream.passes:
+                passes[x] = np.minimum(passes[x], stream.passes[x])
+            elif x.name in read:
+                del passes[x]
     return passes
 
 
@@ -190,26 +203,25 @@ def _as_operand(stream: Stream) -> Operand | None:
     if not (stream.source and stream.is_level) or stream.pools:
         return None
     values = stream.levels()
-    gain, base = int(values[1] - values[0]), int(values[0]) - stream.source.span[0]
+    gain = int(values[1] - values[0])
+    base = int(values[0]) - stream.source.span[0]
     is_line = (values == values[0] + gain * np.arange(len(values))).all() and values[0] % 1 == 0
-    return (
-        Operand(stream.source, gain, base)
-        if is_line and (gain == 1 or stream.source.kind == "words")
-        else None
-    )
+    if is_line and (gain == 1 or stream.source.kind == "words"):
+        return Operand(stream.source, gain, base)
+    return None
 
 
 def _input_of_product(out: Loops, node: NodeView, convolves: bool) -> tuple[Operand, np.ndarray | None]:
     """Return the operand, and its scale or None."""
-    described, format = node.settings.get("input"), rounding_of(node)
+    described = node.settings.get("input")
+    format = rounding_of(node)
     if described is None:
         stream = out.shaped(node.source) if convolves else out.held(node.source)
         return _as_operand(stream) or Operand(out.in_floats(stream)), node.arrays.get("input_scale")
     if format.threshold is not None:
         bits = _to_bits(out, node.source, format.least_high(), False, format.low < 0)
-        return Operand(
-            bits.array, format.high - format.low, format.low
-        ), format.scales if format.steps else None
+        scale = format.scales if format.steps else None
+        return Operand(bits.array, format.high - format.low, format.low), scale
     require(
         format.is_bytes,
         f"its input must be floats, or at most 8 bits under one fixed step; got {described['name']}",
@@ -218,7 +230,8 @@ def _input_of_product(out: Loops, node: NodeView, convolves: bool) -> tuple[Oper
 
 
 def _product(out: Loops, node: NodeView) -> Stream:
-    settings, convolves = node.settings, "groups" in node.settings
+    settings = node.settings
+    convolves = "groups" in settings
     require(convolves or node.y.ndim == 2, f"a dense layer must read one row, got shape {node.x.shape}")
     require(settings.get("accumulate", "fast") in ("fast", "ordered"), "it must have no accumulator")
     W, weight_scale, bias = weights_of(node)
@@ -227,19 +240,13 @@ def _product(out: Loops, node: NodeView) -> Stream:
     require(not pad_value or scale is None, "a pad_value needs an input with no scale")
     window = node.window(W.shape[2:]) if convolves else None
     stream = products.sums(out.source, x, W, window, settings.get("groups", 1), pad_value)
-    stream = dataclasses.replace(
-        stream, title=f"{'convolution' if convolves else 'dense layer'} {node.layer}"
-    )
+    layer_kind = "convolution" if convolves else "dense layer"
+    stream = dataclasses.replace(stream, title=f"{layer_kind} {node.layer}")
     terms = (MULTIPLY, scale), (MULTIPLY, weight_scale), (ADD, bias)
     stream = stream.then([(kind, term) for kind, term in terms if term is not None])
     if "threshold" not in node.arrays:
         return stream
     return out.as_bits(stream, node.arrays["threshold"], node.arrays["flip"], node.y.dtype == "signs")
-
-
-def _max_pooling(out: Loops, node: NodeView) -> Stream:
-    stream = out.stream(node.source, exact=True)
-    return dataclasses.replace(stream, pools=(*stream.pools, (node.window(), len(stream.stages))))
 
 
 def _bit_pooling(out: Loops, node: NodeView) -> Stream:
@@ -256,12 +263,15 @@ def _window_of(out: Loops, node: NodeView) -> Window:
 
 
 def _maximum(out: Loops, node: NodeView) -> Stream:
-    window, stream = _window_of(out, node), out.stream(node.source, exact=True)
+    """The pooling waits until the value is stored, since it is cheaper on bytes or bits."""
+    window = _window_of(out, node)
+    stream = out.stream(node.source, exact=True)
     return dataclasses.replace(stream, pools=(*stream.pools, (window, len(stream.stages))))
 
 
 def _average(out: Loops, node: NodeView) -> Stream:
-    window, x = _window_of(out, node), out.shaped(node.source)
+    window = _window_of(out, node)
+    x = out.shaped(node.source)
     item = x.reading(x.array.read("q", "c"))
     lines = ["float added = 0;", *over(window, [*item.floats(out.source), "added += v;"]), "float v = added;"]
 
@@ -276,8 +286,10 @@ def _average(out: Loops, node: NodeView) -> Stream:
         in_floats = [*lines, *stages.in_c(out.source, after)]
         span = int(numbers[0]), int(numbers[-1])
         rounded = rounding.of_average(out.source, after, step, span, window.tap_count, in_floats)
+        if rounded is None:
+            return None
         number = affine(x.array.read("q", "c"), 1, span[0] - x.span[0])
-        return rounded and ["int32_t sum = 0;", *over(window, [f"sum += {number};"]), *rounded]
+        return ["int32_t sum = 0;", *over(window, [f"sum += {number};"]), *rounded]
 
     passes = {x.array: first_pixels(window)}
     total = Stream("average", out.size(node.result), lines, shortcut=shortcut, passes=passes)
@@ -287,7 +299,8 @@ def _average(out: Loops, node: NodeView) -> Stream:
 def _concat(out: Loops, node: NodeView) -> Stream:
     """If the result is rounded, each part goes straight to its bytes."""
     require(node.settings["axis"] == 1 and not any(node.makers), "it must join the channels of values")
-    size, format = out.size(node.result), out.requested.get(node.result)
+    size = out.size(node.result)
+    format = out.requested.get(node.result)
     starts = list(itertools.accumulate((x.shape[1] for x in node.inputs), initial=0))
     if format:
         y = out.source.buffer("bytes", *size, format.high - format.low)
@@ -304,11 +317,12 @@ def _concat(out: Loops, node: NodeView) -> Stream:
 
 def _softmax(out: Loops, node: NodeView) -> Stream:
     require(node.settings["axis"] % node.x.ndim == 1, "it must be along axis 1")
-    x, (channels, pixels) = out.shaped(node.source), out.size(node.result)
-    each = x.floats(out.source)
-    start = ["float top = 0, parts[16];", *loop("i", 16, ["parts[i] = 0;"])]
-    start += loop("c", channels, [*each, "if (c == 0 || v > top) top = v;"])
-    start += [
+    channels, pixels = out.size(node.result)
+    each = out.shaped(node.source).floats(out.source)
+    start = [
+        "float top = 0, parts[16];",  # the frozen model keeps 16 partial sums too
+        *loop("i", 16, ["parts[i] = 0;"]),
+        *loop("c", channels, [*each, "if (c == 0 || v > top) top = v;"]),
         *loop("c", channels, [*each, "parts[c % 16] += decay(v - top);"]),
         "const float total = total_of(parts);",
     ]
@@ -329,8 +343,10 @@ def _rotary(out: Loops, node: NodeView) -> Stream:
     at = f"(c * {math.prod(node.x.shape[2:])} + p)"
     cos, sin = (out.source.array(f.__name__, f(angles).astype(np.float32)) for f in (np.cos, np.sin))
     steps = out.source.array("partners", (partner - np.arange(features)).astype(np.int32))
-    x, angle = out.in_floats(out.held(node.source)), f"{at} % {len(angles)}"
-    own, other = x.read_flat(at), x.read_flat(f"{at} + {steps}[{at} % {features}]")
+    x = out.in_floats(out.held(node.source))
+    angle = f"{at} % {len(angles)}"
+    own = x.read_flat(at)
+    other = x.read_flat(f"{at} + {steps}[{at} % {features}]")
     line = f"float v = {own} * {cos}[{angle}] + {other} * {sin}[{angle}];"
     return Stream(node.op, out.size(node.result), [line])
 
@@ -347,7 +363,8 @@ def _view(out: Loops, node: NodeView) -> Stream:
     numbers = np.arange(math.prod(node.x.shape)).reshape(node.x.shape)
     view = node.operation.prepare(node.x)(numbers)
     require(np.shares_memory(view, numbers), "it must pick by slices, and not by arrays")
-    held, size = out.held(node.source), out.size(node.result)
+    held = out.held(node.source)
+    size = out.size(node.result)
     if held.array.channels_first and ends.moves_channels_first(node):  # so it lies as the arena's arrays do
         x = dataclasses.replace(held.array, channels=size[0], pixels=size[1], channels_first=False)
         return Stream.of(x).then(held.stages)
@@ -361,12 +378,14 @@ def _pad(out: Loops, node: NodeView) -> Stream:
     places = [f"({i} - {width[0]})" for i, width in zip(_places(node), node.settings["pad_width"][1:])]
     inside = " && ".join(f"{i} >= 0 && {i} < {n}" for i, n in zip(places, node.x.shape[1:]))
     index = " + ".join(f"{i} * {math.prod(node.x.shape[axis + 2 :])}" for axis, i in enumerate(places))
-    held, size = out.held(node.source), out.size(node.result)
+    held = out.held(node.source)
+    size = out.size(node.result)
     element = held.array.read_flat(index)
     if format := out.requested.get(node.result):
         value = stages.in_numpy([*stages.to_codes(format), *stages.from_codes(format)], value[None])[0]
-    if held.span and held.is_level and value in (levels := held.levels()):
-        return held.reading(f"{inside} ? {element} : {held.span[0] + int((levels == value).argmax())}", size)
+    if held.span and held.is_level and value in held.levels():  # so the padding can be a byte too
+        byte = held.span[0] + int((held.levels() == value).argmax())
+        return held.reading(f"{inside} ? {element} : {byte}", size)
     lines = [f"float padded = {out.source.per_channel('value', value)};"]
     lines += block(f"if ({inside})", [*held.reading(element).floats(out.source), "padded = v;"])
     return Stream("padding", size, [*lines, "float v = padded;"])
@@ -376,12 +395,11 @@ _LOWERINGS: dict[str, Callable[[Loops, NodeView], Stream | None]] = {
     **dict.fromkeys(("Reshape", "Cast"), _same),
     **dict.fromkeys(PRODUCTS, _product),
     **dict.fromkeys(("AveragePooling2D", "Mean"), _average),
-    "Max": _maximum,
+    **dict.fromkeys(("MaxPooling2D", "Max"), _maximum),
     **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
     **dict.fromkeys(("Transpose", "GetItem", "BroadcastTo"), _view),
     "Pack": _pack,
     "Quantize": _quantize,
-    "MaxPooling2D": _max_pooling,
     "BitPooling": _bit_pooling,
     "Concat": _concat,
     "Pad": _pad,

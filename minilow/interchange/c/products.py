@@ -121,7 +121,9 @@ def sums(
     if layer.window is None:
         return _dense(source, layer, flip, base)
     is_depthwise = groups == len(W) == array.channels > 1 and W.min() >= -128 and W.max() <= 127
-    return (_depthwise if is_depthwise else _convolution)(source, layer, layer.window, flip, base)
+    if is_depthwise:
+        return _depthwise(source, layer, layer.window, flip, base)
+    return _convolution(source, layer, layer.window, flip, base)
 
 
 def _window(source: CFile, window: Window, x: CArray, depth: int) -> str:
@@ -133,10 +135,13 @@ def _window(source: CFile, window: Window, x: CArray, depth: int) -> str:
 
 def _in_tiles(layer: Layer, n: int, unfold: Lines, multiply: Lines, lines: Lines) -> Lines:
     """Window p of group g is unfolded to column i, n at a time. Each filter c then passes over them."""
-    pixels, count = layer.pixels, len(layer.W) // layer.groups
-    pixel, is_left = "tile + i", f"i < {n}"
-    if pixels % n:
-        pixel, is_left = f"tile + i < {pixels} ? tile + i : tile", f"i < {n} && p < {pixels}"
+    pixels = layer.pixels
+    count = len(layer.W) // layer.groups
+    pixel = "tile + i"
+    is_left = f"i < {n}"
+    if pixels % n:  # the last tile repeats a window, and drops those results
+        pixel = f"tile + i < {pixels} ? tile + i : tile"
+        is_left += f" && p < {pixels}"
     first = f"g * {count}" if layer.groups > 1 else 0
     results = block(f"for (int32_t i = 0, p = tile; {is_left}; i++, p++)", lines)
     body = loop("i", n, [f"const int32_t p = {pixel};", *unfold])
@@ -147,12 +152,15 @@ def _in_tiles(layer: Layer, n: int, unfold: Lines, multiply: Lines, lines: Lines
 
 
 def _convolution(source: CFile, layer: Layer, window: Window, flip: int, base: int) -> Stream:
-    x, (outputs, taps, depth) = layer.x.array, layer.W.shape
+    x = layer.x.array
+    outputs, taps, depth = layer.W.shape
     fields = Fields.of(layer.W)
-    words, pairs = fields.in_pairs(), 2 * math.ceil(taps * depth / 4)
+    words = fields.in_pairs()
+    pairs = 2 * math.ceil(taps * depth / 4)
     # Where the columns would outweigh the images, two are only a little slower than four.
     n = 2 if 4 * TILE * pairs > x.nbytes + outputs * layer.pixels or layer.pixels <= 2 else TILE
-    columns, image = source.buffer("words", 32, n * pairs).pointer, x.pointer
+    columns = source.buffer("words", 32, n * pairs).pointer
+    image = x.pointer
     if layer.groups > 1:
         image += f" + g * {depth * (x.pixels if x.channels_first else 1)}"
     arguments = f"{_window(source, window, x, depth)}, {image}, {flip}, {layer.pad_value - base}, p"
@@ -162,9 +170,11 @@ def _convolution(source: CFile, layer: Layer, window: Window, flip: int, base: i
         unfold = f"unfold_bytes({arguments}, {source.buffer('bytes', 2 * pairs).pointer}, {columns} + i, {n})"
     filter = f"{source.array('weights', words)} + c * {words.shape[1]}"
     if fields.gain == 1:
-        least, line = source.per_channel("least", fields.least), "int32_t sum = sums[i];"
+        least = source.per_channel("least", fields.least)
+        line = "int32_t sum = sums[i];"
     else:
-        least, line = "0", fields.restored(source, "sums[i]", "totals[i]")
+        least = "0"
+        line = fields.restored(source, "sums[i]", "totals[i]")
     multiply = f"multiply_windows({columns}, {n}, totals, {filter}, {least}, {pairs}, {fields.bits}, sums);"
 
     def frame(lines: Lines) -> Lines:
@@ -176,7 +186,8 @@ def _convolution(source: CFile, layer: Layer, window: Window, flip: int, base: i
 
 def _of_floats(source: CFile, layer: Layer, window: Window) -> Stream:
     """The terms have the order and the roundings of `_in_loops`."""
-    (x, gain, base), W = layer.x, layer.W.swapaxes(1, 2)
+    x, gain, base = layer.x
+    W = layer.W.swapaxes(1, 2)
     _, depth, taps = W.shape
     columns = source.buffer("floats", TILE, depth * taps)
     place = columns.item(f"(k * {taps} + ty * {window.ksize[1]} + tx)", "i")
@@ -186,7 +197,8 @@ def _of_floats(source: CFile, layer: Layer, window: Window) -> Stream:
     def each(line: str) -> Lines:
         return block(f"UNROLL for (int32_t i = 0; i < {TILE}; i++)", [line])
 
-    term, weight = columns.item("k", "i"), _weight(source, W, f"c * {depth * taps} + k")
+    term = columns.item("k", "i")
+    weight = _weight(source, W, f"c * {depth * taps} + k")
     if W.dtype.kind == "f":
         added = each(f"sums[i] = fmaf({term}, {weight}, sums[i]);")
     elif (abs(W) == 1).all():
@@ -195,14 +207,15 @@ def _of_floats(source: CFile, layer: Layer, window: Window) -> Stream:
     else:
         added = each(f"sums[i] += {term} * {weight};")
     multiply = [f"float sums[{TILE}] = {{0}};", *loop("k", depth * taps, added)]
-    return layer.stream(
-        ["float v = sums[i];"], frame=functools.partial(_in_tiles, layer, TILE, unfold, multiply)
-    )
+    frame = functools.partial(_in_tiles, layer, TILE, unfold, multiply)
+    return layer.stream(["float v = sums[i];"], frame=frame)
 
 
 def _dense(source: CFile, layer: Layer, flip: int, base: int) -> Stream:
     """Four rows pass over the input where it lies."""
-    x, outputs, count = layer.x.array, len(layer.W), layer.W[0].size
+    x = layer.x.array
+    outputs = len(layer.W)
+    count = layer.W[0].size
     fields = Fields.of(layer.W.swapaxes(1, 2) if x.channels_first else layer.W)
     words = np.pad(fields.in_pairs(), ((0, -outputs % 4), (0, 0)))
     interleaved = words.reshape(-1, 4, words.shape[1]).swapaxes(1, 2)
@@ -222,18 +235,19 @@ def _dense(source: CFile, layer: Layer, flip: int, base: int) -> Stream:
 
 def _depthwise(source: CFile, layer: Layer, window: Window, flip: int, base: int) -> Stream:
     """The lines under a row of windows are copied with their padding, so results may overwrite the input."""
-    x, down, across = layer.x.array, window.vertical, window.horizontal
+    x = layer.x.array
+    down, across = window.vertical, window.horizontal
     height = (down.ksize - 1) * down.dilate + 1
     width = (across.count - 1) * across.stride + (across.ksize - 1) * across.dilate + 1
     copied = source.buffer("bytes", x.channels, height * width).pointer
-    weights, view = source.array("weights", layer.W.astype(np.int8)), _window(source, window, x, x.channels)
+    weights = source.array("weights", layer.W.astype(np.int8))
+    view = _window(source, window, x, x.channels)
 
     def frame(lines: Lines) -> Lines:
         pixel = f"const int32_t p = line * {across.count} + place;"
         slide = f"slide_lines({view}, {x.pointer}, {flip}, {layer.pad_value - base}, line, {copied});"
-        return loop(
-            "line", down.count, [slide, *loop("place", across.count, [pixel, *loop("c", x.channels, lines)])]
-        )
+        row = loop("place", across.count, [pixel, *loop("c", x.channels, lines)])
+        return loop("line", down.count, [slide, *row])
 
     corner = f"{copied} + place * {across.stride * x.channels} + c"
     line = f"int32_t sum = depthwise_sum({view}, {corner}, {weights} + c * {window.tap_count});"
@@ -244,25 +258,29 @@ def _depthwise(source: CFile, layer: Layer, window: Window, flip: int, base: int
 
 def _of_bits(source: CFile, layer: Layer) -> Stream:
     """With x = gain·a + base and likewise w from b, a sum follows from the ones of a, of b and of both."""
-    (x, gain, base), W, window = layer.x, layer.W, layer.window
-    low = min(int(W.min()), 0)
+    x, gain, base = layer.x
+    W, window = layer.W, layer.window
     words = to_words(W > 0).reshape(len(W), -1)
-    count, weights = words.shape[1], source.array("weights", words)
+    count = words.shape[1]
+    weights = source.array("weights", words)
     row = source.buffer("words", 32, count).pointer if window else x.pointer
     common = f"common_ones({row}, {weights} + c * {count}, {count})"
-    lines = [f"int32_t sum = {gain * (1 - low)} * {common}{f' - {gain} * total' * -low};"]
-    start = [f"const int32_t total = common_ones({row}, {row}, {count});"] * -low
+    if W.min() < 0:  # w = 2·b − 1
+        start = [f"const int32_t total = common_ones({row}, {row}, {count});"]
+        lines = [f"int32_t sum = {2 * gain} * {common} - {gain} * total;"]
+    else:
+        start = []
+        lines = [f"int32_t sum = {gain} * {common};"]
     if window:
         taps = source.buffer("words", 32, window.tap_count).pointer
         unfold = f"unfold_words({_window(source, window, x, x.pixel_size)}, {x.pointer}, p, {row}, {taps});"
-        start.insert(0, unfold)
         if has_padding(window) and layer.pad_value != base:  # a clear bit has stood for `base` there
-            start[0] = f"const int32_t padded = {unfold}"
+            unfold = f"const int32_t padded = {unfold}"
             missing = (layer.pad_value - base) * W.sum(axis=2)
-            table = source.row(
-                "of_padding", missing.astype(np.result_type(np.min_scalar_type(-abs(missing).max() - 1)))
-            )
+            narrowest = np.min_scalar_type(-abs(missing).max() - 1)
+            table = source.row("of_padding", missing.astype(narrowest))
             lines += loop("i", "padded", [f"sum += {table}[({taps})[i]];"])
+        start.insert(0, unfold)
 
     def frame(lines: Lines) -> Lines:
         return loop("p", layer.pixels, [*start, *loop("c", len(W), lines)])
@@ -286,9 +304,13 @@ def _in_loops(source: CFile, layer: Layer) -> Stream:
         return [f"v = fmaf({number}, {weight}, v);" if is_fused else f"v += {number} * {weight};"]
 
     term = added(affine(x.read(q, channel), gain, base))
-    summed = over(window, term, added(pad_value) if pad_value else ()) if window else loop("t", taps, term)
-    peak = max(abs(n) for n in (pad_value, *(gain * end + base for end in x.span))) if is_whole else 0
-    return layer.stream(["int32_t sum = 0;" if is_whole else "float v = 0;", *loop("i", depth, summed)], peak)
+    in_padding = added(pad_value) if pad_value else []
+    over_taps = over(window, term, in_padding) if window else loop("t", taps, term)
+    loops = loop("i", depth, over_taps)
+    if not is_whole:
+        return layer.stream(["float v = 0;", *loops])
+    peak = max(abs(pad_value), *(abs(gain * end + base) for end in x.span))
+    return layer.stream(["int32_t sum = 0;", *loops], peak)
 
 
 def _weight(source: CFile, W: np.ndarray, index: str) -> str:
@@ -296,6 +318,5 @@ def _weight(source: CFile, W: np.ndarray, index: str) -> str:
         return f"{source.array('weights', W.astype(np.float32))}[{index}]"
     fields = Fields.of(W)
     stream = source.array("weights", pack_codes(fields.values, fields.bits))
-    return affine(
-        f"field({stream}, {index}, {fields.bits})", fields.gain, source.per_channel("least", fields.least)
-    )
+    field = f"field({stream}, {index}, {fields.bits})"
+    return affine(field, fields.gain, source.per_channel("least", fields.least))

@@ -33,7 +33,8 @@ def _codes(after: Sequence[Stage], values: np.ndarray) -> np.ndarray:
 def _steps(codes: Codes, count: int, reach: np.ndarray) -> np.ndarray:
     """Return (count, channels): the least sums from −reach on that give 1 to `count`, or else reach + 1."""
     wanted = np.arange(1, count + 1)[:, None]
-    return first_passing(lambda sums: codes(sums) >= wanted, -reach - 1 + 0 * wanted, reach + 1 + 0 * wanted)
+    beyond = np.tile(reach + 1, (count, 1))
+    return first_passing(lambda sums: codes(sums) >= wanted, -beyond, beyond)
 
 
 def of_level(source: CFile, after: Sequence[Stage], span: Span) -> list[str]:
@@ -50,17 +51,16 @@ def of_sum(source: CFile, after: Sequence[Stage], count: int, reach: int, offset
     def codes(sums: np.ndarray) -> np.ndarray:
         return _codes(after, sign * sums + offset)
 
-    steps = _steps(codes, count, np.full(codes(np.zeros((1, 1), int)).shape[1], reach))
+    channels = codes(np.zeros((1, 1), int)).shape[1]  # 1 if all are rounded alike
+    steps = _steps(codes, count, np.full(channels, reach))
     if count > _FEW:
         slope, intercept = stages.as_line(after)
         if lines := _along_line(source, codes, steps, reach, sign, slope, intercept + slope * offset):
             return lines
     lines = [f"if ({source.per_channel('falls', falls)}) sum = -sum;"] if falls.any() else []
     if count == 1:
-        return [
-            *lines,
-            f"const int32_t code = sum >= {source.per_channel('threshold', steps[0].astype('i4'))};",
-        ]
+        threshold = source.per_channel("threshold", steps[0].astype(np.int32))
+        return [*lines, f"const int32_t code = sum >= {threshold};"]
     table = source.row("thresholds", steps.T.astype(np.int32))
     return [*lines, f"const int32_t code = thresholds_reached(sum, {table}, {count});"]
 
@@ -68,7 +68,8 @@ def of_sum(source: CFile, after: Sequence[Stage], count: int, reach: int, offset
 def _floor(line: np.ndarray, shift: int, odd_ties: int) -> np.ndarray:
     """Return what `settle` gives, but for its list. Only a fraction's first 32 bits count."""
     whole = line >> shift
-    is_tie = line - (whole << shift) >> max(shift - 32, 0) == 0
+    fraction = line - (whole << shift)
+    is_tie = (fraction >> max(shift - 32, 0)) == 0
     return whole - (is_tie & (whole % 2 == odd_ties))
 
 
@@ -85,13 +86,13 @@ def _along_line(
     count, channels = steps.shape
     least, greatest = codes(np.array([[-reach], [reach]]))
     span = int(least.min()), int(greatest.max())
-    slope, intercept = (
-        np.where(greatest > least, slope, 0),
-        np.where(greatest > least, intercept, least + 0.5),
-    )
+    is_constant = greatest <= least
+    slope = np.where(is_constant, 0, slope)
+    intercept = np.where(is_constant, least + 0.5, intercept)
     extent = (abs(slope) * reach + abs(intercept)).max()
     if not extent < 2**30:
         return None
+    # The multipliers must fit 32 bits, and the line 64.
     shift = int(min(30 - np.log2(max(abs(slope).max(), 2**-30)), 61 - np.log2(extent + 1)))
     multiplier = np.rint(np.ldexp(slope, shift)).astype(np.int64)
     # The multiplier's own rounding counts least from the middle of the sums that matter.
@@ -102,15 +103,19 @@ def _along_line(
         return sign * sums * multiplier + start
 
     def own_steps(odd_ties: int) -> np.ndarray:
-        return _steps(
-            lambda sums: _floor(line(sums), shift, odd_ties).clip(*span), count, np.full(channels, reach)
-        )
+        def own_codes(sums: np.ndarray) -> np.ndarray:
+            return _floor(line(sums), shift, odd_ties).clip(*span)
 
+        return _steps(own_codes, count, np.full(channels, reach))
+
+    # The line is wrong for the sums between its own steps and the model's. Take the ties that leave fewest.
     gaps = {odd_ties: np.sort([steps, own_steps(odd_ties)], axis=0) for odd_ties in (_NEVER, 0, 1)}
     odd_ties = min(gaps, key=lambda each: np.ptp(gaps[each], axis=0).sum())
     begins, ends = gaps[odd_ties]
     widest = (count + 4) / abs(slope[multiplier != 0]).min(initial=1)  # of the sums between the clamps
-    if (ends - begins).sum() > (count - _FEW) * channels or min(widest, 2 * reach + 1) * channels > 2**32:
+    thresholds_are_smaller = (ends - begins).sum() > (count - _FEW) * channels
+    keys_could_collide = min(widest, 2 * reach + 1) * channels > 2**32
+    if thresholds_are_smaller or keys_could_collide:
         return None
     wrong = {(n, c) for k, c in np.argwhere(ends > begins) for n in range(begins[k, c], ends[k, c])}
     rising, channel = np.array(sorted(wrong), np.int64).reshape(-1, 2).T
@@ -121,10 +126,8 @@ def _along_line(
     if (ties := _ties(source, found, wanted, shift, span, odd_ties, keys)) is None:
         return None
     address, margin = ties
-    times, plus = (
-        source.per_channel("multipliers", multiplier.astype("i4")),
-        source.per_channel("starts", start + margin),
-    )
+    times = source.per_channel("multipliers", multiplier.astype(np.int32))
+    plus = source.per_channel("starts", start + margin)
     key = f"(uint32_t)sum * {channels}u + (uint32_t)c" if channels > 1 else "(uint32_t)sum"
     return [
         f"const int64_t line = (int64_t)sum * {times} + {plus};",
@@ -148,10 +151,11 @@ def _ties(
     if not len(lines) and odd_ties == _NEVER:
         return "", 0
     unit = 1 << max(shift - 32, 0)
-    above = (lines + (1 << shift - 1)) >> shift
+    one = 1 << shift
+    above = (lines + one // 2) >> shift
     margin = (int(abs(lines - (above << shift)).max(initial=0)) // unit + 2) * unit
     other = 2 * above - 1 - _floor(lines, shift, odd_ties)
-    if margin >= 1 << shift - 2 or (other.clip(*span) != wanted).any():
+    if margin >= one // 4 or (other.clip(*span) != wanted).any():
         return None
     listed = source.array("near_ties", np.sort(keys.astype(np.uint32))) if len(keys) else 0
     return source.structure("Ties", [f"{(margin << 32) >> shift}u", odd_ties, len(keys), listed]), margin
@@ -180,9 +184,8 @@ def of_two_levels(
     wanted = _codes(after, left[:, None] + right)
     span = int(wanted.min()), int(wanted.max())
     slope, intercept = (each.item() for each in stages.as_line(after))
-    (down, of_left), (across, of_right) = (
-        np.polyfit(range(len(x)), x.astype(float), 1) for x in (left, right)
-    )
+    down, of_left = np.polyfit(range(len(left)), left.astype(float), 1)
+    across, of_right = np.polyfit(range(len(right)), right.astype(float), 1)
     terms = np.array([slope * down, slope * across, slope * (of_left + of_right) + intercept])
     extent = abs(terms) @ [len(left), len(right), 1] + 1
     if not extent < 2**14:
@@ -194,11 +197,9 @@ def of_two_levels(
     odd_ties = min(errors, key=lambda each: errors[each].sum())
     wrong = errors[odd_ties]
     keys = np.argwhere(wrong) @ [256, 1]
-    ties = (
-        _ties(source, line[wrong], wanted[wrong], shift, span, odd_ties, keys)
-        if len(keys) <= _MOST_LISTED
-        else None
-    )
+    if len(keys) > _MOST_LISTED:
+        return None
+    ties = _ties(source, line[wrong], wanted[wrong], shift, span, odd_ties, keys)
     if ties is None:
         return None
     address, margin = ties
@@ -225,7 +226,9 @@ def of_average(
     if not extent < 2**20:
         return None
     shift = int(min(30 - np.log2(max(abs(slope * step), 2**-30)), 40))
-    multiplier, start = round(slope * step * 2**shift), round(intercept * 2**shift)
+    one = 1 << shift
+    multiplier = round(slope * step * one)
+    start = round(intercept * one)
     # The float sum is within `doubt` of the exact one: half a unit in the last place for each partial sum.
     doubt = (terms + 5) / 2 * 2**-24 * abs(step) * terms * max(map(abs, span))
     low, high = (_codes(after, step * sums + each) for each in (-doubt, doubt))
@@ -233,12 +236,15 @@ def of_average(
     line = sums * multiplier + start
     codes = (line >> shift).clip(*ends)
     unsure = line[(codes != low) | (codes != high)]
-    margin = int(abs(unsure - ((unsure + (1 << shift - 1)) >> shift << shift)).max(initial=-1)) + 1
-    if margin >= 1 << shift - 2:
+    nearest_ties = (unsure + one // 2) // one * one
+    margin = int(abs(unsure - nearest_ties).max(initial=-1)) + 1
+    if margin >= one // 4:
         return None
     lines = [
         f"const int64_t line = (int64_t)sum * {multiplier} + {start + margin};".replace("+ -", "- "),
         f"int32_t code = clamp((int32_t)(line >> {shift}), {ends[0]}, {ends[1]});",
     ]
-    near = f"if (RARELY((line & {(1 << shift) - 1}) < {2 * margin}))"
-    return lines + (block(near, [*in_floats, "code = (int32_t)v;"]) if margin else [])
+    if margin:
+        near = f"if (RARELY((line & {one - 1}) < {2 * margin}))"
+        lines += block(near, [*in_floats, "code = (int32_t)v;"])
+    return lines

@@ -32,15 +32,17 @@ _NO_FUSING = """\
 
 def c_type(dtype: DTypeLike) -> str:
     dtype = np.dtype(dtype)
-    return "float" if dtype.kind == "f" else "uint8_t" if dtype.kind == "b" else f"{dtype.name}_t"
+    return {"f": "float", "b": "uint8_t"}.get(dtype.kind, f"{dtype.name}_t")
 
 
 def literal(x: np.number) -> str:
     """Return a NumPy scalar in C, with the digits that give a float32 back."""
     if x.dtype.kind != "f":
         return f"{x:#010x}u" if x.dtype == np.uint32 else str(int(x))
-    if not np.isfinite(x):
-        return "NAN" if np.isnan(x) else "INFINITY" if x > 0 else "-INFINITY"
+    if np.isnan(x):
+        return "NAN"
+    if np.isinf(x):
+        return "INFINITY" if x > 0 else "-INFINITY"
     return str(np.float32(x)) + "f"
 
 
@@ -59,11 +61,8 @@ def loop(index: str, count: int | str, lines: Iterable[str]) -> list[str]:
 
 def over(window: Window, lines: list[str], in_padding: Iterable[str] = ()) -> list[str]:
     """Run `lines` for each tap (ty, tx) of window p, which lies on pixel q."""
-    (height, width), (rows, columns), (down, across) = (
-        window.size,
-        window.ksize,
-        (window.vertical, window.horizontal),
-    )
+    height, width = window.size
+    down, across = window.vertical, window.horizontal
     places = [
         f"const int32_t row = p / {across.count} * {down.stride} + ty * {down.dilate} - {down.pad};",
         f"const int32_t column = p % {across.count} * {across.stride} + tx * {across.dilate} - {across.pad};",
@@ -71,9 +70,8 @@ def over(window: Window, lines: list[str], in_padding: Iterable[str] = ()) -> li
     if has_padding(window):
         outside = f"if (row < 0 || row >= {height} || column < 0 || column >= {width})"
         places += block(outside, [*in_padding, "continue;"])
-    return loop(
-        "ty", rows, loop("tx", columns, [*places, f"const int32_t q = row * {width} + column;", *lines])
-    )
+    body = [*places, f"const int32_t q = row * {width} + column;", *lines]
+    return loop("ty", down.ksize, loop("tx", across.ksize, body))
 
 
 def has_padding(window: Window) -> bool:
@@ -196,7 +194,7 @@ class CFile:
         self.constant_bytes = 0
         self._unused: dict[str, tuple[str, int]] = {}  # the text and the bytes of constants not used yet
         self._buffers: dict[str, CArray] = {}
-        self._uses: dict[str, list[int]] = {}  # the first and the last function, by buffer
+        self._uses: dict[str, tuple[int, int]] = {}  # the first and the last function, by buffer
         self._leads: dict[str, dict[str, int]] = {}  # the buffers that each may overwrite, as in a Life
         self._counts = collections.Counter[str]()
 
@@ -233,6 +231,7 @@ class CFile:
         y = CArray(self.name("X"), kind, channels, pixels, (0, top))
         self._buffers[y.name] = y
         self._leads[y.name] = {}
+        # While a loop reads for pixel p, it may have written all of p's tile.
         written = (np.arange(pixels) + TILE).clip(max=pixels) * y.pixel_bytes
         for x, needed in (passes or {}).items():
             if x.kind == kind or "bytes" in (x.kind, kind):  # a compiler takes floats and words to be apart
@@ -243,13 +242,14 @@ class CFile:
     def function(self, title: str, lines: list[str]) -> None:
         names = library.names_in("\n".join(lines))
         self._declare(names)
+        number = len(self.calls)
         for name in sorted(names & self._buffers.keys(), key=list(self._buffers).index):
-            self._uses.setdefault(name, [len(self.calls)] * 2)[1] = len(self.calls)
+            first, _ = self._uses.get(name, (number, number))
+            self._uses[name] = first, number
         arguments = [name for name in self.arguments if name in names]
-        name, declared = self.name("step"), ", ".join(self.arguments[each] for each in arguments)
-        self.parts.append(
-            "\n".join([comment(title), *block(f"APART void {name}({declared or 'void'})", lines)])
-        )
+        name = self.name("step")
+        declared = ", ".join(self.arguments[each] for each in arguments) or "void"
+        self.parts.append("\n".join([comment(title), *block(f"APART void {name}({declared})", lines)]))
         self.calls.append(f"{name}({', '.join(arguments)});")
 
     def _declare(self, names: set[str]) -> None:
@@ -257,7 +257,7 @@ class CFile:
         self.names |= names
         for name in sorted(names & self._unused.keys()):
             text, size = self._unused.pop(name)
-            if not size:
+            if not size:  # a structure, which may point to an array
                 self._declare(library.names_in(text))
             self.parts.append(text)
             self.constant_bytes += size

@@ -43,7 +43,10 @@ class Loops:
         requested: dict[int, NumberFormat],
         source: CFile,
     ) -> None:
-        self.specs, self.output, self.requested, self.source = specs, output, requested, source
+        self.specs = specs
+        self.output = output
+        self.requested = requested
+        self.source = source
         self.makers = makers_of(nodes)
         self.readers = collections.Counter(x for node in nodes for x in self._operands(node))
         self.readers[output] += 1
@@ -111,12 +114,13 @@ class Loops:
 
     def stream(self, value: int, exact: bool = False) -> Stream:
         """With `exact`, it has the value's own channels and pixels, and not those from before a reshape."""
-        origin, size = self.origin(value), self.size(value)
+        origin = self.origin(value)
+        size = self.size(value)
         chain = value
         while chain != origin and self.readers[chain] == 1:
             chain = self.makers[chain].inputs[0]
-        alone = chain == origin
-        if alone and origin in self.waiting and not (exact and self.waiting[origin].final_size != size):
+        is_only_reader = chain == origin and origin in self.waiting
+        if is_only_reader and (not exact or self.waiting[origin].final_size == size):
             return self.waiting.pop(origin)
         held = self.held(value)
         return self._resized(held, size) if exact else held
@@ -162,7 +166,8 @@ class Loops:
 
     def operand(self, stream: Stream, format: NumberFormat) -> Operand:
         """Return a stream's integers under a uniform format, less the zero point. Bytes that are so stay."""
-        stream, base = stream.then(stages.to_codes(format)), format.low - format.zero
+        stream = stream.then(stages.to_codes(format))
+        base = format.low - format.zero
         if stream.source and stream.source.kind == "bytes" and stream.is_level and not stream.pools:
             codes = stream.levels()
             if (np.diff(codes) == 1).all():
@@ -170,10 +175,9 @@ class Loops:
         return Operand(self.write_codes(stream, format.high - format.low), 1, base)
 
     def as_bits(self, stream: Stream, threshold: np.ndarray, flip: np.ndarray | bool, signed: bool) -> Stream:
-        bits = self.write_codes(
-            stream.then([(stages.COMPARE, threshold), (stages.FLIP, flip)]), 1, kind="words"
-        )
-        return Stream.of(bits, stages.made([(MULTIPLY, 2), (ADD, -1)] * signed))
+        compared = stream.then([(stages.COMPARE, threshold), (stages.FLIP, flip)])
+        bits = Stream.of(self.write_codes(compared, 1, kind="words"))
+        return bits.then([(MULTIPLY, 2), (ADD, -1)]) if signed else bits
 
     def _has_empty_window(self, stream: Stream) -> bool:
         return any(window.has_empty_window for window, _ in stream.pools)
@@ -181,25 +185,26 @@ class Loops:
     def write_codes(
         self, stream: Stream, top: int, into: CArray | None = None, kind: str = "bytes"
     ) -> CArray:
-        """Store a stream whose stages give the codes 0 to `top`. Those keep the order, so poolings wait."""
+        """Store a stream whose stages give the codes 0 to `top`.
+
+        If the stages after a max pooling keep or reverse the order, it is done last, on the codes.
+        """
         first_pooling = stream.pools[0][1] if stream.pools else 0
         if not stages.are_monotone(stream.stages[first_pooling:]) or self._has_empty_window(stream):
             stream = self.settled(stream)
         y = into if into and not stream.pools else self.source.buffer(kind, *stream.size, top, stream.passes)
         self._emit(stream, self._code_lines(stream, top), y, "code")
         for number, (window, at) in enumerate(stream.pools, 1):
-            y = self.pooled(
-                y, window, stages.falling(stream.stages[at:]), into if number == len(stream.pools) else None
-            )
+            is_last = number == len(stream.pools)
+            y = self.pooled(y, window, stages.falling(stream.stages[at:]), into if is_last else None)
         return y
 
     def _code_lines(self, stream: Stream, top: int) -> Lines:
         if stream.span and stream.is_level and top > 1:
             return stream.lines + rounding.of_level(self.source, stream.stages, stream.span)
         if stream.reach and stages.are_monotone(stream.stages):
-            return stream.lines + rounding.of_sum(
-                self.source, stream.stages, top, stream.reach, stream.offset
-            )
+            rounded = rounding.of_sum(self.source, stream.stages, top, stream.reach, stream.offset)
+            return stream.lines + rounded
         lines = stream.shortcut(stream.stages) if stream.shortcut and top > 1 else None
         return lines or [*stream.floats(self.source), "const int32_t code = (int32_t)v;"]
 
@@ -207,7 +212,8 @@ class Loops:
         """Return a stream of a format's integers, which are not stored unless a pooling waits."""
         if stream.pools or (stream.source and stream.is_level):
             return self.in_format(stream, format)
-        top, level = format.high - format.low, self.source.name("level")
+        top = format.high - format.low
+        level = self.source.name("level")
         inner = self._code_lines(stream.then(stages.to_codes(format)), top)
         lines = [f"int32_t {level};", *block("", [*inner, f"{level} = code;"]), f"int32_t sum = {level};"]
         after = tuple(stages.from_codes(format))
@@ -226,9 +232,8 @@ class Loops:
         body = [*lines, *y.write(value)]
         kind = "bits" if y.kind == "words" else y.kind
         title = f"{stream.title}, to {y.name}: {y.channels} channels of {y.pixels} pixels, as {kind}"
-        self.source.function(
-            title, stream.frame(body) if stream.frame else loop("p", y.pixels, loop("c", y.channels, body))
-        )
+        loops = stream.frame(body) if stream.frame else loop("p", y.pixels, loop("c", y.channels, body))
+        self.source.function(title, loops)
 
     def settled(self, stream: Stream) -> Stream:
         """Do its poolings: on its bytes if it has such, or else in floats."""
@@ -241,9 +246,8 @@ class Loops:
                 x = self.in_floats(dataclasses.replace(before, pools=()))
                 item = x.read("q", "c")
                 lines = ["float v = -INFINITY;", *over(window, [f"if ({item} > v) v = {item};"])]
-                pooled = Stream(
-                    "max pooling", (x.channels, window.out_pixels), lines, passes={x: first_pixels(window)}
-                )
+                size = x.channels, window.out_pixels
+                pooled = Stream("max pooling", size, lines, passes={x: first_pixels(window)})
             pools = tuple((each, place - at + len(pooled.stages)) for each, place in later)
             stream = dataclasses.replace(pooled, stages=(*pooled.stages, *stream.stages[at:]), pools=pools)
         return stream
@@ -255,10 +259,9 @@ class Loops:
         if x.kind == "words":  # the AND of some bits is the opposite of their opposites' OR
             flips = self.source.per_channel("minimum", to_words(np.broadcast_to(minimum, x.channels)))
             body = ["uint32_t any = 0;", *over(window, [f"any |= {x.item('q', 'c')} ^ {flips};"])]
-            body = loop(
-                "p", y.pixels, loop("c", x.pixel_size, [*body, f"{y.item('p', 'c')} = any ^ {flips};"])
-            )
-            self.source.function(f"max pooling of bits, to {y.name}", body)
+            body.append(f"{y.item('p', 'c')} = any ^ {flips};")
+            loops = loop("p", y.pixels, loop("c", x.pixel_size, body))
+            self.source.function(f"max pooling of bits, to {y.name}", loops)
             return y
         sign = self.source.per_channel("signs", np.where(minimum, -1, 1).astype(np.int8))
         item = f"({x.read('q', 'c')} + {-x.span[0]}) * {sign}"

@@ -1,4 +1,7 @@
-"""A value that is not stored yet: the lines that compute one element, and what is still to be done to it."""
+"""A value that is not stored yet: the lines that compute one element, and what is still to be done to it.
+
+A *code* is a rounded value's integer, counted from the least. A *level* is the float that it stands for.
+"""
 
 from __future__ import annotations
 
