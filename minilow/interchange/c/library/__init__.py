@@ -8,7 +8,7 @@ import importlib.resources
 import re
 
 _FILES = "compilers.c", "products.c", "rounding.c"
-_DEFINED = re.compile(r"^(?:#define |\} |(?:KERNEL|APART|static) \w+ )(\w+)", re.MULTILINE)
+_DEFINED = re.compile(r"^(?:#define |\} |(?:KERNEL|SHARED|static) \w+ )(\w+)", re.MULTILINE)
 
 
 def names_in(text: str) -> set[str]:

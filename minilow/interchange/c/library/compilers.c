@@ -1,19 +1,21 @@
 /* What the kernels ask of a compiler. They are plain C99 without it, and give the same bits. */
 
-/* A KERNEL is compiled into its caller. A function that stays APART keeps the stack small. */
+/* A KERNEL is compiled into its caller, and a SHARED function only once. A step stays APART to keep the stack small. */
 #if defined(__GNUC__)
 #if defined(__arm__) && !defined(__clang__) /* these passes reorder the sums until they no longer fit the registers */
 #pragma GCC optimize("no-schedule-insns", "no-tree-reassoc", "no-tree-ter")
 #endif
 #define KERNEL static inline __attribute__((always_inline))
+#define SHARED static __attribute__((noinline))
 #define RARELY(condition) __builtin_expect(condition, 0)
 #if __GNUC__ >= 8 && !defined(__clang__) /* without noipa, GCC 12 can overlook a loop's stores and drop the call */
 #define APART static __attribute__((noipa))
 #else
-#define APART static __attribute__((noinline))
+#define APART SHARED
 #endif
 #else
 #define KERNEL static inline
+#define SHARED static
 #define RARELY(condition) (condition)
 #define APART static
 #endif

@@ -24,7 +24,7 @@ typedef struct {
 } Ties;
 
 /* Returns `above`, or the integer below it. `fraction` is that of the line plus the margin. */
-APART int32_t settle(const Ties *ties, int32_t above, uint32_t fraction, uint32_t key) {
+SHARED int32_t settle(const Ties *ties, int32_t above, uint32_t fraction, uint32_t key) {
     int32_t down = fraction < ties->margin || (fraction == ties->margin && (above & 1) == ties->odd_ties);
     for (int32_t low = 0, high = ties->count; low < high;) {
         const int32_t middle = (low + high) / 2;
