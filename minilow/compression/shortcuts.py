@@ -4,6 +4,7 @@ import collections
 import functools
 import math
 from collections.abc import Collection, Hashable
+from typing import Any
 
 from minilow.compression.batches import StoredBatches
 from minilow.core.link import Link
@@ -13,7 +14,7 @@ from minilow.inference.tracing.stand_in import standing_in
 from minilow.inference.tracing.tracer import Call, Trace, Value
 from minilow.links.result_quantizers import Followed, result_quantizers
 from minilow.quantizers.base import Quantize
-from minilow.quantizers.learned import LearnedInteger
+from minilow.quantizers.learned import LearnedInteger, learned_in
 from minilow.utils.arguments import require
 
 Site = tuple[str, str]  # a link's path, and a result's name there
@@ -101,9 +102,11 @@ def _varying(call: Call) -> list[Value]:
 
 
 def _awaits_step(layer: Link | None, bits: int) -> bool:
-    quantizer = getattr(layer, "input_quantizer", None)
-    is_new = isinstance(quantizer, LearnedInteger) and quantizer.signed is None and not quantizer.has_step
-    return is_new and getattr(quantizer, "bits", None) == bits
+    """Return whether `quantize` has just given the layer's input a quantiser, which may so be replaced."""
+    own: Any = getattr(layer, "input_quantizer", None)
+    if layer is None or own not in learned_in(layer):
+        return False
+    return own.signed is None and not own.has_step and own.bits == bits
 
 
 def _wanted_bits(trace: Trace, bits: int) -> dict[Value, int]:

@@ -17,7 +17,7 @@ from minilow.inference.graph.nodes import PRODUCTS
 from minilow.inference.graph.propagation import InputFormat, requested_formats
 from minilow.inference.graph.views import NodeView
 from minilow.interchange.c import ends, library, products, rounding, stages
-from minilow.interchange.c.products import Operand
+from minilow.interchange.c.products import Numbers
 from minilow.interchange.c.source import CFile, Passes, affine, block, first_pixels, loop, over
 from minilow.interchange.c.stages import Stage
 from minilow.interchange.c.streams import SPANS, Loops
@@ -198,7 +198,7 @@ def _pack(out: Loops, node: NodeView) -> Stream:
     return _to_bits(out, node.source, node.arrays["threshold"], node.arrays["flip"], node.settings["signed"])
 
 
-def _as_operand(stream: Stream) -> Operand | None:
+def _as_operand(stream: Stream) -> Numbers | None:
     """Return the array that a stream reads, if its values are that array's integers along a whole line."""
     if not (stream.source and stream.is_level) or stream.pools:
         return None
@@ -207,21 +207,21 @@ def _as_operand(stream: Stream) -> Operand | None:
     base = int(values[0]) - stream.source.span[0]
     is_line = (values == values[0] + gain * np.arange(len(values))).all() and values[0] % 1 == 0
     if is_line and (gain == 1 or stream.source.kind == "words"):
-        return Operand(stream.source, gain, base)
+        return Numbers(stream.source, gain, base)
     return None
 
 
-def _input_of_product(out: Loops, node: NodeView, convolves: bool) -> tuple[Operand, np.ndarray | None]:
+def _input_of_product(out: Loops, node: NodeView, convolves: bool) -> tuple[Numbers, np.ndarray | None]:
     """Return the operand, and its scale or None."""
     described = node.settings.get("input")
     format = rounding_of(node)
     if described is None:
         stream = out.shaped(node.source) if convolves else out.held(node.source)
-        return _as_operand(stream) or Operand(out.in_floats(stream)), node.arrays.get("input_scale")
+        return _as_operand(stream) or Numbers(out.in_floats(stream)), node.arrays.get("input_scale")
     if format.threshold is not None:
         bits = _to_bits(out, node.source, format.least_high(), False, format.low < 0)
         scale = format.scales if format.steps else None
-        return Operand(bits.array, format.high - format.low, format.low), scale
+        return Numbers(bits.array, format.high - format.low, format.low), scale
     require(
         format.is_bytes,
         f"its input must be floats, or at most 8 bits under one fixed step; got {described['name']}",

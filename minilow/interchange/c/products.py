@@ -31,7 +31,7 @@ _MOST_TERMS = 2**15  # of a sum of bytes, so that no part of it overflows
 _MOST_FLOATS = 256  # of a window that is unfolded, as a first layer's is
 
 
-class Operand(NamedTuple):
+class Numbers(NamedTuple):
     """An array whose elements stand for the numbers gain·element + base."""
 
     array: CArray
@@ -39,10 +39,10 @@ class Operand(NamedTuple):
     base: int = 0
 
 
-class Layer(NamedTuple):
+class ProductLayer(NamedTuple):
     """W is floats or integers, (outputs, taps, a group's channels). With no window, x's pixels are taps."""
 
-    x: Operand
+    x: Numbers
     W: np.ndarray
     window: Window | None
     groups: int
@@ -97,14 +97,14 @@ class Fields(NamedTuple):
 
 
 def sums(
-    source: CFile, x: Operand, W: np.ndarray, window: Window | None, groups: int, pad_value: int
+    source: CFile, x: Numbers, W: np.ndarray, window: Window | None, groups: int, pad_value: int
 ) -> Stream:
     """Return a layer's sums. W has its own shape. With no window, the layer reads all of x."""
     require(W.size < 2**31, "its weights must be countable in 32 bits")
     array = x.array
     W = W.reshape(len(W), array.channels // groups, -1).transpose(0, 2, 1)
     covers_all = window and window.ksize == window.size and window.out_pixels == 1 and not has_padding(window)
-    layer = Layer(x, W, None if covers_all and groups == 1 else window, groups, pad_value)
+    layer = ProductLayer(x, W, None if covers_all and groups == 1 else window, groups, pad_value)
     if array.kind == "floats" or W.dtype.kind == "f":
         if layer.window and groups == 1 and W[0].size <= _MOST_FLOATS:
             return _of_floats(source, layer, layer.window)
@@ -133,7 +133,7 @@ def _window(source: CFile, window: Window, x: CArray, depth: int) -> str:
     return source.structure("Window", [*window.size, depth, *steps, *shape, window.out_size[1]])
 
 
-def _in_tiles(layer: Layer, n: int, unfold: Lines, multiply: Lines, lines: Lines) -> Lines:
+def _in_tiles(layer: ProductLayer, n: int, unfold: Lines, multiply: Lines, lines: Lines) -> Lines:
     """Window p of group g is unfolded to column i, n at a time. Each filter c then passes over them."""
     pixels = layer.pixels
     count = len(layer.W) // layer.groups
@@ -151,7 +151,7 @@ def _in_tiles(layer: Layer, n: int, unfold: Lines, multiply: Lines, lines: Lines
     return block(f"for (int32_t tile = 0; tile < {pixels}; tile += {n})", body)
 
 
-def _convolution(source: CFile, layer: Layer, window: Window, flip: int, base: int) -> Stream:
+def _convolution(source: CFile, layer: ProductLayer, window: Window, flip: int, base: int) -> Stream:
     x = layer.x.array
     outputs, taps, depth = layer.W.shape
     fields = Fields.of(layer.W)
@@ -184,7 +184,7 @@ def _convolution(source: CFile, layer: Layer, window: Window, flip: int, base: i
     return layer.stream([line], 128, base + 128, frame)
 
 
-def _of_floats(source: CFile, layer: Layer, window: Window) -> Stream:
+def _of_floats(source: CFile, layer: ProductLayer, window: Window) -> Stream:
     """The terms have the order and the roundings of `_in_loops`."""
     x, gain, base = layer.x
     W = layer.W.swapaxes(1, 2)
@@ -211,7 +211,7 @@ def _of_floats(source: CFile, layer: Layer, window: Window) -> Stream:
     return layer.stream(["float v = sums[i];"], frame=frame)
 
 
-def _dense(source: CFile, layer: Layer, flip: int, base: int) -> Stream:
+def _dense(source: CFile, layer: ProductLayer, flip: int, base: int) -> Stream:
     """Four rows pass over the input where it lies."""
     x = layer.x.array
     outputs = len(layer.W)
@@ -233,7 +233,7 @@ def _dense(source: CFile, layer: Layer, flip: int, base: int) -> Stream:
     return layer.stream([fields.restored(source, "sums[c - tile]", "total")], 128, base + 128, frame=frame)
 
 
-def _depthwise(source: CFile, layer: Layer, window: Window, flip: int, base: int) -> Stream:
+def _depthwise(source: CFile, layer: ProductLayer, window: Window, flip: int, base: int) -> Stream:
     """The lines under a row of windows are copied with their padding, so results may overwrite the input."""
     x = layer.x.array
     down, across = window.vertical, window.horizontal
@@ -256,7 +256,7 @@ def _depthwise(source: CFile, layer: Layer, window: Window, flip: int, base: int
     return dataclasses.replace(layer.stream([line], 255, base, frame), passes=passes)
 
 
-def _of_bits(source: CFile, layer: Layer) -> Stream:
+def _of_bits(source: CFile, layer: ProductLayer) -> Stream:
     """With x = gain·a + base and likewise w from b, a sum follows from the ones of a, of b and of both."""
     x, gain, base = layer.x
     W, window = layer.W, layer.window
@@ -288,7 +288,7 @@ def _of_bits(source: CFile, layer: Layer) -> Stream:
     return layer.stream(lines, gain + abs(layer.pad_value - base), base, frame=frame)
 
 
-def _in_loops(source: CFile, layer: Layer) -> Stream:
+def _in_loops(source: CFile, layer: ProductLayer) -> Stream:
     """Floats are added in the frozen model's order, and with its roundings."""
     (x, gain, base), W, window, groups, pad_value = layer
     outputs, taps, depth = W.shape

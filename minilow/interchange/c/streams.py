@@ -15,7 +15,7 @@ import numpy as np
 from minilow.core.specs import Spec
 from minilow.inference.graph.nodes import Node, makers_of
 from minilow.interchange.c import rounding, stages
-from minilow.interchange.c.products import Operand
+from minilow.interchange.c.products import Numbers
 from minilow.interchange.c.source import CArray, CFile, block, first_pixels, loop, over
 from minilow.interchange.c.values import Lines, Size, Stream
 from minilow.kernels.number_format import NumberFormat
@@ -164,15 +164,15 @@ class Loops:
         x, _, base = self.operand(stream, format)
         return Stream.of(x, stages.from_codes(format._replace(low=base + format.zero)))
 
-    def operand(self, stream: Stream, format: NumberFormat) -> Operand:
+    def operand(self, stream: Stream, format: NumberFormat) -> Numbers:
         """Return a stream's integers under a uniform format, less the zero point. Bytes that are so stay."""
         stream = stream.then(stages.to_codes(format))
         base = format.low - format.zero
         if stream.source and stream.source.kind == "bytes" and stream.is_level and not stream.pools:
             codes = stream.levels()
             if (np.diff(codes) == 1).all():
-                return Operand(stream.source, 1, base + int(codes[0]) - stream.source.span[0])
-        return Operand(self.write_codes(stream, format.high - format.low), 1, base)
+                return Numbers(stream.source, 1, base + int(codes[0]) - stream.source.span[0])
+        return Numbers(self.write_codes(stream, format.high - format.low), 1, base)
 
     def as_bits(self, stream: Stream, threshold: np.ndarray, flip: np.ndarray | bool, signed: bool) -> Stream:
         compared = stream.then([(stages.COMPARE, threshold), (stages.FLIP, flip)])
