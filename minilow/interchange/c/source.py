@@ -19,14 +19,8 @@ from minilow.kernels.window import Window
 
 TILE = 4  # the most pixels that a loop works on at once
 _ITEM_BYTES = {"floats": 4, "words": 4, "bytes": 1}
-_OF_MATH_H = {
-    "INFINITY",
-    "NAN",
-    *(
-        f"{name}f"
-        for name in ["fma", "pow", "exp", "log", "log1p", "tanh", "fabs", "floor", "ceil", "trunc", "round"]
-    ),
-}
+_ITEM_TYPES = {"floats": "float", "words": "uint32_t", "bytes": "uint8_t"}
+_MATH_FUNCTIONS = {"fmaf", "powf", "expf", "logf", "log1pf", "tanhf", "floorf", "ceilf", "roundf"}
 _NO_FUSING = """\
 /* A fused multiply-add rounds otherwise than the model did, which can change its bits and integers. */
 #if defined(__GNUC__) && !defined(__clang__)
@@ -38,15 +32,17 @@ _NO_FUSING = """\
 
 def c_type(dtype: DTypeLike) -> str:
     dtype = np.dtype(dtype)
-    return "float" if dtype.kind == "f" else "uint8_t" if dtype.kind == "b" else f"{dtype.name}_t"
+    return {"f": "float", "b": "uint8_t"}.get(dtype.kind, f"{dtype.name}_t")
 
 
 def literal(x: np.number) -> str:
     """Return a NumPy scalar in C, with the digits that give a float32 back."""
     if x.dtype.kind != "f":
         return f"{x:#010x}u" if x.dtype == np.uint32 else str(int(x))
-    if not np.isfinite(x):
-        return "NAN" if np.isnan(x) else "INFINITY" if x > 0 else "-INFINITY"
+    if np.isnan(x):
+        return "NAN"
+    if np.isinf(x):
+        return "INFINITY" if x > 0 else "-INFINITY"
     return str(np.float32(x)) + "f"
 
 
@@ -65,11 +61,8 @@ def loop(index: str, count: int | str, lines: Iterable[str]) -> list[str]:
 
 def over(window: Window, lines: list[str], in_padding: Iterable[str] = ()) -> list[str]:
     """Run `lines` for each tap (ty, tx) of window p, which lies on pixel q."""
-    (height, width), (rows, columns), (down, across) = (
-        window.size,
-        window.ksize,
-        (window.vertical, window.horizontal),
-    )
+    height, width = window.size
+    down, across = window.vertical, window.horizontal
     places = [
         f"const int32_t row = p / {across.count} * {down.stride} + ty * {down.dilate} - {down.pad};",
         f"const int32_t column = p % {across.count} * {across.stride} + tx * {across.dilate} - {across.pad};",
@@ -77,9 +70,8 @@ def over(window: Window, lines: list[str], in_padding: Iterable[str] = ()) -> li
     if has_padding(window):
         outside = f"if (row < 0 || row >= {height} || column < 0 || column >= {width})"
         places += block(outside, [*in_padding, "continue;"])
-    return loop(
-        "ty", rows, loop("tx", columns, [*places, f"const int32_t q = row * {width} + column;", *lines])
-    )
+    body = [*places, f"const int32_t q = row * {width} + column;", *lines]
+    return loop("ty", down.ksize, loop("tx", across.ksize, body))
 
 
 def has_padding(window: Window) -> bool:
@@ -202,7 +194,7 @@ class CFile:
         self.constant_bytes = 0
         self._unused: dict[str, tuple[str, int]] = {}  # the text and the bytes of constants not used yet
         self._buffers: dict[str, CArray] = {}
-        self._uses: dict[str, list[int]] = {}  # the first and the last function, by buffer
+        self._uses: dict[str, tuple[int, int]] = {}  # the first and the last function, by buffer
         self._leads: dict[str, dict[str, int]] = {}  # the buffers that each may overwrite, as in a Life
         self._counts = collections.Counter[str]()
 
@@ -239,6 +231,7 @@ class CFile:
         y = CArray(self.name("X"), kind, channels, pixels, (0, top))
         self._buffers[y.name] = y
         self._leads[y.name] = {}
+        # While a loop reads for pixel p, it may have written all of p's tile.
         written = (np.arange(pixels) + TILE).clip(max=pixels) * y.pixel_bytes
         for x, needed in (passes or {}).items():
             if x.kind == kind or "bytes" in (x.kind, kind):  # a compiler takes floats and words to be apart
@@ -249,13 +242,14 @@ class CFile:
     def function(self, title: str, lines: list[str]) -> None:
         names = library.names_in("\n".join(lines))
         self._declare(names)
+        number = len(self.calls)
         for name in sorted(names & self._buffers.keys(), key=list(self._buffers).index):
-            self._uses.setdefault(name, [len(self.calls)] * 2)[1] = len(self.calls)
+            first, _ = self._uses.get(name, (number, number))
+            self._uses[name] = first, number
         arguments = [name for name in self.arguments if name in names]
-        name, declared = self.name("step"), ", ".join(self.arguments[each] for each in arguments)
-        self.parts.append(
-            "\n".join([comment(title), *block(f"APART void {name}({declared or 'void'})", lines)])
-        )
+        name = self.name("step")
+        declared = ", ".join(self.arguments[each] for each in arguments) or "void"
+        self.parts.append("\n".join([comment(title), *block(f"APART void {name}({declared})", lines)]))
         self.calls.append(f"{name}({', '.join(arguments)});")
 
     def _declare(self, names: set[str]) -> None:
@@ -263,7 +257,7 @@ class CFile:
         self.names |= names
         for name in sorted(names & self._unused.keys()):
             text, size = self._unused.pop(name)
-            if not size:
+            if not size:  # a structure, which may point to an array
                 self._declare(library.names_in(text))
             self.parts.append(text)
             self.constant_bytes += size
@@ -286,21 +280,29 @@ class CFile:
     def text(self, name: str) -> str:
         kernels = library.pieces_for(self.names | {"APART"})
         names = self.names | library.names_in("\n".join(kernels))
-        has_infinity = any("INFINITY" in part for part in self.parts)  # perhaps in an array
+        has_math_macros = any("INFINITY" in part or "NAN" in part for part in self.parts)  # arrays too
         head = [f'#include "{name}.h"']
-        head += ["#include <math.h>"] * bool(names & _OF_MATH_H or has_infinity)
-        head += [_NO_FUSING] * ("float" in names) + kernels
-        if size := self.arena_bytes:
-            counts = {"float floats": size // 4, "uint32_t words": size // 4, "uint8_t bytes": size}
-            kinds = {self._buffers[each].kind for each in self._uses} | {"words"}  # which aligns it
-            members = [
-                f"{member}[{count}];" for member, count in counts.items() if member.split()[1] in kinds
-            ]
-            head.append("\n".join(block("static union", members)) + " arena;")
-            starts = (
-                f"#define {x} {n // _ITEM_BYTES[self._buffers[x].kind]}" for x, n in self._starts.items()
-            )
-            title = "Where each value starts in the arena. It lies by pixels (p), then by channels (c)"
-            head.append("\n".join([comment(title), *starts]))
+        if names & _MATH_FUNCTIONS or has_math_macros:
+            head.append("#include <math.h>")
+        if "float" in names:
+            head.append(_NO_FUSING)
+        head += kernels
+        if self.arena_bytes:
+            head += [self._arena(), self._start_macros()]
         run = block(f"void {name}_run({', '.join(self.arguments.values())})", self.calls)
         return "\n\n".join([*head, *self.parts, "\n".join(run)]) + "\n"
+
+    def _arena(self) -> str:
+        kinds = {self._buffers[each].kind for each in self._uses} | {"words"}  # words align it
+        members = [
+            f"{item_type} {kind}[{self.arena_bytes // _ITEM_BYTES[kind]}];"
+            for kind, item_type in _ITEM_TYPES.items()
+            if kind in kinds
+        ]
+        return "\n".join(block("static union", members)) + " arena;"
+
+    def _start_macros(self) -> str:
+        lines = [comment("Where each value starts in the arena. It lies by pixels (p), then by channels (c)")]
+        for name, start in self._starts.items():
+            lines.append(f"#define {name} {start // _ITEM_BYTES[self._buffers[name].kind]}")
+        return "\n".join(lines)

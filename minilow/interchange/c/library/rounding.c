@@ -24,7 +24,7 @@ typedef struct {
 } Ties;
 
 /* Returns `above`, or the integer below it. `fraction` is that of the line plus the margin. */
-APART int32_t settle(const Ties *ties, int32_t above, uint32_t fraction, uint32_t key) {
+SHARED int32_t settle(const Ties *ties, int32_t above, uint32_t fraction, uint32_t key) {
     int32_t down = fraction < ties->margin || (fraction == ties->margin && (above & 1) == ties->odd_ties);
     for (int32_t low = 0, high = ties->count; low < high;) {
         const int32_t middle = (low + high) / 2;
@@ -41,6 +41,11 @@ static float nearest(float v) {
     const int32_t n = (int32_t)v, away = v < 0 ? -1 : 1;
     const float rest = (v - (float)n) * (float)away;
     return (float)(rest > 0.5f || (rest == 0.5f && n % 2) ? n + away : n);
+}
+
+/* Without its fraction. A float from 2^23 on has none. */
+static float truncated(float v) {
+    return v > -8388608.0f && v < 8388608.0f ? (float)(int32_t)v : v;
 }
 
 /* exp(x) for x <= 0, with the very roundings of the model's softmax. */
