@@ -11,12 +11,13 @@ from minilow.core.operation import Operation
 from minilow.core.specs import Spec
 from minilow.core.variable import Variable
 from minilow.cuda import Array, get_array_module
-from minilow.functions.checks import fixed_size
+from minilow.functions.checks import check_images
 from minilow.kernels.device import memory
 from minilow.kernels.layout import channels_first, channels_last
 from minilow.kernels.ops.sampling import Sampling, interpolation
-from minilow.utils.arguments import choice, floating, pair
+from minilow.utils.arguments import choice, floating, pair, require
 from minilow.utils.arrays import widen
+from minilow.utils.lengths import is_known
 
 CACHED = 2**17  # elements
 
@@ -53,7 +54,8 @@ class ResizeImages(Operation, name="ResizeImages"):
 
     def infer(self, x: Spec) -> Spec:
         floating(x=x)
-        fixed_size(x)
+        check_images(x)
+        require(is_known(x.shape[2:]), "its images must keep their size in any batch")
         return Spec((*x.shape[:2], *self.output_shape), x.dtype)
 
 

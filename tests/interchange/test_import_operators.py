@@ -213,6 +213,24 @@ def test_an_example_is_long_enough_to_leave_several_frames(g):
     assert_as_runtime(g.save(y, ["n", 1, "samples"]), normal(2, 1, 4000), normal(1, 1, 900))
 
 
+def test_a_mask_with_the_batch_as_its_channels_is_resized(g):
+    mask = g("Resize", g("Unsqueeze", "x", [0]), "", np.float32([1, 1, 2, 2]))
+    assert_as_runtime(g.save(g("Squeeze", mask, [0]), ["n", 4, 4]), normal(3, 4, 4), normal(1, 4, 4))
+
+
+def test_slices_are_assigned_along_an_open_axis(g):
+    rows = g("Transpose", "x", perm=[1, 0, 2])
+    places = g("Range", np.int64(1), g("Squeeze", length(g, "x", 1)), np.int64(2))
+    assigned = g("ScatterND", rows, g("Unsqueeze", places, [1]), g("Neg", g("Gather", rows, places)))
+    path = g.save(g("Transpose", assigned, perm=[1, 0, 2]), ["n", "tokens", 3])
+    assert_as_runtime(path, normal(2, 5, 3), normal(3, 8, 3))
+
+
+def test_elements_are_assigned_from_either_end(g):
+    table = g("ScatterND", normal(3, 4), [[[0, -1]], [[-2, 1]]], np.float32([[7], [9]]))
+    assert_as_runtime(g.save(g("Add", "x", table), ["n", 3, 4]), normal(2, 3, 4))
+
+
 def test_resize_to_one_pixel(g):
     y = g(
         "Resize",

@@ -83,9 +83,13 @@ def _constant(**value: Any) -> np.ndarray:
 
 
 def _range(start: np.ndarray, limit: np.ndarray, delta: np.ndarray, *, stash_type: int = 1) -> Variable:
-    return counted(
-        start.item(), limit.item(), np.int64 if delta.dtype == object else delta.dtype, delta.item()
-    )
+    first, stop, step = start.item(), limit.item(), delta.item()
+    dtype = np.dtype(np.int64) if delta.dtype == object else delta.dtype
+    if dtype.kind == "f" or step in (0, 1):
+        return counted(first, stop, dtype, step)
+    # Tracing follows only a range that rises by one.
+    count = -((first - stop) // step)
+    return counted(0, count, dtype) * step + counted(first, first + 1, dtype)
 
 
 def _slice(x: Variable, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Variable:
@@ -122,6 +126,22 @@ def _gather_elements(x: Variable, indices: Variable, *, axis: int = 0) -> Variab
 def _gather_nd(x: Variable, indices: Variable, *, batch_dims: int = 0) -> Variable:
     choice("batch_dims", batch_dims, (0,))
     return Take(0)(x, *(indices[..., i] for i in range(indices.shape[-1])))
+
+
+def _scatter_nd(x: Variable, indices: Variable, updates: Variable, *, reduction: str = "none") -> Variable:
+    """Gather each slice of the result from x, or from the last update that names it."""
+    choice("reduction", reduction, ("none",))
+    depth = peek(indices.shape[-1])
+    rows = indices.reshape(-1, depth)
+    targets: Any = 0
+    for axis, length in enumerate(x.shape[:depth]):
+        targets = targets * length + rows[:, axis] + (rows[:, axis] < 0) * length
+    count = math.prod(x.shape[:depth])
+    slices = F.concat([y.reshape(-1, *x.shape[depth:]) for y in (x, updates)], 0)
+    own = beside(counted(0, count).reshape(-1, 1), x)
+    of_updates = beside(counted(count, slices.shape[0]), x)
+    sources = F.concat([own, (own == targets) * of_updates], 1).max(axis=1)
+    return Take(0)(slices, sources).reshape(x.shape)
 
 
 def _pad(x: Variable, pads: Any, value: Any = None, axes: Any = None, *, mode: str = "constant") -> Variable:
@@ -182,6 +202,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Gather": _gather,
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
+    "ScatterND": _scatter_nd,
     "Pad": _pad,
     "Expand": _expand,
     "Tile": lambda x, repeats: F.tile(x, listed(repeats)),
