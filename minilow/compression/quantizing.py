@@ -29,8 +29,8 @@ from minilow.quantizers.weights import Integer
 from minilow.utils.arguments import choice, integer, require
 
 _OUTER_BITS = 8  # the least width of the first and the last layer
-# Inputs to a step in a language model's head. A few of its channels can be vast, and would drown the others.
-_HEAD_GROUP = 32
+# Inputs to a step in a language model. A few of its channels are vast, and would drown all the others.
+_LANGUAGE_GROUP = 32
 
 
 def quantize(
@@ -127,6 +127,7 @@ def _give_formats(
     # Layers that share a weight have the same key, and get the same quantiser.
     keys = {path: id(getattr(layer, "W", layer)) for path, layer in layers.items()}
     outer_keys = {keys[path] for path, use in uses.items() if use.is_outer}
+    has_head = any(use.is_head for use in uses.values())
     quantizers: dict[int, WeightQuantizer] = {}
     weights: dict[int, RoundedWeight] = {}
     for path, use in uses.items():
@@ -141,7 +142,7 @@ def _give_formats(
         if needs_fixed_step:
             bits = min(bits, old.bits)
         if layer.multiplies and (needs_fixed_step or _is_wider(precision.input, bits)):
-            input_group = own_group or (_HEAD_GROUP if use.is_head else None)
+            input_group = own_group or (_LANGUAGE_GROUP if has_head and use.takes_tokens else None)
             parts = (None, False) if integer_only else (input_group, use.takes_tokens)
             quantizer = _input_quantizer(precision.input, bits, *parts)
             layer.precision = dataclasses.replace(precision, input=quantizer)

@@ -231,14 +231,14 @@ def test_a_weight_that_something_else_reads_keeps_its_values():
         assert snr(model, copy, OTHER) > 25
 
 
-def test_a_transformer_gets_a_step_for_each_token():
-    model = models.Transformer(20, 16, 2, 2, context=8)
+@pytest.mark.parametrize(("words", "expected"), [(12, Q.Integer(8, "token")), (20, Q.MX("int8", 32))])
+def test_tokens_get_their_own_steps_and_more_under_a_head(words, expected):
+    model = models.Transformer(words, 16, 2, 2, context=8)
     model.head.W = model.embed.W
-    ids, other = np.random.default_rng(0).integers(20, size=(2, 16, 8), dtype=np.int32)
+    ids, other = np.random.default_rng(0).integers(words, size=(2, 16, 8), dtype=np.int32)
     copy = minilow.quantize(model, [ids, ids[:3, :5]])
-    layers = [link for link in copy.blocks.links() if isinstance(link, L.Linear)]
-    assert {repr(layer.precision.input) for layer in layers} == {repr(Q.Integer(8, "token"))}
-    assert repr(copy.head.precision.input) == repr(Q.MX("int8", 32))
+    layers = [link for link in copy.links() if isinstance(link, L.Linear)]
+    assert {repr(layer.precision.input) for layer in layers} == {repr(expected)}
     assert copy.head.W is copy.embed.W and (copy.embed.W.array == model.embed.W.array).all()
     assert snr(model, copy, other) > 30
 

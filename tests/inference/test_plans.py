@@ -177,6 +177,20 @@ def test_pixels_go_straight_to_the_integer_kernels(first):
     assert kernel in ("dot_packed", "dot_codes") and arguments[0].dtype == np.uint8
 
 
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize(("length", "group"), [(70, 32), (300, 64), (5000, 32), (40, 128)])
+def test_inputs_in_groups_meet_packed_weights_that_have_none(length, group, bits):
+    precision = Precision(Q.MX("int8", group), Q.Integer(bits, "channel"))
+    layer, x = L.Linear(length, 37, precision=precision), normal(19, length)
+    x[3, 5] = np.nan
+    frozen = reloaded(inference.freeze(layer, x[:2]))
+    for count in (1, 19):
+        assert_same(frozen(x[:count]), evaluate(layer, x[:count]))
+    plans = frozen._compiler().arenas[0].plans
+    calls = [call[0] for plan in plans for each in plan.groups for call in each.task_lists[0]]
+    assert "dot_packed" in calls
+
+
 def test_pixels_may_be_scaled_first():
     x = np.random.default_rng(0).integers(256, size=(5, 3, 9, 8), dtype=np.uint8)
     mean = np.float32([0.4, 0.5, 0.6])[:, None, None]

@@ -203,3 +203,12 @@ def test_the_command_line_writes_it(tmp_path):
     inference.freeze(*models.build("int8")).save(source := tmp_path / "model.npz")
     cli.main(["convert", str(source), str(out := tmp_path / "model.onnx"), "--format", "qdq"])
     assert {"Conv", "QuantizeLinear"} <= {node.op_type for node in onnx.load(out).graph.node}
+
+
+def test_a_language_model_runs_on_integers_up_to_its_head(export):
+    model = minilow.models.Transformer(90, 64, 1, 2, context=8)
+    ids = np.random.default_rng(0).integers(90, size=(16, 8), dtype=np.int32)
+    small = minilow.quantize(model, [ids])
+    y, operators = export(small, ids, ids)
+    assert operators["MatMulIntegerToFloat"] == sum(isinstance(x, L.Linear) for x in small.blocks.links())
+    assert error(y, evaluate(small, ids)) < 0.03

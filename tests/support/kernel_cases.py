@@ -898,6 +898,7 @@ def dot_packed(rng):
     if group:
         span, zero, sums, form = (-128, 127), 0, None, (form[0], 1, form[2])
         of_a = normal(rng, m, scales.shape[1]) * F32(rng.choice([1, 1, 1e36])) if flag(rng) else None
+        scales = scales if of_a is None or flag(rng) else None
     a, factors = codes(rng, span, m, u.shape[1]), (normal(rng, m if flag(rng) else 1), normal(rng, len(u)))
     return a, span, zero, packed, form, sums, group, scales, of_a, *factors, junk(m, len(u))
 

@@ -26,12 +26,12 @@ from minilow.kernels.matmul.integers import WITH_QUADS, as_bytes, as_images, as_
 from minilow.kernels.number_format import NumberFormat
 from minilow.kernels.reference.epilogues import MULTIPLY
 from minilow.kernels.reference.packed_codes import MAX_TERMS, in_strips, pack_fields
+from minilow.quantizers.grouped import GROUPS
 from minilow.quantizers.stored import block_format, format_of
 
 MAC_COST = 1 / 350  # nanoseconds
 WIDENED_BYTES = 2**18  # of the weights that more rows widen at a time
 _ONE = np.ones((1, 1), np.float32)
-_SIGNED_BYTES = NumberFormat("integers", 8, -127, 127)
 _VAST = 2.0**64  # from here on a sum times the scale may overflow, and the kernels then change the order
 
 
@@ -104,15 +104,21 @@ class Weights:
         format: NumberFormat,
         codes: np.ndarray,
         scale: np.ndarray,
-        of_groups: np.ndarray | None,
         out: np.ndarray,
     ) -> None:
-        """A dense layer's `multiply`. `of_groups` is None, or the scales of each row's groups of codes."""
+        """A dense layer's `multiply`."""
         if not self.stays_packed(len(out)):
             return self.multiply(tasks, format, scale, as_images(codes[None]), out[None])
         a = codes, (format.low, format.high), format.zero
         b = self.strips, self.format, self.sums, *self.groups
-        tasks.call("dot_packed", *a, *b, of_groups, scale, self.factor[0], out)
+        tasks.call("dot_packed", *a, *b, None, scale, self.factor[0], out)
+
+    def multiply_groups(
+        self, tasks: TaskList, codes: np.ndarray, group: int, steps: np.ndarray, out: np.ndarray
+    ) -> None:
+        """The same for signed bytes with a step for each group. Any groups of the weights are as long."""
+        b = self.strips, self.format, None, group, self.groups[1]
+        tasks.call("dot_packed", codes, (-127, 127), 0, *b, steps, _ONE[0], self.factor[0], out)
 
     def multiply(
         self,
@@ -206,7 +212,7 @@ def product(
                 images = conv.by_group(part), tile.window.axes, False, 0
                 w.multiply(tasks, rounding, scale if scaled else None, images, conv.grouped(tile.images(out)))
             else:
-                w.multiply_rows(tasks, rounding, part, scale, None, out)
+                w.multiply_rows(tasks, rounding, part, scale, out)
 
         producer = Producer(write, MAC_COST * w.length)
         if conv:
@@ -222,28 +228,23 @@ def stored_product(node: NodeView, stages: list[Stage]) -> Lowering | None:
     weight, quantizer = operation_of(node.makers[1]), node.operation.precision.input
     format, in_blocks = format_of(quantizer), block_format(quantizer)
     by_token = format.is_absmax and format.block == "token" and format.bits <= 8
-    by_group = (
-        in_blocks
-        and weight.block
-        and format.block == tuple(weight.block)
-        and node.x.shape[-1] >= SHORTEST_BLOCK
-    )
+    group = next((n for n in GROUPS if in_blocks and format.block == (1, n)), 0)
+    groups_agree = tuple(weight.block) == format.block if weight.block else format.is_mx_int8
+    by_group = group and groups_agree and node.x.shape[-1] >= SHORTEST_BLOCK
     is_stored_so = weight.strips is not None or weight.scales is not None
     if not (node.op == "Linear" and is_stored_so and weight.fits_strips and (by_token or by_group)):
         return None
 
     def emit(p: Planner) -> None:
         w = stored_weights(p, node)
-        codes, steps = (
-            _rounded(p, node, format, -1) if by_token else _encoded(p, node, in_blocks, w.groups[0])
-        )
+        codes, steps = _rounded(p, node, format, -1) if by_token else _encoded(p, node, in_blocks, group)
         rows = codes.reshape(-1, w.length)
 
         def write(tasks: TaskList, tile: RowTile, out: np.ndarray) -> None:
             if by_token:
-                w.multiply_rows(tasks, format, rows[tile.rows], steps[tile.rows], None, out)
+                w.multiply_rows(tasks, format, rows[tile.rows], steps[tile.rows], out)
             else:
-                w.multiply_rows(tasks, _SIGNED_BYTES, rows[tile.rows], _ONE[0], steps[tile.rows], out)
+                w.multiply_groups(tasks, rows[tile.rows], group, steps[tile.rows], out)
 
         p.start(node.result, -1, Producer(write, MAC_COST * w.length, streams=True), stages)
 

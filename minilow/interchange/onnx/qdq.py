@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from minilow.core.specs import ENCODED
+from minilow.core.specs import ENCODED, Spec
 from minilow.inference.graph.affine import fold_affine
 from minilow.inference.graph.byte_formats import (
     AVERAGES,
@@ -38,6 +38,7 @@ from minilow.kernels.number_format import NumberFormat
 from minilow.utils import mistakes
 
 _WHOLE = NumberFormat("integers", 8, 0, 255, zeros=(MIDDLE,))
+_BY_TOKEN = NumberFormat("integers", 8, -127, 127, scale_from="absmax", block="token")
 
 
 def _obstacle(node: NodeView) -> str | None:
@@ -45,7 +46,7 @@ def _obstacle(node: NodeView) -> str | None:
     if node.op.startswith("Bit"):
         return "it is a binary layer"
     format = rounding_of(node)
-    follows_data = node.op == "Linear" and format.is_absmax and format.bits <= 8
+    follows_data = node.op == "Linear" and ((format.is_absmax and format.bits <= 8) or format.is_mx_int8)
     if not (as_bytes(format) or follows_data):
         return "its input must round to the nearest of at most 256 integers, in a convolution by a fixed step"
     weight = operation_of(node.makers[1]) if node.only_x_varies and node.inputs[1].dtype == ENCODED else None
@@ -56,15 +57,10 @@ def _obstacle(node: NodeView) -> str | None:
     return None
 
 
-def _is_head(node: NodeView) -> bool:
-    """A language model's head has steps for runs of its inputs, which only floats can follow here."""
-    if node.op != "Linear" or not rounding_of(node).is_mx_int8:
-        return False
-    return node.inputs[1].dtype == ENCODED and operation_of(node.makers[1]).scales_by_output
-
-
-def _multiplies_integers(node: NodeView) -> bool:
-    return node.op in PRODUCTS and _obstacle(node) is None
+def _head_of(graph: Graph, specs: dict[int, Spec], makers: dict[int, Node]) -> int | None:
+    """Return the last layer's result if its input is MXINT8. One step for a token can ruin such a layer."""
+    last = [NodeView(node, specs, makers) for node in graph.nodes if node.op == "Linear"][-1:]
+    return next((node.result for node in last if rounding_of(node).is_mx_int8 and not _obstacle(node)), None)
 
 
 class QdqWriter(OnnxWriter):
@@ -77,7 +73,12 @@ class QdqWriter(OnnxWriter):
     ) -> None:
         specs, makers = infer(graph), makers_of(graph.nodes)
         peaks = measured_peaks(graph, [NodeView(n, specs, makers) for n in graph.nodes if n.inputs], example)
-        graph, self.layers = fold_affine(graph, _multiplies_integers)
+        head = _head_of(graph, specs, makers)
+
+        def multiplies_integers(node: NodeView) -> bool:
+            return node.op in PRODUCTS and node.result != head and _obstacle(node) is None
+
+        graph, self.layers = fold_affine(graph, multiplies_integers)
         super().__init__(onnx, graph, converters)
         self.views = {node: NodeView(node, self.specs, self.makers) for node in graph.nodes if node.inputs}
         self.chosen = ByteFormats(graph, list(self.views.values()), self.layers, peaks)
@@ -111,7 +112,7 @@ class QdqWriter(OnnxWriter):
             return (
                 self.dense(view) if view.x.ndim == 2 and as_bytes(rounding_of(view)) else self.by_rows(view)
             )
-        if _is_head(view):
+        if node.op == "Linear" and not _obstacle(view):  # the head
             return super().write(node, *inputs)
         if node.op in PRODUCTS and (node.op.startswith("Bit") or node.settings["input"]):
             raise ValueError(f"{_obstacle(view)}; format='onnx' takes more kinds of layer")
@@ -204,7 +205,7 @@ class QdqWriter(OnnxWriter):
         if format:
             x = products.Scaled(self.input_of(node, format))
         else:
-            own = rounding_of(node)
+            own = _BY_TOKEN if rounding_of(node).is_mx_int8 else rounding_of(node)
             format = _WHOLE._replace(low=MIDDLE + own.low, high=MIDDLE + own.high)
             if (node.source, own) not in self.by_own_steps:
                 places = products.in_absmax_steps(self, self.names[node.source], own, node.x.ndim, -1)

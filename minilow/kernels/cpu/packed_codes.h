@@ -17,9 +17,9 @@ struct PackedCodes {
         expect("packed", lines, {strips, units * bits, STRIP_ROWS});
     }
 
-    // Check any scales of groups, and return how many units share one.
-    Index units_in_group(Index group, const HalfScales& scales) const {
-        if (!scales) return std::max<Index>(units, 1);
+    // Check any scales of groups, and return how many units make a group. The other operand may have groups alone.
+    Index units_in_group(Index group, const HalfScales& scales, bool other_has_groups = false) const {
+        if (!scales && !other_has_groups) return std::max<Index>(units, 1);
         require(group > 0 && group % UNIT_TERMS == 0 && group <= 4096, "a group must be a multiple of 32, up to 4096");
         expect("scales", scales, {strips, ceil_div(units, group / UNIT_TERMS), STRIP_ROWS});
         return group / UNIT_TERMS;
@@ -126,16 +126,17 @@ struct PackedTile {
     const Word* a;       // [unit][row][quad]
     const Word* groups;  // [group][row][what its sums start from, its scale]
     StripQuads b;
-    const std::uint16_t* scales;  // null if there are no groups
+    bool is_grouped;
+    const std::uint16_t* scales;  // of b's groups, or null
     Index scales_across, units, units_in_group;
     Index ahead;  // in words: how far beyond what is read b is fetched
 };
 
-// Write the tile's R x V vectors: the integer sums, or with scales the float sums of the scaled groups.
+// Write the tile's R x V vectors: the integer sums, or with groups the float sums of the scaled groups.
 template <int BITS, int R, int V>
 __attribute__((noinline)) void multiply_packed(const PackedTile& tile, void* out) {
     constexpr int OF_STRIP = STRIP_ROWS / LANES;  // vectors
-    auto [a, groups, b, scales, scales_across, units, units_in_group, ahead] = tile;
+    auto [a, groups, b, is_grouped, scales, scales_across, units, units_in_group, ahead] = tile;
     float* const totals = static_cast<float*>(out);
     UNROLL for (int i = 0; i < R * V; i++) store(totals + i * LANES, Floats{});
     for (; units > 0; groups += 2 * R) {
@@ -148,15 +149,18 @@ __attribute__((noinline)) void multiply_packed(const PackedTile& tile, void* out
             add_unit<BITS>(a, b, sums);
             a += R * UNIT_QUADS, b.at += BITS * STRIP_ROWS;
         }
-        if (!scales) {
+        if (!is_grouped) {
             UNROLL for (int r = 0; r < R; r++)
                 UNROLL for (int v = 0; v < V; v++) store(totals + (r * V + v) * LANES, sums[r][v]);
             return;
         }
         UNROLL for (int v = 0; v < V; v++) {
-            const std::uint16_t* const own = scales + v / OF_STRIP * scales_across + v % OF_STRIP * LANES;
-            prefetch(own, V / OF_STRIP * scales_across);
-            const Floats scale = load_halves(own);
+            Floats scale = splat(1);
+            if (scales) {
+                const std::uint16_t* const own = scales + v / OF_STRIP * scales_across + v % OF_STRIP * LANES;
+                prefetch(own, V / OF_STRIP * scales_across);
+                scale = load_halves(own);
+            }
             UNROLL for (int r = 0; r < R; r++) {
                 float* const total = totals + (r * V + v) * LANES;
                 const Floats sum = __builtin_convertvector(sums[r][v], Floats);
@@ -165,7 +169,7 @@ __attribute__((noinline)) void multiply_packed(const PackedTile& tile, void* out
                 store(total, load(total) + (vast ? times_both(sum, of_a, scale) : sum * of_a * scale));
             }
         }
-        scales += STRIP_ROWS;
+        if (scales) scales += STRIP_ROWS;
     }
 }
 
@@ -179,12 +183,12 @@ public:
     PackedProduct(CodesIn<2> a, CodeSpan span, int a_zero, const PackedCodes& b, MaybeInts<1> field_sums, Index group,
                   HalfScales scales, MaybeIn<2> a_scales, In<1> a_factor, In<1> b_factor, Out<2> out)
         : b(b), field_sums(field_sums), scales(scales), a_factor(a_factor), b_factor(b_factor), out(out), K(a.shape[1]),
-          units_in_group(b.units_in_group(group, scales)), lacking(span.signing_shift() - a_zero) {
+          units_in_group(b.units_in_group(group, scales, a_scales.given)), lacking(span.signing_shift() - a_zero),
+          is_grouped(scales || a_scales) {
         require(span.low <= a_zero && a_zero <= span.high, "a_zero must be within the span");
         require(!lacking || field_sums, "field_sums must be given, unless a is signed and has no zero");
-        require(!scales || (!lacking && b.gain == 1), "with scales, a must be signed and have no zero, and the gain be 1");
-        require(scales || !a_scales, "a_scales go with scales");
-        expect("a_scales", a_scales, {M, scales.shape[1]});
+        require(!is_grouped || (!lacking && b.gain == 1), "with scales, a must be signed and have no zero, and the gain be 1");
+        expect("a_scales", a_scales, {M, ceil_div(b.units, units_in_group)});
         const auto is_vast = [](float scale) { return std::abs(scale) >= VAST; };
         if (a_scales && std::any_of(a_scales.data, a_scales.data + a_scales.size(), is_vast)) tall = 0;
         if (tall > M) std::fill_n(quads.get() + (tall - ROWS) * pitch, ROWS * pitch, 0);
@@ -207,6 +211,7 @@ private:
     const Out<2> out;
     const Index K, units_in_group;
     const int lacking;  // what each signed byte lacks of a - a_zero
+    const bool is_grouped;
     const Index M = out.shape[0], N = out.shape[1], height = M % ROWS > 2 ? round_up(M, ROWS) : M;
     Index tall = height - height % ROWS;  // the other rows go one by one
     const Index pitch = b.units * (UNIT_QUADS + 2) + 2;  // the words of a row. A tile has its quads, and then its groups
@@ -237,9 +242,9 @@ private:
                 std::memcpy(to, &bytes, UNIT_TERMS);
                 sum += unit_sum(to);
             }
-            group[0] = scales ? sum * Word(low()) : 0;
+            group[0] = is_grouped ? sum * Word(low()) : 0;
             group[1] = bits_of(own_scales ? *own_scales++ : 1);
-            if (!scales) rests[m] = sum * Word(low()) + Word(lacking) * Word(b.low) * Word(length);
+            if (!is_grouped) rests[m] = sum * Word(low()) + Word(lacking) * Word(b.low) * Word(length);
         }
     }
 
@@ -267,8 +272,9 @@ private:
             count = strip + STRIPS <= strips.end ? STRIPS : 1;
             const Index apart = count > 1;  // a lone strip fills the whole tile
             const PackedTile tile = {a, a + R * b.units * UNIT_QUADS,
-                                     {b.lines.at(strip), STRIP_ROWS, apart * length}, scales ? scales.at(strip) : nullptr,
-                                     apart * groups * STRIP_ROWS, b.units, units_in_group, RUN * length};
+                                     {b.lines.at(strip), STRIP_ROWS, apart * length}, is_grouped,
+                                     scales ? scales.at(strip) : nullptr, apart * groups * STRIP_ROWS, b.units,
+                                     units_in_group, RUN * length};
             alignas(64) Word sums[R][WIDTH];
             multiply(tile, sums);
             for (Index m = top; m < std::min(M, top + R); m++)
@@ -283,7 +289,7 @@ private:
             Words whole = load<Words>(sums);
             if (lacking) whole += load_first<Words>(field_sums.data + c, n) * Word(lacking);
             if (b.gain == 2) whole += whole;
-            const Floats y = scales ? load(sums) : __builtin_convertvector(Ints(whole + rest), Floats);
+            const Floats y = is_grouped ? load(sums) : __builtin_convertvector(Ints(whole + rest), Floats);
             store_first(out.at(m, c), times_both(y, *a_factor.at(m), load_first(b_factor.data + c, n)), n);
         }
     }

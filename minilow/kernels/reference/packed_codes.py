@@ -81,12 +81,14 @@ def dot_packed(
 ) -> None:
     """out (M, N) = the exact sums of a − zero (M, K) with the codes, scaled as in `dot_codes`. CPU only.
 
-    With `scales`, each group's sum is scaled, first by any `a_scales` (M, groups), and those are added in
+    With `a_scales` (M, groups) or `scales`, each group's sum is scaled, in that order, and those are added in
     float32, as the blocks of `dot_codes` are. Then the gain is 1, and a has no zero and is below 128. Only an
     a that is not so needs `field_sums` (N,), the sum of each row's fields as int32. a_factor is (M,) or (1,).
     """
     values = (a.view(np.int8) if span[0] < 0 else a).astype(np.int64) - zero
     codes = _codes(packed, format)[: out.shape[1], : a.shape[1]]
+    if scales is None and a_scales is not None:
+        scales = in_strips(np.ones((len(codes), a_scales.shape[1]), np.float16).view(np.uint16))
     with np.errstate(all="ignore"):
         sums = (values @ codes.T).astype(np.float32) if scales is None else np.zeros(out.shape, np.float32)
         for j, scale in enumerate(() if scales is None else _floats(scales)[: out.shape[1]].T):
