@@ -925,7 +925,7 @@ def rotary_angles(rng):
 
 @case
 def attend_to_cache(rng):
-    a, h, t = int(rng.integers(1, 4)), int(rng.integers(1, 7)), 1 if flag(rng) else size(rng)
+    a, h, t = int(rng.integers(1, 4)), int(rng.integers(1, 7)), 1 if flag(rng) else size(rng) or 1
     d, e, start = size(rng, 8, 12, 64, 64, 80) or 1, size(rng, 64), size(rng, 0, 300)
     new = normal(rng, a, h, t, d), any_strides(rng, normal(rng, a, t, d)), normal(rng, a, t, e)
     caches = normal(rng, a, start + t + 2, d), normal(rng, a, start + t + 2, e)
